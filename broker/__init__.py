@@ -1,0 +1,1 @@
+"""Run jobs from RabbitMQ on remote batch schedulers, exactly once."""

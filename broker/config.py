@@ -1,0 +1,201 @@
+"""The settings of workers and clients, and how they are read."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+DEFAULT_TENANT = "default"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}")
+_OVERRIDES = {"amqp_url": "HPC_BROKER_AMQP_URL", "database_url": "HPC_BROKER_DATABASE_URL"}
+
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Positive = Annotated[int, Meta(ge=1, le=10**9)]
+T = TypeVar("T")
+
+
+class ConfigError(Exception):
+    """The settings cannot be used. The message names the key."""
+
+
+class Section(Struct, forbid_unknown_fields=True, frozen=True):
+    pass
+
+
+class GridEngineNames(Section, kw_only=True):
+    """What a Grid Engine site calls the things that other schedulers have built in."""
+
+    parallel_environment: str = "smp"  # slots on one node
+    multi_node_environment: str | None = None
+    memory_resource: str = "h_vmem"  # per slot
+    gpu_resource: str | None = None
+    exclusive_resource: str | None = None
+
+
+class Cluster(Section, kw_only=True):
+    scheduler: Literal["slurm", "pbs", "torque", "sge"]
+    host: Annotated[str, Meta(min_length=1)]
+    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    user: str | None = None
+    key: str | None = None
+    known_hosts: str | None = None
+    ssh_config: str | None = None
+    setup: str | None = None
+    spool: str = "~/.hpc-broker"
+    workdir_root: str = "~/hpc-jobs"
+    labels: dict[str, str] = {}
+    poll_interval: Seconds = 30
+    inventory_interval: Seconds = 120
+    queries_per_minute: Annotated[float, Meta(gt=0, le=60000)] = 12
+    submit_timeout: Seconds = 60
+    query_timeout: Seconds = 60
+    grace_period: Seconds = 120
+    submit_channels: Annotated[int, Meta(ge=1, le=6)] = 4
+    max_active_jobs: Positive | None = None
+    tenants_trust_each_other: bool = False
+    sge: GridEngineNames = field(default_factory=GridEngineNames)
+
+
+class FileStore(Section, kw_only=True):
+    url: str
+    options: dict[str, str | bool | int] = {}  # for the object store library: endpoint, region, credentials
+
+
+class Login(Section, kw_only=True):
+    user: str
+    key: str | None = None
+
+
+class Tenant(Section, kw_only=True):
+    amqp_users: list[str]
+    clusters: list[str] = []
+    stores: list[str] = []
+    logins: dict[str, Login] = {}
+    max_active_jobs: Positive | None = None
+
+
+class Site(Struct, frozen=True):
+    """A cluster and a login on it: the unit of leases and of load limits."""
+
+    name: str
+    cluster: str
+    settings: Cluster
+
+
+class Config(Section, kw_only=True):
+    amqp_url: str = "amqp://guest:guest@localhost/"
+    database_url: str = "sqlite:///broker.db"
+    namespace: str = "hpc"
+    http_listen: str | None = None
+    retention_days: Annotated[float, Meta(gt=0, le=36500)] = 30
+    arrival_window: Seconds = 600  # how long a cancel waits for its job, and a job for its parent
+    clusters: dict[str, Cluster] = {}
+    stores: dict[str, FileStore] = {}
+    tenants: dict[str, Tenant] = {}
+
+    def tenant(self, name: str) -> Tenant | None:
+        if self.tenants:
+            return self.tenants.get(name)
+        everything = Tenant(amqp_users=[], clusters=list(self.clusters), stores=list(self.stores))
+        return everything if name == DEFAULT_TENANT else None
+
+    def site(self, tenant: str, cluster: str) -> Site:
+        settings = self.clusters[cluster]
+        login = self.tenants[tenant].logins.get(cluster) if tenant in self.tenants else None
+        if login is None:
+            return Site(cluster, cluster, settings)
+        name = cluster if login.user == settings.user else f"{login.user}@{cluster}"
+        return Site(
+            name, cluster, msgspec.structs.replace(settings, user=login.user, key=login.key or settings.key)
+        )
+
+    def sites(self, tenant: str | None = None) -> list[Site]:
+        """The sites that one tenant uses, or all."""
+        names = [tenant] if tenant else list(self.tenants) or [DEFAULT_TENANT]
+        found = (
+            self.site(name, cluster) for name in names if (t := self.tenant(name)) for cluster in t.clusters
+        )
+        return list({site.name: site for site in found}.values())
+
+
+def load(path: Path | None = None) -> Config:
+    """Read `path`, else the file named by HPC_BROKER_CONFIG, else ./broker.toml if there is one."""
+    named = path or os.environ.get("HPC_BROKER_CONFIG")
+    file = Path(named or "broker.toml")
+    try:
+        table = tomllib.loads(file.read_text("utf-8-sig")) if named or file.exists() else {}
+        table |= {
+            key: value for key, name in _OVERRIDES.items() if (value := os.environ.get(name, "").strip())
+        }
+        return parse(table)
+    except OSError as error:
+        raise ConfigError(f"{file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file}: not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, ConfigError) as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def parse(table: dict[str, Any]) -> Config:
+    # msgspec leaves dictionary keys out of its error paths, so named sections are tried one by one.
+    for group, kind in (("clusters", Cluster), ("stores", FileStore), ("tenants", Tenant)):
+        for name, section in _convert(table.get(group, {}), dict[str, Any], group).items():
+            _check_name(f"{group}.{name}", name)
+            if isinstance(section, dict) and isinstance(section.get("scheduler"), str):
+                section["scheduler"] = section["scheduler"].lower()
+            _convert(section, kind, f"{group}.{name}")
+    config = _convert(table, Config, "")
+    _check_name("namespace", config.namespace)
+    if not config.amqp_url.startswith(("amqp://", "amqps://")):
+        raise ConfigError("amqp_url: must start with amqp:// or amqps://")
+    if not config.database_url.startswith(("sqlite:///", "postgresql://", "postgres://")):
+        raise ConfigError("database_url: must start with sqlite:/// or postgresql://")
+    if config.http_listen is not None and not re.fullmatch(r".*:\d{1,5}", config.http_listen):
+        raise ConfigError("http_listen: must be an address and a port, such as 127.0.0.1:9464")
+    _check_tenants(config)
+    return config
+
+
+def _convert(value: object, kind: type[T], key: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$")
+        where = (key + path.rstrip("`")).lstrip(".")
+        if where.endswith(".scheduler"):
+            cause += "; use slurm, pbs, torque or sge"
+        raise ConfigError(f"{where}: {cause}" if where else cause) from None
+
+
+def _check_name(key: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise ConfigError(
+            f"{key}: a name has up to 32 letters, digits, `_` and `-`, and starts with neither sign"
+        )
+
+
+def _check_tenants(config: Config) -> None:
+    owners: dict[tuple[str, int, str | None], tuple[str, str]] = {}
+    for name, tenant in config.tenants.items():
+        for key, used, known in (
+            ("clusters", tenant.clusters, config.clusters),
+            ("stores", tenant.stores, config.stores),
+            ("logins", tenant.logins, tenant.clusters),
+        ):
+            if unknown := [item for item in used if item not in known]:
+                raise ConfigError(f"tenants.{name}.{key}: {unknown[0]!r} is not one of {sorted(known)}")
+        for cluster in tenant.clusters:
+            login = config.site(name, cluster).settings
+            # By address, since two entries may describe one machine.
+            owner, where = owners.setdefault((login.host, login.port or 22, login.user), (name, cluster))
+            if owner != name and not all(
+                config.clusters[c].tenants_trust_each_other for c in (cluster, where)
+            ):
+                raise ConfigError(
+                    f"tenants.{name}.logins.{cluster}: {name} and {owner} would share one login and could read "
+                    f"each other's files; give each its own, or set clusters.{cluster}.tenants_trust_each_other"
+                )

@@ -1,0 +1,1 @@
+"""A folder per scheduler, and the SSH link, batch script and job wrapper that they share."""

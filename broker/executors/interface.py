@@ -1,0 +1,211 @@
+"""What a scheduler's folder provides: commands to run, and how to read their output.
+
+Batching, the guards, the wrapper and the verdict are shared. An executor opens nothing itself: its
+coroutines are handed a `Run`, so the same code works over SSH and on recordings.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from broker.config import Cluster
+from broker.messages.job import Changes, Job
+from broker.messages.records import Usage
+from broker.rules.evidence import Sighting
+
+
+class Output(Struct, frozen=True):
+    """A command that ran to its end. Bytes that are not UTF-8 have been replaced."""
+
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def words(self) -> str:
+        """What the command said, for a message."""
+        return (self.stderr.strip() or self.stdout.strip() or f"exit status {self.status}")[-2000:]
+
+
+# Runs one line of POSIX sh on the login node, with no input, under a time limit. `$me` is the login's name.
+# Each call from a query counts against the site's budget. A cut link or a time-out raises; it never returns.
+Run = Callable[[str], Awaitable[Output]]
+
+
+class SchedulerError(Exception):
+    """The scheduler gave no complete answer, so nothing may be concluded."""
+
+
+class Indexes(Struct, frozen=True):
+    """The tasks of an array, as the user numbers them: ascending, and a `range` where they are evenly spaced."""
+
+    values: Sequence[int]
+    max_running: int | None = None
+
+
+class Numbering(Struct, frozen=True, omit_defaults=True):
+    """How a scheduler numbers an array: the user's index is `offset + scale * native index`."""
+
+    offset: int = 0
+    scale: int = 1
+    plain: bool = False  # one task, sent as an ordinary job; its index is `offset`
+
+
+class Directives(Struct, kw_only=True):
+    """What a script's leading directives ask for.
+
+    The wrapper changes directory and opens the files, so that a duplicate cannot truncate them. Paths are
+    `str.format` templates over {id}, {array_id}, {index}, {name}, {node} and {user}; numbers take `:04`.
+    """
+
+    options: list[list[str]] = []  # each directive that is left to the scheduler, as its words
+    name: str | None = None
+    workdir: str | None = None  # plain text, not a template
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    join: bool = False  # standard error goes where standard output goes
+    append: bool = False
+    hold: bool = False
+    array: Indexes | None = None
+    env: dict[str, str] = {}  # for the wrapper to set, below the request's own
+
+
+class Order(Struct, kw_only=True):
+    """One job to submit, with the request and its directives already weighed against each other."""
+
+    job: Job
+    directives: Directives
+    tag: str  # `[a-z0-9-]`, starting with a letter and a dash, always TAG_LENGTH long
+    name: str
+    workdir: str  # absolute
+    log_dir: str  # absolute and private, for the scheduler's own output files
+    hold: bool
+    array: Indexes | None
+
+
+TAG_LENGTH = 27
+
+
+class Submission(Struct, kw_only=True):
+    argv: list[str]  # reads the batch script on standard input
+    header: list[str] = []  # directive lines for the top of the batch script
+    numbering: Numbering = Numbering()
+
+
+class Accepted(Struct, frozen=True):
+    native_id: str
+
+
+class Rejected(Struct, frozen=True):
+    """No job was made, and none ever would be."""
+
+    message: str
+
+
+class Deferred(Struct, frozen=True):
+    """Certainly no job was made, but a later try may work."""
+
+    message: str
+    down: bool = False  # the scheduler is away, so other jobs need not try either
+
+
+class Unclear(Struct, frozen=True):
+    """A job may have been made. Whatever is not recognised is this."""
+
+    message: str
+
+
+Receipt = Accepted | Rejected | Deferred | Unclear
+
+
+class Target(Struct, frozen=True):
+    """A job or a whole array, or with `index` (the scheduler's numbering) one task."""
+
+    native_id: str
+    index: int | None = None
+
+
+class Sought(Struct, frozen=True):
+    """A job to look up in accounting. With no `native_id` its submission is in doubt."""
+
+    tag: str
+    native_id: str | None
+    since: float  # by the cluster's clock, a time before it was submitted
+
+
+class JobShell(Struct, frozen=True, kw_only=True):
+    """What the wrapper must know about life inside a job. Each expression is the inside of "…" in sh."""
+
+    native_id: str  # gives exactly the id in `Accepted` and `Sighting`; no comma or slash
+    own_id: str  # the {id} of output paths
+    index: str  # the native array index
+    submit_dir_variable: str  # set to the working directory, for scripts that `cd` to it
+    reserved_exits: tuple[int, ...] = ()  # codes that mean something to the scheduler; it is given 1 instead
+    signals_by_file: bool = False  # it cannot signal the script alone, so the wrapper watches the spool
+
+
+class Executor(ABC):
+    # POSIX sh, run once per shell after the site's `setup`: fixes time formats, unsets variables that filter.
+    prelude: ClassVar[str]
+    job_shell: ClassVar[JobShell]
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    @abstractmethod
+    def directives(self, script: str) -> Directives:
+        """Read the leading directives. Raises an `invalid` or `unsupported` Refusal that names one."""
+
+    @abstractmethod
+    def submission(self, order: Order) -> Submission:
+        """Pure. Raises an `unsupported` Refusal, naming the field, for what this scheduler cannot do."""
+
+    @abstractmethod
+    def receipt(self, output: Output) -> Receipt:
+        """What the submit command's output means."""
+
+    @abstractmethod
+    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+        """Every job of this login that the scheduler still shows and whose tag starts with `prefix`.
+
+        `known` are the ids that the broker follows. The answer is complete, or SchedulerError is raised.
+        A job whose row cannot be read is BUSY, never left out.
+        """
+
+    @abstractmethod
+    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+        """What accounting has on jobs that are not in the queue: the latest attempt of each.
+
+        Empty where the site keeps none. Raises SchedulerError if it keeps some but cannot be asked now.
+        """
+
+    @abstractmethod
+    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+        """What finished jobs and tasks consumed, leaving out those that accounting has not caught up with.
+
+        None if the site keeps no accounting.
+        """
+
+    @abstractmethod
+    async def control(
+        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+    ) -> Mapping[Target, str]:
+        """Act on many jobs in few calls, and return the scheduler's words for each that it refused.
+
+        A job that is already gone counts as refused. Raises SchedulerError if the scheduler is away.
+        """
+
+    @abstractmethod
+    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+        """Apply `changes` and nothing else to the submitted `job`. Raises a Refusal in the scheduler's words."""
+
+    @abstractmethod
+    async def version(self, run: Run) -> str | None:
+        """The scheduler's name and version, or None if the commands there are not this scheduler's."""
+
+    def signal_command(self, target: Target, signal: str) -> list[str]:
+        """The command that signals a job's batch script. Not used with `signals_by_file`."""
+        raise NotImplementedError

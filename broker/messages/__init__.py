@@ -1,0 +1,1 @@
+"""The wire contract: requests, replies and events, as msgspec structs."""

@@ -1,0 +1,128 @@
+"""What the broker announces on the events exchange."""
+
+from typing import Annotated
+
+from broker.messages.fields import Open, Time, doc
+from broker.messages.files import Collected
+from broker.messages.inventory import Health, NodeState
+from broker.messages.job import Changes
+from broker.messages.records import Usage
+from broker.messages.states import State
+
+
+class AboutJob(Open, kw_only=True, tag_field="type"):
+    tenant: Annotated[str, doc("The job's tenant.")]
+    job_id: Annotated[str, doc("The producer's id for the job.")]
+    time: Annotated[Time, doc("When the broker recorded this.")]
+    cluster: Annotated[str | None, doc("The job's cluster, once it has one.")] = None
+    native_id: Annotated[str | None, doc("The scheduler's id for the job, once it has one.")] = None
+    labels: Annotated[dict[str, str], doc("The job's labels.")]
+
+
+class Standing(AboutJob, kw_only=True):
+    seq: Annotated[int, doc("The number of this change: from 1, with no gaps. Drop any that you have seen.")]
+    state: Annotated[State, doc("The state entered.")]
+    previous: Annotated[State | None, doc("The state left.")] = None
+    attempt: Annotated[int, doc("From 1; raised each time the scheduler requeues the job.")]
+    exit_code: Annotated[int | None, doc("The script's exit code; 128 + n if signal n ended it.")] = None
+    signal: Annotated[int | None, doc("The signal that ended the script.")] = None
+    reason: Annotated[
+        str | None,
+        doc(
+            "Why it did not complete: `exit_code`, `signal`, `time_limit`, `out_of_memory`, `node_failure`, "
+            "`preempted`, `launch_failure`, `dependency` or `staging`. The set may grow."
+        ),
+    ] = None
+    message: Annotated[str | None, doc("More, for people; in the scheduler's words where it gave any.")] = (
+        None
+    )
+    usage: Annotated[Usage | None, doc("What it consumed, if accounting has told yet.")] = None
+
+
+class JobStanding(Standing, kw_only=True):
+    placement: Annotated[str | None, doc("Why the broker chose this cluster, if it chose.")] = None
+    tasks: Annotated[dict[str, int] | None, doc("How many of an array's tasks are in each state.")] = None
+    outputs: Annotated[Collected | None, doc("What was stored when the job ended.")] = None
+
+
+class JobState(JobStanding, kw_only=True, tag="job.state"):
+    """A job changed state."""
+
+
+class TaskState(Standing, kw_only=True, tag="task.state"):
+    """A task of an array changed state. Each task has its own `seq`."""
+
+    index: Annotated[int, doc("The task's index.")]
+
+
+class JobUsage(AboutJob, kw_only=True, tag="job.usage"):
+    """Accounting has told what a finished job consumed."""
+
+    usage: Annotated[Usage, doc("What it consumed.")]
+
+
+class JobUpdated(AboutJob, kw_only=True, tag="job.updated"):
+    """An `update` took effect."""
+
+    changes: Annotated[Changes, doc("What changed.")]
+    request_id: Annotated[str | None, doc("The request's `request_id`.")] = None
+
+
+class Refused(Open, kw_only=True, tag_field="type", tag="refused"):
+    """A submit or control request was not carried out."""
+
+    tenant: Annotated[str, doc("The tenant that it was sent for.")]
+    time: Annotated[Time, doc("When it was refused.")]
+    request: Annotated[str, doc("The request's type.")]
+    job_id: Annotated[str | None, doc("The job that it named, if that could be read.")] = None
+    request_id: Annotated[str | None, doc("The request's `request_id`.")] = None
+    correlation_id: Annotated[str | None, doc("The request's AMQP `correlation_id`.")] = None
+    code: Annotated[str, doc("As in an `error` reply.")]
+    message: Annotated[str, doc("The cause; in the scheduler's words if it was the scheduler that refused.")]
+
+
+class ClusterHealth(Open, kw_only=True, tag_field="type", tag="cluster.health"):
+    """For operators: a site went down or came back."""
+
+    cluster: Annotated[str, doc("The cluster's name.")]
+    site: Annotated[str, doc("The cluster and login: `alpha`, or `physics@alpha` for a tenant's own.")]
+    time: Annotated[Time, doc("When it was noticed.")]
+    health: Annotated[Health, doc("Whether the broker can work there.")]
+    cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
+
+
+class NodeChanged(Open, kw_only=True, tag_field="type", tag="node.state"):
+    """For operators: a node went down or offline, or came back."""
+
+    cluster: Annotated[str, doc("The cluster's name.")]
+    node: Annotated[str, doc("The node's name.")]
+    time: Annotated[Time, doc("When it was noticed.")]
+    state: Annotated[NodeState, doc("The state entered.")]
+    previous: Annotated[NodeState, doc("The state left.")]
+    note: Annotated[str | None, doc("The administrator's note.")] = None
+
+
+TenantEvent = JobState | TaskState | JobUsage | JobUpdated | Refused
+Event = TenantEvent | ClusterHealth | NodeChanged
+
+# Stands in a routing key for "no cluster yet" and for the operators' tenant.
+NOBODY = "_"
+
+
+def routing_key(event: Event) -> str:
+    match event:
+        case Refused():
+            return f"{event.tenant}.refused"
+        case ClusterHealth():
+            return f"{NOBODY}.cluster.{event.cluster}"
+        case NodeChanged():
+            return f"{NOBODY}.node.{event.cluster}"
+        case JobState():
+            topic = f"job.{event.state}"
+        case TaskState():
+            topic = f"task.{event.state}"
+        case JobUsage():
+            topic = "usage"
+        case JobUpdated():
+            topic = "updated"
+    return f"{event.tenant}.{topic}.{event.cluster or NOBODY}.{event.job_id}"

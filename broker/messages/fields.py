@@ -1,0 +1,54 @@
+"""The base structs and constrained field types that every message is made of."""
+
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# Python's `$` lets a trailing newline through, and JSON Schema has no `\Z`.
+_END = r"$(?!\n)"
+_ID = r"^[A-Za-z0-9][A-Za-z0-9_-]*" + _END
+_NO_NUL = r"^[^\x00]*$"
+_LINE = r"^[^\x00-\x1f\x7f]*" + _END
+_WORD = r"^[A-Za-z0-9_][A-Za-z0-9_.@+-]*" + _END
+_VARIABLE = r"^[A-Za-z_][A-Za-z0-9_]*" + _END
+
+# What to tell someone whose value missed a pattern.
+PATTERN_MEANINGS = {
+    _ID: "letters, digits, `_` and `-`, starting with a letter or digit",
+    _NO_NUL: "text without a NUL character",
+    _LINE: "one line of text without control characters",
+    _WORD: "one word of letters, digits and `_.@+-`",
+    _VARIABLE: "a variable name: letters, digits and `_`, not starting with a digit",
+}
+
+MAX_INDEX = 2**31 - 2
+
+JobId = Annotated[str, Meta(pattern=_ID, max_length=128)]
+Name = Annotated[str, Meta(pattern=_ID, max_length=32)]
+Text = Annotated[str, Meta(pattern=_NO_NUL)]
+ShortText = Annotated[str, Meta(pattern=_NO_NUL, max_length=512)]
+Line = Annotated[str, Meta(pattern=_LINE, min_length=1, max_length=1024)]
+Key = Annotated[str, Meta(pattern=_LINE, min_length=1, max_length=128)]
+Word = Annotated[str, Meta(pattern=_WORD, max_length=256)]
+Variable = Annotated[str, Meta(pattern=_VARIABLE, max_length=256)]
+Count = Annotated[int, Meta(ge=1, le=10_000_000)]
+Amount = Annotated[int, Meta(ge=0, le=10_000_000)]
+Index = Annotated[int, Meta(ge=0, le=MAX_INDEX)]
+Time = Annotated[datetime, Meta(tz=True)]
+Labels = Annotated[dict[Key, ShortText], Meta(max_length=64)]
+# Read by `units`. A struct that has one rewrites it to its one canonical spelling.
+Size = Annotated[str, Meta(max_length=64, examples=["8G", "512MiB"])]
+Duration = Annotated[str, Meta(max_length=64, examples=["01:30:00", "1h30m", "PT90M"])]
+
+
+def doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """What producers send: a misspelt field is refused, never ignored."""
+
+
+class Open(Struct, omit_defaults=True):
+    """What the broker sends: readers ignore unknown fields, and what is not known is absent."""

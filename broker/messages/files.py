@@ -1,0 +1,74 @@
+"""The files that a job takes in and gives out."""
+
+import base64
+from typing import Annotated
+
+from broker.messages.fields import Line, Name, Open, Strict, Text, doc
+
+
+def _inside(field: str, path: str) -> None:
+    if path.startswith("/") or ".." in path.split("/"):
+        raise ValueError(f"`{field}` must be relative and hold no `..`, but is {path!r}")
+
+
+class Input(Strict, kw_only=True):
+    """A file or folder to put in the working directory before the job is submitted."""
+
+    path: Annotated[Line, doc("Where it goes, relative to the working directory. A folder ends in `/`.")]
+    text: Annotated[Text | None, doc("The file's content, as UTF-8.")] = None
+    base64: Annotated[str | None, doc("The file's content, in base64.")] = None
+    store: Annotated[Name | None, doc("The named store to fetch it from.")] = None
+    key: Annotated[Line | None, doc("Its key in the store. A folder's key ends in `/`.")] = None
+    executable: Annotated[bool, doc("Whether to make the files executable.")] = False
+
+    def __post_init__(self) -> None:
+        _inside("path", self.path)
+        if [self.text, self.base64, self.store].count(None) != 2:
+            raise ValueError("an input needs exactly one of `text`, `base64` and `store`")
+        if (self.store is None) != (self.key is None):
+            raise ValueError("`store` and `key` go together")
+        if self.key is not None:
+            _inside("key", self.key)
+        if self.base64 is not None:
+            self.base64 = "".join(self.base64.split())  # most encoders wrap their lines
+            try:
+                self.content()
+            except ValueError as error:
+                raise ValueError(f"`base64` is not base64: {error}") from None
+
+    def content(self) -> bytes:
+        """The bytes of an inline input."""
+        if self.base64 is not None:
+            return base64.b64decode(self.base64, validate=True)
+        return (self.text or "").encode()
+
+
+class Output(Strict, kw_only=True):
+    """Files to put in a store when the job ends, whether it succeeded or not."""
+
+    glob: Annotated[Line, doc("Which files, relative to the working directory. `**` crosses folders.")]
+    store: Annotated[Name, doc("The named store to put them in.")]
+    prefix: Annotated[
+        Line | None, doc("Put before each file's path to make its key. Default: `<job_id>/`.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        _inside("glob", self.glob)
+        _inside("prefix", self.prefix or "")
+
+
+class StoredFile(Open, kw_only=True):
+    """One collected output."""
+
+    store: Annotated[str, doc("The store that holds it.")]
+    key: Annotated[str, doc("Its key there.")]
+    size: Annotated[int, doc("Its size in bytes.")]
+
+
+class Collected(Open, kw_only=True):
+    """What was stored when the job ended."""
+
+    count: Annotated[int, doc("How many files were stored.")]
+    size: Annotated[int, doc("Their total size in bytes.")]
+    files: Annotated[list[StoredFile], doc("The files. An event lists the first 20, and `get` all of them.")]
+    error: Annotated[str | None, doc("Why some were not stored. They are still on the cluster.")] = None

@@ -1,0 +1,192 @@
+"""What a producer asks to have run."""
+
+import hashlib
+import re
+from datetime import UTC
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from broker.messages import units
+from broker.messages.fields import (
+    Amount,
+    Count,
+    Duration,
+    Index,
+    JobId,
+    Labels,
+    Line,
+    Name,
+    ShortText,
+    Size,
+    Strict,
+    Text,
+    Time,
+    Variable,
+    Word,
+    doc,
+)
+from broker.messages.files import Input, Output
+from broker.messages.pbs import PbsOptions
+from broker.messages.sge import SgeOptions
+from broker.messages.slurm import SlurmOptions
+from broker.messages.torque import TorqueOptions
+
+MAX_SCRIPT_BYTES = 4 * 1024**2
+# Linux starts no program with a longer argument or variable, or with over 2 MiB of them.
+MAX_VALUE_BYTES = 127 * 1024
+MAX_VALUES_BYTES = 1024**2
+MAX_TASKS = 100_000
+
+_BLANKS_BEFORE_SHEBANG = re.compile(r"\A\s+(?=#!)")
+
+
+class Resources(Strict, kw_only=True):
+    """What the job needs. What is left out comes from the script's directives or the site's defaults."""
+
+    nodes: Annotated[Count | None, doc("Nodes, or the fewest that will do if `max_nodes` is given.")] = None
+    max_nodes: Annotated[Count | None, doc("The most nodes that the job can use.")] = None
+    tasks: Annotated[Count | None, doc("Tasks (MPI ranks) in all.")] = None
+    tasks_per_node: Annotated[Count | None, doc("Tasks on each node.")] = None
+    tasks_per_socket: Annotated[Count | None, doc("The most tasks on each socket.")] = None
+    tasks_per_core: Annotated[Count | None, doc("The most tasks on each core.")] = None
+    cpus_per_task: Annotated[Count | None, doc("CPUs (threads) for each task.")] = None
+    memory: Annotated[Size | None, doc("Memory per node. `8G`, `8GB` and `8GiB` all mean 8 * 1024^3.")] = None
+    gpus: Annotated[Amount | None, doc("GPUs per node.")] = None
+    walltime: Annotated[Duration | None, doc("The time limit: `[D-]H:MM:SS`, `1h30m` or ISO 8601.")] = None
+
+    def __post_init__(self) -> None:
+        self.memory = units.canonical_size("memory", self.memory)
+        self.walltime = units.canonical_duration("walltime", self.walltime)
+        if self.nodes and self.max_nodes and self.max_nodes < self.nodes:
+            raise ValueError("`max_nodes` is below `nodes`")
+
+
+class Array(Strict, kw_only=True):
+    """Runs the script once per index, as one native array. Each task sees `HPC_ARRAY_INDEX`."""
+
+    start: Annotated[Index, doc("The first index.")] = 0
+    end: Annotated[Index, doc("The last index, inclusive.")]
+    step: Annotated[Count, doc("The distance between indexes.")] = 1
+    max_running: Annotated[Count | None, doc("The most tasks that may run at once.")] = None
+
+    def __post_init__(self) -> None:
+        if self.end < self.start:
+            raise ValueError("`end` is below `start`")
+        if len(self.indexes()) > MAX_TASKS:
+            raise ValueError(f"an array has at most {MAX_TASKS:,} tasks")
+
+    def indexes(self) -> range:
+        return range(self.start, self.end + 1, self.step)
+
+
+class After(Strict, kw_only=True):
+    """A job that must end first, on any cluster."""
+
+    job_id: Annotated[JobId, doc("The parent job.")]
+    on: Annotated[Literal["completed", "failed", "ended"], doc("How it must end.")] = "completed"
+
+
+class Mail(Strict, kw_only=True):
+    """Mail that the scheduler sends about the job."""
+
+    to: Annotated[Word, doc("The address.")]
+    on: Annotated[list[Literal["begin", "end", "fail"]], Meta(min_length=1), doc("When to send it.")]
+
+
+class Job(Strict, kw_only=True):
+    """A script and how to run it. Fields win over the script's own directives."""
+
+    script: Annotated[Text, doc("The script. With no shebang it runs under bash. At most 4 MiB.")]
+    cluster: Annotated[Name | None, doc("Where to run it. Left out, the broker chooses.")] = None
+    selector: Annotated[Labels, doc("Labels that the chosen cluster must have.")] = {}
+    prefer: Annotated[Labels, doc("Labels that the chosen cluster should have, if there is a choice.")] = {}
+    name: Annotated[ShortText | None, doc("The name that the scheduler shows. Default: the `job_id`.")] = None
+    queue: Annotated[Line | None, doc("The queue or partition.")] = None
+    account: Annotated[Line | None, doc("The account to charge.")] = None
+    qos: Annotated[Line | None, doc("The quality of service.")] = None
+    reservation: Annotated[Line | None, doc("The reservation to run in.")] = None
+    resources: Annotated[Resources, doc("What the job needs.")] = field(default_factory=Resources)
+    env: Annotated[dict[Variable, Text], Meta(max_length=4096), doc("Variables for the script.")] = {}
+    args: Annotated[list[Text], Meta(max_length=4096), doc("Arguments for the script.")] = []
+    workdir: Annotated[
+        Line | None,
+        doc(
+            "The working directory, made if missing; relative to the login's home. "
+            "Default: `~/hpc-jobs/<namespace>/<tenant>/<job_id>`."
+        ),
+    ] = None
+    stdin: Annotated[Line | None, doc("A file for standard input, relative to the working directory.")] = None
+    stdout: Annotated[
+        Line | None,
+        doc("The file for standard output. In an array, `{index}` is the task. Default: `<job_id>.out`."),
+    ] = None
+    stderr: Annotated[Line | None, doc("The file for standard error, likewise. Default: `<job_id>.err`.")] = (
+        None
+    )
+    hold: Annotated[bool | None, doc("Submit the job held, until a `release`.")] = None
+    start_at: Annotated[Time | None, doc("The earliest time at which the job may start.")] = None
+    mail: Annotated[Mail | None, doc("Mail from the scheduler.")] = None
+    exclusive: Annotated[bool, doc("Share the nodes with no other job.")] = False
+    requeue: Annotated[bool | None, doc("Whether the scheduler may run the job again after a fault.")] = None
+    priority: Annotated[
+        Annotated[int, Meta(ge=-1023, le=1023)] | None,
+        doc("Higher starts sooner. Most sites let users go only below 0."),
+    ] = None
+    labels: Annotated[Labels, doc("The producer's own labels, repeated on every event.")] = {}
+    array: Annotated[Array | None, doc("Makes the job an array.")] = None
+    after: Annotated[list[After], Meta(max_length=10_000), doc("Jobs that must end first.")] = []
+    inputs: Annotated[list[Input], Meta(max_length=10_000), doc("Files to stage in.")] = []
+    outputs: Annotated[list[Output], Meta(max_length=100), doc("Files to collect.")] = []
+    remove_workdir: Annotated[
+        bool, doc("Remove the default working directory once the outputs are safely stored.")
+    ] = False
+    slurm: Annotated[SlurmOptions | None, doc("Options for Slurm only.")] = None
+    pbs: Annotated[PbsOptions | None, doc("Options for OpenPBS and PBS Pro only.")] = None
+    torque: Annotated[TorqueOptions | None, doc("Options for Torque only.")] = None
+    sge: Annotated[SgeOptions | None, doc("Options for Grid Engine only.")] = None
+
+    def __post_init__(self) -> None:
+        script = self.script.removeprefix("\ufeff").replace("\r\n", "\n")
+        self.script = _BLANKS_BEFORE_SHEBANG.sub("", script)
+        if not self.script or self.script.isspace():
+            raise ValueError("`script` is empty")
+        if len(self.script.encode()) > MAX_SCRIPT_BYTES:
+            raise ValueError("`script` is over the limit of 4 MiB; send data as `inputs`")
+        sizes = [len(value.encode()) for value in (*self.env, *self.env.values(), *self.args)]
+        if sizes and (max(sizes) > MAX_VALUE_BYTES or sum(sizes) > MAX_VALUES_BYTES):
+            raise ValueError("`env` and `args` hold at most 127 KiB per value and 1 MiB in all")
+        if self.start_at is not None:
+            if not 1970 < self.start_at.year < 2200:
+                raise ValueError("`start_at` must lie between 1971 and 2199")
+            self.start_at = self.start_at.astimezone(UTC)
+        if self.remove_workdir and (self.workdir or not self.outputs):
+            raise ValueError("`remove_workdir` needs `outputs`, and applies only to the default `workdir`")
+
+    def digest(self) -> str:
+        """Equal for equal jobs, in later releases too: defaults are left out and keys are sorted."""
+        plain = msgspec.to_builtins(self)
+        if not plain.get("resources"):
+            plain.pop("resources", None)
+        return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()
+
+
+class Changes(Strict, kw_only=True):
+    """What an `update` changes. Everything else stays as it is."""
+
+    queue: Annotated[Line | None, doc("The new queue or partition.")] = None
+    qos: Annotated[Line | None, doc("The new quality of service.")] = None
+    resources: Annotated[Resources, doc("The resources to change.")] = field(default_factory=Resources)
+
+    def named(self) -> list[str]:
+        """The fields that change, as a producer spells them."""
+        plain = msgspec.to_builtins(self)
+        resources = [f"resources.{name}" for name in plain.pop("resources", {})]
+        return [*plain, *resources]
+
+    def applied(self, to: "Job") -> "Job":
+        resources = {**msgspec.to_builtins(to.resources), **msgspec.to_builtins(self.resources)}
+        return msgspec.structs.replace(
+            to, queue=self.queue or to.queue, qos=self.qos or to.qos, resources=Resources(**resources)
+        )

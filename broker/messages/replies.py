@@ -1,0 +1,105 @@
+"""What the broker answers."""
+
+from typing import Annotated
+
+from broker.messages.events import JobStanding
+from broker.messages.fields import Open, Time, doc
+from broker.messages.inventory import ClusterInfo, Node, Verdict
+from broker.messages.records import Record
+
+
+class Base(Open, tag_field="type"):
+    pass
+
+
+class JobStatus(JobStanding, kw_only=True, tag="job"):
+    """A job, or one task of an array, as it stands now."""
+
+    index: Annotated[int | None, doc("The task's index, if a task was asked for.")] = None
+    name: Annotated[str | None, doc("The job's name.")] = None
+    accepted_at: Annotated[Time, doc("When the broker accepted the job.")]
+    cancel_requested: Annotated[bool, doc("Whether a cancel is under way or done.")] = False
+    workdir: Annotated[str | None, doc("The working directory on the cluster.")] = None
+    stdout: Annotated[str | None, doc("The file that takes standard output.")] = None
+    stderr: Annotated[str | None, doc("The file that takes standard error.")] = None
+    stderr_tail: Annotated[str | None, doc("The last lines of a failed job's standard error.")] = None
+    record: Annotated[Record | None, doc("What the scheduler knows.")] = None
+
+
+class Jobs(Base, kw_only=True, tag="jobs"):
+    """A page of jobs."""
+
+    jobs: Annotated[list[JobStatus], doc("The jobs, newest first.")]
+    next_cursor: Annotated[str | None, doc("Asks for the next page; absent on the last.")] = None
+    matched: Annotated[int | None, doc("For a cancel by label: how many jobs it chose in all.")] = None
+
+
+class Events(Base, kw_only=True, tag="events"):
+    """A page of past events."""
+
+    events: Annotated[list[dict[str, object]], doc("The events as they were published, oldest first.")]
+    next_cursor: Annotated[str | None, doc("Asks for the next page; absent on the last.")] = None
+
+
+class UsageRow(Open, kw_only=True):
+    """What one group of jobs consumed."""
+
+    group: Annotated[dict[str, str | None], doc("The group's value for each of `group_by`.")]
+    jobs: Annotated[int, doc("How many jobs were measured.")]
+    core_hours: Annotated[float | None, doc("Allocated CPUs times elapsed time.")] = None
+    gpu_hours: Annotated[float | None, doc("Allocated GPUs times elapsed time.")] = None
+    cpu_efficiency: Annotated[float | None, doc("CPU time used, as a share of that allocated.")] = None
+    memory_efficiency: Annotated[float | None, doc("Peak memory, as a share of that allocated.")] = None
+
+
+class UsageReport(Base, kw_only=True, tag="usage"):
+    """What finished jobs consumed."""
+
+    rows: Annotated[list[UsageRow], doc("One row per group.")]
+
+
+class Log(Base, kw_only=True, tag="log"):
+    """A piece of a job's output."""
+
+    text: Annotated[str, doc("The piece. It never ends inside a character; other bytes become U+FFFD.")]
+    base64: Annotated[str | None, doc("The exact bytes, when they are not UTF-8.")] = None
+    offset: Annotated[int, doc("Where the piece starts, in bytes.")]
+    next_offset: Annotated[int, doc("The `offset` that asks for what follows.")]
+    size: Annotated[int, doc("The file's size so far.")]
+    end: Annotated[bool, doc("Whether the job has ended and nothing follows.")]
+
+
+class Clusters(Base, kw_only=True, tag="clusters"):
+    """The clusters that the tenant may use."""
+
+    clusters: Annotated[list[ClusterInfo], doc("The clusters, by name.")]
+
+
+class Nodes(Base, kw_only=True, tag="nodes"):
+    """A cluster's nodes, from its last complete listing."""
+
+    cluster: Annotated[str, doc("The cluster's name.")]
+    nodes: Annotated[list[Node], doc("The nodes.")]
+    age_seconds: Annotated[float, doc("How old the listing is.")]
+
+
+class Explanation(Base, kw_only=True, tag="explanation"):
+    """Where a job could start, or why it waits."""
+
+    clusters: Annotated[list[Verdict], doc("A verdict for each cluster in question.")]
+    message: Annotated[str | None, doc("For a submitted job: why it waits.")] = None
+
+
+class Error(Base, kw_only=True, tag="error"):
+    """The request was not carried out."""
+
+    code: Annotated[
+        str,
+        doc(
+            "`invalid`, `not_found`, `conflict`, `forbidden`, `unsupported` or `unavailable`. The set may grow."
+        ),
+    ]
+    message: Annotated[str, doc("The cause, naming the field where there is one.")]
+
+
+Reply = JobStatus | Jobs | Events | UsageReport | Log | Clusters | Nodes | Explanation | Error

@@ -1,0 +1,180 @@
+"""What producers send."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from broker.messages.fields import Count, Index, JobId, Key, Labels, Name, Strict, Time, doc
+from broker.messages.job import MAX_TASKS, Changes, Job
+from broker.messages.states import State
+
+MAX_REQUEST_BYTES = 12 * 1024**2
+MAX_LOG_BYTES = 1024**2
+# By number too, where Linux has the same one on every common architecture.
+SIGNALS = {
+    "HUP": 1, "INT": 2, "QUIT": 3, "KILL": 9, "USR1": 10, "USR2": 12, "ALRM": 14, "TERM": 15,
+    "CONT": 18, "STOP": 19,
+}  # fmt: skip
+
+Limit = Annotated[int, Meta(ge=1, le=1000)]
+Cursor = Annotated[str, Meta(max_length=64)]
+
+
+class Base(Strict, tag_field="type"):
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Submit(Base, kw_only=True, tag="submit"):
+    """Run a job. Sending it again returns the same job; another job under the same id is a `conflict`."""
+
+    job_id: Annotated[JobId, doc("The producer's id for the job, unique per tenant.")]
+    job: Annotated[Job, doc("What to run.")]
+
+
+class ControlBase(Base, kw_only=True):
+    request_id: Annotated[Key | None, doc("Makes a repeat of this request harmless: it is ignored.")] = None
+    if_seq: Annotated[Count | None, doc("Act only if this is still the job's `seq`.")] = None
+
+
+class Cancel(ControlBase, kw_only=True, tag="cancel"):
+    """End a job, some tasks of an array, or every unfinished job with some labels."""
+
+    job_id: Annotated[JobId | None, doc("The job.")] = None
+    indexes: Annotated[
+        Annotated[list[Index], Meta(min_length=1, max_length=MAX_TASKS)] | None,
+        doc("Only these tasks of the array."),
+    ] = None
+    labels: Annotated[Labels, doc("Instead of `job_id`: every unfinished job with all these labels.")] = {}
+
+    def __post_init__(self) -> None:
+        if (self.job_id is None) == (not self.labels):
+            raise ValueError("a cancel needs either `job_id` or `labels`")
+        if self.labels and (self.indexes or self.if_seq):
+            raise ValueError("`indexes` and `if_seq` need a `job_id`")
+
+
+class Hold(ControlBase, kw_only=True, tag="hold"):
+    """Keep a job from starting."""
+
+    job_id: Annotated[JobId, doc("The job.")]
+
+
+class Release(ControlBase, kw_only=True, tag="release"):
+    """Let a held job start."""
+
+    job_id: Annotated[JobId, doc("The job.")]
+
+
+class Signal(ControlBase, kw_only=True, tag="signal"):
+    """Send a signal to a running script, at most once."""
+
+    job_id: Annotated[JobId, doc("The job. For an array, every running task gets the signal.")]
+    signal: Annotated[Key, doc(f"One of {', '.join(SIGNALS)}.")]
+
+    def __post_init__(self) -> None:
+        name = self.signal.strip().upper().removeprefix("SIG")
+        name = next((known for known, number in SIGNALS.items() if str(number) == name), name)
+        if name not in SIGNALS:
+            raise ValueError(f"`signal` must be one of {', '.join(SIGNALS)}, but is {self.signal!r}")
+        self.signal = name
+
+
+class Update(ControlBase, kw_only=True, tag="update"):
+    """Change a job's queue, QOS or resources. Once it is submitted, the scheduler decides."""
+
+    job_id: Annotated[JobId, doc("The job.")]
+    changes: Annotated[Changes, doc("What to change.")]
+
+    def __post_init__(self) -> None:
+        if not self.changes.named():
+            raise ValueError("`changes` is empty")
+
+
+class Get(Base, kw_only=True, tag="get"):
+    """Ask for a job, or for one task of an array."""
+
+    job_id: Annotated[JobId, doc("The job.")]
+    index: Annotated[Index | None, doc("The task.")] = None
+
+
+class List(Base, kw_only=True, tag="list"):
+    """Ask for the tenant's jobs, newest first."""
+
+    states: Annotated[list[State], Meta(max_length=32), doc("Only jobs in one of these states.")] = []
+    cluster: Annotated[Name | None, doc("Only jobs on this cluster.")] = None
+    labels: Annotated[Labels, doc("Only jobs with all these labels.")] = {}
+    since: Annotated[Time | None, doc("Only jobs accepted at or after this time.")] = None
+    until: Annotated[Time | None, doc("Only jobs accepted before this time.")] = None
+    limit: Annotated[Limit, doc("The most jobs in one reply.")] = 100
+    cursor: Annotated[Cursor | None, doc("The last reply's `next_cursor`.")] = None
+
+
+class History(Base, kw_only=True, tag="history"):
+    """Ask for past events, oldest first: one job's, or all the tenant's."""
+
+    job_id: Annotated[JobId | None, doc("Only this job's changes of state, and its tasks'.")] = None
+    since: Annotated[Time | None, doc("Only events at or after this time.")] = None
+    limit: Annotated[Limit, doc("The most events in one reply.")] = 1000
+    cursor: Annotated[Cursor | None, doc("The last reply's `next_cursor`.")] = None
+
+
+class SumUsage(Base, kw_only=True, tag="usage"):
+    """Ask what the tenant's finished jobs consumed."""
+
+    group_by: Annotated[
+        list[Key], Meta(max_length=8), doc("Any of `cluster`, `account`, `day` (UTC) and `label:<key>`.")
+    ] = []
+    cluster: Annotated[Name | None, doc("Only jobs on this cluster.")] = None
+    account: Annotated[Key | None, doc("Only jobs charged to this account.")] = None
+    labels: Annotated[Labels, doc("Only jobs with all these labels.")] = {}
+    since: Annotated[Time | None, doc("Only jobs that ended at or after this time.")] = None
+    until: Annotated[Time | None, doc("Only jobs that ended before this time.")] = None
+
+    def __post_init__(self) -> None:
+        for group in self.group_by:
+            if group not in ("cluster", "account", "day") and not group.startswith("label:"):
+                raise ValueError(f"`group_by` takes cluster, account, day and label:<key>, not {group!r}")
+
+
+class Logs(Base, kw_only=True, tag="logs"):
+    """Ask for a piece of a job's output, while it runs or after."""
+
+    job_id: Annotated[JobId, doc("The job.")]
+    index: Annotated[Index | None, doc("The task, for an array.")] = None
+    stream: Annotated[Literal["stdout", "stderr"], doc("Which output.")] = "stdout"
+    offset: Annotated[int, Meta(ge=0, le=2**53), doc("Where to start, in bytes.")] = 0
+    lines: Annotated[Count | None, doc("Instead of `offset`: the last so many lines.")] = None
+    max_bytes: Annotated[int, Meta(ge=4, le=MAX_LOG_BYTES), doc("The most bytes in one reply.")] = 256 * 1024
+
+    def __post_init__(self) -> None:
+        if self.lines and self.offset:
+            raise ValueError("give `offset` or `lines`, not both")
+
+
+class ListClusters(Base, kw_only=True, tag="clusters"):
+    """Ask for the clusters that the tenant may use, with their health, load and queues."""
+
+
+class ListNodes(Base, kw_only=True, tag="nodes"):
+    """Ask for a cluster's nodes."""
+
+    cluster: Annotated[Name, doc("The cluster.")]
+
+
+class Explain(Base, kw_only=True, tag="explain"):
+    """Ask where a job could start, or why a submitted one waits."""
+
+    job: Annotated[Job | None, doc("A job that has not been submitted.")] = None
+    job_id: Annotated[JobId | None, doc("Instead of `job`: a submitted job.")] = None
+    confirm: Annotated[bool, doc("Also try the scheduler's own dry run.")] = False
+
+    def __post_init__(self) -> None:
+        if (self.job is None) == (self.job_id is None):
+            raise ValueError("an explain needs either `job` or `job_id`")
+
+
+Control = Cancel | Hold | Release | Signal | Update
+Query = Get | List | History | SumUsage | Logs | ListClusters | ListNodes | Explain
+Request = Submit | Control | Query

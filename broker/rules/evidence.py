@@ -1,0 +1,71 @@
+"""What can be learnt on a cluster: from the scheduler, and from the records that a job itself writes."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from msgspec import Struct
+
+from broker.messages.records import Record, Usage
+from broker.messages.states import Reason
+
+
+class Seen(StrEnum):
+    """A scheduler's state, cut down to what the verdict needs."""
+
+    QUEUED = "queued"
+    HELD = "held"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    # Still there, but between states (starting, exiting, moving) or in one we do not know. Changes nothing.
+    BUSY = "busy"
+    # Parked in the queue for good, as Grid Engine's Eqw. The broker ends it and removes it.
+    STUCK = "stuck"
+    # Over, by the job's own doing or by a fault, which `Sighting.reason` then names.
+    ENDED = "ended"
+    # Over, because someone removed it.
+    CANCELLED = "cancelled"
+
+
+class Sighting(Struct, kw_only=True, gc=False):
+    """One row of a scheduler's answer."""
+
+    # As the submit command printed it and as the wrapper learns it; for an array, the array's id.
+    native_id: str
+    # The broker's tag, exactly. None only in accounting that was asked by id and does not keep the tag.
+    tag: str | None
+    seen: Seen
+    # The array tasks that the row stands for, in the scheduler's numbering. Later rows win over earlier ones.
+    indexes: Sequence[int] | None = None
+    # How the batch script ended, for ENDED. Zero only if the scheduler calls that a success.
+    exit_code: int | None = None
+    signal: int | None = None
+    # Set when the scheduler ended the job or could not start it; never for the script's own exit code.
+    reason: Reason | None = None
+    message: str | None = None
+    record: Record | None = None
+    usage: Usage | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.seen in (Seen.ENDED, Seen.CANCELLED)
+
+
+class Exit(Struct, omit_defaults=True, frozen=True):
+    """How a script ended, as its wrapper saw it."""
+
+    code: int
+    time: float
+    killed: bool = False  # by signal `code - 128`, rather than by its own `exit`
+    told_to_stop: bool = False  # the wrapper got a terminating signal meanwhile
+    launch_error: str | None = None  # the script never began
+
+
+class Note(Struct, frozen=True):
+    """A record from a job's wrapper: a start, or with `exit` an end."""
+
+    uid: str
+    native_id: str
+    index: int | None
+    start: int  # counts the starts of this job or task, from 1
+    time: float
+    exit: Exit | None = None
