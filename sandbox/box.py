@@ -1,0 +1,167 @@
+"""All the servers of one directory, each started when it is first wanted."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Self, cast
+
+from sandbox import commands
+from sandbox.cluster import Cluster
+from sandbox.commands import SandboxError
+from sandbox.gridengine import GridEngine
+from sandbox.postgres import Postgres
+from sandbox.rabbitmq import RabbitMQ
+from sandbox.s3 import S3
+from sandbox.server import Server, make_directory, write
+from sandbox.slurm import Slurm
+
+_CLASSES: dict[str, type[Server]] = {
+    "rabbitmq": RabbitMQ,
+    "postgres": Postgres,
+    "slurm": Slurm,
+    "gridengine": GridEngine,
+    "s3": S3,
+}
+_DEFAULTS = {"rabbitmq": {"tls": True}, "postgres": {"tls": True}}
+_CLUSTER_NAMES = {"slurm": "slurm", "gridengine": "sge"}
+COMPONENTS = tuple(_CLASSES)
+
+
+class Sandbox:
+    """Leaving a `with` block stops the servers, unless the sandbox is detached or attached.
+
+    `options` holds constructor arguments by component, for those that the directory lacks so far.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        detached: bool = False,
+        options: Mapping[str, Mapping[str, object]] | None = None,
+    ) -> None:
+        self.dir = make_directory(Path(directory).resolve())
+        self._detached = detached
+        self._options = options or {}
+        self._started: dict[str, Server] = {}
+
+    @classmethod
+    def attach(cls, directory: str | os.PathLike[str]) -> Self:
+        """Share a sandbox that another process started, and leave it running afterwards."""
+        if not any(Path(directory, name, "options.json").exists() for name in COMPONENTS):
+            raise SandboxError(f"{directory} holds no sandbox: see `python -m sandbox up`")
+        return cls(directory, detached=True)
+
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls, options: Mapping[str, Mapping[str, object]] | None = None) -> Iterator[Self]:
+        """A sandbox in a short path that its users can enter, removed afterwards."""
+        directory = Path(tempfile.mkdtemp(prefix="sandbox-"))
+        directory.chmod(0o755)
+        try:
+            with cls(directory, options=options) as box:
+                yield box
+        finally:
+            shutil.rmtree(directory)
+
+    @property
+    def rabbitmq(self) -> RabbitMQ:
+        return cast("RabbitMQ", self._running("rabbitmq"))
+
+    @property
+    def postgres(self) -> Postgres:
+        return cast("Postgres", self._running("postgres"))
+
+    @property
+    def slurm(self) -> Slurm:
+        return cast("Slurm", self._running("slurm"))
+
+    @property
+    def gridengine(self) -> GridEngine:
+        return cast("GridEngine", self._running("gridengine"))
+
+    @property
+    def s3(self) -> S3:
+        return cast("S3", self._running("s3"))
+
+    def start(self, *components: str) -> Self:
+        """Start these components, or all, at once. If one fails, those that were down stay down."""
+        servers = {name: self._server(name) for name in components or COMPONENTS}
+        new = [server for server in servers.values() if not server.pids]
+        if self._detached:
+            for server in new:
+                server.detach()
+
+        def undo() -> None:
+            commands.together(*(server.stop for server in new))
+
+        try:
+            commands.together(*(server.start for server in servers.values()), abort=undo)
+        except BaseException:
+            undo()  # again, for what was launched while the first was under way
+            raise
+        self._started |= servers
+        return self
+
+    def stop(self) -> None:
+        """Stop every server in the directory, whoever started it."""
+        commands.together(*(server.stop for server in self._known().values()))
+        self._started.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._detached:
+            self.stop()
+
+    def write_config(self) -> Path:
+        """Write a broker.toml for the servers that are running."""
+        known = self._known()
+        for server in known.values():
+            server.await_start()
+        running = {name: server for name, server in known.items() if server.pids}
+        settings = {"database_url": f"sqlite:///{self.dir}/broker.db"}
+        if isinstance(postgres := running.get("postgres"), Postgres):
+            settings["database_url"] = postgres.url
+        if isinstance(rabbitmq := running.get("rabbitmq"), RabbitMQ):
+            settings["amqp_url"] = rabbitmq.url
+        text = _pairs(settings)
+        for component, name in _CLUSTER_NAMES.items():
+            if isinstance(cluster := running.get(component), Cluster):
+                text += f"\n[clusters.{name}]\n{_pairs(cluster.cluster_config())}"
+        return write(self.dir / "broker.toml", text, 0o600)
+
+    def _known(self) -> dict[str, Server]:
+        names = [name for name in COMPONENTS if (self.dir / name / "options.json").exists()]
+        return {name: self._server(name) for name in names}
+
+    def _running(self, name: str) -> Server:
+        if name not in self._started:
+            server = self._server(name)
+            if self._detached and server.pids:
+                # Others share it, and one of them may have stopped a daemon on purpose.
+                server.await_start()
+                self._started[name] = server
+            else:
+                self.start(name)
+        return self._started[name]
+
+    def _server(self, name: str) -> Server:
+        if name not in _CLASSES:
+            raise SandboxError(f"unknown component {name!r}: choose from {', '.join(COMPONENTS)}")
+        if name in self._started:
+            return self._started[name]
+        if (self.dir / name / "options.json").exists():
+            return _CLASSES[name].attach(self.dir / name)
+        options = {**_DEFAULTS.get(name, {}), **self._options.get(name, {})}
+        return _CLASSES[name](self.dir / name, **options)
+
+
+def _pairs(table: Mapping[str, object]) -> str:
+    # JSON's strings and integers are TOML's too.
+    return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())

@@ -1,0 +1,191 @@
+"""A Slurm cluster of several nodes on this host, with or without accounting."""
+
+import functools
+import os
+import shlex
+import shutil
+import socket
+
+from sandbox import commands, ports, users
+from sandbox.account import Account
+from sandbox.cluster import Cluster
+from sandbox.commands import SandboxError
+from sandbox.server import make_directory, render, write
+
+_MAX_SOCKET_PATH = 107
+_ACCOUNTING_SETUP = (
+    "qos high Priority=100",
+    "qos tiny MaxSubmitJobsPerUser=2 MaxWall=00:10:00 MaxTRESPerJob=cpu=4 Flags=DenyOnLimit",
+    "account physics,chem",
+)
+
+
+class Slurm(Cluster):
+    scheduler = "slurm"
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        accounting: bool = True,
+        nodes: int = 3,
+        cpus: int = 64,
+        min_job_age: int = 300,
+        extra_conf: str = "",
+    ) -> None:
+        super().__init__(
+            directory,
+            accounting=accounting,
+            nodes=nodes,
+            cpus=cpus,
+            min_job_age=min_job_age,
+            extra_conf=extra_conf,
+        )
+        self.accounting = accounting
+        self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
+        self.conf = self.dir / "slurm.conf"
+        self._cpus = cpus
+        self._min_job_age = min_job_age
+        self._extra_conf = extra_conf
+        self._munge_socket = self.dir / "munge.sock"
+        self._db_socket = self.dir / "db.sock"
+        if len(bytes(self._munge_socket)) > _MAX_SOCKET_PATH:
+            raise SandboxError(f"{self.dir} is too long a path to hold a Unix socket")
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {"SLURM_CONF": str(self.conf), "PATH": f"{self.dir}/bin:{commands.SYSTEM_PATH}"}
+
+    def start_controller(self) -> None:
+        self.daemons.launch("slurmctld", "slurmctld", "-D", env=self.env | self._preload)
+        # A client that finds the port closed sleeps for a second or more before it retries.
+        self.daemons.wait(lambda: ports.is_listening(self._port("slurmctld")), "slurmctld")
+        self.daemons.wait(lambda: not self.admin("sinfo", check=False).returncode, "slurmctld")
+
+    def stop_controller(self) -> None:
+        self.daemons.stop_daemon("slurmctld")
+
+    def stop(self) -> None:
+        # Each tier saves its state through the next.
+        self.sshd.stop()
+        self.daemons.stop("slurmctld", *self._slurmds)
+        self.daemons.stop("slurmdbd")
+        super().stop()
+
+    @property
+    def _slurmds(self) -> list[str]:
+        return [f"slurmd-{node}" for node in self.nodes]
+
+    def _start(self) -> None:
+        self._write_config()
+        first = [self.sshd.start, self._start_munge, self._build_preload]
+        commands.together(*first, *([self._start_database] if self.accounting else []))
+        if self.accounting:
+            self._start_accounting()
+        self.start_controller()
+        for node, name in zip(self.nodes, self._slurmds, strict=True):
+            make_directory(self.dir / "spool" / node)
+            self.daemons.launch(name, "slurmd", "-D", "-N", node, env=self.env | self._preload)
+        self.daemons.wait(self._nodes_respond, "slurmctld", *self._slurmds)
+        self.account = self.sshd.account()
+
+    def _nodes_respond(self) -> bool:
+        states = self.admin("sinfo", "-hN", "-o", "%t", check=False).stdout.split()
+        listening = all(ports.is_listening(self._port(name)) for name in self._slurmds)
+        return listening and bool(states) and not any("unk" in s or "*" in s for s in states)
+
+    def _write_config(self) -> None:
+        common = {
+            "dir": self.dir,
+            "host": socket.gethostname().partition(".")[0],
+            "user": users.current(),
+        }
+        sockets = 1 if self._cpus % 2 else 2
+        nodes = [
+            f"NodeName={node} NodeHostname={common['host']} NodeAddr={ports.HOST} "
+            f"Port={self._port(name)} Sockets={sockets} CoresPerSocket={self._cpus // sockets} "
+            "ThreadsPerCore=1 RealMemory=256000 TmpDisk=10000"
+            for node, name in zip(self.nodes, self._slurmds, strict=True)
+        ]
+        nodes[0] += " Gres=gpu:2,mps:200,craynetwork:4 Features=fast"
+        conf = render(
+            "slurm.conf",
+            port=self._port("slurmctld"),
+            min_job_age=self._min_job_age,
+            nodes="\n".join(nodes),
+            **common,
+        )
+        if self.accounting:
+            port = self._port("slurmdbd")
+            conf += render("slurm-accounting.conf", port=port, **common)
+            write(self.dir / "slurmdbd.conf", render("slurmdbd.conf", port=port, **common), 0o600)
+        write(self.conf, f"{conf}{self._extra_conf}\n")
+        write(self.dir / "gres.conf", render("gres.conf"))
+        make_directory(self.dir / "state")
+        # srun listens too, on the host name's address, which need not be 127.0.0.1.
+        srun = ["env", f"LD_PRELOAD={self._preload['LD_PRELOAD']}", commands.program("srun")]
+        wrapper = f'#!/bin/sh\nexec {shlex.join(srun)} "$@"\n'
+        write(make_directory(self.dir / "bin") / "srun", wrapper, 0o755)
+
+    def _start_munge(self) -> None:
+        self._secret("munge")
+        self.daemons.launch(
+            "munged",
+            *("munged", "--foreground", "--force"),
+            f"--socket={self._munge_socket}",
+            f"--key-file={self.dir}/munge.secret",
+            f"--pid-file={self.dir}/munged.pid",
+            f"--seed-file={self.dir}/munge.seed",
+        )
+        probe = ("munge", "--no-input", f"--socket={self._munge_socket}")
+        self.daemons.wait(lambda: not commands.run(*probe, check=False).returncode, "munged")
+
+    def _start_database(self) -> None:
+        user, data = users.current(), self.dir / "db"
+        options = (
+            "--no-defaults",
+            f"--datadir={data}",
+            f"--tmpdir={make_directory(self.dir / 'db-tmp')}",
+            f"--user={user}",
+            "--innodb-log-file-size=16M",
+            "--innodb-flush-log-at-trx-commit=0",
+            "--debug-no-sync",
+        )
+
+        def install() -> None:
+            shutil.rmtree(data, ignore_errors=True)  # left by an interrupted first start
+            owner = f"--auth-root-socket-user={user}"
+            commands.run("mariadb-install-db", *options, "--skip-test-db", owner)
+
+        self._once("database", install)
+        self.daemons.launch(
+            "mariadbd",
+            *("mariadbd", *options, "--skip-networking", f"--socket={self._db_socket}"),
+            "--innodb-lock-wait-timeout=900",
+        )
+        probe = ("mariadb-admin", "--no-defaults", "-S", self._db_socket, "-u", user, "ping")
+        self.daemons.wait(lambda: not commands.run(*probe, check=False).returncode, "mariadbd")
+
+    def _start_accounting(self) -> None:
+        env = self.env | self._preload | {"MYSQL_UNIX_PORT": str(self._db_socket)}
+        self.daemons.launch("slurmdbd", "slurmdbd", "-D", env=env)
+        self.daemons.wait(lambda: ports.is_listening(self._port("slurmdbd")), "slurmdbd")
+        for number, entity in enumerate(("cluster lab", *_ACCOUNTING_SETUP)):
+            self._once(f"accounting-{number}", functools.partial(self._add, entity))
+
+    def _add(self, entity: str) -> None:
+        result = self.admin("sacctmgr", "-i", "add", *entity.split(), check=False)
+        # As an ordinary user, every account is the same Slurm user.
+        if result.returncode and "Nothing new added" not in result.stdout + result.stderr:
+            raise SandboxError(f"sacctmgr add {entity}: {result.stdout}{result.stderr}")
+
+    def _enrol(self, account: Account) -> None:
+        if not self.accounting:
+            return
+        self._add(
+            f"user {account.user} Account=physics,chem DefaultAccount=physics "
+            "QOS=normal,high,tiny DefaultQOS=normal"
+        )
+        # The controller hears of the user a moment later.
+        query = ("scontrol", "show", "assoc_mgr", "flags=assoc", f"users={account.user}")
+        self.daemons.wait(lambda: f"UserName={account.user}(" in self.admin(*query).stdout, "slurmctld")

@@ -1,0 +1,128 @@
+"""An OpenSSH server whose logins have their homes inside the sandbox.
+
+Each key has a forced command that sets up the account's home, environment and shell. That is what
+lets one ordinary user stand in for several accounts.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from sandbox import commands, ports, users
+from sandbox.account import Account
+from sandbox.commands import SandboxError
+from sandbox.server import Server, make_directory, render, write
+
+MAIN = "main"
+_SFTP_SERVER = "/usr/lib/openssh/sftp-server"
+
+
+def _public_key(private: Path) -> str:
+    if not private.exists():
+        commands.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", private)
+    return private.with_suffix(".pub").read_text().strip()
+
+
+class Sshd(Server):
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        env: Mapping[str, str] | None = None,
+        *,
+        extra_conf: str = "",
+    ) -> None:
+        super().__init__(directory, env=dict(env or {}), extra_conf=extra_conf)
+        self._env = commands.environment(env)
+        self._extra_conf = extra_conf
+        self.host = ports.HOST
+        self.port = self._port("ssh")
+        self.known_hosts = self.dir / "known_hosts"
+        self.user_ca = self.dir / "user_ca"
+        self.log = self.daemons.log("sshd")
+        self.shims = make_directory(self.dir / "shims")
+        # Links from each Unix user to the home of its first account.
+        self.homes_by_user = make_directory(self.dir / "by-user")
+        self.on_new_account: Callable[[Account], None] = lambda _: None
+
+    @property
+    def pid(self) -> int:
+        return self.pids["sshd"]
+
+    def account(self, name: str = MAIN, shell: str = "/bin/bash", noisy: bool = False) -> Account:
+        """The account of this name, made if need be. A noisy one chatters before each command."""
+        if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,20}", name):
+            raise SandboxError(f"account name {name!r} must be 1 to 21 of a-z, 0-9, _ and -")
+        user = users.dedicated("" if name == MAIN else name)
+        folder = make_directory(self.dir / "accounts" / name)
+        home = self.dir / "home" / name
+        shell = commands.program(shell)
+        env = self._env | {"HOME": str(home), "USER": user, "LOGNAME": user, "SHELL": shell}
+        account = Account(name, user, folder / "key", home, make_directory(folder / "shims"), env)
+        with self._locked("accounts"):
+            self._write_login(account, noisy)
+            self._once(f"accounts/{name}/created", lambda: self._create(account))
+        return account
+
+    def certified_key(self, account: Account, validity: str = "+1d") -> Path:
+        """A new key that gets in only through the certificate beside it, KEY-cert.pub."""
+        key = account.key.with_name(f"certified-{os.urandom(4).hex()}")
+        _public_key(key)
+        identity = ("-I", account.name, "-n", account.name, "-V", validity)
+        commands.run("ssh-keygen", "-q", "-s", self.user_ca, *identity, f"{key}.pub")
+        return key
+
+    def logins(self, account: Account | None = None) -> int:
+        """How many logins have succeeded: in all, or with one account's own key."""
+        fingerprint = ""
+        if account:
+            fingerprint = commands.run("ssh-keygen", "-lf", account.key).stdout.split()[1]
+        lines = self.log.read_text(errors="replace").splitlines()
+        return sum(line.startswith("Accepted ") and fingerprint in line for line in lines)
+
+    def _write_login(self, account: Account, noisy: bool) -> None:
+        env = {**account.env, "PATH": f"{self.shims}:{account.shims}:{account.env['PATH']}"}
+        script = render(
+            "login",
+            exports=shlex.join(f"{key}={value}" for key, value in env.items()),
+            sftp_server=_SFTP_SERVER,
+            noisy=str(noisy).lower(),
+        )
+        write(account.key.with_name("login"), script, 0o755)
+
+    def _create(self, account: Account) -> None:
+        users.require_reachable(self.dir, account.user)
+        make_directory(account.home).chmod(0o700)
+        users.give(account.home, account.user)
+        if not (link := self.homes_by_user / account.user).is_symlink():
+            link.symlink_to(account.home)
+        # HOME is set here as well, or the user's own shell would read their real start-up files.
+        login = account.key.with_name("login")
+        options = f'command="exec {login}",environment="HOME={account.home}"'
+        authority = f'cert-authority,principals="{account.name}"'
+        keys = make_directory(self.dir / "authorized") / account.user
+        write(
+            keys,
+            (keys.read_text() if keys.exists() else "")
+            + f"{options} {_public_key(account.key)}\n"
+            + f"{authority},{options} {_public_key(self.user_ca)}\n",
+        )
+        self.on_new_account(account)
+
+    def _start(self) -> None:
+        if os.geteuid() == 0:
+            make_directory(Path("/run/sshd"))  # compiled in, for privilege separation
+        host_key = _public_key(self.dir / "host_key")
+        # The wildcard lets a relay on any port stand in front.
+        names = (f"[{self.host}]:{self.port}", f"[{self.host}]:*", "[localhost]:*")
+        write(self.known_hosts, "".join(f"{name} {host_key}\n" for name in names))
+        write(self.dir / "banner", "Sandbox cluster. Authorised use only.\n")
+        # The first value of a keyword wins, so the caller's lines come first.
+        conf = render("sshd_config", dir=self.dir, port=self.port, sftp_server=_SFTP_SERVER)
+        path = write(self.dir / "sshd_config", f"{self._extra_conf}\n{conf}")
+        # From OpenSSH 9.8, one test's failed logins would lock out all of loopback.
+        knows_penalties = "persourcepenalties" in commands.run("sshd", "-Tf", path).stdout
+        options = ["-oPerSourcePenalties=no"] if knows_penalties else []
+        self.daemons.launch("sshd", "sshd", "-D", "-f", path, "-E", self.log, *options)
+        self.daemons.wait(lambda: ports.is_listening(self.port), "sshd")

@@ -1,0 +1,45 @@
+"""Unix users. Root gives each login a system user; anyone else has only themselves."""
+
+import fcntl
+import os
+import pwd
+import shutil
+from pathlib import Path
+
+from sandbox import commands
+from sandbox.commands import SandboxError
+
+PREFIX = "hpcsandbox"
+
+
+def current() -> str:
+    return pwd.getpwuid(os.geteuid()).pw_name
+
+
+def dedicated(suffix: str = "") -> str:
+    """The user to run something unprivileged as, created if need be."""
+    if os.geteuid() != 0:
+        return current()
+    name = PREFIX + suffix
+    with Path(commands.program("useradd")).open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # any file that all sandboxes share will do
+        try:
+            pwd.getpwnam(name)
+        except KeyError:
+            # No password matches "*", yet sshd does not take it for a locked account.
+            options = "--system --no-create-home --home-dir / --shell /bin/sh --password *"
+            commands.run("useradd", *options.split(), "--comment", "hpc-broker sandbox", name)
+    return name
+
+
+def give(path: Path, user: str) -> None:
+    if os.geteuid() == 0:
+        shutil.chown(path, user, pwd.getpwnam(user).pw_gid)
+
+
+def require_reachable(directory: Path, user: str) -> None:
+    if commands.run("test", "-x", directory, user=user, check=False).returncode:
+        raise SandboxError(
+            f"user {user} cannot enter {directory}: put the sandbox where every parent folder "
+            "is open to others, as Sandbox.temporary() does"
+        )
