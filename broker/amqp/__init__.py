@@ -1,0 +1,1 @@
+"""Topology, connections and codecs."""

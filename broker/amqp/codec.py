@@ -1,0 +1,73 @@
+"""Messages to bytes and back, in JSON or MessagePack."""
+
+import re
+from codecs import BOM_UTF8
+
+import msgspec
+
+from broker.messages.fields import PATTERN_MEANINGS
+from broker.messages.requests import MAX_REQUEST_BYTES, Request
+from broker.messages.states import Code, Refusal
+
+JSON = "application/json"
+MSGPACK = "application/msgpack"
+
+_MSGPACK_NAMES = (MSGPACK, "application/x-msgpack", "application/vnd.msgpack")
+_JSON_REQUESTS = msgspec.json.Decoder(Request)
+_MSGPACK_REQUESTS = msgspec.msgpack.Decoder(Request)
+_BARE_NUMBER = re.compile(r"got `(int|float)` - at `\S*\.(memory\w*|walltime)`")
+
+
+class _Named(msgspec.Struct):
+    job_id: str | None = None
+
+
+def encoding(content_type: str | None) -> str:
+    """JSON or MSGPACK, whichever a message with this `content_type` is in."""
+    return MSGPACK if (content_type or "").partition(";")[0].strip().lower() in _MSGPACK_NAMES else JSON
+
+
+def encode(message: object, content_type: str = JSON) -> bytes:
+    if content_type == MSGPACK:
+        # Times go as text, as in JSON, so that one schema serves both and no extension type is needed.
+        return msgspec.msgpack.encode(msgspec.to_builtins(message))
+    return msgspec.json.encode(message)
+
+
+def decode_request(body: bytes, content_type: str = JSON) -> Request:
+    """Raises an `invalid` Refusal that names the field and the cause."""
+    if len(body) > MAX_REQUEST_BYTES:
+        raise Refusal(Code.INVALID, "the request is over the limit of 12 MiB; put large inputs in a store")
+    request: Request
+    try:
+        if content_type == MSGPACK:
+            request = _MSGPACK_REQUESTS.decode(body)
+        else:
+            request = _JSON_REQUESTS.decode(body.removeprefix(BOM_UTF8))
+    except msgspec.ValidationError as error:
+        raise Refusal(Code.INVALID, _plainly(str(error))) from None
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise Refusal(Code.INVALID, f"the body cannot be read as {content_type}: {cause[:200]}") from None
+    return request
+
+
+def named_job(body: bytes, content_type: str) -> str | None:
+    """The `job_id` of a request that is otherwise wrong, so that its refusal can be matched to it."""
+    try:
+        if content_type == MSGPACK:
+            job_id = msgspec.msgpack.decode(body, type=_Named).job_id
+        else:
+            job_id = msgspec.json.decode(body.removeprefix(BOM_UTF8), type=_Named).job_id
+    except (ValueError, RecursionError):
+        return None
+    return job_id and job_id[:256]
+
+
+def _plainly(message: str) -> str:
+    for pattern, meaning in PATTERN_MEANINGS.items():
+        message = message.replace(f"`str` matching regex {pattern!r}", meaning)
+    if _BARE_NUMBER.search(message):
+        message += ": give a unit, as in 8G or 90m, because schedulers differ on a bare number"
+    # The message quotes unknown field names, which can be of any length.
+    return message if len(message) < 1000 else f"{message[:500]}…{message[-300:]}"

@@ -1,0 +1,43 @@
+"""Opening a connection to RabbitMQ, and what can go wrong with one."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import aio_pika
+from aio_pika.abc import AbstractConnection
+from aiormq.exceptions import AMQPError, ChannelInvalidStateError
+from yarl import URL
+
+from broker.amqp import tolerance
+
+# What an operation raises when RabbitMQ or the way to it is gone. TimeoutError is an OSError.
+FAULTS = (AMQPError, ChannelInvalidStateError, OSError)
+
+# A silent peer is noticed after about three of these.
+HEARTBEAT = 10
+TIMEOUT = 15
+
+
+def address(url: str) -> str:
+    """The URL as it may be shown: no password, and no options."""
+    return str(URL(url).with_password(None).with_query(None))
+
+
+def login(url: str) -> str:
+    return URL(url).user or "guest"
+
+
+@asynccontextmanager
+async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
+    """A plain connection. Whoever loses one starts afresh, since nothing in flight can be trusted."""
+    tolerance.install()
+    target = URL(url)
+    target = target.update_query({"heartbeat": HEARTBEAT, "name": name, **target.query})
+    connection = await aio_pika.connect(target, timeout=TIMEOUT)
+    try:
+        yield connection
+    finally:
+        with suppress(*FAULTS):
+            async with asyncio.timeout(2):
+                await connection.close()

@@ -1,0 +1,101 @@
+"""The exchanges and queues of one namespace."""
+
+import aio_pika
+from aio_pika.abc import AbstractChannel, AbstractConnection
+from aiormq.exceptions import ChannelPreconditionFailed
+from msgspec import Struct
+from pamqp.common import FieldTable
+
+# A queue for each, so that a cancel never waits behind a burst of submits.
+LANES = {
+    "submit": ("submit",),
+    "control": ("cancel", "hold", "release", "signal", "update"),
+    "query": ("get", "list", "history", "usage", "logs", "clusters", "nodes", "explain"),
+}
+
+# Every lost connection counts as a delivery, and RabbitMQ 3.10 and 4 have no common way to say "no limit".
+DELIVERY_LIMIT = 100_000
+
+
+class Names(Struct, frozen=True):
+    namespace: str
+
+    @property
+    def requests(self) -> str:
+        return f"{self.namespace}.requests"
+
+    @property
+    def events(self) -> str:
+        return f"{self.namespace}.events"
+
+    @property
+    def dead(self) -> str:
+        """The queue, and the exchange that feeds it."""
+        return f"{self.namespace}.dead"
+
+    @property
+    def unrouted(self) -> str:
+        return f"{self.namespace}.unrouted"
+
+    @property
+    def store(self) -> str:
+        return f"{self.namespace}.store"
+
+    def queue(self, lane: str) -> str:
+        return f"{self.namespace}.{lane}"
+
+    def tenant_prefix(self, tenant: str) -> str:
+        """How the names of a tenant's own queues begin."""
+        return f"{self.namespace}.{tenant}."
+
+
+class OtherStore(Exception):
+    """The namespace belongs to another store."""
+
+
+async def declare(channel: AbstractChannel, names: Names) -> None:
+    """Arguments are fixed for a queue's life, so nothing here may change between releases."""
+    quorum: FieldTable = {
+        "x-queue-type": "quorum",
+        "x-delivery-limit": DELIVERY_LIMIT,
+        "x-overflow": "reject-publish",
+    }
+    await channel.declare_exchange(names.events, aio_pika.ExchangeType.TOPIC, durable=True)
+    dead = await channel.declare_exchange(names.dead, aio_pika.ExchangeType.FANOUT, durable=True)
+    await (await channel.declare_queue(names.dead, durable=True, arguments=quorum)).bind(dead)
+
+    unrouted = await channel.declare_exchange(names.unrouted, aio_pika.ExchangeType.FANOUT, durable=True)
+    requests = await channel.declare_exchange(
+        names.requests, aio_pika.ExchangeType.TOPIC, durable=True, arguments={"alternate-exchange": names.unrouted}
+    )
+    arguments = quorum | {"x-dead-letter-exchange": names.dead, "x-dead-letter-strategy": "at-least-once"}
+    for lane, kinds in LANES.items():
+        queue = await channel.declare_queue(names.queue(lane), durable=True, arguments=arguments)
+        for kind in kinds:
+            await queue.bind(requests, f"*.{kind}")
+    # A worker takes what has an unknown routing key too, to tell its sender so.
+    await (await channel.get_queue(names.queue("query"))).bind(unrouted)
+
+
+async def claim(connection: AbstractConnection, names: Names, store_id: str) -> None:
+    """Record that the namespace is this store's, or raise OtherStore.
+
+    The id is an argument of an unused exchange: declaring it is an atomic, durable compare-and-set.
+    """
+    async with connection.channel() as channel:
+        try:
+            await channel.declare_exchange(
+                names.store, durable=True, internal=True, arguments={"alternate-exchange": f"{names.store}.{store_id}"}
+            )
+        except ChannelPreconditionFailed:
+            raise OtherStore(
+                f"namespace {names.namespace!r} belongs to another store, and two stores could each run the same "
+                "request. Point database_url at the store that the other workers use. If that store is really "
+                "gone, stop every worker and run `hpc-broker store adopt`."
+            ) from None
+
+
+async def disown(connection: AbstractConnection, names: Names) -> None:
+    """Forget which store the namespace belongs to."""
+    async with connection.channel() as channel:
+        await channel.exchange_delete(names.store)
