@@ -62,7 +62,8 @@ class S3(Server):
         ]
         self.daemons.launch(
             "s3",
-            *(_WEED, "-logtostderr", "server", "-filer", "-s3", *listeners),
+            _WEED,
+            *("-logtostderr", "server", "-filer", "-s3", *listeners),
             f"-ip={ports.HOST}",
             f"-ip.bind={ports.HOST}",
             f"-dir={make_directory(self.dir / 'data')}",
