@@ -1,1 +1,63 @@
 """Run jobs from RabbitMQ on remote batch schedulers, exactly once."""
+
+from typing import TYPE_CHECKING
+
+from broker.config import ConfigError
+from broker.messages.events import (
+    ClusterHealth,
+    Event,
+    JobState,
+    JobUpdated,
+    JobUsage,
+    NodeChanged,
+    Refused,
+    TaskState,
+)
+from broker.messages.files import Input, Output
+from broker.messages.job import After, Array, Changes, Job, Mail, Resources
+from broker.messages.replies import JobStatus
+from broker.messages.states import Code, Reason, Refusal, State
+
+if TYPE_CHECKING:
+    from broker.client import BlockingClient, Client, ClientError, NoAnswer, NoWorker, Unreachable
+else:
+
+    def __getattr__(name: str) -> object:
+        # On first use, since the AMQP libraries take longer to load than all the rest.
+        if name not in __all__:
+            raise AttributeError(f"module 'broker' has no attribute {name!r}")
+        from broker import client
+
+        return getattr(client, name)
+
+
+__all__ = [
+    "After",
+    "Array",
+    "BlockingClient",
+    "Changes",
+    "Client",
+    "ClientError",
+    "ClusterHealth",
+    "Code",
+    "ConfigError",
+    "Event",
+    "Input",
+    "Job",
+    "JobState",
+    "JobStatus",
+    "JobUpdated",
+    "JobUsage",
+    "Mail",
+    "NoAnswer",
+    "NoWorker",
+    "NodeChanged",
+    "Output",
+    "Reason",
+    "Refusal",
+    "Refused",
+    "Resources",
+    "State",
+    "TaskState",
+    "Unreachable",
+]

@@ -1,0 +1,202 @@
+"""A method for each request, over one `request`."""
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+from broker.client.errors import ClientError
+from broker.client.events import known_events
+from broker.client.requester import Requester
+from broker.messages.events import Event
+from broker.messages.inventory import ClusterInfo
+from broker.messages.job import Changes, Job
+from broker.messages.replies import (
+    Clusters,
+    Events,
+    Explanation,
+    Jobs,
+    JobStatus,
+    Log,
+    Nodes,
+    Reply,
+    UsageReport,
+    UsageRow,
+)
+from broker.messages.requests import Request
+
+R = TypeVar("R")
+JobLike = Job | Mapping[str, Any]
+Stream = Literal["stdout", "stderr"]
+
+_PAGE = 1000
+
+
+def several(values: Iterable[str]) -> list[str]:
+    """A lone string is one value, not its letters."""
+    return [values] if isinstance(values, str) else list(values)
+
+
+class Calls:
+    """Fields go as they are given, and the worker checks them: its version decides what is valid."""
+
+    def __init__(self, requester: Requester, traceparent: Callable[[], str | None] | None) -> None:
+        self._requester = requester
+        self._traceparent = traceparent
+
+    async def request(self, request: Request | Mapping[str, Any], *, traceparent: str | None = None) -> Reply:
+        """Send any request. An `error` reply raises Refusal, and no reply raises a ClientError."""
+        if traceparent is None and self._traceparent:
+            traceparent = self._traceparent()
+        return await self._requester.send(request, traceparent)
+
+    async def submit(self, job_id: str, job: JobLike, *, traceparent: str | None = None) -> JobStatus:
+        """Have a job run once. The same job under the same id again returns the one that exists."""
+        reply = await self.request({"type": "submit", "job_id": job_id, "job": job}, traceparent=traceparent)
+        return _expect(JobStatus, reply)
+
+    async def get(self, job_id: str, *, index: int | None = None) -> JobStatus:
+        """A job, or one task of an array, as it stands now."""
+        return await self._ask(JobStatus, "get", job_id=job_id, index=index)
+
+    async def list(
+        self,
+        *,
+        states: Iterable[str] = (),
+        cluster: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[JobStatus]:
+        """The tenant's jobs, newest first: all that match, or the first `limit`."""
+        filters = {
+            "states": several(states),
+            "cluster": cluster,
+            "labels": labels,
+            "since": since,
+            "until": until,
+        }
+        jobs: builtins.list[JobStatus] = []
+        cursor = None
+        while True:
+            size = _PAGE if limit is None else min(_PAGE, limit - len(jobs))
+            page = await self._ask(Jobs, "list", limit=size, cursor=cursor, **filters)
+            jobs += page.jobs
+            if not (cursor := page.next_cursor) or len(jobs) == limit:
+                return jobs
+
+    async def history(
+        self, job_id: str | None = None, *, since: datetime | None = None
+    ) -> builtins.list[Event]:
+        """Past events, oldest first: one job's changes of state, or all the tenant's events."""
+        events: builtins.list[Event] = []
+        cursor = None
+        while True:
+            page = await self._ask(Events, "history", job_id=job_id, since=since, cursor=cursor)
+            events += known_events(page)
+            if not (cursor := page.next_cursor):
+                return events
+
+    async def cancel(
+        self,
+        job_id: str,
+        *,
+        indexes: Iterable[int] | None = None,
+        if_seq: int | None = None,
+        request_id: str | None = None,
+    ) -> JobStatus:
+        """End a job, or some tasks of an array. Like every control, it returns once it is recorded."""
+        chosen = None if indexes is None else [*indexes]
+        return await self._ask(
+            JobStatus, "cancel", job_id=job_id, indexes=chosen, if_seq=if_seq, request_id=request_id
+        )
+
+    async def cancel_labelled(self, labels: Mapping[str, str], *, request_id: str | None = None) -> Jobs:
+        """End every unfinished job that has all these labels. `matched` says how many there are."""
+        return await self._ask(Jobs, "cancel", labels=labels, request_id=request_id)
+
+    async def hold(
+        self, job_id: str, *, if_seq: int | None = None, request_id: str | None = None
+    ) -> JobStatus:
+        """Keep a job from starting."""
+        return await self._ask(JobStatus, "hold", job_id=job_id, if_seq=if_seq, request_id=request_id)
+
+    async def release(
+        self, job_id: str, *, if_seq: int | None = None, request_id: str | None = None
+    ) -> JobStatus:
+        """Let a held job start."""
+        return await self._ask(JobStatus, "release", job_id=job_id, if_seq=if_seq, request_id=request_id)
+
+    async def signal(
+        self, job_id: str, signal: str | int, *, if_seq: int | None = None, request_id: str | None = None
+    ) -> JobStatus:
+        """Send a signal, such as `"USR1"` or `signal.SIGUSR1`, to the running script."""
+        name = getattr(signal, "name", str(signal))  # numbers differ between systems
+        return await self._ask(
+            JobStatus, "signal", job_id=job_id, signal=name, if_seq=if_seq, request_id=request_id
+        )
+
+    async def update(
+        self,
+        job_id: str,
+        changes: Changes | Mapping[str, Any],
+        *,
+        if_seq: int | None = None,
+        request_id: str | None = None,
+    ) -> JobStatus:
+        """Change a job's queue, QOS or resources. A `job.updated` or a `refused` event tells how it went."""
+        return await self._ask(
+            JobStatus, "update", job_id=job_id, changes=changes, if_seq=if_seq, request_id=request_id
+        )
+
+    async def usage(
+        self,
+        group_by: Iterable[str] = (),
+        *,
+        cluster: str | None = None,
+        account: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> builtins.list[UsageRow]:
+        """What finished jobs consumed, by any of `cluster`, `account`, `day` and `label:<key>`."""
+        filters = {"cluster": cluster, "account": account, "labels": labels, "since": since, "until": until}
+        return (await self._ask(UsageReport, "usage", group_by=several(group_by), **filters)).rows
+
+    async def clusters(self) -> builtins.list[ClusterInfo]:
+        """The clusters that the tenant may use, with their health, load and queues."""
+        return (await self._ask(Clusters, "clusters")).clusters
+
+    async def nodes(self, cluster: str) -> Nodes:
+        """A cluster's nodes, and the age of the listing."""
+        return await self._ask(Nodes, "nodes", cluster=cluster)
+
+    async def explain(self, job: str | JobLike, *, confirm: bool = False) -> Explanation:
+        """Given a job, where it could start. Given the id of a submitted one, why it waits."""
+        subject = {"job_id" if isinstance(job, str) else "job": job}
+        return await self._ask(Explanation, "explain", confirm=confirm, **subject)
+
+    async def logs(
+        self,
+        job_id: str,
+        stream: Stream = "stdout",
+        *,
+        index: int | None = None,
+        offset: int = 0,
+        lines: int | None = None,
+        max_bytes: int | None = None,
+    ) -> Log:
+        """One piece of a job's output, from a byte `offset` or the last `lines`."""
+        where = {"index": index, "offset": offset, "lines": lines, "max_bytes": max_bytes}
+        return await self._ask(Log, "logs", job_id=job_id, stream=stream, **where)
+
+    async def _ask(self, expected: type[R], kind: str, **fields: object) -> R:
+        given = {name: value for name, value in fields.items() if value is not None}
+        return _expect(expected, await self.request({"type": kind, **given}))
+
+
+def _expect(expected: type[R], reply: Reply) -> R:
+    if not isinstance(reply, expected):
+        raise ClientError(f"expected {expected.__name__} in reply, but got {type(reply).__name__}")
+    return reply

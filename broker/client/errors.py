@@ -1,0 +1,17 @@
+"""Why a request got no reply. A reply that says no is a `Refusal` instead."""
+
+
+class ClientError(Exception):
+    """The request got no reply. Sending it again is safe."""
+
+
+class Unreachable(ClientError):
+    """RabbitMQ cannot be reached, or will not let this login in."""
+
+
+class NoWorker(ClientError):
+    """No worker has ever run in this namespace, so there is nowhere to send a request."""
+
+
+class NoAnswer(ClientError):
+    """No worker answered in time. The request is stored, and the next worker will carry it out."""

@@ -1,0 +1,134 @@
+"""The client's one connection to RabbitMQ, opened again whenever it is needed and found gone."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+
+from aio_pika.abc import AbstractConnection
+from aiormq.abc import AbstractChannel, DeliveredMessage
+from aiormq.exceptions import (
+    AuthenticationError,
+    ChannelAccessRefused,
+    ChannelNotFoundEntity,
+    ChannelPreconditionFailed,
+    ProbableAuthenticationError,
+    PublishError,
+)
+
+from broker.amqp import connection
+from broker.amqp.connection import FAULTS
+from broker.amqp.topology import Names
+from broker.client.errors import ClientError, NoWorker, Unreachable
+from broker.messages.states import Code, Refusal
+
+
+def pauses() -> Iterator[float]:
+    """Seconds between tries; spread out, so that clients do not all come back at one instant."""
+    pause = 0.05
+    while True:
+        yield pause * random.uniform(0.5, 1)
+        pause = min(pause * 2, 2)
+
+
+class Inbox:
+    """A channel that consumes a private queue. Both go when the connection does."""
+
+    def __init__(self, channel: AbstractChannel, queue: str) -> None:
+        self.channel = channel
+        self.queue = queue
+        self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def lose(self, *_: object) -> None:
+        if not self.lost.done():
+            self.lost.set_result(None)
+
+    async def close(self) -> None:
+        self.lose()
+        with suppress(*FAULTS):
+            async with asyncio.timeout(2):
+                await self.channel.close()
+
+
+class Link:
+    def __init__(self, url: str, names: Names, tenant: str) -> None:
+        self.names = names
+        self.tenant = tenant
+        self.login = connection.login(url)
+        self.address = connection.address(url)
+        self._url = url
+        self._connection: AbstractConnection | None = None
+        self._resources = AsyncExitStack()
+        self._lock = asyncio.Lock()
+        self._open = False
+
+    async def open(self) -> None:
+        """Fails at once, since a first connection that fails is more often a wrong URL than an outage."""
+        self._open = True
+        try:
+            await self._connected()
+        except FAULTS as error:
+            self._open = False
+            raise self.unreachable(error) from None
+
+    async def close(self) -> None:
+        self._open = False
+        await self._resources.aclose()
+
+    async def inbox(
+        self, purpose: str, deliver: Callable[[DeliveredMessage], None], prefetch: int | None = None
+    ) -> Inbox:
+        """With `prefetch`, deliveries must be acknowledged."""
+        outer = await (await self._connected()).channel(on_return_raises=True)
+        channel = await outer.get_underlay_channel()
+        inbox = Inbox(channel, f"{self.names.tenant_prefix(self.tenant)}{purpose}.{secrets.token_hex(12)}")
+        channel.closing.add_done_callback(lambda closed: inbox.lose(closed.cancelled() or closed.exception()))
+        channel.on_consumer_cancel_callbacks.add(inbox.lose)  # someone deleted the queue
+
+        async def on_message(message: DeliveredMessage) -> None:
+            deliver(message)
+
+        try:
+            await channel.queue_declare(inbox.queue, exclusive=True, auto_delete=True)
+            if prefetch:
+                await channel.basic_qos(prefetch_count=prefetch)
+            await channel.basic_consume(inbox.queue, on_message, no_ack=not prefetch)
+        except BaseException:
+            await inbox.close()
+            raise
+        return inbox
+
+    @contextmanager
+    def lasting_faults(self) -> Iterator[None]:
+        """Turns the faults that another try would not mend into errors that say what is wrong."""
+        try:
+            yield
+        except (ChannelNotFoundEntity, PublishError):
+            raise NoWorker(
+                f"no worker has run in namespace {self.names.namespace!r} at {self.address}; "
+                "start `hpc-broker worker`, or check `namespace` and `amqp_url`"
+            ) from None
+        except (ChannelAccessRefused, ChannelPreconditionFailed) as error:
+            raise Refusal(
+                Code.FORBIDDEN,
+                f"RabbitMQ does not let {self.login!r} do this as tenant {self.tenant!r}: {error.args[-1]}",
+            ) from None
+
+    def unreachable(self, error: BaseException | None) -> Unreachable:
+        if isinstance(error, AuthenticationError | ProbableAuthenticationError):
+            return Unreachable(f"RabbitMQ at {self.address} refused the login; check `amqp_url`")
+        cause = str(error or "") or "it does not answer"
+        return Unreachable(f"cannot reach RabbitMQ at {self.address}: {cause}")
+
+    async def _connected(self) -> AbstractConnection:
+        async with self._lock:
+            if not self._open:
+                raise ClientError("the client is not open; use it inside `async with Client() as client`")
+            current = self._connection
+            if current is None or current.transport is None or current.transport.connection.is_closed:
+                await self._resources.aclose()
+                current = self._connection = await self._resources.enter_async_context(
+                    connection.connect(self._url, f"hpc-broker client ({self.tenant})")
+                )
+            return current

@@ -1,0 +1,86 @@
+"""Which events a subscriber gets: those that it asked for, and each of them once."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+
+import msgspec
+
+from broker.messages.events import NOBODY, ClusterHealth, Event, JobState, NodeChanged, TaskState
+from broker.messages.states import State
+
+# Beyond this many jobs, one wide binding costs RabbitMQ less than one for each.
+MAX_JOB_BINDINGS = 64
+# Repeats follow closely on their first delivery, so only the latest jobs need remembering.
+REMEMBERED = 200_000
+
+
+class Selection(msgspec.Struct, frozen=True, kw_only=True):
+    tenant: str
+    job_ids: frozenset[str]
+    states: frozenset[State]
+    cluster: str | None
+    labels: Mapping[str, str]
+    tasks: bool
+    operators: bool
+
+    def keys(self) -> list[str]:
+        """Binding keys that bring at least what `matches`."""
+        jobs = self.job_ids if 0 < len(self.job_ids) <= MAX_JOB_BINDINGS else {"*"}
+        states = self.states if self.states and "*" in jobs else {"*"}
+        kinds = ("job", "task") if self.tasks else ("job",)
+        topics = [f"{kind}.{state}" for kind in kinds for state in states]
+        keys = [f"{NOBODY}.#"] if self.operators else []
+        if not self.states:
+            topics.append("*")  # usage and updates
+            keys.append(f"{self.tenant}.refused")
+        return keys + [
+            f"{self.tenant}.{topic}.{self.cluster or '*'}.{job}" for topic in topics for job in jobs
+        ]
+
+    def matches(self, event: Event) -> bool:
+        if self.cluster and getattr(event, "cluster", None) != self.cluster:
+            return False
+        if isinstance(event, ClusterHealth | NodeChanged):
+            return self.operators
+        return (
+            (self.tasks or not isinstance(event, TaskState))
+            and (not self.job_ids or event.job_id in self.job_ids)
+            and (not self.states or getattr(event, "state", None) in self.states)
+            and self.labels.items() <= getattr(event, "labels", {}).items()
+        )
+
+
+class Seen:
+    """The highest `seq` of the latest jobs and tasks, and the latest events that have no `seq`."""
+
+    def __init__(self, capacity: int = REMEMBERED) -> None:
+        self._capacity = capacity
+        self._latest: OrderedDict[Hashable, int] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._latest)
+
+    def add(self, event: Event) -> bool:
+        """Whether the event is new."""
+        key, seq = _identity(event)
+        if seq <= self._latest.get(key, 0):
+            return False
+        self._latest[key] = seq
+        self._latest.move_to_end(key)
+        if len(self._latest) > self._capacity:
+            self._latest.popitem(last=False)
+        return True
+
+    def skips(self, event: JobState | TaskState) -> bool:
+        """Whether a change lies between this one and the last one seen."""
+        key, seq = _identity(event)
+        return seq > self._latest.get(key, seq) + 1
+
+
+def _identity(event: Event) -> tuple[Hashable, int]:
+    if isinstance(event, JobState):
+        return event.job_id, event.seq
+    if isinstance(event, TaskState):
+        return (event.job_id, event.index), event.seq
+    # By content, time included: `history` has no `ce-id`.
+    return hash(msgspec.json.encode(event, order="deterministic")), 1
