@@ -1,0 +1,102 @@
+"""Joins Slurm's commands to their readers."""
+
+import re
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from broker.config import Cluster
+from broker.executors.interface import (
+    Directives,
+    Executor,
+    JobShell,
+    Order,
+    Output,
+    Receipt,
+    Run,
+    Sought,
+    Submission,
+    Target,
+)
+from broker.executors.slurm import accounting, control, directives, queue, receipts, submit, update, usage
+from broker.messages.job import Changes, Job
+from broker.messages.records import Usage
+from broker.rules.evidence import Sighting
+
+_RECHECK_ACCOUNTING_SECONDS = 3600
+
+# Variables that would hide jobs, turn one into an array, make a command wait, or spread jobs over clusters.
+# A site's defaults, such as SBATCH_ACCOUNT, stay.
+_PRELUDE = """\
+unset SBATCH_ARRAY_INX SBATCH_WAIT SBATCH_CLUSTERS SBATCH_DEBUG SBATCH_INPUT SBATCH_OUTPUT SBATCH_ERROR
+unset SQUEUE_ACCOUNT SQUEUE_ARRAY SQUEUE_FORMAT SQUEUE_FORMAT2 SQUEUE_LICENSES SQUEUE_NAMES SQUEUE_PARTITION
+unset SQUEUE_PRIORITY SQUEUE_QOS SQUEUE_SORT SQUEUE_STATES SQUEUE_USERS SINFO_PARTITION SACCT_FORMAT
+unset SCANCEL_ACCOUNT SCANCEL_BATCH SCANCEL_CTLD SCANCEL_FULL SCANCEL_HURRY SCANCEL_INTERACTIVE SCANCEL_NAME
+unset SCANCEL_PARTITION SCANCEL_QOS SCANCEL_STATE SCANCEL_USER SCANCEL_VERBOSE SCANCEL_WCKEY
+case ${SLURM_CLUSTERS-} in all | *,*) unset SLURM_CLUSTERS ;; esac
+"""
+
+
+class Slurm(Executor):
+    prelude = _PRELUDE
+    job_shell = JobShell(
+        native_id="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}",
+        own_id="$SLURM_JOB_ID",
+        index="${SLURM_ARRAY_TASK_ID-}",
+        submit_dir_variable="SLURM_SUBMIT_DIR",
+    )
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self.fence = f"~{secrets.token_hex(5)}~"  # separates fields that may hold any text
+        self._no_accounting_until = 0.0
+
+    def directives(self, script: str) -> Directives:
+        return directives.read(script)
+
+    def submission(self, order: Order) -> Submission:
+        return submit.submission(order)
+
+    def receipt(self, output: Output) -> Receipt:
+        return receipts.read(output)
+
+    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+        return queue.read(await run(queue.command(self.fence)), self.fence, prefix)
+
+    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+        attempts = await self._attempts(run, sought, accounting.HISTORY, steps=False)
+        return accounting.sightings(attempts or [], sought)
+
+    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+        attempts = await self._attempts(run, sought, usage.FIELDS, steps=True)
+        return None if attempts is None else usage.read(attempts)
+
+    async def _attempts(
+        self, run: Run, sought: Sequence[Sought], fields: Sequence[str], *, steps: bool
+    ) -> list[accounting.Attempt] | None:
+        if time.monotonic() < self._no_accounting_until:
+            return None
+        if not sought:
+            return []
+        output = await run(accounting.command(sought, fields, self.fence, steps=steps))
+        if accounting.is_off(output):
+            self._no_accounting_until = time.monotonic() + _RECHECK_ACCOUNTING_SECONDS
+            return None
+        return accounting.attempts(output, fields, self.fence, sought)
+
+    async def control(
+        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+    ) -> Mapping[Target, str]:
+        return control.refusals(await run(control.command(action, targets)), targets) if targets else {}
+
+    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+        await update.apply(run, native_id, changes)
+
+    async def version(self, run: Run) -> str | None:
+        output = await run("sbatch --version")
+        match = re.search(r"^slurm\S* (\d\S*)", output.stdout, re.MULTILINE | re.IGNORECASE)
+        return f"Slurm {match[1]}" if match and not output.status else None
+
+    def signal_command(self, target: Target, signal: str) -> list[str]:
+        return control.signal_command(target, signal)

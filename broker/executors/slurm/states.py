@@ -1,0 +1,79 @@
+"""What Slurm's job states mean, for squeue and sacct alike."""
+
+from broker.executors.slurm import values
+from broker.messages.records import Record
+from broker.messages.states import Reason
+from broker.rules.evidence import Seen, Sighting
+
+# Any other state is a passage (COMPLETING, CONFIGURING, REQUEUED, RESIZING, SIGNALING, STAGE_OUT) or new.
+_SEEN = {
+    "PENDING": Seen.QUEUED,
+    "REQUEUE_HOLD": Seen.HELD,
+    "RESV_DEL_HOLD": Seen.HELD,
+    "SPECIAL_EXIT": Seen.HELD,
+    "RUNNING": Seen.RUNNING,
+    "SUSPENDED": Seen.SUSPENDED,
+    "STOPPED": Seen.SUSPENDED,
+    "CANCELLED": Seen.CANCELLED,
+    "COMPLETED": Seen.ENDED,
+    "FAILED": Seen.ENDED,
+}
+# Their exit status often reads as success, so it is never passed on.
+_FAULTS = {
+    "TIMEOUT": Reason.TIME_LIMIT,
+    "DEADLINE": Reason.TIME_LIMIT,
+    "OUT_OF_MEMORY": Reason.OUT_OF_MEMORY,
+    "NODE_FAIL": Reason.NODE_FAILURE,
+    "PREEMPTED": Reason.PREEMPTED,
+    "BOOT_FAIL": Reason.LAUNCH_FAILURE,
+}
+_NEVER_SATISFIED = "DependencyNeverSatisfied"
+_LAST_SIGNAL = 31  # Slurm puts its own error numbers where the signal goes
+
+
+def seen(state: str) -> Seen:
+    return Seen.ENDED if state in _FAULTS else _SEEN.get(state.partition(" ")[0], Seen.BUSY)
+
+
+def is_over(state: str) -> bool:
+    return seen(state) in (Seen.ENDED, Seen.CANCELLED)
+
+
+def sighting(native_id: str, tag: str | None, record: Record, why: str, code: int, signal: int) -> Sighting:
+    """Judge a row by its record, Slurm's `Reason` and the two halves of its exit status."""
+    state = record.native_state or ""
+    found = Sighting(native_id=native_id, tag=tag, seen=seen(state), record=record)
+    if found.seen in (Seen.QUEUED, Seen.HELD):
+        record.pending_reason = values.text(why)
+        if why == _NEVER_SATISFIED:
+            found.seen, found.reason, found.message = Seen.STUCK, Reason.DEPENDENCY, why
+        elif record.priority == 0 or why.startswith("JobHeld"):
+            found.seen = Seen.HELD
+    elif found.seen is Seen.CANCELLED:
+        found.message = state
+    elif state == "COMPLETED":
+        found.exit_code = code
+    elif found.seen is Seen.ENDED:
+        found.message = f"{state} ({why})" if values.text(why) else state
+        if state in _FAULTS:
+            found.reason = _FAULTS[state]
+        elif not record.nodes or signal > _LAST_SIGNAL or (signal and code):
+            found.reason = Reason.LAUNCH_FAILURE
+        elif signal:
+            found.signal, found.message = signal, state  # Slurm calls any signal a JobLaunchFailure
+        else:
+            found.exit_code = code or None
+    return found
+
+
+def add_component(leader: Sighting, other: Sighting) -> None:
+    """Fold a further component of a heterogeneous job into the first, which runs the script."""
+    if leader.seen is Seen.QUEUED and other.seen in (Seen.HELD, Seen.STUCK):
+        leader.seen, leader.reason, leader.message = other.seen, other.reason, other.message
+    elif leader.over and leader.exit_code != 0 and not leader.reason and other.reason in _FAULTS.values():
+        if other.reason is not Reason.LAUNCH_FAILURE:
+            leader.seen, leader.reason, leader.message = Seen.ENDED, other.reason, other.message
+    if (whole := leader.record) and (part := other.record):
+        whole.nodes = ",".join(filter(None, (whole.nodes, part.nodes))) or None
+        for field in ("node_count", "cpus", "gpus", "memory_bytes"):
+            setattr(whole, field, values.total(getattr(whole, field), getattr(part, field)))

@@ -1,0 +1,151 @@
+"""Changing a submitted job, wholly or not at all.
+
+`scontrol update` applies keys one by one and stops at the first that it refuses. So keys that are likely
+to be refused go first, alone, and after any refusal what has changed is put back.
+"""
+
+import shlex
+
+from msgspec import Struct
+
+from broker.executors.interface import Run, SchedulerError, Target
+from broker.executors.slurm import control, indexes, states, values
+from broker.messages import units
+from broker.messages.job import Changes
+from broker.messages.states import Code, Refusal
+
+Settings = dict[str, str]
+
+_NO_KEY = ("resources.tasks_per_socket", "resources.tasks_per_core", "resources.gpus")
+# scontrol's keys, and the squeue fields that show them.
+_SHOWN = {
+    "Partition": "Partition",
+    "QOS": "QOS",
+    "TimeLimit": "TimeLimit",
+    "NumTasks": "NumTasks",
+    "TasksPerNode": "NTPerNode",
+    "CPUsPerTask": "cpus-per-task",
+}
+_FIELDS = ("ArrayTaskID", "HetJobID", "State", "NumNodes", "MaxNodes", *_SHOWN.values())
+_MEMORY = "MinMemoryNode"
+
+
+class _Part(Struct):
+    """An unfinished job, task or range of tasks."""
+
+    name: str
+    pending: bool
+    least_nodes: int
+    most_nodes: int
+    settings: Settings
+
+
+async def apply(run: Run, native_id: str, changes: Changes) -> None:
+    for field in changes.named():
+        if field in _NO_KEY:
+            raise Refusal(Code.UNSUPPORTED, f"`changes.{field}`: Slurm cannot change it after submission")
+    before = await _parts(run, native_id)
+    if not before:
+        raise Refusal(Code.CONFLICT, "Job has already finished")
+    wanted = _settings(changes, before[0])
+    for name, settings in _steps(native_id, wanted, before):
+        if words := await _send(run, native_id, name, settings):
+            left = await _restore(run, native_id, before, wanted)
+            raise Refusal(Code.CONFLICT, words + (f"; Slurm kept the new {', '.join(left)}" if left else ""))
+
+
+def _settings(changes: Changes, now: _Part) -> Settings:
+    need = changes.resources
+    settings = {
+        "Partition": changes.queue,
+        "QOS": changes.qos,
+        "TimeLimit": need.walltime,
+        "NumTasks": need.tasks,
+        "TasksPerNode": need.tasks_per_node,
+        "CPUsPerTask": need.cpus_per_task,
+        _MEMORY: need.memory and units.mebibytes(need.memory),
+    }
+    if need.nodes or need.max_nodes:
+        least = need.nodes or min(now.least_nodes, need.max_nodes or 1)
+        most = need.max_nodes or (max(now.most_nodes, least) if now.most_nodes > now.least_nodes else least)
+        settings["NumNodes"] = f"{least}-{most}" if now.pending else least
+    return {key: str(value) for key, value in settings.items() if value}
+
+
+def _steps(native_id: str, wanted: Settings, parts: list[_Part]) -> list[tuple[str, Settings]]:
+    steps = []
+    # A running job's time and nodes cannot be raised again, so nothing is cut until the rest has passed.
+    if started := next((part for part in parts if not part.pending), None):
+        doubtful = {key: value for key, value in wanted.items() if key != "TimeLimit"}
+        if int(doubtful.get("NumNodes", "0").partition("-")[0]) <= started.least_nodes:
+            doubtful.pop("NumNodes", None)
+        if doubtful != wanted or len(parts) > 1:
+            steps.append((started.name, doubtful))
+    # Only operators may set this one. The others go together, as limits are checked on the result.
+    steps.append((native_id, {key: wanted[key] for key in wanted if key == "TasksPerNode"}))
+    steps.append((native_id, {key: wanted[key] for key in wanted if key not in ("TasksPerNode", _MEMORY)}))
+    # Last, because squeue does not say whether the old figure was per node or per CPU.
+    steps.append((native_id, {key: wanted[key] for key in wanted if key == _MEMORY}))
+    return [(name, settings) for name, settings in steps if settings]
+
+
+def _command(name: str, settings: Settings) -> str:
+    return shlex.join(["scontrol", "update", f"JobId={name}", *(f"{k}={v}" for k, v in settings.items())])
+
+
+async def _send(run: Run, native_id: str, name: str, settings: Settings) -> str | None:
+    output = await run(_command(name, settings))
+    if (
+        "Invalid" in output.stderr
+        and " for job " not in output.stderr
+        and f"{native_id}_" not in output.stderr
+    ):
+        return output.words  # scontrol itself would not take a value
+    return control.refusals(output, [Target(native_id)]).get(Target(native_id))
+
+
+async def _restore(run: Run, native_id: str, before: list[_Part], wanted: Settings) -> list[str]:
+    """Put back what a refused update changed, and name the keys for which that failed."""
+
+    def changed(parts: list[_Part]) -> list[tuple[str, Settings]]:
+        old = {part.name: part.settings for part in before}
+        # A task that has left its range since had the range's settings.
+        pairs = ((part, old.get(part.name, before[0].settings)) for part in parts)
+        undo = [
+            (part.name, {key: was[key] for key in wanted if was.get(key) != part.settings.get(key)})
+            for part, was in pairs
+        ]
+        return [(name, settings) for name, settings in undo if settings]
+
+    if undo := changed(await _parts(run, native_id)):
+        await run("; ".join(_command(name, settings) for name, settings in undo))
+        undo = changed(await _parts(run, native_id))
+    return sorted({key for _, settings in undo for key in settings})
+
+
+async def _parts(run: Run, native_id: str) -> list[_Part]:
+    """The job's unfinished parts, pending ones first."""
+    layout = ",".join(f"{field}:|" for field in _FIELDS)
+    output = await run(
+        f"{values.FORMATS} squeue --noheader --all --states=all"
+        f" --jobs={shlex.quote(native_id)} --Format={shlex.quote(layout)}"
+    )
+    if output.status and "Invalid job id" not in output.stderr:
+        raise SchedulerError(f"squeue: {output.words}")
+    parts = []
+    for line in output.stdout.splitlines():
+        fields = line.split("|")[:-1]
+        if len(fields) != len(_FIELDS):
+            continue
+        tasks, leader, state, nodes, max_nodes, *shown = fields
+        if values.number(leader):
+            raise Refusal(Code.UNSUPPORTED, "`changes`: a job with `#SBATCH hetjob` cannot be updated")
+        if states.is_over(state) or state == "COMPLETING":
+            continue
+        pending = state == "PENDING"
+        least = values.amount(nodes.partition("-")[0]) or 1
+        most = max(values.amount(max_nodes) or 0, least) if pending else least
+        settings = dict(zip(_SHOWN, shown, strict=True)) | {"NumNodes": f"{least}-{most}"}
+        name = control.name(native_id, indexes.parse(tasks).values if values.text(tasks) else None)
+        parts.append(_Part(name, pending, least, most, settings))
+    return sorted(parts, key=lambda part: not part.pending)
