@@ -1,1 +1,1 @@
-"""A folder per scheduler, and the SSH link, batch script and job wrapper that they share."""
+"""A folder per scheduler, and the SSH link, spool and job wrapper that they share."""

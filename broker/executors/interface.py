@@ -13,7 +13,13 @@ from msgspec import Struct
 from broker.config import Cluster
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
+from broker.rules.evidence import Accepted as Accepted
+from broker.rules.evidence import Deferred as Deferred
+from broker.rules.evidence import Receipt as Receipt
+from broker.rules.evidence import Rejected as Rejected
 from broker.rules.evidence import Sighting
+from broker.rules.evidence import Unclear as Unclear
+from broker.rules.tracked import Numbering as Numbering
 
 
 class Output(Struct, frozen=True):
@@ -43,14 +49,6 @@ class Indexes(Struct, frozen=True):
 
     values: Sequence[int]
     max_running: int | None = None
-
-
-class Numbering(Struct, frozen=True, omit_defaults=True):
-    """How a scheduler numbers an array: the user's index is `offset + scale * native index`."""
-
-    offset: int = 0
-    scale: int = 1
-    plain: bool = False  # one task, sent as an ordinary job; its index is `offset`
 
 
 class Directives(Struct, kw_only=True):
@@ -93,32 +91,6 @@ class Submission(Struct, kw_only=True):
     argv: list[str]  # reads the batch script on standard input
     header: list[str] = []  # directive lines for the top of the batch script
     numbering: Numbering = Numbering()
-
-
-class Accepted(Struct, frozen=True):
-    native_id: str
-
-
-class Rejected(Struct, frozen=True):
-    """No job was made, and none ever would be."""
-
-    message: str
-
-
-class Deferred(Struct, frozen=True):
-    """Certainly no job was made, but a later try may work."""
-
-    message: str
-    down: bool = False  # the scheduler is away, so other jobs need not try either
-
-
-class Unclear(Struct, frozen=True):
-    """A job may have been made. Whatever is not recognised is this."""
-
-    message: str
-
-
-Receipt = Accepted | Rejected | Deferred | Unclear
 
 
 class Target(Struct, frozen=True):

@@ -59,6 +59,15 @@ class Exit(Struct, omit_defaults=True, frozen=True):
     told_to_stop: bool = False  # the wrapper got a terminating signal meanwhile
     launch_error: str | None = None  # the script never began
 
+    @property
+    def undisturbed(self) -> bool:
+        """The script ended by itself, so nothing that the scheduler might add can matter much."""
+        return not self.killed and not self.told_to_stop
+
+    @property
+    def clean(self) -> bool:
+        return self.undisturbed and self.code == 0
+
 
 class Note(Struct, frozen=True):
     """A record from a job's wrapper: a start, or with `exit` an end."""
@@ -69,3 +78,37 @@ class Note(Struct, frozen=True):
     start: int  # counts the starts of this job or task, from 1
     time: float
     exit: Exit | None = None
+
+
+class Accepted(Struct, frozen=True):
+    native_id: str
+
+
+class Rejected(Struct, frozen=True):
+    """No job was made, and none ever would be."""
+
+    message: str
+
+
+class Deferred(Struct, frozen=True):
+    """Certainly no job was made, but a later try may work."""
+
+    message: str
+    down: bool = False  # the scheduler is away, so other jobs need not try either
+
+
+class Unclear(Struct, frozen=True):
+    """A job may have been made. Whatever is not recognised is this."""
+
+    message: str
+
+
+Receipt = Accepted | Rejected | Deferred | Unclear
+
+
+class Mark(Struct, frozen=True):
+    """A job's run-once mark, as found or as just taken."""
+
+    holder: str | None  # a native id or BROKER; None if it is free
+    started: bool = False  # the holder's wrapper has begun
+    closed: bool = False  # the job has been given its final state

@@ -1,0 +1,15 @@
+# shellcheck shell=sh disable=SC2154
+# The start of everything that is sent to a login node. The broker has set $key, which is new each time.
+
+# Begin a frame. What is printed next is its body. Banners and chatter cannot pass for one.
+say() {
+    printf '\n%s %s\n' "$key" "$*"
+}
+
+# Run a line of shell, and frame its output, its status and its errors.
+run() {
+    say out
+    { errors=$(eval "$1" 2>&1 >&3); } 3>&1
+    say err "$?"
+    printf '%s' "$errors"
+}

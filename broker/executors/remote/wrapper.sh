@@ -1,0 +1,130 @@
+#!/bin/sh
+# shellcheck disable=SC2154
+# Runs inside the job: takes the run-once mark, records the start, runs the user's script, records its exit.
+# Usage: wrapper.sh JOB_FOLDER TRY
+#
+# Every name here starts with hb_, so that none collides with a variable of the job's.
+
+hb_dir=$1 hb_try=$2
+hb_refused=97
+
+# It sets the hb_ variables that are not set here, and defines hb_exec.
+[ -r "$hb_dir/launch.$hb_try" ] || exit "$hb_refused"
+# shellcheck source=/dev/null
+. "$hb_dir/launch.$hb_try"
+[ -n "${hb_whole-}" ] && [ -n "$hb_id" ] || exit "$hb_refused"
+
+hb_task=${hb_index:+.$hb_index}
+[ -e "$hb_dir/closed" ] || [ -e "$hb_dir/closed$hb_task" ] && exit "$hb_refused"
+case $hb_dropped in *" $hb_index "*) exit "$hb_refused" ;; esac
+ln -s "$hb_id" "$hb_dir/mark" 2>/dev/null || [ "$(readlink "$hb_dir/mark")" = "$hb_id" ] || exit "$hb_refused"
+
+hb_start=0
+[ ! -s "$hb_dir/run$hb_task" ] || read -r hb_start <"$hb_dir/run$hb_task"
+hb_start=$((hb_start + 1))
+printf '%s\n' "$hb_start" "$hb_stdout" "$hb_stderr" >"$hb_dir/run$hb_task" || exit "$hb_refused"
+
+# An empty file appears whole or not at all, so a record is all in its name.
+hb_record() {
+    true >"${hb_dir%/jobs/*}/inbox/${hb_dir##*/},$hb_id,$hb_index,$hb_start,$(date +%s)$1"
+}
+
+# hb_finish CODE HOW
+hb_finish() {
+    for hb_pause in 1 2 4 8; do
+        hb_record ",$1,$2,$hb_stopped" && break
+        sleep "$hb_pause"
+    done
+    case " $hb_reserved " in *" $1 "*) exit 1 ;; esac
+    exit "$1"
+}
+
+# hb_open FILE: make it ready for appending. A requeued job keeps what its earlier attempts wrote.
+hb_open() {
+    [ -d "${1%/*}/" ] || mkdir -p -- "${1%/*}"
+    if [ "$hb_start" = 1 ] && [ -z "$hb_append" ]; then true >"$1"; else true >>"$1"; fi
+}
+
+hb_stopped=0
+hb_record '' || exit "$hb_refused"
+[ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ] || hb_finish "$hb_refused" script
+cd "$hb_workdir" || hb_finish "$hb_refused" workdir
+hb_open "$hb_stdout" || hb_finish "$hb_refused" stdout
+hb_open "$hb_stderr" || hb_finish "$hb_refused" stderr
+[ -r "$hb_stdin" ] || hb_finish "$hb_refused" stdin
+hb_interpreter=$(command -v "$hb_interpreter") && [ -x "$hb_interpreter" ] || hb_finish "$hb_refused" interpreter
+chmod u+x "$hb_dir/script.$hb_try"
+
+# A shell starts background commands with INT and QUIT ignored. bash can undo that itself; dash needs env.
+hb_env=
+/usr/bin/env --default-signal=INT true 2>/dev/null && hb_env='/usr/bin/env --default-signal=INT,QUIT'
+
+# Schedulers send some signals to this shell alone and others to every process of the job. The script must get
+# each once, so a bystander shows which it was: if it has died, the script has had the signal already.
+hb_new_bystander() {
+    # shellcheck disable=SC2086,SC3045
+    (trap - INT QUIT; ulimit -c 0; exec $hb_env sleep 2147483647) </dev/null >/dev/null 2>&1 &
+    hb_bystander=$!
+}
+
+hb_pass_on() {
+    case $1 in HUP | INT | QUIT | TERM | XCPU) hb_stopped=1 ;; esac
+    [ -n "$hb_pid" ] || hb_finish "$((128 + $2))" killed
+    hb_signalled="$hb_signalled $((128 + $2)) "
+    sleep 0.2 2>/dev/null
+    if kill -0 "$hb_bystander" 2>/dev/null; then
+        kill -s "$1" "$hb_pid" 2>/dev/null
+    else
+        hb_new_bystander
+    fi
+}
+
+# For schedulers that cannot signal a script, the broker appends names of signals to a file.
+hb_watch_for_signals() {
+    trap '' HUP TERM USR1 USR2 ALRM XCPU
+    hb_file=$hb_dir/signals$hb_task.$hb_start hb_sent=0
+    while sleep 1 && kill -0 "$hb_pid"; do
+        [ -e "$hb_file" ] || continue
+        hb_line=0
+        while read -r hb_name; do
+            hb_line=$((hb_line + 1))
+            [ "$hb_line" -le "$hb_sent" ] || { kill -s "$hb_name" "$hb_pid"; hb_sent=$hb_line; }
+        done <"$hb_file"
+    done
+}
+
+hb_pid='' hb_signalled='' hb_watcher=''
+for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
+    # shellcheck disable=SC2064
+    trap "hb_pass_on ${hb_signal%:*} ${hb_signal#*:}" "${hb_signal%:*}"
+done
+trap 'kill -s URG "$hb_pid" 2>/dev/null' URG
+trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
+hb_new_bystander
+(trap - INT QUIT; hb_exec) <"$hb_stdin" >>"$hb_stdout" 2>>"$hb_stderr" &
+hb_pid=$!
+if [ -n "$hb_by_file" ]; then
+    hb_watch_for_signals </dev/null >/dev/null 2>&1 &
+    hb_watcher=$!
+fi
+
+# `exit 137` and death by signal 9 give the same status, but the shell remarks only on the second.
+hb_remarks=$hb_dir/remarks$hb_task.$hb_start
+while :; do
+    hb_before=$hb_signalled
+    wait "$hb_pid" 2>>"$hb_remarks"
+    hb_code=$?
+    kill -0 "$hb_pid" 2>/dev/null && continue
+    # If a signal cut the wait short just as the script ended, the status is still to be fetched.
+    if [ "$hb_before" != "$hb_signalled" ]; then
+        wait "$hb_pid" 2>>"$hb_remarks"
+        hb_again=$?
+        [ "$hb_again" = 127 ] || hb_code=$hb_again
+    fi
+    break
+done
+
+hb_how=exited
+[ "$hb_code" -gt 128 ] && [ -s "$hb_remarks" ] && hb_how=killed
+case $hb_signalled in *" $hb_code "*) hb_how=killed ;; esac
+hb_finish "$hb_code" "$hb_how"

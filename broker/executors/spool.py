@@ -1,0 +1,208 @@
+"""A site's private directory on the cluster, and the scripts that work in it."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from shlex import join, quote
+
+from msgspec import Struct
+
+from broker.config import Site
+from broker.executors import orders, records
+from broker.executors.interface import TAG_LENGTH, Executor, Output, SchedulerError
+from broker.executors.link import Link
+from broker.executors.login import LinkError
+from broker.executors.shell import KILLED, Answer, Shell, remote_code, remote_file
+from broker.rules.evidence import Deferred, Mark, Receipt, Unclear
+from broker.rules.tracked import Tracked
+
+UID_LENGTH = 16
+# How long a script may take to reach the login node. Far shorter than claims are kept.
+EXPIRY = 300
+TAIL_BYTES = 2000
+_NAMES_PER_COMMAND = 500
+
+
+class Try(Struct):
+    job: Tracked
+    number: int
+    plan: orders.Plan
+
+
+class Submitted(Struct):
+    receipts: dict[str, Receipt]  # by uid; a job with none was not touched
+    unwritable: bool
+
+
+def suffix(index: int | None) -> str:
+    """What tells one task's files from another's in a job's folder."""
+    return "" if index is None else f".{index}"
+
+
+def _calls(function: str, names: Sequence[str]) -> list[str]:
+    steps = range(0, len(names), _NAMES_PER_COMMAND)
+    return [join([function, *names[start : start + _NAMES_PER_COMMAND]]) for start in steps]
+
+
+class Spool:
+    def __init__(
+        self, site: Site, link: Link, executor: Executor, store_id: str, namespace: str, epoch: int
+    ) -> None:
+        self.link = link
+        self._site, self._executor, self._namespace, self._epoch = site, executor, namespace, epoch
+        # Two sites may share a home and even a scheduler, so folders and tags are a site's own.
+        self._folder = f"{store_id}-{site.name}"
+        digest = hashlib.sha256(self._folder.encode()).hexdigest()
+        self.prefix = f"h-{digest}"[: TAG_LENGTH - UID_LENGTH - 1] + "-"
+
+    @property
+    def path(self) -> str:
+        """Known once the link has had a shell."""
+        return f"{self.link.account.absolute(self._site.settings.spool)}/{self._folder}"
+
+    def tag(self, job: Tracked) -> str:
+        return self.prefix + job.uid
+
+    def place(self, job: Tracked) -> orders.Place:
+        return orders.Place(
+            job_id=job.job_id,
+            tag=self.tag(job),
+            folder=f"{self.path}/jobs/{job.uid}",
+            default_workdir=f"{self._site.settings.workdir_root}/{self._namespace}/{job.tenant}/{job.job_id}",
+            absolute=self.link.account.absolute,
+        )
+
+    def _script(self, lines: Iterable[str]) -> str:
+        head = f"spool={quote(self.path)} epoch={self._epoch} me={quote(self.link.account.user)}"
+        return "\n".join([head, remote_code("spool.sh"), *lines])
+
+    async def call(self, lines: Iterable[str]) -> Answer:
+        """Run lines that may use the functions of spool.sh. Raises LinkError unless they ran to their end."""
+        async with self.link.shell() as shell:
+            answer = _unfenced(
+                await shell.run(self._script([*lines, "say done"]), self._site.settings.query_timeout)
+            )
+        if not answer.of("done"):
+            raise LinkError(f"a command on the login node did not finish (status {answer.status})")
+        return answer
+
+    async def run(self, line: str, *, guard: str = "") -> Output:
+        """Run a scheduler command. With a `guard`, only if that succeeds; otherwise it is an empty success."""
+        limit = self._site.settings.query_timeout
+        async with self.link.shell() as shell:
+            answer = _unfenced(
+                await shell.run(self._script([f"{guard or ':'} && run {quote(line)}", "say done"]), limit)
+            )
+        if not answer.of("done"):
+            cause = f"no answer within {limit:g} s" if answer.status == KILLED else "the command was cut off"
+            raise SchedulerError(f"{line.strip()[:60]}: {cause}")
+        for out, err in zip(answer.of("out"), answer.of("err"), strict=True):
+            return Output(int(err.fields[0]), out.text, err.text)
+        return Output(0, "", "")
+
+    async def act(self, line: str) -> Output:
+        """Run a scheduler command that changes something, unless the lease has moved on."""
+        return await self.run(line, guard="fence")
+
+    async def submit(self, shell: Shell, tries: Sequence[Try]) -> Submitted:
+        wrapper_text = remote_file("wrapper.sh")
+        wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
+        folders = [path for one in tries for path in (one.plan.order.log_dir, one.plan.paths.workdir)]
+        lines = [
+            f"expiry={int(self.link.account.now() + EXPIRY)} wrapper={quote(wrapper)}",
+            f"wrapper_text={quote(wrapper_text)}",
+            remote_code("submit.sh"),
+            join(["begin", *folders]),
+        ]
+        for one in tries:
+            plan = one.plan
+            launch = orders.launch_file(plan, self._executor.job_shell, one.job.dropped)
+            texts = [plan.order.job.script, launch, orders.batch_script(plan, wrapper, one.number)]
+            lines.append(f"say next {one.job.uid}")
+            lines.append(
+                join(
+                    [
+                        "submit",
+                        one.job.uid,
+                        str(one.number),
+                        plan.paths.workdir,
+                        *texts,
+                        *plan.submission.argv,
+                    ]
+                )
+            )
+        answer = _unfenced(
+            await shell.run(self._script([*lines, "say done"]), self._site.settings.submit_timeout)
+        )
+        receipts = {
+            frame.fields[0]: records.receipt(self._executor, frame.fields[0], frame.text)
+            for frame in answer.of("receipt")
+        }
+        for frame in answer.of("unwritten"):
+            receipts[frame.fields[0]] = Deferred("the spool on the cluster cannot be written")
+        unwritable, reached = bool(answer.of("unwritable")), answer.of("next")
+        if not answer.of("done") and not unwritable:
+            if not reached:
+                shell.close()  # a new one reads the cluster's clock again
+                raise LinkError(f"the batch expired or was cut off before it began (status {answer.status})")
+            receipts.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
+        return Submitted(receipts, unwritable)
+
+    async def probe(self) -> str | None:
+        """Why the spool cannot be written, or None if it can."""
+        answer = await self.call(["probe"])
+        return (
+            None
+            if answer.of("writable")
+            else f"cannot write to {self.path}: {answer.of('probe')[0].text.strip()}"
+        )
+
+    async def inbox(self) -> list[str]:
+        async with self.link.shell() as shell:
+            answer = await shell.run_builtins(self._script(["inbox"]), self._site.settings.query_timeout)
+        return [
+            name for frame in answer.of("inbox") for name in frame.text.split("\n") if name not in ("", "*")
+        ]
+
+    async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> None:
+        """Discard records that are in the store, and keep jobs and tasks that have ended from starting again."""
+        closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
+        scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
+        await self.call([*closes, *_calls("discard", stored), *scrubs])
+
+    async def marks(self, wanted: Mapping[str, str | None]) -> dict[str, Mark]:
+        """Take each uid's mark for the given holder if it is free; with None, only look.
+
+        A mark that could not be taken is left out.
+        """
+        if not wanted:
+            return {}
+        folders = _calls("folders", [uid for uid, holder in wanted.items() if holder])
+        answer = await self.call(
+            ["fence", *folders, *(join(["mark", uid, holder or ""]) for uid, holder in wanted.items())]
+        )
+        return {
+            uid: Mark(None if holder == "-" else holder, started == "1", closed == "1")
+            for uid, holder, started, closed in (frame.fields for frame in answer.of("mark"))
+            if holder != "-" or wanted[uid] is None
+        }
+
+    async def stderr_tails(self, wanted: Mapping[str, int | None]) -> dict[str, str]:
+        if not wanted:
+            return {}
+        answer = await self.call(
+            join(["stderr_tail", uid, suffix(index), str(TAIL_BYTES)]) for uid, index in wanted.items()
+        )
+        # A tail that was cut starts at its first whole line.
+        return {
+            frame.fields[0]: (len(frame.body) == TAIL_BYTES and frame.text.partition("\n")[2]) or frame.text
+            for frame in answer.of("tail")
+        }
+
+    async def sweep(self, uids: Sequence[str]) -> bool:
+        return bool((await self.call([join(["sweep", *uids])])).of("swept"))
+
+
+def _unfenced(answer: Answer) -> Answer:
+    if answer.of("fenced"):
+        raise LinkError("another worker has taken over this site")
+    return answer

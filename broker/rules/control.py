@@ -1,0 +1,105 @@
+"""What a control request means for a job in its present state."""
+
+from enum import Enum, auto
+
+from broker.messages.events import JobUpdated, Refused
+from broker.messages.requests import Cancel, Control, Hold, Release, Signal, Update
+from broker.messages.states import Code, Refusal, State
+from broker.rules import tries, views
+from broker.rules.book import Book
+from broker.rules.tracked import Outcome, Phase, Tracked
+
+CANCELLED = Outcome(State.CANCELLED, message="cancelled on request before it started")
+
+
+class Next(Enum):
+    DONE = auto()
+    WAIT = auto()  # for the outcome of a try
+    ACT = auto()  # it takes the scheduler, or the job's request from the store
+
+
+def check(job: Tracked, request: Control) -> None:
+    """Raise a Refusal if the request cannot apply to the job, now or later."""
+    if request.if_seq is not None and request.if_seq != job.seq:
+        raise Refusal(
+            Code.CONFLICT, f"`if_seq` is {request.if_seq}, but the job is at seq {job.seq} ({job.state})"
+        )
+    if not isinstance(request, Cancel) and (job.outcome or job.cancelling):
+        state = job.state if job.outcome else "being cancelled"
+        raise Refusal(Code.CONFLICT, f"the job is {state}, so {request.type} has nothing to act on")
+
+
+def apply(book: Book, job: Tracked, request: Control) -> Next:
+    """Do what can be done without the cluster. Raises a Refusal."""
+    check(job, request)
+    if isinstance(request, Cancel):
+        return _cancel(book, job, request)
+    if job.phase in (Phase.SENDING, Phase.DOUBT):
+        return Next.WAIT
+    submitted, started = job.phase is Phase.LIVE, job.state in (State.RUNNING, State.SUSPENDED)
+    match request:
+        case Signal() if not started:
+            raise Refusal(Code.CONFLICT, f"the job is {job.state}; only a running job can take a signal")
+        case Hold() if started and job.numbering is None:
+            raise Refusal(
+                Code.CONFLICT, f"the job is {job.state}; only a job that has not started can be held"
+            )
+        case Hold() | Release() if not submitted:
+            job.hold = isinstance(request, Hold)
+            book.touch(job)
+            return Next.DONE
+        case Release() if started and job.numbering is None:
+            return Next.DONE
+    return Next.ACT
+
+
+def _cancel(book: Book, job: Tracked, request: Cancel) -> Next:
+    if job.outcome:
+        return Next.DONE
+    if request.indexes is None:
+        job.cancelling = True
+        if not tries.may_exist(job):
+            book.end(job, job, CANCELLED)
+    elif job.phase is not Phase.LIVE:
+        job.dropped = sorted({*job.dropped, *request.indexes})
+    else:
+        tasks = book.tasks.get(job.pk, {})
+        if unknown := set(request.indexes) - tasks.keys():
+            raise Refusal(Code.INVALID, f"`indexes`: the job has no task {min(unknown)}")
+        for index in request.indexes:
+            if tasks[index].outcome is None:
+                tasks[index].cancelling = True
+                book.touch(job, tasks[index])
+    book.touch(job)
+    return Next.DONE
+
+
+def held(book: Book, job: Tracked, hold: bool) -> None:
+    """The scheduler has taken a hold or a release."""
+    old, new = (State.QUEUED, State.HELD) if hold else (State.HELD, State.QUEUED)
+    book.stir(job)
+    for run in (*book.runs(job), job):
+        if run.state is old:
+            book.move(job, run, new)
+
+
+def updated(book: Book, job: Tracked, request: Update) -> None:
+    job.changes = [*job.changes, request.changes]
+    book.touch(job)
+    book.announce(
+        JobUpdated(changes=request.changes, request_id=request.request_id, **views.about(job, book.clock())),
+        job,
+    )
+
+
+def refuse(book: Book, job: Tracked, request: Control, refusal: Refusal) -> None:
+    event = Refused(
+        tenant=job.tenant,
+        time=views.moment(book.clock()),
+        request=request.type,
+        job_id=job.job_id,
+        request_id=request.request_id,
+        code=refusal.code,
+        message=refusal.message,
+    )
+    book.announce(event, job)

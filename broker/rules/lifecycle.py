@@ -1,0 +1,99 @@
+"""Changing a job's state. Every change goes through here, and leaves its event in the journal."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from broker.messages.events import Event
+from broker.messages.states import State
+from broker.rules import transitions, views
+from broker.rules.tracked import Outcome, Phase, Run, Task, Tracked
+
+
+class Journal:
+    """The changes made since the last commit. The store writes them all, or none."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[int, Tracked] = {}
+        self.tasks: dict[tuple[int, int], Task] = {}
+        self.events: list[tuple[Tracked | None, Event]] = []
+        self.ended: list[Tracked] = []
+        self.measured: list[Tracked] = []
+        self.controls_done: list[int] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.events or self.controls_done)
+
+
+class Lifecycle:
+    """Moves jobs and tasks along the transition table."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.journal = Journal()
+
+    def touch(self, job: Tracked, run: Run | None = None) -> None:
+        """Note a change that is to be stored but not announced."""
+        self.journal.jobs[job.pk] = job
+        if isinstance(run, Task):
+            self.journal.tasks[job.pk, run.index] = run
+
+    def announce(self, event: Event, job: Tracked | None = None) -> None:
+        self.journal.events.append((job, event))
+
+    def set_phase(self, job: Tracked, phase: Phase) -> None:
+        job.phase = phase
+        self.touch(job)
+
+    def set_admitted(self, job: Tracked, admitted: bool) -> None:
+        job.admitted = admitted
+        self.touch(job)
+
+    def accept(self, job: Tracked) -> None:
+        job.seq, job.time = 1, job.accepted_at
+        self.announce(views.event(job, job), job)
+
+    def move(self, job: Tracked, run: Run, state: State, message: str | None = None) -> None:
+        """Enter `state`. Staying in it announces nothing, but keeps the newer message."""
+        if state is run.state:
+            if message != run.message:
+                run.message = message
+                self.touch(job, run)
+            return
+        transitions.check(run.state, state)
+        if isinstance(run, Task):
+            counts = Counter(job.counts)
+            counts.update({run.state.value: -1, state.value: 1})
+            job.counts = dict(+counts)
+        elif state.final:
+            self.set_admitted(job, False)
+            self.journal.ended.append(job)
+        run.previous, run.state, run.message = run.state, state, message
+        run.seq += 1
+        run.time = self.clock()
+        self.touch(job, run)
+        self.announce(views.event(job, run), job)
+
+    def requeue(self, job: Tracked, run: Run) -> None:
+        run.attempt += 1
+        run.requeued, run.exit = run.start, None
+        self.move(job, run, State.QUEUED, "the scheduler requeued the job")
+
+    def end(self, job: Tracked, run: Run, outcome: Outcome) -> None:
+        """Give the final state, unless there are outputs to collect first."""
+        run.outcome = outcome
+        if run is job and job.has_outputs and job.state in (State.RUNNING, State.SUSPENDED):
+            self.set_phase(job, Phase.COLLECTING)
+            self.move(job, job, State.COLLECTING)
+            return
+        if run is job:
+            self.set_phase(job, Phase.CLOSING if job.native_id or job.doubted else Phase.DONE)
+        self.move(job, run, outcome.state, outcome.message)
+
+    def add_tasks(self, job: Tracked, indexes: Iterable[int]) -> dict[int, Task]:
+        """The tasks of an array start, unannounced, in the state in which it was submitted."""
+        state = State.HELD if job.sent_held else State.QUEUED
+        tasks = {index: Task(index=index, state=state, time=self.clock()) for index in indexes}
+        job.counts = {state.value: len(tasks)}
+        for task in tasks.values():
+            self.touch(job, task)
+        return tasks

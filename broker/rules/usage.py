@@ -1,0 +1,76 @@
+"""Adding up what jobs consumed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from broker.messages.records import Measure, Usage
+
+_SUMMED = (
+    "elapsed_seconds",
+    "suspended_seconds",
+    "user_cpu_seconds",
+    "system_cpu_seconds",
+    "cpu_seconds",
+    "energy_joules",
+)
+_PER_TASK = (
+    "allocated_cpus",
+    "requested_cpus",
+    "allocated_gpus",
+    "allocated_memory_bytes",
+    "requested_memory_bytes",
+)
+_MEASURES = ("rss_bytes", "virtual_bytes", "page_faults", "disk_read_bytes", "disk_written_bytes")
+
+
+def _known(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values if value is not None]
+
+
+def of_array(tasks: Sequence[Usage]) -> Usage:
+    """Times and energy are summed. Allocations are those of one task, so that they multiply with the time."""
+    fields: dict[str, Any] = {}
+    for names, combine in ((_SUMMED, sum), (_PER_TASK, max)):
+        for name in names:
+            if values := _known(getattr(task, name) for task in tasks):
+                fields[name] = combine(values)
+    for name in _MEASURES:
+        if measures := _known(getattr(task, name) for task in tasks):
+            top = max(measures, key=lambda measure: measure.peak or 0)
+            averages = _known(measure.average for measure in measures)
+            average = sum(averages) / len(averages) if averages else None
+            fields[name] = Measure(
+                average=average, peak=top.peak, peak_node=top.peak_node, peak_task=top.peak_task
+            )
+    return Usage(**fields)
+
+
+class Cost(Struct):
+    """A job's share of a usage report. Each used figure comes with its allocation, or neither does."""
+
+    core_seconds: float | None = None
+    gpu_seconds: float | None = None
+    cpu_used: float | None = None
+    cpu_given: float | None = None
+    memory_used: float | None = None  # byte-seconds, so that long jobs weigh more
+    memory_given: float | None = None
+
+
+def cost(usage: Usage, nodes: int | None) -> Cost:
+    result, elapsed = Cost(), usage.elapsed_seconds
+    if elapsed is None:
+        return result
+    if usage.allocated_cpus is not None:
+        result.core_seconds = usage.allocated_cpus * elapsed
+        if usage.cpu_seconds is not None and elapsed:
+            result.cpu_used, result.cpu_given = usage.cpu_seconds, result.core_seconds
+    if usage.allocated_gpus is not None:
+        result.gpu_seconds = usage.allocated_gpus * elapsed
+    memory = usage.allocated_memory_bytes or usage.requested_memory_bytes
+    if memory and usage.rss_bytes and usage.rss_bytes.peak is not None:
+        # A peak that names its node is one task's, and is set against one node's share.
+        share = memory / (nodes or 1) if usage.rss_bytes.peak_node else memory
+        result.memory_used, result.memory_given = usage.rss_bytes.peak * elapsed, share * elapsed
+    return result

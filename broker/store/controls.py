@@ -1,0 +1,67 @@
+"""Control requests, from being recorded until a site has applied them."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+import sqlalchemy as sa
+
+from broker.messages.requests import Control
+from broker.store import sql
+from broker.store.tables import controls, jobs, request_keys
+
+_DECODER = msgspec.msgpack.Decoder(Control)
+
+
+class Recorded(msgspec.Struct):
+    id: int
+    job: int
+    request: Control
+
+
+def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control]]) -> None:
+    """Record requests, each with its tenant and job_id, in this order."""
+    if requests:
+        rows = [
+            {"tenant": tenant, "job_id": job_id, "time": now, "data": msgspec.msgpack.encode(request)}
+            for tenant, job_id, request in requests
+        ]
+        db.execute(sa.insert(controls), rows)
+
+
+# The subquery makes the database walk the few controls, rather than the site's many jobs.
+_THEIRS = (
+    sa.select(jobs.c.id)
+    .where(jobs.c.tenant == controls.c.tenant, jobs.c.job_id == controls.c.job_id)
+    .where(jobs.c.site.concat("") == sa.bindparam("site"))
+    .scalar_subquery()
+)
+_PENDING = (
+    sa.select(controls.c.id, _THEIRS, controls.c.data).where(_THEIRS.is_not(None)).order_by(controls.c.id)
+)
+
+
+def pending(db: sa.Connection, site: str, known: Collection[int]) -> list[Recorded]:
+    """Those for the site's jobs, in the order recorded."""
+    found = db.execute(_PENDING, {"site": site})
+    return [Recorded(id, job, _DECODER.decode(data)) for id, job, data in found if id not in known]
+
+
+def first_sight(db: sa.Connection, now: float, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Remember these request keys, each with its tenant, and return those that were not known."""
+    if not keys:
+        return set()
+    insert = (
+        sql.insert(db, request_keys)
+        .on_conflict_do_nothing()
+        .returning(request_keys.c.tenant, request_keys.c.key)
+    )
+    rows = [{"tenant": tenant, "key": key, "time": now} for tenant, key in sorted(keys)]
+    return {(tenant, key) for tenant, key in db.execute(insert, rows)}
+
+
+def forget(db: sa.Connection, keys: Collection[tuple[str, str]]) -> None:
+    if keys:
+        same = (request_keys.c.tenant == sa.bindparam("t")) & (request_keys.c.key == sa.bindparam("k"))
+        db.execute(
+            sa.delete(request_keys).where(same), [{"t": tenant, "k": key} for tenant, key in sorted(keys)]
+        )

@@ -1,0 +1,56 @@
+"""The few places where SQLite and PostgreSQL differ, and what statements share."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+T = TypeVar("T")
+
+# Both drivers limit the number of parameters in a statement.
+_CHUNK = 5000
+
+
+def on_postgres(db: sa.Connection) -> bool:
+    return db.dialect.name == "postgresql"
+
+
+def insert(db: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that can say ON CONFLICT."""
+    return postgresql.insert(table) if on_postgres(db) else sqlite.insert(table)
+
+
+def upsert(db: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+    if rows:
+        statement = insert(db, table)
+        rest = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+        db.execute(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest), rows)
+
+
+def now(db: sa.Connection) -> float:
+    """The database's clock, the only one that workers share."""
+    clock = (
+        "extract(epoch from clock_timestamp())"
+        if on_postgres(db)
+        else "(julianday('now') - 2440587.5) * 86400"
+    )
+    return float(db.exec_driver_sql(f"SELECT {clock}").scalar_one())
+
+
+def lock(db: sa.Connection, name: str) -> None:
+    """Keep other transactions that take this lock out until the commit. SQLite has one writer anyway."""
+    if on_postgres(db):
+        db.execute(
+            sa.select(sa.func.pg_advisory_xact_lock(sa.cast(zlib.crc32(name.encode()), sa.BigInteger)))
+        )
+
+
+def wake(db: sa.Connection, *topics: str) -> None:
+    """Ring these topics on every worker, once this transaction has committed."""
+    db.info["topics"].update(topics)
+
+
+def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK))

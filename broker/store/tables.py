@@ -1,0 +1,195 @@
+"""The schema. Times are seconds since the epoch; `data` columns hold msgspec structs as MessagePack."""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+# SQLite numbers only a plain INTEGER key by itself.
+Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _where(condition: str) -> dict[str, sa.TextClause]:
+    return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
+
+
+# A partial index is used only by a query that repeats its condition literally.
+OPEN = "phase NOT IN ('done', 'swept')"
+NEW = "phase = 'new'"
+DONE = "phase = 'done'"
+UNTRIMMED = "ended IS NOT NULL AND trimmed IS NULL"
+UNSENT = "sent IS NULL"
+DELAYED = "retry_at IS NOT NULL"
+
+identity = sa.Table("identity", metadata, sa.Column("store_id", sa.Text, primary_key=True))
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("job_id", sa.Text, nullable=False),
+    sa.Column("digest", sa.Text, nullable=False),
+    sa.Column("accepted", sa.Double, nullable=False),
+    # Copies of what `data` holds, for queries.
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("phase", sa.Text, nullable=False),
+    sa.Column("site", sa.Text, nullable=False),
+    sa.Column("cluster", sa.Text),
+    sa.Column("admitted", sa.Boolean, nullable=False),
+    sa.Column("ended", sa.Double),
+    sa.Column("trimmed", sa.Double),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+    sa.UniqueConstraint("tenant", "job_id", name="jobs_key"),
+    sa.Index("jobs_by_time", "tenant", "accepted", "id"),
+    sa.Index("jobs_by_state", "tenant", "state", "accepted", "id"),
+    sa.Index("jobs_by_cluster", "tenant", "cluster", "accepted", "id"),
+    sa.Index("jobs_open", "site", "id", **_where(OPEN)),
+    sa.Index("jobs_new", "site", "id", **_where(NEW)),
+    sa.Index("jobs_done", "site", "ended", **_where(DONE)),
+    sa.Index("jobs_untrimmed", "ended", **_where(UNTRIMMED)),
+)
+
+# Apart from `jobs`, so that a change of state does not rewrite a large script.
+specs = sa.Table(
+    "specs",
+    metadata,
+    sa.Column("job", Id, primary_key=True, autoincrement=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+labels = sa.Table(
+    "labels",
+    metadata,
+    sa.Column("job", Id, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("value", sa.Text, nullable=False),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("accepted", sa.Double, nullable=False),
+    sa.Index("labels_by_value", "tenant", "key", "value", "accepted", "job"),
+)
+
+tasks = sa.Table(
+    "tasks",
+    metadata,
+    sa.Column("job", Id, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# The outbox, and once sent the history.
+events = sa.Table(
+    "events",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("job", Id),  # set for changes of state
+    sa.Column("stream", sa.Text, nullable=False),  # events of one stream are published in order
+    sa.Column("task", sa.Integer),
+    sa.Column("type", sa.Text, nullable=False),
+    sa.Column("key", sa.Text, nullable=False),  # the same on a repeat
+    sa.Column("routing_key", sa.Text, nullable=False),
+    sa.Column("subject", sa.Text),
+    sa.Column("traceparent", sa.Text),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("body", sa.LargeBinary, nullable=False),
+    sa.Column("sent", sa.Boolean),
+    sa.Column("retry_at", sa.Double),
+    sa.Index("events_by_job", "job", "id"),
+    sa.Index("events_by_tenant", "tenant", "id"),
+    sa.Index("events_by_time", "time"),
+    sa.Index("events_unsent", "id", **_where(UNSENT)),
+    sa.Index("events_delayed", "retry_at", **_where(DELAYED)),
+    sqlite_autoincrement=True,
+)
+
+# Control requests not yet applied. Keyed as the producer names the job, which may not have arrived yet.
+controls = sa.Table(
+    "controls",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("job_id", sa.Text, nullable=False),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+# Control requests already recorded, so that a repeat is ignored.
+request_keys = sa.Table(
+    "request_keys",
+    metadata,
+    sa.Column("tenant", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Index("request_keys_by_time", "time"),
+)
+
+# Jobs that have ended, until the planner has told their children.
+endings = sa.Table(
+    "endings",
+    metadata,
+    sa.Column("job", Id, primary_key=True, autoincrement=False),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("job_id", sa.Text, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+)
+
+costs = sa.Table(
+    "costs",
+    metadata,
+    sa.Column("job", Id, primary_key=True, autoincrement=False),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("cluster", sa.Text),
+    sa.Column("account", sa.Text),
+    sa.Column("day", sa.Text, nullable=False),
+    sa.Column("ended", sa.Double, nullable=False),
+    sa.Column("core_seconds", sa.Double),
+    sa.Column("gpu_seconds", sa.Double),
+    sa.Column("cpu_used", sa.Double),
+    sa.Column("cpu_given", sa.Double),
+    sa.Column("memory_used", sa.Double),
+    sa.Column("memory_given", sa.Double),
+    sa.Index("costs_by_time", "tenant", "ended"),
+)
+
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("expires", sa.Double, nullable=False),
+    sa.Column("sites", sa.Text, nullable=False),  # a digest: only workers with the same sites share them out
+)
+
+leases = sa.Table(
+    "leases",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("holder", sa.Text),  # a lease lasts as long as its holder's row in `workers`
+    sa.Column("epoch", sa.BigInteger, nullable=False),
+)
+
+sites = sa.Table(
+    "sites",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+inventories = sa.Table(
+    "inventories",
+    metadata,
+    sa.Column("site", sa.Text, primary_key=True),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# Queries that need SSH, on their way to the site's lease holder and back.
+asks = sa.Table(
+    "asks",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("site", sa.Text, nullable=False),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("question", sa.LargeBinary, nullable=False),
+    sa.Column("answer", sa.LargeBinary),
+)
