@@ -44,6 +44,8 @@ class Sighting(Struct, kw_only=True, gc=False):
     message: str | None = None
     record: Record | None = None
     usage: Usage | None = None
+    # The ending holds only if the script never began. If it did, the row says no more than its absence would.
+    unless_started: bool = False
 
     @property
     def over(self) -> bool:
