@@ -1,0 +1,101 @@
+"""The executor for OpenPBS and PBS Pro."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from broker.executors.interface import (
+    Directives,
+    Order,
+    Output,
+    Receipt,
+    Run,
+    SchedulerError,
+    Sought,
+    Submission,
+    Target,
+)
+from broker.executors.pbs import qstat, select, states, submit
+from broker.executors.pbs_family import attributes
+from broker.executors.pbs_family.executor import PbsFamily, job_shell, usage_of
+from broker.messages.job import Job, Resources
+from broker.messages.records import Usage
+from broker.messages.states import Reason
+from broker.rules.evidence import Seen, Sighting
+
+_DROPPED = (
+    "PBS gave the job an id, but has no record of it, not even in its history: "
+    "a routing queue drops a job that none of its destinations accepts"
+)
+
+
+class Pbs(PbsFamily):
+    title = "PBS"
+    version_pattern = r"^pbs_version = (\S+)"
+    job_shell = job_shell("PBS_ARRAY_INDEX")
+
+    def directives(self, script: str) -> Directives:
+        return submit.read(script)
+
+    def submission(self, order: Order) -> Submission:
+        return submit.submission(order)
+
+    def receipt(self, output: Output) -> Receipt:
+        return submit.receipt(output)
+
+    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+        # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
+        listing = await self._list(run, qstat.command(known, qstat.LIVE))
+        return list(states.sightings(listing.jobs, prefix, set(known)))
+
+    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+        ids = {job.native_id: job.tag for job in sought if job.native_id}
+        doubts = [job.since for job in sought if not job.native_id]
+        # Without -E qstat follows a job to the server that it was moved to, which is the only way to find it
+        # where there is no history. It is slow, so it is kept for a few.
+        options = "-t" if len(ids) <= 20 and not doubts else "-E -t"
+        selection = qstat.created_since(min(doubts)) if doubts else None
+        listing = await self._list(run, qstat.command(ids, selection, options))
+        tags = {job.tag for job in sought}
+        rows = [row for row in states.sightings(listing.jobs, "", ids) if row.tag is None or row.tag in tags]
+        return rows + [
+            Sighting(
+                native_id=name,
+                tag=tag,
+                seen=Seen.ENDED,
+                reason=Reason.LAUNCH_FAILURE,
+                message=_DROPPED,
+                unless_started=True,
+            )
+            for name, tag in ids.items()
+            if listing.history and name not in listing.jobs
+        ]
+
+    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+        ids = {job.native_id: None for job in sought if job.native_id}
+        listing = await self._list(run, qstat.command(ids))
+        return usage_of(list(states.sightings(listing.jobs, "", ids)), sought) if listing.history else None
+
+    async def _list(self, run: Run, command: str) -> qstat.Listing:
+        listing = qstat.parse(await run(command))
+        # The first server shows a moved job as M for good, and then as a success however it ended.
+        moved = [
+            f"{name}@{job['queue'].partition('@')[2]}"
+            for name, job in listing.jobs.items()
+            if job.get("job_state") == "M" and "@" in job.get("queue", "") and attributes.tag(job, None)
+        ]
+        if moved:
+            with suppress(SchedulerError):  # then they stay M, and the others are not held up
+                there = qstat.parse(await run(qstat.command(moved, options="-t"))).jobs
+                finished = [name.partition("@")[0] for name in moved]
+                for name in finished:
+                    if listing.jobs[name].get("substate") == "92" and name not in there:
+                        # Over, and forgotten there: only the job's own record can say how.
+                        listing.jobs[name] |= {"job_state": "F", "stime": ""}
+                listing.jobs |= there
+        return listing
+
+    async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
+        return qstat.parse(await run(qstat.command([native_id], options=""))).jobs.get(native_id)
+
+    def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
+        return select.overlaid(now, wanted, [])

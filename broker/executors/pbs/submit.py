@@ -1,0 +1,94 @@
+"""OpenPBS's directives, its qsub command line, and its refusals."""
+
+import re
+
+from broker.executors.interface import Directives, Indexes, Order, Output, Receipt, Submission
+from broker.executors.pbs import select
+from broker.executors.pbs_family import directives, layout, qsub
+from broker.messages.fields import MAX_INDEX
+from broker.messages.job import MAX_TASKS
+from broker.messages.pbs import PbsOptions
+from broker.messages.states import Code, Refusal
+
+_GRAMMAR = directives.Grammar(
+    letters="a:A:c:C:e:fhIj:J:k:l:m:M:N:o:p:P:q:r:R:S:t:u:v:VW:Xz",
+    refused={"-t": "that is Torque's array option; use -J or job.array"},
+    ignored=("-f",),
+)
+_RANGE = re.compile(r"(\d{1,10})-(\d{1,10})(?::([1-9]\d{0,9}))?(?:%([1-9]\d{0,6}))?", re.ASCII)
+_MAIL = {"begin": "b", "end": "e", "fail": "a"}
+
+# qsub exits with the server's error number modulo 256.
+_NEVER = {
+    *(154, 155, 156, 166, 184, 187, 206, 207, 220, 238, 241, 12, 40),  # a bad attribute, resource or value
+    *(159, 174, 175, 197, 201),  # the user, group or account is not allowed
+    *(170, 181, 188, 189, 191, 236),  # no such queue or reservation, or over its limits
+    *(3, 4, 5, 6, 7, 51, 58, 59, 61, 69),  # a bad array, `select`, `place` or walltime range
+    32,  # a site's hook
+}
+_LATER = {173, 198, 38, 39}  # the queue is disabled or full, or the user has too much queued
+_OWN_REFUSAL = r"^usage: qsub|^qsub: +(directive error|illegal|cannot send environment|cannot be used with)"
+
+
+def read(script: str) -> Directives:
+    found = directives.read(script, _GRAMMAR)
+    if (text := directives.take(found, "-J")) is not None:
+        found.array = _indexes(text)
+    fields = {"^array_index^": "{index}"}
+    for stream, letter in (("stdout", "o"), ("stderr", "e")):
+        if (path := getattr(found, stream)) is not None:
+            path = directives.template(path, letter, fields)
+            setattr(found, stream, path + ".{index}" if found.array and path.endswith("{id}") else path)
+    return found
+
+
+def _indexes(text: str) -> Indexes:
+    match = _RANGE.fullmatch(text)
+    values = range(int(match[1]), int(match[2]) + 1, int(match[3] or 1)) if match else range(0)
+    if not match or not 0 < len(values) <= MAX_TASKS or values[-1] > MAX_INDEX:
+        reason = f"must be FIRST-LAST[:STEP][%LIMIT], with at most {MAX_TASKS:,} tasks"
+        raise directives.refuse(f"-J {text}", reason, Code.INVALID)
+    return Indexes(values, int(match[4]) if match[4] else None)
+
+
+def submission(order: Order) -> Submission:
+    job, section = order.job, order.job.pbs or PbsOptions()
+    if job.qos:
+        raise Refusal(
+            Code.UNSUPPORTED, "job.qos: PBS has none; if the site has such a resource, use pbs.resources"
+        )
+    layout.check(job.resources, "PBS", "job.resources")
+    command = qsub.command(order, _MAIL, ".^array_index^" if order.array else "")
+    command.flags["-f"] = None  # or qsub leaves a process behind, holding the connection
+    if section.project:
+        command.flags["-P"] = section.project
+    if job.reservation:
+        if job.queue:
+            raise Refusal(Code.UNSUPPORTED, "job.reservation: on PBS it is a queue, so leave out job.queue")
+        command.flags["-q"] = qsub.queue_name(re.split(r"[.\[]", job.reservation)[0], "job.reservation")
+    if order.array:
+        if command.flags.get("-r") == "n":
+            field = "job.requeue" if job.requeue is False else "job.script: `#PBS -r n`"
+            raise Refusal(Code.UNSUPPORTED, f"{field}: PBS takes only arrays that it may run again")
+        command.flags["-J"] = _range(order.array)
+        if order.array.max_running:
+            command.attributes["max_run_subjobs"] = str(order.array.max_running)
+    resources = select.overlaid(directives.listed(order.directives, "-l"), job.resources, section.chunks)
+    resources = select.placed(resources, job.exclusive, section.place)
+    resources |= {name.lower(): str(value) for name, value in section.resources.items()}
+    if job.resources.walltime and "max_walltime" not in section.resources:
+        for name in {"min_walltime", "max_walltime"} - set(section.resources):
+            resources.pop(name, None)  # with these the scheduler would choose the limit
+    return Submission(argv=command.argv(resources))
+
+
+def _range(array: Indexes) -> str:
+    first, last = array.values[0], array.values[-1]
+    if first == last:
+        # `3-3` is refused, but a step that jumps over the end gives a true array of one.
+        return f"{first}-{first + 1}:2"
+    return f"{first}-{last}:{array.values[1] - first}"
+
+
+def receipt(output: Output) -> Receipt:
+    return qsub.receipt(output, _NEVER, _LATER, _OWN_REFUSAL)

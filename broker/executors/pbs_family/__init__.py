@@ -1,0 +1,1 @@
+"""What OpenPBS and Torque still share of their common ancestor."""

@@ -1,0 +1,96 @@
+"""The methods that are the same for OpenPBS and Torque."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal
+
+import msgspec
+
+from broker.executors.interface import Executor, JobShell, Run, SchedulerError, Sought, Target
+from broker.executors.pbs_family import attributes, control, layout, qsub
+from broker.messages.job import Changes, Job, Resources
+from broker.messages.records import Usage
+from broker.messages.states import Code, Refusal
+from broker.rules.evidence import Sighting
+
+_SEQUENCE = "${PBS_JOBID%%[!0-9]*}"
+_SERVER = '${PBS_JOBID#"${PBS_JOBID%%.*}"}'
+
+
+def job_shell(index_variable: str) -> JobShell:
+    return JobShell(
+        native_id=f"{_SEQUENCE}${{{index_variable}:+[]}}{_SERVER}",
+        own_id=_SEQUENCE,
+        index=f"${{{index_variable}-}}",
+        submit_dir_variable="PBS_O_WORKDIR",
+        # qsig reaches every process of the job, and the login shell above the script dies of it.
+        signals_by_file=True,
+    )
+
+
+def usage_of(rows: Sequence[Sighting], sought: Sequence[Sought]) -> dict[Target, Usage]:
+    wanted = {(job.native_id, job.tag) for job in sought}
+    return {
+        Target(row.native_id, row.indexes[0] if row.indexes else None): row.usage
+        for row in rows
+        if row.usage and (row.native_id, row.tag) in wanted
+    }
+
+
+class PbsFamily(Executor):
+    prelude = "unset PBS_DPREFIX"
+    title: ClassVar[str]
+    version_pattern: ClassVar[str]
+    release_command: ClassVar[str] = 'qrls "$id"'
+
+    @abstractmethod
+    async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
+        """Those of a job that has not ended; for an array, what its waiting tasks have."""
+
+    @abstractmethod
+    def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
+        """The resource list `now` of `job`, with `wanted` laid over it."""
+
+    async def control(
+        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+    ) -> Mapping[Target, str]:
+        if not targets:
+            return {}
+        if action == "cancel":
+            return await control.cancel(run, targets)
+        return await control.each(run, 'qhold "$id"' if action == "hold" else self.release_command, targets)
+
+    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+        if changes.qos:
+            raise Refusal(Code.UNSUPPORTED, f"changes.qos: {self.title} has no quality of service")
+        queue = changes.queue and qsub.queue_name(changes.queue, "changes.queue")
+        job = changes.applied(job)
+        layout.check(job.resources, self.title, "changes.resources")
+        wanted = changes.resources
+        if layout.shapes(wanted):
+            # Nodes, tasks and CPUs are one resource here, so those that stay are needed to spell it.
+            wanted = msgspec.structs.replace(
+                job.resources, memory=wanted.memory, gpus=wanted.gpus, walltime=wanted.walltime
+            )
+        # Laid over what the job has now, to keep what the site or a person has added since it was submitted.
+        found = await self._attributes(run, native_id)
+        if found is None:
+            raise Refusal(Code.CONFLICT, f"{self.title} has no waiting or running job {native_id}")
+        prefix = "Resource_List."
+        now = {name.removeprefix(prefix): value for name, value in found.items() if name.startswith(prefix)}
+        resources = self._resources(now, wanted, job)
+        changed = {name: value for name, value in resources.items() if now.get(name) != value}
+        await control.alter(run, native_id, found, changed, queue)
+
+    async def version(self, run: Run) -> str | None:
+        output = await run("qstat --version")
+        found = re.search(self.version_pattern, f"{output.stdout}\n{output.stderr}", re.MULTILINE)
+        return f"{self.title} {found[1]}" if found else None
+
+
+def complete(stderr: str, harmless: str) -> None:
+    """Raise if qstat or qselect complained of anything else, since they may do so and exit 0."""
+    for line in stderr.split("\n"):
+        if qsub.away(line) or (line.startswith(("qstat:", "qselect:")) and not re.search(harmless, line)):
+            raise SchedulerError(stderr.strip()[-2000:])

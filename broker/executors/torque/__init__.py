@@ -1,0 +1,5 @@
+"""Torque."""
+
+from broker.executors.torque.executor import Torque
+
+__all__ = ["Torque"]

@@ -1,0 +1,65 @@
+"""The executor for Torque."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from broker.executors.interface import Directives, Order, Output, Receipt, Run, Sought, Submission, Target
+from broker.executors.pbs_family import attributes, layout
+from broker.executors.pbs_family.executor import PbsFamily, job_shell, usage_of
+from broker.executors.torque import nodes, qstat, states, submit
+from broker.messages.job import Changes, Job, Resources
+from broker.messages.records import Usage
+from broker.messages.states import Code, Refusal
+from broker.rules.evidence import Sighting
+
+
+class Torque(PbsFamily):
+    title = "Torque"
+    version_pattern = r"^[Vv]ersion: (\d\S*)"
+    job_shell = job_shell("PBS_ARRAYID")
+    # qrls fails on a job that is not held, and in an array stops at the first such task.
+    release_command = 'qhold "$id" && qrls "$id"'
+
+    def directives(self, script: str) -> Directives:
+        return submit.read(script)
+
+    def submission(self, order: Order) -> Submission:
+        return submit.submission(order)
+
+    def receipt(self, output: Output) -> Receipt:
+        return submit.receipt(output)
+
+    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+        return list(states.sightings(qstat.records(await run(qstat.MINE)), prefix, set(known)))
+
+    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+        """A finished job stays in the queue for `keep_completed`, and a user can ask nothing else."""
+        return []
+
+    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+        rows = await self.queue(run, "", [job.native_id for job in sought if job.native_id])
+        ids = {job.native_id for job in sought}
+        # What has left the queue never comes back, so there is nothing to wait for.
+        return usage_of(rows, sought) if any(row.native_id in ids for row in rows) else None
+
+    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+        if changes.queue and "[]" in native_id:
+            # qmove exits 0, and leaves every task where it was.
+            raise Refusal(Code.UNSUPPORTED, "changes.queue: Torque cannot move an array")
+        await super().update(run, native_id, job, changes)
+
+    async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
+        records = qstat.records(await run(f"qstat -f -x -t {shlex.quote(native_id)}"))
+        # Tasks start in order, so the last is the likeliest still to wait.
+        jobs = map(qstat.attributes, reversed(list(records)))
+        return next((job for job in jobs if job.get("job_state") != "C"), None)
+
+    def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
+        if layout.shapes(wanted):  # the total follows the number of nodes
+            wanted = msgspec.structs.replace(wanted, memory=job.resources.memory)
+        resources = nodes.overlaid(now, wanted, [])
+        if attributes.size(resources.get("mem")) == attributes.size(now.get("mem")):
+            resources.pop("mem", None)  # the server spells it differently
+        return resources

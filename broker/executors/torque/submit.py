@@ -1,0 +1,135 @@
+"""Torque's directives, its qsub command line, and its refusals."""
+
+import re
+from itertools import groupby, pairwise
+
+from broker.executors.interface import Directives, Indexes, Numbering, Order, Output, Receipt, Submission
+from broker.executors.pbs_family import directives, layout, qsub
+from broker.executors.torque import nodes
+from broker.messages.states import Code, Refusal
+from broker.messages.torque import TorqueOptions
+
+# The server takes a request for higher indexes, and makes no tasks for them.
+MAX_NATIVE_INDEX = 99_999
+_LONGEST_LIST = 200
+
+_GRAMMAR = directives.Grammar(
+    letters="a:A:b:c:C:d:D:e:EfF:hi:Ij:J:k:K:l:L:m:M:nN:o:p:P:q:r:S:t:T:u:v:Vw:W:Xxz",
+    refused={
+        "-x": "a brokered job has no terminal",
+        "-P": "the job must run as the cluster's login",
+        "-J": "on Torque an array is -t, or job.array",
+        "-D": "the job must see the broker's spool",
+        "-F": "give the script's arguments as job.args",
+    },
+    ignored=("-b",),
+)
+_ARRAY = re.compile(r"(\d{1,5}(?:-\d{1,5})?(?:,\d{1,5}(?:-\d{1,5})?)*)(?:%([1-9]\d{0,6}))?", re.ASCII)
+_MAIL = {"begin": "b", "end": "e", "fail": "af"}
+_EXPANDED = {"PBS_JOBID": "{array_id}", "PBS_JOBNAME": "{name}", "PBS_ARRAYID": "{index}", "USER": "{user}"}
+_PATH_FIELDS = {form % name: field for name, field in _EXPANDED.items() for form in ("${{%s}}", "$%s")}
+_HOME = re.compile(r"^(?:\$HOME|\$\{\{HOME\}\})/")
+_SUBMIT_DIR = re.compile(r"^(?:\$PBS_O_WORKDIR|\$\{\{PBS_O_WORKDIR\}\})/")
+
+# qsub exits with the server's error number modulo 256.
+_NEVER = {
+    *(154, 155, 156, 168, 186, 189, 208, 209, 222, 235, 236, 27),  # a bad attribute, resource or value
+    *(159, 176, 177, 199, 203),  # the user, group or account is not allowed
+    *(172, 183, 190, 191, 193, 216),  # no such queue or node, or over the limits
+    *(226, 231, 232, 233, 239, 240, 241),  # the queue does not take this kind of job
+}
+_LATER = {175, 200, 228}  # the queue is disabled or full, or the user has too much queued
+_OWN_REFUSAL = (
+    r"^usage: qsub|administratively rejected|submit filter returned an error|attr=value pair|illegal"
+)
+
+
+def read(script: str) -> Directives:
+    found = directives.read(script, _GRAMMAR)
+    if "select" in directives.listed(found, "-l"):
+        raise directives.refuse(
+            "-l select", "Torque accepts it and then gives the job one processor; use nodes="
+        )
+    submit_dir = directives.take(found, "-w")
+    found.workdir = directives.take(found, "-d") or submit_dir
+    if (text := directives.take(found, "-t")) is not None:
+        found.array = _indexes(text)
+    for stream, letter in (("stdout", "o"), ("stderr", "e")):
+        if (path := getattr(found, stream)) is not None:
+            path = _HOME.sub("~/", _SUBMIT_DIR.sub("./", directives.template(path, letter, _PATH_FIELDS)))
+            if "$" in path:
+                known = ", ".join(f"${name}" for name in (*_EXPANDED, "HOME", "PBS_O_WORKDIR"))
+                raise directives.refuse(f"-{letter} {getattr(found, stream)}", f"a path may use only {known}")
+            setattr(found, stream, path + "-{index}" if found.array and path != "/dev/null" else path)
+    return found
+
+
+def _indexes(text: str) -> Indexes:
+    match = _ARRAY.fullmatch(text)
+    bounds = (
+        sorted((int(part.split("-")[0]), int(part.split("-")[-1])) for part in match[1].split(","))
+        if match
+        else []
+    )
+    if not match or any(last < first for first, last in bounds):
+        reason = f"must be indexes or ranges up to {MAX_NATIVE_INDEX}, such as 1-4,7%2"
+        raise directives.refuse(f"-t {text}", reason, Code.INVALID)
+    values: list[int] = []
+    for first, last in bounds:
+        values += range(max(first, values[-1] + 1) if values else first, last + 1)
+    even = range(values[0], values[-1] + 1, values[1] - values[0] if len(values) > 1 else 1)
+    evenly = len(even) == len(values) and list(even) == values
+    return Indexes(even if evenly else values, int(match[2]) if match[2] else None)
+
+
+def submission(order: Order) -> Submission:
+    job, section = order.job, order.job.torque or TorqueOptions()
+    for field, resource in (("qos", "qos"), ("reservation", "advres")):
+        if getattr(job, field):
+            hint = f"under Moab or Maui use torque.resources.{resource}"
+            raise Refusal(Code.UNSUPPORTED, f"job.{field}: Torque itself has none; {hint}")
+    layout.check(job.resources, "Torque", "job.resources")
+    command = qsub.command(order, _MAIL)
+    if job.exclusive:
+        command.flags["-n"] = None
+    numbering = Numbering()
+    if order.array:
+        command.flags["-t"], numbering = _array(order.array)
+    resources = nodes.overlaid(directives.listed(order.directives, "-l"), job.resources, section.nodes)
+    resources |= {name.lower(): str(value) for name, value in section.resources.items()}
+    command.flags.pop("-L", None)
+    argv = command.argv(resources)
+    # Each -L adds a request, so none replaces another.
+    argv += [word for option in order.directives.options if option[0] == "-L" for word in option]
+    _check_quoting(argv)
+    return Submission(argv=argv, numbering=numbering)
+
+
+def _array(array: Indexes) -> tuple[str, Numbering]:
+    """Torque has no step. The user's own numbers are kept where they can be, for scripts that read them."""
+    values, numbering = array.values, Numbering()
+    if isinstance(values, range) and (
+        values[-1] > MAX_NATIVE_INDEX or (values.step > 1 and len(values) > _LONGEST_LIST)
+    ):
+        values, numbering = range(len(values)), Numbering(offset=values[0], scale=values.step)
+    if values[-1] - values[0] + 1 == len(values):
+        text = f"{values[0]}-{values[-1]}"
+    else:
+        runs = (
+            [value for _, value in run] for _, run in groupby(enumerate(values), lambda at: at[1] - at[0])
+        )
+        text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return text + (f"%{array.max_running}" if array.max_running else ""), numbering
+
+
+def _check_quoting(argv: list[str]) -> None:
+    """qsub hands its arguments to a site's submit filter through a shell, in single quotes that it does not
+    escape, and with none round what follows a `-C`. It also looks for `--` options in any place."""
+    for flag, value in pairwise(argv):
+        if "'" in value or value == "-C" or value.startswith("--"):
+            field = "job.account" if flag == "-A" else f"job.script: `#PBS {flag}`"
+            raise Refusal(Code.UNSUPPORTED, f"{field}: Torque's qsub cannot safely carry {value[:80]!r}")
+
+
+def receipt(output: Output) -> Receipt:
+    return qsub.receipt(output, _NEVER, _LATER, _OWN_REFUSAL)
