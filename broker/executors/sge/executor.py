@@ -1,0 +1,134 @@
+"""The executor: which commands are run when, and the little that it remembers between polls."""
+
+import re
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from broker.config import Cluster
+from broker.executors.interface import (
+    Directives,
+    Executor,
+    JobShell,
+    Order,
+    Output,
+    Receipt,
+    Run,
+    SchedulerError,
+    Sought,
+    Submission,
+    Target,
+)
+from broker.executors.sge import accounting, control, directives, listing, submit, values
+from broker.messages.job import Changes, Job
+from broker.messages.records import Usage
+from broker.messages.states import Code, Refusal
+from broker.rules.evidence import Seen, Sighting
+
+# `qstat -j` is costly for qmaster, so it is asked about this many jobs at a time.
+MAX_DESCRIBED = 200
+
+
+class GridEngine(Executor):
+    prelude = "unset SGE_DEBUG_LEVEL MORE_INFO"
+    job_shell = JobShell(
+        native_id="$JOB_ID",
+        own_id="$JOB_ID",
+        index="$SGE_TASK_ID",
+        submit_dir_variable="SGE_O_WORKDIR",
+        reserved_exits=(99, 100),  # run the job again; park it in Eqw
+        signals_by_file=True,
+    )
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self._details: dict[str, listing.Details] = {}
+        self._described_at = time.monotonic()
+
+    def directives(self, script: str) -> Directives:
+        return directives.read(script)
+
+    def submission(self, order: Order) -> Submission:
+        return submit.submission(order, self.cluster.sge)
+
+    def receipt(self, output: Output) -> Receipt:
+        return submit.receipt(output)
+
+    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+        followed = set(known)
+        rows = [
+            (row, tag)
+            for row in listing.polled(await run(listing.poll(prefix, "prs")))
+            if (tag := listing.tag(row.name, prefix)) or row.id in followed
+        ]
+        await self._describe(run, [row for row, tag in rows if tag])
+        found = [listing.sighting(row, tag, self.cluster.sge, self._details.get(row.id)) for row, tag in rows]
+        # `-hold_jid` shows as a hold too, but such a job is only waiting its turn.
+        if waiting := [
+            each for each in found if each.seen is Seen.HELD and each.record and each.record.pending_reason
+        ]:
+            held = {row.id for row in listing.rows(await run(listing.command("hu")))}
+            for each in waiting:
+                each.seen = Seen.HELD if each.native_id in held else Seen.QUEUED
+        return found
+
+    async def _describe(self, run: Run, rows: list[listing.Row]) -> None:
+        """Ask why jobs are stuck at once, and for other details at most every second poll."""
+        old = self._details
+        self._details = details = {row.id: old[row.id] for row in rows if row.id in old}
+        wanted = [row.id for row in rows if listing.seen(row.state) is Seen.STUCK]
+        wanted = [id for id in wanted if id not in details or not details[id].error]
+        if time.monotonic() - self._described_at >= 2 * self.cluster.poll_interval:
+            wanted += [row.id for row in rows if row.id not in details]
+            wanted += [row.id for row in rows if listing.seen(row.state) is Seen.QUEUED]
+        if ids := list(dict.fromkeys(wanted))[:MAX_DESCRIBED]:
+            self._described_at = time.monotonic()
+            details |= listing.details((await run(f"{values.PLAIN} qstat -j {','.join(ids)}")).stdout)
+
+    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+        return await self._ends(run, sought) or []
+
+    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+        ends = await self._ends(run, sought)
+        if ends is None:
+            # The file is also missing until a new cell's first job has ended.
+            settings = await run("command -v qacct >/dev/null || echo accounting=false; qconf -sconf")
+            return None if re.search(r"accounting=(?:false|0)", settings.stdout, re.IGNORECASE) else {}
+        return {
+            Target(end.native_id, end.indexes[0] if end.indexes else None): end.usage
+            for end in ends
+            if end.usage
+        }
+
+    async def _ends(self, run: Run, sought: Sequence[Sought]) -> list[Sighting] | None:
+        if not sought:
+            return []
+        entries = accounting.entries(await run(accounting.command({each.tag for each in sought})))
+        if entries is None:
+            return None
+        wanted = {(each.tag, each.native_id) for each in sought}
+        ends = accounting.sightings(entries, self.cluster.sge)
+        return [end for end in ends if (end.tag, end.native_id) in wanted or (end.tag, None) in wanted]
+
+    async def control(
+        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+    ) -> Mapping[Target, str]:
+        return control.refusals(await run(control.command(action, targets)), targets) if targets else {}
+
+    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+        rows = [row for row in listing.rows(await run(listing.command("prs"))) if row.id == native_id]
+        if not rows:
+            raise Refusal(Code.CONFLICT, f"job {native_id} is no longer in the queue")
+        if argv := control.alteration(rows, job, changes, self.cluster.sge):
+            control.check_altered(await run(f"LC_ALL=C {shlex.join(argv)}"))
+
+    async def version(self, run: Run) -> str | None:
+        # PBS has a qstat too, but no qconf.
+        output = await run("qconf -help")
+        lines = output.stdout.strip().splitlines()
+        if len(lines) > 1 and lines[1].startswith("usage: qconf"):
+            return f"Grid Engine ({lines[0].strip()})"
+        if "SGE_ROOT" in output.words or "cell directory" in output.words:
+            raise SchedulerError(f"{output.words} Source the cell's settings.sh in the cluster's `setup`.")
+        return None
