@@ -113,7 +113,7 @@ class SlurmOptions(Strict, kw_only=True):
         list[NetworkOption],
         Meta(max_length=32),
         doc(
-            "Interconnect options: `system` or `blade` on Aries; `job_vni`, `depth=64` and so on on Slingshot."
+            "Interconnect options: `system` or `blade` on Aries; such as `job_vni` on Slingshot."
         ),
     ] = []
     gres: Annotated[

@@ -18,10 +18,19 @@ _VERDICTS = (
 )
 _FINE = "No error"
 _FINISHED = re.compile(r"already (?:finished|completing or completed)")
+_GONE = re.compile(r"already completing or completed|Invalid job id")
 _AWAY = re.compile(
-    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|standby mode|Communication \w+ failure"
-    r"|authentication (?:error|credential)|Connection (?:refused|reset|timed out)|Unexpected (?:message|missing)"
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|standby mode"
+    r"|Communication \w+ failure|authentication (?:error|credential)|Connection (?:refused|reset|timed out)"
+    r"|Unexpected (?:message|missing)"
 )
+# Only what runs is named: given a job or task that has not started, scancel tries again for over a minute,
+# and each time signals the rest of the array anew.
+_SIGNAL = """\
+jobs=$(squeue --noheader --all --jobs="$1" --states="$2" --format=%i) || exit
+[ -n "$jobs" ] || { echo "Job is not running" >&2; exit 1; }
+printf '%s\\n' "$jobs" | sed 's/+.*//' | sort -u | xargs scancel "$3" --signal="$4"
+"""
 
 
 def command(action: str, targets: Sequence[Target]) -> str:
@@ -57,7 +66,10 @@ def refusals(output: Output, targets: Sequence[Target]) -> dict[Target, str]:
         if match := next(filter(None, (verdict.fullmatch(line) for verdict in _VERDICTS)), None):
             if match["tasks"]:
                 tasks = indexes.parse(match["tasks"]).values
-                by_task.setdefault(match["id"], {}).update(dict.fromkeys(tasks, match["words"]))
+                # scancel blames a whole list for one task that is gone, and ends the others all the same.
+                blanket = line.startswith("scancel") and len(tasks) > 1 and _GONE.search(match["words"])
+                words = _FINE if blanket else match["words"]
+                by_task.setdefault(match["id"], {}).update(dict.fromkeys(tasks, words))
             elif match["words"] != _FINE:
                 whole[match["id"]] = match["words"]
     if output.status and not whole and not by_task:
@@ -66,8 +78,8 @@ def refusals(output: Output, targets: Sequence[Target]) -> dict[Target, str]:
     refused = {}
     for target in targets:
         said = by_task.get(target.native_id, {})
-        words = _of_array(said) if target.index is None else said.get(target.index)
-        if (words := words or whole.get(target.native_id, _FINE)) != _FINE:
+        answer = _of_array(said) if target.index is None else said.get(target.index)
+        if (words := answer or whole.get(target.native_id, _FINE)) != _FINE:
             refused[target] = words
     return refused
 
@@ -83,5 +95,5 @@ def signal_command(target: Target, signal: str) -> list[str]:
     # The wrapper passes on what it can catch. The rest must reach every process directly.
     scope = "--full" if signal in ("KILL", "STOP", "CONT") else "--batch"
     job = name(target.native_id, None if target.index is None else [target.index])
-    # For a job that has not started, scancel would keep trying for over a minute.
-    return ["scancel", "--state=RUNNING", scope, f"--signal={signal}", job]
+    states = "RUNNING,STOPPED,SUSPENDED" if signal == "KILL" else "RUNNING,STOPPED"
+    return ["sh", "-c", _SIGNAL, "sh", job, states, scope, signal]

@@ -40,7 +40,8 @@ def read(output: Output, fence: str, prefix: str) -> list[Sighting]:
                 continue
             if fields[1].isdecimal() and fields[1] not in ("0", fields[0]):
                 components.append((fields[1], sighting))
-            elif sighting.indexes is None or sighting.indexes:
+            # An array whose last waiting tasks were cancelled by index leaves a row that stands for none.
+            elif sighting.indexes or not tags.is_array(log_path) or not sighting.over:
                 found.append(sighting)
     leaders = {sighting.native_id: sighting for sighting in found} if components else {}
     for leader, component in sorted(components, key=lambda pair: int(pair[1].native_id)):
@@ -82,6 +83,6 @@ def _sighting(fields: list[str], tag: str) -> Sighting:
         record.started_at = values.time(start)
     if sighting.over:
         record.ended_at = values.time(end)
-    if tasks != "N/A":
-        sighting.indexes = indexes.parse(tasks).values if tasks.partition("%")[0] else ()
+    if values.text(tasks):
+        sighting.indexes = indexes.parse(tasks).values
     return sighting

@@ -39,8 +39,8 @@ _BROKEN_CLIENT = re.compile(
 )
 _BAD_OPTION = re.compile(
     r"^\S*sbatch: (?:(?:unrecognized|invalid) option|option .* (?:ambiguous|requires an|doesn't allow))"
-    r"|^\S*sbatch: (?:error|fatal): (?:[Ii]nvalid (?!auth|Protocol|protocol)|--[a-z-]+.* (?:mutually exclusive"
-    r"|invalid|must|requires|cannot|can't|not supported|only)|.* is not a valid node count|.*mutually exclusive"
+    r"|^\S*sbatch: (?:error|fatal): (?:[Ii]nvalid (?!auth|Protocol|protocol)|.*mutually exclusive"
+    r"|--[a-z-]+.* (?:invalid|must|requires|cannot|can't|not supported|only)|.* is not a valid node count"
     r"|Nice value|Priority must|Unable to open file|Bad value|[Uu]nrecognized|cli_filter plugin terminated"
     r"|Failure getting NodeNames|slurm_read_hostfile|.*[Dd]istribution)",
     re.MULTILINE,

@@ -66,13 +66,16 @@ def sighting(native_id: str, tag: str | None, record: Record, why: str, code: in
     return found
 
 
+def _state(sighting: Sighting) -> str | None:
+    return sighting.record.native_state if sighting.record else None
+
+
 def add_component(leader: Sighting, other: Sighting) -> None:
     """Fold a further component of a heterogeneous job into the first, which runs the script."""
     if leader.seen is Seen.QUEUED and other.seen in (Seen.HELD, Seen.STUCK):
         leader.seen, leader.reason, leader.message = other.seen, other.reason, other.message
-    elif leader.over and leader.exit_code != 0 and not leader.reason and other.reason in _FAULTS.values():
-        if other.reason is not Reason.LAUNCH_FAILURE:
-            leader.seen, leader.reason, leader.message = Seen.ENDED, other.reason, other.message
+    elif leader.over and leader.exit_code != 0 and not leader.reason and _state(other) in _FAULTS:
+        leader.seen, leader.reason, leader.message = Seen.ENDED, other.reason, other.message
     if (whole := leader.record) and (part := other.record):
         whole.nodes = ",".join(filter(None, (whole.nodes, part.nodes))) or None
         for field in ("node_count", "cpus", "gpus", "memory_bytes"):

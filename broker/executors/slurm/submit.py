@@ -138,7 +138,7 @@ def _log_pattern(order: Order) -> str:
     folder = order.log_dir
     # A backslash turns patterns off, and then only backslashes need doubling.
     folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
-    return f"{folder}/{tags.log_name(order.tag)}"
+    return f"{folder}/{tags.log_name(order.tag, array=order.array is not None)}"
 
 
 def _line(option: list[str], workdir: str) -> str:

@@ -10,7 +10,7 @@ from broker.executors.interface import TAG_LENGTH
 
 _TAG = rf"([a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}})"
 _IN_COMMENT = re.compile(rf"{_TAG}(?: |\Z)")
-_IN_LOG_NAME = re.compile(rf"slurm\.{_TAG}\.(?:%j|\d+)\.log")
+_IN_LOG_NAME = re.compile(rf"slurm\.{_TAG}\.[%jAa\d_]+\.log")
 _IN_COMMAND = re.compile(rf" --parsable --ignore-pbs --comment={_TAG} ")
 
 
@@ -19,8 +19,13 @@ def flags(tag: str, comment: str | None) -> list[str]:
     return ["--parsable", "--ignore-pbs", f"--comment={tag} {comment}" if comment else f"--comment={tag}"]
 
 
-def log_name(tag: str) -> str:
-    return f"slurm.{tag}.%j.log"
+def log_name(tag: str, *, array: bool) -> str:
+    return f"slurm.{tag}.{'%A_%a' if array else '%j'}.log"
+
+
+def is_array(log_path: str) -> bool:
+    name = log_path.rpartition("/")[2]
+    return "_" in name and _IN_LOG_NAME.fullmatch(name) is not None
 
 
 def in_queue(comment: str, log_path: str) -> str | None:
