@@ -1,0 +1,127 @@
+"""The table of commands, the options that all of them take, and how each way of failing is told."""
+
+import difflib
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
+
+from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError, validators
+
+from broker import config
+from broker.cli import options, output
+from broker.messages.states import Code, Refusal
+
+REFUSED = 1
+MISTAKE = 2
+_STATUSES: dict[str, int] = {Code.INVALID: MISTAKE, Code.UNAVAILABLE: os.EX_UNAVAILABLE}
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    return metadata.version("hpc-broker")
+
+
+app = App(
+    name="hpc-broker",
+    help="Run jobs from RabbitMQ on Slurm, PBS, Torque and Grid Engine clusters, exactly once.",
+    version=_version,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+    print_error=False,
+    exit_on_error=False,
+    suppress_keyboard_interrupt=False,
+)
+_JOBS, _CONTROL, _CLUSTERS, _OPERATING, _HELP, _SHARED = (
+    Group.create_ordered(title)
+    for title in ("Jobs", "Control", "Clusters", "Operating", "Help", "Options of every command")
+)
+
+# By import path, so that the others load no SQL or SSH library.
+for _position, (_name, _path, _summary) in enumerate(
+    (
+        ("worker", "operate:worker", "Run a worker."),
+        ("check", "check:check", "Try RabbitMQ, the store and each cluster, and say what to mend."),
+        ("dead-letters", "dead_letters:app", "Look after requests that could not be read or routed."),
+        ("store", "operate:store", "Look after the database."),
+        ("permissions", "operate:permissions", "Print the RabbitMQ permissions that each user needs."),
+    )
+):
+    app.command(f"broker.cli.{_path}", name=_name, help=_summary, group=_OPERATING, sort_key=_position)
+
+
+@app.command(group=_HELP)
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a script that completes commands and options in your shell."""
+    sys.stdout.write(app.generate_completion(shell=shell))
+
+
+@app.meta.default
+def _launch(
+    *tokens: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)],
+    file: Annotated[Path | None, Parameter(name="--config", group=_SHARED)] = None,
+    tenant: Annotated[str, Parameter(env_var="HPC_BROKER_TENANT", group=_SHARED)] = config.DEFAULT_TENANT,
+    reply_timeout: Annotated[
+        float, Parameter(group=_SHARED, metavar="SECONDS", validator=validators.Number(gt=0, lte=86400))
+    ] = 30,
+) -> object:
+    """
+    Parameters
+    ----------
+    file
+        The settings. Default: the file that `HPC_BROKER_CONFIG` names, or ./broker.toml.
+    tenant
+        Whose jobs to work with.
+    reply_timeout
+        How long to wait for a worker's reply.
+    """
+    options.chosen.set(options.Chosen(file, tenant, reply_timeout))
+    try:
+        return app(tokens)
+    except UnknownCommandError:
+        if tokens[0] in app:
+            raise
+        # cyclopts would import every command to word this.
+        guesses = difflib.get_close_matches(tokens[0].lower(), list(app), n=1)
+        hint = f"did you mean `{guesses[0]}`?" if guesses else "`hpc-broker --help` lists them"
+        raise options.Mistake(f"there is no command {tokens[0]!r}; {hint}") from None
+
+
+for _flag in ("--help", "--version"):
+    app[_flag].group = app.meta[_flag].group = _HELP
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _run()
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Or Python would complain as it flushes on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)
+
+
+def _run() -> int:
+    try:
+        return int(app.meta() or 0)
+    except (CycloptsError, config.ConfigError, options.Mistake) as error:
+        output.error(str(error))
+        return MISTAKE
+    except Refusal as refusal:
+        output.error(refusal.message)
+        return _STATUSES.get(refusal.code, REFUSED)
+    except Exception as error:
+        from broker.client import ClientError
+
+        if not isinstance(error, ClientError):
+            raise
+        output.error(str(error))
+        return os.EX_UNAVAILABLE

@@ -1,0 +1,108 @@
+"""Printing. Every `str` that passes through here is shown as text, never as markup or a terminal escape."""
+
+import re
+import sys
+from collections.abc import Collection, Iterable, Sequence
+
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+Cell = Text | str | int | None
+
+# Beyond C0: DEL and C1, line separators, overrides of the writing direction, and undecodable bytes.
+_BEYOND = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_CONTROLS = re.compile(f"[\x00-\x1f{_BEYOND}]")
+_CONTROLS_BUT_LAYOUT = re.compile(f"[\x00-\x08\x0b\x0c\x0e-\x1f{_BEYOND}]")
+_CONTROLS_THAT_JSON_ALLOWS = re.compile(f"[{_BEYOND}]")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+out = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def clean(value: str, *, layout: bool = False) -> str:
+    """With control characters spelt out, as in `\\x1b`. With `layout`, line ends and tabs stay."""
+    pattern = _CONTROLS_BUT_LAYOUT if layout else _CONTROLS
+    return pattern.sub(lambda found: found[0].encode("unicode_escape").decode(), value)
+
+
+def text(value: Cell, style: str = "") -> Text:
+    """One line. Make every `Text` that holds someone else's words with this."""
+    if isinstance(value, Text):
+        return value
+    return Text("" if value is None else clean(str(value)), style)
+
+
+def line(*parts: Cell) -> Text:
+    """The parts that are not empty, with a space between them."""
+    return Text(" ").join(shown for part in parts if (shown := text(part)))
+
+
+def say(*parts: Cell) -> None:
+    out.print(line(*parts))
+
+
+def note(*parts: Cell) -> None:
+    """For the person at the terminal, and not for the next command of a pipe."""
+    err.print(line(*parts))
+
+
+def error(message: str) -> None:
+    first, *rest = message.strip().split("\n")
+    note(text("error:", "bold red"), first)
+    for more in rest:
+        note(more)
+
+
+def print_json(value: object) -> None:
+    """Structs or plain values, on one line."""
+    encoded = msgspec.json.encode(value).decode()
+    write(_CONTROLS_THAT_JSON_ALLOWS.sub(lambda found: f"\\u{ord(found[0]):04x}", encoded).encode() + b"\n")
+
+
+def write(data: bytes, *, stderr: bool = False) -> None:
+    """Exactly these bytes; to a terminal, as harmless text."""
+    stream = sys.stderr if stderr else sys.stdout
+    if stream.isatty():
+        stream.write(clean(data.decode(errors="replace"), layout=True))
+    else:
+        stream.buffer.write(data)
+    stream.flush()
+
+
+def columns(
+    headers: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[str] = ()
+) -> list[Text]:
+    """Aligned lines, less the columns that are empty. `right` names those to align right.
+
+    Unlike rich's tables it never cuts or folds an id, so that each row can be copied or searched.
+    """
+    grid = [[text(cell) for cell in row] for row in rows]
+    lines = [Text() for _ in range(len(grid) + bool(headers))]
+    for position, cells in enumerate(zip(*grid, strict=True)):
+        if not any(cells):
+            continue
+        header = headers[position] if headers else None
+        column = [text(header, "bold"), *cells] if headers else cells
+        # One very long cell pushes its own row aside, not every row.
+        width = max((size for cell in column if (size := cell.cell_len) <= 80), default=0)
+        for shown, cell in zip(lines, column, strict=True):
+            padding = " " * (width - cell.cell_len)
+            shown.append(padding if header in right else "").append_text(cell)
+            shown.append("  " if header in right else f"{padding}  ")
+    for shown in lines:
+        shown.rstrip()
+    return lines if grid else []
+
+
+def table(
+    headers: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[str] = ()
+) -> None:
+    for shown in columns(headers, rows, right=right):
+        out.print(shown)
