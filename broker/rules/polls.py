@@ -72,7 +72,8 @@ def _row(found: Mapping[int | None, Sighting], run: Run) -> Sighting | None:
         return found.get(None)
     # A row for an array as a whole vouches that its tasks are still there, but not for how each ended.
     whole = found.get(None)
-    return found.get(run.index) or (whole if whole and whole.seen is Seen.BUSY else None)
+    applies = whole and (whole.seen is Seen.BUSY or whole.unless_started)
+    return found.get(run.index) or (whole if applies else None)
 
 
 def absent(book: Book, poll: int, rows: Rows) -> list[tuple[Tracked, bool]]:
@@ -127,7 +128,8 @@ def _weigh(
         if row is None and not complete and not (run.exit and run.exit.undisturbed):
             continue
         if outcome := verdict.sighting(book, job, run, row, grace):
-            findings.endings.append(Ending(job, run, outcome, job.native_id))
+            if_unstarted = row is not None and row.unless_started
+            findings.endings.append(Ending(job, run, outcome, job.native_id, if_unstarted))
         elif run is job and (outcome := verdict.never_started(run, row, cancelling)):
             findings.endings.append(Ending(job, run, outcome, job.native_id, if_unstarted=True))
         else:

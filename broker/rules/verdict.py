@@ -53,7 +53,8 @@ def sighting(life: Lifecycle, job: Tracked, run: Run, seen: Sighting | None, gra
     run.gone_polls += 1
     waited = now - run.gone_since >= grace and run.gone_polls >= POLLS_TO_BE_GONE
     cancelling = job.cancelling or run.cancelling
-    if seen is None:
+    # Such a row may be about a run whose start record has yet to show, so it only ever stands in for `lost`.
+    if seen is None or (seen.unless_started and (run.start or cancelling or not waited)):
         return _forgotten(run, cancelling, job.cancel_taken or run.cancel_taken, waited)
     if seen.usage:
         run.usage = seen.usage
