@@ -5,13 +5,14 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError, validators
 
 from broker import config
-from broker.cli import options, output
+from broker.cli import clusters, control, jobs, logs, options, output, submit, top, usage, waiting
 from broker.messages.states import Code, Refusal
 
 REFUSED = 1
@@ -29,7 +30,7 @@ app = App(
     name="hpc-broker",
     help="Run jobs from RabbitMQ on Slurm, PBS, Torque and Grid Engine clusters, exactly once.",
     version=_version,
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), json_list=False, json_dict=False),
     result_action="return_value",
     print_error=False,
     exit_on_error=False,
@@ -39,6 +40,15 @@ _JOBS, _CONTROL, _CLUSTERS, _OPERATING, _HELP, _SHARED = (
     Group.create_ordered(title)
     for title in ("Jobs", "Control", "Clusters", "Operating", "Help", "Options of every command")
 )
+
+_COMMANDS: dict[Group, tuple[Callable[..., object], ...]] = {
+    _JOBS: (submit.submit, waiting.wait, jobs.status, jobs.list_jobs, logs.logs, jobs.events, jobs.history),
+    _CONTROL: (control.cancel, control.hold, control.release, control.signal, control.update),
+    _CLUSTERS: (top.top, clusters.clusters, clusters.nodes, submit.explain, usage.usage),
+}
+for _group, _commands in _COMMANDS.items():
+    for _position, _command in enumerate(_commands):
+        app.command(_command, name=_command.__name__.removesuffix("_jobs"), group=_group, sort_key=_position)
 
 # By import path, so that the others load no SQL or SSH library.
 for _position, (_name, _path, _summary) in enumerate(

@@ -8,6 +8,8 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
+from broker.messages.states import Refusal
+
 Cell = Text | str | int | None
 
 # Beyond C0: DEL and C1, line separators, overrides of the writing direction, and undecodable bytes.
@@ -58,6 +60,10 @@ def error(message: str) -> None:
     note(text("error:", "bold red"), first)
     for more in rest:
         note(more)
+
+
+def refusal(job_id: str, refused: Refusal) -> None:
+    error(refused.message if repr(job_id) in refused.message else f"{job_id}: {refused.message}")
 
 
 def print_json(value: object) -> None:

@@ -59,11 +59,15 @@ class Client(Calls):
         await self._endings.close()
 
     async def submit_many(
-        self, jobs: Mapping[str, JobLike] | Iterable[tuple[str, JobLike]], *, traceparent: str | None = None
+        self,
+        jobs: Mapping[str, JobLike] | Iterable[tuple[str, JobLike]],
+        *,
+        traceparent: str | None = None,
+        on_result: Callable[[str, JobStatus | Refusal], None] | None = None,
     ) -> list[JobStatus | Refusal]:
         """Submit with hundreds in flight. Each job gets a status or a Refusal, in the order given.
 
-        A ClientError ends the whole call, which can then be repeated as it is.
+        `on_result` hears of each as it comes. A ClientError ends the call, which can be repeated as it is.
         """
         pending = enumerate(jobs.items() if isinstance(jobs, Mapping) else jobs)
         results: dict[int, JobStatus | Refusal] = {}
@@ -74,6 +78,8 @@ class Client(Calls):
                     results[position] = await self.submit(job_id, job, traceparent=traceparent)
                 except Refusal as refusal:
                     results[position] = refusal.with_traceback(None)
+                if on_result:
+                    on_result(job_id, results[position])
 
         senders = [asyncio.create_task(sender()) for _ in range(IN_FLIGHT)]
         try:
