@@ -1,0 +1,111 @@
+"""What `./scripts/demo` runs: a sandbox, a worker, and a tour of the command line."""
+
+import argparse
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from sandbox import Sandbox, SandboxError, demo_tour
+from sandbox.daemons import Daemons
+from sandbox.server import make_directory, write
+
+_PREFIX = "hpc-broker-demo-"
+_OPTIONS = {
+    "rabbitmq": {"tls": False},
+    "slurm": {"cpus": 8},
+    "gridengine": {"slots": 8},
+}
+# A real site is asked far less often, but these schedulers have no other users.
+_EAGER = "poll_interval = 2\ninventory_interval = 2\nqueries_per_minute = 600\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="./scripts/demo", description="Run a few jobs on a private Slurm and Grid Engine, then clean up."
+    )
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--keep", action="store_true", help="leave it running, to try commands against")
+    choice.add_argument("--stop", metavar="DIR", type=Path, help="stop and remove a demo that was kept")
+    args = parser.parse_args()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        if args.stop is None:
+            run(keep=args.keep)
+        elif args.stop.resolve().name.startswith(_PREFIX) and (args.stop / "worker").is_dir():
+            remove(args.stop.resolve())
+        else:
+            sys.exit(f"demo: {args.stop} holds no demo")
+    except SandboxError as error:
+        sys.exit(f"demo: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def run(*, keep: bool) -> None:
+    directory = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+    directory.chmod(0o755)
+    # The user's own settings must never turn the demo on a real broker or database.
+    overrides = [name for name in os.environ if name.startswith("HPC_BROKER_")]
+    for name in overrides:
+        del os.environ[name]
+    try:
+        demo_tour.heading("Starting RabbitMQ, Slurm and Grid Engine, each cluster behind an sshd of its own")
+        box = Sandbox(directory, detached=keep, options=_OPTIONS).start("rabbitmq", "slurm", "gridengine")
+        config = _configure(box)
+        demo_tour.heading("Starting a worker")
+        _start_worker(directory, config, keep=keep)
+        demo_tour.run(directory)
+    except BaseException:
+        remove(directory)
+        raise
+    if not keep:
+        remove(directory)
+        return
+    demo_tour.heading("It is still running. Try:")
+    if overrides:
+        print(f"  unset {' '.join(overrides)}")
+    print(f"  export HPC_BROKER_CONFIG={config} PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH")
+    print(f"  hpc-broker submit {directory}/hello.sh --follow")
+    print("  hpc-broker top")
+    demo_tour.heading("To stop it:")
+    print(f"  ./scripts/demo --stop {directory}")
+
+
+def remove(directory: Path) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # half a clean-up would leave servers behind
+    Daemons(directory / "worker").stop()
+    Sandbox(directory).stop()
+    shutil.rmtree(directory)
+    demo_tour.heading("Stopped and removed everything that the demo started")
+
+
+def _configure(box: Sandbox) -> Path:
+    path = box.write_config()
+    text = path.read_text().replace("\nscheduler = ", f"\n{_EAGER}scheduler = ")
+    results = make_directory(box.dir / "results")
+    return write(path, f'{text}\n[stores.results]\nurl = "{results.as_uri()}"\n', 0o600)
+
+
+def _start_worker(directory: Path, config: Path, *, keep: bool) -> None:
+    daemons = Daemons(make_directory(directory / "worker"))
+    if keep:
+        daemons.detach()
+    command = (*demo_tour.COMMAND, "--config", str(config))
+    daemons.launch("worker", *command, "worker", grace=30)
+
+    def answers() -> bool:
+        asked = subprocess.run([*command, "list", "--reply-timeout", "5"], capture_output=True, check=False)
+        return asked.returncode == 0
+
+    daemons.wait(answers, "worker")
+
+
+if __name__ == "__main__":
+    main()
