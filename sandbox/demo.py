@@ -15,7 +15,7 @@ from sandbox.daemons import Daemons
 from sandbox.server import make_directory, write
 
 _PREFIX = "hpc-broker-demo-"
-_OPTIONS = {
+_OPTIONS: dict[str, dict[str, object]] = {
     "rabbitmq": {"tls": False},
     "slurm": {"cpus": 8},
     "gridengine": {"slots": 8},

@@ -119,9 +119,18 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
+def _glued(words: list[str]) -> list[str]:
+    """`--arg --help` is an argument for the script, but cyclopts would take it for its own."""
+    rest = iter(words)
+    return [
+        f"--arg={value}" if word == "--arg" and (value := next(rest, None)) is not None else word
+        for word in rest
+    ]
+
+
 def _run() -> int:
     try:
-        return int(app.meta() or 0)
+        return int(app.meta(_glued(sys.argv[1:])) or 0)
     except (CycloptsError, config.ConfigError, options.Mistake) as error:
         output.error(str(error))
         return MISTAKE

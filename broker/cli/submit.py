@@ -20,7 +20,7 @@ _NO_JOB_FLAGS, _NO_RESOURCES, _NO_FILES = JobFlags(), ResourceFlags(), FileFlags
 
 
 async def submit(
-    *scripts: Annotated[Path, Parameter(metavar="FILE", required=True)],
+    *scripts: Annotated[Path, Parameter(name="FILE")],
     id: Annotated[str | None, Parameter(alias="--job-id", metavar="JOB_ID")] = None,
     wait: Annotated[bool, Parameter(alias="-w")] = False,
     follow: Annotated[bool, Parameter(alias="-f")] = False,

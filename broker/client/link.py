@@ -13,15 +13,23 @@ from aiormq.exceptions import (
     ChannelAccessRefused,
     ChannelNotFoundEntity,
     ChannelPreconditionFailed,
+    InvalidFrameError,
     ProbableAuthenticationError,
     PublishError,
 )
+from yarl import URL
 
 from broker.amqp import connection
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import Names
 from broker.client.errors import ClientError, NoWorker, Unreachable
+from broker.config import ConfigError
 from broker.messages.states import Code, Refusal
+
+_URL_FORM = (
+    "amqp_url: must look like amqp://user:password@host:5672/vhost, "
+    "with any `/`, `?`, `#` or `@` inside a part percent-encoded"
+)
 
 
 def pauses() -> Iterator[float]:
@@ -55,8 +63,15 @@ class Link:
     def __init__(self, url: str, names: Names, tenant: str) -> None:
         self.names = names
         self.tenant = tenant
-        self.login = connection.login(url)
-        self.address = connection.address(url)
+        try:
+            self.login = connection.login(url)
+            self.address = connection.address(url)
+        except ValueError:
+            raise ConfigError(_URL_FORM) from None
+        # An unescaped `/` or `#` in a password moves the rest of it to where it would be shown.
+        parts = URL(url)
+        if parts.scheme not in ("amqp", "amqps") or "@" in parts.raw_path + parts.raw_fragment:
+            raise ConfigError(_URL_FORM)
         self._url = url
         self._connection: AbstractConnection | None = None
         self._resources = AsyncExitStack()
@@ -118,6 +133,10 @@ class Link:
     def unreachable(self, error: BaseException | None) -> Unreachable:
         if isinstance(error, AuthenticationError | ProbableAuthenticationError):
             return Unreachable(f"RabbitMQ at {self.address} refused the login; check `amqp_url`")
+        if isinstance(error, InvalidFrameError) and "OpenOk" in str(error):  # aiormq drops RabbitMQ's words
+            return Unreachable(
+                f"RabbitMQ at {self.address} has no such virtual host, or keeps {self.login!r} out of it"
+            )
         cause = str(error or "") or "it does not answer"
         return Unreachable(f"cannot reach RabbitMQ at {self.address}: {cause}")
 
