@@ -1,0 +1,1348 @@
+# Written by ./scripts/generate-schemas.
+asyncapi: 3.0.0
+info:
+  title: hpc-broker
+  version: 0.1.0
+  description: 'Runs jobs on Slurm, PBS, Torque and Grid Engine clusters, and announces each change of their state.
+
+
+    Publish requests to the topic exchange `hpc.requests`, persistently and with confirms.
+
+    Bind a queue of your own to the topic exchange `hpc.events`.
+
+    `hpc` is the default `namespace`, which an operator may change.
+
+    A request and its reply are MessagePack instead of JSON when `content_type` is `application/msgpack`.
+
+    '
+defaultContentType: application/json
+servers:
+  rabbitmq:
+    host: localhost:5672
+    protocol: amqp
+    protocolVersion: 0.9.1
+channels:
+  request.submit:
+    address: '{tenant}.submit'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      submit:
+        $ref: '#/components/messages/request.submit'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.cancel:
+    address: '{tenant}.cancel'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      cancel:
+        $ref: '#/components/messages/request.cancel'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.hold:
+    address: '{tenant}.hold'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      hold:
+        $ref: '#/components/messages/request.hold'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.release:
+    address: '{tenant}.release'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      release:
+        $ref: '#/components/messages/request.release'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.signal:
+    address: '{tenant}.signal'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      signal:
+        $ref: '#/components/messages/request.signal'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.update:
+    address: '{tenant}.update'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      update:
+        $ref: '#/components/messages/request.update'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.get:
+    address: '{tenant}.get'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      get:
+        $ref: '#/components/messages/request.get'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.list:
+    address: '{tenant}.list'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      list:
+        $ref: '#/components/messages/request.list'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.history:
+    address: '{tenant}.history'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      history:
+        $ref: '#/components/messages/request.history'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.usage:
+    address: '{tenant}.usage'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      usage:
+        $ref: '#/components/messages/request.usage'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.logs:
+    address: '{tenant}.logs'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      logs:
+        $ref: '#/components/messages/request.logs'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.clusters:
+    address: '{tenant}.clusters'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      clusters:
+        $ref: '#/components/messages/request.clusters'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.nodes:
+    address: '{tenant}.nodes'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      nodes:
+        $ref: '#/components/messages/request.nodes'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.explain:
+    address: '{tenant}.explain'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      explain:
+        $ref: '#/components/messages/request.explain'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  replies:
+    address: null
+    description: The queue that the request names in `reply_to`.
+    messages:
+      job:
+        $ref: '#/components/messages/reply.job'
+      jobs:
+        $ref: '#/components/messages/reply.jobs'
+      events:
+        $ref: '#/components/messages/reply.events'
+      usage:
+        $ref: '#/components/messages/reply.usage'
+      log:
+        $ref: '#/components/messages/reply.log'
+      clusters:
+        $ref: '#/components/messages/reply.clusters'
+      nodes:
+        $ref: '#/components/messages/reply.nodes'
+      explanation:
+        $ref: '#/components/messages/reply.explanation'
+      error:
+        $ref: '#/components/messages/reply.error'
+    bindings:
+      amqp:
+        is: queue
+        queue:
+          exclusive: true
+  event.job.state:
+    address: '{tenant}.job.{state}.{cluster}.{job_id}'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+      state:
+        $ref: '#/components/parameters/state'
+      cluster:
+        $ref: '#/components/parameters/cluster'
+      job_id:
+        $ref: '#/components/parameters/job_id'
+    messages:
+      job.state:
+        $ref: '#/components/messages/event.job.state'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.task.state:
+    address: '{tenant}.task.{state}.{cluster}.{job_id}'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+      state:
+        $ref: '#/components/parameters/state'
+      cluster:
+        $ref: '#/components/parameters/cluster'
+      job_id:
+        $ref: '#/components/parameters/job_id'
+    messages:
+      task.state:
+        $ref: '#/components/messages/event.task.state'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.job.usage:
+    address: '{tenant}.usage.{cluster}.{job_id}'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+      cluster:
+        $ref: '#/components/parameters/cluster'
+      job_id:
+        $ref: '#/components/parameters/job_id'
+    messages:
+      job.usage:
+        $ref: '#/components/messages/event.job.usage'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.job.updated:
+    address: '{tenant}.updated.{cluster}.{job_id}'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+      cluster:
+        $ref: '#/components/parameters/cluster'
+      job_id:
+        $ref: '#/components/parameters/job_id'
+    messages:
+      job.updated:
+        $ref: '#/components/messages/event.job.updated'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.refused:
+    address: '{tenant}.refused'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      refused:
+        $ref: '#/components/messages/event.refused'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.cluster.health:
+    address: _.cluster.{cluster}
+    parameters:
+      cluster:
+        $ref: '#/components/parameters/cluster'
+    messages:
+      cluster.health:
+        $ref: '#/components/messages/event.cluster.health'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.node.state:
+    address: _.node.{cluster}
+    parameters:
+      cluster:
+        $ref: '#/components/parameters/cluster'
+    messages:
+      node.state:
+        $ref: '#/components/messages/event.node.state'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+operations:
+  request.submit:
+    action: receive
+    summary: Run a job. Sending it again returns the same job; another job under the same id is a `conflict`.
+    channel:
+      $ref: '#/channels/request.submit'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/error'
+  request.cancel:
+    action: receive
+    summary: End a job, some tasks of an array, or every unfinished job with some labels.
+    channel:
+      $ref: '#/channels/request.cancel'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/jobs'
+      - $ref: '#/channels/replies/messages/error'
+  request.hold:
+    action: receive
+    summary: Keep a job from starting.
+    channel:
+      $ref: '#/channels/request.hold'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/error'
+  request.release:
+    action: receive
+    summary: Let a held job start.
+    channel:
+      $ref: '#/channels/request.release'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/error'
+  request.signal:
+    action: receive
+    summary: Send a signal to a running script, at most once.
+    channel:
+      $ref: '#/channels/request.signal'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/error'
+  request.update:
+    action: receive
+    summary: Change a job's queue, QOS or resources. Once it is submitted, the scheduler decides.
+    channel:
+      $ref: '#/channels/request.update'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/error'
+  request.get:
+    action: receive
+    summary: Ask for a job, or for one task of an array.
+    channel:
+      $ref: '#/channels/request.get'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/error'
+  request.list:
+    action: receive
+    summary: Ask for the tenant's jobs, newest first.
+    channel:
+      $ref: '#/channels/request.list'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/jobs'
+      - $ref: '#/channels/replies/messages/error'
+  request.history:
+    action: receive
+    summary: 'Ask for past events, oldest first: one job''s, or all the tenant''s.'
+    channel:
+      $ref: '#/channels/request.history'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/events'
+      - $ref: '#/channels/replies/messages/error'
+  request.usage:
+    action: receive
+    summary: Ask what the tenant's finished jobs consumed.
+    channel:
+      $ref: '#/channels/request.usage'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/usage'
+      - $ref: '#/channels/replies/messages/error'
+  request.logs:
+    action: receive
+    summary: Ask for a piece of a job's output, while it runs or after.
+    channel:
+      $ref: '#/channels/request.logs'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/log'
+      - $ref: '#/channels/replies/messages/error'
+  request.clusters:
+    action: receive
+    summary: Ask for the clusters that the tenant may use, with their health, load and queues.
+    channel:
+      $ref: '#/channels/request.clusters'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/clusters'
+      - $ref: '#/channels/replies/messages/error'
+  request.nodes:
+    action: receive
+    summary: Ask for a cluster's nodes.
+    channel:
+      $ref: '#/channels/request.nodes'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/nodes'
+      - $ref: '#/channels/replies/messages/error'
+  request.explain:
+    action: receive
+    summary: Ask where a job could start, or why a submitted one waits.
+    channel:
+      $ref: '#/channels/request.explain'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/explanation'
+      - $ref: '#/channels/replies/messages/error'
+  event.job.state:
+    action: send
+    summary: A job changed state.
+    channel:
+      $ref: '#/channels/event.job.state'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.task.state:
+    action: send
+    summary: A task of an array changed state. Each task has its own `seq`.
+    channel:
+      $ref: '#/channels/event.task.state'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.job.usage:
+    action: send
+    summary: Accounting has told what a finished job consumed.
+    channel:
+      $ref: '#/channels/event.job.usage'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.job.updated:
+    action: send
+    summary: An `update` took effect.
+    channel:
+      $ref: '#/channels/event.job.updated'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.refused:
+    action: send
+    summary: A submit or control request was not carried out.
+    channel:
+      $ref: '#/channels/event.refused'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.cluster.health:
+    action: send
+    summary: 'For operators: a site went down or came back.'
+    channel:
+      $ref: '#/channels/event.cluster.health'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.node.state:
+    action: send
+    summary: 'For operators: a node went down or offline, or came back.'
+    channel:
+      $ref: '#/channels/event.node.state'
+    bindings:
+      amqp:
+        deliveryMode: 2
+components:
+  parameters:
+    tenant:
+      description: The tenant; `default` unless the operator has configured others.
+    state:
+      description: The state entered.
+      enum:
+      - accepted
+      - waiting
+      - staging
+      - queued
+      - held
+      - running
+      - suspended
+      - collecting
+      - completed
+      - failed
+      - cancelled
+      - rejected
+      - lost
+    cluster:
+      description: The cluster, or `_` for a job that has none yet.
+    job_id:
+      description: The producer's id for the job.
+  messageTraits:
+    request:
+      headers:
+        type: object
+        properties:
+          reply_to:
+            type: string
+            description: 'The AMQP property, not a header: the queue that takes the reply. Without it there is none.'
+          correlation_id:
+            type: string
+            description: 'The AMQP property, not a header: repeated from a request onto its reply.'
+          user_id:
+            type: string
+            description: 'The AMQP property, not a header: the RabbitMQ login. Required where tenants are configured.'
+          traceparent:
+            type: string
+            description: A W3C trace context. That of a submit is carried onto the job's events.
+      correlationId:
+        location: $message.header#/correlation_id
+    reply:
+      headers:
+        type: object
+        properties:
+          correlation_id:
+            type: string
+            description: 'The AMQP property, not a header: repeated from a request onto its reply.'
+      correlationId:
+        location: $message.header#/correlation_id
+    event:
+      headers:
+        type: object
+        properties:
+          ce-specversion:
+            type: string
+            description: The version of CloudEvents, whose binary mode these headers follow.
+          ce-id:
+            type: string
+            description: Names the event, and is the same on a repeat.
+          ce-source:
+            type: string
+            description: The namespace that announced it.
+          ce-type:
+            type: string
+            description: The event's type.
+          ce-time:
+            type: string
+            description: The event's `time`.
+          ce-subject:
+            type: string
+            description: The job or cluster that the event is about.
+          traceparent:
+            type: string
+            description: The W3C trace context of the job's submit, if it had one.
+        required:
+        - ce-specversion
+        - ce-id
+        - ce-source
+        - ce-type
+        - ce-time
+  messages:
+    request.submit:
+      name: submit
+      summary: Run a job. Sending it again returns the same job; another job under the same id is a `conflict`.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Submit
+      examples:
+      - name: submit
+        payload:
+          type: submit
+          job_id: run-42
+          job:
+            script: '#!/bin/bash
+
+              srun ./solve
+
+              '
+            cluster: alpha
+            queue: batch
+            account: physics
+            resources:
+              nodes: 2
+              tasks_per_node: 4
+              memory: 8G
+              walltime: 01:00:00
+            env:
+              MESH: fine
+            labels:
+              study: x
+      - name: submit-minimal
+        payload:
+          type: submit
+          job_id: hello
+          job:
+            script: 'echo hello
+
+              '
+            resources: {}
+      - name: submit-array
+        payload:
+          type: submit
+          job_id: sweep
+          job:
+            script: './point "$HPC_ARRAY_INDEX"
+
+              '
+            resources: {}
+            array:
+              end: 99
+              max_running: 10
+      - name: submit-after
+        payload:
+          type: submit
+          job_id: plot-42
+          job:
+            script: './plot data/*.nc
+
+              '
+            selector:
+              region: eu
+            resources: {}
+            after:
+            - job_id: run-42
+            inputs:
+            - path: data/
+              store: results
+              key: run-42/out/
+            outputs:
+            - glob: '*.png'
+              store: results
+    request.cancel:
+      name: cancel
+      summary: End a job, some tasks of an array, or every unfinished job with some labels.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Cancel
+      examples:
+      - name: cancel
+        payload:
+          type: cancel
+          job_id: run-42
+      - name: cancel-by-label
+        payload:
+          type: cancel
+          request_id: stop-study-x
+          labels:
+            study: x
+    request.hold:
+      name: hold
+      summary: Keep a job from starting.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Hold
+      examples:
+      - name: hold
+        payload:
+          type: hold
+          request_id: hold-1
+          if_seq: 2
+          job_id: run-42
+    request.release:
+      name: release
+      summary: Let a held job start.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Release
+      examples:
+      - name: release
+        payload:
+          type: release
+          request_id: release-1
+          job_id: run-42
+    request.signal:
+      name: signal
+      summary: Send a signal to a running script, at most once.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Signal
+      examples:
+      - name: signal
+        payload:
+          type: signal
+          request_id: checkpoint-1
+          job_id: run-42
+          signal: USR1
+    request.update:
+      name: update
+      summary: Change a job's queue, QOS or resources. Once it is submitted, the scheduler decides.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Update
+      examples:
+      - name: update
+        payload:
+          type: update
+          request_id: shorten-1
+          job_id: run-42
+          changes:
+            resources:
+              walltime: 00:30:00
+    request.get:
+      name: get
+      summary: Ask for a job, or for one task of an array.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Get
+      examples:
+      - name: get
+        payload:
+          type: get
+          job_id: run-42
+    request.list:
+      name: list
+      summary: Ask for the tenant's jobs, newest first.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/List
+      examples:
+      - name: list
+        payload:
+          type: list
+          states:
+          - queued
+          - running
+          labels:
+            study: x
+          limit: 50
+    request.history:
+      name: history
+      summary: 'Ask for past events, oldest first: one job''s, or all the tenant''s.'
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/History
+      examples:
+      - name: history
+        payload:
+          type: history
+          since: '2027-01-05T09:00:00Z'
+    request.usage:
+      name: usage
+      summary: Ask what the tenant's finished jobs consumed.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/SumUsage
+      examples:
+      - name: usage
+        payload:
+          type: usage
+          group_by:
+          - cluster
+          - label:study
+          since: '2027-01-05T09:00:00Z'
+    request.logs:
+      name: logs
+      summary: Ask for a piece of a job's output, while it runs or after.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Logs
+      examples:
+      - name: logs
+        payload:
+          type: logs
+          job_id: run-42
+          stream: stderr
+          offset: 1024
+    request.clusters:
+      name: clusters
+      summary: Ask for the clusters that the tenant may use, with their health, load and queues.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/ListClusters
+      examples:
+      - name: clusters
+        payload:
+          type: clusters
+    request.nodes:
+      name: nodes
+      summary: Ask for a cluster's nodes.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/ListNodes
+      examples:
+      - name: nodes
+        payload:
+          type: nodes
+          cluster: alpha
+    request.explain:
+      name: explain
+      summary: Ask where a job could start, or why a submitted one waits.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Explain
+      examples:
+      - name: explain
+        payload:
+          type: explain
+          job_id: run-42
+    reply.job:
+      name: job
+      summary: A job, or one task of an array, as it stands now.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/JobStatus
+      examples:
+      - name: job
+        payload:
+          type: job
+          tenant: default
+          job_id: run-42
+          time: '2027-01-05T10:00:00Z'
+          cluster: alpha
+          native_id: '4711'
+          labels:
+            study: x
+          seq: 3
+          state: running
+          previous: queued
+          attempt: 1
+          name: run-42
+          accepted_at: '2027-01-05T09:00:00Z'
+          workdir: /home/svc/hpc-jobs/hpc/default/run-42
+          record:
+            native_state: RUNNING
+            queue: batch
+            started_at: '2027-01-05T10:00:00Z'
+            nodes: n[1-2]
+    reply.jobs:
+      name: jobs
+      summary: A page of jobs.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Jobs
+      examples:
+      - name: jobs
+        payload:
+          type: jobs
+          jobs:
+          - type: job
+            tenant: default
+            job_id: run-42
+            time: '2027-01-05T10:00:00Z'
+            cluster: alpha
+            native_id: '4711'
+            labels:
+              study: x
+            seq: 3
+            state: running
+            previous: queued
+            attempt: 1
+            name: run-42
+            accepted_at: '2027-01-05T09:00:00Z'
+            workdir: /home/svc/hpc-jobs/hpc/default/run-42
+            record:
+              native_state: RUNNING
+              queue: batch
+              started_at: '2027-01-05T10:00:00Z'
+              nodes: n[1-2]
+    reply.events:
+      name: events
+      summary: A page of past events.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Events
+      examples:
+      - name: events
+        payload:
+          type: events
+          events:
+          - type: job.state
+            tenant: default
+            job_id: run-42
+            time: '2027-01-05T10:00:00Z'
+            cluster: alpha
+            native_id: '4711'
+            labels:
+              study: x
+            seq: 3
+            state: running
+            previous: queued
+            attempt: 1
+    reply.usage:
+      name: usage
+      summary: What finished jobs consumed.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/UsageReport
+      examples:
+      - name: usage
+        payload:
+          type: usage
+          rows:
+          - group:
+              cluster: alpha
+              label:study: x
+            jobs: 12
+            core_hours: 96.0
+    reply.log:
+      name: log
+      summary: A piece of a job's output.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Log
+      examples:
+      - name: log
+        payload:
+          type: log
+          text: 'step 9
+
+            '
+          offset: 1024
+          next_offset: 1031
+          size: 1031
+          end: false
+    reply.clusters:
+      name: clusters
+      summary: The clusters that the tenant may use.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Clusters
+      examples:
+      - name: clusters
+        payload:
+          type: clusters
+          clusters:
+          - cluster: alpha
+            scheduler: slurm
+            labels:
+              region: eu
+            health: up
+            jobs:
+              running: 1
+    reply.nodes:
+      name: nodes
+      summary: A cluster's nodes, from its last complete listing.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Nodes
+      examples:
+      - name: nodes
+        payload:
+          type: nodes
+          cluster: alpha
+          nodes:
+          - name: n1
+            state: partly_used
+            native_state: mixed
+            cpus: 64
+            free_cpus: 60
+          age_seconds: 12.5
+    reply.explanation:
+      name: explanation
+      summary: Where a job could start, or why it waits.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Explanation
+      examples:
+      - name: explanation
+        payload:
+          type: explanation
+          clusters:
+          - cluster: alpha
+            verdict: later
+            reasons:
+            - no node has 4 free CPUs
+    reply.error:
+      name: error
+      summary: The request was not carried out.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Error
+      examples:
+      - name: error
+        payload:
+          type: error
+          code: conflict
+          message: another job has the id 'run-42'
+    event.job.state:
+      name: job.state
+      summary: A job changed state.
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/JobState
+      examples:
+      - name: job.state
+        payload:
+          type: job.state
+          tenant: default
+          job_id: run-42
+          time: '2027-01-05T10:00:00Z'
+          cluster: alpha
+          native_id: '4711'
+          labels:
+            study: x
+          seq: 3
+          state: running
+          previous: queued
+          attempt: 1
+      - name: job.state-failed
+        payload:
+          type: job.state
+          tenant: default
+          job_id: run-42
+          time: '2027-01-05T10:00:00Z'
+          cluster: alpha
+          native_id: '4711'
+          labels:
+            study: x
+          seq: 4
+          state: failed
+          previous: running
+          attempt: 1
+          exit_code: 3
+          reason: exit_code
+    event.task.state:
+      name: task.state
+      summary: A task of an array changed state. Each task has its own `seq`.
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/TaskState
+      examples:
+      - name: task.state
+        payload:
+          type: task.state
+          tenant: default
+          job_id: run-42
+          time: '2027-01-05T10:00:00Z'
+          cluster: alpha
+          native_id: '4711'
+          labels:
+            study: x
+          seq: 4
+          state: completed
+          previous: running
+          attempt: 1
+          exit_code: 0
+          index: 7
+    event.job.usage:
+      name: job.usage
+      summary: Accounting has told what a finished job consumed.
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/JobUsage
+      examples:
+      - name: job.usage
+        payload:
+          type: job.usage
+          tenant: default
+          job_id: run-42
+          time: '2027-01-05T10:00:00Z'
+          cluster: alpha
+          native_id: '4711'
+          labels:
+            study: x
+          usage:
+            elapsed_seconds: 1800.0
+            cpu_seconds: 13900.0
+            rss_bytes:
+              peak: 1610612736.0
+    event.job.updated:
+      name: job.updated
+      summary: An `update` took effect.
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/JobUpdated
+      examples:
+      - name: job.updated
+        payload:
+          type: job.updated
+          tenant: default
+          job_id: run-42
+          time: '2027-01-05T10:00:00Z'
+          cluster: alpha
+          native_id: '4711'
+          labels:
+            study: x
+          changes:
+            resources:
+              walltime: 00:30:00
+          request_id: shorten-1
+    event.refused:
+      name: refused
+      summary: A submit or control request was not carried out.
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/Refused
+      examples:
+      - name: refused
+        payload:
+          type: refused
+          tenant: default
+          time: '2027-01-05T10:00:00Z'
+          request: submit
+          job_id: run-43
+          code: invalid
+          message: Object contains unknown field `memroy` - at `$.job.resources`
+    event.cluster.health:
+      name: cluster.health
+      summary: 'For operators: a site went down or came back.'
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/ClusterHealth
+      examples:
+      - name: cluster.health
+        payload:
+          type: cluster.health
+          cluster: alpha
+          site: alpha
+          time: '2027-01-05T10:00:00Z'
+          health: down
+          cause: Connection refused
+    event.node.state:
+      name: node.state
+      summary: 'For operators: a node went down or offline, or came back.'
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/NodeChanged
+      examples:
+      - name: node.state
+        payload:
+          type: node.state
+          cluster: alpha
+          node: n3
+          time: '2027-01-05T10:00:00Z'
+          state: offline
+          previous: free
+          note: fan
