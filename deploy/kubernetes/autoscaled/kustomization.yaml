@@ -1,0 +1,14 @@
+# The base, scaled on the depth of the request queues. Needs KEDA in the cluster.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base
+  - scaling.yaml
+patches:
+  # Or every apply would undo the scaling.
+  - target:
+      kind: Deployment
+      name: hpc-broker
+    patch: |
+      - op: remove
+        path: /spec/replicas

@@ -1,0 +1,43 @@
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: hpc-broker
+spec:
+  scaleTargetRef:
+    name: hpc-broker
+  # Never zero: the queues are empty while jobs run, and those still need watching.
+  minReplicaCount: 2
+  maxReplicaCount: 8
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown:
+          stabilizationWindowSeconds: 600 # each change moves sites, and each move is a new login
+  # `value` is waiting requests per worker. The queues' names begin with the `namespace` setting.
+  triggers:
+    - type: rabbitmq
+      authenticationRef:
+        name: hpc-broker
+      metadata:
+        protocol: amqp
+        queueName: hpc.submit
+        mode: QueueLength
+        value: "5000"
+    - type: rabbitmq
+      authenticationRef:
+        name: hpc-broker
+      metadata:
+        protocol: amqp
+        queueName: hpc.query
+        mode: QueueLength
+        value: "500"
+---
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: hpc-broker
+spec:
+  secretTargetRef:
+    - parameter: host
+      name: hpc-broker-urls
+      key: amqp_url
