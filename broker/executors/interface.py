@@ -66,6 +66,7 @@ class Directives(Struct, kw_only=True):
     stderr: str | None = None
     join: bool = False  # standard error goes where standard output goes
     append: bool = False
+    into_directories: bool = False  # an output path may name a directory, for files such as NAME.oID.TASK
     hold: bool = False
     array: Indexes | None = None
     env: dict[str, str] = {}  # for the wrapper to set, below the request's own

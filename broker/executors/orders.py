@@ -99,6 +99,12 @@ def trial(executor: Executor, job: Job) -> Plan:
     return plan(executor, job, place)
 
 
+def vet(executor: Executor, job: Job) -> Sequence[int] | None:
+    """Raise a Refusal if the scheduler could not take the job. Returns the indexes, if it is an array."""
+    array = trial(executor, job).order.array
+    return array.values if array else None
+
+
 def _literal(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
@@ -139,6 +145,17 @@ def _index(numbering: Numbering, shell: JobShell) -> str:
     return f"$(({numbering.offset} + {numbering.scale} * {shell.index}))"
 
 
+def _into_directories(plan: Plan) -> list[str]:
+    """Only the node can tell whether a path names a directory."""
+    name = quote(plan.order.name.replace("/", "_").replace("\n", "_"))
+    letters = {"stdout": "o", "stderr": "o" if plan.order.directives.join else "e"}
+    return [
+        f'if [ -d "$hb_{stream}" ] || [ -z "${{hb_{stream}##*/}}" ]; then '
+        f'hb_{stream}=${{hb_{stream}%/}}/{name}".{letter}$hb_id${{hb_index:+.$hb_index}}"; fi'
+        for stream, letter in letters.items()
+    ]
+
+
 def launch_file(plan: Plan, shell: JobShell, dropped: Sequence[int] = ()) -> str:
     """What the wrapper reads. The job's variables are set here alone, so no command line shows them."""
     job, order = plan.order.job, plan.order
@@ -174,6 +191,7 @@ def launch_file(plan: Plan, shell: JobShell, dropped: Sequence[int] = ()) -> str
     return "\n".join(
         [
             *(f"hb_{name}={value}" for name, value in variables.items()),
+            *(_into_directories(plan) if order.directives.into_directories else ()),
             "hb_exec() {",
             f"set -- {' '.join(command)}",
             'export HPC_ARRAY_INDEX="$hb_index"' if order.array else "unset HPC_ARRAY_INDEX",

@@ -96,9 +96,9 @@ def _take(found: Directives, words: list[str]) -> None:
         if "$" in found.workdir:
             raise _unsupported(words, "only a leading $HOME is expanded here; use `job.workdir`")
     elif option == "-o":
-        found.stdout, found.append = _path(words), True
+        found.stdout, found.append, found.into_directories = _path(words), True, True
     elif option == "-e":
-        found.stderr, found.append = _path(words), True
+        found.stderr, found.append, found.into_directories = _path(words), True, True
     elif option == "-i":
         found.stdin = _path(words)
     elif option == "-j":
@@ -161,8 +161,6 @@ def _path(words: list[str]) -> str:
     if ":" in path or "," in path:
         raise _unsupported(words, "give one path, for all hosts")
     path = _HOME.sub("~", path).replace("{", "{{").replace("}", "}}")
-    if path.endswith("/"):
-        path += f"$JOB_NAME.{words[0][1]}$JOB_ID"
     return _PLACEHOLDER.sub(lambda variable: _PLACEHOLDERS[variable[1]], path)
 
 
