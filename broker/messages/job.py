@@ -149,6 +149,8 @@ class Job(Strict, kw_only=True):
 
     def __post_init__(self) -> None:
         script = self.script.removeprefix("\ufeff").replace("\r\n", "\n")
+        if "\n" not in script:  # with CR line ends it would be one long comment, and "complete"
+            script = script.replace("\r", "\n")
         self.script = _BLANKS_BEFORE_SHEBANG.sub("", script)
         if not self.script or self.script.isspace():
             raise ValueError("`script` is empty")
