@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from broker.amqp import codec
-from broker.cli import local_files
+from broker.cli import local_files, values
 from broker.cli.flags import Fields, merged
 from broker.cli.options import Mistake
 from broker.messages.job import MAX_SCRIPT_BYTES, Job
@@ -63,12 +63,12 @@ def _stem(path: Path) -> str:
 
 def _requests(path: Path, text: str) -> Iterator[tuple[str, object]]:
     """Each value with its place. One may span lines, and an array stands for its items."""
-    decoder, start, end, line = json.JSONDecoder(object_pairs_hook=_unique), 0, 0, 1
+    start, end, line = 0, 0, 1
     while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
         line += text.count("\n", start, blanks.end())
         start = blanks.end()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = values.JSON.raw_decode(text, start)
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, column {error.colno}"
             raise Mistake(f"{path}:{line}: this is not JSON: {error.msg} ({where})") from None
@@ -78,13 +78,6 @@ def _requests(path: Path, text: str) -> Iterator[tuple[str, object]]:
             yield from ((f"{path}:{line}, item {n}", item) for n, item in enumerate(value, start=1))
         else:
             yield f"{path}:{line}", value
-
-
-def _unique(pairs: list[tuple[str, object]]) -> Fields:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
-    return fields
 
 
 def checked(place: str, request: object, fields: Fields) -> Submit:

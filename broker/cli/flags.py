@@ -1,6 +1,5 @@
 """The options that describe a job, and the fields of a request that they stand for."""
 
-import json
 import os
 import re
 from dataclasses import asdict, dataclass
@@ -121,8 +120,7 @@ class JobFlags:
             requeue=self.requeue,
             priority=self.priority,
         )
-        # An empty shell variable must not turn a dependent job into a free one.
-        if self.after and not all(parent.strip(", ") for parent in self.after):
+        if not all(values.items(self.after)):
             raise Mistake("--after needs a job id")
         for path, text in values.pairs("--set", self.set).items():
             fields = merged(fields, _nested(path, text))
@@ -190,7 +188,7 @@ def merged(base: Fields, over: Fields) -> Fields:
 
 def _nested(path: str, text: str) -> Fields:
     try:
-        value = json.loads(text)
+        value = values.JSON.decode(text)
     except (ValueError, RecursionError):
         value = text
     first, *inner = path.split(".")

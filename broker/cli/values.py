@@ -1,6 +1,9 @@
 """Values as they are typed on a command line."""
 
+import json
+import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -38,7 +41,8 @@ def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
 
 def items(given: Iterable[str]) -> list[str]:
     """From an option that is repeated, or that has commas."""
-    return [item.strip() for value in given for item in value.split(",") if item.strip()]
+    # Empty ones stay, to be refused: an unset shell variable must not mean "all" or "none".
+    return [item.strip() for value in given for item in value.split(",")]
 
 
 def states(given: Iterable[str]) -> list[State]:
@@ -76,7 +80,7 @@ def seconds(option: str, given: str | None) -> float | None:
 
 def indexes(given: Iterable[str]) -> list[int]:
     found: set[int] = set()
-    for item in items(given) or [""]:
+    for item in items(given):
         chosen = _range(item)
         if not chosen:
             raise Mistake(f"--index takes numbers and ranges such as 3,7-9, not {item!r}")
@@ -93,6 +97,23 @@ def array(given: str) -> dict[str, int]:
         raise Mistake(f"--array takes START-END[:STEP][%MAX_RUNNING], such as 0-99%10, not {given!r}")
     fields = {"start": chosen.start, "end": chosen.stop - 1, "step": chosen.step}
     return fields | ({"max_running": int(throttle)} if percent else {})
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number[:40]} is not a number that JSON has")
+    return value
+
+
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return fields
+
+
+# Left to itself it would keep the last of two equal keys, and take NaN, which is then sent as null.
+JSON = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
 
 
 def _range(given: str) -> range | None:
