@@ -198,6 +198,7 @@ def _check_tenants(config: Config) -> None:
                 config.clusters[c].tenants_trust_each_other for c in (cluster, where)
             ):
                 raise ConfigError(
-                    f"tenants.{name}.logins.{cluster}: {name} and {owner} would share one login and could read "
-                    f"each other's files; give each its own, or set clusters.{cluster}.tenants_trust_each_other"
+                    f"tenants.{name}.logins.{cluster}: {name} and {owner} would share one login and could "
+                    "read each other's files; give each its own, or set "
+                    f"clusters.{cluster}.tenants_trust_each_other"
                 )

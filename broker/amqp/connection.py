@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import aio_pika
 from aio_pika.abc import AbstractConnection
+from aiormq.abc import AbstractChannel
 from aiormq.exceptions import AMQPError, ChannelInvalidStateError
 from yarl import URL
 
@@ -41,3 +42,17 @@ async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
         with suppress(*FAULTS):
             async with asyncio.timeout(2):
                 await connection.close()
+
+
+async def open_channel(connection: AbstractConnection, *, confirms: bool = True) -> AbstractChannel:
+    """aio-pika's inner channel. It is cheaper per message, and hands over even what aio-pika cannot wrap."""
+    return await (await connection.channel(publisher_confirms=confirms)).get_underlay_channel()
+
+
+async def fail_on_close(channel: AbstractChannel) -> None:
+    """Raise as soon as the channel is gone, or RabbitMQ has cancelled its consumer."""
+    closing = channel.closing
+    channel.on_consumer_cancel_callbacks.add(lambda _: closing.cancel())
+    await asyncio.wait([closing])
+    cause = None if closing.cancelled() else closing.exception()
+    raise ConnectionError(f"RabbitMQ closed the channel: {cause or 'no cause given'}")

@@ -66,7 +66,10 @@ async def declare(channel: AbstractChannel, names: Names) -> None:
 
     unrouted = await channel.declare_exchange(names.unrouted, aio_pika.ExchangeType.FANOUT, durable=True)
     requests = await channel.declare_exchange(
-        names.requests, aio_pika.ExchangeType.TOPIC, durable=True, arguments={"alternate-exchange": names.unrouted}
+        names.requests,
+        aio_pika.ExchangeType.TOPIC,
+        durable=True,
+        arguments={"alternate-exchange": names.unrouted},
     )
     arguments = quorum | {"x-dead-letter-exchange": names.dead, "x-dead-letter-strategy": "at-least-once"}
     for lane, kinds in LANES.items():
@@ -85,13 +88,16 @@ async def claim(connection: AbstractConnection, names: Names, store_id: str) -> 
     async with connection.channel() as channel:
         try:
             await channel.declare_exchange(
-                names.store, durable=True, internal=True, arguments={"alternate-exchange": f"{names.store}.{store_id}"}
+                names.store,
+                durable=True,
+                internal=True,
+                arguments={"alternate-exchange": f"{names.store}.{store_id}"},
             )
         except ChannelPreconditionFailed:
             raise OtherStore(
-                f"namespace {names.namespace!r} belongs to another store, and two stores could each run the same "
-                "request. Point database_url at the store that the other workers use. If that store is really "
-                "gone, stop every worker and run `hpc-broker store adopt`."
+                f"namespace {names.namespace!r} belongs to another store, and two stores could each run the "
+                "same request. Point database_url at the store that the other workers use. If that store is "
+                "really gone, stop every worker and run `hpc-broker store adopt`."
             ) from None
 
 

@@ -45,7 +45,7 @@ class SchedulerError(Exception):
 
 
 class Indexes(Struct, frozen=True):
-    """The tasks of an array, as the user numbers them: ascending, and a `range` where they are evenly spaced."""
+    """An array's tasks, as the user numbers them: ascending, and a `range` where they are evenly spaced."""
 
     values: Sequence[int]
     max_running: int | None = None
@@ -173,7 +173,7 @@ class Executor(ABC):
 
     @abstractmethod
     async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
-        """Apply `changes` and nothing else to the submitted `job`. Raises a Refusal in the scheduler's words."""
+        """Apply `changes` alone to the submitted `job`. Raises a Refusal in the scheduler's words."""
 
     @abstractmethod
     async def version(self, run: Run) -> str | None:

@@ -66,7 +66,8 @@ class Login:
         if isinstance(error, asyncssh.HostKeyNotVerifiable):
             return (
                 f"the host key of {self._cluster.host} is unknown or has changed ({error.reason}); check its "
-                f"fingerprint with the site, then add it to {self._cluster.known_hosts or '~/.ssh/known_hosts'}"
+                "fingerprint with the site, then add it to "
+                f"{self._cluster.known_hosts or '~/.ssh/known_hosts'}"
             )
         return (
             f"login refused: {error.reason}; check `user`, and that the key or certificate is current there"

@@ -204,7 +204,7 @@ def launch_file(plan: Plan, shell: JobShell, dropped: Sequence[int] = ()) -> str
 
 
 def batch_script(plan: Plan, wrapper: str, number: int) -> str:
-    """What the scheduler is given. It holds none of the user's script, so only the header can be a directive."""
+    """What the scheduler is given. With none of the user's script, only the header can be a directive."""
     return "\n".join(
         [
             "#!/bin/sh",

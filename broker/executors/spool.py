@@ -13,9 +13,8 @@ from broker.executors.link import Link
 from broker.executors.login import LinkError
 from broker.executors.shell import KILLED, Answer, Shell, remote_code, remote_file
 from broker.rules.evidence import Deferred, Mark, Receipt, Unclear
-from broker.rules.tracked import Tracked
+from broker.rules.tracked import UID_LENGTH, Tracked
 
-UID_LENGTH = 16
 # How long a script may take to reach the login node. Far shorter than claims are kept.
 EXPIRY = 300
 TAIL_BYTES = 2000
@@ -86,7 +85,7 @@ class Spool:
         return answer
 
     async def run(self, line: str, *, guard: str = "") -> Output:
-        """Run a scheduler command. With a `guard`, only if that succeeds; otherwise it is an empty success."""
+        """Run a scheduler command. If a `guard` fails, nothing is run and the result is an empty success."""
         limit = self._site.settings.query_timeout
         async with self.link.shell() as shell:
             answer = _unfenced(
@@ -164,10 +163,14 @@ class Spool:
         ]
 
     async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> None:
-        """Discard records that are in the store, and keep jobs and tasks that have ended from starting again."""
+        """Discard records that are stored, and keep jobs and tasks that have ended from starting again."""
         closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
         scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
         await self.call([*closes, *_calls("discard", stored), *scrubs])
+
+    async def signal(self, uid: str, key: str, line: str) -> Output:
+        """Run a line that sends a signal, unless it has been run under this key before."""
+        return await self.run(line, guard=f"fence && {join(['once', uid, key])}")
 
     async def marks(self, wanted: Mapping[str, str | None]) -> dict[str, Mark]:
         """Take each uid's mark for the given holder if it is free; with None, only look.

@@ -1,5 +1,6 @@
 """What a control request means for a job in its present state."""
 
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from broker.messages.events import JobUpdated, Refused
@@ -24,9 +25,18 @@ def check(job: Tracked, request: Control) -> None:
         raise Refusal(
             Code.CONFLICT, f"`if_seq` is {request.if_seq}, but the job is at seq {job.seq} ({job.state})"
         )
+    check_unfinished(job, request)
+
+
+def check_unfinished(job: Tracked, request: Control) -> None:
     if not isinstance(request, Cancel) and (job.outcome or job.cancelling):
         state = job.state if job.outcome else "being cancelled"
         raise Refusal(Code.CONFLICT, f"the job is {state}, so {request.type} has nothing to act on")
+
+
+def check_indexes(chosen: Iterable[int], tasks: Iterable[int] | None) -> None:
+    if unknown := set(chosen).difference(tasks or ()):
+        raise Refusal(Code.INVALID, f"`indexes`: the job has no task {min(unknown)}")
 
 
 def apply(book: Book, job: Tracked, request: Control) -> Next:
@@ -64,8 +74,7 @@ def _cancel(book: Book, job: Tracked, request: Cancel) -> Next:
         job.dropped = sorted({*job.dropped, *request.indexes})
     else:
         tasks = book.tasks.get(job.pk, {})
-        if unknown := set(request.indexes) - tasks.keys():
-            raise Refusal(Code.INVALID, f"`indexes`: the job has no task {min(unknown)}")
+        check_indexes(request.indexes, tasks.keys())
         for index in request.indexes:
             if tasks[index].outcome is None:
                 tasks[index].cancelling = True
@@ -77,6 +86,8 @@ def _cancel(book: Book, job: Tracked, request: Cancel) -> Next:
 def held(book: Book, job: Tracked, hold: bool) -> None:
     """The scheduler has taken a hold or a release."""
     old, new = (State.QUEUED, State.HELD) if hold else (State.HELD, State.QUEUED)
+    if job.outcome:
+        return
     book.stir(job)
     for run in (*book.runs(job), job):
         if run.state is old:

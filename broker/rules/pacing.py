@@ -1,5 +1,6 @@
 """How fast a site may be asked, and in which order its jobs go."""
 
+import math
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ class Budget:
     """A token bucket for scheduler queries. A query that must be made borrows, and waits for its turn."""
 
     BURST = 8
+    # What can wait does so until there are this many tokens, which leaves some for a job that ends.
+    SPARE = 5
 
     def __init__(self, per_minute: float, now: float) -> None:
         self.interval = 60 / per_minute
@@ -34,10 +37,49 @@ class Budget:
     def tokens(self, now: float) -> float:
         return self.BURST - max(0, self._full_at - now) / self.interval
 
+    def until(self, tokens: float, now: float) -> float:
+        """How long it takes to have so many tokens."""
+        return max(0, (tokens - self.tokens(now)) * self.interval)
+
     def take(self, now: float) -> float:
         """Spend a token, and return how long to wait before using it."""
         self._full_at = max(self._full_at, now) + self.interval
         return max(0, -self.tokens(now) * self.interval)
+
+
+class PollTimes:
+    """When to poll: at every interval, sooner with news to confirm, and at leisure after a submit."""
+
+    def __init__(self, interval: float, budget: Budget, now: float) -> None:
+        self._interval, self._budget = interval, budget
+        self._urgent, self._leisure = Backoff(0.25, interval), Backoff(1, interval)
+        self._due, self._spare_due = now, math.inf
+
+    def hurry(self, now: float) -> None:
+        self._urgent.reset()
+        self.by(now)
+
+    def by(self, time: float) -> None:
+        self._due = min(self._due, time)
+
+    def again(self, now: float) -> None:
+        """The last poll left something open."""
+        self.by(now + self._urgent.next())
+
+    def look_soon(self, now: float) -> None:
+        self._leisure.reset()
+        self._spare_due = min(self._spare_due, now + self._leisure.next())
+
+    def began(self, now: float) -> None:
+        self._due = now + self._interval
+        if self._spare_due <= now:
+            self._spare_due = now + self._leisure.next()
+
+    def wait(self, now: float) -> float:
+        return min(
+            max(self._due - now, self._budget.until(1, now)),
+            max(self._spare_due - now, self._budget.until(Budget.SPARE, now)),
+        )
 
 
 class Turns:

@@ -76,6 +76,23 @@ def _row(found: Mapping[int | None, Sighting], run: Run) -> Sighting | None:
     return found.get(run.index) or (whole if applies else None)
 
 
+def fits_poll(book: Book, notes: Iterable[Note], queue: Rows) -> list[Note]:
+    """Of notes read after a poll, those to weigh with it. A start that it missed would seem a requeue."""
+    found: dict[str, dict[int | None, Sighting]] = {}
+    fitting = []
+    for note in notes:
+        if note.uid not in found:
+            job = book.by_uid.get(note.uid)
+            rows = queue.get(note.uid, ())
+            if job is None or (rows and job.native_id != note.native_id):
+                continue
+            found[note.uid] = _by_run(job, rows)
+        row = found[note.uid].get(note.index)
+        if row is None or row.seen not in (Seen.QUEUED, Seen.HELD):
+            fitting.append(note)
+    return fitting
+
+
 def absent(book: Book, poll: int, rows: Rows) -> list[tuple[Tracked, bool]]:
     """The jobs to look up in accounting, each with whether a verdict depends on the answer."""
     sought = [(job, True) for job in book.in_phase[Phase.DOUBT].values() if job.uid not in rows]
@@ -167,6 +184,15 @@ def conclude(book: Book, ending: Ending, mark: Mark | None) -> None:
         if ending.if_unstarted or ending.outcome.state is State.LOST:
             return
     book.end(job, run, ending.outcome)
+
+
+def let_go(book: Book, poll: int, queue: Rows) -> None:
+    """Count, for each finished job, the polls in a row that showed nothing unfinished of it."""
+    for job in book.in_phase[Phase.CLOSING].values():
+        if any(not row.over for row in queue.get(job.uid, ())):
+            job.gone_polls = 0
+        elif book.covers(poll, job):
+            job.gone_polls += 1
 
 
 def lost_the_mark(native_id: str, mark: Mark) -> bool:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from broker.messages.files import Collected
-from broker.messages.job import Changes
+from broker.messages.job import Changes, Job
 from broker.messages.records import Record, Usage
 from broker.messages.states import State
 from broker.rules.evidence import Exit
@@ -14,6 +14,7 @@ from broker.rules.evidence import Exit
 PLANNER = "_planner"
 # The holder of a run-once mark that the broker took itself: nothing can run any more.
 BROKER = "broker"
+UID_LENGTH = 16
 
 
 class Phase(StrEnum):
@@ -133,3 +134,9 @@ class Tracked(Run, kw_only=True):
     @property
     def doubted(self) -> bool:
         return self.doubt_until is not None
+
+    def current(self, request: Job) -> Job:
+        """The job's request, with its updates applied."""
+        for changes in self.changes:
+            request = changes.applied(request)
+        return request

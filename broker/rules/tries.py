@@ -3,7 +3,7 @@
 from broker.messages.states import State
 from broker.rules.book import Book
 from broker.rules.evidence import Accepted, Deferred, Mark, Receipt, Rejected, Unclear
-from broker.rules.tracked import BROKER, Outcome, Phase, Tracked
+from broker.rules.tracked import BROKER, PLANNER, Outcome, Phase, Tracked
 
 # The same unknown words this often, from a scheduler that answers and has no such job, are a refusal.
 MAX_UNCLEAR = 5
@@ -94,3 +94,17 @@ def give_up(book: Book, job: Tracked, outcome: Outcome, mark: Mark | None) -> No
         take_mark(book, job, mark)
     if job.outcome is None and job.mark == BROKER:
         book.end(job, job, outcome)
+
+
+def can_withdraw(job: Tracked) -> bool:
+    """Whether the broker chose the job's cluster, and no try can have made a job there."""
+    return job.placement is not None and job.phase is Phase.READY and not may_exist(job)
+
+
+def withdraw(book: Book, job: Tracked, cause: str) -> None:
+    """Give the job back to be placed again."""
+    message = f"leaving {job.cluster}: {cause}"
+    job.cluster = job.placement = job.paths = job.numbering = job.record = job.sent_at = None
+    job.staged, job.indexes = False, []
+    book.move(job, job, State.WAITING, message)
+    book.hand_over(job, PLANNER)

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from broker.messages.events import JobState, TaskState
+from broker.messages.files import Collected
 from broker.messages.records import Record
 from broker.messages.replies import JobStatus
 from broker.rules.tracked import Run, Task, Tracked
@@ -38,12 +39,17 @@ def _standing(job: Tracked, run: Run) -> dict[str, Any]:
     return fields
 
 
+def summary(outputs: Collected | None) -> Collected | None:
+    return outputs and replace(outputs, files=outputs.files[:FILES_IN_EVENT])
+
+
 def event(job: Tracked, run: Run) -> JobState | TaskState:
     if isinstance(run, Task):
         return TaskState(index=run.index, **_standing(job, run))
-    outputs = job.outputs and replace(job.outputs, files=job.outputs.files[:FILES_IN_EVENT])
     counts = job.counts and dict(job.counts)
-    return JobState(placement=job.placement, tasks=counts, outputs=outputs, **_standing(job, job))
+    return JobState(
+        placement=job.placement, tasks=counts, outputs=summary(job.outputs), **_standing(job, job)
+    )
 
 
 class _Unknown:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import msgspec
 import sqlalchemy as sa
 
+from broker.messages.job import Job
 from broker.messages.requests import Control
 from broker.store import sql
 from broker.store.tables import controls, jobs, request_keys
@@ -16,6 +17,7 @@ class Recorded(msgspec.Struct):
     id: int
     job: int
     request: Control
+    spec: Job | None = None  # the job's request, if it takes that to apply this one
 
 
 def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control]]) -> None:

@@ -73,7 +73,7 @@ class Database(ABC):
             OSError,
         ) as error:
             cause = getattr(error, "orig", error)
-            # Bad data or a bad statement would fail again, so waiting is no cure. 42501 is a missing privilege.
+            # Bad data or a bad statement would fail again after any wait. 42501 is a missing privilege.
             state = getattr(cause, "sqlstate", None) or ""
             ours = state[:2] in ("22", "23", "42", "54") and state != "42501"
             if ours or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):

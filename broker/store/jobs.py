@@ -56,12 +56,11 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[Tracked]:
     if not arrivals:
         return []
     by_key = {(new.job.tenant, new.job.job_id): new for new in arrivals}
+    # One order everywhere, so that no two workers deadlock.
     rows = [
         {"tenant": tenant, "job_id": job_id, "digest": new.digest, "accepted": new.job.accepted_at}
         | columns(new.job)
-        for (tenant, job_id), new in sorted(
-            by_key.items()
-        )  # one order everywhere, so no two workers deadlock
+        for (tenant, job_id), new in sorted(by_key.items())
     ]
     insert = sql.insert(db, jobs).on_conflict_do_nothing().returning(jobs.c.id, jobs.c.tenant, jobs.c.job_id)
     for pk, tenant, job_id in db.execute(insert, rows):
@@ -115,17 +114,15 @@ def new_at(db: sa.Connection, site: str, limit: int) -> list[Tracked]:
 _SPECS = sa.select(specs).where(specs.c.job.in_(sa.bindparam("pks", expanding=True)))
 
 
-def requests(db: sa.Connection, wanted: Sequence[Tracked]) -> dict[int, Job]:
-    """What each job asks for, with its updates applied. Retention removes those of long-finished jobs."""
-    found: dict[int, Job] = {}
-    for some in sql.chunks(wanted):
-        found |= {
-            pk: _SPEC.decode(data) for pk, data in db.execute(_SPECS, {"pks": [job.pk for job in some]})
-        }
-    for job in wanted:
-        for changes in job.changes:
-            found[job.pk] = changes.applied(found[job.pk])
-    return found
+def requests(db: sa.Connection, pks: Sequence[int]) -> dict[int, Job]:
+    """What each job asked for, before any update. Retention removes those of long-finished jobs."""
+    return {
+        pk: _SPEC.decode(data) for some in sql.chunks(pks) for pk, data in db.execute(_SPECS, {"pks": some})
+    }
+
+
+def by_pk(db: sa.Connection, pks: Sequence[int]) -> list[Tracked]:
+    return [job for some in sql.chunks(pks) for job in select(db, ROWS.where(jobs.c.id.in_(some)))]
 
 
 def tasks_of(db: sa.Connection, pk: int) -> dict[int, Task]:

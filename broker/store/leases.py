@@ -103,4 +103,4 @@ def retire(db: sa.Connection, worker: str | None) -> None:
 def holders(db: sa.Connection) -> dict[str, str]:
     """The live holder of each lease that has one."""
     alive = sa.select(leases.c.name, leases.c.holder).join(workers, workers.c.name == leases.c.holder)
-    return {name: holder for name, holder in db.execute(alive.where(workers.c.expires > sql.now(db)))}
+    return {row.name: row.holder for row in db.execute(alive.where(workers.c.expires > sql.now(db)))}

@@ -12,6 +12,7 @@ from broker.store.tables import sites
 class SiteStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     health: Health = "unknown"
     cause: str | None = None
+    source: str | None = None  # which part failed: `ssh`, `spool`, `poll` or `submit`
     since: float | None = None
     held_back: dict[str, str] = {}  # why each tenant's jobs wait here although the site is up
 

@@ -1,0 +1,1 @@
+"""Requests into the store, and replies out of it. Nothing here touches SSH."""

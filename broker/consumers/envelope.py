@@ -1,0 +1,117 @@
+"""One delivery: who sent it, whether they may, and what it asks."""
+
+import re
+import time
+from typing import Any
+
+from aiormq.abc import DeliveredMessage
+
+from broker.amqp import codec
+from broker.amqp.connection import login
+from broker.amqp.tolerance import FAULT_HEADER
+from broker.amqp.topology import LANES, Names
+from broker.config import Config
+from broker.messages.replies import Error, Reply
+from broker.messages.requests import Request
+from broker.messages.states import Code, Refusal
+
+# On a dead letter, and on its replay: the `user_id` that it came with.
+USER_HEADER = "x-hpc-user"
+
+_KINDS = {kind: lane for lane, kinds in LANES.items() for kind in kinds}
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+def short(text: str | None) -> str | None:
+    """As much as an AMQP property holds. Replacing bytes that were not UTF-8 can have made it longer."""
+    return text and text.encode()[:255].decode(errors="ignore")
+
+
+class Envelope:
+    def __init__(self, message: DeliveredMessage) -> None:
+        self.message, self.received = message, time.monotonic()
+        self.properties = message.header.properties
+        self.headers: dict[str, Any] = self.properties.headers or {}
+        self.encoding = codec.encoding(self.properties.content_type)
+        self.tenant, _, self.kind = (message.routing_key or "").partition(".")
+        self.user = self.properties.user_id
+        self.trusted = False  # the sender may speak for the tenant
+        self.reply_to: str | None = None
+        self.request: Request | None = None
+        self.reply: Reply | None = None
+        self.dead = False  # it is to be kept among the dead letters
+
+    @property
+    def lane(self) -> str | None:
+        return _KINDS.get(self.kind)
+
+    @property
+    def traceparent(self) -> str | None:
+        value = self.headers.get("traceparent")
+        return value if isinstance(value, str) and _TRACEPARENT.fullmatch(value) else None
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.reply = Error(code=refusal.code, message=refusal.message)
+
+
+class Gate:
+    """Opens envelopes. One that is refused here has its reply, and no request."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._names = config, Names(config.namespace)
+        self._own_login = login(config.amqp_url)
+
+    def open(self, envelope: Envelope) -> None:
+        try:
+            self._admit(envelope)
+            envelope.request = self._read(envelope)
+        except Refusal as refusal:
+            envelope.refuse(refusal)
+            envelope.dead = True
+
+    def _admit(self, envelope: Envelope) -> None:
+        names, reply_to = self._names, short(envelope.properties.reply_to)
+        # Anyone may be told why they are refused, but not through a queue of the broker's or of a tenant's.
+        if reply_to and not reply_to.startswith(f"{names.namespace}."):
+            envelope.reply_to = reply_to
+        if envelope.user == self._own_login and USER_HEADER in envelope.headers:
+            envelope.user = str(envelope.headers[USER_HEADER]) or None
+        if envelope.message.exchange != names.requests:
+            raise Refusal(Code.FORBIDDEN, f"requests must be published to the exchange {names.requests}")
+        tenant = self._config.tenant(envelope.tenant)
+        if tenant and (not self._config.tenants or envelope.user in tenant.amqp_users):
+            envelope.trusted = True
+        if reply_to and self._may_reply_to(envelope, reply_to):
+            envelope.reply_to = reply_to
+        if not envelope.trusted:
+            raise Refusal(Code.FORBIDDEN, self._stranger(envelope))
+        if reply_to and not envelope.reply_to:
+            own = names.tenant_prefix(envelope.tenant)
+            raise Refusal(Code.FORBIDDEN, f"`reply_to`: of the broker's names, a tenant may use only {own}*")
+
+    def _may_reply_to(self, envelope: Envelope, queue: str) -> bool:
+        """A tenant's queue takes replies for the tenant's users. A name that is no tenant's harms nobody."""
+        parts = queue.split(".", 2)
+        if len(parts) < 3 or parts[0] != self._names.namespace:
+            return False
+        owner = self._config.tenants.get(parts[1])
+        return owner is None or envelope.user in owner.amqp_users
+
+    def _stranger(self, envelope: Envelope) -> str:
+        key = f"routing key {envelope.message.routing_key!r}"
+        if not self._config.tenants:
+            return f"{key}: there is only the tenant `default`, as in default.submit"
+        if envelope.user is None:
+            return f"{key}: set the `user_id` property to your RabbitMQ login"
+        return f"{key}: `user_id` {envelope.user!r} is not among the `amqp_users` of such a tenant"
+
+    def _read(self, envelope: Envelope) -> Request:
+        if fault := envelope.headers.get(FAULT_HEADER):
+            raise Refusal(Code.INVALID, f"AMQP properties that cannot be decoded: {str(fault)[:500]}")
+        key = f"routing key {envelope.message.routing_key!r}"
+        if envelope.lane is None:
+            raise Refusal(Code.INVALID, f"{key}: it must be <tenant>.<type>, with one of {', '.join(_KINDS)}")
+        request = codec.decode_request(envelope.message.body, envelope.encoding)
+        if request.type != envelope.kind:
+            raise Refusal(Code.INVALID, f"{key}: it does not match the request's `type`, {request.type}")
+        return request

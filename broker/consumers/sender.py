@@ -1,0 +1,97 @@
+"""What goes back to RabbitMQ for a request: its reply, and its dead letter."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import structlog
+from aiormq.abc import AbstractChannel
+from pamqp.commands import Basic
+from pamqp.common import FieldTable
+
+from broker import metrics
+from broker.amqp import codec
+from broker.amqp.connection import FAULTS
+from broker.amqp.topology import Names
+from broker.consumers.envelope import USER_HEADER, Envelope, short
+from broker.messages.replies import Error
+from broker.messages.states import Code
+
+log = structlog.get_logger()
+
+CAUSE_HEADER = "x-hpc-cause"
+ROUTING_KEY_HEADER = "x-hpc-routing-key"
+# RabbitMQ 4 closes the channel over a message of 16 MiB.
+MAX_REPLY_BYTES = 15 * 1024**2
+_TOO_LARGE = Error(code=Code.UNSUPPORTED, message="the reply would be over the limit of 15 MiB")
+
+
+class Sender:
+    def __init__(self, names: Names, replies: AbstractChannel, confirmed: AbstractChannel) -> None:
+        self._names, self._replies, self._confirmed = names, replies, confirmed
+
+    async def finish(self, batch: Sequence[Envelope]) -> None:
+        """After this the deliveries can be acknowledged."""
+        await asyncio.gather(*(self._bury(envelope) for envelope in batch if envelope.dead))
+        # A reply can be asked for again. Holding a request back for it could repeat the fault for ever.
+        with suppress(*FAULTS):
+            answered = [envelope for envelope in batch if envelope.reply_to]
+            for envelope in answered:
+                await self._reply(envelope, last=envelope is answered[-1])
+        for envelope in batch:
+            _report(envelope)
+
+    async def _reply(self, envelope: Envelope, last: bool) -> None:
+        body = codec.encode(envelope.reply, envelope.encoding)
+        if len(body) > MAX_REPLY_BYTES:
+            body = codec.encode(_TOO_LARGE, envelope.encoding)
+        properties = Basic.Properties(
+            content_type=envelope.encoding,
+            correlation_id=short(envelope.properties.correlation_id),
+            delivery_mode=2,
+        )
+        await self._replies.basic_publish(
+            body, routing_key=envelope.reply_to or "", properties=properties, wait=last
+        )
+
+    async def _bury(self, envelope: Envelope) -> None:
+        """Properties are chosen, not copied: some could not be sent, and others would route or expire it."""
+        assert isinstance(envelope.reply, Error)
+        original = envelope.properties
+        headers: FieldTable = {
+            CAUSE_HEADER: envelope.reply.message,
+            ROUTING_KEY_HEADER: envelope.message.routing_key or "",
+            USER_HEADER: envelope.user or "",
+        }
+        if envelope.traceparent:
+            headers["traceparent"] = envelope.traceparent
+        properties = Basic.Properties(
+            content_type=short(original.content_type),
+            correlation_id=short(original.correlation_id),
+            reply_to=short(original.reply_to),
+            timestamp=datetime.now(UTC),
+            delivery_mode=2,
+            headers=headers,
+        )
+        await self._confirmed.basic_publish(
+            envelope.message.body, exchange=self._names.dead, properties=properties
+        )
+        metrics.DEAD_LETTERED.inc()
+
+
+def _report(envelope: Envelope) -> None:
+    kind, reply = envelope.kind if envelope.lane else "unknown", envelope.reply
+    metrics.REQUESTS.labels(kind, reply.code if isinstance(reply, Error) else "ok").inc()
+    metrics.REQUEST_SECONDS.labels(kind).observe(time.monotonic() - envelope.received)
+    if isinstance(reply, Error) and (envelope.dead or envelope.lane != "query"):
+        job = getattr(envelope.request, "job_id", None)
+        log.info(
+            "request refused",
+            tenant=envelope.tenant,
+            job=job,
+            type=kind,
+            code=reply.code,
+            cause=reply.message,
+        )

@@ -1,0 +1,36 @@
+"""What a worker measures. No label names a job."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+# Of this worker's own work: sum them over the pool.
+REQUESTS = Counter("hpc_broker_requests", "Requests handled, by error code or `ok`.", ["type", "result"])
+REQUEST_SECONDS = Histogram(
+    "hpc_broker_request_seconds", "From a request's delivery to its reply.", ["type"], buckets=_BUCKETS
+)
+SUBMIT_SECONDS = Histogram(
+    "hpc_broker_submit_seconds",
+    "From a job's acceptance until the scheduler has it, waits included.",
+    ["cluster"],
+    buckets=_BUCKETS,
+)
+JOBS_ENDED = Counter("hpc_broker_jobs_ended", "Jobs given a final state.", ["cluster", "state"])
+SCHEDULER_CALLS = Counter(
+    "hpc_broker_scheduler_calls", "Calls to a scheduler: `submit`, `query` or `control`.", ["site", "kind"]
+)
+EVENTS_PUBLISHED = Counter("hpc_broker_events_published", "Events that RabbitMQ confirmed.")
+DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests put among the dead letters.")
+LEASES = Gauge("hpc_broker_leases", "Leases that this worker holds.")
+READY = Gauge("hpc_broker_ready", "Whether this worker reaches RabbitMQ and the store.")
+
+# Of the whole namespace, read at each scrape: take the highest over the pool.
+JOBS = Gauge("hpc_broker_jobs", "Unfinished jobs.", ["cluster", "state"])
+JOBS_IN_DOUBT = Gauge("hpc_broker_jobs_in_doubt", "Jobs whose submission is being looked into.", ["cluster"])
+SITE_UP = Gauge(
+    "hpc_broker_site_up", "Whether a site has a lease holder that can work there.", ["cluster", "site"]
+)
+OUTBOX_BACKLOG = Gauge("hpc_broker_outbox_backlog", "Events not yet confirmed.")
+OUTBOX_AGE = Gauge("hpc_broker_outbox_age_seconds", "The age of the oldest event not yet confirmed.")
+DEAD_LETTERS = Gauge("hpc_broker_dead_letters", "Messages in the dead-letter queue.")
+QUEUE_DEPTH = Gauge("hpc_broker_queue_depth", "Requests that no worker has been handed yet.", ["queue"])

@@ -1,0 +1,132 @@
+"""Publishes the outbox. A job's next event goes only once its last is confirmed."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+import structlog
+from aiormq.abc import AbstractChannel
+from aiormq.exceptions import DeliveryError
+from pamqp.commands import Basic
+from pamqp.common import FieldTable
+
+from broker import metrics
+from broker.amqp import codec, connection, topology
+from broker.config import Config
+from broker.rules import views
+from broker.store import outbox, wakeups
+from broker.store.database import Database
+from broker.store.outbox import Outgoing
+
+log = structlog.get_logger()
+
+# The lease of the one worker that publishes.
+LEASE = "_relay"
+BATCH = 500
+# After a nack, which means that some subscriber's queue is full.
+RETRY_DELAY = 2
+
+
+async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
+    """Once `stop` is set, publish what is waiting and return."""
+    names = topology.Names(config.namespace)
+    async with connection.connect(config.amqp_url, "hpc-broker relay") as link:
+        await topology.declare(await link.channel(), names)
+        channel = await connection.open_channel(link)
+        with database.wakeups.listen(wakeups.OUTBOX) as bell:
+            async with asyncio.TaskGroup() as group:
+                helpers = [
+                    group.create_task(connection.fail_on_close(channel)),
+                    group.create_task(stop.wait()),
+                ]
+                helpers[1].add_done_callback(lambda _: bell.ring())
+                await _relay(database, channel, names, bell, stop)
+                for helper in helpers:
+                    helper.cancel()
+
+
+async def _relay(
+    database: Database,
+    channel: AbstractChannel,
+    names: topology.Names,
+    bell: wakeups.Bell,
+    stop: asyncio.Event,
+) -> None:
+    retry_at = time.time() + RETRY_DELAY  # of what an earlier holder had delayed
+    while True:
+        stopping, now = stop.is_set(), time.time()
+        if events := await database.read(outbox.unsent, now, BATCH):
+            batch = _Batch(channel, names)
+            await batch.publish(events)
+            if batch.refused:
+                log.warning(
+                    "RabbitMQ refused events; is a subscriber's queue full?", count=len(batch.refused)
+                )
+                retry_at = time.time() + RETRY_DELAY
+            await database.write(outbox.settle, batch.sent, batch.refused, retry_at)
+            metrics.EVENTS_PUBLISHED.inc(len(batch.sent))
+        if len(events) < BATCH:
+            if stopping:
+                return
+            await bell.wait(retry_at - time.time() if retry_at > now else wakeups.BACKSTOP)
+
+
+class _Batch:
+    def __init__(self, channel: AbstractChannel, names: topology.Names) -> None:
+        self._channel, self._names = channel, names
+        self.sent: list[int] = []
+        self.refused: list[int] = []
+
+    async def publish(self, events: Iterable[Outgoing]) -> None:
+        streams = defaultdict(list)
+        for event in events:
+            streams[event.stream].append(event)
+        await asyncio.gather(*map(self._stream, streams.values()))
+
+    async def _stream(self, events: list[Outgoing]) -> None:
+        """An array's tasks go side by side, but keep their order with the events of the array itself."""
+        for of_tasks, run in groupby(events, key=lambda event: event.task is not None):
+            if of_tasks:
+                tasks = defaultdict(list)
+                for event in run:
+                    tasks[event.task].append(event)
+                confirmed = all(await asyncio.gather(*map(self._in_order, tasks.values())))
+            else:
+                confirmed = await self._in_order(run)
+            if not confirmed:
+                return
+
+    async def _in_order(self, events: Iterable[Outgoing]) -> bool:
+        for event in events:
+            try:
+                await self._channel.basic_publish(
+                    event.body,
+                    exchange=self._names.events,
+                    routing_key=event.routing_key,
+                    properties=self._properties(event),
+                    wait=False,
+                )
+            except DeliveryError:
+                self.refused.append(event.id)
+                return False
+            self.sent.append(event.id)
+        return True
+
+    def _properties(self, event: Outgoing) -> Basic.Properties:
+        tenant = event.routing_key.partition(".")[0]
+        headers: FieldTable = {
+            "ce-specversion": "1.0",
+            "ce-id": event.key,
+            "ce-source": f"/{self._names.namespace}/{tenant}",
+            "ce-type": event.type,
+            "ce-time": views.moment(event.time).isoformat().replace("+00:00", "Z"),
+        }
+        if event.subject:
+            headers["ce-subject"] = event.subject
+        if event.traceparent:
+            headers["traceparent"] = headers["ce-traceparent"] = event.traceparent
+        return Basic.Properties(
+            content_type=codec.JSON, delivery_mode=2, message_id=event.key, headers=headers
+        )

@@ -1,0 +1,1 @@
+"""A small service for each duty of a site's lease holder."""

@@ -1,0 +1,124 @@
+"""A lease holder's jobs. Memory is the authority, and changes reach the store in group commits.
+
+After a failed commit nobody knows what the store holds, so the ledger is dead: its holder starts again
+from the store, under a new epoch.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import structlog
+
+from broker import metrics
+from broker.messages.events import JobState
+from broker.rules.book import Book
+from broker.rules.lifecycle import Journal
+from broker.rules.tracked import Phase, Run, Task, Tracked
+from broker.store import commits, jobs
+from broker.store.database import Database, StoreUnavailable
+from broker.store.leases import Lease
+from broker.store.wakeups import Bell
+
+log = structlog.get_logger()
+
+PAGE = 1000
+_LEAVING = (Phase.DONE, Phase.NEW)
+
+
+class Ledger(Book):
+    def __init__(self, database: Database, lease: Lease) -> None:
+        super().__init__(time.time)
+        self.database, self.lease = database, lease
+        self.changed = Bell()
+        self._lock = asyncio.Lock()
+        self._in_doubt = False
+        self._listeners: defaultdict[Phase, list[Callable[[Tracked], None]]] = defaultdict(list)
+
+    def on(self, listener: Callable[[Tracked], None], *phases: Phase) -> None:
+        """Call `listener` for each job that enters one of the phases, or is loaded in it.
+
+        The change may be half done, so the listener should only take note.
+        """
+        for phase in phases:
+            self._listeners[phase].append(listener)
+
+    def has(self, job: Tracked, *phases: Phase) -> bool:
+        """Whether a job that was noted a while ago is still here, in one of these phases."""
+        return self.jobs.get(job.pk) is job and job.phase in phases
+
+    def add(self, job: Tracked, tasks: dict[int, Task] | None = None) -> None:
+        super().add(job, tasks)
+        if job.phase is not Phase.NEW:
+            self._tell(job)
+
+    def set_phase(self, job: Tracked, phase: Phase) -> None:
+        super().set_phase(job, phase)
+        self._tell(job)
+
+    def _tell(self, job: Tracked) -> None:
+        for listener in self._listeners[job.phase]:
+            listener(job)
+
+    def touch(self, job: Tracked, run: Run | None = None) -> None:
+        super().touch(job, run)
+        self.changed.ring()
+
+    async def load(self) -> None:
+        """Take up every job that an earlier holder had begun."""
+        after = 0
+        while page := await self.database.read(jobs.open_at, self.lease.name, after, PAGE):
+            after = page[-1].pk
+            for job in page:
+                if job.phase is not Phase.NEW:
+                    self.add(job, await self.database.read(jobs.tasks_of, job.pk) if job.counts else None)
+
+    async def keep(self) -> None:
+        """Commit changes as they come. What gathers during one commit makes up the next."""
+        while True:
+            await self.changed.wait(None)
+            await self.flush()
+
+    async def flush(self, *, fence: bool = False) -> None:
+        """Return once all changes so far are stored. With `fence`, check the lease even if there are none."""
+        async with self._lock:
+            await self._commit(fence)
+
+    @asynccontextmanager
+    async def settled(self) -> AsyncIterator[None]:
+        """Store all changes so far, and commit no more until the block ends."""
+        async with self._lock:
+            await self._commit(False)
+            yield
+
+    async def _commit(self, fence: bool) -> None:
+        if self._in_doubt:
+            raise StoreUnavailable("an earlier commit did not finish")
+        if not self.journal and not fence:
+            return
+        journal, self.journal = self.journal, Journal()
+        leaving = [job for job in journal.jobs.values() if job.phase in _LEAVING]
+        self._in_doubt = True
+        await self.database.write(commits.write, self.lease, commits.Commit(journal))
+        self._in_doubt = False
+        for job in leaving:
+            if self.has(job, *_LEAVING):
+                self.drop(job)
+        _report(journal)
+
+
+def _report(journal: Journal) -> None:
+    for _, event in journal.events:
+        if isinstance(event, JobState):
+            log.info(
+                f"job {event.state}",
+                job=event.job_id,
+                tenant=event.tenant,
+                cluster=event.cluster,
+                native_id=event.native_id,
+                detail=event.message,
+            )
+            if event.state.final:
+                metrics.JOBS_ENDED.labels(event.cluster or "", event.state).inc()

@@ -1,0 +1,167 @@
+"""Following a site's jobs: their own records twice a second, and the scheduler within its budget.
+
+One loop does both, so that no record is weighed against a poll that is older than it.
+"""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from broker.executors import records
+from broker.executors.interface import SchedulerError, Target
+from broker.executors.login import LinkError
+from broker.messages.states import State
+from broker.rules import polls
+from broker.rules.evidence import Mark, Note
+from broker.rules.polls import Ending, Findings, Rows
+from broker.rules.tracked import BROKER, Phase, Task, Tracked
+from broker.sites.context import Context
+from broker.sites.health import Source
+
+INBOX_INTERVAL = 0.5
+_TAILS_PER_CALL = 500
+_MAY_RUN = (Phase.SENDING, Phase.DOUBT, Phase.LIVE)
+
+
+class Watch:
+    def __init__(self, context: Context) -> None:
+        self._context, self._ledger, self._spool = context, context.ledger, context.spool
+        self._times = context.poll_times
+        self._ledger.on(self._submitted, Phase.LIVE)
+        self._ledger.on(lambda _: context.poll_now(), Phase.DOUBT)
+        context.health.on_change.append(self._health_changed)
+
+    async def run(self) -> None:
+        context, inbox_due = self._context, 0.0
+        while True:
+            wait = self._times.wait(time.monotonic())
+            if any(self._ledger.in_phase[phase] for phase in _MAY_RUN):
+                wait = min(wait, inbox_due - time.monotonic())
+            if wait > 0 or context.health.problem("ssh"):
+                await context.watch_bell.wait(wait if wait > 0 else None)
+                continue
+            try:
+                await self._read_inbox()
+                if self._times.wait(time.monotonic()) <= 0:
+                    await self._poll()
+            except LinkError as error:
+                context.setback("follow the jobs", error)
+                self._times.again(time.monotonic())
+                await context.watch_bell.wait(INBOX_INTERVAL)
+            inbox_due = time.monotonic() + INBOX_INTERVAL
+
+    def _submitted(self, _: Tracked) -> None:
+        self._times.look_soon(time.monotonic())
+        self._context.watch_bell.ring()
+
+    def _health_changed(self, source: Source, problem: str | None) -> None:
+        if problem is None and source in ("ssh", "submit"):
+            self._context.poll_now()
+
+    async def _notes(self) -> dict[str, Note | None]:
+        return {name: records.note(name) for name in await self._spool.inbox()}
+
+    async def _read_inbox(self) -> None:
+        if not (found := await self._notes()):
+            return
+        if polls.take_notes(self._ledger, filter(None, found.values())):
+            self._times.hurry(time.monotonic())
+        # Only the lease's present holder may discard a record, and only once it is stored.
+        await self._ledger.flush(fence=True)
+        await self._spool.tidy(list(found), [])
+
+    async def _poll(self) -> None:
+        context, ledger = self._context, self._ledger
+        self._times.began(time.monotonic())
+        poll, began = ledger.begin_poll(), ledger.clock()
+        known = [job.native_id for job in ledger.jobs.values() if job.native_id]
+        try:
+            rows = await context.executor.queue(context.query, self._spool.prefix, known)
+        except SchedulerError as error:
+            context.health.tell("poll", str(error))
+            self._times.again(time.monotonic())
+            return
+        context.health.tell("poll", None)
+        queue = polls.group(rows, self._spool.prefix, _uids(ledger.jobs.values()))
+        history = await self._history(poll, queue)
+        if any(ledger.in_phase[phase] for phase in _MAY_RUN):
+            notes = filter(None, (await self._notes()).values())
+            polls.take_notes(ledger, polls.fits_poll(ledger, notes, queue))
+        findings = polls.take_poll(ledger, poll, began, queue, history, context.settings.grace_period)
+        marks = await self._marks(findings)
+        await self._fetch_tails(findings.endings)
+        for ending in findings.endings:
+            polls.conclude(ledger, ending, marks.get(ending.job.uid))
+        polls.let_go(ledger, poll, queue)
+        context.polled.ring()
+        self._plan_next(findings, history is None)
+        await self._remove_extras(queue, marks)
+
+    async def _history(self, poll: int, queue: Rows) -> Rows | None:
+        context = self._context
+        absent = polls.absent(self._ledger, poll, queue)
+        if not any(needed for _, needed in absent):
+            return {}
+        try:
+            rows = await context.executor.history(context.query, [context.sought(job) for job, _ in absent])
+        except SchedulerError as error:
+            context.setback("read accounting", error)
+            return None
+        return polls.group(rows, self._spool.prefix, _uids(job for job, _ in absent))
+
+    async def _marks(self, findings: Findings) -> dict[str, Mark]:
+        """Pin each mark that is in question to the job that is followed, or take it to end that job."""
+        wanted: dict[str, str | None] = {}
+        for uid, _ in findings.extras:
+            job = self._ledger.by_uid.get(uid)
+            wanted[uid] = job.native_id if job and job.outcome is None else None
+        for ending in findings.endings:
+            if ending.needs_mark:
+                wanted[ending.job.uid] = ending.native_id if isinstance(ending.run, Task) else BROKER
+        return await self._spool.marks(wanted)
+
+    async def _fetch_tails(self, endings: list[Ending]) -> None:
+        failed = list(
+            {
+                ending.job.uid: ending.run.index if isinstance(ending.run, Task) else None
+                for ending in reversed(endings)
+                if ending.outcome.state is State.FAILED and ending.run.start and not ending.job.stderr_tail
+            }.items()
+        )
+        with suppress(LinkError):  # a verdict does not wait for them
+            for start in range(0, len(failed), _TAILS_PER_CALL):
+                tails = await self._spool.stderr_tails(dict(failed[start : start + _TAILS_PER_CALL]))
+                for uid, tail in tails.items():
+                    if job := self._ledger.by_uid.get(uid):
+                        job.stderr_tail = tail or None
+
+    def _plan_next(self, findings: Findings, incomplete: bool) -> None:
+        now, mailbox = time.monotonic(), self._context.mailbox
+        if findings.unsettled or incomplete or any(e.run.outcome is None for e in findings.endings):
+            self._times.again(now)
+        for job in self._ledger.in_phase[Phase.DOUBT].values():
+            self._times.by(now + max(1, (job.doubt_until or 0) - self._ledger.clock()))
+        for job in findings.uncancelled:
+            mailbox.pass_on_cancel(job)
+
+    async def _remove_extras(self, queue: Rows, marks: dict[str, Mark]) -> None:
+        context = self._context
+        targets = {
+            Target(row.native_id): None
+            for uid, mark in marks.items()
+            for row in queue.get(uid, ())
+            if not row.over and polls.lost_the_mark(row.native_id, mark)
+        }
+        if not targets:
+            return
+        context.log.info("removing jobs that may not run", native_ids=[t.native_id for t in targets][:20])
+        await self._ledger.flush()
+        try:
+            await context.executor.control(context.act, "cancel", list(targets))
+        except SchedulerError as error:
+            context.setback("remove jobs", error)
+        self._times.again(time.monotonic())
+
+
+def _uids(jobs: Iterable[Tracked]) -> dict[str, str]:
+    return {job.native_id: job.uid for job in jobs if job.native_id}

@@ -1,0 +1,1 @@
+"""Wires the services of one worker together and keeps them running."""

@@ -1,0 +1,129 @@
+"""One worker, from start to SIGTERM."""
+
+import asyncio
+import signal
+from contextlib import suppress
+from functools import partial
+
+import structlog
+
+from broker import relay
+from broker.amqp import connection, topology
+from broker.config import Config, ConfigError
+from broker.consumers import queries
+from broker.consumers.intake import Intake
+from broker.executors import orders
+from broker.sites import service
+from broker.sites.context import Access
+from broker.store import schema
+from broker.store.database import open_database
+from broker.worker import http, janitor
+from broker.worker.keeper import Keeper, Service
+from broker.worker.supervision import FATAL, causes, persist
+
+log = structlog.get_logger()
+
+# How long what is in hand may take after SIGTERM. When another worker can go on with it, speed matters more.
+DRAIN_ALONE = 16
+DRAIN_IN_POOL = 1.2
+
+
+class Worker:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._database = open_database(config.database_url)
+        self._access = {site.name: Access(site) for site in config.sites()}
+        handlers = queries.handlers(config, self._database)
+        self._intake = Intake(
+            config,
+            self._database,
+            lambda site, job: orders.vet(self._access[site.name].executor, job),
+            handlers,
+        )
+        self._keeper: Keeper | None = None
+        self.stop = asyncio.Event()
+
+    async def run(self) -> None:
+        try:
+            async with http.serve(self._config, self._database, self._missing, self._intake.depths):
+                if store_id := await self._until_stopped():
+                    await self._work(store_id)
+        finally:
+            for access in self._access.values():
+                access.link.close()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2):
+                    await self._database.close()
+
+    def _missing(self) -> list[str]:
+        reached = {
+            "RabbitMQ": self._intake.consuming,
+            "the store": self._keeper and self._keeper.reaches_store,
+        }
+        return [name for name, there in reached.items() if not there]
+
+    async def _until_stopped(self) -> str | None:
+        """Join the namespace, unless told to stop first."""
+        joining = asyncio.create_task(persist("start", self._join, self.stop))
+        stopped = asyncio.create_task(self.stop.wait())
+        await asyncio.wait([joining, stopped], return_when=asyncio.FIRST_COMPLETED)
+        stopped.cancel()
+        return None if joining.cancel() else joining.result()
+
+    async def _join(self) -> str:
+        """No site is touched before the namespace is known to be this store's."""
+        store_id = await self._database.write(schema.migrate)
+        async with connection.connect(self._config.amqp_url, "hpc-broker start") as link:
+            await topology.claim(link, topology.Names(self._config.namespace), store_id)
+        return store_id
+
+    def _services(self, store_id: str) -> list[dict[str, Service]]:
+        config, database = self._config, self._database
+        sites: dict[str, Service] = {
+            name: partial(service.serve, config, access, database, store_id)
+            for name, access in self._access.items()
+        }
+        singles: dict[str, Service] = {
+            relay.LEASE: lambda _, stop: relay.run(config, database, stop),
+            janitor.LEASE: lambda _, stop: janitor.run(config, database, stop),
+        }
+        return [sites, singles]
+
+    def _given_up(self, lease: str) -> None:
+        if access := self._access.get(lease):
+            access.link.close()
+
+    async def _work(self, store_id: str) -> None:
+        stop = self.stop
+        keeper = self._keeper = Keeper(self._database, self._services(store_id), self._given_up)
+        log.info(
+            "worker started",
+            worker=keeper.name,
+            namespace=self._config.namespace,
+            rabbitmq=connection.address(self._config.amqp_url),
+            store=self._database.address,
+        )
+        async with asyncio.TaskGroup() as group:
+            listening = group.create_task(persist("wake-ups", self._database.listen, stop))
+            keeping = group.create_task(persist("leases", keeper.run, stop))
+            consuming = group.create_task(persist("intake", partial(self._intake.run, store_id, stop), stop))
+            await stop.wait()
+            keeping.cancel()
+            patience = DRAIN_IN_POOL if keeper.others else DRAIN_ALONE
+            # A batch that is being stored takes moments, and its events should go out before the relay stops.
+            await asyncio.wait([consuming], timeout=patience / 8)
+            await keeper.hand_back(relay.LEASE, patience)
+            consuming.cancel()
+            listening.cancel()
+        log.info("worker stopped", worker=keeper.name)
+
+
+async def run(config: Config) -> None:
+    """Raises a ConfigError for what an operator must mend."""
+    worker = Worker(config)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, worker.stop.set)
+    try:
+        await worker.run()
+    except* FATAL as group:
+        raise ConfigError(str(next(causes(group)))) from None
