@@ -1,0 +1,34 @@
+"""The behaviour of a job, written once for every scheduler. See `--cluster-config`."""
+
+import tomllib
+
+import pytest
+
+from tests.harness import Rig
+
+
+def _own_clusters(config):
+    path = config.getoption("--cluster-config")
+    return tomllib.loads(path.read_text("utf-8-sig"))["clusters"] if path else {}
+
+
+def pytest_generate_tests(metafunc):
+    if "site" in metafunc.fixturenames:
+        names = list(_own_clusters(metafunc.config)) or ["slurm", "sge"]
+        metafunc.parametrize("site", names, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
+async def site(request, servers):
+    """A rig with one cluster, whose `scheduler` it also has."""
+    name = request.param
+    table = _own_clusters(request.config).get(name) or servers.table(name)
+    async with Rig(servers, {name: table}) as rig:
+        rig.scheduler = table["scheduler"].lower()
+        yield rig
+        unfinished = await rig.client.list(
+            states=["accepted", "waiting", "queued", "held", "running", "suspended"]
+        )
+        for job in unfinished:
+            await rig.client.cancel(job.job_id)
+        await rig.client.wait_many([job.job_id for job in unfinished], timeout=60)

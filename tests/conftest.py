@@ -1,0 +1,61 @@
+"""The servers that tests share. HPC_TEST_SANDBOX names a running sandbox to use instead of a fresh one."""
+
+import os
+import shutil
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from sandbox import Sandbox
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import Rig, Servers  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+SANDBOX = "HPC_TEST_SANDBOX"
+FRESH = "HPC_TEST_SANDBOX_IS_FRESH"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cluster-config",
+        type=Path,
+        help="run tests/conformance against the clusters of this broker.toml, not the sandbox's",
+    )
+
+
+def pytest_configure(config):
+    """Parallel test processes inherit one sandbox, in which each server starts when it is first wanted."""
+    if SANDBOX in os.environ:
+        return
+    directory = Path(tempfile.mkdtemp(prefix="sandbox-"))
+    directory.chmod(0o755)
+    os.environ.update({SANDBOX: str(directory), FRESH: "1"})
+    config.add_cleanup(lambda: shutil.rmtree(directory))
+    config.add_cleanup(Sandbox(directory).stop)
+
+
+@pytest.fixture(scope="session")
+def box():
+    """Shared with other test processes: a test that stops or reconfigures a server starts its own."""
+    return Sandbox(os.environ[SANDBOX], detached=True)
+
+
+@pytest.fixture(scope="session")
+def servers(box, worker_id):
+    return Servers(box, login=worker_id if FRESH in os.environ else f"p{os.getpid()}")
+
+
+@pytest.fixture
+async def rig(servers):
+    """`await rig(...)` starts a Rig, with its arguments, that lasts to the end of the test."""
+    async with AsyncExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_async_context(Rig(servers, *args, **kwargs))

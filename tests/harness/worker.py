@@ -1,0 +1,60 @@
+"""A worker process."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+
+from tests.harness.waiting import until
+
+
+class Worker:
+    def __init__(self, config_file, log_file, env=None):
+        self.log_file = log_file
+        argv = [sys.executable, "-m", "broker.cli", "--config", str(config_file), "worker"]
+        with log_file.open("wb") as log:
+            self.process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def entries(self, event=None):
+        """The JSON lines of its log, or those of one event."""
+        lines = self.log.splitlines(keepends=True)
+        entries = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
+        return [entry for entry in entries if event in (None, entry["event"])]
+
+    async def started(self):
+        def check():
+            assert self.process.poll() is None, f"the worker exited:\n{self.log}"
+            return self.entries("worker started")
+
+        await until(check, "the worker to start")
+        return self
+
+    async def exited(self, timeout=30):
+        await until(lambda: self.process.poll() is not None, "the worker to exit", timeout, 0.01)
+        return self.process.returncode
+
+    async def stop(self):
+        """SIGTERM. Returns the exit status."""
+        self.process.terminate()
+        self.resume()
+        return await self.exited()
+
+    async def kill(self):
+        self.process.kill()
+        await asyncio.to_thread(self.process.wait)
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def faults(self):
+        """What shows a bug in the broker, as opposed to an outage."""
+        errors = [json.dumps(entry) for entry in self.entries() if entry["level"] in ("error", "critical")]
+        return errors + [line for line in self.log.splitlines() if line.startswith("Traceback")]
