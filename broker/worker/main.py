@@ -108,6 +108,7 @@ class Worker:
             keeping = group.create_task(persist("leases", keeper.run, stop))
             consuming = group.create_task(persist("intake", partial(self._intake.run, store_id, stop), stop))
             await stop.wait()
+            log.info("worker stopping", worker=keeper.name)
             keeping.cancel()
             patience = DRAIN_IN_POOL if keeper.others else DRAIN_ALONE
             # A batch that is being stored takes moments, and its events should go out before the relay stops.
