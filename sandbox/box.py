@@ -19,7 +19,7 @@ from sandbox.s3 import S3
 from sandbox.server import Server, make_directory, write
 from sandbox.slurm import Slurm
 
-_CLASSES: dict[str, type[Server]] = {
+CLASSES: dict[str, type[Server]] = {
     "rabbitmq": RabbitMQ,
     "postgres": Postgres,
     "slurm": Slurm,
@@ -28,7 +28,7 @@ _CLASSES: dict[str, type[Server]] = {
 }
 _DEFAULTS = {"rabbitmq": {"tls": True}, "postgres": {"tls": True}}
 _CLUSTER_NAMES = {"slurm": "slurm", "gridengine": "sge"}
-COMPONENTS = tuple(_CLASSES)
+COMPONENTS = tuple(CLASSES)
 
 
 class Sandbox:
@@ -152,14 +152,14 @@ class Sandbox:
         return self._started[name]
 
     def _server(self, name: str) -> Server:
-        if name not in _CLASSES:
+        if name not in CLASSES:
             raise SandboxError(f"unknown component {name!r}: choose from {', '.join(COMPONENTS)}")
         if name in self._started:
             return self._started[name]
         if (self.dir / name / "options.json").exists():
-            return _CLASSES[name].attach(self.dir / name)
+            return CLASSES[name].attach(self.dir / name)
         options = {**_DEFAULTS.get(name, {}), **self._options.get(name, {})}
-        return _CLASSES[name](self.dir / name, **options)
+        return CLASSES[name](self.dir / name, **options)
 
 
 def _pairs(table: Mapping[str, object]) -> str:

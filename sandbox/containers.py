@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from testcontainers.core.container import DockerContainer
 from testcontainers.core.docker_client import DockerClient
 
-from sandbox import ports, tls
+from sandbox import box, ports, tls
 from sandbox.commands import SandboxError
 from sandbox.postgres import Postgres
 from sandbox.rabbitmq import RabbitMQ
@@ -147,3 +147,8 @@ class ContainedPostgres(Contained, Postgres):
 
     def _ready(self) -> bool:
         return not self._run("pg_isready", "-h", "127.0.0.1", "-U", self.user, check=False).returncode
+
+
+def stand_in() -> None:
+    """From now on, this process's sandboxes take these two servers from containers."""
+    box.CLASSES.update(rabbitmq=ContainedRabbitMQ, postgres=ContainedPostgres)

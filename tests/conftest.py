@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 
 SANDBOX = "HPC_TEST_SANDBOX"
 FRESH = "HPC_TEST_SANDBOX_IS_FRESH"
+CONTAINERS = "SANDBOX_CONTAINERS"  # set by ./scripts/test --containers
 
 
 def pytest_addoption(parser):
@@ -34,6 +35,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Parallel test processes inherit one sandbox, in which each server starts when it is first wanted."""
+    if CONTAINERS in os.environ:
+        from sandbox import containers  # the Docker library is slow to load
+
+        containers.stand_in()
     if SANDBOX in os.environ:
         return
     directory = Path(tempfile.mkdtemp(prefix="sandbox-"))
@@ -41,6 +46,9 @@ def pytest_configure(config):
     os.environ.update({SANDBOX: str(directory), FRESH: "1"})
     config.add_cleanup(lambda: shutil.rmtree(directory))
     config.add_cleanup(Sandbox(directory).stop)
+    if CONTAINERS in os.environ:
+        # A container lasts as long as the process that made it, and this one is the last to end.
+        Sandbox(directory).start("rabbitmq", "postgres")
 
 
 @pytest.fixture(scope="session")
