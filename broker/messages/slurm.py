@@ -112,9 +112,7 @@ class SlurmOptions(Strict, kw_only=True):
     network: Annotated[
         list[NetworkOption],
         Meta(max_length=32),
-        doc(
-            "Interconnect options: `system` or `blade` on Aries; such as `job_vni` on Slingshot."
-        ),
+        doc("Interconnect options: `system` or `blade` on Aries; such as `job_vni` on Slingshot."),
     ] = []
     gres: Annotated[
         dict[Resource, Annotated[int, Meta(ge=1, le=2**53)]],

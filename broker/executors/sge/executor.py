@@ -57,11 +57,11 @@ class GridEngine(Executor):
 
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         followed = set(known)
-        rows = [
-            (row, tag)
-            for row in listing.polled(await run(listing.poll(prefix, "prs")))
-            if (tag := listing.tag(row.name, prefix)) or row.id in followed
-        ]
+        listed = listing.polled(await run(listing.poll(prefix, "prs")))
+        # Left out, such a job would pass for one that has gone.
+        if any(not row.id.isdecimal() and (row.name or prefix).startswith(prefix) for row in listed):
+            raise SchedulerError("qstat printed a job without a number")
+        rows = [(row, tag) for row in listed if (tag := listing.tag(row.name, prefix)) or row.id in followed]
         await self._describe(run, [row for row, tag in rows if tag])
         found = [listing.sighting(row, tag, self.cluster.sge, self._details.get(row.id)) for row, tag in rows]
         # `-hold_jid` shows as a hold too, but such a job is only waiting its turn.
@@ -87,7 +87,22 @@ class GridEngine(Executor):
             details |= listing.details((await run(f"{values.PLAIN} qstat -j {','.join(ids)}")).stdout)
 
     async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
-        return await self._ends(run, sought) or []
+        ends = await self._ends(run, sought)
+        if ends is None:
+            return []
+        # Whatever was sent to a node gets an entry in the end, so one without was deleted while it waited.
+        ended = {(end.tag, end.native_id) for end in ends if end.indexes is None}
+        return ends + [
+            Sighting(
+                native_id=each.native_id,
+                tag=each.tag,
+                seen=Seen.CANCELLED,
+                message="deleted from the queue before it started",
+                unless_started=True,
+            )
+            for each in sought
+            if each.native_id and (each.tag, each.native_id) not in ended
+        ]
 
     async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
         ends = await self._ends(run, sought)

@@ -19,7 +19,7 @@ from broker.rules.evidence import Seen, Sighting
 
 _FIELD = re.compile(r'<(\w+)(?: name="([^"<>]*)")?[^<>]*>([^<]*)</\1>')
 _FILTERED = "<filtered/>"
-_NAMED = re.compile(r"<JB_job_number>(\d+)</JB_job_number>\s*<JB_job_name>([^<]*)<")
+_NAMED = re.compile(r"<JB_job_number>(\d+)<[^>]*>\s*<JB_owner>([^<]*)<[^>]*>\s*<JB_job_name>([^<]*)<")
 _STATE_LETTERS = re.compile(r"[dEhRqwrtsSTNP]+")
 _DETAIL = re.compile(r"([a-z][a-z_ -]*?) *(?:\d+)?: +(.*)")
 
@@ -68,9 +68,9 @@ def poll(prefix: str, states: str) -> str:
     files = '"${SGE_ROOT:-/var/lib/gridengine}/${SGE_CELL:-default}/common/sge_qstat" ~/.sge_qstat .sge_qstat'
     return (
         f"if grep -Eqs '^([^#]*[[:space:]])?-(q|qs|l|pe|g|j|jc|U)([[:space:]]|$)' {files}; "
-        f"then {command(states)} -q '*'; echo '{_FILTERED}'; "
+        f"then {command(states)} -q '*'; echo \"{_FILTERED}$me\"; "
         f"{values.PLAIN} qstat -xml -j {shlex.quote(prefix + '*')} | "
-        "LC_ALL=C grep -aE '</?(JB_job_number|JB_job_name|detailed_job_info|unknown_jobs)'; "
+        "LC_ALL=C grep -aE '</?(JB_job_number|JB_owner|JB_job_name|detailed_job_info|unknown_jobs)'; "
         f"else {command(states)}; fi"
     )
 
@@ -81,9 +81,12 @@ def polled(output: Output) -> list[Row]:
         return list(rows(output))
     if "</detailed_job_info>" not in everything and "</unknown_jobs>" not in everything:
         raise SchedulerError(f"qstat: {output.stderr.strip() or 'no complete answer'}")
-    # With no state they are BUSY, unless a later row says more.
+    # With no state they are BUSY, unless a later row says more. `-j` shows every user's jobs, even with `-u`.
+    me = everything.partition("\n")[0]
     hidden = [
-        Row({"JB_job_number": id, "JB_name": name}, {}, None) for id, name in _NAMED.findall(everything)
+        Row({"JB_job_number": id, "JB_name": name}, {}, None)
+        for id, owner, name in _NAMED.findall(everything)
+        if owner == me
     ]
     return [*hidden, *_rows(shown)] if shown.rstrip().endswith("</job_info>") else hidden
 
@@ -111,8 +114,6 @@ def _rows(xml: str) -> Iterator[Row]:
                 row.fields[element] += f",{value}"
             else:
                 row.fields[element] = value
-        if not row.id.isdecimal():
-            raise SchedulerError("qstat printed a job without a number")
         yield row
 
 

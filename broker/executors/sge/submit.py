@@ -92,21 +92,7 @@ def submission(order: Order, names: GridEngineNames) -> Submission:
         if ["-V"] in kept:
             argv += ["-v", "TZ=:/etc/localtime"]  # or the job would inherit UTC
     # Each is given outright, since an sge_request file may hold another default.
-    argv += [
-        "-terse",
-        "-C",
-        "",
-        "-b",
-        "n",
-        "-sync",
-        "n",
-        "-now",
-        "n",
-        "-S",
-        shell,
-        "-N",
-        f"{order.tag}.{name}",
-    ]
+    argv += ["-terse", "-C", "", "-b", "n", "-now", "n", "-S", shell, "-N", f"{order.tag}.{name}"]
     argv += ["-wd", order.log_dir, "-i", "/dev/null", "-o", "$JOB_ID.log", "-j", "y"]
     if order.hold:
         argv.append("-h")

@@ -21,6 +21,7 @@ HISTORY = (
 
 _IDS_PER_COMMAND = 2000
 _JOB_ID = re.compile(r"(\d+)(?:_([^.]+)|\+(\d+))?(?:\.(.+))?", re.ASCII)
+_VANISHED = "cancelled before it started"
 _DATABASE_FAULT = re.compile(r"error: .*(?:slurmdbd|[Dd]atabase|persist|DBD_|Connection refused|timed out)")
 
 
@@ -59,12 +60,19 @@ def is_off(output: Output) -> bool:
 def attempts(output: Output, fields: Sequence[str], fence: str, sought: Sequence[Sought]) -> list[Attempt]:
     """The latest attempt of everything sought. Ranges of tasks come first, without tasks that have a row."""
     wanted_tags, wanted_ids = {job.tag for job in sought}, {job.native_id for job in sought}
+    doubtful = {job.tag for job in sought if job.native_id is None}
     latest: dict[tuple[str, str | None], Attempt] = {}
     current = None
     for row in _rows(output, fields, fence):
         match = _JOB_ID.fullmatch(row["JobID"])
         if not match:
-            raise SchedulerError(f"sacct: cannot read the job id {row['JobID'][:80]!r}")
+            current = None
+            # For a job in doubt, silence would be taken to mean that it was never made.
+            if (tag := tags.in_command(row["SubmitLine"])) in doubtful:
+                raise SchedulerError(
+                    f"sacct: cannot read the id {row['JobID'][:80]!r} of the job tagged {tag}"
+                )
+            continue
         native_id, tasks, component, step = match.groups()
         if step:
             if current:
@@ -134,7 +142,13 @@ def sightings(found: Sequence[Attempt], sought: Sequence[Sought]) -> list[Sighti
             result.append(
                 Sighting(native_id=attempt.native_id, tag=attempt.tag, seen=Seen.BUSY, indexes=attempt.tasks)
             )
-    return result
+    # A waiting task that is cancelled on its own vanishes from squeue and never gets a row here.
+    arrays = {(attempt.native_id, attempt.tag) for attempt in found if attempt.tasks is not None}
+    return result + [
+        Sighting(native_id=native_id, tag=tag, seen=Seen.CANCELLED, message=_VANISHED, unless_started=True)
+        for native_id, tag in arrays
+        if tag not in doubtful
+    ]
 
 
 def _sighting(attempt: Attempt) -> Sighting:
