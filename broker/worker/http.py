@@ -12,6 +12,7 @@ from aiohttp import web
 from broker import metrics
 from broker.amqp.connection import FAULTS
 from broker.config import Config, ConfigError
+from broker.messages.states import FINAL_STATES
 from broker.rules.tracked import Phase
 from broker.store import leases, outbox, reports, sites
 from broker.store.database import Database, StoreUnavailable
@@ -82,6 +83,8 @@ def _set_gauges(config: Config, counts: Counts, up: set[str], backlog: tuple[int
     for site in config.sites():
         metrics.SITE_UP.labels(site.cluster, site.name).set(site.name in up)
         metrics.JOBS_IN_DOUBT.labels(site.cluster).set(0)
+        for ending in FINAL_STATES:
+            metrics.JOBS_ENDED.labels(site.cluster, ending)  # from zero, or `increase` misses the first
     for _, cluster, state, phase, count in counts:
         metrics.JOBS.labels(cluster or "", state).inc(count)
         if phase == Phase.DOUBT:
