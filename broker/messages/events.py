@@ -68,6 +68,12 @@ class JobUpdated(AboutJob, kw_only=True, tag="job.updated"):
     request_id: Annotated[str | None, doc("The request's `request_id`.")] = None
 
 
+class JobStuck(AboutJob, kw_only=True, tag="job.stuck"):
+    """A queued job cannot start as its cluster is set up. It stays queued: update or cancel it."""
+
+    message: Annotated[str, doc("Why it cannot start.")]
+
+
 class Refused(Open, kw_only=True, tag_field="type", tag="refused"):
     """A submit or control request was not carried out."""
 
@@ -102,7 +108,7 @@ class NodeChanged(Open, kw_only=True, tag_field="type", tag="node.state"):
     note: Annotated[str | None, doc("The administrator's note.")] = None
 
 
-TenantEvent = JobState | TaskState | JobUsage | JobUpdated | Refused
+TenantEvent = JobState | TaskState | JobUsage | JobUpdated | JobStuck | Refused
 Event = TenantEvent | ClusterHealth | NodeChanged
 
 # Stands in a routing key for "no cluster yet" and for the operators' tenant.
@@ -125,4 +131,6 @@ def routing_key(event: Event) -> str:
             topic = "usage"
         case JobUpdated():
             topic = "updated"
+        case JobStuck():
+            topic = "stuck"
     return f"{event.tenant}.{topic}.{event.cluster or NOBODY}.{event.job_id}"

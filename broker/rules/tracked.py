@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.messages.files import Collected
 from broker.messages.job import Changes, Job
@@ -108,6 +109,7 @@ class Tracked(Run, kw_only=True):
     site: str
     cluster: str | None = None
     placement: str | None = None  # set if the broker chose the cluster, and so may choose again
+    placed_queue: str | None = None  # set if it chose the queue too
     admitted: bool = False  # counts against the limits on active jobs
     staged: bool = False
     hold: bool | None = None  # from a hold or release before submission
@@ -127,6 +129,7 @@ class Tracked(Run, kw_only=True):
     numbering: Numbering | None = None  # set for an array
     counts: dict[str, int] | None = None  # of its tasks, by state
 
+    stuck: str | None = None  # why it can never start, while it is queued
     stderr_tail: str | None = None
     outputs: Collected | None = None
     measured: bool = False  # its usage has been announced, or will never be known
@@ -137,6 +140,8 @@ class Tracked(Run, kw_only=True):
 
     def current(self, request: Job) -> Job:
         """The job's request, with its updates applied."""
+        if self.placed_queue:
+            request = replace(request, queue=self.placed_queue)
         for changes in self.changes:
             request = changes.applied(request)
         return request

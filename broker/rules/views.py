@@ -9,6 +9,7 @@ from broker.messages.events import JobState, TaskState
 from broker.messages.files import Collected
 from broker.messages.records import Record
 from broker.messages.replies import JobStatus
+from broker.messages.states import State
 from broker.rules.tracked import Run, Task, Tracked
 
 FILES_IN_EVENT = 20
@@ -97,6 +98,8 @@ def status(job: Tracked, task: Task | None = None) -> JobStatus:
         reply.index = task.index
     else:
         reply.tasks, reply.outputs, reply.stderr_tail = job.counts, job.outputs, job.stderr_tail
+    if job.stuck and run.state is State.QUEUED:
+        reply.message = job.stuck
     if job.paths:
         reply.workdir = job.paths.workdir
         reply.stdout, reply.stderr = _path(job.paths.stdout, job, task), _path(job.paths.stderr, job, task)

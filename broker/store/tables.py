@@ -179,7 +179,15 @@ inventories = sa.Table(
     "inventories",
     metadata,
     sa.Column("site", sa.Text, primary_key=True),
-    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("summary", sa.LargeBinary, nullable=False),
+    sa.Column("data", sa.LargeBinary),  # the last whole listing
+)
+
+# The states of a cluster's nodes as last announced, whichever login saw them.
+node_states = sa.Table(
+    "node_states",
+    metadata,
+    sa.Column("cluster", sa.Text, primary_key=True),
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
