@@ -61,7 +61,7 @@ class Rig:
             stack.push_async_callback(self._remove_queues)
             queue = await self.channel.declare_queue(f"log.{self.names.namespace}", durable=True)
             await queue.bind(self.names.events, "#")
-            await queue.consume(self.events.deliver, no_ack=True)
+            await self._subscribe(queue)
             self.client = await stack.enter_async_context(
                 Client(self.amqp_url, namespace=self.names.namespace)
             )
@@ -72,6 +72,9 @@ class Rig:
 
     async def __aexit__(self, *_):
         await self._stack.aclose()
+
+    async def _subscribe(self, queue):
+        await queue.consume(self.events.deliver, no_ack=True)
 
     def _settle(self):
         servers, clusters = self._servers, self._clusters

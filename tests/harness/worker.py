@@ -26,12 +26,12 @@ class Worker:
         entries = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
         return [entry for entry in entries if event in (None, entry["event"])]
 
-    async def started(self):
+    async def started(self, timeout=60):
         def check():
             assert self.process.poll() is None, f"the worker exited:\n{self.log}"
             return self.entries("worker started")
 
-        await until(check, "the worker to start")
+        await until(check, "the worker to start", timeout)
         return self
 
     async def exited(self, timeout=30):
