@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 
 from broker.config import Config
-from broker.sites import answers, control
+from broker.sites import answers, control, logs
 from broker.sites.cancel import Cancel
 from broker.sites.closing import Closing
 from broker.sites.context import Access, Context
@@ -20,7 +20,8 @@ Duty = Callable[[], Coroutine[None, None, None]]
 def _duties(context: Context) -> list[Duty]:
     """Made before the jobs are loaded, so that each duty hears of those that concern it."""
     dispatch, closing = Dispatch(context), Closing(context)
-    handlers: dict[str, answers.Handler] = {}
+    reader = logs.Reader(context)
+    handlers: dict[str, answers.Handler] = {"logs": reader.answer}
     return [
         context.ledger.keep,
         context.mailbox.receive,
@@ -35,6 +36,7 @@ def _duties(context: Context) -> list[Duty]:
         closing.seal,
         closing.measure,
         closing.sweep,
+        reader.run,
         lambda: answers.run(context, handlers),
     ]
 

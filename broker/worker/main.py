@@ -10,7 +10,7 @@ import structlog
 from broker import relay
 from broker.amqp import connection, topology
 from broker.config import Config, ConfigError
-from broker.consumers import queries
+from broker.consumers import logs, queries
 from broker.consumers.intake import Intake
 from broker.executors import orders
 from broker.sites import service
@@ -34,6 +34,7 @@ class Worker:
         self._database = open_database(config.database_url)
         self._access = {site.name: Access(site) for site in config.sites()}
         handlers = queries.handlers(config, self._database)
+        handlers["logs"] = logs.handler(config, self._database)
         self._intake = Intake(
             config,
             self._database,
