@@ -107,6 +107,7 @@ class Sought(Struct, frozen=True):
     tag: str
     native_id: str | None
     since: float  # by the cluster's clock, a time before it was submitted
+    log_dir: str = ""  # that of its `Order`, relative to the directory `$spool`
 
 
 class JobShell(Struct, frozen=True, kw_only=True):

@@ -78,7 +78,8 @@ class Context:
         self.watch_bell.ring()
 
     def sought(self, job: Tracked) -> Sought:
-        return Sought(self.spool.tag(job), job.native_id, (job.sent_at or job.accepted_at) - _CLOCK_SLACK)
+        since = (job.sent_at or job.accepted_at) - _CLOCK_SLACK
+        return Sought(self.spool.tag(job), job.native_id, since, f"jobs/{job.uid}")
 
     def setback(self, action: str, error: Exception) -> None:
         """Note a fault that the duty will wait out."""
