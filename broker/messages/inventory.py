@@ -10,7 +10,7 @@ QueueState = Literal["open", "stopped", "disabled", "suspended", "load_alarm"]
 When = Literal["now", "later", "never"]
 
 
-class Capacity(Open, frozen=True):
+class Capacity(Open, gc=False):
     """How much there is of something that jobs use up."""
 
     total: Annotated[float | None, doc("How much there is in all.")] = None

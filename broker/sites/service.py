@@ -9,6 +9,8 @@ from broker.sites.cancel import Cancel
 from broker.sites.closing import Closing
 from broker.sites.context import Access, Context
 from broker.sites.dispatch import Dispatch
+from broker.sites.inventory import Lister
+from broker.sites.inventory_stuck import Stuck
 from broker.sites.ledger import Ledger
 from broker.sites.watch import Watch
 from broker.store.database import Database
@@ -21,7 +23,8 @@ def _duties(context: Context) -> list[Duty]:
     """Made before the jobs are loaded, so that each duty hears of those that concern it."""
     dispatch, closing = Dispatch(context), Closing(context)
     reader = logs.Reader(context)
-    handlers: dict[str, answers.Handler] = {"logs": reader.answer}
+    lister = Lister(context)
+    handlers: dict[str, answers.Handler] = {"explain": lister.dry_run, "logs": reader.answer}
     return [
         context.ledger.keep,
         context.mailbox.receive,
@@ -36,6 +39,8 @@ def _duties(context: Context) -> list[Duty]:
         closing.seal,
         closing.measure,
         closing.sweep,
+        lister.run,
+        Stuck(context, lister).run,
         reader.run,
         lambda: answers.run(context, handlers),
     ]

@@ -10,10 +10,12 @@ import structlog
 from broker import relay
 from broker.amqp import connection, topology
 from broker.config import Config, ConfigError
-from broker.consumers import logs, queries
+from broker.consumers import clusters, logs, queries
 from broker.consumers.intake import Intake
 from broker.executors import orders
-from broker.sites import service
+from broker.executors.survey import Scales
+from broker.rules.tracked import PLANNER
+from broker.sites import planner, service
 from broker.sites.context import Access
 from broker.store import schema
 from broker.store.database import open_database
@@ -34,6 +36,7 @@ class Worker:
         self._database = open_database(config.database_url)
         self._access = {site.name: Access(site) for site in config.sites()}
         handlers = queries.handlers(config, self._database)
+        handlers |= clusters.handlers(config, self._database, Scales())
         handlers["logs"] = logs.handler(config, self._database)
         self._intake = Intake(
             config,
@@ -86,6 +89,7 @@ class Worker:
         }
         singles: dict[str, Service] = {
             relay.LEASE: lambda _, stop: relay.run(config, database, stop),
+            PLANNER: partial(planner.serve, config, database),
             janitor.LEASE: lambda _, stop: janitor.run(config, database, stop),
         }
         return [sites, singles]

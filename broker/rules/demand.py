@@ -1,0 +1,123 @@
+"""What a job asks of a cluster, in terms that hold for every scheduler.
+
+Each scheduler's folder builds this from the very options that it would submit. What it cannot read it leaves
+out, so a demand is a lower bound: if that cannot be met, neither can the job.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from broker.messages import units
+
+CPUS, MEMORY, GPUS = "cpus", "memory_bytes", "gpus"
+
+Amounts = tuple[tuple[str, float], ...]
+
+
+def amounts(wanted: Mapping[str, float | None]) -> Amounts:
+    return tuple((name, amount) for name, amount in wanted.items() if amount)
+
+
+def slots_in(queue: str) -> str:
+    """The name of a node's resource, where each queue has slots of its own."""
+    return f"slots in {queue}"
+
+
+class Part(Struct, frozen=True, kw_only=True, cache_hash=True):
+    """Some like pieces of a job, such as tasks, chunks or slots. No piece spans nodes."""
+
+    count: int = 1
+    each: Amounts = ()
+    per_node: Amounts = ()  # once on every node that has a piece
+    at_least: Amounts = ()  # a node must have this much, and the job does not use it up
+    pool: tuple[str, ...] = ()  # queues; a piece takes a slot in any of them for each of its CPUs
+    apart: bool = False  # one piece to a node
+    min_nodes: int = 1
+    max_nodes: int | None = None
+    exclusive: bool = False
+    features: tuple[tuple[str, ...], ...] = ()  # one pattern of each group must match
+    hosts: tuple[str, ...] = ()  # patterns; only these nodes
+    not_hosts: frozenset[str] = frozenset()  # in lower case
+
+    @property
+    def fewest_nodes(self) -> int:
+        return self.count if self.apart else min(self.min_nodes, self.count)
+
+    @property
+    def on_one_node(self) -> dict[str, float]:
+        """What the fullest node must give at least."""
+        pieces = -(-self.count // self.max_nodes) if self.max_nodes and not self.apart else 1
+        need = {name: amount * pieces for name, amount in self.each}
+        for name, amount in self.per_node:
+            need[name] = need.get(name, 0) + amount
+        for name, amount in self.at_least:
+            need[name] = max(need.get(name, 0), amount)
+        return need
+
+    def total(self, resource: str) -> float:
+        each, once = dict(self.each).get(resource, 0), dict(self.per_node).get(resource, 0)
+        return each * self.count + once * self.fewest_nodes
+
+
+class Option(Struct, frozen=True, kw_only=True, cache_hash=True):
+    """The job as it would be in one queue."""
+
+    queue: str
+    parts: tuple[Part, ...] = ()
+    walltime: int | None = None
+    nodes: int | None = None  # as the queue's limits count them, if not as the parts do
+    most_nodes: int | None = None  # if the request sets a ceiling
+    shared: Amounts = ()
+    also: tuple[str, ...] = ()  # more queues whose nodes it may use at the same time
+    reserved: bool = False  # it may use reserved nodes
+    limited: bool = True  # whether the queue's limits are certain to bind it
+    barred: str | None = None  # a static mismatch that only the scheduler's folder can see
+    delayed: str | None = None  # likewise a passing one
+    detour: bool = False  # the job comes here only if this queue is named for it
+
+    @property
+    def queues(self) -> tuple[str, ...]:
+        return self.queue, *self.also
+
+    def total(self, resource: str) -> float:
+        return sum(part.total(resource) for part in self.parts)
+
+
+class Wish(Struct, frozen=True):
+    """A soft preference: it is met if the job could start as soon with it as without."""
+
+    words: str
+    options: tuple[Option, ...]
+
+
+class Demand(Struct, frozen=True, kw_only=True, cache_hash=True):
+    options: tuple[Option, ...] = ()
+    barred: str | None = None  # holds for every queue
+    unclear: str | None = None  # why the listing cannot tell
+    wishes: tuple[Wish, ...] = ()
+    copies: int = 1  # the tasks of an array that may run at once
+    held: bool = False
+
+
+def number(resource: str, amount: float) -> str:
+    """An amount as a person would write it."""
+    if not resource.endswith("_bytes"):
+        return f"{amount:.12g}"
+    exact = units.format_size(int(amount)) if amount else "0"
+    if len(exact) <= 7:
+        return exact
+    return f"{amount / 1024**3:.1f}G" if amount >= 1024**3 else f"{amount / 1024**2:.1f}M"
+
+
+def words(resource: str, amount: float) -> str:
+    """Such as `4 GPUs`, `8G of memory` or `2 slots`."""
+    if resource.endswith("_bytes"):
+        return f"{number(resource, amount)} of {resource.removesuffix('_bytes')}"
+    noun = {CPUS: "CPUs", GPUS: "GPUs"}.get(resource, resource)
+    if noun.startswith(slots_in("")):  # the queue is named before the reason
+        noun = "slots"
+    first, space, rest = noun.partition(" ")
+    if first not in ("CPUs", "GPUs", "nodes", "slots", "jobs", "licences"):
+        return f"{number(resource, amount)} of {noun}"
+    return f"{number(resource, amount)} {first[:-1] if amount == 1 else first}{space}{rest}"
