@@ -106,7 +106,7 @@ class Sqlite(Database):
 
     def __init__(self, url: sa.URL) -> None:
         super().__init__(url)
-        self._path = os.path.expanduser(url.database or "")
+        self.path = os.path.expanduser(url.database or "")
         self._engine = sa.create_engine(
             "sqlite://", creator=self._connect, poolclass=sa.QueuePool, hide_parameters=True
         )
@@ -115,11 +115,11 @@ class Sqlite(Database):
         self._lock: int | None = None
 
     def _connect(self) -> sqlite3.Connection:
-        if not os.path.exists(self._path):
+        if not os.path.exists(self.path):
             # Requests hold secrets. SQLite gives its side files the mode of the main one.
-            os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+            os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
         db = sqlite3.connect(
-            self._path, timeout=_CONNECT_TIMEOUT, isolation_level=None, check_same_thread=False
+            self.path, timeout=_CONNECT_TIMEOUT, isolation_level=None, check_same_thread=False
         )
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
@@ -143,7 +143,7 @@ class Sqlite(Database):
         await asyncio.Future()
 
     def alone(self) -> bool:
-        self._lock = os.open(f"{self._path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        self._lock = os.open(f"{self.path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -69,6 +69,11 @@ def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]
     ]
 
 
+def unfinished_by_site(db: sa.Connection) -> dict[str, int]:
+    query = sa.select(jobs.c.site, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
+    return {site: count for site, count in db.execute(query.group_by(jobs.c.site))}
+
+
 def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list[UsageRow]:
     source: sa.FromClause = costs
     groups: list[sa.ColumnElement[Any]] = []

@@ -20,7 +20,13 @@ UNTRIMMED = "ended IS NOT NULL AND trimmed IS NULL"
 UNSENT = "sent IS NULL"
 DELAYED = "retry_at IS NOT NULL"
 
-identity = sa.Table("identity", metadata, sa.Column("store_id", sa.Text, primary_key=True))
+identity = sa.Table(
+    "identity",
+    metadata,
+    sa.Column("store_id", sa.Text, primary_key=True),
+    sa.Column("moved_to", sa.Text),  # set in a store that has been copied, and so must not be used again
+    sa.Column("move_finished", sa.Boolean),
+)
 
 jobs = sa.Table(
     "jobs",
