@@ -6,6 +6,7 @@ Any fault ends the connection, which hands the deliveries back untouched. Nothin
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import aclosing
 from typing import Any
 
 from aio_pika.abc import AbstractConnection
@@ -14,6 +15,7 @@ from aiormq.abc import AbstractChannel, DeliveredMessage
 from broker.amqp import connection, topology
 from broker.config import Config
 from broker.consumers import controls, queries, submits
+from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.envelope import Envelope, Gate
 from broker.consumers.recorder import Recorder, give_up
 from broker.consumers.sender import Sender
@@ -62,13 +64,14 @@ class Intake:
         async with (
             connection.connect(url, "hpc-broker intake") as inbound,
             connection.connect(url, "hpc-broker replies") as outbound,
+            aclosing(DirectReplies(url)) as direct,
             asyncio.TaskGroup() as group,
         ):
             await topology.claim(inbound, self._names, store_id)
             await topology.declare(await inbound.channel(), self._names)
             replies = await connection.open_channel(outbound, confirms=False)
             confirmed = await connection.open_channel(outbound)
-            self._sender = Sender(self._names, replies, confirmed)
+            self._sender = Sender(self._names, replies, confirmed, direct)
             lanes = {name: await _Lane.open(inbound, self._names.queue(name)) for name in topology.LANES}
             channels = [replies, confirmed, *(lane.channel for lane in lanes.values())]
             watchers = [group.create_task(connection.fail_on_close(channel)) for channel in channels]

@@ -15,6 +15,7 @@ from broker import metrics
 from broker.amqp import codec
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import Names
+from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.envelope import USER_HEADER, Envelope, short
 from broker.messages.replies import Error
 from broker.messages.states import Code
@@ -29,8 +30,10 @@ _TOO_LARGE = Error(code=Code.UNSUPPORTED, message="the reply would be over the l
 
 
 class Sender:
-    def __init__(self, names: Names, replies: AbstractChannel, confirmed: AbstractChannel) -> None:
-        self._names, self._replies, self._confirmed = names, replies, confirmed
+    def __init__(
+        self, names: Names, replies: AbstractChannel, confirmed: AbstractChannel, direct: DirectReplies
+    ) -> None:
+        self._names, self._replies, self._confirmed, self._direct = names, replies, confirmed, direct
 
     async def finish(self, batch: Sequence[Envelope]) -> None:
         """After this the deliveries can be acknowledged."""
@@ -52,9 +55,11 @@ class Sender:
             correlation_id=short(envelope.properties.correlation_id),
             delivery_mode=2,
         )
-        await self._replies.basic_publish(
-            body, routing_key=envelope.reply_to or "", properties=properties, wait=last
-        )
+        address = envelope.reply_to or ""
+        if self._direct.untried(address):
+            await self._direct.try_out(address, body, properties)
+        else:
+            await self._replies.basic_publish(body, routing_key=address, properties=properties, wait=last)
 
     async def _bury(self, envelope: Envelope) -> None:
         """Properties are chosen, not copied: some could not be sent, and others would route or expire it."""

@@ -99,6 +99,8 @@ for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
     trap "hb_pass_on ${hb_signal%:*} ${hb_signal#*:}" "${hb_signal%:*}"
 done
 trap 'kill -s URG "$hb_pid" 2>/dev/null' URG
+# KILL cannot be passed on, and Slurm takes it for a cancel, so this signal stands in for it.
+trap 'hb_signalled="$hb_signalled 137 "; kill -s KILL "$hb_pid" 2>/dev/null' VTALRM
 trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
 hb_new_bystander
 (trap - INT QUIT; hb_exec) <"$hb_stdin" >>"$hb_stdout" 2>>"$hb_stderr" &

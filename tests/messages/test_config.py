@@ -1,0 +1,39 @@
+import pytest
+
+from broker import config
+
+CLUSTER = '[clusters.alpha]\nscheduler = "slurm"\nhost = "login"\n'
+
+
+def load(tmp_path, text):
+    (tmp_path / "broker.toml").write_bytes(text.encode())
+    return config.load(tmp_path / "broker.toml")
+
+
+def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
+    typed = "\ufeff" + CLUSTER.replace("slurm", "Slurm").replace("\n", "\r\n")
+
+    assert load(tmp_path, typed) == load(tmp_path, CLUSTER)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        (CLUSTER + "port = 'ssh'", r"clusters\.alpha\.port"),
+        (CLUSTER + "pol_interval = 3", r"clusters\.alpha: .*pol_interval"),
+        (CLUSTER.replace("slurm", "lsf"), r"clusters\.alpha\.scheduler: .*use slurm, pbs"),
+        (CLUSTER.replace("alpha", '"a.b"'), r"clusters\.a\.b"),
+        (CLUSTER + "[tenants.x]\namqp_users = ['x']\nclusters = ['beta']", r"tenants\.x\.clusters"),
+        ("amqp_url = 'localhost'", "amqp_url"),
+        ("namespace = ", "line 1|end of document"),
+    ],
+)
+def test_an_error_names_the_key(tmp_path, text, key):
+    with pytest.raises(config.ConfigError, match=key):
+        load(tmp_path, text)
+
+
+def test_the_environment_overrides_the_urls(tmp_path, monkeypatch):
+    monkeypatch.setenv("HPC_BROKER_AMQP_URL", "amqp://elsewhere/\n")
+
+    assert load(tmp_path, "amqp_url = 'amqp://here/'").amqp_url == "amqp://elsewhere/"
