@@ -120,10 +120,11 @@ async def test_undecodable_properties_harm_neither_the_connection_nor_other_mess
     channel = await (await r.connection.channel()).get_underlay_channel()
     cases = [
         ({"headers": {"t": "1234"}}, (b"S\0\0\0\x041234", b"T" + b"\x7f" * 8)),
-        ({"correlation_id": "?" * 255, "headers": {"??": 1}}, (b"??", b"\xff\xfe")),
+        ({"correlation_id": "?" * 255, "reply_to": "?" * 255}, (b"??", b"\xff\xfe")),
+        ({"headers": {"??": 1}}, (b"??", b"\xff\xfe")),
         ({"delivery_mode": 2, "priority": 99}, (b"\x02\x63", b"\x07\x63")),
     ]
-    refused = {"odd-0": "`headers`", "odd-2": "`delivery_mode`"}
+    refused = {"odd-0": "`headers`", "odd-2": "`headers`", "odd-3": "`delivery_mode`"}
     for number, (fields, swap) in enumerate(cases):
         properties = Raw(message_id="m", **fields)
         properties.swap = swap

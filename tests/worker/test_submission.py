@@ -8,6 +8,7 @@ import pytest
 from tests.harness import GATE, until
 
 RUN = "echo $SLURM_JOB_ID >>runs\n"
+WAIT = "until [ -e ~/signs/go ]; do sleep 0.1; done"
 TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
 AWAY = "sbatch: error: Batch job submission failed: Unable to contact slurm controller (connect failure)"
 
@@ -79,7 +80,7 @@ async def test_a_job_that_lands_after_the_next_try_never_runs(rig, servers, acco
 
 async def test_a_worker_killed_between_sbatch_and_storing_the_id(rig, account):
     r = await rig()
-    shim = 'id=$("$REAL" "$@"); echo "$id" >>~/signs/made; until [ -e ~/signs/go ]; do sleep 0.1; done; echo "$id"'
+    shim = f'id=$("$REAL" "$@"); echo "$id" >>~/signs/made; {WAIT}; echo "$id"'
     with account.shim("sbatch", shim):
         job_id = await r.submit(RUN, hold=True)
         await until(sign(account, "made").exists)
@@ -95,7 +96,7 @@ async def test_a_worker_killed_between_sbatch_and_storing_the_id(rig, account):
 
 async def test_a_cancel_while_sbatch_is_at_work_leaves_nothing_behind(rig, account):
     r = await rig()
-    shim = 'touch ~/signs/in; until [ -e ~/signs/go ]; do sleep 0.1; done; "$REAL" "$@"; touch ~/signs/made'
+    shim = f'touch ~/signs/in; {WAIT}; "$REAL" "$@"; touch ~/signs/made'
     with account.shim("sbatch", shim):
         job_id = await r.submit(RUN)
         await until(sign(account, "in").exists)
@@ -147,9 +148,7 @@ async def test_sigterm_finishes_the_batch_in_hand_and_a_restart_picks_up_every_j
     r = await rig()
     running = await r.submit(RUN + GATE)
     await r.events.reaches(running, "running")
-    with account.shim(
-        "sbatch", 'touch ~/signs/in; until [ -e ~/signs/go ]; do sleep 0.1; done; exec "$REAL" "$@"'
-    ):
+    with account.shim("sbatch", f'touch ~/signs/in; {WAIT}; exec "$REAL" "$@"'):
         in_hand = await r.submit(RUN, hold=True)
         await until(sign(account, "in").exists)
         r.worker.process.terminate()
