@@ -5,6 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -154,12 +155,35 @@ def parse(table: dict[str, Any]) -> Config:
     _check_name("namespace", config.namespace)
     if not config.amqp_url.startswith(("amqp://", "amqps://")):
         raise ConfigError("amqp_url: must start with amqp:// or amqps://")
-    if not config.database_url.startswith(("sqlite:///", "postgresql://", "postgres://")):
-        raise ConfigError("database_url: must start with sqlite:/// or postgresql://")
+    _check_server_url("amqp_url", config.amqp_url, "amqp://user:password@host:5672/vhost")
+    check_database_url("database_url", config.database_url)
     if config.http_listen is not None and not re.fullmatch(r".*:\d{1,5}", config.http_listen):
         raise ConfigError("http_listen: must be an address and a port, such as 127.0.0.1:9464")
     _check_tenants(config)
     return config
+
+
+def check_database_url(key: str, url: str) -> None:
+    if url.startswith(("postgresql://", "postgres://")):
+        _check_server_url(key, url, "postgresql://user:password@host:5432/database")
+    elif not url.startswith("sqlite:///"):
+        raise ConfigError(f"{key}: must start with sqlite:/// or postgresql://")
+    elif url.removeprefix("sqlite:///") in ("", ":memory:"):
+        raise ConfigError(f"{key}: must name a file, as in sqlite:///broker.db")
+
+
+def _check_server_url(key: str, url: str, form: str) -> None:
+    """Parsers split a password at a bare `/`, `?`, `#` or `@`, and would then show the rest as a host."""
+    try:
+        parts = urlsplit(url)
+        sound = parts.port != 0 and url.count("@") == parts.netloc.count("@") <= 1
+    except ValueError:
+        sound = False
+    if not sound:
+        raise ConfigError(
+            f"{key}: must look like {form}, with signs such as `/`, `?`, `#` and `@` inside a part "
+            "percent-encoded (`@` is %40)"
+        )
 
 
 def _convert(value: object, kind: type[T], key: str) -> T:
@@ -193,7 +217,9 @@ def _check_tenants(config: Config) -> None:
         for cluster in tenant.clusters:
             login = config.site(name, cluster).settings
             # By address, since two entries may describe one machine.
-            owner, where = owners.setdefault((login.host, login.port or 22, login.user), (name, cluster))
+            owner, where = owners.setdefault(
+                (login.host.lower(), login.port or 22, login.user), (name, cluster)
+            )
             if owner != name and not all(
                 config.clusters[c].tenants_trust_each_other for c in (cluster, where)
             ):

@@ -7,7 +7,13 @@ from contextlib import asynccontextmanager, suppress
 import aio_pika
 from aio_pika.abc import AbstractConnection
 from aiormq.abc import AbstractChannel
-from aiormq.exceptions import AMQPError, ChannelInvalidStateError
+from aiormq.exceptions import (
+    AMQPError,
+    AuthenticationError,
+    ChannelInvalidStateError,
+    InvalidFrameError,
+    ProbableAuthenticationError,
+)
 from yarl import URL
 
 from broker.amqp import tolerance
@@ -27,6 +33,19 @@ def address(url: str) -> str:
 
 def login(url: str) -> str:
     return URL(url).user or "guest"
+
+
+def vhost(url: str) -> str:
+    return URL(url).path[1:] or "/"
+
+
+def explain(url: str, error: BaseException) -> str:
+    """A fault in an operator's words."""
+    if isinstance(error, AuthenticationError | ProbableAuthenticationError):
+        return f"{address(url)} refused the login"
+    if isinstance(error, InvalidFrameError) and "OpenOk" in str(error):  # aiormq drops RabbitMQ's words
+        return f"{address(url)} has no such virtual host, or keeps {login(url)!r} out of it"
+    return f"{address(url)}: {str(error) or 'no answer'}"
 
 
 @asynccontextmanager

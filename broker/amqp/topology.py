@@ -2,7 +2,7 @@
 
 import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection
-from aiormq.exceptions import ChannelPreconditionFailed
+from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
 from msgspec import Struct
 from pamqp.common import FieldTable
 
@@ -99,6 +99,26 @@ async def claim(connection: AbstractConnection, names: Names, store_id: str) -> 
                 "same request. Point database_url at the store that the other workers use. If that store is "
                 "really gone, stop every worker and run `hpc-broker store adopt`."
             ) from None
+
+
+async def claimed(connection: AbstractConnection, names: Names) -> bool:
+    """Whether the namespace belongs to any store."""
+    async with connection.channel() as channel:
+        try:
+            await channel.declare_exchange(names.store, passive=True)
+        except ChannelNotFoundEntity:
+            return False
+    return True
+
+
+async def workers(connection: AbstractConnection, names: Names) -> int:
+    """How many are consuming requests."""
+    async with connection.channel() as channel:
+        try:
+            queue = await channel.declare_queue(names.queue("submit"), passive=True)
+        except ChannelNotFoundEntity:
+            return 0
+    return queue.declaration_result.consumer_count or 0
 
 
 async def disown(connection: AbstractConnection, names: Names) -> None:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from aiormq.abc import DeliveredMessage
+from pamqp.commands import Basic
 
 from broker.amqp import codec
 from broker.amqp.connection import login
@@ -19,12 +20,20 @@ from broker.messages.states import Code, Refusal
 USER_HEADER = "x-hpc-user"
 
 _KINDS = {kind: lane for lane, kinds in LANES.items() for kind in kinds}
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 def short(text: str | None) -> str | None:
     """As much as an AMQP property holds. Replacing bytes that were not UTF-8 can have made it longer."""
     return text and text.encode()[:255].decode(errors="ignore")
+
+
+def sender(properties: Basic.Properties, own_login: str) -> str | None:
+    """The login that a request came from. Only the workers' own can pass one on in another's name."""
+    headers = properties.headers or {}
+    if USER_HEADER not in headers:
+        return properties.user_id
+    return str(headers[USER_HEADER]) or None if properties.user_id == own_login else None
 
 
 class Envelope:
@@ -74,8 +83,7 @@ class Gate:
         # Anyone may be told why they are refused, but not through a queue of the broker's or of a tenant's.
         if reply_to and not reply_to.startswith(f"{names.namespace}."):
             envelope.reply_to = reply_to
-        if envelope.user == self._own_login and USER_HEADER in envelope.headers:
-            envelope.user = str(envelope.headers[USER_HEADER]) or None
+        envelope.user = sender(envelope.properties, self._own_login)
         if envelope.message.exchange != names.requests:
             raise Refusal(Code.FORBIDDEN, f"requests must be published to the exchange {names.requests}")
         tenant = self._config.tenant(envelope.tenant)
@@ -101,6 +109,8 @@ class Gate:
         key = f"routing key {envelope.message.routing_key!r}"
         if not self._config.tenants:
             return f"{key}: there is only the tenant `default`, as in default.submit"
+        if envelope.properties.user_id != self._own_login and USER_HEADER in envelope.headers:
+            return f"{key}: only the workers' login can replay a request in another's name"
         if envelope.user is None:
             return f"{key}: set the `user_id` property to your RabbitMQ login"
         return f"{key}: `user_id` {envelope.user!r} is not among the `amqp_users` of such a tenant"

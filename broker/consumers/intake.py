@@ -71,7 +71,7 @@ class Intake:
             await topology.declare(await inbound.channel(), self._names)
             replies = await connection.open_channel(outbound, confirms=False)
             confirmed = await connection.open_channel(outbound)
-            self._sender = Sender(self._names, replies, confirmed, direct)
+            self._sender = Sender(self._names, replies, confirmed, direct, connection.login(url))
             lanes = {name: await _Lane.open(inbound, self._names.queue(name)) for name in topology.LANES}
             channels = [replies, confirmed, *(lane.channel for lane in lanes.values())]
             watchers = [group.create_task(connection.fail_on_close(channel)) for channel in channels]

@@ -4,26 +4,23 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import structlog
 from aiormq.abc import AbstractChannel
 from pamqp.commands import Basic
-from pamqp.common import FieldTable
 
-from broker import metrics
+from broker import metrics, tracing
 from broker.amqp import codec
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import Names
+from broker.consumers import letters
 from broker.consumers.direct_replies import DirectReplies
-from broker.consumers.envelope import USER_HEADER, Envelope, short
+from broker.consumers.envelope import Envelope, short
 from broker.messages.replies import Error
 from broker.messages.states import Code
 
 log = structlog.get_logger()
 
-CAUSE_HEADER = "x-hpc-cause"
-ROUTING_KEY_HEADER = "x-hpc-routing-key"
 # RabbitMQ 4 closes the channel over a message of 16 MiB.
 MAX_REPLY_BYTES = 15 * 1024**2
 _TOO_LARGE = Error(code=Code.UNSUPPORTED, message="the reply would be over the limit of 15 MiB")
@@ -31,8 +28,14 @@ _TOO_LARGE = Error(code=Code.UNSUPPORTED, message="the reply would be over the l
 
 class Sender:
     def __init__(
-        self, names: Names, replies: AbstractChannel, confirmed: AbstractChannel, direct: DirectReplies
+        self,
+        names: Names,
+        replies: AbstractChannel,
+        confirmed: AbstractChannel,
+        direct: DirectReplies,
+        login: str,
     ) -> None:
+        self._login = login
         self._names, self._replies, self._confirmed, self._direct = names, replies, confirmed, direct
 
     async def finish(self, batch: Sequence[Envelope]) -> None:
@@ -62,24 +65,8 @@ class Sender:
             await self._replies.basic_publish(body, routing_key=address, properties=properties, wait=last)
 
     async def _bury(self, envelope: Envelope) -> None:
-        """Properties are chosen, not copied: some could not be sent, and others would route or expire it."""
         assert isinstance(envelope.reply, Error)
-        original = envelope.properties
-        headers: FieldTable = {
-            CAUSE_HEADER: envelope.reply.message,
-            ROUTING_KEY_HEADER: envelope.message.routing_key or "",
-            USER_HEADER: envelope.user or "",
-        }
-        if envelope.traceparent:
-            headers["traceparent"] = envelope.traceparent
-        properties = Basic.Properties(
-            content_type=short(original.content_type),
-            correlation_id=short(original.correlation_id),
-            reply_to=short(original.reply_to),
-            timestamp=datetime.now(UTC),
-            delivery_mode=2,
-            headers=headers,
-        )
+        properties = letters.burial(envelope, envelope.reply.message, self._login)
         await self._confirmed.basic_publish(
             envelope.message.body, exchange=self._names.dead, properties=properties
         )
@@ -89,9 +76,13 @@ class Sender:
 def _report(envelope: Envelope) -> None:
     kind, reply = envelope.kind if envelope.lane else "unknown", envelope.reply
     metrics.REQUESTS.labels(kind, reply.code if isinstance(reply, Error) else "ok").inc()
-    metrics.REQUEST_SECONDS.labels(kind).observe(time.monotonic() - envelope.received)
+    seconds = time.monotonic() - envelope.received
+    metrics.REQUEST_SECONDS.labels(kind).observe(seconds)
+    job = getattr(envelope.request, "job_id", None)
+    if envelope.trusted and (trace := envelope.traceparent):
+        now, error = time.time(), reply.message if isinstance(reply, Error) else None
+        tracing.record(f"request {kind}", trace, now - seconds, now, error, tenant=envelope.tenant, job=job)
     if isinstance(reply, Error) and (envelope.dead or envelope.lane != "query"):
-        job = getattr(envelope.request, "job_id", None)
         log.info(
             "request refused",
             tenant=envelope.tenant,

@@ -30,7 +30,12 @@ def configure(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=render, foreign_pre_chain=shared))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    # These repeat, with tracebacks and URLs, the outages that the services report.
+    logging.captureWarnings(True)
+    quieten_libraries()
+
+
+def quieten_libraries() -> None:
+    """These repeat, with tracebacks and URLs, the outages that the broker reports itself."""
     for library in ("aiormq", "aio_pika", "sqlalchemy.pool"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
 

@@ -1,0 +1,46 @@
+"""The RabbitMQ permissions of workers and tenants, in the form of RabbitMQ's definitions files."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from broker.amqp.topology import Names
+
+_NOTHING = "^$"
+
+
+class Permit(Struct):
+    """Patterns of queue and exchange names."""
+
+    user: str
+    vhost: str
+    configure: str
+    write: str
+    read: str
+
+
+class TopicPermit(Struct):
+    """Patterns of the routing keys that a user may publish with and bind to."""
+
+    user: str
+    vhost: str
+    exchange: str
+    write: str
+    read: str
+
+
+def needed(
+    names: Names, vhost: str, worker: str, users_by_tenant: Mapping[str, Sequence[str]]
+) -> tuple[list[Permit], list[TopicPermit]]:
+    """Names of namespaces and tenants have no character that means something in a pattern."""
+    everything = rf"^{names.namespace}\."
+    # The default exchange reaches every queue, so only workers may use it, for replies.
+    permits = [Permit(worker, vhost, everything, rf"{everything}|^amq\.default$", everything)]
+    topics = []
+    for user in sorted({user for users in users_by_tenant.values() for user in users} - {worker}):
+        tenants = "|".join(tenant for tenant, users in users_by_tenant.items() if user in users)
+        keys, own = rf"^({tenants})\.", rf"{everything}({tenants})\."
+        permits.append(Permit(user, vhost, own, f"{own}|{everything}requests$", f"{own}|{everything}events$"))
+        topics.append(TopicPermit(user, vhost, names.requests, keys, _NOTHING))
+        topics.append(TopicPermit(user, vhost, names.events, _NOTHING, keys))
+    return permits, topics

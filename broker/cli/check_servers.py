@@ -1,0 +1,127 @@
+"""Checking the store, RabbitMQ and the file stores."""
+
+import asyncio
+import os
+from collections.abc import Awaitable
+from typing import Literal
+
+import sqlalchemy as sa
+from aio_pika.abc import AbstractConnection
+from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
+from yarl import URL
+
+from broker.amqp import connection, topology
+from broker.cli.check_findings import Report
+from broker.config import Config
+from broker.rules.tracked import PLANNER
+from broker.store import reports, schema
+from broker.store.database import Database, Sqlite, StoreUnavailable, open_database
+
+_LOCAL = (None, "localhost", "127.0.0.1", "::1")
+_PATIENCE = 30
+# The store's id; None if no worker has set it up, and False if it could not be read.
+StoreId = str | None | Literal[False]
+
+
+async def store(report: Report, settings: Config) -> StoreId:
+    """Leaves the store as it is: a newer schema would shut the running workers out."""
+    database = open_database(settings.database_url)
+    try:
+        if isinstance(database, Sqlite) and not os.path.exists(database.path):
+            return _new_file(report, database.path)
+        return await _existing_store(report, settings, database)
+    except StoreUnavailable as error:
+        remedy = "Check `database_url`, that the database exists, and that this login may write to it."
+        report.fail("connection", str(error), remedy)
+    except schema.Unusable as error:
+        report.fail("schema", str(error), "No worker of this release will start on it.")
+    finally:
+        await database.close()
+    return False
+
+
+def _new_file(report: Report, path: str) -> StoreId:
+    folder = os.path.dirname(os.path.abspath(path))
+    if not os.access(folder, os.W_OK | os.X_OK):
+        report.fail(
+            "connection", f"cannot write in {folder}", "Make that directory, or change `database_url`."
+        )
+        return False
+    report.ok("connection", f"the first worker will make {os.path.abspath(path)}")
+    return None
+
+
+async def _existing_store(report: Report, settings: Config, database: Database) -> StoreId:
+    store_id, version = await database.write(schema.rehearse)
+    report.ok("connection", f"{version} at {database.address}")
+    url = sa.make_url(settings.database_url)
+    if url.host not in _LOCAL and url.query.get("sslmode", os.environ.get("PGSSLMODE")) != "verify-full":
+        remedy = "Add ?sslmode=verify-full&sslrootcert=FILE to `database_url`."
+        report.warn("TLS", "the server's identity is not verified", remedy)
+    if store_id is None:
+        report.ok("schema", "empty; the first worker will set it up")
+        return None
+    known = {site.name for site in settings.sites()} | {PLANNER}
+    counts = await database.read(reports.unfinished_by_site)
+    report.ok("schema", f"store {store_id}, with {sum(counts.values()):,} unfinished jobs")
+    for site in sorted(counts.keys() - known):
+        report.fail(
+            "jobs",
+            f"nobody follows the {counts[site]:,} unfinished jobs on {site}, which is not in the settings",
+            "Put that cluster or login back under the same name until they have ended.",
+        )
+    return store_id
+
+
+async def rabbitmq(report: Report, settings: Config, store_id: Awaitable[StoreId]) -> None:
+    url, names = settings.amqp_url, topology.Names(settings.namespace)
+    try:
+        async with asyncio.timeout(_PATIENCE), connection.connect(url, "hpc-broker check") as link:
+            assert link.transport
+            version = link.transport.connection.server_properties.get("version")
+            report.ok("connection", f"RabbitMQ {version!s} at {connection.address(url)}")
+            parts = URL(url)
+            verified = parts.scheme == "amqps" and parts.query.get("no_verify_ssl", "0") == "0"
+            if parts.host not in _LOCAL and not verified:
+                remedy = "Use amqps:// in `amqp_url`, with ?cafile=FILE for a private authority."
+                report.warn("TLS", "the server's identity is not verified", remedy)
+            await _queues(report, link, names)
+            await _owner(report, link, names, await store_id)
+    except ChannelAccessRefused as error:
+        report.fail("queues", str(error.args[-1]), "Apply what `hpc-broker permissions` prints.")
+    except ChannelPreconditionFailed as error:
+        report.fail(
+            "queues", str(error.args[-1]), "Something else has that name: choose another `namespace`."
+        )
+    except connection.FAULTS as error:
+        remedy = "Check `amqp_url` (or HPC_BROKER_AMQP_URL), and that RabbitMQ is running."
+        report.fail("connection", connection.explain(url, error), remedy)
+
+
+async def _queues(report: Report, link: AbstractConnection, names: topology.Names) -> None:
+    async with link.channel() as channel:
+        await topology.declare(channel, names)
+        dead = (await channel.declare_queue(names.dead, passive=True)).declaration_result.message_count
+    workers = await topology.workers(link, names)
+    report.ok("queues", f"namespace {names.namespace}; workers running: {workers}")
+    if dead:
+        report.warn("queues", f"dead letters: {dead:,}", "See `hpc-broker dead-letters list`.")
+
+
+async def _owner(report: Report, link: AbstractConnection, names: topology.Names, store_id: StoreId) -> None:
+    if store_id is False or not await topology.claimed(link, names):
+        return
+    try:
+        await topology.claim(link, names, store_id or "none")
+    except topology.OtherStore:
+        report.fail(
+            "store",
+            "the namespace belongs to another store, so no worker will start with these settings",
+            "Point `database_url` at that store or, if it is gone for good, run `hpc-broker store adopt`.",
+        )
+    else:
+        report.ok("store", "the namespace belongs to this store")
+
+
+async def file_stores(report: Report, settings: Config) -> None:
+    pass

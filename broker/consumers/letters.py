@@ -1,0 +1,101 @@
+"""Dead letters: how one is written, what it tells, and how it goes back.
+
+Most are written by a worker. RabbitMQ adds those that expired or ran out of deliveries, and they still have
+every header that their sender chose. So headers count only under the workers' own `user_id`.
+"""
+
+import hashlib
+import secrets
+from datetime import UTC, datetime
+from typing import Any
+
+from aiormq.abc import DeliveredMessage
+from msgspec import Struct
+from pamqp.commands import Basic
+from pamqp.common import FieldTable
+
+from broker.consumers.envelope import USER_HEADER, Envelope, sender, short
+
+CAUSE_HEADER = "x-hpc-cause"
+EXCHANGE_HEADER = "x-hpc-exchange"
+ROUTING_KEY_HEADER = "x-hpc-routing-key"
+
+_DEATHS = {
+    "expired": "it expired before a worker took it",
+    "delivery_limit": "it was delivered too often without being acknowledged",
+    "rejected": "a consumer rejected it",
+}
+
+
+class Letter(Struct, kw_only=True):
+    id: str
+    time: datetime | None
+    exchange: str | None  # the one that its sender published to
+    routing_key: str
+    user: str | None
+    bytes: int
+    cause: str
+    obstacle: str | None  # why it cannot be replayed
+
+
+def burial(envelope: Envelope, cause: str, own_login: str) -> Basic.Properties:
+    properties = _carried(envelope, own_login, envelope.user)
+    properties.message_id, properties.timestamp = secrets.token_hex(12), datetime.now(UTC)
+    properties.headers = (properties.headers or {}) | {
+        CAUSE_HEADER: cause,
+        EXCHANGE_HEADER: envelope.message.exchange or "",
+        ROUTING_KEY_HEADER: envelope.message.routing_key or "",
+    }
+    return properties
+
+
+def revival(message: DeliveredMessage, letter: Letter, own_login: str) -> Basic.Properties:
+    """A worker judges it as the request of whoever first sent it."""
+    return _carried(Envelope(message), own_login, letter.user)
+
+
+def _carried(envelope: Envelope, own_login: str, user: str | None) -> Basic.Properties:
+    """Properties are chosen, not copied: some could not be sent, and others would route or expire it."""
+    original = envelope.properties
+    headers: FieldTable = {USER_HEADER: user or ""}
+    if envelope.traceparent:
+        headers["traceparent"] = envelope.traceparent
+    return Basic.Properties(
+        content_type=short(original.content_type),
+        correlation_id=short(original.correlation_id),
+        reply_to=short(original.reply_to),
+        user_id=own_login,
+        delivery_mode=2,
+        headers=headers,
+    )
+
+
+def read(message: DeliveredMessage, own_login: str, requests_exchange: str) -> Letter:
+    properties = message.header.properties
+    headers: dict[str, Any] = properties.headers or {}
+    time, routing_key, exchange = properties.timestamp, message.routing_key or "", None
+    obstacle = None
+    match headers:
+        case {"x-death": [{"reason": reason, "exchange": str(exchange), "time": datetime() as time}, *_]}:
+            cause = f"RabbitMQ: {_DEATHS.get(str(reason), reason)}"
+        case _ if CAUSE_HEADER in headers:
+            cause, exchange = str(headers[CAUSE_HEADER]), str(headers.get(EXCHANGE_HEADER))
+            routing_key = str(headers.get(ROUTING_KEY_HEADER))
+            if properties.user_id != own_login:
+                obstacle = f"it was put here by {properties.user_id!r}, and only that login can vouch for it"
+        case _:
+            cause = "it was published straight to the dead letters"
+    if exchange != requests_exchange:
+        obstacle = f"it was not sent to {requests_exchange}, and its sender may have no right to that"
+    user = sender(properties, own_login)
+    traits = (properties.message_id, properties.correlation_id, time, routing_key, user)
+    return Letter(
+        id=hashlib.sha256(repr(traits).encode() + message.body).hexdigest()[:12],
+        time=time,
+        exchange=exchange,
+        routing_key=short(routing_key) or "",
+        user=user,
+        bytes=len(message.body),
+        cause=cause,
+        obstacle=obstacle,
+    )
