@@ -1,6 +1,7 @@
 """Lists and sums over many jobs."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +14,8 @@ from broker.store import tables
 from broker.store.tables import costs, jobs, labels
 
 Position = tuple[float, int]  # a job's time of acceptance, and its key
+_Scan = sa.Select[float, int]
+_STRIDE = 200
 
 
 def _labelled(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.Exists]:
@@ -24,33 +27,61 @@ def _labelled(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.
 
 
 def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
-    """One more job than the limit, if there is one. Each page starts in an index, however deep it lies."""
-    query, rest = job_rows.ROWS, dict(request.labels)
-    time, pk = jobs.c.accepted, jobs.c.id
-    if rest:
-        key, value = rest.popitem()
-        query = query.join(labels, labels.c.job == jobs.c.id).where(*_labelled(jobs.c.id, rest))
-        query = query.where(labels.c.tenant == tenant, labels.c.key == key, labels.c.value == value)
-        time, pk = labels.c.accepted, labels.c.job
-    else:
-        query = query.where(jobs.c.tenant == tenant)
-    if request.cluster:
-        query = query.where(jobs.c.cluster == request.cluster)
-    if request.since:
-        query = query.where(time >= request.since.timestamp())
+    """One more job than the limit, if there is one. Each page starts in an index, however deep it lies.
+
+    No index serves two filters, and no planner knows which is the rarest here. So each filter reads a stretch
+    of its own index, and the one that gets furthest back supplies the jobs to be tested against the rest.
+    """
     if request.until:
-        query = query.where(time < request.until.timestamp())
-    if before:
-        query = query.where(
-            sa.tuple_(time, pk) < sa.tuple_(sa.literal(before[0]), sa.literal(before[1], tables.Id))
-        )
-    query = query.order_by(time.desc(), pk.desc()).limit(request.limit + 1)
-    # An index gives one state's jobs in order, but not several states'.
-    queries = [query.where(jobs.c.state == state.value) for state in set(request.states)] or [query]
-    found = {job.pk: job for one in queries for job in job_rows.select(db, one)}
-    return sorted(found.values(), key=lambda job: (job.accepted_at, job.pk), reverse=True)[
-        : request.limit + 1
-    ]
+        bound = request.until.timestamp(), 0
+        before = min(before or bound, bound)
+    filters, wanted = _filters(tenant, request), request.limit + 1
+    stride = wanted if len(filters) == 1 else max(wanted, _STRIDE)
+    found: list[Tracked] = []
+    while len(found) < wanted:
+        stretches = [_stretch(db, scans, request.since, before, stride) for scans in filters]
+        rarest = min(stretches, key=lambda stretch: (len(stretch), stretch[-1:]))
+        found += [job for job in job_rows.by_pk(db, [pk for _, pk in rarest]) if _fits(job, request)]
+        if len(rarest) < stride:
+            break
+        before = rarest[-1]
+    return sorted(found, key=lambda job: (job.accepted_at, job.pk), reverse=True)[:wanted]
+
+
+def _filters(tenant: str, request: List) -> list[list[_Scan]]:
+    """For each filter, the parts of an index that hold its jobs: one for each state."""
+    everything = sa.select(jobs.c.accepted, jobs.c.id).where(jobs.c.tenant == tenant)
+    labelled = sa.select(labels.c.accepted, labels.c.job).where(labels.c.tenant == tenant)
+    filters = [[labelled.where(labels.c.key == k, labels.c.value == v)] for k, v in request.labels.items()]
+    if request.states:
+        filters.append([everything.where(jobs.c.state == state.value) for state in set(request.states)])
+    if request.cluster:
+        filters.append([everything.where(jobs.c.cluster == request.cluster)])
+    return filters or [[everything]]
+
+
+def _stretch(
+    db: sa.Connection, scans: list[_Scan], since: datetime | None, before: Position | None, count: int
+) -> list[Position]:
+    found: list[Position] = []
+    for scan in scans:
+        time, pk = scan.selected_columns
+        if since:
+            scan = scan.where(time >= since.timestamp())
+        if before:
+            scan = scan.where(
+                sa.tuple_(time, pk) < sa.tuple_(sa.literal(before[0]), sa.literal(before[1], tables.Id))
+            )
+        found += [(at, key) for at, key in db.execute(scan.order_by(time.desc(), pk.desc()).limit(count))]
+    return sorted(found, reverse=True)[:count]
+
+
+def _fits(job: Tracked, request: List) -> bool:
+    return (
+        (not request.states or job.state in request.states)
+        and request.cluster in (None, job.cluster)
+        and request.labels.items() <= job.labels.items()
+    )
 
 
 def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str]) -> list[Tracked]:
@@ -71,7 +102,7 @@ def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]
 
 def unfinished_by_site(db: sa.Connection) -> dict[str, int]:
     query = sa.select(jobs.c.site, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
-    return {site: count for site, count in db.execute(query.group_by(jobs.c.site))}
+    return dict(db.execute(query.group_by(jobs.c.site)).tuples().all())
 
 
 def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list[UsageRow]:
