@@ -42,7 +42,7 @@ def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Envelope, Co
     )
     fresh = controls.first_sight(db, now, {_key(*pair) for pair in batch})
     taken: set[Key] = set()
-    recorded: list[tuple[str, str, Control]] = []
+    recorded: list[tuple[str, str, Control, str | None]] = []
     for envelope, request in batch:
         key, tenant = _key(envelope, request), envelope.tenant
         if request.request_id is None:
@@ -62,7 +62,7 @@ def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Envelope, Co
             continue
         taken.add(key)
         if not repeat:
-            recorded += [(tenant, order.job_id or "", order) for order in orders]
+            recorded += [(tenant, order.job_id or "", order, envelope.traceparent) for order in orders]
             sql.wake(db, *map(_topic, chosen or [None] * len(orders)))
     controls.forget(db, fresh - taken)  # a refused request may be sent again under its id
     controls.add(db, now, recorded)

@@ -39,14 +39,17 @@ def check_indexes(chosen: Iterable[int], tasks: Iterable[int] | None) -> None:
         raise Refusal(Code.INVALID, f"`indexes`: the job has no task {min(unknown)}")
 
 
-def apply(book: Book, job: Tracked, request: Control) -> Next:
+def apply(book: Book, job: Tracked, request: Control, traceparent: str | None = None) -> Next:
     """Do what can be done without the cluster. Raises a Refusal."""
     check(job, request)
     if isinstance(request, Cancel):
-        return _cancel(book, job, request)
+        return _cancel(book, job, request, (State.CANCELLED, traceparent) if traceparent else None)
     if job.phase in (Phase.SENDING, Phase.DOUBT):
         return Next.WAIT
     submitted, started = job.phase is Phase.LIVE, job.state in (State.RUNNING, State.SUSPENDED)
+    if isinstance(request, Hold | Release):
+        goal = State.HELD if isinstance(request, Hold) else State.QUEUED
+        job.asked = (goal, traceparent) if traceparent else None
     match request:
         case Signal() if not started:
             raise Refusal(Code.CONFLICT, f"the job is {job.state}; only a running job can take a signal")
@@ -63,11 +66,11 @@ def apply(book: Book, job: Tracked, request: Control) -> Next:
     return Next.ACT
 
 
-def _cancel(book: Book, job: Tracked, request: Cancel) -> Next:
+def _cancel(book: Book, job: Tracked, request: Cancel, asked: tuple[State, str] | None) -> Next:
     if job.outcome:
         return Next.DONE
     if request.indexes is None:
-        job.cancelling = True
+        job.cancelling, job.asked = True, job.asked if job.cancelling else asked
         if not tries.may_exist(job):
             book.end(job, job, CANCELLED)
     elif job.phase is not Phase.LIVE:
@@ -77,7 +80,7 @@ def _cancel(book: Book, job: Tracked, request: Cancel) -> Next:
         check_indexes(request.indexes, tasks.keys())
         for index in request.indexes:
             if tasks[index].outcome is None:
-                tasks[index].cancelling = True
+                tasks[index].cancelling, tasks[index].asked = True, asked
                 book.touch(job, tasks[index])
     book.touch(job)
     return Next.DONE
@@ -94,16 +97,19 @@ def held(book: Book, job: Tracked, hold: bool) -> None:
             book.move(job, run, new)
 
 
-def updated(book: Book, job: Tracked, request: Update) -> None:
+def updated(book: Book, job: Tracked, request: Update, traceparent: str | None = None) -> None:
     job.changes = [*job.changes, request.changes]
     book.touch(job)
     book.announce(
         JobUpdated(changes=request.changes, request_id=request.request_id, **views.about(job, book.clock())),
         job,
+        traceparent,
     )
 
 
-def refuse(book: Book, job: Tracked, request: Control, refusal: Refusal) -> None:
+def refuse(
+    book: Book, job: Tracked, request: Control, refusal: Refusal, traceparent: str | None = None
+) -> None:
     event = Refused(
         tenant=job.tenant,
         time=views.moment(book.clock()),
@@ -113,4 +119,4 @@ def refuse(book: Book, job: Tracked, request: Control, refusal: Refusal) -> None
         code=refusal.code,
         message=refusal.message,
     )
-    book.announce(event, job)
+    book.announce(event, job, traceparent)

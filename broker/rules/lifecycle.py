@@ -19,6 +19,8 @@ class Journal:
         self.ended: list[Tracked] = []
         self.measured: list[Tracked] = []
         self.controls_done: list[int] = []
+        self.causes: dict[int, str] = {}  # by position in `events`: a control request's traceparent
+        self.stays: list[tuple[Tracked, State, float, float]] = []  # states that traced jobs left: from, to
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.events or self.controls_done)
@@ -37,7 +39,9 @@ class Lifecycle:
         if isinstance(run, Task):
             self.journal.tasks[job.pk, run.index] = run
 
-    def announce(self, event: Event, job: Tracked | None = None) -> None:
+    def announce(self, event: Event, job: Tracked | None = None, cause: str | None = None) -> None:
+        if cause:
+            self.journal.causes[len(self.journal.events)] = cause
         self.journal.events.append((job, event))
 
     def set_phase(self, job: Tracked, phase: Phase) -> None:
@@ -67,11 +71,14 @@ class Lifecycle:
         elif state.final:
             self.set_admitted(job, False)
             self.journal.ended.append(job)
+        now = self.clock()
+        if run is job and job.traceparent:
+            self.journal.stays.append((job, run.state, run.time, now))
         run.previous, run.state, run.message = run.state, state, message
         run.seq += 1
-        run.time = self.clock()
+        run.time = now
         self.touch(job, run)
-        self.announce(views.event(job, run), job)
+        self.announce(views.event(job, run), job, _cause(job, run))
 
     def requeue(self, job: Tracked, run: Run) -> None:
         run.attempt += 1
@@ -97,3 +104,11 @@ class Lifecycle:
         for task in tasks.values():
             self.touch(job, task)
         return tasks
+
+
+def _cause(job: Tracked, run: Run) -> str | None:
+    """The traceparent of the control request that asked for this change, which may come long after it."""
+    asked = run.asked or job.asked
+    if asked and asked[0] is run.state and (run.state is not State.QUEUED or run.previous is State.HELD):
+        return asked[1]
+    return None

@@ -56,6 +56,7 @@ class Run(Struct, kw_only=True, omit_defaults=True, gc=False):
     requeued: int = 0  # starts up to this number belong to earlier attempts
     started_at: float | None = None
     exit: Exit | None = None  # of the latest start
+    asked: tuple[State, str] | None = None  # the state that a control request is after, and its traceparent
     cancelling: bool = False
     cancel_taken: bool = False  # the scheduler took our cancel, so it was still there
     gone_since: float | None = None  # the first of the polls in a row that showed it ended or absent

@@ -53,7 +53,7 @@ async def _round(context: Context, requests: list[tuple[Tracked, Recorded]]) -> 
                 assert one.spec and job.native_id
                 request = job.current(one.spec)
                 await context.executor.update(context.act, job.native_id, request, one.request.changes)
-                control.updated(context.ledger, job, one.request)
+                control.updated(context.ledger, job, one.request, one.traceparent)
         except Refusal as refusal:
             context.mailbox.finish(job, refusal)
         else:

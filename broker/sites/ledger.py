@@ -12,8 +12,9 @@ from contextlib import asynccontextmanager
 
 import structlog
 
-from broker import metrics
+from broker import metrics, tracing
 from broker.messages.events import JobState
+from broker.messages.states import State
 from broker.rules.book import Book
 from broker.rules.lifecycle import Journal
 from broker.rules.tracked import Phase, Run, Task, Tracked
@@ -110,6 +111,10 @@ class Ledger(Book):
 
 
 def _report(journal: Journal) -> None:
+    for job, state, start, end in journal.stays:
+        failed = job.state in (State.FAILED, State.REJECTED, State.LOST) and end == job.time
+        about = {"tenant": job.tenant, "job": job.job_id, "cluster": job.cluster, "native_id": job.native_id}
+        tracing.record(f"job {state}", job.traceparent, start, end, job.state if failed else None, **about)
     for _, event in journal.events:
         if isinstance(event, JobState):
             log.info(

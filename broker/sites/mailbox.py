@@ -108,7 +108,7 @@ class Mailbox:
         unsent = job.phase is not Phase.LIVE and job.outcome is None
         if isinstance(request, Cancel) and request.indexes and unsent and spec:
             control.check_indexes(request.indexes, self._vet(job, job.current(spec)))
-        step = control.apply(self._ledger, job, request)
+        step = control.apply(self._ledger, job, request, recorded.traceparent)
         if isinstance(request, Cancel) and job.outcome is None:
             self.pass_on_cancel(job)
         elif isinstance(request, Update) and step is Next.ACT and spec:
@@ -118,7 +118,7 @@ class Mailbox:
                 raise Refusal(Code.INVALID, f"`changes`: {error}") from None
             if unsent:
                 self._vet(job, changed)
-                control.updated(self._ledger, job, request)
+                control.updated(self._ledger, job, request, recorded.traceparent)
                 return Next.DONE
         return step
 
@@ -128,7 +128,7 @@ class Mailbox:
         if not line:
             del self._lines[job.pk]
         if refusal:
-            control.refuse(self._ledger, job, recorded.request, refusal)
+            control.refuse(self._ledger, job, recorded.request, refusal, recorded.traceparent)
         self._ledger.journal.controls_done.append(recorded.id)
         self._ledger.changed.ring()
 

@@ -21,6 +21,8 @@ class Commit:
             for (pk, index), task in journal.tasks.items()
         ]
         self.events = outbox.rows(journal.events)
+        for position, traceparent in journal.causes.items():
+            self.events[position]["traceparent"] = traceparent
         self.endings = [
             {"job": job.pk, "tenant": job.tenant, "job_id": job.job_id, "state": job.state.value}
             for job in journal.ended

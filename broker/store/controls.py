@@ -17,15 +17,22 @@ class Recorded(msgspec.Struct):
     id: int
     job: int
     request: Control
+    traceparent: str | None = None
     spec: Job | None = None  # the job's request, if it takes that to apply this one
 
 
-def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control]]) -> None:
-    """Record requests, each with its tenant and job_id, in this order."""
+def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control, str | None]]) -> None:
+    """Record requests, each with its tenant, job_id and traceparent, in this order."""
     if requests:
         rows = [
-            {"tenant": tenant, "job_id": job_id, "time": now, "data": msgspec.msgpack.encode(request)}
-            for tenant, job_id, request in requests
+            {
+                "tenant": tenant,
+                "job_id": job_id,
+                "time": now,
+                "traceparent": traceparent,
+                "data": msgspec.msgpack.encode(request),
+            }
+            for tenant, job_id, request, traceparent in requests
         ]
         db.execute(sa.insert(controls), rows)
 
@@ -38,14 +45,18 @@ _THEIRS = (
     .scalar_subquery()
 )
 _PENDING = (
-    sa.select(controls.c.id, _THEIRS, controls.c.data).where(_THEIRS.is_not(None)).order_by(controls.c.id)
+    sa.select(controls.c.id, _THEIRS, controls.c.data, controls.c.traceparent)
+    .where(_THEIRS.is_not(None))
+    .order_by(controls.c.id)
 )
 
 
 def pending(db: sa.Connection, site: str, known: Collection[int]) -> list[Recorded]:
     """Those for the site's jobs, in the order recorded."""
     found = db.execute(_PENDING, {"site": site})
-    return [Recorded(id, job, _DECODER.decode(data)) for id, job, data in found if id not in known]
+    return [
+        Recorded(id, job, _DECODER.decode(data), trace) for id, job, data, trace in found if id not in known
+    ]
 
 
 def first_sight(db: sa.Connection, now: float, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:

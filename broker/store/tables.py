@@ -116,6 +116,7 @@ controls = sa.Table(
     sa.Column("tenant", sa.Text, nullable=False),
     sa.Column("job_id", sa.Text, nullable=False),
     sa.Column("time", sa.Double, nullable=False),
+    sa.Column("traceparent", sa.Text),
     sa.Column("data", sa.LargeBinary, nullable=False),
     sqlite_autoincrement=True,
 )
