@@ -119,6 +119,7 @@ class JobShell(Struct, frozen=True, kw_only=True):
     submit_dir_variable: str  # set to the working directory, for scripts that `cd` to it
     reserved_exits: tuple[int, ...] = ()  # codes that mean something to the scheduler; it is given 1 instead
     signals_by_file: bool = False  # it cannot signal the script alone, so the wrapper watches the spool
+    after_update: str = ""  # lines of sh that mend the environment of a job that has been updated
 
 
 class Executor(ABC):

@@ -193,6 +193,7 @@ def launch_file(plan: Plan, shell: JobShell, dropped: Sequence[int] = ()) -> str
             *(f"hb_{name}={value}" for name, value in variables.items()),
             *(_into_directories(plan) if order.directives.into_directories else ()),
             "hb_exec() {",
+            *([f'if [ -e "$hb_dir/updated" ]; then\n{shell.after_update}fi'] if shell.after_update else ()),
             f"set -- {' '.join(command)}",
             'export HPC_ARRAY_INDEX="$hb_index"' if order.array else "unset HPC_ARRAY_INDEX",
             *(f"export {quote(f'{name}={value}')}" for name, value in env.items()),

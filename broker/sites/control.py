@@ -52,6 +52,8 @@ async def _round(context: Context, requests: list[tuple[Tracked, Recorded]]) -> 
             else:
                 assert one.spec and job.native_id
                 request = job.current(one.spec)
+                if context.executor.job_shell.after_update:
+                    await context.spool.call([f"post {job.uid} updated yes"])
                 await context.executor.update(context.act, job.native_id, request, one.request.changes)
                 control.updated(context.ledger, job, one.request, one.traceparent)
         except Refusal as refusal:

@@ -45,6 +45,7 @@ class Slurm(Executor):
         own_id="$SLURM_JOB_ID",
         index="${SLURM_ARRAY_TASK_ID-}",
         submit_dir_variable="SLURM_SUBMIT_DIR",
+        after_update=update.IN_THE_JOB,
     )
 
     def __init__(self, cluster: Cluster) -> None:
@@ -91,7 +92,7 @@ class Slurm(Executor):
         return control.refusals(await run(control.command(action, targets)), targets) if targets else {}
 
     async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
-        await update.apply(run, native_id, changes)
+        await update.apply(run, native_id, job, changes)
 
     async def version(self, run: Run) -> str | None:
         output = await run("sbatch --version")

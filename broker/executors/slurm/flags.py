@@ -18,7 +18,7 @@ _SIXTEEN_BITS = ("tasks_per_node", "tasks_per_socket", "tasks_per_core", "cpus_p
 def requested(job: Job) -> Flags:
     """All but the flags that are merged with directives: nodes, generic resources and the comment."""
     own, need = job.slurm or SlurmOptions(), job.resources
-    _check(job, own)
+    check(job)
     events = [*(job.mail.on if job.mail else ()), *own.mail_on]
     flags: dict[str, str | int | None] = {
         "partition": job.queue,
@@ -78,8 +78,8 @@ def requested(job: Job) -> Flags:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _check(job: Job, own: SlurmOptions) -> None:
-    need = job.resources
+def check(job: Job) -> None:
+    own, need = job.slurm or SlurmOptions(), job.resources
     gres_has_gpus = any(name.partition(":")[0] == "gpu" for name in own.gres)
     for clash, one, other in (
         (need.memory and own.memory_per_cpu, "resources.memory", "slurm.memory_per_cpu"),

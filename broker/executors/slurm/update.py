@@ -9,9 +9,10 @@ import shlex
 from msgspec import Struct
 
 from broker.executors.interface import Run, SchedulerError, Target
-from broker.executors.slurm import control, indexes, states, values
+from broker.executors.slurm import control, directives, flags, indexes, options, states, values
 from broker.messages import units
-from broker.messages.job import Changes
+from broker.messages.job import Changes, Job
+from broker.messages.slurm import SlurmOptions
 from broker.messages.states import Code, Refusal
 
 Settings = dict[str, str]
@@ -25,9 +26,19 @@ _SHOWN = {
     "NumTasks": "NumTasks",
     "TasksPerNode": "NTPerNode",
     "CPUsPerTask": "cpus-per-task",
+    "NumCPUs": "NumCPUs",
+    "MinCPUsNode": "MinCpus",
 }
 _FIELDS = ("ArrayTaskID", "HetJobID", "State", "NumNodes", "MaxNodes", *_SHOWN.values())
 _MEMORY = "MinMemoryNode"
+_LAYOUT = {"NumNodes", "NumTasks", "TasksPerNode", "CPUsPerTask"}
+
+# sbatch wrote the old counts into the job's environment, where srun would find them.
+IN_THE_JOB = """\
+hb_tasks=$(($(echo "$SLURM_TASKS_PER_NODE" | sed 's/(x/*/g; s/)//g; s/,/+/g')))
+[ -z "${SLURM_NTASKS-}" ] || export SLURM_NTASKS="$hb_tasks" SLURM_NPROCS="$hb_tasks"
+[ -z "${SLURM_NTASKS_PER_NODE-}" ] || export SLURM_NTASKS_PER_NODE="${SLURM_TASKS_PER_NODE%%[(,]*}"
+"""
 
 
 class _Part(Struct):
@@ -40,14 +51,18 @@ class _Part(Struct):
     settings: Settings
 
 
-async def apply(run: Run, native_id: str, changes: Changes) -> None:
+async def apply(run: Run, native_id: str, job: Job, changes: Changes) -> None:
     for field in changes.named():
         if field in _NO_KEY:
             raise Refusal(Code.UNSUPPORTED, f"`changes.{field}`: Slurm cannot change it after submission")
+    after = changes.applied(job)
+    flags.check(after)
     before = await _parts(run, native_id)
     if not before:
         raise Refusal(Code.CONFLICT, "Job has already finished")
     wanted = _settings(changes, before[0])
+    if before[0].pending and wanted.keys() & _LAYOUT:
+        wanted |= _totals(after, wanted, before[0].settings)
     for name, settings in _steps(native_id, wanted, before):
         if words := await _send(run, native_id, name, settings):
             left = await _restore(run, native_id, before, wanted)
@@ -70,6 +85,27 @@ def _settings(changes: Changes, now: _Part) -> Settings:
         most = need.max_nodes or (max(now.most_nodes, least) if now.most_nodes > now.least_nodes else least)
         settings["NumNodes"] = f"{least}-{most}" if now.pending else least
     return {key: str(value) for key, value in settings.items() if value}
+
+
+def _totals(job: Job, wanted: Settings, now: Settings) -> Settings:
+    """The counts that sbatch derives. scontrol does not, and would leave three tasks on one CPU."""
+    own = job.slurm or SlurmOptions()
+    scripted = dict(map(options.split, directives.read(job.script).options))
+    least, _, most = (now | wanted)["NumNodes"].partition("-")
+    tasks, per_node, cpus = (
+        values.amount((now | wanted)[key]) or 0 for key in ("NumTasks", "TasksPerNode", "CPUsPerTask")
+    )
+    fixed = job.resources.tasks or "ntasks" in scripted
+    tasks = max(tasks, int(least)) if fixed else int(least) * (per_node or 1)
+    totals = {}
+    # With one task to a node, a number of tasks would keep the job from using more than its fewest nodes.
+    if fixed or per_node or least == most:
+        totals["NumTasks"] = tasks
+    if not own.overcommit and "overcommit" not in scripted:
+        floor = own.min_cpus_per_node or values.number(scripted.get("mincpus", "")) or 1
+        totals["MinCPUsNode"] = max((per_node or 1) * (cpus or 1), floor)
+        totals["NumCPUs"] = max(tasks * (cpus or 1), int(least) * floor)
+    return {key: str(value) for key, value in totals.items()}
 
 
 def _steps(native_id: str, wanted: Settings, parts: list[_Part]) -> list[tuple[str, Settings]]:
