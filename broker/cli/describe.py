@@ -13,6 +13,7 @@ from broker.messages.events import (
     ClusterHealth,
     Event,
     JobState,
+    JobStuck,
     JobUpdated,
     JobUsage,
     NodeChanged,
@@ -27,7 +28,7 @@ _WORDS_BY_STYLE = {
     "green": "completed up free open now",
     "cyan": "running collecting partly_used full",
     "yellow": "queued held suspended waiting staging later reserved stopped disabled load_alarm unknown",
-    "red": "failed rejected lost refused down never",
+    "red": "failed rejected lost refused stuck down never",
     "magenta": "cancelled offline",
 }
 _STYLES = {word: style for style, words in _WORDS_BY_STYLE.items() for word in words.split()}
@@ -132,6 +133,8 @@ def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
             changes = msgspec.to_builtins(happened.changes)
             resources = changes.pop("resources", {})
             return happened.job_id, state("updated"), happened.cluster, pairs(changes | resources)
+        case JobStuck():
+            return happened.job_id, state("stuck"), happened.cluster, happened.message
         case Refused():
             return happened.job_id or "-", state("refused"), None, f"{happened.request}: {happened.message}"
         case ClusterHealth():

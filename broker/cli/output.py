@@ -63,7 +63,7 @@ def error(message: str) -> None:
 
 
 def refusal(job_id: str, refused: Refusal) -> None:
-    error(refused.message if repr(job_id) in refused.message else f"{job_id}: {refused.message}")
+    error(refused.message if job_id in refused.message.split() else f"{job_id}: {refused.message}")
 
 
 def print_json(value: object) -> None:
