@@ -1,6 +1,8 @@
 """A site's private directory on the cluster, and the scripts that work in it."""
 
 import hashlib
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from shlex import join, quote
 
@@ -19,6 +21,7 @@ from broker.rules.tracked import UID_LENGTH, Tracked
 EXPIRY = 300
 TAIL_BYTES = 2000
 _NAMES_PER_COMMAND = 500
+_FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
 
 
 class Try(Struct):
@@ -200,6 +203,11 @@ class Spool:
             frame.fields[0]: (len(frame.body) == TAIL_BYTES and frame.text.partition("\n")[2]) or frame.text
             for frame in answer.of("tail")
         }
+
+    async def untouched(self, seconds: float) -> list[str]:
+        """The uids whose folders have not changed for so long."""
+        answer = await self.call([f"untouched {math.ceil(seconds / 60)}"])
+        return [uid for frame in answer.of("untouched") for uid in _FOLDER.findall(frame.text)]
 
     async def sweep(self, uids: Sequence[str]) -> bool:
         return bool((await self.call([join(["sweep", *uids])])).of("swept"))

@@ -108,7 +108,7 @@ class Closing:
 
     async def sweep(self) -> None:
         context, database = self._context, self._context.database
-        keep = context.config.retention_days * 86400
+        keep, strays_due = context.config.retention_days * 86400, 0.0
         while True:
             await asyncio.sleep(min(600, keep / 2))
             # A claim must outlast any script that is still on its way with that try.
@@ -118,5 +118,15 @@ class Closing:
                     if not await context.spool.sweep([job.uid for job in jobs]):
                         break
                     await database.write(retention.mark_swept, self._ledger.lease, [job.pk for job in jobs])
+                if time.time() > strays_due:
+                    strays_due = time.time() + min(86400, keep)  # it looks at every folder, so it is rare
+                    await self._sweep_strays(time.time() - before)
             except LinkError as error:
                 context.setback("sweep the spool", error)
+
+    async def _sweep_strays(self, age: float) -> None:
+        """Remove the folders that the store does not lead to, such as those of jobs that went elsewhere."""
+        old = await self._context.spool.untouched(age)
+        for start in range(0, len(old), retention.BATCH):
+            strays = [uid for uid in old[start : start + retention.BATCH] if uid not in self._ledger.by_uid]
+            await self._context.spool.sweep(strays)

@@ -28,11 +28,12 @@ def trim(db: sa.Connection, before: float) -> bool:
     query = job_rows.ROWS.where(
         sa.text(tables.UNTRIMMED), jobs.c.ended < before, sa.text(f"NOT ({tables.OPEN})")
     )
-    old = job_rows.select(db, query.limit(BATCH))
+    # While RabbitMQ or a subscriber holds a job's events back, it waits, so that they can go with it.
+    owed = sa.exists().where(events.c.job == jobs.c.id, events.c.sent.is_(None))
+    old = job_rows.select(db, query.where(~owed).limit(BATCH))
     if old:
-        for table in (specs, labels, tasks, costs):
+        for table in (specs, labels, tasks, costs, events):
             db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))
-        db.execute(sa.delete(events).where(events.c.job.in_([job.pk for job in old]), events.c.sent))
         rows = [{"pk": job.pk, "data": job_rows.encode(_bare(job)), "trimmed": before} for job in old]
         db.execute(sa.update(jobs).where(jobs.c.id == sa.bindparam("pk")), rows)
     # Changes of state go with their job, so that an unfinished job's history is whole.

@@ -88,6 +88,12 @@ scrub() {
     rm -f -- "$@"
 }
 
+# untouched MINUTES
+untouched() {
+    say untouched
+    cd "$spool/jobs" && find . ! -name . -prune -mmin "+$1"
+}
+
 # sweep UID...
 sweep() {
     cd "$spool/jobs" 2>/dev/null || { say swept; return; }
