@@ -98,13 +98,22 @@ def find(db: sa.Connection, keys: Collection[Key]) -> dict[Key, Tracked]:
 
 
 _OF_SITE = ROWS.where(jobs.c.site == sa.bindparam("site"), jobs.c.id > sa.bindparam("after"))
-_OPEN = _OF_SITE.where(sa.text(tables.OPEN)).order_by(jobs.c.id).limit(sa.bindparam("limit"))
+_OPEN = (
+    _OF_SITE.add_columns(jobs.c.admitted)
+    .where(sa.text(tables.OPEN))
+    .order_by(jobs.c.id)
+    .limit(sa.bindparam("limit"))
+)
 _NEW = _OF_SITE.where(sa.text(tables.NEW)).order_by(jobs.c.id).limit(sa.bindparam("limit"))
 
 
 def open_at(db: sa.Connection, site: str, after: int, limit: int) -> list[Tracked]:
     """A page of the jobs that the site still has work on."""
-    return select(db, _OPEN, site=site, after=after, limit=limit)
+    found = []
+    for pk, data, admitted in db.execute(_OPEN, {"site": site, "after": after, "limit": limit}):
+        found.append(job := decode(pk, data))
+        job.admitted = admitted  # `admit` writes the column alone, and its caller may have died just then
+    return found
 
 
 def new_at(db: sa.Connection, site: str, limit: int) -> list[Tracked]:
