@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakSet
 
 import asyncpg
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
+from broker.store import sql
 from broker.store.wakeups import BACKSTOP, Wakeups
 
 P = ParamSpec("P")
@@ -69,6 +71,7 @@ class Database(ABC):
             sa.exc.DBAPIError,
             asyncpg.PostgresError,
             asyncpg.InterfaceError,
+            asyncpg.InternalClientError,  # from a connection that the server ended between statements
             sa.exc.TimeoutError,
             OSError,
         ) as error:
@@ -175,16 +178,18 @@ class Postgres(Database):
         )
         self._autocommit = self._engine.execution_options(isolation_level="AUTOCOMMIT")
         self._sender = secrets.token_hex(4)
+        self._connections: WeakSet[Any] = WeakSet()
 
     async def _connect(self) -> Any:
         settings = {
-            "application_name": "hpc-broker",
-            # A paused worker must not keep the locks that its successor needs.
-            "idle_in_transaction_session_timeout": "8s",
+            "application_name": sql.APPLICATION,
+            "idle_in_transaction_session_timeout": sql.ABANDONED_AFTER,
         }
-        return await asyncpg.connect(
+        connection = await asyncpg.connect(
             self._dsn, timeout=_CONNECT_TIMEOUT, command_timeout=_STATEMENT_TIMEOUT, server_settings=settings
         )
+        self._connections.add(connection)
+        return connection
 
     async def _read(self, work: Work[T]) -> T:
         async with self._autocommit.connect() as db:
@@ -220,6 +225,11 @@ class Postgres(Database):
                 while True:
                     await asyncio.sleep(BACKSTOP / 2)
                     await connection.execute("SELECT 1", timeout=_CONNECT_TIMEOUT)
+            except TimeoutError:
+                # The others are most likely as dead, and each would take a time limit of its own to show it.
+                for other in list(self._connections):
+                    other.terminate()
+                raise
             finally:
                 connection.terminate()
 

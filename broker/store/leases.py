@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -25,6 +25,7 @@ class Holdings(Struct):
     held: list[Lease]
     surplus: list[str]  # to be given up, so that a newcomer has its share
     others: int  # live workers besides this one
+    blocked: bool = False  # a lease was locked, so it is worth asking again soon
 
 
 _FENCE = sa.select(leases.c.epoch).where(leases.c.name == sa.bindparam("name")).with_for_update(read=True)
@@ -36,29 +37,44 @@ def fence(db: sa.Connection, lease: Lease) -> None:
         raise LeaseLost(lease.name)
 
 
-def renew(db: sa.Connection, worker: str, groups: Sequence[Sequence[str]], lifetime: float) -> Holdings:
-    """Stay alive for `lifetime`, and take free leases up to a fair share of each group."""
+def renew(
+    db: sa.Connection,
+    worker: str,
+    groups: Sequence[Sequence[str]],
+    lifetime: float,
+    ended: Collection[Lease] = (),
+) -> Holdings:
+    """Stay alive for `lifetime`, give up `ended`, and take free leases up to a fair share of each group."""
+    sql.end_abandoned_transactions(db)
     now = sql.now(db)
-    digest = hashlib.sha256(repr([sorted(names) for names in groups]).encode()).hexdigest()[:16]
+    digests = [hashlib.sha256(repr(sorted(names)).encode()).hexdigest()[:16] for names in groups]
     alive = {row.name: row.sites for row in db.execute(sa.select(workers).where(workers.c.expires > now))}
-    sql.upsert(db, workers, [{"name": worker, "expires": now + lifetime, "sites": digest}])
-    if worker not in alive:
-        alive[worker] = digest
+    serves = " ".join(digests)
+    sql.upsert(db, workers, [{"name": worker, "expires": now + lifetime, "sites": serves}])
+    if alive.get(worker) != serves:
+        alive[worker] = serves
         sql.wake(db, wakeups.LEASES)
-    peers = [name for name in alive if name != worker and alive[name] == digest]
+    released = [_change(db, lease, holder=None) for lease in ended]
+    if any(released):
+        sql.wake(db, wakeups.LEASES)
     rows = {row.name: row for row in db.execute(sa.select(leases))}
-    holdings = Holdings([], [], len(alive) - 1)
-    for names in groups:
+    held = [Lease(row.name, row.epoch) for row in rows.values() if row.holder == worker]
+    holdings = Holdings(held, [], len(alive) - 1, blocked=not all(released))
+    for names, digest in zip(groups, digests, strict=True):
         holders = {name: rows[name].holder if name in rows else None for name in names}
         loads = Counter(holders.values())
         mine = [name for name in names if holders[name] == worker]
         free = [name for name in names if holders[name] not in alive]
+        peers = [name for name in alive if name != worker and digest in alive[name].split()]
         share = _share(len(mine), len(free), [loads[peer] for peer in peers])
-        taken = (_take(db, name, rows.get(name), worker, now) for name in free[: max(0, share - len(mine))])
-        holdings.held += [Lease(name, rows[name].epoch) for name in mine] + [
-            lease for lease in taken if lease
-        ]
         holdings.surplus += mine[share:]
+        # Workers that renew at the same moment want the same lease, and whoever misses it tries the next.
+        wanted = share - len(mine)
+        for name in free:
+            if wanted > 0 and (lease := _take(db, name, rows.get(name), worker, now)):
+                held.append(lease)
+                wanted -= 1
+        holdings.blocked |= wanted > 0 and bool(free)
     return holdings
 
 
@@ -76,22 +92,17 @@ def _take(
     epoch = max(int(now), row.epoch + 1 if row else 0)
     if row is None:
         insert = sql.insert(db, leases).values(name=name, holder=worker, epoch=epoch)
-        won = db.execute(insert.on_conflict_do_nothing().returning(leases.c.name)).first()
+        won = bool(db.execute(insert.on_conflict_do_nothing().returning(leases.c.name)).first())
     else:
-        # A row that is locked is being used or taken just now, and must not hold up this renewal.
-        same = sa.select(leases.c.name).where(leases.c.name == name, leases.c.epoch == row.epoch)
-        update = sa.update(leases).where(leases.c.name.in_(same.with_for_update(skip_locked=True)))
-        won = db.execute(update.values(holder=worker, epoch=epoch).returning(leases.c.name)).first()
+        won = _change(db, Lease(name, row.epoch), holder=worker, epoch=epoch)
     return Lease(name, epoch) if won else None
 
 
-def release(db: sa.Connection, lease: Lease) -> None:
-    db.execute(
-        sa.update(leases)
-        .where(leases.c.name == lease.name, leases.c.epoch == lease.epoch)
-        .values(holder=None)
-    )
-    sql.wake(db, wakeups.LEASES)
+def _change(db: sa.Connection, lease: Lease, **values: object) -> bool:
+    # A row that is locked is being used or taken just now, and must not hold up this renewal.
+    same = sa.select(leases.c.name).where(leases.c.name == lease.name, leases.c.epoch == lease.epoch)
+    update = sa.update(leases).where(leases.c.name.in_(same.with_for_update(skip_locked=True)))
+    return bool(db.execute(update.values(values).returning(leases.c.name)).first())
 
 
 def retire(db: sa.Connection, worker: str | None) -> None:

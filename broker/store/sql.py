@@ -12,6 +12,16 @@ T = TypeVar("T")
 # Both drivers limit the number of parameters in a statement.
 _CHUNK = 5000
 
+APPLICATION = "hpc-broker"
+# A worker that is paused or dead must not keep the locks that its successor needs.
+ABANDONED_AFTER = "8s"
+_END_ABANDONED = sa.text(f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = session_user AND application_name = '{APPLICATION}'
+    AND xact_start IS NOT NULL AND wait_event_type = 'Client'
+    AND state_change < clock_timestamp() - interval '{ABANDONED_AFTER}'
+""")
+
 
 def on_postgres(db: sa.Connection) -> bool:
     return db.dialect.name == "postgresql"
@@ -45,6 +55,12 @@ def lock(db: sa.Connection, name: str) -> None:
         db.execute(
             sa.select(sa.func.pg_advisory_xact_lock(sa.cast(zlib.crc32(name.encode()), sa.BigInteger)))
         )
+
+
+def end_abandoned_transactions(db: sa.Connection) -> None:
+    """PostgreSQL limits how long a client may be silent between statements, but not in the middle of one."""
+    if on_postgres(db):
+        db.execute(_END_ABANDONED)
 
 
 def wake(db: sa.Connection, *topics: str) -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 import structlog
 
 from broker import metrics
+from broker.amqp.connection import FAULTS
 from broker.store import leases, wakeups
 from broker.store.database import Database, StoreUnavailable
 from broker.store.leases import Lease
@@ -22,6 +23,9 @@ RENEWAL = 2
 LIFETIME = 10
 # What is in hand gets this long when a lease is given up for a newcomer.
 _HANDOVER = 6
+# A worker that lost RabbitMQ leaves the lease that needs it to the others for this long.
+_STAND_BACK = 3
+_WHILE_LOCKED = 0.25
 
 # Returns soon after the event is set.
 Service = Callable[[Lease, asyncio.Event], Awaitable[None]]
@@ -30,6 +34,7 @@ Service = Callable[[Lease, asyncio.Event], Awaitable[None]]
 class _Tenure:
     def __init__(self, lease: Lease, service: Service) -> None:
         self.lease, self._stop = lease, asyncio.Event()
+        self.cut_off = False
         self.task = asyncio.create_task(self._serve(service))
 
     async def _serve(self, service: Service) -> None:
@@ -37,6 +42,7 @@ class _Tenure:
             await service(self.lease, self._stop)
         except Exception as error:
             outage = supervision.report(self.lease.name, error)
+            self.cut_off = any(isinstance(cause, FAULTS) for cause in supervision.causes(error))
             await supervision.pause(1 if outage else 5, self._stop)
 
     def stop(self, patience: float) -> None:
@@ -57,6 +63,7 @@ class Keeper:
         self._services = {name: service for group in groups for name, service in group.items()}
         self._tenures: dict[str, _Tenure] = {}
         self._held: set[str] = set()
+        self._left_to_others: dict[str, float] = {}
         self._failed = True
         self._renewed = 0.0
         self._expiry: asyncio.TimerHandle | None = None
@@ -71,26 +78,31 @@ class Keeper:
         with self._database.wakeups.listen(wakeups.LEASES) as self._bell:
             try:
                 while True:
+                    rest: float = RENEWAL
                     try:
                         async with asyncio.timeout(LIFETIME):
-                            await self._round()
+                            rest = await self._round()
                     except (StoreUnavailable, TimeoutError) as error:
                         if not self._failed:
                             supervision.report("leases", error)
                         self._failed = True
-                    await self._bell.wait(RENEWAL)
+                    await self._bell.wait(rest)
             finally:
                 if self._expiry:
                     self._expiry.cancel()
 
-    async def _round(self) -> None:
-        # A service that has ended gets a new epoch, which fences out any commit of its that is still under way.
-        for name, tenure in list(self._tenures.items()):
-            if tenure.task.done():
-                await self._database.write(leases.release, tenure.lease)
-                del self._tenures[name]
+    async def _round(self) -> float:
+        """Returns how long to wait for the next."""
         began = time.monotonic()
-        holdings = await self._database.write(leases.renew, self.name, self._groups, LIFETIME)
+        # A service that has ended gets a new epoch, which fences out any commit of its that is still under way.
+        ended = [tenure for tenure in self._tenures.values() if tenure.task.done()]
+        for tenure in ended:
+            if tenure.cut_off and self.others:
+                self._left_to_others[tenure.lease.name] = began + _STAND_BACK
+        groups = [[name for name in g if self._left_to_others.get(name, 0) <= began] for g in self._groups]
+        holdings = await self._database.write(
+            leases.renew, self.name, groups, LIFETIME, [tenure.lease for tenure in ended]
+        )
         self._failed, self._renewed, self.others = False, began, holdings.others
         if self._expiry:
             self._expiry.cancel()
@@ -98,8 +110,10 @@ class Keeper:
             began + LIFETIME - time.monotonic(), self._expire
         )
         held = {lease.name: lease for lease in holdings.held}
-        for name, tenure in self._tenures.items():
+        for name, tenure in list(self._tenures.items()):
             if held.get(name) != tenure.lease:
+                if tenure.task.done():
+                    del self._tenures[name]
                 tenure.task.cancel()
         for name, lease in held.items():
             if name not in self._tenures:
@@ -108,6 +122,7 @@ class Keeper:
         for name in holdings.surplus:
             self._tenures[name].stop(_HANDOVER)
         self._note_held(held.keys())
+        return _WHILE_LOCKED if holdings.blocked else RENEWAL
 
     def _note_held(self, held: Collection[str]) -> None:
         for name in self._held.symmetric_difference(held):

@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 # How long what is in hand may take after SIGTERM. When another worker can go on with it, speed matters more.
 DRAIN_ALONE = 16
-DRAIN_IN_POOL = 1.2
+DRAIN_IN_POOL = 0.8
 
 
 class Worker:

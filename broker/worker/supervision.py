@@ -13,13 +13,13 @@ from broker.amqp.topology import OtherStore
 from broker.rules.pacing import Backoff
 from broker.store.database import StoreUnavailable
 from broker.store.leases import LeaseLost
-from broker.store.schema import SchemaTooNew
+from broker.store.schema import Unusable
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
 # No wait would mend these.
-FATAL = (OtherStore, SchemaTooNew)
+FATAL = (OtherStore, Unusable)
 _EXPECTED = (StoreUnavailable, LeaseLost, *FAULTS)
 
 
