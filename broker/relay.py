@@ -54,23 +54,34 @@ async def _relay(
     bell: wakeups.Bell,
     stop: asyncio.Event,
 ) -> None:
-    retry_at = time.time() + RETRY_DELAY  # of what an earlier holder had delayed
-    while True:
-        stopping, now = stop.is_set(), time.time()
-        if events := await database.read(outbox.unsent, now, BATCH):
-            batch = _Batch(channel, names)
+    async def send(events: list[Outgoing]) -> _Batch:
+        batch = _Batch(channel, names)
+        if events:
             await batch.publish(events)
             if batch.refused:
                 log.warning(
                     "RabbitMQ refused events; is a subscriber's queue full?", count=len(batch.refused)
                 )
-                retry_at = time.time() + RETRY_DELAY
-            await database.write(outbox.settle, batch.sent, batch.refused, retry_at)
+            await database.write(outbox.settle, batch.sent, batch.refused, time.time())
             metrics.EVENTS_PUBLISHED.inc(len(batch.sent))
+        return batch
+
+    # Refused events get one batch now and then, so that no number of them can crowd out the rest.
+    retry_at = 0.0  # at once, for what an earlier holder left
+    while True:
+        stopping = stop.is_set()
+        events = await database.read(outbox.unsent, BATCH)
+        if (await send(events)).refused:
+            retry_at = min(retry_at, time.monotonic() + RETRY_DELAY)
+        if retry_at <= time.monotonic():
+            again = await send(await database.read(outbox.refused, BATCH))
+            if again.sent:
+                continue  # there is room now
+            retry_at = time.monotonic() + (RETRY_DELAY if again.refused else wakeups.BACKSTOP)
         if len(events) < BATCH:
             if stopping:
                 return
-            await bell.wait(retry_at - time.time() if retry_at > now else wakeups.BACKSTOP)
+            await bell.wait(min(retry_at - time.monotonic(), wakeups.BACKSTOP))
 
 
 class _Batch:

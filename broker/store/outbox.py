@@ -61,18 +61,26 @@ def add(db: sa.Connection, new: Sequence[dict[str, Any]]) -> None:
         sql.wake(db, wakeups.OUTBOX)
 
 
-_DELAYED = sa.select(events.c.stream).where(sa.text(tables.DELAYED), events.c.retry_at > sa.bindparam("now"))
-_UNSENT = (
+_DELAYED = sa.select(events.c.stream).where(sa.text(tables.DELAYED)).correlate(None)
+_LONGEST_DELAYED = _DELAYED.group_by(events.c.stream).order_by(sa.func.max(events.c.retry_at))
+_OLDEST = (
     sa.select(*(events.c[name] for name in Outgoing.__struct_fields__))
-    .where(sa.text(tables.UNSENT), events.c.stream.not_in(_DELAYED.correlate(None)))
+    .where(sa.text(tables.UNSENT))
     .order_by(events.c.id)
     .limit(sa.bindparam("limit"))
 )
+_UNSENT = _OLDEST.where(events.c.stream.not_in(_DELAYED))
+_REFUSED = _OLDEST.where(events.c.stream.in_(_LONGEST_DELAYED.limit(sa.bindparam("limit"))))
 
 
-def unsent(db: sa.Connection, now: float, limit: int) -> list[Outgoing]:
-    """The oldest unsent events, except those of a stream that is being delayed."""
-    return [Outgoing(*row) for row in db.execute(_UNSENT, {"now": now, "limit": limit})]
+def unsent(db: sa.Connection, limit: int) -> list[Outgoing]:
+    """The oldest unsent events, except those of a stream in which one was refused."""
+    return [Outgoing(*row) for row in db.execute(_UNSENT, {"limit": limit})]
+
+
+def refused(db: sa.Connection, limit: int) -> list[Outgoing]:
+    """The oldest unsent events of the streams that have waited longest for another try."""
+    return [Outgoing(*row) for row in db.execute(_REFUSED, {"limit": limit})]
 
 
 def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], retry_at: float) -> None:
