@@ -40,6 +40,7 @@ class Mailbox:
                 # With commits held off, the store cannot hand back a job or a request that is dealt with.
                 async with ledger.settled():
                     known = {recorded.id for _, line in self._lines.values() for recorded in line}
+                    known.update(ledger.journal.controls_done)  # finished while that commit was under way
                     found, recorded = await ledger.database.read(_news, name, known)
                     self._take(found, recorded)
                 if len(found) < PAGE:
