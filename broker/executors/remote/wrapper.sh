@@ -22,7 +22,13 @@ ln -s "$hb_id" "$hb_dir/mark" 2>/dev/null || [ "$(readlink "$hb_dir/mark")" = "$
 hb_start=0
 [ ! -s "$hb_dir/run$hb_task" ] || read -r hb_start <"$hb_dir/run$hb_task"
 hb_start=$((hb_start + 1))
-printf '%s\n' "$hb_start" "$hb_stdout" "$hb_stderr" >"$hb_dir/run$hb_task" || exit "$hb_refused"
+
+# The spool is full or read-only. No trace may suggest that the script began.
+hb_unrecorded() {
+    [ "$hb_start" != 1 ] || rm -f "$hb_dir/run$hb_task"
+    exit "$hb_refused"
+}
+printf '%s\n' "$hb_start" "$hb_stdout" "$hb_stderr" >"$hb_dir/run$hb_task" || hb_unrecorded
 
 # An empty file appears whole or not at all, so a record is all in its name.
 hb_record() {
@@ -46,7 +52,7 @@ hb_open() {
 }
 
 hb_stopped=0
-hb_record '' || exit "$hb_refused"
+hb_record '' || hb_unrecorded
 [ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ] || hb_finish "$hb_refused" script
 cd "$hb_workdir" || hb_finish "$hb_refused" workdir
 hb_open "$hb_stdout" || hb_finish "$hb_refused" stdout
@@ -111,15 +117,17 @@ if [ -n "$hb_by_file" ]; then
 fi
 
 # `exit 137` and death by signal 9 give the same status, but the shell remarks only on the second.
+# The file is opened once: a redirection that failed would give its own status in place of the script's.
 hb_remarks=$hb_dir/remarks$hb_task.$hb_start
+command exec 9>>"$hb_remarks" || exec 9>/dev/null
 while :; do
     hb_before=$hb_signalled
-    wait "$hb_pid" 2>>"$hb_remarks"
+    wait "$hb_pid" 2>&9
     hb_code=$?
     kill -0 "$hb_pid" 2>/dev/null && continue
     # If a signal cut the wait short just as the script ended, the status is still to be fetched.
     if [ "$hb_before" != "$hb_signalled" ]; then
-        wait "$hb_pid" 2>>"$hb_remarks"
+        wait "$hb_pid" 2>&9
         hb_again=$?
         [ "$hb_again" = 127 ] || hb_code=$hb_again
     fi
