@@ -1,5 +1,7 @@
 """Getting a job into the scheduler once: tries, their receipts, doubt, and the run-once mark."""
 
+import re
+
 from broker.messages.states import State
 from broker.rules.book import Book
 from broker.rules.evidence import Accepted, Deferred, Mark, Receipt, Rejected, Unclear
@@ -7,6 +9,8 @@ from broker.rules.tracked import BROKER, PLANNER, Outcome, Phase, Tracked
 
 # The same unknown words this often, from a scheduler that answers and has no such job, are a refusal.
 MAX_UNCLEAR = 5
+# But a scheduler that is too busy to answer has refused nothing.
+_NO_ANSWER = re.compile(r"timed? ?out|no answer|not finished|failed receiving|communication|commlib", re.I)
 
 
 def begin(book: Book, job: Tracked) -> None:
@@ -33,7 +37,8 @@ def take_receipt(book: Book, job: Tracked, receipt: Receipt, time_limit: float) 
             book.move(job, job, State.WAITING, message)
         case Unclear(words):
             message = f"checking whether the scheduler took the job: {words}"
-            job.unclear = job.unclear + 1 if message == job.message else 1
+            repeated = message == job.message and not _NO_ANSWER.search(words)
+            job.unclear = job.unclear + 1 if repeated else 1
             doubt(book, job, time_limit)
             book.set_phase(job, Phase.DOUBT)
             book.move(job, job, job.state, message)
