@@ -75,7 +75,7 @@ async def _relay(
             retry_at = min(retry_at, time.monotonic() + RETRY_DELAY)
         if retry_at <= time.monotonic():
             again = await send(await database.read(outbox.refused, BATCH))
-            if again.sent:
+            if len(again.sent) > len(again.refused):
                 continue  # there is room now
             retry_at = time.monotonic() + (RETRY_DELAY if again.refused else wakeups.BACKSTOP)
         if len(events) < BATCH:

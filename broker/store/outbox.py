@@ -62,7 +62,7 @@ def add(db: sa.Connection, new: Sequence[dict[str, Any]]) -> None:
 
 
 _DELAYED = sa.select(events.c.stream).where(sa.text(tables.DELAYED)).correlate(None)
-_LONGEST_DELAYED = _DELAYED.group_by(events.c.stream).order_by(sa.func.max(events.c.retry_at))
+_LONGEST_DELAYED = _DELAYED.group_by(events.c.stream).order_by(sa.func.max(events.c.refused_at))
 _OLDEST = (
     sa.select(*(events.c[name] for name in Outgoing.__struct_fields__))
     .where(sa.text(tables.UNSENT))
@@ -83,11 +83,11 @@ def refused(db: sa.Connection, limit: int) -> list[Outgoing]:
     return [Outgoing(*row) for row in db.execute(_REFUSED, {"limit": limit})]
 
 
-def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], retry_at: float) -> None:
+def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], refused_at: float) -> None:
     for ids in sql.chunks(sent):
-        db.execute(sa.update(events).where(events.c.id.in_(ids)).values(sent=True, retry_at=None))
+        db.execute(sa.update(events).where(events.c.id.in_(ids)).values(sent=True, refused_at=None))
     for ids in sql.chunks(refused):
-        db.execute(sa.update(events).where(events.c.id.in_(ids)).values(retry_at=retry_at))
+        db.execute(sa.update(events).where(events.c.id.in_(ids)).values(refused_at=refused_at))
 
 
 def history(

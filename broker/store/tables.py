@@ -18,7 +18,7 @@ NEW = "phase = 'new'"
 DONE = "phase = 'done'"
 UNTRIMMED = "ended IS NOT NULL AND trimmed IS NULL"
 UNSENT = "sent IS NULL"
-DELAYED = "retry_at IS NOT NULL"
+DELAYED = "refused_at IS NOT NULL"
 
 identity = sa.Table(
     "identity",
@@ -99,12 +99,12 @@ events = sa.Table(
     sa.Column("time", sa.Double, nullable=False),
     sa.Column("body", sa.LargeBinary, nullable=False),
     sa.Column("sent", sa.Boolean),
-    sa.Column("retry_at", sa.Double),
+    sa.Column("refused_at", sa.Double),
     sa.Index("events_by_job", "job", "id"),
     sa.Index("events_by_tenant", "tenant", "id"),
     sa.Index("events_by_time", "time"),
     sa.Index("events_unsent", "id", **_where(UNSENT)),
-    sa.Index("events_delayed", "retry_at", **_where(DELAYED)),
+    sa.Index("events_delayed", "refused_at", **_where(DELAYED)),
     sqlite_autoincrement=True,
 )
 

@@ -94,7 +94,7 @@ class Keeper:
     async def _round(self) -> float:
         """Returns how long to wait for the next."""
         began = time.monotonic()
-        # A service that has ended gets a new epoch, which fences out any commit of its that is still under way.
+        # A service that has ended gets a new epoch, which fences out any commit that it left under way.
         ended = [tenure for tenure in self._tenures.values() if tenure.task.done()]
         for tenure in ended:
             if tenure.cut_off and self.others:
