@@ -96,6 +96,7 @@ class Config(Section, kw_only=True):
     http_listen: str | None = None
     retention_days: Annotated[float, Meta(gt=0, le=36500)] = 30
     arrival_window: Seconds = 600  # how long a cancel waits for its job, and a job for its parent
+    transfer_patience: Seconds = 3600  # how long a transfer that makes no progress is tried again
     clusters: dict[str, Cluster] = {}
     stores: dict[str, FileStore] = {}
     tenants: dict[str, Tenant] = {}

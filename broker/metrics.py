@@ -19,6 +19,9 @@ JOBS_ENDED = Counter("hpc_broker_jobs_ended", "Jobs given a final state.", ["clu
 SCHEDULER_CALLS = Counter(
     "hpc_broker_scheduler_calls", "Calls to a scheduler: `submit`, `query` or `control`.", ["site", "kind"]
 )
+TRANSFERRED = Counter(
+    "hpc_broker_transferred_bytes", "Bytes of whole files moved: `in` or `out`.", ["cluster", "direction"]
+)
 EVENTS_PUBLISHED = Counter("hpc_broker_events_published", "Events that RabbitMQ confirmed.")
 DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests put among the dead letters.")
 LEASES = Gauge("hpc_broker_leases", "Leases that this worker holds.")

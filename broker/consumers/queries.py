@@ -12,7 +12,7 @@ from broker.messages.requests import Get, History, List, SumUsage
 from broker.messages.states import Code, Refusal
 from broker.rules import views
 from broker.rules.tracked import PLANNER, Phase, Task, Tracked
-from broker.store import jobs, outbox, reports, sites
+from broker.store import jobs, outbox, outputs, reports, sites
 from broker.store.database import Database
 from broker.store.sites import SiteStatus
 
@@ -75,6 +75,8 @@ def _statuses(db: sa.Connection, known_sites: set[str], found: list[Tracked]) ->
 
 def _get(db: sa.Connection, known_sites: set[str], tenant: str, request: Get) -> JobStatus:
     job, task = find(db, tenant, request.job_id, request.index)
+    if not task and job.outputs and job.outputs.count > len(job.outputs.files):
+        job.outputs.files = outputs.get(db, job.pk)
     return views.status(job, task) if task else _statuses(db, known_sites, [job])[0]
 
 

@@ -29,6 +29,8 @@ class Input(Strict, kw_only=True):
             raise ValueError("`store` and `key` go together")
         if self.key is not None:
             _inside("key", self.key)
+        elif self.path.rpartition("/")[2] in ("", "."):
+            raise ValueError(f"`path` must name a file for `text` or `base64`, but is {self.path!r}")
         if self.base64 is not None:
             self.base64 = "".join(self.base64.split())  # most encoders wrap their lines
             try:
@@ -46,7 +48,7 @@ class Input(Strict, kw_only=True):
 class Output(Strict, kw_only=True):
     """Files to put in a store when the job ends, whether it succeeded or not."""
 
-    glob: Annotated[Line, doc("Which files, relative to the working directory. `**` crosses folders.")]
+    glob: Annotated[Line, doc("Which files or folder, in the working directory. `**` crosses folders.")]
     store: Annotated[Name, doc("The named store to put them in.")]
     prefix: Annotated[
         Line | None, doc("Put before each file's path to make its key. Default: `<job_id>/`.")
@@ -70,5 +72,11 @@ class Collected(Open, kw_only=True):
 
     count: Annotated[int, doc("How many files were stored.")]
     size: Annotated[int, doc("Their total size in bytes.")]
-    files: Annotated[list[StoredFile], doc("The files. An event lists the first 20, and `get` all of them.")]
+    files: Annotated[
+        list[StoredFile], doc("The files. An event lists the first 20, and `get` 10 MiB of them.")
+    ]
+    unmatched: Annotated[list[str], doc("The globs that matched no file.")] = []
+    skipped: Annotated[
+        list[str], doc("Up to 20 matches that are not the job's files, such as links that lead elsewhere.")
+    ] = []
     error: Annotated[str | None, doc("Why some were not stored. They are still on the cluster.")] = None

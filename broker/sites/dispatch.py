@@ -38,6 +38,7 @@ class Dispatch:
         self._pauses = Backoff(0.5, context.settings.poll_interval)
         self.admission = Admission(context, self._admitted)
         self._ledger.on(self._note, Phase.READY, Phase.SENDING)
+        self._ledger.on(self._note_movable, Phase.STAGING)
         self._ledger.on(self._forget, Phase.NEW, Phase.DONE, Phase.CLOSING, Phase.LIVE)
         context.health.on_change.append(self._health_changed)
 
@@ -62,6 +63,10 @@ class Dispatch:
             self._noted.append(job)
             self._bell.ring()
 
+    def _note_movable(self, job: Tracked) -> None:
+        if job.placement:
+            self._movable[job.pk] = job
+
     def _forget(self, job: Tracked) -> None:
         self._held.pop(job.pk, None)
         self._movable.pop(job.pk, None)
@@ -71,8 +76,7 @@ class Dispatch:
 
     def _file(self, job: Tracked) -> None:
         if self._sendable(job):
-            if job.placement:
-                self._movable[job.pk] = job
+            self._note_movable(job)
             self.admission.offer(job)
 
     def _admitted(self, job: Tracked) -> None:

@@ -14,6 +14,7 @@ from broker.store.tables import (
     events,
     jobs,
     labels,
+    outputs,
     request_keys,
     specs,
     tasks,
@@ -32,7 +33,7 @@ def trim(db: sa.Connection, before: float) -> bool:
     owed = sa.exists().where(events.c.job == jobs.c.id, events.c.sent.is_(None))
     old = job_rows.select(db, query.where(~owed).limit(BATCH))
     if old:
-        for table in (specs, labels, tasks, costs, events):
+        for table in (specs, outputs, labels, tasks, costs, events):
             db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))
         rows = [{"pk": job.pk, "data": job_rows.encode(_bare(job)), "trimmed": before} for job in old]
         db.execute(sa.update(jobs).where(jobs.c.id == sa.bindparam("pk")), rows)

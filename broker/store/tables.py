@@ -63,6 +63,14 @@ specs = sa.Table(
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
+# Likewise, the list of stored files of a job that has more than an event shows.
+outputs = sa.Table(
+    "outputs",
+    metadata,
+    sa.Column("job", Id, primary_key=True, autoincrement=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
 labels = sa.Table(
     "labels",
     metadata,

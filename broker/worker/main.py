@@ -12,7 +12,7 @@ from broker.amqp import connection, topology
 from broker.config import Config, ConfigError
 from broker.consumers import clusters, logs, queries
 from broker.consumers.intake import Intake
-from broker.executors import orders
+from broker.executors import filestore_settings, orders
 from broker.executors.survey import Scales
 from broker.rules.tracked import PLANNER
 from broker.sites import planner, service
@@ -33,6 +33,7 @@ DRAIN_IN_POOL = 0.8
 class Worker:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._stores = filestore_settings.open_all(config)
         self._database = open_database(config.database_url)
         self._access = {site.name: Access(site) for site in config.sites()}
         handlers = queries.handlers(config, self._database)
@@ -84,7 +85,7 @@ class Worker:
     def _services(self, store_id: str) -> list[dict[str, Service]]:
         config, database = self._config, self._database
         sites: dict[str, Service] = {
-            name: partial(service.serve, config, access, database, store_id)
+            name: partial(service.serve, config, self._stores, access, database, store_id)
             for name, access in self._access.items()
         }
         singles: dict[str, Service] = {

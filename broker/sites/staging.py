@@ -1,0 +1,151 @@
+"""Putting a job's inputs in place before it is submitted."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from functools import partial
+
+from msgspec import Struct
+
+from broker import metrics
+from broker.executors import orders
+from broker.executors.filestore import PART_BYTES, Entry, FileStore
+from broker.executors.sftp import LIGHT_BYTES, each
+from broker.executors.sftp_inputs import Landing, landing
+from broker.messages.files import Input
+from broker.messages.job import Job
+from broker.messages.states import Reason, Refusal, State
+from broker.rules import files
+from broker.rules.files import Fault
+from broker.rules.tracked import Outcome, Phase, Tracked
+from broker.sites.context import Context
+from broker.sites.transfers import HEAVY_AT_ONCE, LIGHT_AT_ONCE, Transfers
+from broker.store import leases
+
+
+class _File(Struct, frozen=True):
+    path: str
+    executable: bool
+    source: bytes | tuple[FileStore, Entry]
+
+    @property
+    def heavy(self) -> bool:
+        return not isinstance(self.source, bytes) and self.source[1].size > LIGHT_BYTES
+
+
+class _Survey:
+    """What the inputs come to. All are looked up before any is copied, so a missing one fails the job early."""
+
+    def __init__(self, transfers: Transfers, job: Tracked) -> None:
+        self._transfers, self._job = transfers, job
+        self._found: dict[int, list[_File]] = {}
+        self._count = 0
+        self.empty_folders: list[str] = []
+
+    async def run(self, inputs: list[Input]) -> dict[str, _File]:
+        await each(list(enumerate(inputs)), self._look_up, LIGHT_AT_ONCE)
+        # Of two inputs for one path, the later wins.
+        return {file.path: file for number in range(len(inputs)) for file in self._found[number]}
+
+    async def _look_up(self, numbered: tuple[int, Input]) -> None:
+        number, item = numbered
+        if item.store is None or item.key is None:
+            self._found[number] = [_File(files.tidy(item.path), item.executable, item.content())]
+            return
+        store, key = self._transfers.store(self._job, item.store), files.tidy(item.key)
+        if not files.names_folder(item.key) and (entry := await store.find(key)):
+            name = key.rpartition("/")[2] if files.names_folder(item.path) else ""
+            self._found[number] = [_File(files.tidy(item.path, name), item.executable, (store, entry))]
+        else:
+            self._found[number] = await self._folder(item, store, key)
+
+    async def _folder(self, item: Input, store: FileStore, key: str) -> list[_File]:
+        found: dict[str, _File] = {}
+        empty: list[tuple[str, Entry]] = []
+        async for entry in store.under(key):
+            self._count += 1
+            if self._count > files.MAX_FILES:
+                raise Fault(f"the inputs come to over {files.MAX_FILES:,} files; pack them with tar")
+            path = files.tidy(item.path, entry.key.removeprefix(key))
+            found[path] = _File(path, item.executable, (store, entry))
+            if not entry.size:
+                empty.append((path, entry))
+        if not found:
+            raise Fault(f"the input {item.key} is not in the store {store.name}")
+
+        async def tell_apart(one: tuple[str, Entry]) -> None:
+            """Consoles make a folder as an empty object with a final slash, which listings drop."""
+            if await store.find(one[1].key) is None:
+                del found[one[0]]
+                self.empty_folders.append(one[0])
+
+        await each(empty, tell_apart, LIGHT_AT_ONCE)
+        return list(found.values())
+
+
+class Staging:
+    def __init__(self, context: Context, transfers: Transfers) -> None:
+        self._context, self._ledger, self._transfers = context, context.ledger, transfers
+        self._meeting, self._met = asyncio.Lock(), False
+
+    async def stage(self, job: Tracked) -> None:
+        ledger = self._ledger
+        ledger.move(job, job, State.STAGING)
+        done: set[str] = set()
+        try:
+            error = await self._transfers.persist(job, partial(self._attempt, job, done), done)
+        except Refusal as refusal:  # the cluster's settings have changed since the job was accepted
+            ledger.end(job, job, Outcome(State.REJECTED, message=refusal.message))
+            return
+        if error:
+            ledger.end(job, job, Outcome(State.FAILED, reason=Reason.STAGING.value, message=error))
+        else:
+            job.staged, job.message = True, None
+            ledger.set_phase(job, Phase.READY)
+
+    async def _attempt(self, job: Tracked, done: set[str]) -> None:
+        async with AsyncExitStack() as stack:
+            place, heavy = await self._begin(job, done, stack)
+            await each(heavy, partial(self._copy, place, done), HEAVY_AT_ONCE)
+
+    async def _begin(
+        self, job: Tracked, done: set[str], stack: AsyncExitStack
+    ) -> tuple[Landing, list[_File]]:
+        """Do all but the heavy files, and return those."""
+        transfers = self._transfers
+        async with transfers.turn(job, lambda request: (item.store for item in request.inputs)) as request:
+            survey = _Survey(transfers, job)
+            wanted = await survey.run(request.inputs)
+            folders = files.folders_for(wanted, survey.empty_folders)
+            workdir = await self._workdir(job, request)
+            sftp = await stack.enter_async_context(transfers.link.use())
+            check_lease = partial(self._context.database.write, leases.fence, self._ledger.lease)
+            place = await stack.enter_async_context(landing(sftp, workdir, job.uid, check_lease))
+            await place.make_folders(folders)
+            left = [file for path, file in wanted.items() if path not in done]
+            await each(
+                [file for file in left if not file.heavy], partial(self._copy, place, done), LIGHT_AT_ONCE
+            )
+        return place, [file for file in left if file.heavy]
+
+    async def _workdir(self, job: Tracked, request: Job) -> str:
+        context = self._context
+        async with self._meeting:
+            if not self._met:
+                async with context.link.shell():  # which tells where the login's home is
+                    self._met = True
+        return orders.plan(context.executor, request, context.spool.place(job)).paths.workdir
+
+    async def _copy(self, place: Landing, done: set[str], file: _File) -> None:
+        source = file.source
+        versions: set[str | None] = set()
+
+        async def part(offset: int) -> bytes | memoryview:
+            if isinstance(source, bytes):
+                return source[offset : offset + PART_BYTES]
+            return await source[0].read(source[1], offset, versions)
+
+        store, size = (None, len(source)) if isinstance(source, bytes) else (source[0].name, source[1].size)
+        async with self._transfers.lane(store, size):
+            await place.put(file.path, size, part, executable=file.executable)
+        done.add(file.path)
+        metrics.TRANSFERRED.labels(self._context.site.cluster, "in").inc(size)
