@@ -169,6 +169,18 @@ def _follow_tasks(book: Book, job: Tracked, tasks: Iterable[Run]) -> None:
         book.move(job, job, State.HELD if held else State.QUEUED)
 
 
+def marks_wanted(book: Book, findings: Findings) -> dict[str, str | None]:
+    """Pin each mark that is in question to the job that is followed, or take it to end that job."""
+    wanted: dict[str, str | None] = {}
+    for uid, _ in findings.extras:
+        job = book.by_uid.get(uid)
+        wanted[uid] = job.native_id if job and job.outcome is None else None
+    for ending in findings.endings:
+        if ending.needs_mark:
+            wanted[ending.job.uid] = ending.native_id if isinstance(ending.run, Task) else BROKER
+    return wanted
+
+
 def conclude(book: Book, ending: Ending, mark: Mark | None) -> None:
     """Give the final state, unless the mark shows that the verdict was about the wrong job."""
     job, run = ending.job, ending.run
@@ -195,8 +207,15 @@ def let_go(book: Book, poll: int, queue: Rows) -> None:
             job.gone_polls += 1
 
 
-def lost_the_mark(native_id: str, mark: Mark) -> bool:
-    return mark.closed or mark.holder not in (None, native_id)
+def losers(queue: Rows, marks: Mapping[str, Mark]) -> list[str]:
+    """The unfinished native jobs that may not run, because their job is over or another has its mark."""
+    found = (
+        row.native_id
+        for uid, mark in marks.items()
+        for row in queue.get(uid, ())
+        if not row.over and (mark.closed or mark.holder not in (None, row.native_id))
+    )
+    return list(dict.fromkeys(found))
 
 
 def group(rows: Iterable[Sighting], prefix: str, uids: Mapping[str, str] | None = None) -> Rows:

@@ -20,17 +20,30 @@ def begin(book: Book, job: Tracked) -> None:
         book.set_phase(job, Phase.SENDING)
 
 
+def sendable(job: Tracked) -> bool:
+    return job.phase in (Phase.READY, Phase.SENDING) and not job.cancelling
+
+
 def is_open(job: Tracked, number: int) -> bool:
     return job.phase is Phase.SENDING and job.tries == number
 
 
-def take_receipt(book: Book, job: Tracked, receipt: Receipt, time_limit: float) -> Outcome | None:
-    """Close the open try. An outcome that comes back is for `give_up`."""
+def take_receipt(
+    book: Book, job: Tracked, receipt: Receipt | None, time_limit: float, *, fresh: bool
+) -> Outcome | None:
+    """Close the open try. An outcome that comes back is for `give_up`.
+
+    With no receipt the batch did not reach the job. Only a `fresh` try, never sent before, is then void.
+    """
     match receipt:
+        case None if fresh:
+            book.set_phase(job, Phase.READY)
         case Accepted(native_id):
             adopt(book, job, native_id)
-        case Rejected(message):
+        case Rejected(message) if job.doubted:
             return Outcome(State.REJECTED, message=message)
+        case Rejected(message):
+            book.end(job, job, Outcome(State.REJECTED, message=message))
         case Deferred(message):
             job.unclear = 0
             book.set_phase(job, Phase.READY)
@@ -94,10 +107,10 @@ def take_mark(book: Book, job: Tracked, mark: Mark) -> None:
 
 
 def give_up(book: Book, job: Tracked, outcome: Outcome, mark: Mark | None) -> None:
-    """End a job that has not started, if the broker has its mark. Otherwise follow whoever has."""
+    """End a job that has not started, if none can exist or the broker has its mark. Or follow whoever has."""
     if mark:
         take_mark(book, job, mark)
-    if job.outcome is None and job.mark == BROKER:
+    if job.outcome is None and (job.mark == BROKER if may_exist(job) else job.phase is Phase.READY):
         book.end(job, job, outcome)
 
 

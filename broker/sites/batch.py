@@ -20,12 +20,12 @@ async def send(context: Context, jobs: list[Tracked]) -> tuple[dict[int, Receipt
 
     After a LinkError the tries stay open, and sending them again fetches their receipts.
     """
-    ledger = context.ledger
+    ledger, time_limit = context.ledger, context.settings.submit_timeout
     endings: list[tuple[Tracked, Outcome]] = []
     # The shell comes first, so that a site that cannot be reached leaves its jobs free to go elsewhere.
     async with context.link.shell() as shell:
         requests = await context.database.read(job_rows.requests, [job.pk for job in jobs])
-        jobs = [job for job in jobs if ledger.has(job, Phase.READY, Phase.SENDING) and not job.cancelling]
+        jobs = [job for job in jobs if ledger.has(job, job.phase) and tries.sendable(job)]
         unsent = {job.pk for job in jobs if job.phase is Phase.READY}
         opened = []
         for job in jobs:
@@ -45,14 +45,8 @@ async def send(context: Context, jobs: list[Tracked]) -> tuple[dict[int, Receipt
         if not tries.is_open(job, one.number):
             if isinstance(receipt, Accepted) and receipt.native_id != job.native_id:
                 context.poll_now()  # which removes it
-        elif receipt is None:
-            if job.pk in unsent:
-                ledger.set_phase(job, Phase.READY)
-        elif outcome := tries.take_receipt(ledger, job, receipt, context.settings.submit_timeout):
-            if job.doubted:
-                endings.append((job, outcome))
-            else:
-                ledger.end(job, job, outcome)
+        elif outcome := tries.take_receipt(ledger, job, receipt, time_limit, fresh=job.pk in unsent):
+            endings.append((job, outcome))
     await _give_up(context, endings)
     return receipts, bool(submitted and submitted.unwritable)
 
@@ -82,7 +76,4 @@ async def _give_up(context: Context, endings: list[tuple[Tracked, Outcome]]) -> 
     ledger = context.ledger
     marks = await context.spool.marks({job.uid: BROKER for job, _ in endings if tries.may_exist(job)})
     for job, outcome in endings:
-        if tries.may_exist(job):
-            tries.give_up(ledger, job, outcome, marks.get(job.uid))
-        elif ledger.has(job, Phase.READY):
-            ledger.end(job, job, outcome)
+        tries.give_up(ledger, job, outcome, marks.get(job.uid))

@@ -14,7 +14,7 @@ from broker.messages.states import State
 from broker.rules import polls
 from broker.rules.evidence import Mark, Note
 from broker.rules.polls import Ending, Findings, Rows
-from broker.rules.tracked import BROKER, Phase, Task, Tracked
+from broker.rules.tracked import Phase, Task, Tracked
 from broker.sites.context import Context
 from broker.sites.health import Source
 
@@ -88,7 +88,7 @@ class Watch:
             notes = filter(None, (await self._notes()).values())
             polls.take_notes(ledger, polls.fits_poll(ledger, notes, queue))
         findings = polls.take_poll(ledger, poll, began, queue, history, context.settings.grace_period)
-        marks = await self._marks(findings)
+        marks = await self._spool.marks(polls.marks_wanted(ledger, findings))
         await self._fetch_tails(findings.endings)
         for ending in findings.endings:
             polls.conclude(ledger, ending, marks.get(ending.job.uid))
@@ -108,17 +108,6 @@ class Watch:
             context.setback("read accounting", error)
             return None
         return polls.group(rows, self._spool.prefix, _uids(job for job, _ in absent))
-
-    async def _marks(self, findings: Findings) -> dict[str, Mark]:
-        """Pin each mark that is in question to the job that is followed, or take it to end that job."""
-        wanted: dict[str, str | None] = {}
-        for uid, _ in findings.extras:
-            job = self._ledger.by_uid.get(uid)
-            wanted[uid] = job.native_id if job and job.outcome is None else None
-        for ending in findings.endings:
-            if ending.needs_mark:
-                wanted[ending.job.uid] = ending.native_id if isinstance(ending.run, Task) else BROKER
-        return await self._spool.marks(wanted)
 
     async def _fetch_tails(self, endings: list[Ending]) -> None:
         failed = list(
@@ -146,18 +135,13 @@ class Watch:
 
     async def _remove_extras(self, queue: Rows, marks: dict[str, Mark]) -> None:
         context = self._context
-        targets = {
-            Target(row.native_id): None
-            for uid, mark in marks.items()
-            for row in queue.get(uid, ())
-            if not row.over and polls.lost_the_mark(row.native_id, mark)
-        }
+        targets = [Target(native_id) for native_id in polls.losers(queue, marks)]
         if not targets:
             return
         context.log.info("removing jobs that may not run", native_ids=[t.native_id for t in targets][:20])
         await self._ledger.flush()
         try:
-            await context.executor.control(context.act, "cancel", list(targets))
+            await context.executor.control(context.act, "cancel", targets)
         except SchedulerError as error:
             context.setback("remove jobs", error)
         self._times.again(time.monotonic())
