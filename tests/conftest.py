@@ -35,6 +35,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Parallel test processes inherit one sandbox, in which each server starts when it is first wanted."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred workers compiles afresh
     if CONTAINERS in os.environ:
         from sandbox import containers  # the Docker library is slow to load
 

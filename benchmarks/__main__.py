@@ -1,0 +1,49 @@
+"""Run benchmarks on private servers, and print each figure's median and rounds."""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import median
+
+import uvloop
+
+from benchmarks import burst, latency, load
+from sandbox import Sandbox
+
+BENCHMARKS = {
+    "burst": (burst.slurm, "jobs a second"),
+    "burst-sge": (burst.gridengine, "jobs a second"),
+    "distant": (burst.distant, "jobs a second"),
+    "one-job": (latency.one_job, "ms"),
+    "job-end": (latency.job_end, "s"),
+    "intake": (load.intake, "requests a second"),
+    "cancel": (latency.cancel, "s"),
+    "live-jobs": (load.live_jobs, "as named"),
+    "idle": (load.idle, "% of a core"),
+}
+# With no accounting the scheduler is at its fastest, which is the hardest case for a ratio.
+SLURM = {"accounting": False, "min_job_age": 2}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="+", choices=BENCHMARKS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--peers", type=Path, help="a virtual environment with benchmarks/peers/requirements.txt"
+    )
+    options = parser.parse_args()
+    with Sandbox.temporary({"slurm": SLURM}) as box:
+        box.start("rabbitmq", "slurm")
+        for name in options.names:
+            measure, unit = BENCHMARKS[name]
+            print(f"{name} ({unit})", flush=True)
+            for label, rounds in uvloop.run(measure(box, options)).items():
+                print(
+                    f"  {label:40} {median(rounds):10.2f}   {json.dumps([round(x, 2) for x in rounds])}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

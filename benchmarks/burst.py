@@ -1,0 +1,116 @@
+"""A burst of held jobs, in jobs a second: beside the scheduler's own limit, and beside peers."""
+
+import asyncio
+import os
+import shlex
+import tempfile
+import time
+from pathlib import Path
+
+import asyncssh
+
+from benchmarks.stage import SCRIPT, clear, listed, stage, submit
+from sandbox.relay import Relay
+
+JOBS = 1000
+ROUND_TRIP = 0.05
+HELD = {"slurm": "sbatch --parsable --hold", "sge": "qsub -terse -h"}
+
+
+async def rate(cluster, work):
+    """`work` returns the seconds that it took. The scheduler must then show every job."""
+    await clear(cluster)
+    seconds = await work
+    assert listed(cluster) == JOBS, f"the scheduler shows {listed(cluster)} jobs"
+    return JOBS / seconds
+
+
+async def broker(box, table):
+    async with stage(box, table) as s:
+        await asyncio.sleep(2)  # for its first listing of the cluster
+        done, began = s.when("held", JOBS), time.time()
+        await s.publish(submit(f"j{number}", hold=True) for number in range(JOBS))
+        return await done - began
+
+
+async def loops(cluster):
+    loop = f"for n in $(seq {JOBS // 4}); do {HELD[cluster.scheduler]} job.sh; done >/dev/null"
+    cluster.account.run("cat >job.sh", SCRIPT, check=True)
+    began = time.time()
+    await asyncio.to_thread(
+        cluster.account.run, f"exec sh -c {shlex.quote(f'{loop} & ' * 4 + 'wait')}", timeout=600
+    )
+    return time.time() - began
+
+
+async def beside_loops(box, cluster, rounds):
+    figures = {"hpc-broker": [], "four local loops": []}
+    for _ in range(rounds):
+        figures["four local loops"].append(await rate(cluster, loops(cluster)))
+        figures["hpc-broker"].append(await rate(cluster, broker(box, cluster.cluster_config())))
+    await clear(cluster)
+    return figures
+
+
+async def slurm(box, options):
+    return await beside_loops(box, box.slurm, options.rounds)
+
+
+async def gridengine(box, options):
+    return await beside_loops(box, box.gridengine, options.rounds)
+
+
+async def aiida(peers, table, home):
+    """Its own process, with an ssh config as its transport wants one."""
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, ".ssh").mkdir()
+        Path(directory, ".ssh/config").write_text(
+            f"Host cluster\n HostName {table['host']}\n Port {table['port']}\n User {table['user']}\n"
+            f" IdentityFile {table['key']}\n UserKnownHostsFile {table['known_hosts']}\n"
+        )
+        argv = [peers / "bin/python", Path(__file__).with_name("peers") / "aiida_burst.py", str(JOBS), home]
+        process = await asyncio.create_subprocess_exec(
+            *argv, env=os.environ | {"HOME": directory}, stdout=asyncio.subprocess.PIPE
+        )
+        return float((await process.communicate())[0].split()[-1])
+
+
+async def cylc(peers, table, home):
+    """Over one connection that is already open, with job files far shorter than Cylc's own."""
+    root = f"{home}/cylc-run/w{time.time_ns()}/log/job"
+    login = {"username": table["user"], "client_keys": [table["key"]], "known_hosts": table["known_hosts"]}
+    room = asyncio.Semaphore(4)
+
+    async def call(link, first):
+        names = [f"1/t{number}/01" for number in range(first, first + 100)]
+        files = "".join(
+            f"#!/bin/sh\n# Job log directory: {name}\n# Job runner: slurm\n"
+            f"#SBATCH --hold\necho hello\n#EOF: {name}\n"
+            for name in names
+        )
+        async with room:
+            argv = [str(peers / "bin/cylc"), "jobs-submit", "--remote-mode", "--", root, *names]
+            await link.run(shlex.join(argv), input=files, check=True)
+
+    async with asyncssh.connect(table["host"], table["port"], **login) as link:
+        began = time.time()
+        await asyncio.gather(*(call(link, first) for first in range(0, JOBS, 100)))
+        return time.time() - began
+
+
+async def distant(box, options):
+    if not options.peers:
+        raise SystemExit("distant needs --peers: see docs/performance.md")
+    cluster, figures = box.slurm, {"hpc-broker": [], "AiiDA": [], "Cylc": []}
+    with Relay(cluster.sshd.port, delay=ROUND_TRIP / 2) as relay, tempfile.NamedTemporaryFile("w") as hosts:
+        hosts.write(cluster.sshd.known_hosts.read_text().replace(f":{cluster.sshd.port}", f":{relay.port}"))
+        hosts.flush()
+        table = cluster.cluster_config() | {"port": relay.port, "known_hosts": hosts.name}
+        for _ in range(options.rounds):
+            figures["hpc-broker"].append(await rate(cluster, broker(box, table)))
+            for name, peer in (("AiiDA", aiida), ("Cylc", cylc)):
+                figures[name].append(
+                    await rate(cluster, peer(options.peers, table, str(cluster.account.home)))
+                )
+    await clear(cluster)
+    return figures

@@ -1,0 +1,84 @@
+"""How long single things take."""
+
+import asyncio
+import time
+from statistics import median
+
+import asyncssh
+
+from benchmarks.stage import SCRIPT, clear, listed, stage, submit
+
+SAMPLES = 15
+BURST = 10_000
+LATER = "2100-01-01T00:00:00Z"  # a job that stays queued
+
+
+async def one_job(box, options):
+    """Milliseconds from publish to the `queued` event. Each round is the median of some samples, in turns."""
+    cluster, table = box.slurm, box.slurm.cluster_config()
+    login = {"username": table["user"], "client_keys": [table["key"]], "known_hosts": table["known_hosts"]}
+    async with (
+        asyncssh.connect(table["host"], table["port"], **login) as link,
+        stage(box, table) as sqlite,
+        stage(box, table, postgres=True) as postgres,
+    ):
+
+        async def sbatch():
+            await link.run("sbatch --parsable --begin=2100-01-01", input=SCRIPT, check=True)
+            return time.time()
+
+        async def through(s):
+            job_id = f"j{time.time_ns()}"
+            queued = s.when("queued", job_id=job_id)
+            await s.publish([submit(job_id, start_at=LATER)])
+            return await queued
+
+        ways = {
+            "SQLite": lambda: through(sqlite),
+            "PostgreSQL": lambda: through(postgres),
+            "sbatch over SSH": sbatch,
+        }
+        samples = {name: [] for name in ways}
+        for _ in range(options.rounds * SAMPLES):
+            for name, way in ways.items():
+                await asyncio.sleep(0.3)
+                began = time.time()
+                samples[name].append(1000 * (await way() - began))
+    assert listed(cluster) == len(ways) * options.rounds * SAMPLES
+    await clear(cluster)
+    starts = range(0, options.rounds * SAMPLES, SAMPLES)
+    return {name: [median(times[at : at + SAMPLES]) for at in starts] for name, times in samples.items()}
+
+
+async def job_end(box, options):
+    """Seconds from a script's last line to its final event."""
+    cluster, seconds = box.slurm, []
+    async with stage(box, cluster.cluster_config()) as s:
+        for number in range(options.rounds):
+            await asyncio.sleep(20)  # a lone job: none has just been there
+            ended, script = (
+                s.when("completed", number + 1),
+                f"sleep {3 + number / options.rounds}; date +%s.%N >~/end",
+            )
+            await s.publish([submit(f"j{number}", script=script)])
+            seconds.append(await ended - float((cluster.account.home / "end").read_text()))
+    return {"hpc-broker": seconds}
+
+
+async def cancel(box, options):
+    """Seconds to the final event of a running job, whose cancel is published behind a burst's last submit."""
+    cluster, figures = box.slurm, {"the cancel": [], "the burst": []}
+    for _ in range(options.rounds):
+        async with stage(box, cluster.cluster_config()) as s:
+            running = s.when("running", 1)
+            await s.publish([submit("victim", script="sleep 3600")])
+            await running
+            cancelled, done, began = s.when("cancelled", 1), s.when("held", BURST), time.time()
+            await s.publish(submit(f"j{number}", hold=True) for number in range(BURST))
+            sent = time.time()
+            await s.publish([{"type": "cancel", "job_id": "victim"}])
+            figures["the cancel"].append(await cancelled - sent)
+            figures["the burst"].append(await done - began)
+        assert listed(cluster) == BURST
+        await clear(cluster)
+    return figures

@@ -1,0 +1,74 @@
+"""What a worker costs: under a flood of requests, with many live jobs, and at rest."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.stage import clear, listed, stage, submit
+from sandbox import ports
+
+FLOOD = 20_000
+LIVE = (5_000, 50_000)
+WINDOW = 120  # seconds: four polls and one listing of the cluster
+QUERIES = "hpc_broker_scheduler_calls_total"
+
+
+async def intake(box, options):
+    """Requests a second, from the first to the last event of a queue that was filled beforehand."""
+    down = box.slurm.cluster_config() | {"port": ports.reserve()}
+    figures = {"SQLite": [], "PostgreSQL": [], "bare aio-pika loop": []}
+    for _ in range(options.rounds):
+        for name, rates in figures.items():
+            async with stage(box, down, postgres=name == "PostgreSQL", worker=False) as s:
+                await s.publish(submit(f"j{number}") for number in range(FLOOD))
+                done = s.when("accepted", FLOOD)
+                if name.startswith("bare"):
+                    argv = [
+                        sys.executable,
+                        Path(__file__).with_name("peers") / "bare_loop.py",
+                        s.names.namespace,
+                    ]
+                    with subprocess.Popen(argv, env=os.environ | {"AMQP_URL": box.rabbitmq.url}) as loop:
+                        await done
+                        loop.kill()
+                else:
+                    await s.start_worker()
+                rates.append(FLOOD / (await done - s.first_at))
+    return figures
+
+
+async def _window(s):
+    """The worker's CPU seconds, and its scheduler queries, over one window."""
+    queries = await s.metric(QUERIES, kind="query")
+    cpu = s.cpu_seconds()
+    await asyncio.sleep(WINDOW)
+    return s.cpu_seconds() - cpu, await s.metric(QUERIES, kind="query") - queries
+
+
+async def live_jobs(box, options):
+    cluster, figures, sent = box.slurm, {}, 0
+    async with stage(box, cluster.cluster_config()) as s:
+        for count in LIVE:
+            done = s.when("held", count)
+            await s.publish(submit(f"j{number}", hold=True) for number in range(sent, count))
+            await done
+            sent = listed(cluster)
+            assert sent == count
+            await asyncio.sleep(60)  # for the early polls that follow a submit
+            windows = [await _window(s) for _ in range(options.rounds)]
+            figures[f"{count:,} jobs: CPU ms per 30 s poll"] = [
+                1000 * cpu * 30 / WINDOW for cpu, _ in windows
+            ]
+            figures[f"{count:,} jobs: queries a minute"] = [calls * 60 / WINDOW for _, calls in windows]
+            figures[f"{count:,} jobs: peak MB"] = [s.peak_megabytes()]
+    await clear(cluster)
+    return figures
+
+
+async def idle(box, options):
+    """Per cent of a core, with twenty sites."""
+    async with stage(box, *[box.slurm.cluster_config()] * 20) as s:
+        await asyncio.sleep(10)
+        return {"hpc-broker": [100 * (await _window(s))[0] / WINDOW for _ in range(options.rounds)]}
