@@ -96,6 +96,7 @@ class Watch:
         context.polled.ring()
         self._plan_next(findings, history is None)
         await self._remove_extras(queue, marks)
+        await self._seal_tasks(findings.endings)
 
     async def _history(self, poll: int, queue: Rows) -> Rows | None:
         context = self._context
@@ -132,6 +133,17 @@ class Watch:
             self._times.by(now + max(1, (job.doubt_until or 0) - self._ledger.clock()))
         for job in findings.uncancelled:
             mailbox.pass_on_cancel(job)
+
+    async def _seal_tasks(self, endings: list[Ending]) -> None:
+        """Keep a finished task from starting again while the rest of its array goes on."""
+        tasks = [
+            (ending.job.uid, ending.run.index)
+            for ending in endings
+            if isinstance(ending.run, Task) and ending.run.outcome and ending.job.outcome is None
+        ]
+        if tasks:
+            await self._ledger.flush()
+            await self._spool.tidy([], tasks)
 
     async def _remove_extras(self, queue: Rows, marks: dict[str, Mark]) -> None:
         context = self._context
