@@ -1,0 +1,85 @@
+"""The requests of a chaos run, and a producer that sends them through whatever happens."""
+
+import asyncio
+from dataclasses import dataclass
+
+from broker.client.errors import ClientError
+from broker.messages.states import Code, Refusal
+
+LEDGER = "chaos-ledger"
+CLUSTERS = ("slurm", "sge")
+# Longer than any run, so such a job ends only if its cancel works.
+FOR_EVER = 86400
+
+
+@dataclass(frozen=True)
+class Order:
+    job_id: str
+    cluster: str
+    seconds: float
+    code: int
+    tasks: int  # 0 unless it is an array
+    hold: bool  # it is released, unless it is cancelled
+    cancel_after: float | None  # seconds from the first submit, which the cancel may overtake
+    repeats: tuple[float, ...]  # likewise, for duplicates of the submit
+
+    @property
+    def indexes(self):
+        return list(range(self.tasks)) or [None]
+
+    @property
+    def job(self):
+        note = f'echo "{{}} $HPC_JOB_ID ${{{{HPC_ARRAY_INDEX:--}}}}" >>"$HOME/{LEDGER}"'.format
+        pause = f"sleep {self.seconds}\n" if self.seconds else ""
+        job = {
+            "cluster": self.cluster,
+            "script": f"#!/bin/sh\n{note('began')}\n{pause}{note('ended')}\nexit {self.code}\n",
+            "hold": self.hold,
+        }
+        return job | ({"array": {"start": 0, "end": self.tasks - 1}} if self.tasks else {})
+
+
+def draw(random, number):
+    cancelled = random.random() < 0.12
+    return Order(
+        job_id=f"job-{number}",
+        cluster=random.choice(CLUSTERS),
+        seconds=FOR_EVER if cancelled and random.random() < 0.5 else random.choice((0, 0, 0, 1, 3)),
+        code=random.choice((0, 0, 0, 0, 3, 99)),  # 99 asks Grid Engine to run a job again
+        tasks=3 if random.random() < 0.03 else 0,
+        hold=random.random() < 0.06,
+        cancel_after=random.choice((0, 0.1, 0.5, 2, 6)) if cancelled else None,
+        repeats=tuple(random.choice((0, 0, 1, 10)) for _ in range(random.choice((0, 0, 0, 1, 2)))),
+    )
+
+
+async def send(client, order):
+    """Returns once every request of the order has been answered."""
+
+    async def submit():
+        await client.submit(order.job_id, order.job)
+
+    async def cancel():
+        try:
+            await client.cancel(order.job_id)
+        except Refusal as refusal:  # it came first, and is remembered
+            assert refusal.code == Code.NOT_FOUND, refusal
+
+    async def first():
+        await _answered(submit)
+        if order.hold and order.cancel_after is None:
+            await _answered(lambda: client.release(order.job_id, request_id="release"), after=1)
+
+    steps = [first(), *(_answered(submit, after) for after in order.repeats)]
+    if order.cancel_after is not None:
+        steps.append(_answered(cancel, order.cancel_after))
+    await asyncio.gather(*steps)
+
+
+async def _answered(request, after=0):
+    await asyncio.sleep(after)
+    while True:
+        try:
+            return await request()
+        except ClientError:
+            await asyncio.sleep(1)
