@@ -88,7 +88,8 @@ class Lifecycle:
     def end(self, job: Tracked, run: Run, outcome: Outcome) -> None:
         """Give the final state, unless there are outputs to collect first."""
         run.outcome = outcome
-        if run is job and job.has_outputs and job.state in (State.RUNNING, State.SUSPENDED):
+        # A requeued job has run, although it is not running.
+        if run is job and job.has_outputs and (job.start or job.state in (State.RUNNING, State.SUSPENDED)):
             self.set_phase(job, Phase.COLLECTING)
             self.move(job, job, State.COLLECTING)
             return

@@ -19,11 +19,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="module")
-async def site(request, servers):
-    """A rig with one cluster, whose `scheduler` it also has."""
+async def site(request, servers, tmp_path_factory):
+    """A rig with one cluster, whose `scheduler` it also has, and a `store` directory named "local"."""
     name = request.param
     table = _own_clusters(request.config).get(name) or servers.table(name)
-    async with Rig(servers, {name: table}) as rig:
+    store = tmp_path_factory.mktemp("store")
+    async with Rig(servers, {name: table}, stores={"local": {"url": store.as_uri()}}) as rig:
+        rig.store = store
         rig.scheduler = table["scheduler"].lower()
         yield rig
         unfinished = await rig.client.list(
