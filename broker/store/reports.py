@@ -102,7 +102,7 @@ def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]
 
 def unfinished_by_site(db: sa.Connection) -> dict[str, int]:
     query = sa.select(jobs.c.site, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
-    return dict(db.execute(query.group_by(jobs.c.site)).tuples().all())
+    return dict(db.execute(query.group_by(jobs.c.site)).all())
 
 
 def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list[UsageRow]:

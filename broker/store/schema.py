@@ -16,9 +16,6 @@ class Unusable(Exception):
     """A later release has migrated the store, or it has moved."""
 
 
-SchemaTooNew = Unusable
-
-
 def _config(db: sa.Connection) -> Config:
     config = Config(attributes={"connection": db})
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))

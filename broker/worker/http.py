@@ -1,9 +1,11 @@
 """/healthz, /readyz and /metrics."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple, TypeVar
 
 import prometheus_client
 import sqlalchemy as sa
@@ -12,12 +14,13 @@ from aiohttp import web
 from broker import metrics
 from broker.amqp.connection import FAULTS
 from broker.config import Config, ConfigError
-from broker.messages.states import FINAL_STATES
+from broker.messages.states import State
 from broker.rules.tracked import Phase
 from broker.store import leases, outbox, reports, sites
 from broker.store.database import Database, StoreUnavailable
 
 _SCRAPE_TIMEOUT = 4
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -38,22 +41,19 @@ async def serve(
         return web.Response(text="ok\n")
 
     async def scrape(_: web.Request) -> web.Response:
+        census, queues = await asyncio.gather(
+            _or_none(lambda: database.read(_census), skip="the store" in missing()), _or_none(depths)
+        )
         metrics.READY.set(not missing())
-        # In an outage the last values stand, and `hpc_broker_ready` says why.
-        with suppress(StoreUnavailable, *FAULTS):
-            async with asyncio.timeout(_SCRAPE_TIMEOUT):
-                if "the store" not in missing():
-                    _set_gauges(config, *await database.read(_census))
-                for queue, depth in (await depths()).items():
-                    (metrics.DEAD_LETTERS if queue == "dead" else metrics.QUEUE_DEPTH.labels(queue)).set(
-                        depth
-                    )
+        _set_store_gauges(config, census)
+        _set_queue_gauges(queues or {})
         headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
         return web.Response(body=prometheus_client.generate_latest(), headers=headers)
 
     if config.http_listen is None:
         yield
         return
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", scrape)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
@@ -69,26 +69,50 @@ async def serve(
         await runner.cleanup()
 
 
-Counts = list[tuple[str, str | None, str, str, int]]
+async def _or_none(read: Callable[[], Awaitable[T]], skip: bool = False) -> T | None:
+    if not skip:
+        with suppress(StoreUnavailable, *FAULTS):
+            async with asyncio.timeout(_SCRAPE_TIMEOUT):
+                return await read()
+    return None
 
 
-def _census(db: sa.Connection) -> tuple[Counts, set[str], tuple[int, float | None]]:
+class _Census(NamedTuple):
+    jobs: list[tuple[str, str | None, str, str, int]]
+    sites_up: set[str]
+    backlog: tuple[int, float | None]
+
+
+def _census(db: sa.Connection) -> _Census:
     up = {name for name, status in sites.statuses(db).items() if status.health == "up"}
-    return reports.open_counts(db), up & leases.holders(db).keys(), outbox.backlog(db)
+    return _Census(reports.open_counts(db), up & leases.holders(db).keys(), outbox.backlog(db))
 
 
-def _set_gauges(config: Config, counts: Counts, up: set[str], backlog: tuple[int, float | None]) -> None:
-    metrics.JOBS.clear()
-    metrics.JOBS_IN_DOUBT.clear()
+def _set_store_gauges(config: Config, census: _Census | None) -> None:
+    """What cannot be read is left out or NaN. An old value would outvote the workers that can read it."""
+    for gauge in (metrics.JOBS, metrics.JOBS_IN_DOUBT, metrics.SITE_UP):
+        gauge.clear()
+    if census is None:
+        metrics.OUTBOX_BACKLOG.set(math.nan)
+        metrics.OUTBOX_AGE.set(math.nan)
+        return
     for site in config.sites():
-        metrics.SITE_UP.labels(site.cluster, site.name).set(site.name in up)
-        metrics.JOBS_IN_DOUBT.labels(site.cluster).set(0)
-        for ending in FINAL_STATES:
-            metrics.JOBS_ENDED.labels(site.cluster, ending)  # from zero, or `increase` misses the first
-    for _, cluster, state, phase, count in counts:
-        metrics.JOBS.labels(cluster or "", state).inc(count)
+        metrics.SITE_UP.labels(site.cluster, site.name).set(site.name in census.sites_up)
+        metrics.JOBS_IN_DOUBT.labels(site.cluster)
+        # From zero, or `increase` misses the first end, and a graph shows a gap for an idle cluster.
+        for state in State:
+            (metrics.JOBS_ENDED if state.final else metrics.JOBS).labels(site.cluster, state)
+    for _, cluster, word, phase, count in census.jobs:
+        metrics.JOBS.labels(cluster or "", word).inc(count)
         if phase == Phase.DOUBT:
             metrics.JOBS_IN_DOUBT.labels(cluster or "").inc(count)
-    unsent, oldest = backlog
+    unsent, oldest = census.backlog
     metrics.OUTBOX_BACKLOG.set(unsent)
-    metrics.OUTBOX_AGE.set(time.time() - oldest if oldest else 0)
+    metrics.OUTBOX_AGE.set(max(0, time.time() - oldest) if oldest else 0)
+
+
+def _set_queue_gauges(depths: Mapping[str, int]) -> None:
+    metrics.DEAD_LETTERS.set(depths.get("dead", math.nan))
+    metrics.QUEUE_DEPTH.clear()
+    for queue in depths.keys() - {"dead"}:
+        metrics.QUEUE_DEPTH.labels(queue).set(depths[queue])

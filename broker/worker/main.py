@@ -46,6 +46,7 @@ class Worker:
             handlers,
         )
         self._keeper: Keeper | None = None
+        self._migrated = False
         self.stop = asyncio.Event()
 
     async def run(self) -> None:
@@ -61,11 +62,10 @@ class Worker:
                     await self._database.close()
 
     def _missing(self) -> list[str]:
-        reached = {
-            "RabbitMQ": self._intake.consuming,
-            "the store": self._keeper and self._keeper.reaches_store,
-        }
-        return [name for name, there in reached.items() if not there]
+        """Without the store a worker stays away from RabbitMQ on purpose, so it cannot tell how that is."""
+        if not (self._keeper.reaches_store if self._keeper else self._migrated):
+            return ["the store"]
+        return [] if self._intake.consuming else ["RabbitMQ"]
 
     async def _until_stopped(self) -> str | None:
         """Join the namespace, unless told to stop first."""
@@ -77,7 +77,9 @@ class Worker:
 
     async def _join(self) -> str:
         """No site is touched before the namespace is known to be this store's."""
+        self._migrated = False
         store_id = await self._database.write(schema.migrate)
+        self._migrated = True
         async with connection.connect(self._config.amqp_url, "hpc-broker start") as link:
             await topology.claim(link, topology.Names(self._config.namespace), store_id)
         return store_id
