@@ -60,7 +60,11 @@ def run(*, keep: bool) -> None:
         config = _configure(box)
         demo_tour.heading("Starting a worker")
         _start_worker(directory, config, keep=keep)
-        demo_tour.run(directory)
+        try:
+            demo_tour.run(directory)
+        except SandboxError as error:
+            ending = Daemons(directory / "worker").log("worker").read_text().splitlines()[-20:]
+            raise SandboxError("\n".join([str(error), "The worker's log ends:", *ending])) from None
     except BaseException:
         remove(directory)
         raise

@@ -75,8 +75,8 @@ def run(directory: Path) -> None:
     _console.print("$ hpc-broker events --since 5m --no-tasks", style="cyan")
     with subprocess.Popen([*COMMAND, "events", "--since", "5m", "--no-tasks"], cwd=directory) as events:
         try:
-            command("wait hello-slurm hello-sge squares sort largest --timeout 5m", shown=False)
-            command("wait broken --timeout 5m", shown=False, status=3)
+            command("wait hello-slurm hello-sge squares sort largest --timeout 3m", shown=False)
+            command("wait broken --timeout 3m", shown=False, status=3)
         finally:
             events.terminate()
     heading("Their output")

@@ -102,7 +102,7 @@ def usage(used: Usage | None) -> str:
 def detail(run: Standing) -> str:
     """What there is to say beside the state."""
     parts = []
-    if run.exit_code:
+    if run.exit_code and str(run.exit_code) not in (run.message or "").split():
         parts.append(f"exit code {run.exit_code}")
     if run.reason and run.reason != "exit_code":
         parts.append(f"signal {run.signal}" if run.reason == "signal" and run.signal else run.reason)
