@@ -4,7 +4,7 @@ name: hpc-broker
 
 x-health: &health
   interval: 5s
-  timeout: 5s
+  timeout: 30s # a machine that is busy with jobs is slow, not ill
   retries: 3
   start_period: 120s
 

@@ -339,6 +339,25 @@ channels:
           name: hpc.events
           type: topic
           durable: true
+  event.job.stuck:
+    address: '{tenant}.stuck.{cluster}.{job_id}'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+      cluster:
+        $ref: '#/components/parameters/cluster'
+      job_id:
+        $ref: '#/components/parameters/job_id'
+    messages:
+      job.stuck:
+        $ref: '#/components/messages/event.job.stuck'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
   event.refused:
     address: '{tenant}.refused'
     parameters:
@@ -642,6 +661,14 @@ operations:
     bindings:
       amqp:
         deliveryMode: 2
+  event.job.stuck:
+    action: send
+    summary: 'A queued job cannot start as its cluster is set up. It stays queued: update or cancel it.'
+    channel:
+      $ref: '#/channels/event.job.stuck'
+    bindings:
+      amqp:
+        deliveryMode: 2
   event.refused:
     action: send
     summary: A submit or control request was not carried out.
@@ -730,7 +757,7 @@ components:
             description: Names the event, and is the same on a repeat.
           ce-source:
             type: string
-            description: The namespace that announced it.
+            description: '`/<namespace>/<tenant>`, with `_` as the tenant of operators'' events.'
           ce-type:
             type: string
             description: The event's type.
@@ -743,6 +770,9 @@ components:
           traceparent:
             type: string
             description: The W3C trace context of the job's submit, if it had one.
+          ce-traceparent:
+            type: string
+            description: The same, as the CloudEvents extension for tracing.
         required:
         - ce-specversion
         - ce-id
@@ -1296,6 +1326,25 @@ components:
             resources:
               walltime: 00:30:00
           request_id: shorten-1
+    event.job.stuck:
+      name: job.stuck
+      summary: 'A queued job cannot start as its cluster is set up. It stays queued: update or cancel it.'
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/JobStuck
+      examples:
+      - name: job.stuck
+        payload:
+          type: job.stuck
+          tenant: default
+          job_id: run-42
+          time: '2027-01-05T10:00:00Z'
+          cluster: alpha
+          native_id: '4711'
+          labels:
+            study: x
+          message: no node has 4 GPUs
     event.refused:
       name: refused
       summary: A submit or control request was not carried out.

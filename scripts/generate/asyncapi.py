@@ -64,11 +64,12 @@ _HEADERS = {
     EVENTS: {
         "ce-specversion": "The version of CloudEvents, whose binary mode these headers follow.",
         "ce-id": "Names the event, and is the same on a repeat.",
-        "ce-source": "The namespace that announced it.",
+        "ce-source": "`/<namespace>/<tenant>`, with `_` as the tenant of operators' events.",
         "ce-type": "The event's type.",
         "ce-time": "The event's `time`.",
         "ce-subject": "The job or cluster that the event is about.",
         "traceparent": "The W3C trace context of the job's submit, if it had one.",
+        "ce-traceparent": "The same, as the CloudEvents extension for tracing.",
     },
 }
 _ALWAYS_SENT = ["ce-specversion", "ce-id", "ce-source", "ce-type", "ce-time"]

@@ -92,6 +92,7 @@ _TYPICAL: list[msgspec.Struct] = [
         usage=Usage(elapsed_seconds=1800.0, cpu_seconds=13900.0, rss_bytes=Measure(peak=1.5 * _GIB)), **_ABOUT
     ),
     events.JobUpdated(changes=_CHANGES, request_id="shorten-1", **_ABOUT),
+    events.JobStuck(message="no node has 4 GPUs", **_ABOUT),
     events.Refused(
         tenant="default",
         time=_NOW,

@@ -1,0 +1,75 @@
+# For Prometheus's `rule_files`. Every worker reports the whole namespace's gauges, hence `max`, and its own
+# counters, hence `sum`.
+groups:
+  - name: hpc-broker
+    rules:
+      - alert: HpcBrokerNoWorkerReady
+        expr: absent(hpc_broker_ready == 1)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: No worker is running with both RabbitMQ and the store in reach
+          description: Jobs run on, but nothing is submitted or announced. A worker's /readyz says what it lacks.
+
+      - alert: HpcBrokerWorkerNotReady
+        expr: hpc_broker_ready == 0 and on () max(hpc_broker_ready) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach RabbitMQ or the store, though other workers can"
+          description: Its /readyz says which.
+
+      - alert: HpcBrokerSiteDown
+        expr: max by (cluster, site) (hpc_broker_site_up) == 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: The broker cannot work on {{ $labels.site }}
+          description: Its jobs wait. `hpc-broker clusters` gives the cause, and `hpc-broker check` the cure.
+
+      - alert: HpcBrokerEventsDelayed
+        expr: max(hpc_broker_outbox_age_seconds) > 60
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Events wait for over a minute to be published
+          description: Look for a memory or disk alarm in RabbitMQ, or a subscriber's queue that is full.
+
+      - alert: HpcBrokerRequestsPileUp
+        expr: max by (queue) (hpc_broker_queue_depth) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The {{ $labels.queue }} queue has not been empty for ten minutes
+          description: Requests come faster than they are stored. Look at the store's load, then add workers.
+
+      - alert: HpcBrokerJobsInDoubt
+        expr: max by (cluster) (hpc_broker_jobs_in_doubt) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The broker cannot tell whether {{ $labels.cluster }} took some jobs
+          description: They wait until its scheduler answers. Do not submit them again under new ids.
+
+      - alert: HpcBrokerJobsLost
+        expr: sum by (cluster) (increase(hpc_broker_jobs_ended_total{state="lost"}[30m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Jobs on {{ $labels.cluster }} vanished without a record of their end
+          description: Run `hpc-broker check`, and see that the compute nodes can write to the spool.
+
+      - alert: HpcBrokerDeadLetters
+        expr: max(hpc_broker_dead_letters) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Some requests could not be read
+          description: "`hpc-broker dead-letters` lists them with their causes, and replays or purges them."
