@@ -12,7 +12,9 @@ from yarl import URL
 
 from broker.amqp import connection, topology
 from broker.cli.check_findings import Report
-from broker.config import Config
+from broker.config import Config, ConfigError, FileStore
+from broker.executors.filestore_settings import open_store
+from broker.rules.files import Fault
 from broker.rules.tracked import PLANNER
 from broker.store import reports, schema
 from broker.store.database import Database, Sqlite, StoreUnavailable, open_database
@@ -124,4 +126,18 @@ async def _owner(report: Report, link: AbstractConnection, names: topology.Names
 
 
 async def file_stores(report: Report, settings: Config) -> None:
-    pass
+    await asyncio.gather(*(_file_store(report, name, table) for name, table in settings.stores.items()))
+
+
+async def _file_store(report: Report, name: str, table: FileStore) -> None:
+    remedy = f"Check the `url` and `options` of [stores.{name}]."
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            read_only = await open_store(name, table).probe()
+    except (ConfigError, Fault, TimeoutError) as error:
+        report.fail(name, str(error) or f"no answer within {_PATIENCE} s", remedy)
+    else:
+        if read_only:
+            report.warn(name, read_only, "It will do for inputs, but not for outputs.")
+        else:
+            report.ok(name, "can be listed, written and read")

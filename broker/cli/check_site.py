@@ -78,9 +78,9 @@ class SiteCheck:
         if version and not problem:
             self.report.ok("scheduler", f"{version} answers")
             return True
-        for kind in EXECUTORS.keys() - {name}:
+        for kind in (kind for kind in EXECUTORS if kind != name):
             other, its_problem = await self._ask(executor_for(replace(self._settings, scheduler=kind)))
-            # Some schedulers ship imitations of others' commands, so one that is merely installed proves little.
+            # Slurm ships imitations of other schedulers' commands, so being installed proves little.
             if other and not (version and its_problem):
                 remedy = f'Set {self._key}.scheduler = "{kind}".'
                 self.report.fail("scheduler", f"the settings say {name}, but this is {other}", remedy)

@@ -1,11 +1,15 @@
 """A worker's log: JSON lines on standard error, or plain lines when that is a terminal."""
 
+import json
 import logging
+import re
 import sys
 
-import msgspec
 import structlog
 from structlog.typing import EventDict, Processor
+
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=str)
 
 
 def configure(level: str) -> None:
@@ -13,14 +17,9 @@ def configure(level: str) -> None:
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso", key="time"),
         structlog.processors.format_exc_info,  # never with local variables, which hold requests and URLs
-        _without_blanks,
+        _tidy,
     ]
-    render: Processor = lambda _logger, _method, entry: msgspec.json.encode(entry, enc_hook=str).decode()  # noqa: E731
-    if sys.stderr.isatty():
-        # With `repr`, no text from a user or a cluster can act on the terminal.
-        render = structlog.dev.ConsoleRenderer(
-            timestamp_key="time", repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
-        )
+    render = _for_terminals() if sys.stderr.isatty() else _as_json
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level.upper()),
@@ -40,5 +39,30 @@ def quieten_libraries() -> None:
         logging.getLogger(library).setLevel(logging.CRITICAL)
 
 
-def _without_blanks(_logger: object, _method: str, entry: EventDict) -> EventDict:
-    return {key: value for key, value in entry.items() if value is not None}
+def _tidy(_logger: object, _method: str, entry: EventDict) -> EventDict:
+    """Each line starts alike, and leaves out what is not known."""
+    first = {key: entry[key] for key in ("time", "level", "event")}
+    return first | {key: value for key, value in entry.items() if value is not None}
+
+
+def _as_json(_logger: object, _method: str, entry: EventDict) -> str:
+    # In ASCII, so that nothing in it can act on the terminal of someone who reads the file.
+    return _ENCODER.encode(entry)
+
+
+def _for_terminals() -> Processor:
+    console = structlog.dev.ConsoleRenderer(
+        timestamp_key="time",
+        pad_event_to=16,
+        sort_keys=False,
+        repr_native_str=True,
+        exception_formatter=structlog.dev.plain_traceback,
+    )
+
+    def render(logger: object, method: str, entry: EventDict) -> str:
+        # Values go through `repr`. These two do not, and may quote a user or a cluster.
+        for key in entry.keys() & {"event", "exception"}:
+            entry[key] = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", str(entry[key]))
+        return console(logger, method, entry)
+
+    return render
