@@ -186,11 +186,13 @@ class Spool:
         answer = await self.call(
             ["fence", *folders, *(join(["mark", uid, holder or ""]) for uid, holder in wanted.items())]
         )
-        return {
-            uid: Mark(None if holder == "-" else holder, started == "1", closed == "1")
-            for uid, holder, started, closed in (frame.fields for frame in answer.of("mark"))
-            if holder != "-" or wanted[uid] is None
-        }
+        marks = {}
+        for frame in answer.of("mark"):
+            uid, holder, started, closed = frame.fields
+            if holder != "-" or wanted[uid] is None:
+                tasks = frozenset(map(int, frame.text.split()))
+                marks[uid] = Mark(None if holder == "-" else holder, started == "1", closed == "1", tasks)
+        return marks
 
     async def stderr_tails(self, wanted: Mapping[str, int | None]) -> dict[str, str]:
         if not wanted:

@@ -114,3 +114,4 @@ class Mark(Struct, frozen=True):
     holder: str | None  # a native id or BROKER; None if it is free
     started: bool = False  # the holder's wrapper has begun
     closed: bool = False  # the job has been given its final state
+    started_tasks: frozenset[int] = frozenset()  # of an array, by the user's index

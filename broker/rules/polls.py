@@ -26,7 +26,7 @@ class Ending(Struct):
 
     @property
     def needs_mark(self) -> bool:
-        return self.job.mark is None if isinstance(self.run, Task) else self.run.start == 0
+        return self.run.start == 0
 
 
 class Findings(Struct):
@@ -190,9 +190,13 @@ def conclude(book: Book, ending: Ending, mark: Mark | None) -> None:
         tries.take_mark(book, job, mark)
     if job.outcome or run.outcome or job.native_id != ending.native_id:
         return
-    if run is job and run.start == 0 and mark and mark.started and mark.holder != BROKER:
+    index = run.index if isinstance(run, Task) else None
+    began = (
+        mark and mark.holder != BROKER and (mark.started if index is None else index in mark.started_tasks)
+    )
+    if began and run.start == 0:
         # Its records have yet to show, but it ran, and a job that ran has a `running` event.
-        verdict.note(book, job, run, Note(job.uid, job.native_id or "", None, 1, book.clock()))
+        verdict.note(book, job, run, Note(job.uid, job.native_id or "", index, 1, book.clock()))
         if ending.if_unstarted or ending.outcome.state is State.LOST:
             return
     book.end(job, run, ending.outcome)

@@ -111,6 +111,9 @@ def _ended(run: Run, seen: Sighting, cancelling: bool, waited: bool) -> Outcome 
     # Grid Engine and Torque tell a cancel from any other kill only by who asked for it.
     if cancelling and (not exit.undisturbed if exit else not success):
         return _imposed(run, State.CANCELLED, None, seen.message)
+    differs = exit and not seen.signal and seen.exit_code not in (None, exit.code)
+    if exit and differs and (success or not exit.undisturbed) and not waited:
+        return None  # the record may be of an earlier start, with those of the latest yet to show
     if exit and (exit.code or success):
         return _own_end(exit)
     if seen.signal:

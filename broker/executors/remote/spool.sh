@@ -54,7 +54,8 @@ folders() {
     cd "$spool/jobs" && mkdir -p -- "$@"
 }
 
-# mark UID [HOLDER]: take the mark for a native id, or for "broker", if it is free. Then show who has it.
+# mark UID [HOLDER]: take the mark for a native id, or for "broker", if it is free. Then show who has it,
+# and which tasks have started.
 mark() {
     dir=$spool/jobs/$1
     case ${2-} in
@@ -71,6 +72,9 @@ mark() {
     [ -e "$dir/run" ] && started=1
     [ -e "$dir/closed" ] || [ ! -d "$dir" ] && closed=1
     say mark "$1" "$holder" "$started" "$closed"
+    for file in "$dir"/run.[0-9]*; do
+        [ ! -e "$file" ] || echo "${file##*.}"
+    done
 }
 
 # close UID SUFFIX
