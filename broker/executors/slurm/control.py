@@ -27,10 +27,12 @@ _AWAY = re.compile(
 # Only what runs is named: given a job or task that has not started, scancel tries again for over a minute,
 # and each time signals the rest of the array anew.
 _SIGNAL = """\
-jobs=$(squeue --noheader --all --jobs="$1" --states="$2" --format=%i) || exit
+jobs=$(squeue --noheader --all --jobs="$1" --states=RUNNING,STOPPED --format=%i) || exit
 [ -n "$jobs" ] || { echo "Job is not running" >&2; exit 1; }
-printf '%s\\n' "$jobs" | sed 's/+.*//' | sort -u | xargs scancel "$3" --signal="$4"
+send() { printf '%s\\n' "$jobs" | sed 's/+.*//' | sort -u | xargs scancel "$1" --signal="$2"; }
 """
+# Slurm takes KILL for a cancel. The wrapper turns VTALRM (26) into it, but only once it is not stopped.
+_KILL = "send --batch 26 && { send --full CONT 2>/dev/null || :; }"
 
 
 def command(action: str, targets: Sequence[Target]) -> str:
@@ -93,7 +95,7 @@ def _of_array(said: dict[int, str]) -> str | None:
 
 def signal_command(target: Target, signal: str) -> list[str]:
     # The wrapper passes on what it can catch. The rest must reach every process directly.
-    scope = "--full" if signal in ("KILL", "STOP", "CONT") else "--batch"
+    scope = "--full" if signal in ("STOP", "CONT") else "--batch"
+    send = _KILL if signal == "KILL" else shlex.join(["send", scope, signal])
     job = name(target.native_id, None if target.index is None else [target.index])
-    states = "RUNNING,STOPPED,SUSPENDED" if signal == "KILL" else "RUNNING,STOPPED"
-    return ["sh", "-c", _SIGNAL, "sh", job, states, scope, signal]
+    return ["sh", "-c", _SIGNAL + send, "sh", job]
