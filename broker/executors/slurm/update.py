@@ -60,9 +60,12 @@ async def apply(run: Run, native_id: str, job: Job, changes: Changes) -> None:
     before = await _parts(run, native_id)
     if not before:
         raise Refusal(Code.CONFLICT, "Job has already finished")
+    scripted = dict(map(options.split, directives.read(job.script).options))
+    if before[0].pending and not (job.resources.nodes or job.resources.max_nodes or "nodes" in scripted):
+        before[0].least_nodes = before[0].most_nodes = 1  # squeue shows only a guess
     wanted = _settings(changes, before[0])
     if before[0].pending and wanted.keys() & _LAYOUT:
-        wanted |= _totals(after, wanted, before[0].settings)
+        wanted |= _totals(after, scripted, wanted, before[0].settings)
     for name, settings in _steps(native_id, wanted, before):
         if words := await _send(run, native_id, name, settings):
             left = await _restore(run, native_id, before, wanted)
@@ -87,24 +90,24 @@ def _settings(changes: Changes, now: _Part) -> Settings:
     return {key: str(value) for key, value in settings.items() if value}
 
 
-def _totals(job: Job, wanted: Settings, now: Settings) -> Settings:
+def _totals(job: Job, scripted: Settings, wanted: Settings, now: Settings) -> Settings:
     """The counts that sbatch derives. scontrol does not, and would leave three tasks on one CPU."""
-    own = job.slurm or SlurmOptions()
-    scripted = dict(map(options.split, directives.read(job.script).options))
-    least, _, most = (now | wanted)["NumNodes"].partition("-")
+    own, new = job.slurm or SlurmOptions(), now | wanted
     tasks, per_node, cpus = (
-        values.amount((now | wanted)[key]) or 0 for key in ("NumTasks", "TasksPerNode", "CPUsPerTask")
+        values.amount(new[key]) or 0 for key in ("NumTasks", "TasksPerNode", "CPUsPerTask")
     )
-    fixed = job.resources.tasks or "ntasks" in scripted
-    tasks = max(tasks, int(least)) if fixed else int(least) * (per_node or 1)
     totals = {}
-    # With one task to a node, a number of tasks would keep the job from using more than its fewest nodes.
-    if fixed or per_node or least == most:
-        totals["NumTasks"] = tasks
+    if wanted.keys() & {"NumNodes", "TasksPerNode"}:
+        least, most = map(int, new["NumNodes"].split("-"))
+        fixed = job.resources.tasks or "ntasks" in scripted
+        tasks = max(tasks, least) if fixed else least * (per_node or 1)
+        # With one task to a node, a number of tasks would keep the job to its fewest nodes.
+        if fixed or per_node or least == most:
+            totals["NumTasks"] = tasks
     if not own.overcommit and "overcommit" not in scripted:
         floor = own.min_cpus_per_node or values.number(scripted.get("mincpus", "")) or 1
         totals["MinCPUsNode"] = max((per_node or 1) * (cpus or 1), floor)
-        totals["NumCPUs"] = max(tasks * (cpus or 1), int(least) * floor)
+        totals["NumCPUs"] = max(tasks * (cpus or 1), floor)
     return {key: str(value) for key, value in totals.items()}
 
 

@@ -1,0 +1,14 @@
+"""Reading a job back from Slurm itself."""
+
+import re
+
+
+async def shown(site, job_id):
+    """What `scontrol show job` says, once the job is in Slurm."""
+    await site.events.reaches(job_id, "queued", "held")
+    status = await site.client.get(job_id)
+    text = await site.sh(f"SLURM_TIME_FORMAT=%s scontrol show job {status.native_id}")
+    return {
+        key: value.strip()
+        for key, value in re.findall(r"([A-Z][\w/:]*)=(.*?)(?=\s+[A-Z][\w/:]*=|$)", text, re.M)
+    }
