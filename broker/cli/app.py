@@ -13,11 +13,7 @@ from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError, 
 
 from broker import config
 from broker.cli import clusters, control, jobs, logs, options, output, submit, top, usage, waiting
-from broker.messages.states import Code, Refusal
-
-REFUSED = 1
-MISTAKE = 2
-_STATUSES: dict[str, int] = {Code.INVALID: MISTAKE, Code.UNAVAILABLE: os.EX_UNAVAILABLE}
+from broker.messages.states import Refusal
 
 
 def _version() -> str:
@@ -133,10 +129,10 @@ def _run() -> int:
         return int(app.meta(_glued(sys.argv[1:])) or 0)
     except (CycloptsError, config.ConfigError, options.Mistake) as error:
         output.error(str(error))
-        return MISTAKE
+        return options.MISTAKE
     except Refusal as refusal:
         output.error(refusal.message)
-        return _STATUSES.get(refusal.code, REFUSED)
+        return options.exit_status(refusal)
     except Exception as error:
         from broker.client import ClientError
 

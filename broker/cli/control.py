@@ -2,18 +2,33 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from broker.cli import describe, flags, options, output, values, waiting
 from broker.cli.options import Mistake
-from broker.messages.events import JobUpdated, Refused
+from broker.messages.events import JobStanding, JobState, JobUpdated, Refused
 from broker.messages.replies import JobStatus
-from broker.messages.states import Code, Refusal
+from broker.messages.states import Code, Refusal, State
+
+if TYPE_CHECKING:
+    from broker.client import EventStream
+
+Answer = JobStatus | JobState | JobUpdated | Refusal
+Wait = Annotated[bool, Parameter(negative="--no-wait", help="Wait to hear whether the scheduler took it.")]
 
 _NO_RESOURCES = flags.ResourceFlags()
+_STARTED = (State.RUNNING, State.SUSPENDED)
+# While a job is like this, an event is still to come: the request's effect, or its refusal.
+_OPEN: dict[str, Callable[[JobStanding], bool]] = {
+    "hold": lambda job: job.state is State.QUEUED or (job.state in _STARTED and not job.tasks),
+    "release": lambda job: job.state is State.HELD,
+    "signal": lambda job: job.state not in _STARTED,
+    "update": lambda _: True,
+}
 
 
 async def cancel(
@@ -41,27 +56,28 @@ async def cancel(
         raise Mistake("give either job ids or --label")
     if indexes and (labels or wait):
         raise Mistake("--index goes with neither --label nor --wait")
-    quiet = wait and json
     async with options.connect() as client:
-        if labels:
+        if not labels:
+            answers = await _ask({job: client.cancel(job, indexes=indexes) for job in dict.fromkeys(job_ids)})
+            going = [job_id for job_id, answer in answers.items() if wait and isinstance(answer, JobStatus)]
+            for job_id in going:
+                del answers[job_id]
+            status = _tell("cancel", answers, json)
+        else:
+            # Before the cancel, since its reply lists only the first of them.
+            chosen = await client.list(labels=labels, states=values.UNFINISHED) if wait else []
+            going, status = [job.job_id for job in chosen], 0
             reply = await client.cancel_labelled(labels)
             if not json:
                 output.say(f"cancel recorded for {reply.matched or 0:,} job{'s' * (reply.matched != 1)}")
             elif not wait:
                 output.print_json(reply)
-            chosen = await client.list(labels=labels, states=values.UNFINISHED) if wait else []
-            going, status = [job.job_id for job in [*reply.jobs, *chosen] if job.cancel_requested], 0
-        else:
-            going = await _each(
-                "cancel", job_ids, lambda job: client.cancel(job, indexes=indexes), json, quiet
-            )
-            status = int(len(going) < len(set(job_ids)))
-        if wait and going:
+        if going:
             await waiting.until_ended(client, going, json=json)
     return status
 
 
-async def hold(*job_ids: values.JobId, json: options.Json = False) -> int:
+async def hold(*job_ids: values.JobId, wait: Wait = True, json: options.Json = False) -> int:
     """Keep jobs from starting.
 
     Parameters
@@ -69,11 +85,10 @@ async def hold(*job_ids: values.JobId, json: options.Json = False) -> int:
     job_ids
         The jobs.
     """
-    async with options.connect() as client:
-        return int(len(await _each("hold", job_ids, client.hold, json)) < len(set(job_ids)))
+    return await _control("hold", job_ids, {}, wait, json)
 
 
-async def release(*job_ids: values.JobId, json: options.Json = False) -> int:
+async def release(*job_ids: values.JobId, wait: Wait = True, json: options.Json = False) -> int:
     """Let held jobs start.
 
     Parameters
@@ -81,8 +96,7 @@ async def release(*job_ids: values.JobId, json: options.Json = False) -> int:
     job_ids
         The jobs.
     """
-    async with options.connect() as client:
-        return int(len(await _each("release", job_ids, client.release, json)) < len(set(job_ids)))
+    return await _control("release", job_ids, {}, wait, json)
 
 
 async def signal(job_id: values.JobId, signal: str, /, *, json: options.Json = False) -> int:
@@ -95,83 +109,95 @@ async def signal(job_id: values.JobId, signal: str, /, *, json: options.Json = F
     signal
         Its name or number, such as USR1.
     """
-    async with options.connect() as client:
-        return int(not await _each("signal", [job_id], lambda job: client.signal(job, signal), json))
+    return await _control("signal", [job_id], {"signal": signal}, True, json)
 
 
 async def update(
-    job_id: values.JobId,
-    /,
-    *,
+    *job_ids: values.JobId,
     queue: flags.Queue = None,
     qos: Annotated[str | None, Parameter(metavar="NAME")] = None,
-    wait: Annotated[bool, Parameter(negative="--no-wait")] = True,
+    wait: Wait = True,
     json: options.Json = False,
     resources: flags.ResourceFlags = _NO_RESOURCES,
 ) -> int:
-    """Change a job's queue, QOS or resources.
+    """Change the queue, QOS or resources of jobs.
 
     Parameters
     ----------
-    job_id
-        The job.
+    job_ids
+        The jobs.
     queue
         The new queue or partition.
     qos
         The new quality of service.
-    wait
-        Wait to hear whether the scheduler took the change.
     """
     changes = flags.given(queue=queue, qos=qos) | resources.fields()
     if not changes:
         raise Mistake("say what to change, such as --walltime 2h")
-    async with options.connect() as client:
-        if not wait:
-            return int(not await _each("update", [job_id], lambda job: client.update(job, changes), json))
-        request_id, patience = secrets.token_hex(12), options.chosen.get().reply_timeout
-        async with client.events(job_id, tasks=False) as events:
-            await client.update(job_id, changes, request_id=request_id)
-            try:
-                async with asyncio.timeout(patience):
-                    event = await anext(e async for e in events if getattr(e, "request_id", "") == request_id)
-            except TimeoutError:
-                raise Refusal(
-                    Code.UNAVAILABLE,
-                    f"the update is recorded, but the scheduler has not answered in {patience:g} s; "
-                    f"`hpc-broker events {job_id}` will show how it went",
-                ) from None
-    if json:
-        output.print_json(event)
-    elif isinstance(event, Refused):
-        output.error(f"{job_id}: {event.message}")
-    else:
-        output.say(job_id, "updated:", describe.event(event)[-1])
-    return int(not isinstance(event, JobUpdated))
+    return await _control("update", job_ids, {"changes": changes}, wait, json)
 
 
-async def _each(
-    kind: str,
-    job_ids: Sequence[str],
-    request: Callable[[str], Awaitable[JobStatus]],
-    json: bool,
-    quiet: bool = False,
-) -> list[str]:
-    """Make the request for every job, whatever becomes of the others. Returns those that were recorded."""
+async def _control(kind: str, job_ids: Sequence[str], fields: flags.Fields, wait: bool, json: bool) -> int:
     if not job_ids:
         raise Mistake(f"give the ids of the jobs to {kind}")
-    unique, recorded = list(dict.fromkeys(job_ids)), []
-    answers = await asyncio.gather(*map(request, unique), return_exceptions=True)
-    for job_id, answer in zip(unique, answers, strict=True):
+    request_ids = {job_id: secrets.token_hex(12) for job_id in job_ids}
+    async with options.connect() as client, client.events(job_ids, tasks=False) as events:
+        send = getattr(client, kind)
+        answers = await _ask({job: send(job, request_id=ours, **fields) for job, ours in request_ids.items()})
+        if wait:
+            answers |= await _outcomes(kind, answers, request_ids, events)
+    return _tell(kind, answers, json)
+
+
+async def _ask(requests: Mapping[str, Awaitable[JobStatus]]) -> dict[str, Answer]:
+    """Each job's reply. One refusal does not keep the other jobs from theirs."""
+    answers: dict[str, Answer] = {}
+    replies = await asyncio.gather(*requests.values(), return_exceptions=True)
+    for job_id, reply in zip(requests, replies, strict=True):
+        if not isinstance(reply, JobStatus | Refusal):
+            raise reply
+        answers[job_id] = reply
+    return answers
+
+
+async def _outcomes(
+    kind: str, replies: Mapping[str, Answer], request_ids: Mapping[str, str], events: "EventStream"
+) -> dict[str, Answer]:
+    """A reply says only that the request is recorded. What came of it is an event."""
+    is_open, patience = _OPEN[kind], options.chosen.get().reply_timeout
+    awaited = {job.job_id: job.seq for job in replies.values() if isinstance(job, JobStatus) and is_open(job)}
+    late = f"the {kind} is recorded, but had no effect in {patience:g} s; `hpc-broker events` will tell of it"
+    outcomes: dict[str, Answer] = dict.fromkeys(awaited, Refusal(Code.UNAVAILABLE, late))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(patience):
+            while awaited:
+                match event := await anext(events):
+                    case Refused(job_id=str(job_id)) if event.request_id == request_ids[job_id]:
+                        outcomes[job_id] = Refusal(event.code, event.message)
+                    case JobUpdated(job_id=job_id) if event.request_id == request_ids[job_id]:
+                        outcomes[job_id] = event
+                    case JobState(job_id=job_id) if event.seq > awaited.get(job_id, event.seq):
+                        if is_open(event) or event.state.final:
+                            continue
+                        outcomes[job_id] = event
+                    case _:
+                        continue
+                awaited.pop(job_id, None)
+    return outcomes
+
+
+def _tell(kind: str, answers: Mapping[str, Answer], json: bool) -> int:
+    status = 0
+    for job_id, answer in answers.items():
         if isinstance(answer, Refusal):
             output.refusal(job_id, answer)
-            continue
-        if isinstance(answer, BaseException):
-            raise answer
-        recorded.append(job_id)
-        if json and not quiet:
+            status = status or options.exit_status(answer)
+        elif json:
             output.print_json(answer)
-        elif answer.state.final and not json:
+        elif isinstance(answer, JobUpdated):
+            output.say(job_id, "updated:", describe.event(answer)[-1])
+        elif answer.state.final or (isinstance(answer, JobState) and kind != "signal"):
             output.say(job_id, "is", describe.state(answer.state))
-        elif not json:
+        else:
             output.say(job_id, f"{kind} recorded")
-    return recorded
+    return status

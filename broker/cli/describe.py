@@ -109,13 +109,19 @@ def detail(run: Standing) -> str:
     if run.attempt > 1:
         parts.append(f"attempt {run.attempt}")
     if isinstance(run, JobState | JobStatus):
-        parts.append(counts(run.tasks).plain)
+        if isinstance(run, JobStatus) or run.state.final:  # an earlier event's counts are soon out of date
+            parts.append(counts(run.tasks).plain)
         parts.append((run.outputs and run.outputs.error) or "")
     if isinstance(run, JobStatus) and not run.state.final:
         parts.append("being cancelled" if run.cancel_requested else "")
         parts.append((run.record and run.record.pending_reason) or "")
     parts.append(" ".join((run.message or "").split()))
     return "; ".join(dict.fromkeys(filter(None, parts)))
+
+
+def standing(run: Standing) -> Text:
+    said = detail(run)
+    return Text.assemble(state(run.state), output.text(said and f": {said}"))
 
 
 def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:

@@ -56,7 +56,7 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
     }
     yield "job", job.job_id if job.index is None else f"{job.job_id}[{job.index}]"
     yield "name", job.name if job.name != job.job_id else None
-    yield "state", output.line(describe.state(job.state), describe.detail(job))
+    yield "state", describe.standing(job)
     yield "cluster", job.cluster
     yield "placed", job.placement
     yield "native id", job.native_id

@@ -1,6 +1,7 @@
 """What every command shares: the settings and tenant chosen on the command line, and a client for them."""
 
 import logging
+import os
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -8,9 +9,13 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 from cyclopts import Parameter
 
 from broker import config
+from broker.messages.states import Code, Refusal
 
 if TYPE_CHECKING:
     from broker.client import Client
+
+MISTAKE = 2
+_STATUSES: dict[str, int] = {Code.INVALID: MISTAKE, Code.UNAVAILABLE: os.EX_UNAVAILABLE}
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, for programs.")]
 
@@ -26,6 +31,10 @@ class Chosen(NamedTuple):
 
 
 chosen: ContextVar[Chosen] = ContextVar("chosen")
+
+
+def exit_status(refusal: Refusal) -> int:
+    return _STATUSES.get(refusal.code, 1)
 
 
 def settings() -> config.Config:

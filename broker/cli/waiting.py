@@ -74,7 +74,7 @@ async def until_ended(
                             output.print_json(job)
                         else:
                             tell = output.note if follow else bar.say
-                            tell(job.job_id, describe.state(job.state), describe.detail(job))
+                            tell(job.job_id, describe.standing(job))
                         if len(statuses) == 1 and not (json or follow):
                             for line in (job.stderr_tail or "").splitlines():
                                 output.note(output.text(f"  {line.expandtabs()}", "dim"))
@@ -113,5 +113,5 @@ async def _show_state(client: "Client", job_id: str, bar: Progress) -> None:
             tasks = job.tasks or {}
             bar.total = sum(tasks.values())
             bar.done = sum(count for state, count in tasks.items() if State(state).final)
-            bar.detail = output.line(describe.state(job.state), describe.elapsed(job), describe.detail(job))
+            bar.detail = output.line(describe.elapsed(job), describe.standing(job))
         await asyncio.sleep(1)
