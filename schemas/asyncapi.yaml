@@ -733,7 +733,7 @@ components:
             description: 'The AMQP property, not a header: the RabbitMQ login. Required where tenants are configured.'
           traceparent:
             type: string
-            description: A W3C trace context. That of a submit is carried onto the job's events.
+            description: A W3C trace context, carried onto the events that the request causes.
       correlationId:
         location: $message.header#/correlation_id
     reply:
@@ -769,7 +769,7 @@ components:
             description: The job or cluster that the event is about.
           traceparent:
             type: string
-            description: The W3C trace context of the job's submit, if it had one.
+            description: The W3C trace context of the control that caused it, or else of the job's submit.
           ce-traceparent:
             type: string
             description: The same, as the CloudEvents extension for tracing.
@@ -1218,7 +1218,7 @@ components:
         payload:
           type: error
           code: conflict
-          message: another job has the id 'run-42'
+          message: '`job_id` run-42 is taken by a different job'
     event.job.state:
       name: job.state
       summary: A job changed state.

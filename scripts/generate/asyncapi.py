@@ -58,7 +58,7 @@ _HEADERS = {
         "reply_to": f"{_PROPERTY}: the queue that takes the reply. Without it there is none.",
         "correlation_id": _CORRELATION_ID,
         "user_id": f"{_PROPERTY}: the RabbitMQ login. Required where tenants are configured.",
-        "traceparent": "A W3C trace context. That of a submit is carried onto the job's events.",
+        "traceparent": "A W3C trace context, carried onto the events that the request causes.",
     },
     REPLIES: {"correlation_id": _CORRELATION_ID},
     EVENTS: {
@@ -68,7 +68,7 @@ _HEADERS = {
         "ce-type": "The event's type.",
         "ce-time": "The event's `time`.",
         "ce-subject": "The job or cluster that the event is about.",
-        "traceparent": "The W3C trace context of the job's submit, if it had one.",
+        "traceparent": "The W3C trace context of the control that caused it, or else of the job's submit.",
         "ce-traceparent": "The same, as the CloudEvents extension for tracing.",
     },
 }

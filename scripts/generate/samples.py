@@ -85,7 +85,7 @@ _TYPICAL: list[msgspec.Struct] = [
     replies.Explanation(
         clusters=[inventory.Verdict(cluster="alpha", verdict="later", reasons=["no node has 4 free CPUs"])]
     ),
-    replies.Error(code=Code.CONFLICT, message="another job has the id 'run-42'"),
+    replies.Error(code=Code.CONFLICT, message="`job_id` run-42 is taken by a different job"),
     _STARTED,
     events.TaskState(index=7, state=State.COMPLETED, exit_code=0, **_ABOUT, **_ENDED),
     events.JobUsage(
