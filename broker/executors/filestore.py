@@ -117,8 +117,8 @@ class FileStore:
                 await asyncio.to_thread(_sync, self._root, keys)
 
     async def probe(self) -> str | None:
-        """List, then write, read and remove a small file. Returns why it takes no writes, if it only reads."""
-        with self._doing("list", ""):
+        """List, then write, read and remove a small file. For a store that takes no writes, returns why."""
+        with self._doing("list", "/"):
             await anext(aiter(self._backend.list(chunk_size=1)), None)
         entry = Entry(f".hpc-broker-check-{secrets.token_hex(8)}", 5)
         try:

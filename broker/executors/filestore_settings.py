@@ -20,9 +20,10 @@ _SECRET = re.compile("key|secret|token|password|proxy_url")
 # The library takes these apart from the store's own options.
 _CLIENT_OPTIONS = {
     "allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type", "http1_only",
-    "http2_keep_alive_interval", "http2_keep_alive_timeout", "http2_keep_alive_while_idle", "http2_max_frame_size",
-    "http2_only", "pool_idle_timeout", "pool_max_idle_per_host", "proxy_ca_certificate", "proxy_excludes",
-    "proxy_url", "randomize_addresses", "read_timeout", "root_certificate", "timeout", "user_agent",
+    "http2_keep_alive_interval", "http2_keep_alive_timeout", "http2_keep_alive_while_idle",
+    "http2_max_frame_size", "http2_only", "pool_idle_timeout", "pool_max_idle_per_host",
+    "proxy_ca_certificate", "proxy_excludes", "proxy_url", "randomize_addresses", "read_timeout",
+    "root_certificate", "timeout", "user_agent",
 }  # fmt: skip
 # Longer outages are waited out by the job, which holds nothing up meanwhile.
 _RETRIES: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
@@ -78,6 +79,11 @@ def _remote(name: str, url: str, options: dict[str, str]) -> Backend:
             client[plain] = f"{value}s" if plain.endswith("timeout") and value.isdigit() else value
             continue
         own[key] = value
+        # These go into a header, and the library panics at the first request if they cannot.
+        if not value.isprintable() and "service_account" not in key:
+            raise ConfigError(f"stores.{name}.options.{key}: holds a line break or another control character")
+        if plain.endswith("region") and not re.fullmatch(r"[\w-]+", value, re.ASCII):
+            raise ConfigError(f"stores.{name}.options.{key}: must be a region's code, such as eu-west-1")
         if plain in ("endpoint", "endpoint_url", "storage_endpoint", "base_url"):
             if not _ENDPOINT.fullmatch(value):
                 raise ConfigError(f"stores.{name}.options.{key}: must be a URL such as https://HOST:PORT")

@@ -102,14 +102,15 @@ async def landing(
                 await client.rmdir(shared)
 
 
-async def _make(client: asyncssh.SFTPClient, folder: str) -> bool:
+async def _make(client: asyncssh.SFTPClient, folder: str, *, parents: bool = True) -> bool:
     """Make a folder and those above it. Returns False if it was there."""
     try:
-        try:
-            await client.mkdir(folder)
-        except asyncssh.SFTPNoSuchFile:
-            await _make(client, posixpath.dirname(folder))
-            await client.mkdir(folder)
+        await client.mkdir(folder)
+    except asyncssh.SFTPNoSuchFile:
+        if not parents:
+            raise Fault(files.printable(f"{posixpath.dirname(folder)} takes no folders on the cluster")) from None
+        await _make(client, posixpath.dirname(folder))
+        return await _make(client, folder, parents=False)
     except asyncssh.SFTPFailure:
         if not await client.lexists(folder):
             raise

@@ -13,6 +13,7 @@ Key = tuple[str, str]  # tenant and job_id
 # `lost` is no evidence of failure, and a cancelled or rejected job did not fail.
 _ENDS = {"completed": State.COMPLETED, "failed": State.FAILED}
 _NAMED = 5
+_REACH_PER_JOB = 8
 
 
 class Graph:
@@ -24,6 +25,7 @@ class Graph:
         self._children: dict[Key, dict[Key, None]] = {}
         self._absent: dict[Key, dict[Key, float]] = {}  # parents not seen yet, and each child's deadline
         self._unchecked: list[Key] = []  # added since the last search for cycles
+        self._last_reach = 0
         self._settled: deque[tuple[Key, Outcome | None]] = deque()
 
     def __contains__(self, key: Key) -> bool:
@@ -69,8 +71,13 @@ class Graph:
                         child, Outcome(State.REJECTED, reason=Reason.DEPENDENCY.value, message=message)
                     )
 
-    def reject_cycles(self) -> None:
-        """Search for cycles through the jobs added since the last call."""
+    def reject_cycles(self, *, surely: bool) -> None:
+        """Search for cycles through the jobs added since the last search.
+
+        Unless `surely`, a search waits until new jobs pay for the last, which keeps the total linear.
+        """
+        if not surely and len(self._unchecked) * _REACH_PER_JOB < self._last_reach:
+            return
         # A new cycle runs through a new job that has a child, which one that arrives in order has not.
         roots = [key for key in self._unchecked if key in self._parents and key in self._children]
         self._unchecked.clear()
@@ -107,6 +114,7 @@ class Graph:
     def _cycles(self, roots: Sequence[Key]) -> Iterator[list[Key]]:
         """Tarjan's strongly connected components, without recursion, among jobs that can be on one."""
         possible = self._smaller_reach(roots)
+        self._last_reach = len(possible)
         order: dict[Key, int] = {}
         low: dict[Key, int] = {}  # of the jobs on the stack
         stack: list[Key] = []

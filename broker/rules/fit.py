@@ -53,6 +53,15 @@ class Fit(Struct, frozen=True):
         ordered = sorted(self.findings, key=lambda finding: finding.rank)
         return [*([self.cause] if self.cause else []), *dict.fromkeys(map(str, ordered))]
 
+    @property
+    def summary(self) -> str:
+        """The reasons in one line, with queues that have the same reason named together."""
+        queues: dict[str, dict[str, None]] = {}
+        for finding in self.findings:
+            queues.setdefault(finding.reason, {}).update(dict.fromkeys(finding.option.queues))
+        lines = (f"{', '.join(names)}: {reason}" for reason, names in queues.items())
+        return "; ".join(filter(None, (self.cause, *lines)))
+
 
 class Judge:
     """Gives verdicts on one listing, and remembers those that no booking can change."""
@@ -72,7 +81,7 @@ class Judge:
             if detours:
                 findings += others
             else:
-                hints = [finding.option.queue for finding in others if finding.when != "never"]
+                hints = [finding.option.queue for finding in others if finding.when != "never" and not finding.blocked]
         if not findings:
             return Fit("later", cause=demand.unclear or "the listing does not show which queue would take it")
         best = min(findings, key=lambda finding: finding.rank)

@@ -179,10 +179,7 @@ class Placer:
         possible = [(candidate, fit) for candidate, fit in fits if fit.when != "never"]
         if not possible:
             return Impossible(f"no cluster can run it: {_reasons(fits)}")
-        # One that is ruled out only by an outdated listing is not ruled in by it either.
-        ready = [
-            (c, fit) for c, fit in possible if not c.down and (fit.best or not (c.outdated or fit.findings))
-        ]
+        ready = [(candidate, fit) for candidate, fit in possible if _may_go(candidate, fit)]
         if not ready:
             return Undecided(f"no cluster can take it at present: {_reasons(possible)}")
         self._note_walltime(ready[0][1])
@@ -229,6 +226,16 @@ class Placer:
         return f"no cluster can start it now, and {chosen.cluster} {merit}"
 
 
+def _may_go(candidate: Candidate, fit: Fit) -> bool:
+    if candidate.down:
+        return False
+    if fit.best:
+        # A queue that the job did not ask for, and that is shut, may be shut for good.
+        return not (fit.best.option.detour and fit.best.blocked)
+    # One that is ruled out only by an outdated listing is not ruled in by it either.
+    return not (candidate.outdated and candidate.account)
+
+
 def urgency(candidates: Sequence[Candidate]) -> int:
     """Orders a burst: jobs with few clusters to choose from go first, before others take their room."""
     return sum(candidate.fit().when != "never" for candidate in candidates)
@@ -239,5 +246,5 @@ def unmet(wanted: Mapping[str, str], labels: Mapping[str, str]) -> list[str]:
 
 
 def _reasons(fits: Sequence[tuple[Candidate, Fit]]) -> str:
-    text = "; ".join(f"{candidate.cluster} ({'; '.join(fit.reasons)})" for candidate, fit in fits)
+    text = "; ".join(f"{candidate.cluster} ({fit.summary})" for candidate, fit in fits)
     return text if len(text) <= _MAX_REASON_CHARS else text[:_MAX_REASON_CHARS] + "…"

@@ -85,7 +85,7 @@ class Stuck:
             fit = self._judge.fit(self._lister.survey.weigh(request, self._inventory))
         except Refusal:  # the settings have changed since the scheduler took it
             return []
-        return fit.reasons if fit.when == "never" and where_expected(fit, job.record) else []
+        return [fit.summary] if fit.when == "never" and where_expected(fit, job.record) else []
 
 
 def _schedulers_word(job: Tracked) -> str | None:

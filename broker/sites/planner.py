@@ -54,6 +54,7 @@ class Dependencies:
                     await self._read_endings()
                 if periodic:
                     await self._expire()
+                    self._graph.reject_cycles(surely=True)
                     due = time.monotonic() + self._period
                 self._settle()
                 await self._bell.wait(max(0, due - time.monotonic()))
@@ -69,7 +70,7 @@ class Dependencies:
                 self._placing.offer(job)
         # After the edges are in, so that an end comes either with this answer or with a later ending.
         await self._look_up(parents)
-        self._graph.reject_cycles()
+        self._graph.reject_cycles(surely=False)
         self._settle()
         for job, _ in page:
             if _key(job) in self._graph and self._ledger.has(job, Phase.PLANNING):

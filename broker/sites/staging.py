@@ -33,7 +33,7 @@ class _File(Struct, frozen=True):
 
 
 class _Survey:
-    """What the inputs come to. All are looked up before any is copied, so a missing one fails the job early."""
+    """What the inputs come to. All are looked up before any is copied, so a missing one is told early."""
 
     def __init__(self, transfers: Transfers, job: Tracked) -> None:
         self._transfers, self._job = transfers, job
@@ -118,14 +118,16 @@ class Staging:
             folders = files.folders_for(wanted, survey.empty_folders)
             workdir = await self._workdir(job, request)
             sftp = await stack.enter_async_context(transfers.link.use())
-            check_lease = partial(self._context.database.write, leases.fence, self._ledger.lease)
-            place = await stack.enter_async_context(landing(sftp, workdir, job.uid, check_lease))
+            place = await stack.enter_async_context(landing(sftp, workdir, job.uid, self._check_lease))
             await place.make_folders(folders)
             left = [file for path, file in wanted.items() if path not in done]
             await each(
                 [file for file in left if not file.heavy], partial(self._copy, place, done), LIGHT_AT_ONCE
             )
         return place, [file for file in left if file.heavy]
+
+    async def _check_lease(self) -> None:
+        await asyncio.shield(self._context.database.write(leases.fence, self._ledger.lease))
 
     async def _workdir(self, job: Tracked, request: Job) -> str:
         context = self._context

@@ -93,7 +93,9 @@ class Transfers:
             yield await self.request(job)
 
     async def request(self, job: Tracked) -> Job:
-        return job.current((await self._context.database.read(jobs.requests, [job.pk]))[job.pk])
+        # A job's cancel should not cost the database a connection.
+        found = await asyncio.shield(self._context.database.read(jobs.requests, [job.pk]))
+        return job.current(found[job.pk])
 
     async def persist(self, job: Tracked, attempt: Callable[[], Awaitable[None]], done: Sized) -> str | None:
         """Try until it works, and return why not if it is given up. Patience lasts while `done` grows.

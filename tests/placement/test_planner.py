@@ -78,9 +78,13 @@ async def test_a_job_leaves_a_failed_site_unless_it_may_have_been_submitted(rig,
     r = await rig({"first": first, "second": servers.table("sge")})
     prefer = {"cluster": None, "prefer": {"choice": "first"}}
     fault = account.home / "fault"
-    away = "echo 'sbatch: error: Batch job submission failed: Unable to contact slurm controller (connect failure)'"
-    unclear = "echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation'"
-    script = f'case $* in *doubted*) "$REAL" "$@" >/dev/null; touch {fault}; {unclear};; *) {away};; esac >&2; exit 1'
+    script = f"""
+        case $* in
+        *doubted*) "$REAL" "$@" >/dev/null; touch {fault}; cause='Socket timed out on send/recv operation' ;;
+        *) cause='Unable to contact slurm controller (connect failure)' ;;
+        esac
+        echo "sbatch: error: Batch job submission failed: $cause" >&2; exit 1
+    """
 
     async def listed():
         return all(cluster.totals for cluster in await r.client.clusters())

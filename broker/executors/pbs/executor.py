@@ -15,17 +15,24 @@ from broker.executors.interface import (
     Target,
 )
 from broker.executors.pbs import qstat, select, states, submit
-from broker.executors.pbs_family import attributes
+from broker.executors.pbs_family import attributes, logs
 from broker.executors.pbs_family.executor import PbsFamily, job_shell, usage_of
 from broker.messages.job import Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Reason
 from broker.rules.evidence import Seen, Sighting
 
-_DROPPED = (
-    "PBS gave the job an id, but has no record of it, not even in its history: "
-    "a routing queue drops a job that none of its destinations accepts"
-)
+
+def _dropped(native_id: str, tag: str) -> Sighting:
+    return Sighting(
+        native_id=native_id,
+        tag=tag,
+        seen=Seen.ENDED,
+        reason=Reason.LAUNCH_FAILURE,
+        message="PBS gave the job an id, but has no record of it, not even in its history: "
+        "a routing queue drops a job that none of its destinations accepts",
+        unless_started=True,
+    )
 
 
 class Pbs(PbsFamily):
@@ -45,7 +52,9 @@ class Pbs(PbsFamily):
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
         listing = await self._list(run, qstat.command(known, qstat.LIVE))
-        return list(states.sightings(listing.jobs, prefix, set(known)))
+        rows = states.sightings(listing.jobs, prefix, set(known))
+        # Without history a finished task is listed, but not how it ended. Left out, it is looked up below.
+        return [row for row in rows if listing.history or not row.unless_started]
 
     async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
         ids = {job.native_id: job.tag for job in sought if job.native_id}
@@ -54,20 +63,15 @@ class Pbs(PbsFamily):
         # where there is no history. It is slow, so it is kept for a few.
         options = "-t" if len(ids) <= 20 and not doubts else "-E -t"
         selection = qstat.created_since(min(doubts)) if doubts else None
-        listing = await self._list(run, qstat.command(ids, selection, options))
+        listing = await self._list(run, f"{logs.command(sought)}; {qstat.command(ids, selection, options)}")
         tags = {job.tag for job in sought}
         rows = [row for row in states.sightings(listing.jobs, "", ids) if row.tag is None or row.tag in tags]
-        return rows + [
-            Sighting(
-                native_id=name,
-                tag=tag,
-                seen=Seen.ENDED,
-                reason=Reason.LAUNCH_FAILURE,
-                message=_DROPPED,
-                unless_started=True,
-            )
-            for name, tag in ids.items()
-            if listing.history and name not in listing.jobs
+        rows += [_dropped(name, tag) for name, tag in ids.items() if listing.history and name not in listing.jobs]
+        # From the weakest evidence to the strongest, since later rows win.
+        return [
+            *(row for row in rows if row.unless_started),
+            *logs.kills(listing.preamble, sought),
+            *(row for row in rows if not row.unless_started),
         ]
 
     async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:

@@ -41,6 +41,7 @@ LIVE = 'qselect -u "$me"'
 class Listing(Struct):
     history: bool
     jobs: dict[str, dict[str, str]]  # by id, an array before its tasks
+    preamble: str  # what an earlier command on the same line printed
 
 
 def created_since(time: float) -> str:
@@ -59,10 +60,10 @@ def command(ids: Iterable[str], selection: str | None = None, options: str = "-E
 
 def parse(output: Output) -> Listing:
     complete(output.stderr, _HARMLESS)
-    text = output.stdout
-    whole = text.startswith("history ") and text.endswith("\nend\n") and "xargs:" not in output.stderr
+    preamble, begun, text = f"\n{output.stdout}".partition("\nhistory ")
+    whole = begun and text.endswith("\nend\n") and "xargs:" not in output.stderr
     if output.status or not whole or set(_STATUS.findall(text)) - {"0", "35", "153", "159"}:
         raise SchedulerError(output.stderr.strip()[-2000:] or "qstat's answer was cut short")
     records = (record.partition("\n") for record in text.split("\nJob Id: ")[1:])
     jobs = {name.strip(): dict(_ATTRIBUTE.findall(body)) for name, _, body in records}
-    return Listing(text.startswith("history -x"), jobs)
+    return Listing(text.startswith("-x"), jobs, preamble)

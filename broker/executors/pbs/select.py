@@ -32,7 +32,7 @@ def overlaid(given: Mapping[str, str], wanted: Resources, typed: list[PbsChunk])
     elif _only_tasks(given, wanted):
         chunks = [(wanted.tasks or 1, _shaped({}, 1, wanted.cpus_per_task))]
     else:
-        chunks = _reshaped(_chunks(given), wanted)
+        chunks = _reshaped(chunks_of(given), wanted)
         for _, chunk in chunks:
             _equip(chunk, wanted)
         # Chunks are nodes only while they are kept apart.
@@ -63,7 +63,7 @@ def placed(resources: dict[str, str], exclusive: bool, place: PbsPlacement | Non
     if any(parts.values()) and "select" not in resources:
         # qsub takes `place` only beside `select`.
         parts["arrangement"] = place.arrangement or _implied(resources)
-        resources = _selecting(resources, _chunks(resources))
+        resources = _selecting(resources, chunks_of(resources))
     return _with_place(resources, parts)
 
 
@@ -98,7 +98,7 @@ def _only_tasks(given: Mapping[str, str], wanted: Resources) -> bool:
     return not any(name in given for name in ("nodes", "mem", "vmem", "ngpus", *_PER_CHUNK))
 
 
-def _chunks(given: Mapping[str, str]) -> list[Chunk]:
+def chunks_of(given: Mapping[str, str]) -> list[Chunk]:
     """What a resource list asks for, in any of the three ways to write it."""
     if "select" in given:
         return [_chunk(text, old=False) for text in given["select"].split("+")]

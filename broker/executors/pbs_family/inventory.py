@@ -12,7 +12,7 @@ from broker.executors.inventory import count
 from broker.executors.pbs_family import attributes
 from broker.messages import units
 from broker.messages.inventory import Capacity, Node, NodeState, Queue
-from broker.rules.demand import CPUS, MEMORY, Demand, Option, Part, number, words
+from broker.rules.demand import CPUS, MEMORY, Demand, Option, Part, amounts, number, words
 from broker.rules.fit import over_limit
 from broker.rules.inventory import Attributes, Inventory
 
@@ -69,7 +69,9 @@ def inventory(
         overall = re.search(r"\[o:PBS_ALL=(\d+)\]", fields.get("max_run", ""))
         if most := count(overall[1] if overall else fields.get("max_running")):
             shared[_running_in(name)] = Capacity(free=most - (queue.running or 0))
+        shared |= _pools(fields, f"queue {name}")
         queues.append(queue)
+    shared |= _pools(server, "the server")
     settings = {
         "queue": {name: _kept(fields) for name, fields in described.items()},
         "server": {"": _kept(server) | {"nodect": server.get("resources_available.nodect", "")}},
@@ -79,6 +81,17 @@ def inventory(
 
 def _kept(fields: Attributes) -> Attributes:
     return {name: value for name, value in fields.items() if name.startswith(_KEPT)}
+
+
+def _pools(fields: Attributes, holder: str) -> dict[str, Capacity]:
+    """Site resources, such as licences, that a queue or the server counts over all its jobs."""
+    found = {}
+    for key, text in fields.items():
+        name = key.removeprefix("resources_available.")
+        if name != key and name != "nodect" and (total := count(text)) is not None:
+            taken = count(fields.get(f"resources_assigned.{name}")) or 0
+            found[f"{name.lower()} on {holder}"] = Capacity(total, total - taken)
+    return found
 
 
 def _running_in(queue: str) -> str:
@@ -141,11 +154,13 @@ def demand(
     def option(name: str, routed: bool) -> Option:
         settings = listing.setting("server") | listing.setting("queue", name)
         walltime = asked.get("min_walltime") or asked.get("walltime")
+        wanted = {f"{it} on {holder}": count(asked[it]) for it in asked for holder in ("the server", f"queue {name}")}
+        wanted[_running_in(name)] = 1
         found = Option(
             queue=name,
             parts=tuple(parts(asked, settings)),
             walltime=attributes.seconds(walltime or settings.get("resources_default.walltime")),
-            shared=((_running_in(name), 1),) if _running_in(name) in listing.shared else (),
+            shared=amounts({it: amount for it, amount in wanted.items() if it in listing.shared}),
         )
         if settings.get("from_route_only") == "True" and not routed:
             return replace(found, barred="takes jobs only from a routing queue")

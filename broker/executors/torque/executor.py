@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from broker.executors.interface import Directives, Order, Output, Receipt, Run, Sought, Submission, Target
-from broker.executors.pbs_family import attributes, layout
+from broker.executors.pbs_family import attributes, layout, logs
 from broker.executors.pbs_family.executor import PbsFamily, job_shell, usage_of
 from broker.executors.torque import nodes, qstat, states, submit
 from broker.messages.job import Changes, Job, Resources
@@ -35,8 +35,10 @@ class Torque(PbsFamily):
         return list(states.sightings(qstat.records(await run(qstat.MINE)), prefix, set(known)))
 
     async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
-        """A finished job stays in the queue for `keep_completed`, and a user can ask nothing else."""
-        return []
+        """A finished job stays in the queue for `keep_completed`, and then only its log is left."""
+        if not any(job.native_id for job in sought):
+            return []
+        return logs.kills((await run(logs.command(sought))).stdout, sought)
 
     async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
         rows = await self.queue(run, "", [job.native_id for job in sought if job.native_id])

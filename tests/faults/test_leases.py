@@ -1,0 +1,171 @@
+"""Sites are shared out among the workers, move when one goes, and are worked on by one at a time."""
+
+import os
+import time
+from collections import Counter
+
+import pytest
+
+from broker.relay import LEASE as RELAY
+from broker.rules.pacing import Budget
+from tests.faults.bench import Bench
+from tests.harness import until
+
+SITES = tuple("abcdef")
+# In the PostgreSQL protocol: the start of an Execute message, which leaves the server inside a statement.
+EXECUTE = b"E\0\0\0\x09"
+
+
+async def spread(bench, *shares, sites=SITES, without=None):
+    """Wait until the sites are held in these shares, and return how long that took."""
+
+    async def reached():
+        holders = await bench.holders()
+        loads = Counter(holders.get(site) for site in sites)
+        return not {None, without} & loads.keys() and sorted(loads.values()) == sorted(shares)
+
+    began = time.monotonic()
+    await until(reached, f"shares of {shares}", interval=0.1)
+    return time.monotonic() - began
+
+
+def with_clock_ahead(bench, seconds):
+    """The environment for a worker on a machine whose clock is wrong."""
+    patch = f"import time\nreal = time.time\ntime.time = lambda: real() + {seconds}\n"
+    (bench.dir / "sitecustomize.py").write_text(patch)
+    return os.environ | {"PYTHONPATH": str(bench.dir)}
+
+
+async def test_sites_spread_and_move_in_time(servers):
+    async with Bench(servers, SITES) as bench:
+        await spread(bench, 6)
+        jobs = [await bench.job(gated=True, cluster=site) for site in SITES]
+        await bench.start_worker()
+        await spread(bench, 3, 3)
+        before = await bench.holders()
+        await bench.start_worker(with_clock_ahead(bench, 3600))
+        await spread(bench, 2, 2, 2)
+        after = await bench.holders()
+        assert sum(before[site] is not after[site] for site in SITES) == 2
+
+        # Not even a submit that hangs keeps a stopped worker's sites from moving.
+        leaving = bench.workers[0]
+        hang = 'touch "$HOME/hanging"; until [ -e "$HOME/hang.go" ]; do sleep 0.2; done; exec "$REAL" "$@"'
+        with bench.account.shim("sbatch", hang):
+            jobs.append(await bench.job(cluster=next(site for site in SITES if after[site] is leaving)))
+            await until((bench.account.home / "hanging").exists)
+            leaving.process.terminate()
+            assert await spread(bench, 3, 3, without=leaving) < 2
+            bench.release("hang")
+        assert await leaving.exited() == 0
+
+        bench.workers[2].process.kill()
+        assert await spread(bench, 6, without=bench.workers[2]) < 15
+        for job_id in jobs:
+            bench.release(job_id)
+        await bench.ran_once(*jobs)
+
+
+async def load_does_not_grow_with_workers(servers):
+    table = {"poll_interval": 2, "queries_per_minute": 60}
+    async with Bench(servers, table=table, workers=3) as bench:
+        await bench.health("up")
+        count = 'echo "${0##*/}" >>"$HOME/calls"; exec "$REAL" "$@"'
+        began, calls = time.monotonic(), bench.account.home / "calls"
+        with (
+            bench.account.shim("sbatch", count),
+            bench.account.shim("squeue", count),
+            bench.account.shim("sacct", count),
+        ):
+            for _ in range(3):
+                await bench.ran_once(*[await bench.job() for _ in range(4)])
+        made = Counter(calls.read_text().split())
+        assert made.pop("sbatch") == 12
+        assert 0 < made.total() <= Budget.BURST + time.monotonic() - began
+        assert bench.wires["alpha"].connections == 1
+
+
+async def a_woken_worker_does_no_harm(servers):
+    """It wakes with a try stored but not sent, of a job that its successor has since run."""
+    async with Bench(servers) as bench:
+        sleeper = bench.worker
+        running = await bench.job(gated=True)
+        await bench.events.reaches(running, "running")
+        await bench.start_worker(wired=False)
+        await until(lambda: bench.worker.entries("lease taken"))
+        assert (await bench.holders())["alpha"] is sleeper
+
+        # The batch is held up on its way, and arrives when the worker has woken.
+        bench.wires["alpha"].freeze()
+        unsent = await bench.job()
+        await until(lambda: bench.sql("SELECT 1 FROM jobs WHERE phase = 'sending'"), "a try to be stored")
+        sleeper.pause()
+        assert await spread(bench, 1, sites=["alpha"], without=sleeper) < 15
+        await bench.ran_once(unsent)
+        bench.release(running)
+        await bench.ran_once(running)
+
+        with bench.account.shim("sbatch", 'touch "$HOME/again"; exec "$REAL" "$@"'):
+            bench.wires["alpha"].thaw()
+            sleeper.resume()
+            await until(lambda: [e for e in sleeper.entries("lease given up") if e["site"] == "alpha"])
+            await bench.client.get(unsent)
+        await bench.ran_once(await bench.job(), unsent, running)
+        assert not (bench.account.home / "again").exists()
+        assert not bench.events.matching(health="down")
+
+
+async def a_worker_that_dies_inside_a_statement_keeps_no_lock(servers):
+    """PostgreSQL hears nothing of its death, and has no time limit for the rest of a statement."""
+    async with Bench(servers) as bench:
+        dying, store = bench.worker, bench.wires["postgres"]
+        await bench.health("up")
+        await bench.start_worker(wired=False)
+        store.strand_after(b"sending", EXECUTE)
+        job_id = await bench.job()
+        await until(lambda: store.tripped)
+        dying.process.kill()
+        assert await spread(bench, 1, sites=["alpha"], without=dying) < 15
+        await bench.ran_once(job_id)
+
+
+async def a_worker_cut_off_from_rabbitmq_lets_another_publish(servers):
+    async with Bench(servers) as bench:
+        await bench.health("up")
+        await bench.start_worker(wired=False)
+        await until(lambda: bench.worker.entries("lease taken"))
+        assert (await bench.holders())[RELAY] is bench.workers[0]
+        bench.wires["rabbitmq"].refuse()
+        bench.wires["rabbitmq"].cut()
+        await bench.ran_once(await bench.job(), timeout=30)
+
+
+async def a_slow_or_dead_site_delays_no_other(servers):
+    async with Bench(servers, ("well", "slow", "silent", "dead"), database="sqlite") as bench:
+        for site in ("slow", "silent", "dead"):
+            await bench.health("up", site)
+        bench.wires["slow"].delay = 60
+        bench.wires["silent"].freeze()
+        bench.wires["dead"].refuse()
+        bench.wires["dead"].cut()
+        others = [await bench.job(cluster=site) for site in ("slow", "silent", "dead") for _ in range(20)]
+        job_id = await bench.job(cluster="well")
+        # Well within the 20 s that it takes to give up on a silent link.
+        await bench.events.reaches(job_id, "queued", timeout=10)
+        await bench.ran_once(job_id)
+        assert {tuple(bench.events.states(other)) for other in others} == {("accepted",)}
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        load_does_not_grow_with_workers,
+        a_slow_or_dead_site_delays_no_other,
+        a_worker_cut_off_from_rabbitmq_lets_another_publish,
+        a_worker_that_dies_inside_a_statement_keeps_no_lock,
+        a_woken_worker_does_no_harm,
+    ],
+    indirect=True,
+)
+async def test_that(outcome):
+    await outcome

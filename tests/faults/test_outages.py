@@ -1,0 +1,201 @@
+"""Through an outage or a silent link, a worker waits, says why, and goes on unaided."""
+
+import asyncio
+import os
+import signal
+import tempfile
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import pytest
+
+from sandbox.gridengine import GridEngine
+from sandbox.slurm import Slurm
+from tests.faults.bench import Bench, script
+from tests.harness import until
+
+
+@asynccontextmanager
+async def jobs_at_stake(bench):
+    """Yields what to call during the outage: it ends a job, cancels another and submits a third."""
+    ending, cancelled = await bench.job(gated=True), await bench.job(gated=True)
+    for job_id in (ending, cancelled):
+        await bench.events.reaches(job_id, "running", timeout=90)
+    await bench.health("up")
+
+    async def meanwhile():
+        bench.release(ending)
+        job = {"cluster": bench.cluster, "script": script()}
+        await bench.publish("default.submit", {"type": "submit", "job_id": "new", "job": job})
+        await bench.publish("default.cancel", {"type": "cancel", "job_id": cancelled})
+
+    yield meanwhile
+    await bench.ran_once(ending, "new")
+    await bench.events.reaches(cancelled, "cancelled")
+    await bench.health("up")
+    assert await bench.dead_letters() == 0
+    assert not bench.events.matching(type="refused")
+    assert [worker.process.poll() for worker in bench.workers] == [None]
+
+
+def interruptions(bench):
+    return len(bench.worker.entries("interrupted"))
+
+
+async def _server_is_away(servers, name):
+    async with Bench(servers) as bench, jobs_at_stake(bench) as meanwhile:
+        wire = bench.wires[name]
+        wire.refuse()
+        wire.cut()
+        await meanwhile()
+        await until(lambda: interruptions(bench) >= 8, "the worker to try again and again")
+        wire.accept()
+
+
+async def _connections_die_silently(servers, name):
+    async with Bench(servers) as bench, jobs_at_stake(bench) as meanwhile:
+        bench.wires[name].strand()
+        await meanwhile()
+
+
+async def rabbitmq_is_away(servers):
+    await _server_is_away(servers, "rabbitmq")
+
+
+async def postgres_is_away(servers):
+    await _server_is_away(servers, "postgres")
+
+
+async def the_connections_to_rabbitmq_die_silently(servers):
+    await _connections_die_silently(servers, "rabbitmq")
+
+
+async def the_connections_to_postgres_die_silently(servers):
+    await _connections_die_silently(servers, "postgres")
+
+
+async def postgres_is_silent_for_longer_than_a_lease(servers):
+    async with Bench(servers) as bench, jobs_at_stake(bench) as meanwhile:
+        bench.wires["postgres"].freeze()
+        await meanwhile()
+
+        async def lapsed():
+            return not await bench.holders()
+
+        await until(lapsed, "the leases to run out", interval=0.5)
+        await until(lambda: interruptions(bench), "the worker to notice")
+        bench.wires["postgres"].thaw()
+
+
+async def _told_down(bench, *words):
+    cause = (await bench.health("down"))["cause"]
+    assert any(word in cause for word in words), cause
+    keys = {message.routing_key for message in bench.events.messages}
+    assert f"_.cluster.{bench.cluster}" in keys
+    (cluster,) = await bench.client.clusters()
+    assert (cluster.health, bool(cluster.cause)) == ("down", True)
+
+
+async def sshd_is_away(servers):
+    async with Bench(servers, database="sqlite") as bench, jobs_at_stake(bench) as meanwhile:
+        wire = bench.wires["alpha"]
+        wire.refuse()
+        wire.cut()
+        await meanwhile()
+        await _told_down(bench, "cannot connect")
+        wire.accept()
+
+
+async def sshd_is_silent(servers):
+    async with Bench(servers, database="sqlite") as bench, jobs_at_stake(bench) as meanwhile:
+        bench.wires["alpha"].freeze()
+        await meanwhile()
+        await _told_down(bench, "timed out", "not responding")
+        bench.wires["alpha"].thaw()
+
+
+@asynccontextmanager
+async def _private(kind, **options):
+    with tempfile.TemporaryDirectory(prefix="sandbox-") as directory:
+        Path(directory).chmod(0o755)
+        cluster = kind(directory, **options)
+        try:
+            yield await asyncio.to_thread(cluster.start)
+        finally:
+            await asyncio.to_thread(cluster.stop)
+
+
+@contextmanager
+def _paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+async def _scheduler_is_away(servers, cluster, *words):
+    async with Bench(servers, cluster=cluster, database="sqlite") as bench, jobs_at_stake(bench) as meanwhile:
+        await asyncio.to_thread(cluster.stop_controller)
+        await meanwhile()
+        await _told_down(bench, *words)
+        await asyncio.to_thread(cluster.start_controller)
+
+
+async def _scheduler_is_silent(servers, cluster, daemon, *words):
+    """It takes what it was sent when it wakes, long after the submit command has given up."""
+    table = {"submit_timeout": 6, "query_timeout": 8}
+    async with (
+        Bench(servers, cluster=cluster, table=table, database="sqlite") as bench,
+        jobs_at_stake(bench) as meanwhile,
+    ):
+        with _paused(cluster.pids[daemon]):
+            await meanwhile()
+            await _told_down(bench, *words)
+            await bench.status_when("new", lambda status: "checking whether" in (status.message or ""))
+
+
+async def slurm_is_away(servers):
+    async with _private(Slurm, accounting=False, nodes=1) as slurm:
+        await _scheduler_is_away(servers, slurm, "Unable to contact slurm controller")
+
+
+async def slurm_is_silent(servers):
+    async with _private(Slurm, accounting=False, nodes=1) as slurm:
+        await _scheduler_is_silent(servers, slurm, "slurmctld", "timed out", "no answer")
+
+
+async def grid_engine_is_away(servers):
+    async with _private(GridEngine) as cell:
+        await _scheduler_is_away(servers, cell, "qmaster", "commlib")
+
+
+async def submits_time_out_again_and_again(servers):
+    """As when Slurm has all the jobs it can hold: `sbatch` keeps trying, while `squeue` answers."""
+    async with Bench(servers, table={"submit_timeout": 1}, database="sqlite") as bench:
+        calls = bench.account.home / "calls"
+        hang = 'echo >>"$HOME/calls"; [ "$(wc -l <"$HOME/calls")" -gt 6 ] || sleep 60; exec "$REAL" "$@"'
+        with bench.account.shim("sbatch", hang):
+            await bench.ran_once(await bench.job())
+        assert len(calls.read_text()) > 6
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        rabbitmq_is_away,
+        postgres_is_away,
+        sshd_is_away,
+        slurm_is_away,
+        grid_engine_is_away,
+        the_connections_to_rabbitmq_die_silently,
+        the_connections_to_postgres_die_silently,
+        postgres_is_silent_for_longer_than_a_lease,
+        sshd_is_silent,
+        slurm_is_silent,
+        submits_time_out_again_and_again,
+    ],
+    indirect=True,
+)
+async def test_a_worker_goes_on_unaided_after(outcome):
+    await outcome

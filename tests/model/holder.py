@@ -1,0 +1,182 @@
+"""A lease holder made of the real rules. Each duty is a generator that yields wherever a worker awaits.
+
+The duties call the rules in the order of broker/sites, and decide nothing themselves.
+"""
+
+from contextlib import suppress
+from copy import deepcopy
+
+from broker.messages.events import JobState, TaskState
+from broker.rules import cancels, control, polls, tries
+from broker.rules.book import Book
+from broker.rules.lifecycle import Journal
+from broker.rules.tracked import BROKER, Numbering, Paths, Phase
+from tests.model.cluster import GRACE, PREFIX, TIME_LIMIT, Fenced
+
+DUTIES = ("dispatch", "watch", "cancel", "keep")
+
+
+class Store:
+    def __init__(self):
+        self.epoch = 0
+        self.jobs, self.tasks, self.events = {}, {}, []
+        self.specs = {}  # by uid: the array's indexes, and whether it is held
+        self.controls = {}  # by id: the job and the request
+
+
+class LeaseLost(Exception):
+    pass
+
+
+class Cut(Exception):
+    """The link or the scheduler failed in the middle of a call."""
+
+
+class Holder:
+    def __init__(self, store, cluster):
+        store.epoch += 1
+        self._store, self._cluster, self._epoch = store, cluster, store.epoch
+        self.book = Book(lambda: cluster.now)
+        self.alive = True
+        self._under_way = {}
+        for pk, job in store.jobs.items():
+            if job.phase not in (Phase.NEW, Phase.DONE):
+                self.book.add(deepcopy(job), deepcopy(store.tasks.get(pk)))
+
+    def step(self, duty, behaviour="works", cut=False):
+        """Go on to the duty's next await, and return whether it is at its end."""
+        self._behaviour = behaviour
+        try:
+            if duty not in self._under_way:
+                self._under_way[duty] = getattr(self, f"_{duty}")()
+            elif cut:
+                self._under_way[duty].throw(Cut)
+                return False
+            next(self._under_way[duty])
+            return False
+        except (StopIteration, Cut, Fenced):
+            pass
+        except LeaseLost:
+            self.alive = False
+        del self._under_way[duty]
+        return True
+
+    def _commit(self, fence=False):
+        store, journal = self._store, self.book.journal
+        if (journal or fence) and store.epoch != self._epoch:
+            raise LeaseLost
+        self.book.journal = Journal()
+        store.jobs |= deepcopy(journal.jobs)
+        for (pk, index), task in journal.tasks.items():
+            store.tasks.setdefault(pk, {})[index] = deepcopy(task)
+        store.events += [event for _, event in journal.events if isinstance(event, JobState | TaskState)]
+        for id in journal.controls_done:
+            del store.controls[id]
+
+    def _remote(self, call, *args):
+        """A call takes time on its way there and on its way back, and may be cut on either."""
+        yield
+        self._cluster.fence(self._epoch)
+        answer = call(*args)
+        yield
+        return answer
+
+    def _marks(self, wanted):
+        return (yield from self._remote(self._cluster.marks, wanted)) if wanted else {}
+
+    def _keep(self):
+        """Commit, take in new jobs and requests, and seal what has ended."""
+        book, store = self.book, self._store
+        self._commit(fence=True)
+        ended = [job.uid for job in book.in_phase[Phase.CLOSING].values()]
+        for job in store.jobs.values():
+            if job.phase is Phase.NEW:
+                book.add(job := deepcopy(job))
+                book.set_phase(job, Phase.READY)
+        for id, (pk, request) in store.controls.items():
+            if job := book.jobs.get(pk):
+                control.apply(book, job, request)
+            book.journal.controls_done.append(id)
+        yield
+        for uid in ended:
+            self._cluster.close(uid)
+
+    def _dispatch(self):
+        book = self.book
+        jobs = [job for job in book.jobs.values() if tries.sendable(job)]
+        unsent = {job.pk for job in jobs if job.phase is Phase.READY}
+        for job in jobs:
+            if job.pk in unsent:
+                indexes, job.sent_held = self._store.specs[job.uid]
+                job.paths, job.indexes = Paths("/", "/out", "/err"), list(indexes)
+                job.numbering = Numbering() if indexes else None
+            tries.begin(book, job)
+        opened = [(job, job.tries) for job in jobs]
+        if not opened:
+            return
+        self._commit()
+        receipts = yield from self._remote(self._submit, opened)
+        endings = []
+        for job, number in opened:
+            if tries.is_open(job, number):
+                fresh = job.pk in unsent
+                if outcome := tries.take_receipt(book, job, receipts.get(job.uid), TIME_LIMIT, fresh=fresh):
+                    endings.append((job, outcome))
+        marks = yield from self._marks({job.uid: BROKER for job, _ in endings if tries.may_exist(job)})
+        for job, outcome in endings:
+            tries.give_up(book, job, outcome, marks.get(job.uid))
+
+    def _submit(self, opened):
+        """A command that takes long leaves the rest of its batch untouched."""
+        reached = opened[:1] if self._behaviour == "is cut off" else opened
+        return {
+            job.uid: self._cluster.submit(job.uid, number, *self._store.specs[job.uid], self._behaviour)
+            for job, number in reached
+        }
+
+    def _cancel(self):
+        book = self.book
+        jobs = [j for j in book.jobs.values() if j.phase in cancels.UNFINISHED and cancels.under_way(book, j)]
+        if not jobs:
+            return
+        self._commit()
+        marks = yield from self._marks(cancels.marks_wanted(jobs))
+        for job in jobs:
+            if mark := marks.get(job.uid):
+                tries.take_mark(book, job, mark)
+        targets = [(job, *target) for job in jobs for target in cancels.targets(book, job)]
+        with suppress(Cut, Fenced):
+            taken = yield from self._remote(lambda: [t for t in targets if self._cluster.cancel(*t[1:3])])
+            for job, native_id, _, run in taken:
+                cancels.taken(book, job, run, native_id)
+        for job in jobs:
+            cancels.end_if_unstarted(book, job, TIME_LIMIT)
+
+    def _watch(self):
+        book, cluster = self.book, self._cluster
+        if notes := list(cluster.inbox):
+            yield
+            polls.take_notes(book, notes)
+            self._commit(fence=True)
+            yield
+            cluster.inbox[:] = [note for note in cluster.inbox if note not in notes]
+        poll, began = book.begin_poll(), cluster.now
+        yield
+        queue = polls.group(cluster.queue(), PREFIX)
+        yield
+        history, absent = {}, polls.absent(book, poll, queue)
+        if any(needed for _, needed in absent):
+            history = polls.group(cluster.history({job.uid: job.native_id for job, _ in absent}), PREFIX)
+            try:
+                yield
+            except Cut:
+                history = None
+        polls.take_notes(book, polls.fits_poll(book, cluster.inbox, queue))
+        findings = polls.take_poll(book, poll, began, queue, history, GRACE)
+        marks = yield from self._marks(polls.marks_wanted(book, findings))
+        for ending in findings.endings:
+            polls.conclude(book, ending, marks.get(ending.job.uid))
+        polls.let_go(book, poll, queue)
+        if losers := polls.losers(queue, marks):
+            self._commit()
+            yield from self._remote(lambda: list(map(cluster.cancel, losers)))
