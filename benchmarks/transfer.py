@@ -115,12 +115,17 @@ async def measure(box, directory, options):
                 await until(lambda: rig.worker.entries("site up"))
                 await rig.run()
                 before = memory(rig.worker, "VmRSS")
-                for folder, size in (("large", options.megabytes * 10**6), ("small", SMALL_FILES * SMALL_BYTES)):
+                for folder, size in (
+                    ("large", options.megabytes * 10**6),
+                    ("small", SMALL_FILES * SMALL_BYTES),
+                ):
                     seconds, outputs = await by_broker(rig, store, folder)
                     assert outputs.size == size
                     note(folder, f"{store} store", seconds)
                     if folder == "large":
-                        figures[f"memory added, {store} store (MB)"].append(memory(rig.worker, "VmHWM") - before)
+                        figures[f"memory added, {store} store (MB)"].append(
+                            memory(rig.worker, "VmHWM") - before
+                        )
                     clear(store, "back")
     for store in stores:
         clear(store, None)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 import structlog
-from aiormq.abc import AbstractChannel
+from aiormq import Channel
 from aiormq.exceptions import DeliveryError
 from pamqp.commands import Basic
 from pamqp.common import FieldTable
@@ -49,7 +49,7 @@ async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
 
 async def _relay(
     database: Database,
-    channel: AbstractChannel,
+    channel: Channel,
     names: topology.Names,
     bell: wakeups.Bell,
     stop: asyncio.Event,
@@ -85,7 +85,7 @@ async def _relay(
 
 
 class _Batch:
-    def __init__(self, channel: AbstractChannel, names: topology.Names) -> None:
+    def __init__(self, channel: Channel, names: topology.Names) -> None:
         self._channel, self._names = channel, names
         self.sent: list[int] = []
         self.refused: list[int] = []

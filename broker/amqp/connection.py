@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import cast
 
 import aio_pika
 from aio_pika.abc import AbstractConnection
-from aiormq.abc import AbstractChannel
+from aiormq import Channel
 from aiormq.exceptions import (
     AMQPError,
     AuthenticationError,
@@ -63,12 +64,13 @@ async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
                 await connection.close()
 
 
-async def open_channel(connection: AbstractConnection, *, confirms: bool = True) -> AbstractChannel:
+async def open_channel(connection: AbstractConnection, *, confirms: bool = True) -> Channel:
     """aio-pika's inner channel. It is cheaper per message, and hands over even what aio-pika cannot wrap."""
-    return await (await connection.channel(publisher_confirms=confirms)).get_underlay_channel()
+    channel = await connection.channel(publisher_confirms=confirms)
+    return cast(Channel, await channel.get_underlay_channel())
 
 
-async def fail_on_close(channel: AbstractChannel) -> None:
+async def fail_on_close(channel: Channel) -> None:
     """Raise as soon as the channel is gone, or RabbitMQ has cancelled its consumer."""
     closing = channel.closing
     channel.on_consumer_cancel_callbacks.add(lambda _: closing.cancel())

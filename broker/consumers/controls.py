@@ -63,14 +63,14 @@ def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Envelope, Co
         taken.add(key)
         if not repeat:
             recorded += [(tenant, order.job_id or "", order, envelope.traceparent) for order in orders]
-            sql.wake(db, *map(_topic, chosen or [None] * len(orders)))
+            sql.wake(db, *(map(_topic, chosen) if chosen else [wakeups.EVERY_SITE]))
     controls.forget(db, fresh - taken)  # a refused request may be sent again under its id
     controls.add(db, now, recorded)
 
 
-def _topic(job: Tracked | None) -> str:
-    """A job that is yet to come, or may be on its way to another site, could turn up anywhere."""
-    if job is None or job.site == PLANNER or job.placement:
+def _topic(job: Tracked) -> str:
+    """A job that may be on its way to another site, like one that is yet to come, could turn up anywhere."""
+    if job.site == PLANNER or job.placement:
         return wakeups.EVERY_SITE
     return wakeups.site(job.site)
 

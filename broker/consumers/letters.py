@@ -76,8 +76,8 @@ def read(message: DeliveredMessage, own_login: str, requests_exchange: str) -> L
     time, routing_key, exchange = properties.timestamp, message.routing_key or "", None
     obstacle = None
     match headers:
-        case {"x-death": [{"reason": reason, "exchange": str(exchange), "time": datetime() as time}, *_]}:
-            cause = f"RabbitMQ: {_DEATHS.get(str(reason), reason)}"
+        case {"x-death": [{"reason": reason, "exchange": origin, "time": datetime() as time}, *_]}:
+            cause, exchange = f"RabbitMQ: {_DEATHS.get(str(reason), reason)}", str(origin)
         case _ if CAUSE_HEADER in headers:
             cause, exchange = str(headers[CAUSE_HEADER]), str(headers.get(EXCHANGE_HEADER))
             routing_key = str(headers.get(ROUTING_KEY_HEADER))

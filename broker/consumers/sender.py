@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import structlog
-from aiormq.abc import AbstractChannel
+from aiormq import Channel
 from pamqp.commands import Basic
 
 from broker import metrics, tracing
@@ -30,8 +30,8 @@ class Sender:
     def __init__(
         self,
         names: Names,
-        replies: AbstractChannel,
-        confirmed: AbstractChannel,
+        replies: Channel,
+        confirmed: Channel,
         direct: DirectReplies,
         login: str,
     ) -> None:

@@ -108,7 +108,9 @@ async def _make(client: asyncssh.SFTPClient, folder: str, *, parents: bool = Tru
         await client.mkdir(folder)
     except asyncssh.SFTPNoSuchFile:
         if not parents:
-            raise Fault(files.printable(f"{posixpath.dirname(folder)} takes no folders on the cluster")) from None
+            raise Fault(
+                files.printable(f"{posixpath.dirname(folder)} takes no folders on the cluster")
+            ) from None
         await _make(client, posixpath.dirname(folder))
         return await _make(client, folder, parents=False)
     except asyncssh.SFTPFailure:

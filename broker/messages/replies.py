@@ -96,7 +96,7 @@ class Error(Base, kw_only=True, tag="error"):
     code: Annotated[
         str,
         doc(
-            "`invalid`, `not_found`, `conflict`, `forbidden`, `unsupported` or `unavailable`. The set may grow."
+            "`invalid`, `not_found`, `conflict`, `forbidden`, `unsupported` or `unavailable`. More may come."
         ),
     ]
     message: Annotated[str, doc("The cause, naming the field where there is one.")]

@@ -53,7 +53,7 @@ def parse_duration(text: str) -> int:
     match = _CLOCK.fullmatch(clean) or _ISO.fullmatch(clean) or _SPELT.fullmatch(clean)
     if not match or not any(match.groups()):
         raise ValueError(
-            f"{text!r} must be [D-]H:MM:SS, 1h30m or ISO 8601 (schedulers differ on a bare number and on 10:00)"
+            f"{text!r} must be [D-]H:MM:SS, 1h30m or ISO 8601 (schedulers differ on a bare number and 10:00)"
         )
     parts = zip(match.groups(), (86400, 3600, 60, 1), strict=True)
     seconds = math.ceil(sum(Fraction(part) * unit for part, unit in parts if part))

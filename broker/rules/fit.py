@@ -81,7 +81,11 @@ class Judge:
             if detours:
                 findings += others
             else:
-                hints = [finding.option.queue for finding in others if finding.when != "never" and not finding.blocked]
+                hints = [
+                    finding.option.queue
+                    for finding in others
+                    if finding.when != "never" and not finding.blocked
+                ]
         if not findings:
             return Fit("later", cause=demand.unclear or "the listing does not show which queue would take it")
         best = min(findings, key=lambda finding: finding.rank)

@@ -84,7 +84,7 @@ class Health:
                 continue
             backoff.reset()
             lost = asyncio.create_task(self._spool.link.lost())
-            lost.add_done_callback(lambda task: task.cancelled() or self.suspect())
+            lost.add_done_callback(lambda task: None if task.cancelled() else self.suspect())
             try:
                 await self._suspected.wait(None)
             finally:

@@ -13,7 +13,7 @@ from tests.chaos.run import run
 def main():
     parser = argparse.ArgumentParser(
         prog="scripts/chaos",
-        description="Run jobs on private servers while workers, links and servers fail, and check the promises.",
+        description="Run jobs while private workers, links and servers fail, and check the promises.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--jobs", type=int, default=5000, help="how many jobs")

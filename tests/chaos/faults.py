@@ -21,15 +21,22 @@ KINDS = [
     *((cluster, action) for cluster in CLUSTERS for action in ("restart_sshd", "mislead")),
 ]
 _SUBMIT = {
-    "slurm": ("sbatch", "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"),
-    "sge": ("qsub", "error: failed receiving gdi request response for mid=1 (got syncron message receive timeout error)"),
-}  # fmt: skip
+    "slurm": (
+        "sbatch",
+        "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation",
+    ),
+    "sge": (
+        "qsub",
+        "error: failed receiving gdi request response for mid=1 (got syncron message receive timeout error)",
+    ),
+}
 # It fails, but makes the job: at once, or after the broker has given up looking and has tried again.
 _MISLEADING = """
 script=$(cat)
 case $(($$ % 2)) in
 0) printf '%s\\n' "$script" | "$REAL" "$@" >/dev/null 2>&1 ;;
-1) setsid sh -c 'sleep {delay}; printf "%s\\n" "$0" | "$@"' "$script" "$REAL" "$@" </dev/null >/dev/null 2>&1 & ;;
+1) setsid sh -c 'sleep {delay}; printf "%s\\n" "$0" | "$@"' "$script" "$REAL" "$@" \\
+    </dev/null >/dev/null 2>&1 & ;;
 esac
 echo '{words}' >&2
 exit 1

@@ -67,7 +67,14 @@ async def test_inputs_are_in_place_when_the_job_starts_and_outputs_when_it_has_e
     expected = {"also/ran": b"tool\n", "data.bin": BINARY, "empty": b"", AWKWARD: "one\r\n世界".encode()}
     expected["seen"] = b"aba"
 
-    assert site.events.states("fed") == ["accepted", "staging", "queued", "running", "collecting", "completed"]
+    assert site.events.states("fed") == [
+        "accepted",
+        "staging",
+        "queued",
+        "running",
+        "collecting",
+        "completed",
+    ]
     assert stored(site, "fed") == expected
     assert site.events.changes("fed")[-1]["outputs"] == {
         "count": 5,

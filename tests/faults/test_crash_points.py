@@ -1,6 +1,6 @@
 """A worker is killed at each step between a request's delivery and its final event. The next one finishes.
 
-A wire holds the worker at a step by the bytes that it sends, or a shim holds it in a command on the login node.
+A wire holds the worker at a step by the bytes that it sends, or a shim holds it in a remote command.
 """
 
 import secrets
@@ -156,7 +156,8 @@ async def test_killed_when_sbatch_is_at_work_and_lands_after_the_next_try(bench,
     """Both jobs are in the scheduler at once, and the later one must not run the script."""
     late = f"""script=$(cat) submits="$HOME/{job_id}.submits"; export script submits
 setsid sh -c 'touch "$HOME/{{id}}.held"; until [ -s "$HOME/{{id}}.runs" ]; do sleep 0.1; done
-    echo "$script" | "$@" >"$HOME/{{id}}.late"; printf x >>"$submits"' sh "$REAL" "$@" </dev/null >/dev/null 2>&1 &
+    echo "$script" | "$@" >"$HOME/{{id}}.late"; printf x >>"$submits"' sh "$REAL" "$@" \\
+    </dev/null >/dev/null 2>&1 &
 sleep 60"""
     with bench.account.shim("sbatch", counting(job_id, late)):
         await publish(bench, job_id, script=script(gated=True))
@@ -180,7 +181,8 @@ sleep 60"""
 
 
 async def test_killed_when_the_exit_is_stored_but_the_scheduler_has_not_confirmed_it(bench, job_id):
-    after_exit = f"""[ -e "$HOME/{job_id}.runs" ] && [ -z "$("$REAL" -h -o %Z | grep {job_id})" ] && {{ {HELD}; }}
+    after_exit = f"""[ -e "$HOME/{job_id}.runs" ] && [ -z "$("$REAL" -h -o %Z | grep {job_id})" ] &&
+    {{ {HELD}; }}
 exec "$REAL" "$@\""""
     with (
         bench.account.shim("sbatch", counting(job_id)),

@@ -63,7 +63,10 @@ async def test_a_killed_workers_transfers_are_redone_and_hold_up_nothing(rig, se
         other = await r.run(inputs=[{"path": "x", "text": "x"}], outputs=[{"glob": "x", "store": "up"}])
 
         assert (other.state, other.outputs.count, logins(account)) == ("completed", 1, 2)
-        assert [r.events.states(job_id)[-1] for job_id in ("arriving", "leaving")] == ["staging", "collecting"]
+        assert [r.events.states(job_id)[-1] for job_id in ("arriving", "leaving")] == [
+            "staging",
+            "collecting",
+        ]
         await r.worker.kill()
         assert not (workdir(account, r, "arriving") / "large").exists()
         assert bucket.keys("leaving") == []
@@ -181,7 +184,9 @@ async def test_a_former_lease_holder_that_wakes_cannot_overwrite_an_input(link, 
         await paused.wait()
         async with landing(sftp, str(folder), "uid", holds_the_lease) as present:
             with pytest.raises(LeaseLost):
-                await AsyncExitStack().enter_async_context(landing(sftp, str(folder), "uid", has_lost_the_lease))
+                await AsyncExitStack().enter_async_context(
+                    landing(sftp, str(folder), "uid", has_lost_the_lease)
+                )
             await present.put("state", 5, content(b"input"), executable=False)
         (folder / "state").write_text("the job's work")
         woken.set()

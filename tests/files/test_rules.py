@@ -41,7 +41,10 @@ def job(**fields):
         ("b[1].txt", ["b[1].txt"]),
         ("out/*", ["out/b.nc", "out/c.txt"]),
         ("out/*/", ["out/deep/d.nc"]),
-        *((glob, ["out/b.nc", "out/c.txt", "out/deep/d.nc"]) for glob in ("out", "out/", "out/**", "out/**/**")),
+        *(
+            (glob, ["out/b.nc", "out/c.txt", "out/deep/d.nc"])
+            for glob in ("out", "out/", "out/**", "out/**/**")
+        ),
         *((glob, TREE) for glob in ("**", ".", "./")),
         ("A.NC", []),
     ],

@@ -81,7 +81,9 @@ async def test_a_probe_leaves_nothing_behind(bucket, tmp_path):
 async def test_what_a_server_echoes_goes_no_further(status, passing):
     async def echo(reader, writer):
         body = b"<Error><Code>Nope</Code>" + await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 %d X\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % (status, len(body)))
+        writer.write(
+            b"HTTP/1.1 %d X\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % (status, len(body))
+        )
         writer.write(body)
         writer.close()
 
@@ -89,7 +91,10 @@ async def test_what_a_server_echoes_goes_no_further(status, passing):
         endpoint = {"endpoint": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"}
         tables = [
             {"url": "s3://bucket", "options": KEYS | endpoint | {"session_token": SECRET}},
-            {"url": "az://box", "options": endpoint | {"account_name": "a", "sas_key": f"sig={quote(SECRET)}"}},
+            {
+                "url": "az://box",
+                "options": endpoint | {"account_name": "a", "sas_key": f"sig={quote(SECRET)}"},
+            },
         ]
         faults = await asyncio.gather(*(opened(table).probe() for table in tables), return_exceptions=True)
 

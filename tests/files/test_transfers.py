@@ -96,11 +96,17 @@ async def site(servers, bucket, tmp_path_factory):
     bucket.objects.put("given/set/empty", b"")
     assert bucket.server._request("PUT", f"/{bucket.url.removeprefix('s3://')}/given/set/hollow/") == 200
     account = servers.account("slurm", "f")
-    account.run(f"set -e; mkdir private prepared; mkdir -m 500 sealed; echo secret >private/secret; cd prepared; {LINKS}", check=True)
+    account.run(
+        f"set -e; mkdir private prepared; mkdir -m 500 sealed; echo secret >private/secret; "
+        f"cd prepared; {LINKS}",
+        check=True,
+    )
     clusters = {"slurm": servers.table("slurm", account), "sge": servers.table("sge")}
     async with Rig(servers, clusters, stores={"s3": bucket.table(), "local": {"url": str(local)}}) as rig:
         rig.account, rig.outside = account, outside
-        statuses = await asyncio.gather(*(rig.run(job_id=name, timeout=120, **job) for name, job in JOBS.items()))
+        statuses = await asyncio.gather(
+            *(rig.run(job_id=name, timeout=120, **job) for name, job in JOBS.items())
+        )
         rig.ends = dict(zip(JOBS, statuses, strict=True))
         yield rig
 
@@ -147,7 +153,11 @@ async def test_no_input_is_written_through_a_link_that_leads_out(site):
 
 
 def test_an_input_that_cannot_be_written_fails_the_job_at_once(site):
-    causes = {"onto": "a folder on", "unwritable": "Permission denied", "under-a-file": "secret is not a folder"}
+    causes = {
+        "onto": "a folder on",
+        "unwritable": "Permission denied",
+        "under-a-file": "secret is not a folder",
+    }
 
     for name, cause in causes.items():
         assert (site.ends[name].state, site.ends[name].reason) == ("failed", "staging")
@@ -176,7 +186,9 @@ def test_removing_a_working_directory_follows_no_link(site):
     assert (site.account.home / "private/secret").exists()
 
 
-@pytest.mark.parametrize(("name", "why"), [("typo", "resutl matched no file"), ("elsewhere", "not the default")])
+@pytest.mark.parametrize(
+    ("name", "why"), [("typo", "resutl matched no file"), ("elsewhere", "not the default")]
+)
 def test_a_working_directory_is_kept_when_there_is_doubt(site, name, why):
     assert site.ends[name].state == "completed"
     assert why in site.ends[name].message

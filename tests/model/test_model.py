@@ -55,8 +55,15 @@ class Site(RuleBasedStateMachine):
             pk = next(self.ids)
             uid = f"j{pk}"
             job = Tracked(
-                pk=pk, uid=uid, tenant="t", job_id=uid, accepted_at=0, state=State.ACCEPTED, phase=Phase.NEW, site="s"
-            )  # fmt: skip
+                pk=pk,
+                uid=uid,
+                tenant="t",
+                job_id=uid,
+                accepted_at=0,
+                state=State.ACCEPTED,
+                phase=Phase.NEW,
+                site="s",
+            )
             life = Lifecycle(lambda: 0)
             life.accept(job)
             self.store.jobs[pk], self.store.specs[uid] = job, (indexes, held)

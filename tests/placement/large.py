@@ -14,7 +14,8 @@ _PBS_QUEUES = {
     "login": "svc\nusers",
 }
 _SGE_SETTINGS = {
-    "complexes": "gpu gpu INT <= YES YES 0 0\nh_rt h_rt TIME <= YES NO 0:0:0 0\nh_vmem h_vmem MEMORY <= YES NO 0 0\n",
+    "complexes": "gpu gpu INT <= YES YES 0 0\nh_rt h_rt TIME <= YES NO 0:0:0 0\n"
+    "h_vmem h_vmem MEMORY <= YES NO 0 0\n",
     "queues": "qname all.q\nqtype BATCH\npe_list smp mpi\nh_rt INFINITY\nh_vmem INFINITY\n",
     "environments": "".join(
         f"pe_name {name}\nslots 999999\nallocation_rule {rule}\n"
@@ -63,7 +64,9 @@ def _sge(name, used, gpus, memory):
         + "".join(f"   <hostvalue name='{key}'>{value}</hostvalue>\n" for key, value in values.items())
         + f"   <resourcevalue name='gpu' dominance='hc'>{gpus}.000000</resourcevalue>\n" * bool(gpus)
         + " <queue name='all.q'>\n"
-        + "".join(f"   <queuevalue qname='all.q' name='{key}'>{it}</queuevalue>\n" for key, it in queue.items())
+        + "".join(
+            f"   <queuevalue qname='all.q' name='{key}'>{it}</queuevalue>\n" for key, it in queue.items()
+        )
         + " </queue>\n </host>\n"
     )
 

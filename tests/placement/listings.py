@@ -33,7 +33,9 @@ def answering(answers):
 
     async def run(line):
         names = re.findall(r"#hb# (\S+) %s", line)
-        return Output(0, "".join(f"{answers.get(it, '')}\n#hb# {it} {int(it not in answers)}\n" for it in names), "")
+        return Output(
+            0, "".join(f"{answers.get(it, '')}\n#hb# {it} {int(it not in answers)}\n" for it in names), ""
+        )
 
     return run
 

@@ -93,7 +93,9 @@ async def test_another_queue_is_named_only_if_the_default_can_never_do_and_it_is
     nodes = [slurm_node("n1", used=8, state="ALLOCATED"), slurm_node("g1", gpus=4, partitions="gpu")]
 
     async def with_gpu_queue(state):
-        return outlook({"a": await slurm(nodes, partitions=["batch Default=YES State=UP", f"gpu State={state}"])})
+        return outlook(
+            {"a": await slurm(nodes, partitions=["batch Default=YES State=UP", f"gpu State={state}"])}
+        )
 
     assert [it.queue for it in place(await with_gpu_queue("UP"), job(), GPU_JOB)] == [None, "gpu"]
     assert isinstance(place(await with_gpu_queue("DOWN"), GPU_JOB)[0], Undecided)
@@ -149,4 +151,6 @@ def test_a_verdict_agrees_with_a_search_of_every_layout(machines, size, shape):
     floor = Floor(Inventory(nodes=nodes, queues=[Queue(name="q", state="open", native_state="")]))
     now = _fits([(node.free_cpus, node.gpus) for node in nodes], part)
     ever = _fits([(node.cpus, node.gpus) for node in nodes], part)
-    assert Judge(floor).finding(Option(queue="q", parts=(part,))).when == ("now" if now else "later" if ever else "never")
+    assert Judge(floor).finding(Option(queue="q", parts=(part,))).when == (
+        "now" if now else "later" if ever else "never"
+    )

@@ -42,7 +42,10 @@ def run(order, parents, batch=1, end=lambda job: State.COMPLETED):
 def test_each_condition_against_each_end(state):
     parents = {"p": [], **{on: [("p", on)] for on in ("completed", "failed", "ended")}}
     ends = run(list(parents), parents, end=lambda job: state if job == "p" else State.COMPLETED)
-    assert {on for on in parents if on != "p" and ends[on] is State.COMPLETED} == {"ended", state} & parents.keys()
+    assert {on for on in parents if on != "p" and ends[on] is State.COMPLETED} == {
+        "ended",
+        state,
+    } & parents.keys()
 
 
 @given(st.lists(st.sets(st.integers(0, 7), max_size=2), min_size=8, max_size=8), st.permutations(range(8)))

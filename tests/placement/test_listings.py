@@ -113,7 +113,8 @@ async def test_torque_devices_and_boards():
     node = (
         "<Data><Node><name>phi</name><state>free</state><np>16</np><jobs>0-2,5/7.head,8/9[1].head</jobs>"
         "<status>totmem=80gb,availmem=70gb,physmem=64gb,loadave=3.5</status><gpus>2</gpus>"
-        f"<gpu_status>{gpu.format(1, 5, 'Unallocated')}{gpu.format(0, 4, 'Exclusive')}driver_ver=384</gpu_status>"
+        f"<gpu_status>{gpu.format(1, 5, 'Unallocated')}{gpu.format(0, 4, 'Exclusive')}"
+        "driver_ver=384</gpu_status>"
         "<mic_status>mic[1]=mic_id=1;num_cores=61,mic[0]=mic_id=0;num_cores=61</mic_status>"
         "<total_sockets>2</total_sockets><num_node_boards>4</num_node_boards></Node></Data>"
     )
@@ -122,7 +123,10 @@ async def test_torque_devices_and_boards():
     assert (phi.free_cpus, phi.jobs, phi.load, phi.free_memory_bytes) == (11, 2, 3.5, 54 * GIB)
     assert (phi.free_gpus, phi.gpu_model, phi.gpu_mode) == (1, "Tesla K80", "Exclusive_Process")
     assert (phi.mics, phi.sockets, phi.numa_boards) == (2, 2, 4)
-    assert [fit("torque", inventory, job(f"#PBS -l nodes=1:mics={n}")).when for n in (2, 3)] == ["now", "never"]
+    assert [fit("torque", inventory, job(f"#PBS -l nodes=1:mics={n}")).when for n in (2, 3)] == [
+        "now",
+        "never",
+    ]
 
 
 async def test_the_vnodes_of_a_host_are_one_node_and_a_queue_may_own_nodes():
@@ -136,7 +140,10 @@ async def test_the_vnodes_of_a_host_are_one_node_and_a_queue_may_own_nodes():
     a, b = inventory.nodes
     assert (a.cpus, a.numa_boards, "short" in a.queues, b.queues) == (16, 2, False, ["short"])
     six = {"cpus_per_task": 6, "walltime": "5m"}
-    assert [fit("pbs", inventory, job(queue=it, resources=six)).when for it in ("workq", "short")] == ["now", "never"]
+    assert [fit("pbs", inventory, job(queue=it, resources=six)).when for it in ("workq", "short")] == [
+        "now",
+        "never",
+    ]
 
 
 async def test_slurm_states_and_free_text():
@@ -154,17 +161,22 @@ async def test_slurm_states_and_free_text():
     }
     note = "   Reason=was State=IDLE CPUTot=1 [root@2026-12-31T08:00:00]\n"
     nodes = [slurm_node(f"n{n}", gpus=2, state=state, more=note) for n, state in enumerate(states)]
-    rows = "RUNNING|batch|4|N/A|n[0-1]|None\nPENDING|batch|2|1-9:2%2||Priority\nPENDING|batch|8|N/A||JobHeldUser\n"
+    rows = "RUNNING|batch|4|N/A|n[0-1]|None\nPENDING|batch|2|1-9:2%2||Priority\n"
+    rows += "PENDING|batch|8|N/A||JobHeldUser\n"
     inventory = await listings.slurm(nodes, jobs=rows)
     assert {node.native_state: node.state for node in inventory.nodes} == states
-    assert {(node.note, node.cpus, node.gpu_model) for node in inventory.nodes} == {("was State=IDLE CPUTot=1", 8, "a100")}
+    assert {(node.note, node.cpus, node.gpu_model) for node in inventory.nodes} == {
+        ("was State=IDLE CPUTot=1", 8, "a100")
+    }
     assert [node.jobs for node in inventory.nodes[:3]] == [1, 1, 0]
     (batch,) = inventory.queues
     assert (batch.running, batch.pending, batch.pending_cpus) == (1, 6, 10)
 
 
 async def test_a_cloud_that_hides_its_nodes_rules_nothing_out():
-    inventory = await listings.slurm([slurm_node("n1")], partitions=["batch Default=YES State=UP TotalNodes=50"])
+    inventory = await listings.slurm(
+        [slurm_node("n1")], partitions=["batch Default=YES State=UP TotalNodes=50"]
+    )
     assert fit("slurm", inventory, job(resources={"nodes": 20})).when == "later"
 
 

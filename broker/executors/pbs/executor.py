@@ -66,7 +66,9 @@ class Pbs(PbsFamily):
         listing = await self._list(run, f"{logs.command(sought)}; {qstat.command(ids, selection, options)}")
         tags = {job.tag for job in sought}
         rows = [row for row in states.sightings(listing.jobs, "", ids) if row.tag is None or row.tag in tags]
-        rows += [_dropped(name, tag) for name, tag in ids.items() if listing.history and name not in listing.jobs]
+        rows += [
+            _dropped(name, tag) for name, tag in ids.items() if listing.history and name not in listing.jobs
+        ]
         # From the weakest evidence to the strongest, since later rows win.
         return [
             *(row for row in rows if row.unless_started),

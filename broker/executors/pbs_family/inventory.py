@@ -154,7 +154,11 @@ def demand(
     def option(name: str, routed: bool) -> Option:
         settings = listing.setting("server") | listing.setting("queue", name)
         walltime = asked.get("min_walltime") or asked.get("walltime")
-        wanted = {f"{it} on {holder}": count(asked[it]) for it in asked for holder in ("the server", f"queue {name}")}
+        wanted = {
+            f"{it} on {holder}": count(asked[it])
+            for it in asked
+            for holder in ("the server", f"queue {name}")
+        }
         wanted[_running_in(name)] = 1
         found = Option(
             queue=name,

@@ -1,7 +1,7 @@
 """What a node writes to a job's own log when it kills the job for passing a limit.
 
-Where the server forgets jobs as they end, nothing else tells that from any other signal. The log holds none of
-the script's output, and is copied to the spool before the job leaves the queue.
+Where the server forgets jobs as they end, nothing else tells that from any other signal. The log holds none
+of the script's output, and is copied to the spool before the job leaves the queue.
 """
 
 import re

@@ -1,5 +1,7 @@
 """What is particular to OpenPBS, on recordings of it."""
 
+import shlex
+
 import pytest
 
 from broker.executors.interface import Rejected
@@ -18,21 +20,32 @@ async def site(request):
 
 async def test_chunks_placement_and_site_resources_arrive(site):
     section = {
-        "chunks": [{"ncpus": 2, "ngpus": 1, "resources": {"host": "gpu01"}}, {"count": 2, "mpiprocs": 4, "mem": "1.5G"}],
+        "chunks": [
+            {"ncpus": 2, "ngpus": 1, "resources": {"host": "gpu01"}},
+            {"count": 2, "mpiprocs": 4, "mem": "1.5G"},
+        ],
         "place": {"arrangement": "vscatter", "group": "arch"},
         "resources": {"cput": "01:00:00"},
         "project": "p1",
     }
     job = await site.submit(pbs=section, exclusive=True, resources={"memory": "1G"}, hold=True)
     shown = await site.shown(job)
-    assert shown["Resource_List.select"] == "1:mem=1gb:ngpus=1:ncpus=2:host=gpu01+2:ncpus=4:mpiprocs=4:mem=1536mb"
+    assert (
+        shown["Resource_List.select"]
+        == "1:mem=1gb:ngpus=1:ncpus=2:host=gpu01+2:ncpus=4:mpiprocs=4:mem=1536mb"
+    )
     assert shown["Resource_List.place"] == "vscatter:exclhost:group=arch"
     assert (shown["Resource_List.cput"], shown["project"]) == ("01:00:00", "p1")
 
 
 async def test_old_style_directives_mix_with_fields(site):
     for directive, fields, select, place in (
-        ("nodes=2:ppn=4,mem=4gb", {"resources": {"gpus": 1}}, "2:ncpus=4:mpiprocs=4:mem=2gb:ngpus=1", "scatter"),
+        (
+            "nodes=2:ppn=4,mem=4gb",
+            {"resources": {"gpus": 1}},
+            "2:ncpus=4:mpiprocs=4:mem=2gb:ngpus=1",
+            "scatter",
+        ),
         ("ncpus=4", {"exclusive": True}, "1:ncpus=4", "exclhost"),
         ("walltime=60", {"resources": {"tasks": 6}}, "6:ncpus=1:mpiprocs=1", "free"),
     ):
@@ -56,10 +69,12 @@ async def test_without_history_running_jobs_still_show(site):
     async with site.forgetful():
         job, done = await site.submit("sleep 600"), await site.submit("exit 3")
         array = await site.submit('[ "$PBS_ARRAY_INDEX" = 1 ] && sleep 600; exit 4', array={"end": 1})
-        rows = await site.until(
-            lambda rows: [row.seen for row in rows[job]] == [Seen.RUNNING]
-            and not rows[done]
-            and [(row.indexes, row.seen) for row in rows[array]] == [((1,), Seen.RUNNING)]
+        await site.until(
+            lambda rows: (
+                [row.seen for row in rows[job]] == [Seen.RUNNING]
+                and not rows[done]
+                and [(row.indexes, row.seen) for row in rows[array]] == [((1,), Seen.RUNNING)]
+            )
         )
         tasks = by_index(await site.executor.history(site.run, site.sought(array)))
         assert outcome(tasks[0], Exit(4, 0)) == ("failed", "exit_code", 4)
@@ -72,7 +87,8 @@ async def test_a_job_that_can_never_start_is_stuck(site):
     hook = "import pbs; pbs.event().reject('broken node')"
     await site.admin("qmgr -c 'create hook broken event=execjob_begin'")
     try:
-        await site.admin(f"""sh -c "echo \\"{hook}\\" | qmgr -c 'import hook broken application/x-python default -'; sleep 5" """)
+        install = "qmgr -c 'import hook broken application/x-python default -'"
+        await site.admin(shlex.join(["sh", "-c", f'echo "{hook}" | {install}; sleep 5']))
         job, array = await site.submit(), await site.submit(array={"end": 2, "max_running": 1})
         rows = await site.seen(stuck=[job, array])
     finally:

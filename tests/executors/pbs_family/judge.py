@@ -13,7 +13,9 @@ def outcome(row, exit=None, started=True):
     """The job's end once the grace period is over, given what its wrapper recorded."""
     now = 0
     life = Lifecycle(lambda: now)
-    job = Tracked(state=State.QUEUED, uid="u", tenant="t", job_id="j", accepted_at=0, phase=Phase.LIVE, site="s")
+    job = Tracked(
+        state=State.QUEUED, uid="u", tenant="t", job_id="j", accepted_at=0, phase=Phase.LIVE, site="s"
+    )
     if started:
         verdict.note(life, job, job, Note("u", "1", None, 1, 0, exit))
     for _ in range(4):

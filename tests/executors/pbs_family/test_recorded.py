@@ -89,7 +89,12 @@ async def test_control_names_each_job_that_it_refuses(site):
     done, job = await site.submit(), await site.submit(start_at=LATER)
     unknown = "99999." + job.partition(".")[2]
     await site.seen(over=[done], queued=[job])
-    for action, state in (("hold", "held"), ("release", "queued"), ("release", "queued"), ("cancel", "cancelled")):
+    for action, state in (
+        ("hold", "held"),
+        ("release", "queued"),
+        ("release", "queued"),
+        ("cancel", "cancelled"),
+    ):
         refused = await site.control(action, unknown, job, done)
         assert set(refused) == {Target(unknown), Target(done)}
         assert "Unknown Job" in refused[Target(unknown)] or "nonexistent" in refused[Target(unknown)]
@@ -140,7 +145,7 @@ async def test_cancelling_an_array_keeps_finished_tasks_as_they_were(site):
 
 async def test_a_job_learns_the_id_that_qsub_printed(site):
     shell = site.executor.job_shell
-    script = f'/bin/sh -c \'echo "{shell.native_id} {shell.own_id} {shell.index}"\' >>{LOG_DIR}/ids'
+    script = f"/bin/sh -c 'echo \"{shell.native_id} {shell.own_id} {shell.index}\"' >>{LOG_DIR}/ids"
     await site.run(f"rm -f {LOG_DIR}/ids")
     plain, one = await site.submit(script), await site.submit(script, array={"start": 7, "end": 7})
     two = await site.submit(f"#PBS {'-J' if site.scheduler == 'pbs' else '-t'} 3-4\n{script}")
@@ -155,7 +160,9 @@ async def test_the_record_and_usage_of_a_known_load(site):
     burn = "import time; x = b'x' * (200 << 20)\nwhile time.process_time() < 4: pass\ntime.sleep(12)"
     resources = {"nodes": 2, "tasks_per_node": 2, "cpus_per_task": 3, "memory": "1G", "walltime": "10m"}
     before = int((await site.run("date +%s")).stdout)
-    job = await site.submit(f'python3 -c "{burn}"', resources=resources, account="a b", priority=-5, queue="route")
+    job = await site.submit(
+        f'python3 -c "{burn}"', resources=resources, account="a b", priority=-5, queue="route"
+    )
     gpu = await site.submit(resources={"gpus": 2})
     rows = await site.seen(over=[job, gpu])
     record = rows[job].record
@@ -173,7 +180,9 @@ async def test_the_record_and_usage_of_a_known_load(site):
 
 
 async def test_fields_win_over_directives_and_the_rest_still_count(site):
-    directives = "#PBS -z -N theirs -A theirs -q closed -p 9\n#PBS -l walltime=5:00,cput=60 -W block=true -r y\n"
+    directives = (
+        "#PBS -z -N theirs -A theirs -q closed -p 9\n#PBS -l walltime=5:00,cput=60 -W block=true -r y\n"
+    )
     job = await site.submit(
         directives + "#PBS -a 203001010000\ntrue",
         name="-é $(x)/y",
@@ -198,7 +207,13 @@ async def test_an_update_changes_only_what_it_names(site):
 
     async def now():
         record = (await site.seen(held=[job]))[job].record
-        return record.node_count, record.cpus, record.memory_bytes >> 30, record.walltime_seconds, record.queue
+        return (
+            record.node_count,
+            record.cpus,
+            record.memory_bytes >> 30,
+            record.walltime_seconds,
+            record.queue,
+        )
 
     usual = (await now())[-1]
     await site.update(job, resources={"nodes": 3})
@@ -275,7 +290,9 @@ async def test_jobs_in_doubt_are_found_by_tag(site):
     await site.seen(over=jobs[:2])
     tags = {site.orders[job].tag: job for job in jobs}
     rows = await site.executor.queue(site.run, PREFIX, [])
-    rows += await site.executor.history(site.run, [Sought(tag, None, since) for tag in [*tags, PREFIX + "f" * 20]])
+    rows += await site.executor.history(
+        site.run, [Sought(tag, None, since) for tag in [*tags, PREFIX + "f" * 20]]
+    )
     assert {row.tag: row.native_id for row in rows} == tags
     assert await site.executor.queue(site.run, "b-other-", []) == []
 

@@ -18,7 +18,12 @@ async def test_several_node_requests_run_as_one_job(site):
     section = {"nodes": [gpu, {"host": "cn02"}], "resources": {"qos": "low"}}
     job = await site.submit("sleep 600", torque=section, resources={"cpus_per_task": 3}, exclusive=True)
     record = (await site.seen(running=[job]))[job].record
-    assert (set(record.nodes.split(",")), record.cpus, record.gpus, record.qos) == ({"gpu01", "cn02"}, 5, 2, "low")
+    assert (set(record.nodes.split(",")), record.cpus, record.gpus, record.qos) == (
+        {"gpu01", "cn02"},
+        5,
+        2,
+        "low",
+    )
     shown = await site.shown(job)
     assert shown["Resource_List.nodes"] == "1:ppn=2:gpus=2:exclusive_process+cn02:ppn=3"
     assert shown["node_exclusive"] == "True"
@@ -39,7 +44,11 @@ async def test_indexes_beyond_the_servers_are_renumbered(site):
     array = await site.submit(array={"start": 99_998, "end": 100_002, "step": 2}, hold=True)
     numbering = site.executor.submission(site.last).numbering
     rows = await site.until(lambda rows: len(rows[array]) == 3)
-    assert [numbering.offset + numbering.scale * i for i in by_index(rows[array])] == [99_998, 100_000, 100_002]
+    assert [numbering.offset + numbering.scale * i for i in by_index(rows[array])] == [
+        99_998,
+        100_000,
+        100_002,
+    ]
     with pytest.raises(Refusal, match=r"changes\.queue"):
         await site.update(array, queue="short")
 
