@@ -7,7 +7,7 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import burst, latency, load
+from benchmarks import burst, latency, load, placement
 from sandbox import Sandbox
 
 BENCHMARKS = {
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "cancel": (latency.cancel, "s"),
     "live-jobs": (load.live_jobs, "as named"),
     "idle": (load.idle, "% of a core"),
+    "placement": (placement.measure, "s"),
 }
 # With no accounting the scheduler is at its fastest, which is the hardest case for a ratio.
 SLURM = {"accounting": False, "min_job_age": 2}

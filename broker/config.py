@@ -27,7 +27,7 @@ class Section(Struct, forbid_unknown_fields=True, frozen=True):
     pass
 
 
-class GridEngineNames(Section, kw_only=True):
+class GridEngineNames(Section, kw_only=True, frozen=True):
     """What a Grid Engine site calls the things that other schedulers have built in."""
 
     parallel_environment: str = "smp"  # slots on one node
@@ -39,7 +39,7 @@ class GridEngineNames(Section, kw_only=True):
     exclusive_resource: str | None = None
 
 
-class Cluster(Section, kw_only=True):
+class Cluster(Section, kw_only=True, frozen=True):
     scheduler: Literal["slurm", "pbs", "torque", "sge"]
     host: Annotated[str, Meta(min_length=1)]
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
@@ -63,17 +63,17 @@ class Cluster(Section, kw_only=True):
     sge: GridEngineNames = field(default_factory=GridEngineNames)
 
 
-class FileStore(Section, kw_only=True):
+class FileStore(Section, kw_only=True, frozen=True):
     url: str
     options: dict[str, str | bool | int] = {}  # for the object store library: endpoint, region, credentials
 
 
-class Login(Section, kw_only=True):
+class Login(Section, kw_only=True, frozen=True):
     user: str
     key: str | None = None
 
 
-class Tenant(Section, kw_only=True):
+class Tenant(Section, kw_only=True, frozen=True):
     amqp_users: list[str]
     clusters: list[str] = []
     stores: list[str] = []
@@ -89,7 +89,7 @@ class Site(Struct, frozen=True):
     settings: Cluster
 
 
-class Config(Section, kw_only=True):
+class Config(Section, kw_only=True, frozen=True):
     amqp_url: str = "amqp://guest:guest@localhost/"
     database_url: str = "sqlite:///broker.db"
     namespace: str = "hpc"

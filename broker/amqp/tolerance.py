@@ -41,4 +41,4 @@ def install() -> None:
 
     methods: dict[str, Any] = decode.METHODS
     methods["shortstr"] = short_string
-    commands.Basic.Properties.unmarshal = unmarshal  # type: ignore[method-assign]
+    commands.Basic.Properties.unmarshal = unmarshal  # type: ignore[method-assign, assignment]

@@ -10,7 +10,8 @@ from contextlib import aclosing
 from typing import Any
 
 from aio_pika.abc import AbstractConnection
-from aiormq.abc import AbstractChannel, DeliveredMessage
+from aiormq import Channel
+from aiormq.abc import DeliveredMessage
 
 from broker.amqp import connection, topology
 from broker.config import Config
@@ -137,7 +138,7 @@ class Intake:
 class _Lane:
     """One queue's deliveries. A batch is whatever came while the last was being stored."""
 
-    def __init__(self, channel: AbstractChannel) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.channel, self.closed = channel, False
         self._waiting: list[Envelope] = []
         self._bell = Bell()

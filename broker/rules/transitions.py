@@ -1,7 +1,8 @@
 """The states that a job or task may pass between.
 
 Ground rules: a final state has no way out; only a job that ran can complete; a job that the scheduler has
-taken is never `rejected`; and `running` to `queued` is a requeue, which raises `attempt`.
+taken is never `rejected`; and `running` to `queued` is a requeue, which raises `attempt`. A job that
+ran and then ends while it is requeued still has outputs, hence `queued` to `collecting`.
 """
 
 from broker.messages.states import State as S

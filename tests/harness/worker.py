@@ -10,9 +10,9 @@ from tests.harness.waiting import until
 
 
 class Worker:
-    def __init__(self, config_file, log_file, env=None):
+    def __init__(self, config_file, log_file, env=None, program=(sys.executable, "-m", "broker.cli")):
         self.log_file = log_file
-        argv = [sys.executable, "-m", "broker.cli", "--config", str(config_file), "worker"]
+        argv = [*program, "--config", str(config_file), "worker"]
         with log_file.open("wb") as log:
             self.process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
 

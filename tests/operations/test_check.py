@@ -7,7 +7,7 @@ import pytest
 from broker.store import schema
 from broker.store.database import open_database
 from sandbox import ports
-from tests.operations.commands import command, write_config
+from tests.harness.commands import command, write_config
 from tests.store import rows
 
 ABSENT = 'echo "not found" >&2; exit 127'

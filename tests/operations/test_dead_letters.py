@@ -3,7 +3,7 @@
 import json
 
 from tests.harness import until
-from tests.operations.commands import command
+from tests.harness.commands import command
 
 TRACE = f"00-{'a' * 32}-{'b' * 16}-01"
 

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.metrics import MetricWrapperBase
 
 from broker import config, metrics
-from tests.operations.commands import command, write_config
+from tests.harness.commands import command, write_config
 
 DOCS = Path(__file__).parents[2] / "docs"
 SECTIONS = {

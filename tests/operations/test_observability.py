@@ -177,6 +177,9 @@ async def test_each_event_carries_the_trace_of_the_request_that_caused_it(world)
     }
     names = {value: name for name, value in traces.items()}
 
+    def control(name, kind, job_id, **fields):
+        return client.request({"type": kind, "job_id": job_id, **fields}, traceparent=traces[name])
+
     def carried(job_id, kind="job"):
         found = {m.message_id: m for m in r.events.messages if m.headers.get("ce-subject") == job_id}
         return [
@@ -191,15 +194,15 @@ async def test_each_event_carries_the_trace_of_the_request_that_caused_it(world)
     await client.submit("broken", {"cluster": "alpha", "script": "false"}, traceparent=(broken := trace()))
     for job_id in ("traced", "array"):
         await r.events.reaches(job_id, "queued")
-    await client.hold("traced", traceparent=traces["hold"])
-    await client.update("traced", {"resources": {"walltime": "5m"}}, traceparent=traces["update"])
-    await client.release("traced", traceparent=traces["release"])
-    await client.signal("traced", "USR1", traceparent=traces["refusal"])
+    await control("hold", "hold", "traced")
+    await control("update", "update", "traced", changes={"resources": {"walltime": "5m"}})
+    await control("release", "release", "traced")
+    await control("refusal", "signal", "traced", signal="USR1")
     await r.events.first(type="refused", job_id="traced")
-    await client.cancel("traced", traceparent=traces["cancel"])
-    await client.cancel("array", indexes=[1], traceparent=traces["one task"])
+    await control("cancel", "cancel", "traced")
+    await control("one task", "cancel", "array", indexes=[1])
     await r.events.end("array", index=1)
-    await client.cancel("array", traceparent=traces["cancel"])
+    await control("cancel", "cancel", "array")
     await asyncio.gather(*map(r.events.end, ("traced", "array", "broken")))
     assert carried("traced") == [
         ("accepted", "submit"),

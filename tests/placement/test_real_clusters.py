@@ -247,7 +247,8 @@ async def test_verdicts_are_what_the_schedulers_then_do(r, own):
         for event in r.events.matching(type="node.state", cluster="slurm")
     ]
     assert changes[0] == ("free", "offline", "fan [rack 2] State=IDLE")
-    assert [previous for previous, _, _ in changes[1:]] == ["offline"]
+    # A resumed node is "not responding" to Slurm until it answers a ping, and a listing may fall in between.
+    assert [previous for previous, _, _ in changes[1:]] in (["offline"], ["offline", "down"])
     assert "_.node.slurm" in {message.routing_key for message in r.events.messages}
 
 

@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from tests.harness import until
+
 
 def cpu_seconds(worker):
     fields = Path(f"/proc/{worker.process.pid}/stat").read_text().rpartition(")")[2].split()
@@ -37,7 +39,10 @@ async def test_ten_thousand_tasks_cost_no_more_each_than_a_thousand(site, accoun
 async def test_an_uneven_array_and_a_task_cancelled_by_hand(site):
     job_id = await site.submit('#SBATCH --array=1,2,7,40 --hold\necho "$HPC_ARRAY_INDEX" >>runs')
     await site.events.reaches(job_id, "held")
-    await site.sh(f"scancel {(await site.client.get(job_id)).native_id}_7")
+    native_id = (await site.client.get(job_id)).native_id
+    # Accounting can lag by more than the short grace period of these tests.
+    await until(lambda: site.sh(f"sacct --noheader --jobs={native_id}"), "accounting", interval=0.5)
+    await site.sh(f"scancel {native_id}_7")
     await site.client.release(job_id)
     end = await site.end(job_id)
 

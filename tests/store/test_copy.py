@@ -6,7 +6,7 @@ from broker.messages.requests import Hold
 from broker.store import controls, copy, leases, schema, tables
 from broker.store.database import StoreUnavailable
 from tests.harness import GATE
-from tests.operations.commands import command, refusal_to_start
+from tests.harness.commands import command, refusal_to_start
 from tests.store import rows
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from broker.amqp import topology
 from tests.harness import until
-from tests.operations.commands import command, refusal_to_start
+from tests.harness.commands import command, refusal_to_start
 
 
 async def consumers(r):

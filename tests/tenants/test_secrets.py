@@ -9,7 +9,7 @@ import pytest
 from broker import config
 from sandbox import ports
 from tests.harness import until
-from tests.operations.commands import command, process, write_config
+from tests.harness.commands import command, process, write_config
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 
 from broker import Client, Refusal, config
 from tests.harness import GATE, Rig, until
-from tests.operations.commands import command
+from tests.harness.commands import command
 
 TENANTS = ("physics", "phys")  # one name begins the other
 
@@ -107,7 +107,8 @@ async def test_another_tenants_job_does_not_exist(world):
     assert await code_of(other.request({"type": "history", "job_id": "private"})) == "not_found"
     assert (await other.cancel_labelled({"k": "v"})).matched == 0
     for kind in ("list", "history"):
-        assert "physics" not in repr(await other.request({"type": kind}))
+        assert "tenant='physics'" not in repr(await other.request({"type": kind}))
+        assert "tenant='physics'" in repr(await world.physics.request({"type": kind}))
     await world.r.events.reaches("private", "running", tenant="physics")
     world.accounts["physics"].run(f"touch {(await world.physics.get('private')).workdir}/go", check=True)
     assert (await world.physics.wait("private")).state == "completed"
