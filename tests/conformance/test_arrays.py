@@ -44,11 +44,15 @@ async def test_one_failed_task_fails_the_array(site):
     assert (task.state, task.exit_code, task.reason) == ("failed", 3, "exit_code")
 
 
-async def test_the_throttle_holds(site):
-    script = "mkdir alone || exit 9; sleep 1; rmdir alone"
-    end = await site.run(script, array={"end": 2, "max_running": 1}, timeout=120)
+async def test_the_throttle_holds_and_outlives_the_cancel_of_a_waiting_task(site):
+    script = f"mkdir alone || exit 9\n{GATE}sleep 1; rmdir alone"
+    job_id = await site.submit(script, array={"end": 3, "max_running": 1})
+    await site.events.reaches(job_id, "running", index=0)
+    await site.client.cancel(job_id, indexes=[1])
+    await site.events.reaches(job_id, "cancelled", index=1)
+    await site.open_gate(job_id)
 
-    assert (end.state, end.tasks) == ("completed", {"completed": 3})
+    assert (await site.end(job_id, 120)).tasks == {"completed": 3, "cancelled": 1}
 
 
 async def test_an_array_asked_for_by_a_directive_is_tracked(site):

@@ -106,12 +106,10 @@ async def test_changes_made_by_hand_show_as_events(site):
     await by_hand(site, "cancel", job_id)
     await by_hand(site, "cancel", running.job_id)
 
-    # Not every scheduler keeps a trace of who ended a job, or of a job that never started.
-    assert (await site.end(job_id, 200)).state in (
-        ("cancelled",) if site.scheduler == "slurm" else ("cancelled", "lost")
-    )
+    assert (await site.end(job_id, 200)).state == "cancelled"
     end = await site.end(running.job_id, 200)
-    assert (end.state, end.reason) in (("cancelled", None), ("failed", "signal"))
+    # Son of Grid Engine records a qdel like any other SIGKILL.
+    assert end.state == "cancelled" or (site.scheduler, end.state, end.signal) == ("sge", "failed", 9)
 
 
 async def test_a_signal_reaches_the_script_once(site):

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import aio_pika
+import msgspec
 import pytest
 from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 
@@ -107,8 +108,8 @@ async def test_another_tenants_job_does_not_exist(world):
     assert await code_of(other.request({"type": "history", "job_id": "private"})) == "not_found"
     assert (await other.cancel_labelled({"k": "v"})).matched == 0
     for kind in ("list", "history"):
-        assert "tenant='physics'" not in repr(await other.request({"type": kind}))
-        assert "tenant='physics'" in repr(await world.physics.request({"type": kind}))
+        assert b'"tenant":"physics"' not in msgspec.json.encode(await other.request({"type": kind}))
+        assert b'"tenant":"physics"' in msgspec.json.encode(await world.physics.request({"type": kind}))
     await world.r.events.reaches("private", "running", tenant="physics")
     world.accounts["physics"].run(f"touch {(await world.physics.get('private')).workdir}/go", check=True)
     assert (await world.physics.wait("private")).state == "completed"

@@ -2,7 +2,7 @@
 
 import re
 
-from broker.executors.interface import Directives, Indexes, Order, Output, Receipt, Submission
+from broker.executors.interface import Directives, Indexes, Numbering, Order, Output, Receipt, Submission
 from broker.executors.pbs import select
 from broker.executors.pbs_family import directives, layout, qsub
 from broker.messages.fields import MAX_INDEX
@@ -16,6 +16,8 @@ _GRAMMAR = directives.Grammar(
     ignored=("-f",),
 )
 _RANGE = re.compile(r"(\d{1,10})-(\d{1,10})(?::([1-9]\d{0,9}))?(?:%([1-9]\d{0,6}))?", re.ASCII)
+# With an index near the largest integer, the server takes seconds over every request of every user.
+_MAX_NATIVE_INDEX = 999_999
 _MAIL = {"begin": "b", "end": "e", "fail": "a"}
 
 # qsub exits with the server's error number modulo 256.
@@ -66,11 +68,12 @@ def submission(order: Order) -> Submission:
         if job.queue:
             raise Refusal(Code.UNSUPPORTED, "job.reservation: on PBS it is a queue, so leave out job.queue")
         command.flags["-q"] = qsub.queue_name(re.split(r"[.\[]", job.reservation)[0], "job.reservation")
+    numbering = Numbering()
     if order.array:
         if command.flags.get("-r") == "n":
             field = "job.requeue" if job.requeue is False else "job.script: `#PBS -r n`"
             raise Refusal(Code.UNSUPPORTED, f"{field}: PBS takes only arrays that it may run again")
-        command.flags["-J"] = _range(order.array)
+        command.flags["-J"], numbering = _range(order.array)
         if order.array.max_running:
             command.attributes["max_run_subjobs"] = str(order.array.max_running)
     resources = select.overlaid(directives.listed(order.directives, "-l"), job.resources, section.chunks)
@@ -79,15 +82,18 @@ def submission(order: Order) -> Submission:
     if job.resources.walltime and "max_walltime" not in section.resources:
         for name in {"min_walltime", "max_walltime"} - set(section.resources):
             resources.pop(name, None)  # with these the scheduler would choose the limit
-    return Submission(argv=command.argv(resources))
+    return Submission(argv=command.argv(resources), numbering=numbering)
 
 
-def _range(array: Indexes) -> str:
-    first, last = array.values[0], array.values[-1]
+def _range(array: Indexes) -> tuple[str, Numbering]:
+    first, last, numbering = array.values[0], array.values[-1], Numbering()
+    step = array.values[1] - first if last > first else 1
+    if last > _MAX_NATIVE_INDEX:
+        first, last, step, numbering = 0, len(array.values) - 1, 1, Numbering(offset=first, scale=step)
     if first == last:
         # `3-3` is refused, but a step that jumps over the end gives a true array of one.
-        return f"{first}-{first + 1}:2"
-    return f"{first}-{last}:{array.values[1] - first}"
+        return f"{first}-{first + 1}:2", numbering
+    return f"{first}-{last}:{step}", numbering
 
 
 def receipt(output: Output) -> Receipt:

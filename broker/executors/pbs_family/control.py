@@ -18,10 +18,16 @@ def _reached(output: Output) -> Output:
     return output
 
 
-async def cancel(run: Run, targets: Sequence[Target]) -> dict[Target, str]:
-    """qdel acts on the ids that it can, and ends a line of complaint with each of the others."""
+async def cancel(run: Run, targets: Sequence[Target], for_tasks: str | None) -> dict[Target, str]:
+    """qdel acts on the ids that it can, and ends a line of complaint with each of the others.
+
+    `for_tasks` is a command to give single tasks to first.
+    """
     ids = {attributes.job_id(target): target for target in targets}
-    output = _reached(await run(f"printf '%s\\n' {shlex.join(ids)} | xargs qdel"))
+    line = f"printf '%s\\n' {shlex.join(ids)} | xargs qdel"
+    if for_tasks and (tasks := [name for name, target in ids.items() if target.index is not None]):
+        line = f"printf '%s\\n' {shlex.join(tasks)} | xargs {for_tasks} >/dev/null 2>&1; {line}"
+    output = _reached(await run(line))
     refused = {}
     unexplained = False
     for line in filter(None, map(str.strip, output.stderr.split("\n"))):

@@ -43,6 +43,7 @@ class PbsFamily(Executor):
     title: ClassVar[str]
     version_pattern: ClassVar[str]
     release_command: ClassVar[str] = 'qrls "$id"'
+    before_cancelling_tasks: ClassVar[str | None] = None
 
     @abstractmethod
     async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
@@ -58,7 +59,7 @@ class PbsFamily(Executor):
         if not targets:
             return {}
         if action == "cancel":
-            return await control.cancel(run, targets)
+            return await control.cancel(run, targets, self.before_cancelling_tasks)
         return await control.each(run, 'qhold "$id"' if action == "hold" else self.release_command, targets)
 
     async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:

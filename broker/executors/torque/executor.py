@@ -21,6 +21,8 @@ class Torque(PbsFamily):
     job_shell = job_shell("PBS_ARRAYID")
     # qrls fails on a job that is not held, and in an array stops at the first such task.
     release_command = 'qhold "$id" && qrls "$id"'
+    # A task deleted under the throttle's hold keeps that hold, and takes a turn that it never gives back.
+    before_cancelling_tasks = "qalter -h u"
 
     def directives(self, script: str) -> Directives:
         return submit.read(script)

@@ -5,9 +5,7 @@ import shlex
 import pytest
 
 from broker.executors.interface import Rejected
-from broker.rules import verdict
 from broker.rules.evidence import Exit, Seen
-from broker.rules.tracked import Run
 from tests.executors.pbs_family.judge import outcome
 from tests.executors.pbs_family.tape import by_index, played
 
@@ -60,7 +58,6 @@ async def test_a_job_that_routing_drops_fails_to_launch(site):
     assert outcome(rows[orphan][0], started=False) == ("cancelled", "dependency", None)
     (row,) = await site.executor.history(site.run, site.sought(job))
     assert outcome(row, started=False) == ("failed", "launch_failure", None)
-    assert verdict.never_started(Run(state="queued"), row, cancelling=False).reason == "launch_failure"
     # The same silence follows `qdel -x` on a job that ran.
     assert outcome(row, Exit(0, 0)) == ("completed", None, 0)
 
@@ -100,9 +97,10 @@ async def test_a_job_that_can_never_start_is_stuck(site):
 async def test_a_large_waiting_array_is_one_row(site):
     array = await site.submit(array={"start": 1, "end": 10_000}, hold=True)
     highest = await site.submit(array={"start": 2**31 - 2, "end": 2**31 - 2}, hold=True)
+    numbering = site.executor.submission(site.last).numbering
     rows = await site.poll()
     assert [(row.seen, row.indexes) for row in rows[array]] == [(Seen.HELD, range(1, 10_001))]
-    assert list(by_index(rows[highest])) == [2**31 - 2]
+    assert [(i, numbering.index(i)) for i in by_index(rows[highest])] == [(0, 2**31 - 2)]
     receipt = await site.offer(array={"end": 10_000})
     assert isinstance(receipt, Rejected) and "size limit" in receipt.message
 

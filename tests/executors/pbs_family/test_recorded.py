@@ -27,7 +27,7 @@ async def test_each_way_of_ending(site):
     waiting = await site.submit(hold=True)
     await site.seen(running=[running, signalled], held=[waiting])
     assert await site.control("cancel", running, waiting) == {}
-    await site.admin(f"qsig -s KILL {signalled}")
+    await site.admin(f"qsig -s USR1 {signalled}")
     rows = await site.seen(over=site.orders)
 
     stopped = Exit(0, 0, told_to_stop=True)
@@ -36,7 +36,7 @@ async def test_each_way_of_ending(site):
     assert outcome(rows[high], Exit(137, 0)) == ("failed", "exit_code", 137)
     assert outcome(rows[late], stopped) == ("failed", "time_limit", None)
     assert outcome(rows[running], stopped) == ("cancelled", None, None)
-    assert outcome(rows[signalled]) == ("failed", "signal", 137)
+    assert outcome(rows[signalled])[::2] == ("failed", 138)
     assert outcome(rows[waiting], started=False) == ("cancelled", None, None)
     assert [rows[job].exit_code for job in (fine, three, high, late)] == [0, 3, 137, None]
     assert rows[waiting].usage is None and rows[waiting].record.started_at is None
@@ -197,7 +197,7 @@ async def test_fields_win_over_directives_and_the_rest_still_count(site):
     assert (shown["Resource_List.walltime"], shown["Resource_List.cput"]) == ("00:01:30", "00:01:00")
     assert (shown["Priority"], shown["Rerunable"], shown["Mail_Users"]) == ("9", "False", "ops@example.org")
     assert set(shown["Mail_Points"]) >= set("ab")
-    start = (await site.run(f"TZ=UTC0 qstat -f {job} | grep Execution_Time")).stdout
+    start = (await site.run(f"TZ=UTC0 qstat -f {job} | grep 'Execution_Time = '")).stdout
     assert start.split(" = ")[1].strip() == datetime.fromisoformat(LATER).astimezone(UTC).ctime()
 
 
@@ -298,7 +298,11 @@ async def test_jobs_in_doubt_are_found_by_tag(site):
 
 
 async def test_jobs_made_by_hand_neither_spoil_nor_forge_rows(site):
-    job = await site.submit("echo true | qsub -V -h -o /dev/null")
+    job = await site.submit(f"export -p | grep PBS_ >{LOG_DIR}/env")
+    await site.seen(over=[job])
+    # As if the script had submitted a job of its own.
+    inherit = f"bash -c '. {LOG_DIR}/env; echo true | qsub -V -h -o /dev/null'"
+    assert (await site.run(inherit)).status == 0
     tag = site.orders[job].tag
     forged = f"x\nJob Id: {job}\n    job_state = F\n</Job><Job><Job_Id>{job}</Job_Id>\nstatus 1\nend\n"
     made = await site.run(
@@ -306,7 +310,7 @@ async def test_jobs_made_by_hand_neither_spoil_nor_forge_rows(site):
         f"echo true | qsub -h -N {tag}.log -v A,B,C,D; echo true | qsub -h -N 000 -A {LOG_DIR}/{tag}.log"
     )
     assert made.stdout.count("\n") == 2
-    rows = await site.until(lambda rows: any(row.over for row in rows[job]))
+    rows = await site.poll()
     assert [(row.seen, row.exit_code) for row in rows[job]] == [(Seen.ENDED, 0)]
 
 
