@@ -13,6 +13,7 @@ from benchmarks.stage import SCRIPT, clear, listed, stage, submit
 from sandbox.relay import Relay
 
 JOBS = 1000
+WARM_UP = 40
 ROUND_TRIP = 0.05
 HELD = {"slurm": "sbatch --parsable --hold", "sge": "qsub -terse -h"}
 
@@ -25,10 +26,17 @@ async def rate(cluster, work):
     return JOBS / seconds
 
 
-async def broker(box, table):
+async def broker(box, cluster, table):
+    """On a worker that has been at work before, as a running service has."""
     async with stage(box, table) as s:
-        await asyncio.sleep(2)  # for its first listing of the cluster
-        done, began = s.when("held", JOBS), time.time()
+        warm = s.when("held", WARM_UP)
+        await s.publish(submit(f"w{number}", hold=True, labels={"for": "warmth"}) for number in range(WARM_UP))
+        await warm
+        gone = s.when("cancelled", WARM_UP)
+        await s.publish([{"type": "cancel", "labels": {"for": "warmth"}}])
+        await gone
+        await clear(cluster)
+        done, began = s.when("held", WARM_UP + JOBS), time.time()
         await s.publish(submit(f"j{number}", hold=True) for number in range(JOBS))
         return await done - began
 
@@ -47,7 +55,7 @@ async def beside_loops(box, cluster, rounds):
     figures = {"hpc-broker": [], "four local loops": []}
     for _ in range(rounds):
         figures["four local loops"].append(await rate(cluster, loops(cluster)))
-        figures["hpc-broker"].append(await rate(cluster, broker(box, cluster.cluster_config())))
+        figures["hpc-broker"].append(await rate(cluster, broker(box, cluster, cluster.cluster_config())))
     await clear(cluster)
     return figures
 
@@ -107,7 +115,7 @@ async def distant(box, options):
         hosts.flush()
         table = cluster.cluster_config() | {"port": relay.port, "known_hosts": hosts.name}
         for _ in range(options.rounds):
-            figures["hpc-broker"].append(await rate(cluster, broker(box, table)))
+            figures["hpc-broker"].append(await rate(cluster, broker(box, cluster, table)))
             for name, peer in (("AiiDA", aiida), ("Cylc", cylc)):
                 figures[name].append(
                     await rate(cluster, peer(options.peers, table, str(cluster.account.home)))

@@ -12,10 +12,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import aiohttp
-from pamqp.commands import Basic
 from prometheus_client.parser import text_string_to_metric_families
 
 from broker.amqp import connection, topology
+from broker.amqp.publisher import Publisher
 from sandbox import ports
 from tests.harness import Worker, until
 from tests.harness.rig import toml
@@ -48,13 +48,7 @@ class Stage:
 
         async def sender():
             for request in requests:
-                await self.channel.basic_publish(
-                    json.dumps(request).encode(),
-                    exchange=self.names.requests,
-                    routing_key=f"default.{request['type']}",
-                    properties=Basic.Properties(delivery_mode=2),
-                    wait=False,
-                )
+                await self.publisher.publish(f"default.{request['type']}", "", {}, json.dumps(request).encode())
 
         await asyncio.gather(*(sender() for _ in range(IN_FLIGHT)))
 
@@ -105,9 +99,10 @@ async def stage(box, *clusters, postgres=False, worker=True):
         this = Stage(directory, settings)
         link = await stack.enter_async_context(connection.connect(box.rabbitmq.url, "benchmark"))
         await topology.declare(await link.channel(), this.names)
-        this.channel = await connection.open_channel(link)
+        channel = await connection.open_channel(link)
+        this.publisher = Publisher(channel, this.names.requests)
         for queue in (*map(this.names.queue, topology.LANES), this.names.dead):
-            stack.push_async_callback(this.channel.queue_delete, queue)
+            stack.push_async_callback(channel.queue_delete, queue)
         listening = await connection.open_channel(link, confirms=False)
         queue = (await listening.queue_declare(exclusive=True)).queue
         await listening.queue_bind(queue, this.names.events, "#")

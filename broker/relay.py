@@ -7,13 +7,11 @@ from collections.abc import Iterable
 from itertools import groupby
 
 import structlog
-from aiormq import Channel
 from aiormq.exceptions import DeliveryError
-from pamqp.commands import Basic
-from pamqp.common import FieldTable
 
 from broker import metrics
-from broker.amqp import codec, connection, topology
+from broker.amqp import connection, topology
+from broker.amqp.publisher import Publisher
 from broker.config import Config
 from broker.rules import views
 from broker.store import outbox, wakeups
@@ -42,20 +40,20 @@ async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
                     group.create_task(stop.wait()),
                 ]
                 helpers[1].add_done_callback(lambda _: bell.ring())
-                await _relay(database, channel, names, bell, stop)
+                await _relay(database, Publisher(channel, names.events), names, bell, stop)
                 for helper in helpers:
                     helper.cancel()
 
 
 async def _relay(
     database: Database,
-    channel: Channel,
+    publisher: Publisher,
     names: topology.Names,
     bell: wakeups.Bell,
     stop: asyncio.Event,
 ) -> None:
     async def send(events: list[Outgoing]) -> _Batch:
-        batch = _Batch(channel, names)
+        batch = _Batch(publisher, names)
         if events:
             await batch.publish(events)
             if batch.refused:
@@ -85,8 +83,8 @@ async def _relay(
 
 
 class _Batch:
-    def __init__(self, channel: Channel, names: topology.Names) -> None:
-        self._channel, self._names = channel, names
+    def __init__(self, publisher: Publisher, names: topology.Names) -> None:
+        self._publisher, self._names = publisher, names
         self.sent: list[int] = []
         self.refused: list[int] = []
 
@@ -112,22 +110,16 @@ class _Batch:
     async def _in_order(self, events: Iterable[Outgoing]) -> bool:
         for event in events:
             try:
-                await self._channel.basic_publish(
-                    event.body,
-                    exchange=self._names.events,
-                    routing_key=event.routing_key,
-                    properties=self._properties(event),
-                    wait=False,
-                )
+                await self._publisher.publish(event.routing_key, event.key, self._headers(event), event.body)
             except DeliveryError:
                 self.refused.append(event.id)
                 return False
             self.sent.append(event.id)
         return True
 
-    def _properties(self, event: Outgoing) -> Basic.Properties:
+    def _headers(self, event: Outgoing) -> dict[str, str]:
         tenant = event.routing_key.partition(".")[0]
-        headers: FieldTable = {
+        headers = {
             "ce-specversion": "1.0",
             "ce-id": event.key,
             "ce-source": f"/{self._names.namespace}/{tenant}",
@@ -138,6 +130,4 @@ class _Batch:
             headers["ce-subject"] = event.subject
         if event.traceparent:
             headers["traceparent"] = headers["ce-traceparent"] = event.traceparent
-        return Basic.Properties(
-            content_type=codec.JSON, delivery_mode=2, message_id=event.key, headers=headers
-        )
+        return headers

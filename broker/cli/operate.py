@@ -1,5 +1,6 @@
 """The operator's commands that run a worker, look after its store, or set RabbitMQ up for it."""
 
+import gc
 import shlex
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -35,6 +36,9 @@ def worker(*, log_level: Literal["debug", "info", "warning", "error"] = "info") 
             "clusters: there are none; add a [clusters.NAME] table to broker.toml, or pass --config"
         )
     logs.configure(log_level)
+    # A batch makes thousands of objects that live for moments, and no collection needs to look at modules.
+    gc.freeze()
+    gc.set_threshold(20_000)
     with tracing.exporting():
         uvloop.run(main.run(settings))
 

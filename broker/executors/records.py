@@ -27,10 +27,11 @@ def note(name: str) -> Note | None:
 
 
 def receipt(executor: Executor, uid: str, text: str) -> Receipt:
-    match = re.fullmatch(rf"(.*)\n{uid} status (\w+)\n(.*)\n{uid} end\n", text, re.DOTALL)
-    if not match:
+    stdout, begun, rest = text.rpartition(f"\n{uid} status ")
+    status, _, rest = rest.partition("\n")
+    stderr = rest.removesuffix(f"\n{uid} end\n")
+    if not begun or stderr == rest:
         return Unclear("the submit command has not finished, or was cut off")
-    stdout, status, stderr = match.groups()
     if status == "workdir":
         message = f"cannot make the working directory: {stderr}"
         return Deferred(message) if _NO_ROOM.search(stderr) else Rejected(message)

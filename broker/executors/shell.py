@@ -20,6 +20,7 @@ _SLACK = 15
 # A script that can stop between its steps is asked to, with SIGURG, after this long.
 SOFT_LIMIT = 5
 KILLED = 137
+_GATHER = '''hb_gather() { hb_out=$("$@"); hb_status=$?; printf '%s\\n' "$hb_out"; return "$hb_status"; }'''
 
 
 @cache
@@ -81,13 +82,18 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         self.usable = False
         self._channel.close()
 
-    async def run(self, script: str, time_limit: float) -> Answer:
-        """Run a script that is killed, with all it started, at the time limit. Then its status is KILLED."""
+    async def run(self, script: str, time_limit: float, *, in_one_piece: bool = False) -> Answer:
+        """Run a script that is killed, with all it started, at the time limit. Then its status is KILLED.
+
+        `in_one_piece` is for text that is printed bit by bit, where each bit would be a packet to decrypt.
+        """
         key = secrets.token_hex(8)
         soft = min(SOFT_LIMIT, time_limit / 2)
         # Old versions of dash lose a byte after a partial match of the delimiter, so it starts oddly.
         end = f"\x1f{key}"
         timed = f"timeout -s URG -k {time_limit - soft:.3f} {soft:.3f} sh 2>/dev/null <<'{end}'"
+        if in_one_piece:
+            timed = f"{_GATHER}\nhb_gather {timed}"
         return await self._exchange(
             key, f"{timed}\n{{\n{self._framed(key, script)}\n}} </dev/null\n{end}", time_limit
         )

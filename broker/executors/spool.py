@@ -132,9 +132,8 @@ class Spool:
                     ]
                 )
             )
-        answer = _unfenced(
-            await shell.run(self._script([*lines, "say done"]), self._site.settings.submit_timeout)
-        )
+        script = self._script([*lines, "say done"])
+        answer = _unfenced(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))
         receipts = {
             frame.fields[0]: records.receipt(self._executor, frame.fields[0], frame.text)
             for frame in answer.of("receipt")

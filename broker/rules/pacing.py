@@ -67,8 +67,9 @@ class PollTimes:
         self.by(now + self._urgent.next())
 
     def look_soon(self, now: float) -> None:
+        """Each call puts it off, so that a burst is not slowed by polls of its own."""
         self._leisure.reset()
-        self._spare_due = min(self._spare_due, now + self._leisure.next())
+        self._spare_due = now + self._leisure.next()
 
     def began(self, now: float) -> None:
         self._due = now + self._interval

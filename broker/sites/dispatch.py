@@ -18,7 +18,7 @@ from broker.store.wakeups import Bell
 BATCH_JOBS = 50
 BATCH_BYTES = 8 * 1024**2
 # Fewer jobs than this are not worth a channel of their own.
-_LEAST_SHARE = 4
+_LEAST_SHARE = 8
 # A site must be down this long before jobs that could run elsewhere leave it.
 _WITHDRAW_AFTER = 5
 
@@ -101,12 +101,13 @@ class Dispatch:
 
     def _next_batch(self, now: float) -> list[Tracked]:
         health = self._context.health
-        free = self._context.settings.submit_channels - self._batches
-        if not free or health.problem("ssh") or health.problem("spool"):
+        channels = self._context.settings.submit_channels
+        if self._batches == channels or health.problem("ssh") or health.problem("spool"):
             return []
         if self._resume_at and (self._batches or now < self._resume_at):
             return []
-        share = max(_LEAST_SHARE, math.ceil(len(self._ready) / free))
+        # Batches shrink towards the end of a burst, so that the channels finish together.
+        share = max(_LEAST_SHARE, math.ceil(len(self._ready) / channels))
         size = 1 if self._resume_at else min(BATCH_JOBS, share)
         jobs: list[Tracked] = []
         weight = 0
