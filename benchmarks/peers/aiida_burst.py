@@ -1,7 +1,7 @@
 """Submit held jobs through AiiDA's asyncssh transport, four at once, and print the seconds taken.
 
-This is the least that it can do for a job: make a folder, put one file, run sbatch. Its engine and its
-database are left out, and so is the login shell that it starts by default.
+This is the least that it can do for a job: put one file and run sbatch. Its engine, its database and
+its folder per job are left out, and so is the login shell that it starts by default.
 """
 
 import asyncio
@@ -20,10 +20,8 @@ async def main(count, home):
 
     async def submitter(script):
         for number in numbers:
-            folder = f"{root}/{number}"
-            await transport.mkdir_async(folder)
-            await transport.putfile_async(script, f"{folder}/job.sh")
-            status, _, errors = await transport.exec_command_wait_async("sbatch job.sh", workdir=folder)
+            await transport.putfile_async(script, f"{root}/{number}.sh")
+            status, _, errors = await transport.exec_command_wait_async(f"sbatch {number}.sh", workdir=root)
             assert status == 0, errors
 
     with tempfile.NamedTemporaryFile("w") as file:
