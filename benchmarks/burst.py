@@ -30,7 +30,9 @@ async def broker(box, cluster, table):
     """On a worker that has been at work before, as a running service has."""
     async with stage(box, table) as s:
         warm = s.when("held", WARM_UP)
-        await s.publish(submit(f"w{number}", hold=True, labels={"for": "warmth"}) for number in range(WARM_UP))
+        await s.publish(
+            submit(f"w{number}", hold=True, labels={"for": "warmth"}) for number in range(WARM_UP)
+        )
         await warm
         gone = s.when("cancelled", WARM_UP)
         await s.publish([{"type": "cancel", "labels": {"for": "warmth"}}])

@@ -42,9 +42,9 @@ async def intake(box, options):
 async def _window(s):
     """The worker's CPU seconds, and its scheduler queries, over one window."""
     queries = await s.metric(QUERIES, kind="query")
-    cpu = s.cpu_seconds()
+    cpu = s.worker.cpu_seconds()
     await asyncio.sleep(WINDOW)
-    return s.cpu_seconds() - cpu, await s.metric(QUERIES, kind="query") - queries
+    return s.worker.cpu_seconds() - cpu, await s.metric(QUERIES, kind="query") - queries
 
 
 async def live_jobs(box, options):
@@ -62,7 +62,7 @@ async def live_jobs(box, options):
                 1000 * cpu * 30 / WINDOW for cpu, _ in windows
             ]
             figures[f"{count:,} jobs: queries a minute"] = [calls * 60 / WINDOW for _, calls in windows]
-            figures[f"{count:,} jobs: peak MB"] = [s.peak_megabytes()]
+            figures[f"{count:,} jobs: peak MB"] = [s.worker.megabytes("VmHWM")]
     await clear(cluster)
     return figures
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import secrets
 import shutil
 import tempfile
@@ -48,7 +47,9 @@ class Stage:
 
         async def sender():
             for request in requests:
-                await self.publisher.publish(f"default.{request['type']}", "", {}, json.dumps(request).encode())
+                await self.publisher.publish(
+                    f"default.{request['type']}", "", {}, json.dumps(request).encode()
+                )
 
         await asyncio.gather(*(sender() for _ in range(IN_FLIGHT)))
 
@@ -65,14 +66,6 @@ class Stage:
         for key in (self.counts[state], rest and rest[-1]):
             if key and (future := self._awaited.pop((state, key), None)):
                 future.set_result(time.time())
-
-    def cpu_seconds(self):
-        fields = Path(f"/proc/{self.worker.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-    def peak_megabytes(self):
-        lines = Path(f"/proc/{self.worker.process.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
 
     async def metric(self, name, **labels):
         async with aiohttp.request("GET", f"http://{self.settings['http_listen']}/metrics") as response:

@@ -27,11 +27,6 @@ SMALL_FILES = 1000
 SMALL_BYTES = 4096
 
 
-def memory(worker, field):
-    lines = Path(f"/proc/{worker.process.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
-
-
 def make_files(folder, megabytes):
     for name in ("large", "small"):
         (folder / name).mkdir(parents=True)
@@ -114,7 +109,7 @@ async def measure(box, directory, options):
             async with Rig(servers, {"slurm": table}, stores=stores) as rig:
                 await until(lambda: rig.worker.entries("site up"))
                 await rig.run()
-                before = memory(rig.worker, "VmRSS")
+                before = rig.worker.megabytes("VmRSS")
                 for folder, size in (
                     ("large", options.megabytes * 10**6),
                     ("small", SMALL_FILES * SMALL_BYTES),
@@ -124,7 +119,7 @@ async def measure(box, directory, options):
                     note(folder, f"{store} store", seconds)
                     if folder == "large":
                         figures[f"memory added, {store} store (MB)"].append(
-                            memory(rig.worker, "VmHWM") - before
+                            rig.worker.megabytes("VmHWM") - before
                         )
                     clear(store, "back")
     for store in stores:

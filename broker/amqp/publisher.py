@@ -39,7 +39,9 @@ class Publisher:
         self._content_type = _short(codec.JSON)
         self._frames: list[bytes] = []
 
-    async def publish(self, routing_key: str, message_id: str, headers: Mapping[str, str], body: bytes) -> None:
+    async def publish(
+        self, routing_key: str, message_id: str, headers: Mapping[str, str], body: bytes
+    ) -> None:
         """Returns on RabbitMQ's confirm, and raises DeliveryError on its refusal."""
         channel = self._channel
         if channel.is_closed:

@@ -10,25 +10,20 @@ from contextlib import aclosing
 from typing import Any
 
 from aio_pika.abc import AbstractConnection
-from aiormq import Channel
-from aiormq.abc import DeliveredMessage
 
 from broker.amqp import connection, topology
 from broker.config import Config
 from broker.consumers import controls, queries, submits
 from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.envelope import Envelope, Gate
+from broker.consumers.lane import Lane
 from broker.consumers.recorder import Recorder, give_up
 from broker.consumers.sender import Sender
 from broker.messages.requests import ControlBase
 from broker.messages.states import Code, Refusal
 from broker.store import controls as control_rows
 from broker.store.database import Database, StoreUnavailable
-from broker.store.wakeups import Bell
 
-PREFETCH = 400
-# Half, so that RabbitMQ fills the next batch while this one is stored.
-BATCH = PREFETCH // 2
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
 
@@ -73,7 +68,7 @@ class Intake:
             replies = await connection.open_channel(outbound, confirms=False)
             confirmed = await connection.open_channel(outbound)
             self._sender = Sender(self._names, replies, confirmed, direct, connection.login(url))
-            lanes = {name: await _Lane.open(inbound, self._names.queue(name)) for name in topology.LANES}
+            lanes = {name: await Lane.open(inbound, self._names.queue(name)) for name in topology.LANES}
             channels = [replies, confirmed, *(lane.channel for lane in lanes.values())]
             watchers = [group.create_task(connection.fail_on_close(channel)) for channel in channels]
             querying = group.create_task(self._answer_queries(lanes["query"]))
@@ -83,13 +78,13 @@ class Intake:
                 await stop.wait()
             finally:
                 self._link = None
-            for lane in lanes.values():
-                lane.close()
+                for lane in lanes.values():
+                    lane.close()
             await asyncio.wait(recording)
             for task in (querying, *watchers):
                 task.cancel()
 
-    async def _record(self, lane: "_Lane") -> None:
+    async def _record(self, lane: Lane) -> None:
         fingerprints: dict[controls.Key, float] = {}
         while not lane.closed:
             if batch := await lane.take(_ACK_SETTLES if fingerprints else None):
@@ -106,7 +101,7 @@ class Intake:
                 await self._database.write(control_rows.forget, settled)
                 fingerprints = {key: until for key, until in fingerprints.items() if until > now}
 
-    async def _answer_queries(self, lane: "_Lane") -> None:
+    async def _answer_queries(self, lane: Lane) -> None:
         """Each in a task of its own, since one that needs a cluster may take a while."""
         async with asyncio.TaskGroup() as group:
             while not lane.closed:
@@ -133,33 +128,3 @@ class Intake:
         if envelope.kind not in self._handlers:
             raise Refusal(Code.UNSUPPORTED, f"this worker does not answer {envelope.kind} requests")
         return self._handlers[envelope.kind](envelope.tenant, envelope.request)
-
-
-class _Lane:
-    """One queue's deliveries. A batch is whatever came while the last was being stored."""
-
-    def __init__(self, channel: Channel) -> None:
-        self.channel, self.closed = channel, False
-        self._waiting: list[Envelope] = []
-        self._bell = Bell()
-
-    @classmethod
-    async def open(cls, link: AbstractConnection, queue: str) -> "_Lane":
-        lane = cls(await connection.open_channel(link, confirms=False))
-        await lane.channel.basic_qos(prefetch_count=PREFETCH)
-        await lane.channel.basic_consume(queue, lane._deliver)
-        return lane
-
-    async def _deliver(self, message: DeliveredMessage) -> None:
-        self._waiting.append(Envelope(message))
-        self._bell.ring()
-
-    async def take(self, timeout: float | None) -> list[Envelope]:
-        if not self._waiting:
-            await self._bell.wait(timeout)
-        batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
-        return batch
-
-    def close(self) -> None:
-        self.closed = True
-        self._bell.ring()

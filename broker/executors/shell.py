@@ -20,7 +20,7 @@ _SLACK = 15
 # A script that can stop between its steps is asked to, with SIGURG, after this long.
 SOFT_LIMIT = 5
 KILLED = 137
-_GATHER = '''hb_gather() { hb_out=$("$@"); hb_status=$?; printf '%s\\n' "$hb_out"; return "$hb_status"; }'''
+_GATHER = """hb_gather() { hb_out=$("$@"); hb_status=$?; printf '%s\\n' "$hb_out"; return "$hb_status"; }"""
 
 
 @cache

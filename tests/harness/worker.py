@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.harness.waiting import until
 
@@ -47,6 +49,15 @@ class Worker:
     async def kill(self):
         self.process.kill()
         await asyncio.to_thread(self.process.wait)
+
+    def cpu_seconds(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def megabytes(self, field):
+        """`VmRSS` is its memory now, and `VmHWM` the most that it has had."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
     def pause(self):
         self.process.send_signal(signal.SIGSTOP)

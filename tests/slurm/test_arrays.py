@@ -1,15 +1,8 @@
 """Slurm's arrays: large ones, uneven ones, and tasks that vanish."""
 
 import json
-import os
-from pathlib import Path
 
 from tests.harness import until
-
-
-def cpu_seconds(worker):
-    fields = Path(f"/proc/{worker.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 async def test_ten_thousand_tasks_cost_no_more_each_than_a_thousand(site, account):
@@ -17,11 +10,11 @@ async def test_ten_thousand_tasks_cost_no_more_each_than_a_thousand(site, accoun
     with account.shim("squeue", f'out=$("$REAL" "$@") || exit; printf "%s\\n" "$out" | tee -a {said}'):
 
         async def cost(size):
-            before = cpu_seconds(site.worker)
+            before = site.worker.cpu_seconds()
             job_id = await site.submit(array={"end": size - 1}, hold=True)
             await site.status_when(job_id, lambda job: job.record and job.record.native_state)
             await site.client.cancel(job_id)
-            return await site.end(job_id, 200), cpu_seconds(site.worker) - before
+            return await site.end(job_id, 200), site.worker.cpu_seconds() - before
 
         _, small = await cost(1000)
         end, large = await cost(10_000)
