@@ -68,7 +68,10 @@ class Intake:
             replies = await connection.open_channel(outbound, confirms=False)
             confirmed = await connection.open_channel(outbound)
             self._sender = Sender(self._names, replies, confirmed, direct, connection.login(url))
-            lanes = {name: await Lane.open(inbound, self._names.queue(name)) for name in topology.LANES}
+            lanes = {
+                name: Lane(await connection.open_channel(inbound, confirms=False), self._names.queue(name))
+                for name in topology.LANES
+            }
             channels = [replies, confirmed, *(lane.channel for lane in lanes.values())]
             watchers = [group.create_task(connection.fail_on_close(channel)) for channel in channels]
             querying = group.create_task(self._answer_queries(lanes["query"]))
@@ -86,6 +89,7 @@ class Intake:
 
     async def _record(self, lane: Lane) -> None:
         fingerprints: dict[controls.Key, float] = {}
+        await lane.begin()
         while not lane.closed:
             if batch := await lane.take(_ACK_SETTLES if fingerprints else None):
                 for envelope in batch:
@@ -103,6 +107,7 @@ class Intake:
 
     async def _answer_queries(self, lane: Lane) -> None:
         """Each in a task of its own, since one that needs a cluster may take a while."""
+        await lane.begin()
         async with asyncio.TaskGroup() as group:
             while not lane.closed:
                 for envelope in await lane.take(None):

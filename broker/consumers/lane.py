@@ -2,11 +2,9 @@
 
 import asyncio
 
-from aio_pika.abc import AbstractConnection
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage, FrameType
 
-from broker.amqp import connection
 from broker.consumers.envelope import Envelope
 from broker.store.wakeups import Bell
 
@@ -19,8 +17,8 @@ _BATCH_BYTES = 8 * 1024**2
 class Lane:
     """One queue's deliveries. A batch is whatever came while the last was being stored."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel, self.closed = channel, False
+    def __init__(self, channel: Channel, queue: str) -> None:
+        self.channel, self._queue, self.closed = channel, queue, False
         self._waiting: list[Envelope] = []
         self._bell = Bell()
         self._bytes = 0
@@ -35,12 +33,10 @@ class Lane:
 
         channel._get_frame = when_there_is_room  # type: ignore[method-assign]
 
-    @classmethod
-    async def open(cls, link: AbstractConnection, queue: str) -> "Lane":
-        lane = cls(await connection.open_channel(link, confirms=False))
-        await lane.channel.basic_qos(prefetch_count=PREFETCH)
-        await lane.channel.basic_consume(queue, lane._deliver)
-        return lane
+    async def begin(self) -> None:
+        """For the task that will `take`: a full lane holds up all else on its connection."""
+        await self.channel.basic_qos(prefetch_count=PREFETCH)
+        await self.channel.basic_consume(self._queue, self._deliver)
 
     async def _deliver(self, message: DeliveredMessage) -> None:
         self._waiting.append(Envelope(message))

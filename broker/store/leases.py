@@ -46,6 +46,11 @@ def renew(
 ) -> Holdings:
     """Stay alive for `lifetime`, give up `ended`, and take free leases up to a fair share of each group."""
     sql.end_abandoned_transactions(db)
+    released = [_change(db, lease, holder=None) for lease in ended]
+    if any(released):
+        sql.wake(db, wakeups.LEASES)
+    # Before the workers, or one that joined and took a lease between the two reads would seem dead.
+    rows = {row.name: row for row in db.execute(sa.select(leases))}
     now = sql.now(db)
     digests = [hashlib.sha256(repr(sorted(names)).encode()).hexdigest()[:16] for names in groups]
     alive = {row.name: row.sites for row in db.execute(sa.select(workers).where(workers.c.expires > now))}
@@ -54,10 +59,6 @@ def renew(
     if alive.get(worker) != serves:
         alive[worker] = serves
         sql.wake(db, wakeups.LEASES)
-    released = [_change(db, lease, holder=None) for lease in ended]
-    if any(released):
-        sql.wake(db, wakeups.LEASES)
-    rows = {row.name: row for row in db.execute(sa.select(leases))}
     held = [Lease(row.name, row.epoch) for row in rows.values() if row.holder == worker]
     holdings = Holdings(held, [], len(alive) - 1, blocked=not all(released))
     for names, digest in zip(groups, digests, strict=True):

@@ -105,6 +105,7 @@ sweep() {
 }
 
 # output_paths UID SUFFIX: set $stdout and $stderr to the files that the wrapper opened.
+# shellcheck disable=SC2034
 output_paths() {
     { read -r _ && IFS= read -r stdout && IFS= read -r stderr; } 2>/dev/null <"$spool/jobs/$1/run$2"
 }

@@ -58,7 +58,8 @@ cd "$hb_workdir" || hb_finish "$hb_refused" workdir
 hb_open "$hb_stdout" || hb_finish "$hb_refused" stdout
 hb_open "$hb_stderr" || hb_finish "$hb_refused" stderr
 [ -r "$hb_stdin" ] || hb_finish "$hb_refused" stdin
-hb_interpreter=$(command -v "$hb_interpreter") && [ -x "$hb_interpreter" ] || hb_finish "$hb_refused" interpreter
+hb_interpreter=$(command -v "$hb_interpreter")
+[ -x "$hb_interpreter" ] || hb_finish "$hb_refused" interpreter
 chmod u+x "$hb_dir/script.$hb_try"
 
 # A shell starts background commands with INT and QUIT ignored. bash can undo that itself; dash needs env.
@@ -73,6 +74,7 @@ hb_new_bystander() {
     hb_bystander=$!
 }
 
+# shellcheck disable=SC2317 # traps call it
 hb_pass_on() {
     case $1 in HUP | INT | QUIT | TERM | XCPU) hb_stopped=1 ;; esac
     [ -n "$hb_pid" ] || hb_finish "$((128 + $2))" killed
