@@ -19,6 +19,7 @@ BENCHMARKS = {
     "intake": (load.intake, "requests a second"),
     "cancel": (latency.cancel, "s"),
     "live-jobs": (load.live_jobs, "as named"),
+    "whole-lives": (load.whole_lives, "as named"),
     "idle": (load.idle, "% of a core"),
     "placement": (placement.measure, "s"),
 }

@@ -11,6 +11,7 @@ from sandbox import ports
 
 FLOOD = 20_000
 LIVE = (5_000, 50_000)
+LIVES = 1000
 WINDOW = 120  # seconds: four polls and one listing of the cluster
 QUERIES = "hpc_broker_scheduler_calls_total"
 
@@ -72,3 +73,21 @@ async def idle(box, options):
     async with stage(box, *[box.slurm.cluster_config()] * 20) as s:
         await asyncio.sleep(10)
         return {"hpc-broker": [100 * (await _window(s))[0] / WINDOW for _ in range(options.rounds)]}
+
+
+async def whole_lives(box, options):
+    """What a job costs from its request to its end, on PostgreSQL."""
+    figures = {"worker's CPU ms a job": [], "store's kB a job": []}
+    for _ in range(options.rounds):
+        async with stage(box, box.slurm.cluster_config(), postgres=True) as s:
+            database = s.settings["database_url"].rpartition("/")[2]
+
+            def size(database=database):
+                return int(box.postgres.sql("SELECT pg_database_size(current_database())", database))
+
+            cpu, stored, done = s.worker.cpu_seconds(), size(), s.when("completed", LIVES)
+            await s.publish(submit(f"j{number}") for number in range(LIVES))
+            await done
+            figures["worker's CPU ms a job"].append(1000 * (s.worker.cpu_seconds() - cpu) / LIVES)
+            figures["store's kB a job"].append((size() - stored) / 1000 / LIVES)
+    return figures

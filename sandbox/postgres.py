@@ -48,9 +48,6 @@ class Postgres(Server):
         self.sql('CREATE DATABASE :"name"', name=name)
         return self._url(name, "localhost" if tls else ports.HOST)
 
-    def drop_database(self, url: str) -> None:
-        self.sql('DROP DATABASE :"name" WITH (FORCE)', name=url.rpartition("/")[2])
-
     def sql(self, statement: str, database: str = "postgres", **variables: str) -> str:
         """Run SQL through psql and return the bare rows."""
         env = {
