@@ -101,6 +101,10 @@ class ContainedRabbitMQ(Contained, RabbitMQ):
     def ctl(self, *args: str, check: bool = True) -> subprocess.CompletedProcess[str]:
         return self._run("rabbitmqctl", *args, check=check)
 
+    def import_definitions(self, text: str) -> None:
+        script = 'printf %s "$TEXT" >/tmp/import.json && rabbitmqctl import_definitions /tmp/import.json'
+        self._run("sh", "-c", script, env={"TEXT": text})
+
     def evaluate(self, expression: str) -> str:
         return self.ctl("eval", f"{expression}.").stdout.strip()
 

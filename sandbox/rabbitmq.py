@@ -86,6 +86,9 @@ class RabbitMQ(Server):
         """Run rabbitmqctl, which boots an Erlang machine each time."""
         return commands.run(self._scripts / "rabbitmqctl", *args, env=self._env, check=check)
 
+    def import_definitions(self, text: str) -> None:
+        self.ctl("import_definitions", str(write(self.dir / "definitions.json", text)))
+
     def evaluate(self, expression: str) -> str:
         """Evaluate Erlang on the node, in milliseconds, and return the printed value."""
         address = f"{ports.HOST}:{self._env['RABBITMQ_DIST_PORT']}"

@@ -55,7 +55,10 @@ async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
     tolerance.install()
     target = URL(url)
     target = target.update_query({"heartbeat": HEARTBEAT, "name": name, **target.query})
-    connection = await aio_pika.connect(target, timeout=TIMEOUT)
+    try:
+        connection = await aio_pika.connect(target, timeout=TIMEOUT)
+    except StopAsyncIteration:  # aiormq's word for a proxy that accepts and has no server behind it
+        raise ConnectionError("the connection was closed before RabbitMQ answered") from None
     try:
         yield connection
     finally:

@@ -41,6 +41,9 @@ def check_indexes(chosen: Iterable[int], tasks: Iterable[int] | None) -> None:
 
 def apply(book: Book, job: Tracked, request: Control, traceparent: str | None = None) -> Next:
     """Do what can be done without the cluster. Raises a Refusal."""
+    runs = book.tasks[job.pk].values() if job.pk in book.tasks else (job,)
+    if isinstance(request, Release) and job.outcome and any(run.start for run in runs):
+        return Next.DONE  # it may be this very request that let the job run, with the answer lost
     check(job, request)
     if isinstance(request, Cancel):
         return _cancel(book, job, request, (State.CANCELLED, traceparent) if traceparent else None)

@@ -67,8 +67,13 @@ async def _hold(context: Context, action: Literal["hold", "release"], jobs: list
         return
     targets = {Target(job.native_id or ""): job for job in jobs}
     refused = await context.executor.control(context.act, action, list(targets))
+    # An earlier try whose answer was lost may have let the job run, and end.
+    doubted = [targets[target].uid for target in refused if action == "release" and target in targets]
+    marks = await context.spool.marks(dict.fromkeys(doubted))
     for target, job in targets.items():
-        if target in refused:
+        if (mark := marks.get(job.uid)) and (mark.started or mark.started_tasks):
+            context.mailbox.finish(job)
+        elif target in refused:
             context.mailbox.finish(job, Refusal(Code.CONFLICT, refused[target]))
         else:
             control.held(context.ledger, job, action == "hold")

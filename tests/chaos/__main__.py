@@ -2,11 +2,14 @@
 
 import argparse
 import asyncio
+import io
 import json
 import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
+from broker.worker.logs import quieten_libraries
 from tests.chaos.run import run
 
 
@@ -25,7 +28,10 @@ def main():
     options = vars(parser.parse_args())
     if not 0 < options["faults"] <= options["jobs"]:
         parser.error("--faults must be from 1 to the number of jobs")
-    report = asyncio.run(run(fault_count=options.pop("faults"), say=partial(print, flush=True), **options))
+    quieten_libraries()
+    say = partial(print, file=sys.stdout, flush=True)
+    with redirect_stdout(io.StringIO()):  # a rig prints its workers' logs
+        report = asyncio.run(run(fault_count=options.pop("faults"), say=say, **options))
     print(json.dumps(report.figures, indent=2), *report.breaches, sep="\n")
     print(f"{len(report.breaches)} promises broken" if report.breaches else "every promise kept")
     return bool(report.breaches)

@@ -207,3 +207,23 @@ async def test_killed_when_a_cancel_has_taken_the_mark_but_not_told_the_schedule
     await bench.events.reaches(job_id, "cancelled")
     await settled(bench)
     assert bench.runs(job_id) == 0
+
+
+async def test_killed_when_a_release_has_taken_effect_but_is_not_stored(bench, job_id):
+    await publish(bench, job_id, hold=True)
+    await bench.events.reaches(job_id, "held")
+    with bench.account.shim("scontrol", f'"$REAL" "$@"; {HELD}'.replace("{id}", job_id)):
+        await bench.publish("default.release", {"type": "release", "job_id": job_id})
+        await held_in(bench, job_id)
+        await bench.worker.kill()
+    bench.release(job_id)
+    await until(lambda: bench.runs(job_id), "the job to run")
+    await replace_worker(bench)
+    await bench.ran_once(job_id)
+
+    async def dealt_with():
+        return not await bench.sql("SELECT 1 FROM controls")
+
+    await until(dealt_with, "the release")
+    await settled(bench)
+    assert not bench.events.matching(type="refused", job_id=job_id)

@@ -47,8 +47,7 @@ async def world(servers):
         others = {
             key: [one for one in some if one["user"] != logins["phys"]] for key, some in definitions.items()
         }
-        (file := r.dir / "definitions.json").write_text(json.dumps(others))
-        await asyncio.to_thread(rabbitmq.ctl, "import_definitions", str(file))
+        await asyncio.to_thread(rabbitmq.import_definitions, json.dumps(others))
         for program, *words in map(shlex.split, printed.out.splitlines()):
             assert program == "rabbitmqctl"
             if logins["phys"] in words:

@@ -1,0 +1,23 @@
+import asyncio
+import socket
+
+import pytest
+
+from broker.amqp import connection
+
+
+async def test_a_proxy_with_no_rabbitmq_behind_it_is_an_outage_and_no_fault(monkeypatch):
+    real = asyncio.open_connection
+
+    async def late(*args, **kwargs):
+        """As on a busy machine, where the end has come before the first read."""
+        reader, writer = await real(*args, **kwargs)
+        with proxy.accept()[0]:
+            pass
+        await reader.read()
+        return reader, writer
+
+    monkeypatch.setattr(asyncio, "open_connection", late)
+    with socket.create_server(("127.0.0.1", 0)) as proxy, pytest.raises(connection.FAULTS):
+        async with connection.connect(f"amqp://127.0.0.1:{proxy.getsockname()[1]}/", "test"):
+            pass
