@@ -20,6 +20,7 @@ from subprocess import PIPE
 import obstore.store
 import uvloop
 
+from broker.worker.logs import quieten_libraries
 from sandbox import Sandbox
 from tests.harness import Rig, Servers, until
 
@@ -134,6 +135,7 @@ def main():
     parser.add_argument("--s3", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--sandbox", type=Path, help="a running sandbox to use instead of a fresh one")
     options = parser.parse_args()
+    quieten_libraries()
     with (
         Sandbox.attach(options.sandbox) if options.sandbox else Sandbox.temporary() as box,
         tempfile.TemporaryDirectory(prefix="transfer-") as directory,

@@ -1,6 +1,5 @@
 """The operator's commands that run a worker, look after its store, or set RabbitMQ up for it."""
 
-import gc
 import shlex
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -17,7 +16,7 @@ from broker.config import Config, ConfigError
 from broker.messages.states import Code, Refusal
 from broker.store import copy, schema
 from broker.store.database import Database, Sqlite, StoreUnavailable, open_database
-from broker.worker import logs, main
+from broker.worker import logs, main, memory
 
 store = App(name="store", help="Look after the database.")
 
@@ -36,9 +35,7 @@ def worker(*, log_level: Literal["debug", "info", "warning", "error"] = "info") 
             "clusters: there are none; add a [clusters.NAME] table to broker.toml, or pass --config"
         )
     logs.configure(log_level)
-    # A batch makes thousands of objects that live for moments, and no collection needs to look at modules.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    memory.configure()
     with tracing.exporting():
         uvloop.run(main.run(settings))
 
