@@ -47,6 +47,8 @@ class Terminal:
         os.set_blocking(self._ours, False)
         argv = [sys.executable, "-m", "broker.cli", "--config", str(site.config_file), *map(str, words)]
         env = os.environ | {"TERM": "xterm-256color", "COLUMNS": "140", "LINES": "40"}
+        # A test run in the background has SIGINT ignored, and would pass that on.
+        argv = ["env", "--default-signal=INT", *argv]
         self.process = subprocess.Popen(argv, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
         os.close(theirs)
         self._shown = b""

@@ -1,5 +1,6 @@
 """Any text reaches the script unchanged, through the real wrapper under both common shells."""
 
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -52,3 +53,9 @@ def test_text_stays_text(shell, name, value, args, workdir, stdout):
         assert not list(home.rglob("pwned"))
         ends = [note.exit for file in (home / "inbox").iterdir() if (note := records.note(file.name)).exit]
         assert [end.clean for end in ends] == [True]
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Debian 12's Python 3.11.2 matches `(?:…)*+` wrongly. `(?>(?:…)*)` means the same, and is safe."""
+    sources = (Path(__file__).parents[2] / "broker").rglob("*.py")
+    assert [file.name for file in sources if re.search(r"\)[*+?]\+", file.read_text())] == []

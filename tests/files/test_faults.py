@@ -6,6 +6,8 @@ import random
 from contextlib import AsyncExitStack
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from broker import Refusal, config
 from broker.executors import sftp_outputs
@@ -82,11 +84,22 @@ async def test_a_killed_workers_transfers_are_redone_and_hold_up_nothing(rig, se
     assert bucket.read("leaving/big") == (workdir(account, r, "leaving") / "big").read_bytes()
 
 
-async def test_outages_are_waited_out_within_the_patience(rig, servers, bucket, wire):
+@pytest.fixture
+async def locked(bucket):
+    """A store that refuses its key. moto checks none, so then a server that refuses all stands in."""
+
+    async def forbid(_):
+        return web.Response(status=403)
+
+    async with RawTestServer(forbid) as server:
+        stand_in = {"endpoint": str(server.make_url(""))} if bucket.server.server == "moto" else {}
+        yield bucket.table(secret_access_key="not-the-secret", **stand_in)
+
+
+async def test_outages_are_waited_out_within_the_patience(rig, bucket, wire, locked):
     with Relay(bucket.server.port) as never:
         never.refuse()
-        stores = {"s3": bucket.table(wire), "gone": bucket.table(never)}
-        stores["locked"] = bucket.table(secret_access_key="not-the-secret")
+        stores = {"s3": bucket.table(wire), "gone": bucket.table(never), "locked": locked}
         patient, hasty = await asyncio.gather(
             rig(stores=stores, database="postgres"), rig(stores=stores, transfer_patience=1)
         )

@@ -14,12 +14,17 @@ from broker.messages.states import State
 from broker.rules.lifecycle import Lifecycle
 from broker.rules.tracked import Phase
 from broker.store import commits, controls, jobs, leases, outbox, retention, schema, tables, wakeups
+from broker.worker.supervision import persist
 from tests.store import rows
 
 
 async def test_workers_that_start_together_migrate_once_and_agree_on_the_id(url, opened):
+    async def start(database):
+        # As a worker does. SQLite does not wait for a lock while a new file is switched to its journal mode.
+        return await persist("start", lambda: database.write(schema.migrate), asyncio.Event())
+
     databases = [opened(url) for _ in range(5)]
-    ids = await asyncio.gather(*(database.write(schema.migrate) for database in databases))
+    ids = await asyncio.gather(*map(start, databases))
     assert len(set(ids)) == 1
     assert not await databases[0].read(
         lambda db: compare_metadata(MigrationContext.configure(db), tables.metadata)

@@ -16,7 +16,7 @@ _TOTALS = ("ncpus", "mpiprocs", "mem", "vmem", "ngpus")
 _PER_CHUNK = ("ompthreads", "host", "vnode", "arch")
 _SHAPE = ("ncpus", "mpiprocs", "ompthreads")
 _ARRANGEMENTS = ("free", "pack", "scatter", "vscatter")
-_PART = re.compile(r"""(?:[^:'"]++|'[^']*+'|"[^"]*+"|['"])++""")
+_PART = re.compile(r"""(?>(?:[^:'"]++|'[^']*+'|"[^"]*+"|['"])+)""")
 
 
 def overlaid(given: Mapping[str, str], wanted: Resources, typed: list[PbsChunk]) -> dict[str, str]:

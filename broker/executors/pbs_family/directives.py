@@ -14,10 +14,10 @@ from broker.messages.states import Code, Refusal
 MAX_DIRECTIVE_BYTES = 100 * 1024
 
 _FIRST_COMMAND = re.compile(r"^(?!:)[^\S\n]*+[^#\s]", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^[^\S\n]*+#PBS(?=[\s-])((?:[^\\\n]++|\\[\s\S]?)*+)", re.MULTILINE)
-_WORD = re.compile(r"""(?:[^\s'"\\]++|\\.|'[^']*+'|"[^"]*+")++|\S""")
+_DIRECTIVE = re.compile(r"^[^\S\n]*+#PBS(?=[\s-])((?>(?:[^\\\n]++|\\[\s\S]?)*))", re.MULTILINE)
+_WORD = re.compile(r"""(?>(?:[^\s'"\\]++|\\.|'[^']*+'|"[^"]*+")+)|\S""")
 _QUOTING = re.compile(r"""\\(.)|'([^']*)'|"([^"]*)\"""")
-_ITEM = re.compile(r"""(?:[^,'"\\]++|\\.|'[^']*+'|"[^"]*+"|['"\\])++""")
+_ITEM = re.compile(r"""(?>(?:[^,'"\\]++|\\.|'[^']*+'|"[^"]*+"|['"\\])+)""")
 # A value of -W may hold commas itself, as in `depend=afterok:1,afterany:2`.
 _NEXT_ATTRIBUTE = re.compile(r",(?=\s*+\w++\s*+=)")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -36,8 +36,10 @@ _SHORT = {
 }  # fmt: skip
 
 # Unlike in sh, a backslash escapes inside either kind of quotes, and `#` starts a comment inside a word too.
-_WORD = re.compile(r"""\s*+((?:[^\s\\"'#]++|\\.?|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')*+)""", re.ASCII)
-_QUOTED = re.compile(r"""\\(.?)|"((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)'""")
+_WORD = re.compile(
+    r"""\s*+((?>(?:[^\s\\"'#]++|\\.?|"(?>(?:[^"\\]++|\\.)*)"|'(?>(?:[^'\\]++|\\.)*)')*))""", re.ASCII
+)
+_QUOTED = re.compile(r"""\\(.?)|"((?>(?:[^"\\]++|\\.)*))"|'((?>(?:[^'\\]++|\\.)*))'""")
 _ESCAPED = re.compile(r"\\(.)")
 _PLAIN = re.compile(r"[\w.,:=@%+/\[\]-]+", re.ASCII)
 
