@@ -8,7 +8,7 @@ from random import Random
 from benchmarks.stage import stage, submit
 from sandbox import Sandbox
 
-JOBS = 60
+JOBS = 40
 SIZES = {"slurm": {"accounting": False, "nodes": 3, "cpus": 8}, "gridengine": {"slots": 8}}
 
 
@@ -16,8 +16,8 @@ def burst():
     """Every job fits either cluster, so that round robin is slower and not wrong."""
     random = Random(1)
     for _ in range(JOBS):
-        cpus, seconds = random.choice((1, 1, 2, 4)), random.choice((5, 10, 20))
-        resources = {"cpus_per_task": cpus, "walltime": f"{3 * seconds}s"}
+        cpus, seconds = random.choice((1, 1, 2, 4)), random.choice((4, 8, 12))
+        resources = {"cpus_per_task": cpus, "walltime": f"{seconds // 4}m"}
         yield {"script": f"sleep {seconds}", "resources": resources}
 
 
@@ -34,5 +34,5 @@ async def measure(box, options):
                     done, began = s.when("completed", JOBS), time.time()
                     jobs = enumerate(zip(burst(), cycle(clusters)))
                     await s.publish(submit(f"j{n}", cluster=cluster, **job) for n, (job, cluster) in jobs)
-                    figures[name].append(await done - began)
+                    figures[name].append(await asyncio.wait_for(done, 300) - began)
     return figures
