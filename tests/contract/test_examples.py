@@ -64,7 +64,6 @@ async def produce_and_subscribe(rig, language):
         result = await run(rig, producer, f"next-{language}", other, "--cluster", "slurm")
         assert (result.returncode, result.stdout) == (0, f"next-{language} completed\n")
         await until(lambda: f"next-{language} completed" in log.read_text(), "the last event")
-    await rig.channel.queue_delete(f"{rig.names.tenant_prefix('default')}{language}")
 
     heard = [line.split()[-1] for line in log.read_text().splitlines() if f"job.state {job_id} " in line]
     assert heard == ["accepted", "queued", "running", "failed"]
@@ -74,6 +73,9 @@ async def produce_and_subscribe(rig, language):
 async def test_producers_run_a_job_once_and_subscribers_miss_and_repeat_nothing(rig):
     rig = await rig()
     await asyncio.gather(*(produce_and_subscribe(rig, language) for language in ("py", "js")))
+    # Only now, since RabbitMQ refuses a message that is on its way to a queue being deleted.
+    for language in ("py", "js"):
+        await rig.channel.queue_delete(f"{rig.names.tenant_prefix('default')}{language}")
 
 
 async def test_the_pipeline_carries_files_from_slurm_to_grid_engine(rig, tmp_path):
