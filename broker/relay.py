@@ -23,7 +23,7 @@ log = structlog.get_logger()
 # The lease of the one worker that publishes.
 LEASE = "_relay"
 BATCH = 500
-# After a nack, which means that some subscriber's queue is full.
+# After a nack: some subscriber's queue is full, or has just ended and is still bound.
 RETRY_DELAY = 2
 
 

@@ -9,7 +9,6 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-import aio_pika
 import pytest
 
 from broker import (
@@ -96,12 +95,9 @@ async def test_repeated_and_unknown_events_are_dropped(site, parked, tag):
         await site.client.submit(f"{tag}-1", parked)
         await site.client.cancel(f"{tag}-1")
         await site.events.end(f"{tag}-1")
-        exchange = await site.channel.get_exchange(site.names.events)
         for message in [m for m in site.events.messages if m.routing_key.endswith(f"{tag}-1")]:
-            again = aio_pika.Message(message.body, headers=message.headers)
-            await exchange.publish(again, message.routing_key)
-        later = aio_pika.Message(b'{"type": "job.moved"}', headers={"ce-id": tag})
-        await exchange.publish(later, f"default.moved._.{tag}-1")
+            await site.announce(message.routing_key, message.body, message.headers)
+        await site.announce(f"default.moved._.{tag}-1", b'{"type": "job.moved"}', {"ce-id": tag})
         await site.client.submit(f"{tag}-2", parked)
         await site.client.cancel(f"{tag}-2")
 

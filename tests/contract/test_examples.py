@@ -58,7 +58,7 @@ async def produce_and_subscribe(rig, language):
     assert "different job" in result.stderr
 
     first = next(m for m in rig.events.messages if m.headers.get("ce-subject") == job_id)
-    await rig.publish(first.routing_key, first.body, rig.names.events, headers=first.headers)
+    await rig.announce(first.routing_key, first.body, first.headers)
 
     with subscriber(rig, language) as log:
         result = await run(rig, producer, f"next-{language}", other, "--cluster", "slurm")
@@ -73,7 +73,6 @@ async def produce_and_subscribe(rig, language):
 async def test_producers_run_a_job_once_and_subscribers_miss_and_repeat_nothing(rig):
     rig = await rig()
     await asyncio.gather(*(produce_and_subscribe(rig, language) for language in ("py", "js")))
-    # Only now, since RabbitMQ refuses a message that is on its way to a queue being deleted.
     for language in ("py", "js"):
         await rig.channel.queue_delete(f"{rig.names.tenant_prefix('default')}{language}")
 

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import aio_pika
+from aiormq.exceptions import DeliveryError
 
 from broker import Client, config
 from broker.amqp import topology
@@ -157,6 +158,17 @@ class Rig:
         name = self.names.requests if exchange is None else exchange
         target = await self.channel.get_exchange(name, ensure=False)
         await target.publish(aio_pika.Message(body, delivery_mode=2, **properties), routing_key)
+
+    async def announce(self, routing_key, body, headers):
+        """Send an event as a worker would: again, if RabbitMQ refuses it."""
+
+        async def confirmed():
+            # It refuses what is routed to a queue that has just ended, such as a departed client's.
+            with suppress(DeliveryError):
+                await self.publish(routing_key, body, self.names.events, headers=headers)
+                return True
+
+        await until(confirmed, "RabbitMQ to take the event")
 
     async def ask(self, routing_key, body, exchange=None, **properties):
         """Likewise, and return the reply as it is delivered."""
