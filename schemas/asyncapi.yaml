@@ -671,7 +671,7 @@ operations:
         deliveryMode: 2
   event.refused:
     action: send
-    summary: A submit or control request was not carried out.
+    summary: A submit or control request was not carried out, or with the code `uncertain`, may not have been.
     channel:
       $ref: '#/channels/event.refused'
     bindings:
@@ -1347,7 +1347,7 @@ components:
           message: no node has 4 GPUs
     event.refused:
       name: refused
-      summary: A submit or control request was not carried out.
+      summary: A submit or control request was not carried out, or with the code `uncertain`, may not have been.
       traits:
       - $ref: '#/components/messageTraits/event'
       payload:

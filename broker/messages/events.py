@@ -75,7 +75,7 @@ class JobStuck(AboutJob, kw_only=True, tag="job.stuck"):
 
 
 class Refused(Open, kw_only=True, tag_field="type", tag="refused"):
-    """A submit or control request was not carried out."""
+    """A submit or control request was not carried out, or with the code `uncertain`, may not have been."""
 
     tenant: Annotated[str, doc("The tenant that it was sent for.")]
     time: Annotated[Time, doc("When it was refused.")]
@@ -83,7 +83,9 @@ class Refused(Open, kw_only=True, tag_field="type", tag="refused"):
     job_id: Annotated[str | None, doc("The job that it named, if that could be read.")] = None
     request_id: Annotated[str | None, doc("The request's `request_id`.")] = None
     correlation_id: Annotated[str | None, doc("The request's AMQP `correlation_id`.")] = None
-    code: Annotated[str, doc("As in an `error` reply.")]
+    code: Annotated[
+        str, doc("As in an `error` reply, or `uncertain`: it may have taken effect, with the answer lost.")
+    ]
     message: Annotated[str, doc("The cause; in the scheduler's words if it was the scheduler that refused.")]
 
 

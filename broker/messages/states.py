@@ -51,6 +51,7 @@ class Code(StrEnum):
     FORBIDDEN = "forbidden"
     UNSUPPORTED = "unsupported"
     UNAVAILABLE = "unavailable"
+    UNCERTAIN = "uncertain"
 
 
 class Refusal(Exception):

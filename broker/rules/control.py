@@ -110,6 +110,14 @@ def updated(book: Book, job: Tracked, request: Update, traceparent: str | None =
     )
 
 
+def after_lost_answer(refusal: Refusal) -> Refusal:
+    """What stands in the way now may be the request's own work, as when a signal has ended the job."""
+    if refusal.code != Code.CONFLICT:
+        return refusal
+    cause = "it may have taken effect: the cluster's answer was lost, and another try was refused"
+    return Refusal(Code.UNCERTAIN, f"{cause} ({refusal.message})")
+
+
 def refuse(
     book: Book, job: Tracked, request: Control, refusal: Refusal, traceparent: str | None = None
 ) -> None:

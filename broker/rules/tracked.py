@@ -116,6 +116,7 @@ class Tracked(Run, kw_only=True):
     hold: bool | None = None  # from a hold or release before submission
     changes: list[Changes] = []
     dropped: list[int] = []  # tasks cancelled before submission
+    passed_on: int | None = None  # the latest control request that may have reached the scheduler
 
     tries: int = 0
     sent_at: float | None = None  # of the first try, by the cluster's clock

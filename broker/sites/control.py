@@ -38,6 +38,12 @@ async def run(context: Context) -> None:
 
 
 async def _round(context: Context, requests: list[tuple[Tracked, Recorded]]) -> None:
+    async with context.link.shell():
+        pass  # nothing is in doubt at a site that cannot be reached
+    for job, one in requests:
+        if job.outcome is None:
+            job.passed_on = one.id
+            context.ledger.touch(job)
     # What was done before these must not be done again after them, should this worker die.
     await context.ledger.flush()
     await _hold(context, "hold", [job for job, one in requests if one.request.type == "hold"])

@@ -106,6 +106,7 @@ class Mailbox:
 
     def _apply(self, job: Tracked, recorded: Recorded) -> Next:
         request, spec = recorded.request, recorded.spec
+        recorded.repeat = job.passed_on == recorded.id
         unsent = job.phase is not Phase.LIVE and job.outcome is None
         if isinstance(request, Cancel) and request.indexes and unsent and spec:
             control.check_indexes(request.indexes, self._vet(job, job.current(spec)))
@@ -129,6 +130,7 @@ class Mailbox:
         if not line:
             del self._lines[job.pk]
         if refusal:
+            refusal = control.after_lost_answer(refusal) if recorded.repeat else refusal
             control.refuse(self._ledger, job, recorded.request, refusal, recorded.traceparent)
         self._ledger.journal.controls_done.append(recorded.id)
         self._ledger.changed.ring()

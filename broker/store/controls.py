@@ -19,6 +19,7 @@ class Recorded(msgspec.Struct):
     request: Control
     traceparent: str | None = None
     spec: Job | None = None  # the job's request, if it takes that to apply this one
+    repeat: bool = False  # an earlier try got no answer
 
 
 def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control, str | None]]) -> None:

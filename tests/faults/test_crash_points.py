@@ -227,3 +227,36 @@ async def test_killed_when_a_release_has_taken_effect_but_is_not_stored(bench, j
     await until(dealt_with, "the release")
     await settled(bench)
     assert not bench.events.matching(type="refused", job_id=job_id)
+
+
+@pytest.mark.parametrize("fault", ["the worker is killed", "the command is cut off"])
+@pytest.mark.parametrize("kind", ["signal", "update", "hold"])
+async def test_a_request_whose_answer_was_lost_is_not_said_to_have_failed(bench, job_id, kind, fault):
+    if kind == "signal":
+        await publish(bench, job_id, script=script(gated=True))
+        await until(lambda: bench.runs(job_id), "the job to run")
+        await bench.events.reaches(job_id, "running")
+        command, fields = "scancel", {"signal": "TERM"}
+    else:
+        await publish(bench, job_id, script="#!/bin/sh\n#SBATCH --begin=now+1hour --time=10\n")
+        seq = (await bench.events.reaches(job_id, "queued"))["seq"]
+        changes = {"changes": {"resources": {"walltime": "5m"}}}
+        command, fields = "scontrol", changes if kind == "update" else {"if_seq": seq}
+
+    shim = f'"$REAL" "$@"; case "$*" in *show*) exit;; esac; {HELD}; {LOGIN_NODE_DIES}'
+    with bench.account.shim(command, shim.replace("{id}", job_id)):
+        await bench.publish(f"default.{kind}", {"type": kind, "job_id": job_id, **fields})
+        await held_in(bench, job_id)
+    if kind == "update":
+        await bench.sh(f"scancel {(await bench.client.get(job_id)).native_id}")
+    # Now that the job has moved on, the request cannot simply be made again.
+    await bench.events.reaches(job_id, {"signal": "failed", "update": "cancelled", "hold": "held"}[kind])
+    if fault == "the worker is killed":
+        await replace_worker(bench)
+    bench.release(job_id)
+
+    try:
+        assert (await bench.events.first(type="refused", job_id=job_id))["code"] == "uncertain"
+    finally:
+        await bench.client.cancel(job_id)
+        await settled(bench)
