@@ -7,6 +7,7 @@
 #   jobs/UID/script.N       the user's script; launch.N says how to run it
 #   jobs/UID/mark           the run-once mark: a link to a native id, or a plain file if the broker took it
 #   jobs/UID/run[.INDEX]    how often the job has started, and where its output goes
+#   jobs/UID/report.*       the wrapper's own notes on one start
 #   jobs/UID/closed[.INDEX] it has had its final state, and may not start again
 
 # With -C, `>` creates a file only if it is not there, which makes it a lock.

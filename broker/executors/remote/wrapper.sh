@@ -74,14 +74,41 @@ hb_new_bystander() {
     hb_bystander=$!
 }
 
+# The script runs in the foreground of a subshell, the keeper, because no signal cuts that wait short. This
+# shell's own `wait` will not do: bash loses the status of a child that ends just as a signal comes.
+# The keeper's report is the script's pid, the shell's remark if a signal killed it, and its status.
+hb_report=$hb_dir/report$hb_task.$hb_start
+hb_keep() {
+    trap - INT QUIT
+    trap : HUP INT QUIT USR1 USR2 ALRM TERM XCPU VTALRM
+    command exec 2>>"$hb_report"
+    (
+        /bin/sh -c 'echo "pid $PPID"' >&2 2>/dev/null
+        exec <"$hb_stdin" >>"$hb_stdout" 2>>"$hb_stderr"
+        hb_exec
+    )
+    hb_code=$?
+    echo "$hb_code" >&2
+    exit "$hb_code"
+}
+
+# hb_send SIGNAL: to the script, once it is there.
+hb_send() {
+    until { read -r hb_word hb_pid <"$hb_report"; } 2>/dev/null && [ "$hb_word" = pid ]; do
+        kill -0 "$hb_keeper" 2>/dev/null || return
+        sleep 0.2 2>/dev/null
+    done
+    kill -s "$1" "$hb_pid" 2>/dev/null
+}
+
 # shellcheck disable=SC2317 # traps call it
 hb_pass_on() {
     case $1 in HUP | INT | QUIT | TERM | XCPU) hb_stopped=1 ;; esac
-    [ -n "$hb_pid" ] || hb_finish "$((128 + $2))" killed
+    [ -n "$hb_keeper" ] || hb_finish "$((128 + $2))" killed
     hb_signalled="$hb_signalled $((128 + $2)) "
     sleep 0.2 2>/dev/null
     if kill -0 "$hb_bystander" 2>/dev/null; then
-        kill -s "$1" "$hb_pid" 2>/dev/null
+        hb_send "$1"
     else
         hb_new_bystander
     fi
@@ -91,52 +118,45 @@ hb_pass_on() {
 hb_watch_for_signals() {
     trap '' HUP TERM USR1 USR2 ALRM XCPU
     hb_file=$hb_dir/signals$hb_task.$hb_start hb_sent=0
-    while sleep 1 && kill -0 "$hb_pid"; do
+    while sleep 1 && kill -0 "$hb_keeper"; do
         [ -e "$hb_file" ] || continue
         hb_line=0
         while read -r hb_name; do
             hb_line=$((hb_line + 1))
-            [ "$hb_line" -le "$hb_sent" ] || { kill -s "$hb_name" "$hb_pid"; hb_sent=$hb_line; }
+            [ "$hb_line" -le "$hb_sent" ] || { hb_send "$hb_name"; hb_sent=$hb_line; }
         done <"$hb_file"
     done
 }
 
-hb_pid='' hb_signalled='' hb_watcher=''
+hb_keeper='' hb_signalled='' hb_watcher=''
 for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
     # shellcheck disable=SC2064
     trap "hb_pass_on ${hb_signal%:*} ${hb_signal#*:}" "${hb_signal%:*}"
 done
-trap 'kill -s URG "$hb_pid" 2>/dev/null' URG
+trap 'hb_send URG' URG
 # KILL cannot be passed on, and Slurm takes it for a cancel, so this signal stands in for it.
-trap 'hb_signalled="$hb_signalled 137 "; kill -s KILL "$hb_pid" 2>/dev/null' VTALRM
+trap 'hb_signalled="$hb_signalled 137 "; hb_send KILL' VTALRM
 trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
 hb_new_bystander
-(trap - INT QUIT; hb_exec) <"$hb_stdin" >>"$hb_stdout" 2>>"$hb_stderr" &
-hb_pid=$!
+hb_keep &
+hb_keeper=$!
 if [ -n "$hb_by_file" ]; then
     hb_watch_for_signals </dev/null >/dev/null 2>&1 &
     hb_watcher=$!
 fi
 
-# `exit 137` and death by signal 9 give the same status, but the shell remarks only on the second.
-# The file is opened once: a redirection that failed would give its own status in place of the script's.
-hb_remarks=$hb_dir/remarks$hb_task.$hb_start
-command exec 9>>"$hb_remarks" || exec 9>/dev/null
+# Without a report this status stands. That of an interrupted `wait` is never 0.
 while :; do
-    hb_before=$hb_signalled
-    wait "$hb_pid" 2>&9
+    wait "$hb_keeper"
     hb_code=$?
-    kill -0 "$hb_pid" 2>/dev/null && continue
-    # If a signal cut the wait short just as the script ended, the status is still to be fetched.
-    if [ "$hb_before" != "$hb_signalled" ]; then
-        wait "$hb_pid" 2>&9
-        hb_again=$?
-        [ "$hb_again" = 127 ] || hb_code=$hb_again
-    fi
-    break
+    kill -0 "$hb_keeper" 2>/dev/null || break
 done
 
-hb_how=exited
-[ "$hb_code" -gt 128 ] && [ -s "$hb_remarks" ] && hb_how=killed
+# `exit 137` and death by signal 9 give the same status, but the shell remarks only on the second.
+hb_how=exited hb_remark=''
+while read -r hb_line; do
+    case $hb_line in '' | pid\ *) ;; *[!0-9]*) hb_remark=1 ;; *) hb_code=$hb_line ;; esac
+done <"$hb_report"
+[ "$hb_code" -gt 128 ] && [ -n "$hb_remark" ] && hb_how=killed
 case $hb_signalled in *" $hb_code "*) hb_how=killed ;; esac
 hb_finish "$hb_code" "$hb_how"
