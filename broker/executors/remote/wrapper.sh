@@ -92,6 +92,12 @@ hb_keep() {
     exit "$hb_code"
 }
 
+# Whether the keeper has been started. A trap can run between its start and the next line.
+hb_begun() {
+    [ "$!" = "$hb_bystander" ] || hb_keeper=${hb_keeper:-$!}
+    [ -n "$hb_keeper" ]
+}
+
 # hb_send SIGNAL: to the script, once it is there.
 hb_send() {
     until { read -r hb_word hb_pid <"$hb_report"; } 2>/dev/null && [ "$hb_word" = pid ]; do
@@ -104,7 +110,7 @@ hb_send() {
 # shellcheck disable=SC2317 # traps call it
 hb_pass_on() {
     case $1 in HUP | INT | QUIT | TERM | XCPU) hb_stopped=1 ;; esac
-    [ -n "$hb_keeper" ] || hb_finish "$((128 + $2))" killed
+    hb_begun || hb_finish "$((128 + $2))" killed
     hb_signalled="$hb_signalled $((128 + $2)) "
     sleep 0.2 2>/dev/null
     if kill -0 "$hb_bystander" 2>/dev/null; then
@@ -129,17 +135,17 @@ hb_watch_for_signals() {
 }
 
 hb_keeper='' hb_signalled='' hb_watcher=''
+trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
+hb_new_bystander
 for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
     # shellcheck disable=SC2064
     trap "hb_pass_on ${hb_signal%:*} ${hb_signal#*:}" "${hb_signal%:*}"
 done
-trap 'hb_send URG' URG
+trap 'hb_begun && hb_send URG' URG
 # KILL cannot be passed on, and Slurm takes it for a cancel, so this signal stands in for it.
-trap 'hb_signalled="$hb_signalled 137 "; hb_send KILL' VTALRM
-trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
-hb_new_bystander
+trap 'hb_begun || hb_finish 137 killed; hb_signalled="$hb_signalled 137 "; hb_send KILL' VTALRM
 hb_keep &
-hb_keeper=$!
+hb_begun
 if [ -n "$hb_by_file" ]; then
     hb_watch_for_signals </dev/null >/dev/null 2>&1 &
     hb_watcher=$!
