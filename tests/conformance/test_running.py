@@ -169,10 +169,11 @@ async def test_the_record_tells_what_the_scheduler_gave(site):
 
 
 async def test_usage_matches_what_the_job_burnt(site):
-    # 128 MiB held for 3 s, so that sampling sees it, and 2 s of CPU.
-    burn = 'BEGIN { s = "x"; for (i = 0; i < 27; i++) s = s s; system("sleep 3") }'
+    # 2 s of CPU, and 128 MiB for long enough to be sampled: by default every 45 s on Torque, 10 s up on PBS.
+    seconds = 50 if site.scheduler in ("pbs", "torque") else 3
+    burn = f'BEGIN {{ s = "x"; for (i = 0; i < 27; i++) s = s s; system("sleep {seconds}") }}'
     script = f"(ulimit -t 2; while :; do :; done); awk '{burn}'; sleep 1"
-    end = await site.run(script, resources={"memory": "1G"}, labels={"burn": "yes"})
+    end = await site.run(script, 180, resources={"memory": "1G"}, labels={"burn": "yes"})
     usage = (await site.events.first(type="job.usage", job_id=end.job_id, timeout=120))["usage"]
     (row,) = await until(lambda: site.client.usage(["label:burn"], labels={"burn": "yes"}))
 
