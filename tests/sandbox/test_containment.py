@@ -93,6 +93,9 @@ def test_servers_end_when_their_owner_is_killed(box):
         stdout=subprocess.PIPE,
     ) as owner:
         pid = int(owner.stdout.readline())
-        assert alive(pid)
+        its_keeper = keeper.parent_of(pid)
+        assert its_keeper is not None
         owner.kill()
-    eventually(lambda: not alive(pid))
+    # The keeper goes last. Until then a child of sshd may still write in the folder.
+    eventually(lambda: not alive(its_keeper))
+    assert not alive(pid)
