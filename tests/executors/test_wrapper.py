@@ -111,6 +111,28 @@ def test_each_signal_reaches_the_script(tmp_path, shell, sender):
         assert list(pool.map(end, names)) == [(128 + Signals[f"SIG{name}"], True) for name in names]
 
 
+@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_stop_that_reaches_the_wrapper_after_the_script_has_ended_counts(tmp_path, shell, code):
+    # Slurm's order: CONT to all, then TERM from the deepest process up. This one is slow about it.
+    last = f"while kill -0 $PPID; do sleep 0.05; done; sleep 0.5; {TO_EVERY_PROCESS.format('TERM')}"
+    script = f"#!/bin/sh\ntrap 'exit {code}' TERM; kill -CONT 0\n({last}) &\nkill -TERM $$\n"
+    found = run(shell, tmp_path, Job(script=script, workdir="work"))
+    assert (found.code, found.killed, found.told_to_stop) == (code, False, True)
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_every_end_leaves_a_stop_time_to_reach_the_wrapper(tmp_path, shell):
+    assert run(shell, tmp_path, Job(script="echo >ended", workdir="work")).clean
+    recorded = max(file.stat().st_mtime for file in (tmp_path / "inbox").iterdir())
+    assert recorded - (tmp_path / "work/ended").stat().st_mtime > 0.15
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_job_that_was_resumed_ends_cleanly(tmp_path, shell):
+    assert run(shell, tmp_path, Job(script="kill -CONT 0", workdir="work")).clean
+
+
 @pytest.mark.parametrize("shell", SHELLS)
 def test_the_exit_code_survives_a_report_that_cannot_be_written(tmp_path, shell):
     (tmp_path / "jobs/uid").mkdir(parents=True)

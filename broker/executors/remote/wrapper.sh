@@ -134,7 +134,7 @@ hb_watch_for_signals() {
     done
 }
 
-hb_keeper='' hb_signalled='' hb_watcher=''
+hb_keeper='' hb_signalled='' hb_watcher='' hb_patience=1
 trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
 hb_new_bystander
 for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
@@ -144,6 +144,8 @@ done
 trap 'hb_begun && hb_send URG' URG
 # KILL cannot be passed on, and Slurm takes it for a cancel, so this signal stands in for it.
 trap 'hb_begun || hb_finish 137 killed; hb_signalled="$hb_signalled 137 "; hb_send KILL' VTALRM
+# Slurm sends CONT to every process before it sends TERM to any.
+trap 'hb_patience=15' CONT
 hb_keep &
 hb_begun
 if [ -n "$hb_by_file" ]; then
@@ -156,6 +158,14 @@ while :; do
     wait "$hb_keeper"
     hb_code=$?
     kill -0 "$hb_keeper" 2>/dev/null || break
+done
+
+# A scheduler may stop a job's processes one by one, and this one last. The script can end of that first,
+# even with 0, so its end counts as its own only if no signal follows.
+hb_waited=0
+while [ "$hb_stopped" = 0 ] && [ "$hb_waited" -lt "$hb_patience" ]; do
+    sleep 0.2 2>/dev/null
+    hb_waited=$((hb_waited + 1))
 done
 
 # `exit 137` and death by signal 9 give the same status, but the shell remarks only on the second.
