@@ -47,6 +47,7 @@ class Cluster(Section, kw_only=True, frozen=True):
     key: str | None = None
     known_hosts: str | None = None
     ssh_config: str | None = None
+    read_profile: bool = True
     setup: str | None = None
     spool: str = "~/.hpc-broker"
     workdir_root: str = "~/hpc-jobs"

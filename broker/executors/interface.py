@@ -126,6 +126,8 @@ class Executor(ABC):
     # POSIX sh, run once per shell after the site's `setup`: fixes time formats, unsets variables that filter.
     prelude: ClassVar[str]
     job_shell: ClassVar[JobShell]
+    # How the answers of `version` begin for the releases that have passed the conformance suite.
+    tried_versions: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
