@@ -19,17 +19,29 @@ JOBS_ENDED = Counter("hpc_broker_jobs_ended", "Jobs given a final state.", ["clu
 SCHEDULER_CALLS = Counter(
     "hpc_broker_scheduler_calls", "Calls to a scheduler: `submit`, `query` or `control`.", ["site", "kind"]
 )
+UNREADABLE_ROWS = Counter(
+    "hpc_broker_unreadable_rows",
+    "Rows of scheduler output that could not be read, in a `poll`, `accounting`, `usage` or `inventory`.",
+    ["site", "query"],
+)
 TRANSFERRED = Counter(
     "hpc_broker_transferred_bytes", "Bytes of whole files moved: `in` or `out`.", ["cluster", "direction"]
 )
 EVENTS_PUBLISHED = Counter("hpc_broker_events_published", "Events that RabbitMQ confirmed.")
 DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests put among the dead letters.")
+RESTORES = Counter("hpc_broker_restores", "Times that this worker found the store to have gone back in time.")
 LEASES = Gauge("hpc_broker_leases", "Leases that this worker holds.")
 READY = Gauge("hpc_broker_ready", "Whether this worker reaches RabbitMQ and the store.")
 
 # Of the whole namespace, read at each scrape: take the highest over the pool.
 JOBS = Gauge("hpc_broker_jobs", "Unfinished jobs.", ["cluster", "state"])
 JOBS_IN_DOUBT = Gauge("hpc_broker_jobs_in_doubt", "Jobs whose submission is being looked into.", ["cluster"])
+JOBS_RESTORED = Gauge(
+    "hpc_broker_jobs_restored", "Jobs that wait to be reconciled after a restore of the store."
+)
+JOBS_UNFOLLOWED = Gauge(
+    "hpc_broker_jobs_unfollowed", "Unfinished jobs on sites that are not in the settings."
+)
 SITE_UP = Gauge(
     "hpc_broker_site_up", "Whether a site has a lease holder that can work there.", ["cluster", "site"]
 )

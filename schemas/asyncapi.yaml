@@ -679,7 +679,7 @@ operations:
         deliveryMode: 2
   event.cluster.health:
     action: send
-    summary: 'For operators: a site went down or came back.'
+    summary: 'For operators: a site went down or came back, or a warning about it began or ended.'
     channel:
       $ref: '#/channels/event.cluster.health'
     bindings:
@@ -1364,7 +1364,7 @@ components:
           message: Object contains unknown field `memroy` - at `$.job.resources`
     event.cluster.health:
       name: cluster.health
-      summary: 'For operators: a site went down or came back.'
+      summary: 'For operators: a site went down or came back, or a warning about it began or ended.'
       traits:
       - $ref: '#/components/messageTraits/event'
       payload:

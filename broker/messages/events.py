@@ -90,13 +90,14 @@ class Refused(Open, kw_only=True, tag_field="type", tag="refused"):
 
 
 class ClusterHealth(Open, kw_only=True, tag_field="type", tag="cluster.health"):
-    """For operators: a site went down or came back."""
+    """For operators: a site went down or came back, or a warning about it began or ended."""
 
     cluster: Annotated[str, doc("The cluster's name.")]
     site: Annotated[str, doc("The cluster and login: `alpha`, or `physics@alpha` for a tenant's own.")]
     time: Annotated[Time, doc("When it was noticed.")]
     health: Annotated[Health, doc("Whether the broker can work there.")]
     cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
+    warning: Annotated[str | None, doc("What is amiss although work goes on.")] = None
 
 
 class NodeChanged(Open, kw_only=True, tag_field="type", tag="node.state"):

@@ -103,6 +103,7 @@ class ClusterInfo(Open, kw_only=True):
     labels: Annotated[dict[str, str], doc("The operator's labels, which `selector` matches.")] = {}
     health: Annotated[Health, doc("Whether the broker can work there.")]
     cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
+    warning: Annotated[str | None, doc("What is amiss although work goes on.")] = None
     since: Annotated[Time | None, doc("When its health last changed.")] = None
     jobs: Annotated[dict[str, int], doc("The tenant's unfinished jobs there, by state.")] = {}
     age_seconds: Annotated[float | None, doc("How old the last complete listing is, if there is one.")] = None
