@@ -12,7 +12,9 @@ def main() -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     up = actions.add_parser("up", help="start servers, leave them running, write DIR/broker.toml")
     up.add_argument("dir")
-    up.add_argument("components", nargs="*", help=f"any of {', '.join(COMPONENTS)}; default: all")
+    up.add_argument(
+        "components", nargs="*", help=f"any of {', '.join(COMPONENTS)}; default: all but slurm-system"
+    )
     actions.add_parser("down", help="stop them and keep their state").add_argument("dir")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # undo a half-done start

@@ -23,12 +23,18 @@ CLASSES: dict[str, type[Server]] = {
     "rabbitmq": RabbitMQ,
     "postgres": Postgres,
     "slurm": Slurm,
+    "slurm-system": Slurm,
     "gridengine": GridEngine,
     "s3": S3,
 }
-_DEFAULTS = {"rabbitmq": {"tls": True}, "postgres": {"tls": True}}
-_CLUSTER_NAMES = {"slurm": "slurm", "gridengine": "sge"}
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "rabbitmq": {"tls": True},
+    "postgres": {"tls": True},
+    "slurm-system": {"release": "system"},
+}
+_CLUSTER_NAMES = {"slurm": "slurm", "slurm-system": "slurm-system", "gridengine": "sge"}
 COMPONENTS = tuple(CLASSES)
+_USUAL = tuple(name for name in COMPONENTS if name != "slurm-system")
 
 
 class Sandbox:
@@ -81,6 +87,11 @@ class Sandbox:
         return cast("Slurm", self._running("slurm"))
 
     @property
+    def system_slurm(self) -> Slurm:
+        """A second cluster, on the machine's own Slurm."""
+        return cast("Slurm", self._running("slurm-system"))
+
+    @property
     def gridengine(self) -> GridEngine:
         return cast("GridEngine", self._running("gridengine"))
 
@@ -89,8 +100,8 @@ class Sandbox:
         return cast("S3", self._running("s3"))
 
     def start(self, *components: str) -> Self:
-        """Start these components, or all, at once. If one fails, those that were down stay down."""
-        servers = {name: self._server(name) for name in components or COMPONENTS}
+        """Start these components, or the usual ones, at once. If one fails, those that were down stay so."""
+        servers = {name: self._server(name) for name in components or _USUAL}
         new = [server for server in servers.values() if not server.pids]
         if self._detached:
             for server in new:

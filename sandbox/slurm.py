@@ -2,17 +2,19 @@
 
 import functools
 import os
+import re
 import shlex
 import shutil
 import socket
 
-from sandbox import commands, ports, users
+from sandbox import commands, ports, slurm_releases, users
 from sandbox.account import Account
 from sandbox.cluster import Cluster
 from sandbox.commands import SandboxError
 from sandbox.server import make_directory, render, write
 
 _MAX_SOCKET_PATH = 107
+_NOTHING_NEW = re.compile("Nothing (new )?added|Already existing|already exists|Data has not changed")
 _ACCOUNTING_SETUP = (
     "qos high Priority=100",
     "qos tiny MaxSubmitJobsPerUser=2 MaxWall=00:10:00 MaxTRESPerJob=cpu=4 Flags=DenyOnLimit",
@@ -21,20 +23,25 @@ _ACCOUNTING_SETUP = (
 
 
 class Slurm(Cluster):
+    """`release` is "system", "24.11" or "26.05". SANDBOX_SLURM sets its default."""
+
     scheduler = "slurm"
 
     def __init__(
         self,
         directory: str | os.PathLike[str],
         *,
+        release: str | None = None,
         accounting: bool = True,
         nodes: int = 3,
         cpus: int = 64,
         min_job_age: int = 300,
         extra_conf: str = "",
     ) -> None:
+        self.release = slurm_releases.choose(release)
         super().__init__(
             directory,
+            release=self.release,
             accounting=accounting,
             nodes=nodes,
             cpus=cpus,
@@ -44,6 +51,8 @@ class Slurm(Cluster):
         self.accounting = accounting
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
         self.conf = self.dir / "slurm.conf"
+        self._programs = self.dir / "programs"
+        self._unpacked = self.release != slurm_releases.SYSTEM
         self._cpus = cpus
         self._min_job_age = min_job_age
         self._extra_conf = extra_conf
@@ -54,7 +63,16 @@ class Slurm(Cluster):
 
     @property
     def env(self) -> dict[str, str]:
-        return {"SLURM_CONF": str(self.conf), "PATH": f"{self.dir}/bin:{commands.SYSTEM_PATH}"}
+        return {"SLURM_CONF": str(self.conf), "PATH": f"{self.dir}/bin:{self._path}"}
+
+    @functools.cached_property
+    def version(self) -> str:
+        """Such as "24.11", from the commands of the started cluster."""
+        return self.admin("sbatch", "--version").stdout.split()[1].rpartition(".")[0]
+
+    @property
+    def _path(self) -> str:
+        return f"{self._programs}/bin:{commands.SYSTEM_PATH}" if self._unpacked else commands.SYSTEM_PATH
 
     def start_controller(self) -> None:
         self.daemons.launch("slurmctld", "slurmctld", "-D", env=self.env | self._preload)
@@ -77,15 +95,18 @@ class Slurm(Cluster):
         return [f"slurmd-{node}" for node in self.nodes]
 
     def _start(self) -> None:
+        if self._unpacked:
+            self._once("programs", lambda: slurm_releases.install(self.release, self._programs))
         self._write_config()
         first = [self.sshd.start, self._start_munge, self._build_preload]
         commands.together(*first, *([self._start_database] if self.accounting else []))
         if self.accounting:
             self._start_accounting()
         self.start_controller()
+        stepd = ["-d", f"{self._programs}/bin/slurmstepd"] if self._unpacked else []
         for node, name in zip(self.nodes, self._slurmds, strict=True):
             make_directory(self.dir / "spool" / node)
-            self.daemons.launch(name, "slurmd", "-D", "-N", node, env=self.env | self._preload)
+            self.daemons.launch(name, "slurmd", "-D", "-N", node, *stepd, env=self.env | self._preload)
         self.daemons.wait(self._nodes_respond, "slurmctld", *self._slurmds)
         self.account = self.sshd.account()
 
@@ -108,7 +129,8 @@ class Slurm(Cluster):
             for node, name in zip(self.nodes, self._slurmds, strict=True)
         ]
         nodes[0] += " Gres=gpu:2,mps:200,craynetwork:4 Features=fast"
-        conf = render(
+        plugins = f"PluginDir={self._programs}/lib/slurm-wlm\n" if self._unpacked else ""
+        conf = plugins + render(
             "slurm.conf",
             port=self._port("slurmctld"),
             min_job_age=self._min_job_age,
@@ -118,12 +140,15 @@ class Slurm(Cluster):
         if self.accounting:
             port = self._port("slurmdbd")
             conf += render("slurm-accounting.conf", port=port, **common)
-            write(self.dir / "slurmdbd.conf", render("slurmdbd.conf", port=port, **common), 0o600)
+            write(self.dir / "slurmdbd.conf", plugins + render("slurmdbd.conf", port=port, **common), 0o600)
         write(self.conf, f"{conf}{self._extra_conf}\n")
         write(self.dir / "gres.conf", render("gres.conf"))
+        if slurm_releases.version(self.release) >= "24.05":
+            write(self.dir / "cgroup.conf", "CgroupPlugin=disabled\n")
         make_directory(self.dir / "state")
         # srun listens too, on the host name's address, which need not be 127.0.0.1.
-        srun = ["env", f"LD_PRELOAD={self._preload['LD_PRELOAD']}", commands.program("srun")]
+        real = commands.program("srun", {"PATH": self._path})
+        srun = ["env", f"LD_PRELOAD={self._preload['LD_PRELOAD']}", real]
         wrapper = f'#!/bin/sh\nexec {shlex.join(srun)} "$@"\n'
         write(make_directory(self.dir / "bin") / "srun", wrapper, 0o755)
 
@@ -176,7 +201,7 @@ class Slurm(Cluster):
     def _add(self, entity: str) -> None:
         result = self.admin("sacctmgr", "-i", "add", *entity.split(), check=False)
         # As an ordinary user, every account is the same Slurm user.
-        if result.returncode and "Nothing new added" not in result.stdout + result.stderr:
+        if result.returncode and not _NOTHING_NEW.search(result.stdout + result.stderr):
             raise SandboxError(f"sacctmgr add {entity}: {result.stdout}{result.stderr}")
 
     def _enrol(self, account: Account) -> None:

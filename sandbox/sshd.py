@@ -81,8 +81,11 @@ class Sshd(Server):
         lines = self.log.read_text(errors="replace").splitlines()
         return sum(line.startswith("Accepted ") and fingerprint in line for line in lines)
 
+    def _login_path(self, account: Account) -> str:
+        return f"{self.shims}:{account.shims}:{account.env['PATH']}"
+
     def _write_login(self, account: Account, noisy: bool) -> None:
-        env = {**account.env, "PATH": f"{self.shims}:{account.shims}:{account.env['PATH']}"}
+        env = {**account.env, "PATH": self._login_path(account)}
         script = render(
             "login",
             exports=shlex.join(f"{key}={value}" for key, value in env.items()),
@@ -95,6 +98,9 @@ class Sshd(Server):
         users.require_reachable(self.dir, account.user)
         make_directory(account.home).chmod(0o700)
         users.give(account.home, account.user)
+        # Debian's /etc/profile resets PATH, after which a login shell would find the wrong scheduler.
+        profile = f"export PATH={shlex.quote(self._login_path(account))}\n"
+        users.give(write(account.home / ".profile", profile), account.user)
         if not (link := self.homes_by_user / account.user).is_symlink():
             link.symlink_to(account.home)
         # HOME is set here as well, or the user's own shell would read their real start-up files.

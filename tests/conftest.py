@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from sandbox import Sandbox
+from sandbox import Sandbox, slurm_releases
 
 pytest.register_assert_rewrite("tests.harness")
 
@@ -50,6 +50,10 @@ def pytest_configure(config):
     if CONTAINERS in os.environ:
         # A container lasts as long as the process that made it, and this one is the last to end.
         Sandbox(directory).start("rabbitmq", "postgres")
+
+
+def pytest_report_header():
+    return f"new sandboxes run Slurm {slurm_releases.version(slurm_releases.choose())}"
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,16 @@
 """Where a test finds RabbitMQ, PostgreSQL and the clusters."""
 
+from sandbox import slurm_releases
+
 # Short waits and a large budget, so that tests do not sit out a real site's manners.
 QUICK = {"poll_interval": 2, "queries_per_minute": 600, "grace_period": 4}
+_CLUSTERS = {"slurm": "slurm", "slurm-system": "system_slurm", "sge": "gridengine"}
+
+
+def conformance_sites():
+    """Every scheduler, and the machine's own Slurm too where it is older than the one under test."""
+    older = slurm_releases.system_version() < slurm_releases.version(slurm_releases.choose())
+    return ["slurm", *(["slurm-system"] if older else []), "sge"]
 
 
 class Servers:
@@ -17,12 +26,12 @@ class Servers:
         return self.box.postgres.create_database()
 
     def cluster(self, name):
-        return {"slurm": lambda: self.box.slurm, "sge": lambda: self.box.gridengine}[name]()
+        return getattr(self.box, _CLUSTERS[name])
 
     def account(self, name, suffix="", **options):
         """A login of this test process's own, so that its shims harm no other's tests."""
         return self.cluster(name).sshd.account(self.login + suffix, **options)
 
     def table(self, name, account=None, **settings):
-        """A `[clusters.NAME]` table for "slurm" or "sge"."""
+        """A `[clusters.NAME]` table for "slurm", "slurm-system" or "sge"."""
         return self.cluster(name).cluster_config(account or self.account(name)) | QUICK | settings

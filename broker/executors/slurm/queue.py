@@ -74,8 +74,7 @@ def _sighting(fields: list[str], tag: str) -> Sighting:
         walltime_seconds=None if walltime is None else int(walltime),
         restarts=values.number(restarts),
     )
-    wait_status = int(status)
-    sighting = states.sighting(native_id, tag, record, why, wait_status >> 8 & 0xFF, wait_status & 0x7F)
+    sighting = states.sighting(native_id, tag, record, why, *values.exit_status(status))
     # Until they have happened, squeue's start and end are estimates.
     if sighting.seen is Seen.QUEUED:
         record.expected_start = values.time(start)

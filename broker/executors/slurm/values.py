@@ -35,6 +35,12 @@ def seconds(field: str) -> float | None:
     return round(((days * 24 + hours) * 60 + minutes) * 60 + rest, 3)
 
 
+def exit_status(field: str) -> tuple[int, int]:
+    """The exit code and the signal. Before 23.02, squeue prints a wait status instead of CODE:SIGNAL."""
+    code, colon, signal = field.partition(":")
+    return (int(code), int(signal)) if colon else (int(code) >> 8 & 0xFF, int(code) & 0x7F)
+
+
 def amount(field: str, base: int = 1024) -> int | None:
     match = _AMOUNT.fullmatch(field)
     return round(float(match[1]) * base ** " KMGTP".index(match[2] or " ")) if match else None
