@@ -18,6 +18,7 @@ class Recorded(msgspec.Struct):
     job: int
     request: Control
     traceparent: str | None = None
+    time: float = 0.0  # when it was recorded
     spec: Job | None = None  # the job's request, if it takes that to apply this one
     repeat: bool = False  # an earlier try got no answer
 
@@ -46,7 +47,7 @@ _THEIRS = (
     .scalar_subquery()
 )
 _PENDING = (
-    sa.select(controls.c.id, _THEIRS, controls.c.data, controls.c.traceparent)
+    sa.select(controls.c.id, _THEIRS, controls.c.data, controls.c.traceparent, controls.c.time)
     .where(_THEIRS.is_not(None))
     .order_by(controls.c.id)
 )
@@ -56,7 +57,9 @@ def pending(db: sa.Connection, site: str, known: Collection[int]) -> list[Record
     """Those for the site's jobs, in the order recorded."""
     found = db.execute(_PENDING, {"site": site})
     return [
-        Recorded(id, job, _DECODER.decode(data), trace) for id, job, data, trace in found if id not in known
+        Recorded(id, job, _DECODER.decode(data), trace, time)
+        for id, job, data, trace, time in found
+        if id not in known
     ]
 
 

@@ -14,6 +14,7 @@ class SiteStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     cause: str | None = None
     source: str | None = None  # which part failed: `ssh`, `spool`, `poll` or `submit`
     since: float | None = None
+    warning: str | None = None  # what is amiss although work goes on
     held_back: dict[str, str] = {}  # why each tenant's jobs wait here although the site is up
 
 
