@@ -19,6 +19,8 @@ OPEN = "phase NOT IN ('done', 'swept')"
 NEW = "phase = 'new'"
 DONE = "phase = 'done'"
 UNTRIMMED = "ended IS NOT NULL AND trimmed IS NULL"
+ENDED = "ended IS NOT NULL"
+RESTORED = "phase IN ('restored', 'returned')"
 UNSENT = "sent IS NULL"
 DELAYED = "refused_at IS NOT NULL"
 
@@ -51,6 +53,8 @@ jobs = sa.Table(
     sa.Index("jobs_by_time", "tenant", "accepted", "id"),
     sa.Index("jobs_by_state", "tenant", "state", "accepted", "id"),
     sa.Index("jobs_by_cluster", "tenant", "cluster", "accepted", "id"),
+    sa.Index("jobs_by_end", "tenant", "state", "ended", "id", **_where(ENDED)),
+    sa.Index("jobs_restored", "id", **_where(RESTORED)),
     sa.Index("jobs_open", "site", "id", **_where(OPEN)),
     sa.Index("jobs_new", "site", "id", **_where(NEW)),
     sa.Index("jobs_done", "site", "ended", **_where(DONE)),
@@ -110,6 +114,7 @@ events = sa.Table(
     sa.Column("body", sa.LargeBinary, nullable=False),
     sa.Column("sent", sa.Boolean),
     sa.Column("refused_at", sa.Double),
+    sa.Column("request", sa.Text),  # on a job's first event: what a restored store must know of its request
     sa.Index("events_by_job", "job", "id"),
     sa.Index("events_by_tenant", "tenant", "id"),
     sa.Index("events_by_time", "time"),
@@ -189,6 +194,41 @@ sites = sa.Table(
     "sites",
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# How often each lease's holders have written. Workers and spools keep copies, which show a restore.
+serials = sa.Table(
+    "serials",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("value", sa.BigInteger, nullable=False),
+    sa.Column("spooled", sa.BigInteger, nullable=False),  # the highest that a site's spool may have been told
+    sa.Column("spooled_at", sa.Double),
+)
+
+# One row: the latest restore, and how much of the journal in RabbitMQ the store is known to hold.
+recovery = sa.Table(
+    "recovery",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# Where each site's jobs live.
+spools = sa.Table(
+    "spools",
+    metadata,
+    sa.Column("site", sa.Text, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# What the spools held after a restore, until the job that it belongs to has been dealt with.
+folders = sa.Table(
+    "folders",
+    metadata,
+    sa.Column("uid", sa.Text, primary_key=True),
+    sa.Column("site", sa.Text, primary_key=True),
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
