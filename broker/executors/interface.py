@@ -4,6 +4,7 @@ Batching, the guards, the wrapper and the verdict are shared. An executor opens 
 coroutines are handed a `Run`, so the same code works over SSH and on recordings.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import ClassVar, Literal
@@ -66,6 +67,7 @@ class Directives(Struct, kw_only=True):
     stderr: str | None = None
     join: bool = False  # standard error goes where standard output goes
     append: bool = False
+    shell: str | None = None  # the interpreter that a directive names
     into_directories: bool = False  # an output path may name a directory, for files such as NAME.oID.TASK
     hold: bool = False
     array: Indexes | None = None
@@ -83,15 +85,28 @@ class Order(Struct, kw_only=True):
     log_dir: str  # absolute and private, for the scheduler's own output files
     hold: bool
     array: Indexes | None
+    has_bash: bool = True  # whether the cluster has /bin/bash
 
 
 TAG_LENGTH = 27
+_PLAIN = re.compile(r"[\w.,:=@%+/^-]+")
 
 
 class Submission(Struct, kw_only=True):
-    argv: list[str]  # reads the batch script on standard input
+    argv: list[str]  # the path of the batch script is added to it
     header: list[str] = []  # directive lines for the top of the batch script
     numbering: Numbering = Numbering()
+    # A file in the `log_dir` that the scheduler must be able to open, and that is made at submission.
+    log: str = ""
+    # Commands for the batch script, in the language of the shell that the scheduler reads it with.
+    commands: list[str] = []
+    # Lines of sh that the wrapper runs first. They may change its hb_ variables, and export the job's.
+    launch: list[str] = []
+
+
+def is_plain(word: str) -> bool:
+    """Whether an argument arrives unchanged through a site's wrapper that passes it on without quotes."""
+    return _PLAIN.fullmatch(word) is not None
 
 
 class Target(Struct, frozen=True):
@@ -108,6 +123,8 @@ class Sought(Struct, frozen=True):
     native_id: str | None
     since: float  # by the cluster's clock, a time before it was submitted
     log_dir: str = ""  # that of its `Order`, relative to the directory `$spool`
+    # A row with this id and no tag is this job's only if it was submitted between these two times.
+    submitted: tuple[float, float] | None = None
 
 
 class JobShell(Struct, frozen=True, kw_only=True):
@@ -123,8 +140,10 @@ class JobShell(Struct, frozen=True, kw_only=True):
 
 
 class Executor(ABC):
-    # POSIX sh, run once per shell after the site's `setup`: fixes time formats, unsets variables that filter.
+    # POSIX sh, run once per shell after the site's `setup`. It unsets variables that break a submission.
     prelude: ClassVar[str]
+    # POSIX sh, run before every other command. It unsets variables that hide jobs, which a job still gets.
+    query_prelude: ClassVar[str] = ""
     job_shell: ClassVar[JobShell]
     # How the answers of `version` begin for the releases that have passed the conformance suite.
     tried_versions: ClassVar[tuple[str, ...]] = ()
@@ -135,6 +154,14 @@ class Executor(ABC):
     @abstractmethod
     def directives(self, script: str) -> Directives:
         """Read the leading directives. Raises an `invalid` or `unsupported` Refusal that names one."""
+
+    def apply_login(self, found: Directives, variables: Mapping[str, str]) -> None:
+        """Change the directives as the login's environment variables would. Raises a Refusal."""
+        return
+
+    def for_wrappers(self, submission: Submission) -> Submission:
+        """The same submission, with the options that are not plain moved from `argv` to the header."""
+        return submission
 
     @abstractmethod
     def submission(self, order: Order) -> Submission:
@@ -148,8 +175,9 @@ class Executor(ABC):
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         """Every job of this login that the scheduler still shows and whose tag starts with `prefix`.
 
-        `known` are the ids that the broker follows. The answer is complete, or SchedulerError is raised.
-        A job whose row cannot be read is BUSY, never left out.
+        `known` are the ids that the broker follows. A job with one of them is listed too, with whatever tag
+        it has or none. The answer is complete, or SchedulerError is raised. A job whose row cannot be read is
+        BUSY, never left out.
         """
 
     @abstractmethod
@@ -176,8 +204,14 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
-        """Apply `changes` alone to the submitted `job`. Raises a Refusal in the scheduler's words."""
+    async def update(
+        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+    ) -> None:
+        """Apply `changes` alone to the submitted `job`. Raises a Refusal in the scheduler's words.
+
+        It reads the job through `query`, with a line that is the same for every job, so that many updates
+        share one query of the budget.
+        """
 
     @abstractmethod
     async def version(self, run: Run) -> str | None:

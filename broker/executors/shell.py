@@ -1,6 +1,6 @@
-"""A long-lived `sh` on a login node, which runs one script after another.
+"""A long-lived shell on a login node, which runs one script after another.
 
-Keeping it spares each script a channel, a login shell's start-up files and the site's `setup` line.
+Keeping it spares each script a channel, the login's profile and the site's `setup` line.
 """
 
 import asyncio
@@ -20,7 +20,23 @@ _SLACK = 15
 # A script that can stop between its steps is asked to, with SIGURG, after this long.
 SOFT_LIMIT = 5
 KILLED = 137
-_GATHER = """hb_gather() { hb_out=$("$@"); hb_status=$?; printf '%s\\n' "$hb_out"; return "$hb_status"; }"""
+
+# Each request is a line with a size and a command, and then a script of that size, which the command finds in
+# $hb_text. `head` reads the script in blocks, where bash itself would read it one byte at a time.
+_LOOP = 'while read -r hb_size hb_line && hb_text=$(command head -c "$hb_size"); do eval "$hb_line"; done'
+
+
+def start_command(first: str = ":") -> str:
+    """The line that turns a login's shell, of any family, into ours.
+
+    bash is preferred because dash drops exported functions, such as `module`, from the environment.
+    """
+    loop = quote(f"{first}; {_LOOP}")
+    return f"test -x /bin/bash && exec /bin/bash --norc -c {loop} || exec /bin/sh -c {loop}"
+
+
+# With -p, bash hands the login's functions and BASH_ENV on to what it starts, but does not use them itself.
+_INTERPRETER = "${BASH:-/bin/sh} ${BASH:+--norc -p} -c '. /dev/stdin'"
 
 
 @cache
@@ -56,6 +72,8 @@ class Shell(asyncssh.SSHClientSession[bytes]):
     def __init__(self) -> None:
         self.opened = time.monotonic()
         self.usable = True
+        # Set if the login's profile could not be read. Such a shell follows jobs, but must submit none.
+        self.profile_problem: str | None = None
         self._received = bytearray()
         self._errors = b""
         self._end = b""
@@ -87,43 +105,27 @@ class Shell(asyncssh.SSHClientSession[bytes]):
 
         `in_one_piece` is for text that is printed bit by bit, where each bit would be a packet to decrypt.
         """
-        key = secrets.token_hex(8)
         soft = min(SOFT_LIMIT, time_limit / 2)
-        # Old versions of dash lose a byte after a partial match of the delimiter, so it starts oddly.
-        end = f"\x1f{key}"
-        timed = f"timeout -s URG -k {time_limit - soft:.3f} {soft:.3f} sh 2>/dev/null <<'{end}'"
+        limits = f"-s URG -k {time_limit - soft:.3f} {soft:.3f}"
+        timed = f'{{ printf %s "$hb_text" | command timeout {limits} {_INTERPRETER}; }} 2>/dev/null'
         if in_one_piece:
-            timed = f"{_GATHER}\nhb_gather {timed}"
-        return await self._exchange(
-            key, f"{timed}\n{{\n{self._framed(key, script)}\n}} </dev/null\n{end}", time_limit
-        )
+            timed = f'hb_text=$({timed}); hb_status=$?; echo; printf "%s\\n" "$hb_text"; (exit $hb_status)'
+        return await self._exchange(timed, script, time_limit)
 
-    async def run_builtins(self, script: str, time_limit: float) -> Answer:
-        """Run a script that cannot hang on the scheduler, for the price of one fork."""
-        key = secrets.token_hex(8)
-        return await self._exchange(
-            key, f"(\n{self._framed(key, script)}\n) </dev/null 2>/dev/null", time_limit
-        )
+    async def configure(self, script: str, time_limit: float, then: str = ":") -> Answer:
+        """Run a script in the shell itself, so that what it exports lasts. `then` runs after the answer."""
+        return await self._exchange('eval "$hb_text"', script, time_limit, then)
 
-    async def configure(self, script: str, time_limit: float) -> Answer:
-        """Run a script in the shell itself, so that what it exports lasts."""
-        key = secrets.token_hex(8)
-        return await self._exchange(key, f"{{\n{self._framed(key, script)}\n}} </dev/null", time_limit)
-
-    @staticmethod
-    def _framed(key: str, script: str) -> str:
-        return f"key={key}\n{remote_code('frames.sh')}{script}"
-
-    async def _exchange(self, key: str, command: str, time_limit: float) -> Answer:
+    async def converse(self, text: str, end: str, time_limit: float) -> bytes:
+        """Write to whatever reads the channel, and return all that is printed up to the text `end`."""
         if not self.usable:
-            raise LinkError("the connection was closed")
-        self._end = f"\n{key} over\n".encode()
+            cause = self._errors.decode(errors="replace").strip()
+            raise LinkError(f"the connection was closed{f': {cause}' if cause else ''}")
+        self._end = end.encode()
         self._answered = asyncio.get_running_loop().create_future()
-        # One compound command: if it arrives cut short it is a syntax error, and none of it runs.
-        ending = quote(rf"\n{key} status %s\n\n{key} over\n")
         try:
-            self._channel.write(f'{{ {command}\nprintf {ending} "$?"; }}\n'.encode())
-            async with asyncio.timeout(time_limit + _SLACK):
+            self._channel.write(text.encode())
+            async with asyncio.timeout(time_limit):
                 await self._answered
         except BaseException as error:
             self.close()  # whatever it prints from now on belongs to nobody
@@ -131,8 +133,17 @@ class Shell(asyncssh.SSHClientSession[bytes]):
                 raise LinkError(f"the login node gave no answer: {str(error) or 'timed out'}") from None
             raise
         received, self._received = self._received, bytearray()
+        return bytes(received)
+
+    async def _exchange(self, command: str, script: str, time_limit: float, then: str = ":") -> Answer:
+        key = secrets.token_hex(8)
+        # One compound command: if it arrives cut short it is a syntax error, and none of it runs.
+        text = f"{{\nhb_key={key}\n{remote_code('frames.sh')}{script}\n}} </dev/null"
+        ending = quote(rf"\n{key} status %s\n\n{key} over\n")
+        request = f'{len(text.encode())} {command}; printf {ending} "$?"; {then}\n{text}'
+        received = await self.converse(request, f"\n{key} over\n", time_limit + _SLACK)
         frames = []
-        for piece in bytes(received).split(f"\n{key} ".encode())[1:-1]:
+        for piece in received.split(f"\n{key} ".encode())[1:-1]:
             head, _, body = piece.partition(b"\n")
             kind, *fields = head.decode(errors="replace").split(" ")
             frames.append(Frame(kind, fields, body))

@@ -2,14 +2,15 @@
 
 import hashlib
 import math
+import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from shlex import join, quote
 
 from msgspec import Struct
 
 from broker.config import Site
-from broker.executors import orders, records
+from broker.executors import launch, orders, records
 from broker.executors.interface import TAG_LENGTH, Executor, Output, SchedulerError
 from broker.executors.link import Link
 from broker.executors.login import LinkError
@@ -22,6 +23,10 @@ EXPIRY = 300
 TAIL_BYTES = 2000
 _NAMES_PER_COMMAND = 500
 _FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
+
+
+class SpoolError(LinkError):
+    """The spool cannot be read, so nothing may be concluded from what seems to be missing there."""
 
 
 class Try(Struct):
@@ -51,6 +56,10 @@ class Spool:
     ) -> None:
         self.link = link
         self._site, self._executor, self._namespace, self._epoch = site, executor, namespace, epoch
+        # Whether some job has been sent here. Until then a missing spool is simply made.
+        self.in_use: Callable[[], bool] = lambda: False
+        # Gives the lines that leave evidence for a restored database. It is told which records are to go.
+        self.evidence: Callable[[Sequence[str]], list[str]] = lambda _: []
         # Two sites may share a home and even a scheduler, so folders and tags are a site's own.
         self._folder = f"{store_id}-{site.name}"
         digest = hashlib.sha256(self._folder.encode()).hexdigest()
@@ -71,16 +80,31 @@ class Spool:
             folder=f"{self.path}/jobs/{job.uid}",
             default_workdir=f"{self._site.settings.workdir_root}/{self._namespace}/{job.tenant}/{job.job_id}",
             absolute=self.link.account.absolute,
+            has_bash=self.link.account.has_bash,
+            variables=self.link.account.variables,
         )
 
-    def _script(self, lines: Iterable[str]) -> str:
-        head = f"spool={quote(self.path)} epoch={self._epoch} me={quote(self.link.account.user)}"
+    def _script(self, lines: Iterable[str], *, submitting: bool = False) -> str:
+        head = f"hb_spool={quote(self.path)} hb_epoch={self._epoch} hb_in_use={'1' * self.in_use()}"
+        if not submitting:  # a job would inherit these changes to the login's variables
+            head += f" spool=$hb_spool me={quote(self.link.account.user)}\n{self._executor.query_prelude}"
         return "\n".join([head, remote_code("spool.sh"), *lines])
+
+    def _checked(self, answer: Answer) -> Answer:
+        if answer.of("fenced"):
+            raise LinkError("another worker has taken over this site")
+        for frame in answer.of("unreadable"):
+            raise self._unreadable(frame.text)
+        return answer
+
+    def _unreadable(self, words: str) -> SpoolError:
+        cause = words.strip().rpartition("\n")[2][-300:] or "Permission denied"
+        return SpoolError(f"cannot read the spool {self.path}: {cause}")
 
     async def call(self, lines: Iterable[str]) -> Answer:
         """Run lines that may use the functions of spool.sh. Raises LinkError unless they ran to their end."""
         async with self.link.shell() as shell:
-            answer = _unfenced(
+            answer = self._checked(
                 await shell.run(self._script([*lines, "say done"]), self._site.settings.query_timeout)
             )
         if not answer.of("done"):
@@ -91,7 +115,7 @@ class Spool:
         """Run a scheduler command. If a `guard` fails, nothing is run and the result is an empty success."""
         limit = self._site.settings.query_timeout
         async with self.link.shell() as shell:
-            answer = _unfenced(
+            answer = self._checked(
                 await shell.run(self._script([f"{guard or ':'} && run {quote(line)}", "say done"]), limit)
             )
         if not answer.of("done"):
@@ -108,32 +132,24 @@ class Spool:
     async def submit(self, shell: Shell, tries: Sequence[Try]) -> Submitted:
         wrapper_text = remote_file("wrapper.sh")
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
-        folders = [path for one in tries for path in (one.plan.order.log_dir, one.plan.paths.workdir)]
         lines = [
-            f"expiry={int(self.link.account.now() + EXPIRY)} wrapper={quote(wrapper)}",
-            f"wrapper_text={quote(wrapper_text)}",
+            f"hb_expiry={int(self.link.account.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
+            f"hb_wrapper_text={quote(wrapper_text)}",
             remote_code("submit.sh"),
-            join(["begin", *folders]),
+            *self._making_directories(tries),
+            *self.evidence(()),
         ]
         for one in tries:
-            plan = one.plan
-            launch = orders.launch_file(plan, self._executor.job_shell, one.job.dropped)
-            texts = [plan.order.job.script, launch, orders.batch_script(plan, wrapper, one.number)]
-            lines.append(f"say next {one.job.uid}")
-            lines.append(
-                join(
-                    [
-                        "submit",
-                        one.job.uid,
-                        str(one.number),
-                        plan.paths.workdir,
-                        *texts,
-                        *plan.submission.argv,
-                    ]
-                )
-            )
-        script = self._script([*lines, "say done"])
-        answer = _unfenced(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))
+            plan, submission = one.plan, self._executor.for_wrappers(one.plan.submission)
+            arguments = [
+                *(one.job.uid, str(one.number), plan.paths.workdir, plan.order.job.script),
+                launch.launch_file(plan, self._executor.job_shell, one.number, one.job.dropped),
+                launch.batch_script(plan, submission, wrapper, one.number),
+                *(launch.batch_name(plan, one.number), submission.log, *submission.argv),
+            ]
+            lines += [f"say next {one.job.uid}", join(["submit", *arguments])]
+        script = self._script([*lines, "say done"], submitting=True)
+        answer = self._checked(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))
         receipts = {
             frame.fields[0]: records.receipt(self._executor, frame.fields[0], frame.text)
             for frame in answer.of("receipt")
@@ -148,27 +164,50 @@ class Spool:
             receipts.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
         return Submitted(receipts, unwritable)
 
-    async def probe(self) -> str | None:
-        """Why the spool cannot be written, or None if it can."""
-        answer = await self.call(["probe"])
-        return (
-            None
-            if answer.of("writable")
-            else f"cannot write to {self.path}: {answer.of('probe')[0].text.strip()}"
-        )
+    def _making_directories(self, tries: Sequence[Try]) -> list[str]:
+        """A default working directory and the tenant's above it are private. Others follow the umask."""
+        defaults, others = [], []
+        for one in tries:
+            workdir, default = one.plan.paths.workdir, self.place(one.job).default_workdir
+            default = self.link.account.absolute(default)
+            if f"{workdir}/".startswith(f"{default}/"):
+                defaults.append(default)
+            if workdir != default:
+                others.append(workdir)
+        tenants = sorted(set(map(posixpath.dirname, defaults)))
+        lines = [join(["begin", *(one.plan.order.log_dir for one in tries), *tenants, *defaults])]
+        if tenants:
+            lines.append(join(["chmod", "go=", "--", *tenants]))  # an earlier release may have made them
+        if others:
+            lines.append(join(["mkdir", "-p", "--", *others]))
+        return lines
+
+    async def probe(self, files: int = 1) -> str | None:
+        """Why the spool cannot be listed or has no room for so many files, or None if all is well."""
+        try:
+            await self.inbox()
+            answer = await self.call([f"probe {files}"])
+        except SpoolError as error:
+            return str(error)
+        if answer.of("writable"):
+            return None
+        # Only the reason is kept, so that the message is the same whichever file did not fit.
+        return f"cannot write to {self.path}: {answer.of('probe')[0].text.strip().rpartition(': ')[2]}"
 
     async def inbox(self) -> list[str]:
+        """The names of all the records that wait. Raises SpoolError unless the listing is complete."""
         async with self.link.shell() as shell:
-            answer = await shell.run_builtins(self._script(["inbox"]), self._site.settings.query_timeout)
-        return [
-            name for frame in answer.of("inbox") for name in frame.text.split("\n") if name not in ("", "*")
-        ]
+            answer = await shell.run(self._script(["inbox"]), self._site.settings.query_timeout)
+        listed = "".join(frame.text for frame in self._checked(answer).of("inbox"))
+        if not answer.of("complete"):
+            raise self._unreadable(listed if answer.status == 2 else "the listing did not finish")
+        return [name for name in listed.split("\n") if name]
 
     async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> None:
         """Discard records that are stored, and keep jobs and tasks that have ended from starting again."""
         closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
         scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
-        await self.call([*closes, *_calls("discard", stored), *scrubs])
+        await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs])
 
     async def signal(self, uid: str, key: str, line: str) -> Output:
         """Run a line that sends a signal, unless it has been run under this key before."""
@@ -193,6 +232,10 @@ class Spool:
                 marks[uid] = Mark(None if holder == "-" else holder, started == "1", closed == "1", tasks)
         return marks
 
+    async def copy_logs(self, runs: Iterable[tuple[str, int | None]]) -> None:
+        """Add what the scheduler has printed about these jobs and tasks to their standard error."""
+        await self.call(join(["copy_log", uid, suffix(index)]) for uid, index in runs)
+
     async def stderr_tails(self, wanted: Mapping[str, int | None]) -> dict[str, str]:
         if not wanted:
             return {}
@@ -212,9 +255,3 @@ class Spool:
 
     async def sweep(self, uids: Sequence[str]) -> bool:
         return bool((await self.call([join(["sweep", *uids])])).of("swept"))
-
-
-def _unfenced(answer: Answer) -> Answer:
-    if answer.of("fenced"):
-        raise LinkError("another worker has taken over this site")
-    return answer

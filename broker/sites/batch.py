@@ -9,7 +9,7 @@ from broker.messages.job import Job
 from broker.messages.records import Record
 from broker.messages.states import Refusal, State
 from broker.rules import tries
-from broker.rules.evidence import Accepted, Receipt
+from broker.rules.evidence import Accepted, Deferred, Receipt
 from broker.rules.tracked import BROKER, Outcome, Phase, Tracked
 from broker.sites.context import Context
 from broker.store import jobs as job_rows
@@ -26,12 +26,17 @@ async def send(context: Context, jobs: list[Tracked]) -> tuple[dict[int, Receipt
     async with context.link.shell() as shell:
         requests = await context.database.read(job_rows.requests, [job.pk for job in jobs])
         jobs = [job for job in jobs if ledger.has(job, job.phase) and tries.sendable(job)]
+        if problem := shell.profile_problem:
+            # Without its modules and its default account, a script could fail or charge the wrong project.
+            for job in jobs:
+                ledger.move(job, job, State.WAITING, problem)
+            return {job.pk: Deferred(problem, down=True) for job in jobs}, False
         unsent = {job.pk for job in jobs if job.phase is Phase.READY}
         opened = []
         for job in jobs:
             try:
                 opened.append(_open(context, job, job.current(requests[job.pk])))
-            except Refusal as refusal:  # the cluster's settings have changed since the job was accepted
+            except Refusal as refusal:  # by the login's variables, or by settings that have changed
                 endings.append((job, Outcome(State.REJECTED, message=refusal.message)))
         await ledger.flush()
         submitted = await context.spool.submit(shell, opened) if opened else None

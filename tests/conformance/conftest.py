@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from tests.harness import Rig
+from tests.harness.servers import conformance_sites
 
 
 def _own_clusters(config):
@@ -14,7 +15,7 @@ def _own_clusters(config):
 
 def pytest_generate_tests(metafunc):
     if "site" in metafunc.fixturenames:
-        names = list(_own_clusters(metafunc.config)) or ["slurm", "sge"]
+        names = list(_own_clusters(metafunc.config)) or conformance_sites()
         metafunc.parametrize("site", names, indirect=True, scope="module")
 
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker.config import Cluster
-from broker.executors import orders, records
+from broker.executors import launch, orders, records
 from broker.executors.interface import TAG_LENGTH
 from broker.executors.registry import executor_for
 from broker.executors.shell import remote_file
@@ -27,7 +27,7 @@ text = st.lists(PIECES | CHARACTERS | st.sampled_from("\n\r\x1f\x01\x7f/"), max_
 file_name = st.lists(PIECES | CHARACTERS, max_size=8).map(lambda pieces: "f" + "".join(pieces))
 
 
-SHELLS = {"dash": ["dash"], "bash": ["bash", "--posix"]}
+SHELLS = {"dash": ["dash"], "bash": ["bash", "--posix", "-p"]}
 
 
 def run(shell, home, job):
@@ -44,7 +44,7 @@ def run(shell, home, job):
     )
     (folder / "script.1").write_text(job.script)
     (folder / "launch.1").write_bytes(
-        orders.launch_file(orders.plan(SLURM, job, place), SLURM.job_shell).encode()
+        launch.launch_file(orders.plan(SLURM, job, place), SLURM.job_shell, 1).encode()
     )
     (home / "wrapper.sh").write_text(remote_file("wrapper.sh"))
     env = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7"}
@@ -124,7 +124,7 @@ def test_a_stop_that_reaches_the_wrapper_after_the_script_has_ended_counts(tmp_p
 @pytest.mark.parametrize("shell", SHELLS)
 def test_every_end_leaves_a_stop_time_to_reach_the_wrapper(tmp_path, shell):
     assert run(shell, tmp_path, Job(script="echo >ended", workdir="work")).clean
-    recorded = max(file.stat().st_mtime for file in (tmp_path / "inbox").iterdir())
+    recorded = max(file.stat().st_ctime for file in (tmp_path / "inbox").iterdir())
     assert recorded - (tmp_path / "work/ended").stat().st_mtime > 0.15
 
 

@@ -82,7 +82,8 @@ def submission(order: Order) -> Submission:
     if job.resources.walltime and "max_walltime" not in section.resources:
         for name in {"min_walltime", "max_walltime"} - set(section.resources):
             resources.pop(name, None)  # with these the scheduler would choose the limit
-    return Submission(argv=command.argv(resources), numbering=numbering)
+    launch = qsub.launch(order, ".$PBS_ARRAY_INDEX")
+    return Submission(argv=command.argv(resources), numbering=numbering, launch=launch)
 
 
 def _range(array: Indexes) -> tuple[str, Numbering]:

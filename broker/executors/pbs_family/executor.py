@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from broker.executors.interface import Executor, JobShell, Run, SchedulerError, Sought, Target
+from broker.executors.interface import Executor, JobShell, Run, SchedulerError, Sought, Submission, Target
 from broker.executors.pbs_family import attributes, control, layout, qsub
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
@@ -53,6 +53,9 @@ class PbsFamily(Executor):
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
         """The resource list `now` of `job`, with `wanted` laid over it."""
 
+    def for_wrappers(self, submission: Submission) -> Submission:
+        return qsub.for_wrappers(submission)
+
     async def control(
         self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
     ) -> Mapping[Target, str]:
@@ -62,7 +65,9 @@ class PbsFamily(Executor):
             return await control.cancel(run, targets, self.before_cancelling_tasks)
         return await control.each(run, 'qhold "$id"' if action == "hold" else self.release_command, targets)
 
-    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+    async def update(
+        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+    ) -> None:
         if changes.qos:
             raise Refusal(Code.UNSUPPORTED, f"changes.qos: {self.title} has no quality of service")
         queue = changes.queue and qsub.queue_name(changes.queue, "changes.queue")

@@ -4,8 +4,19 @@ import re
 from collections.abc import Collection, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from broker.executors.interface import Accepted, Deferred, Order, Output, Receipt, Rejected, Unclear
+from broker.executors.interface import (
+    Accepted,
+    Deferred,
+    Order,
+    Output,
+    Receipt,
+    Rejected,
+    Submission,
+    Unclear,
+    is_plain,
+)
 from broker.executors.pbs_family import directives
 from broker.messages.states import Code, Refusal
 
@@ -13,6 +24,7 @@ _ID = re.compile(r"^\d+(?:\[\])?(?:\.[\w.:-]+)?$", re.MULTILINE | re.ASCII)
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_.+-]|^[.+-]")
 _AWAY = re.compile(r"(?:cannot|couldn't|could not) connect to (?:server|cluster|trqauthd)", re.IGNORECASE)
 _USAGE = re.compile(r"\s*^usage: .*", re.MULTILINE | re.DOTALL)
+_QUOTABLE = re.compile(r"""[^"'\\\x00-\x1f]+""")
 _NOT_INSTALLED = (126, 127)
 
 
@@ -65,6 +77,22 @@ def command(order: Order, mail_letters: Mapping[str, str], log_suffix: str = "")
         flags.pop("-a", None)
         attributes["Execution_Time"] = str(int(job.start_at.timestamp()))
     return Command(flags, attributes)
+
+
+def launch(order: Order, task_suffix: str) -> list[str]:
+    """Tells the wrapper where the scheduler's own output will be delivered."""
+    return [f'hb_log="$hb_dir/{order.tag}.log{task_suffix if order.array else ""}"']
+
+
+def for_wrappers(submission: Submission) -> Submission:
+    """Quotes and backslashes stay on the command line, since the two qsubs read them differently."""
+    argv, header = submission.argv[:1], []
+    for word in submission.argv[1:]:
+        if argv[-1] in ("-A", "-M", "-l") and not is_plain(word) and _QUOTABLE.fullmatch(word):
+            header.append(f'#PBS {argv.pop()} "{word}"')
+        else:
+            argv.append(word)
+    return replace(submission, argv=argv, header=header)
 
 
 def queue_name(name: str, field: str) -> str:

@@ -1,9 +1,9 @@
 # shellcheck shell=sh disable=SC2154
-# The start of everything that is sent to a login node. The broker has set $key, which is new each time.
+# The start of everything that is sent to a login node. The broker has set $hb_key, which is new each time.
 
 # Begin a frame. What is printed next is its body. Banners and chatter cannot pass for one.
 say() {
-    printf '\n%s %s\n' "$key" "$*"
+    printf '\n%s %s\n' "$hb_key" "$*"
 }
 
 # Run a line of shell, and frame its output, its status and its errors.

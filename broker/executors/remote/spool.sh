@@ -1,48 +1,83 @@
 # shellcheck shell=sh disable=SC2154
-# What a lease holder does in its site's spool. The broker has set $spool and $epoch.
+# What a lease holder does in its site's spool. The broker has set $hb_spool and $hb_epoch, and $hb_in_use if
+# the spool must already exist. Except in a submission, $spool is set as well.
 #
 #   epochs/N                the newest lease that has acted here
 #   inbox/RECORD            starts and exits, all in the file's name, until the broker has stored them
 #   jobs/UID/try.N          the claim on a try, and then its receipt
 #   jobs/UID/script.N       the user's script; launch.N says how to run it
+#   jobs/UID/script.N.sh    what the scheduler is given, and from the start on the user's script again; it is
+#                           named kept.N.sh, and outlasts the job, if the script may ask for its own path
+#   jobs/UID/*.log          what the scheduler itself prints; copied[.INDEX] counts the lines passed on
 #   jobs/UID/mark           the run-once mark: a link to a native id, or a plain file if the broker took it
 #   jobs/UID/run[.INDEX]    how often the job has started, and where its output goes
+#   jobs/UID/exit[.INDEX]   an empty file that becomes the exit record, so that ending takes no room
 #   jobs/UID/report.*       the wrapper's own notes on one start
 #   jobs/UID/closed[.INDEX] it has had its final state, and may not start again
 
 # With -C, `>` creates a file only if it is not there, which makes it a lock.
 set -C
 
+is_whole() {
+    for hb_file in jobs inbox epochs; do
+        [ -r "$hb_spool/$hb_file/." ] || return
+    done
+}
+
+# A spool that has jobs is never made anew. Its file system may only be away, and an empty copy would tell
+# that those jobs left no record.
 prepare() {
-    [ -d "$spool/jobs" ] && [ -d "$spool/inbox" ] && [ -d "$spool/epochs" ] && return
-    mkdir -p "$spool" && chmod 700 "$spool" && mkdir -p "$spool/jobs" "$spool/inbox" "$spool/epochs"
+    is_whole && return
+    if [ -n "$hb_in_use" ]; then
+        ls -- "$hb_spool/jobs/." "$hb_spool/inbox/." "$hb_spool/epochs/." >/dev/null
+        return 1
+    fi
+    mkdir -p "$hb_spool" && chmod 700 "$hb_spool" &&
+        mkdir -p "$hb_spool/jobs" "$hb_spool/inbox" "$hb_spool/epochs" && is_whole
+}
+
+# Stop here if the spool cannot be read, because a missing file would then prove nothing.
+require_spool() {
+    is_whole && return
+    hb_errors=$(prepare 2>&1) && return
+    say unreadable
+    printf '%s' "$hb_errors"
+    exit
 }
 
 # Stop here if a later holder of the lease has been at work.
 fence() {
-    prepare 2>/dev/null
-    for file in "$spool"/epochs/[0-9]*; do
-        if [ -e "$file" ] && [ "${file##*/}" -gt "$epoch" ]; then
+    require_spool
+    for hb_file in "$hb_spool"/epochs/[0-9]*; do
+        if [ -e "$hb_file" ] && [ "${hb_file##*/}" -gt "$hb_epoch" ]; then
             say fenced
             exit
         fi
     done
-    [ -e "$spool/epochs/$epoch" ] && return
-    true 2>/dev/null >"$spool/epochs/$epoch" || return 0
-    for file in "$spool"/epochs/[0-9]*; do
-        [ "${file##*/}" -ge "$epoch" ] || rm -f "$file"
+    [ -e "$hb_spool/epochs/$hb_epoch" ] && return
+    true 2>/dev/null >"$hb_spool/epochs/$hb_epoch" || return 0
+    for hb_file in "$hb_spool"/epochs/[0-9]*; do
+        [ "${hb_file##*/}" -ge "$hb_epoch" ] || rm -f "$hb_file"
     done
 }
 
-# Show whether the spool takes writes.
+# probe FILES: show whether the spool has room for so many files. Over NFS, only closing a file tells that it
+# does not fit, and `cat` checks that.
 probe() {
     say probe
-    { prepare && printf '%4096s' '' | cat >|"$spool/probe" && rm -f "$spool/probe" && say writable; } 2>&1
+    count=0
+    while [ "$count" -lt "$1" ] && { printf '%4096s' '' | cat >|"$spool/inbox/.probe.$count"; } 2>&1; do
+        count=$((count + 1))
+    done
+    rm -f "$spool"/inbox/.probe.*
+    [ "$count" -lt "$1" ] || say writable
 }
 
+# Unlike a pattern of the shell's, `ls` fails if it could not read the whole directory.
 inbox() {
+    require_spool
     say inbox
-    cd "$spool/inbox" 2>/dev/null && printf '%s\n' *
+    QUOTING_STYLE=literal LC_ALL=C ls -- "$spool/inbox" 2>&1 && say complete
 }
 
 # discard RECORD...
@@ -105,10 +140,27 @@ sweep() {
     rm -rf -- "$@" && say swept
 }
 
-# output_paths UID SUFFIX: set $stdout and $stderr to the files that the wrapper opened.
+# output_paths UID SUFFIX: set $stdout and $stderr to the files that the wrapper opened, and $log to the
+# scheduler's own. If tasks share that log, $log_id is the number that this task's lines hold.
 # shellcheck disable=SC2034
 output_paths() {
-    { read -r _ && IFS= read -r stdout && IFS= read -r stderr; } 2>/dev/null <"$spool/jobs/$1/run$2"
+    log='' log_id=''
+    {
+        read -r _ && IFS= read -r stdout && IFS= read -r stderr &&
+            { IFS= read -r log; read -r log_id || :; }
+    } 2>/dev/null <"$spool/jobs/$1/run$2"
+}
+
+# copy_log UID SUFFIX: add the scheduler's new lines to the job's standard error, where it would have put them.
+copy_log() {
+    output_paths "$1" "$2" && [ -s "$log" ] && [ -f "$stderr" ] || return
+    counter=$spool/jobs/$1/copied$2 copied=0
+    [ ! -s "$counter" ] || read -r copied <"$counter"
+    copied=$(
+        LC_ALL=C awk -v id="$log_id" -v copied="$copied" '
+            (id == "" || $0 ~ "(^|[^0-9])" id "([^0-9]|$)") && ++count > copied { print }
+            END { print count + 0 >"/dev/stderr" }' <"$log" 2>&1 >>"$stderr"
+    ) && echo "$copied" >|"$counter"
 }
 
 # stderr_tail UID SUFFIX BYTES

@@ -1,71 +1,80 @@
 # shellcheck shell=sh disable=SC2154
-# Submits a batch, with one process per job. The broker has set $expiry, $wrapper and $wrapper_text.
+# Submits a batch, with one process per job. The broker has set $hb_expiry, $hb_wrapper and $hb_wrapper_text.
+#
+# A job inherits this shell's environment. Every variable here starts with hb_, so that none overwrites one
+# that the login's profile has exported.
 
 # Finish and leave receipts, even if the link is cut.
 trap '' HUP PIPE
 # `timeout` sends this when the batch has had its time. The job in hand is finished and the rest are left.
-late=
-trap 'late=1' URG
+hb_late=
+trap 'hb_late=1' URG
 
-# begin DIRECTORY...
+# begin DIRECTORY...: the directories are the broker's own, and so private.
 begin() {
     fence
     # A script that was held up on its way must not outlive the claims that would stop it.
-    [ "$(date +%s)" -le "$expiry" ] || exit
-    if [ ! -s "$wrapper" ]; then
-        if ! errors=$({ printf '%s' "$wrapper_text" | cat >|"$wrapper.$$" && mv -f "$wrapper.$$" "$wrapper"; } 2>&1); then
-            rm -f "$wrapper.$$"
-            say unwritable
-            exit
-        fi
+    [ "$(date +%s)" -le "$hb_expiry" ] || exit
+    if [ ! -s "$hb_wrapper" ] &&
+        ! { printf '%s' "$hb_wrapper_text" | cat >|"$hb_wrapper.$$" && mv -f "$hb_wrapper.$$" "$hb_wrapper"; }; then
+        rm -f "$hb_wrapper.$$"
+        say unwritable
+        exit
     fi
-    mkdir -p -- "$@" 2>/dev/null
+    # shellcheck disable=SC2174 # the directories above are not ours, and keep the login's umask
+    mkdir -p -m 700 -- "$@"
 }
 
-# submit UID TRY WORKDIR SCRIPT LAUNCH BATCH COMMAND...
+# submit UID TRY WORKDIR SCRIPT LAUNCH BATCH BATCH_FILE LOG COMMAND...
 submit() {
-    [ -z "$late" ] || return
-    uid=$1 try=$2 workdir=$3 script=$4 launch=$5 batch=$6
-    shift 6
-    dir=$spool/jobs/$uid
-    claim=$dir/try.$try
-    if true 2>/dev/null >"$claim"; then
+    [ -z "$hb_late" ] || return
+    hb_uid=$1 hb_try=$2 hb_workdir=$3 hb_script=$4 hb_launch=$5 hb_batch=$6
+    hb_dir=$hb_spool/jobs/$hb_uid
+    hb_batch_file=$hb_dir/$7 hb_log=$8 hb_claim=$hb_dir/try.$hb_try
+    shift 8
+    if true 2>/dev/null >"$hb_claim"; then
         attempt "$@"
-    elif [ -e "$claim" ]; then
+    elif [ -e "$hb_claim" ]; then
         receipt
     else
-        late=1
+        hb_late=1
         say unwritable
     fi
+}
+
+# The scheduler's log and the exit record are made now, so that a spool that fills up later cannot fail the job.
+write_files() {
+    printf '%s' "$hb_script" >"$hb_dir/script.$hb_try" &&
+        printf '%s' "$hb_launch" >"$hb_dir/launch.$hb_try" &&
+        printf '%s\n' "$hb_batch" >"$hb_batch_file" &&
+        true >>"$hb_dir/exit" &&
+        { [ -z "$hb_log" ] || true >>"$hb_dir/$hb_log"; }
 }
 
 # Only the creator of the claim gets here.
 attempt() {
-    if ! { cd "$dir" && printf '%s' "$script" >"script.$try" && printf '%s' "$launch" >"launch.$try"; } 2>/dev/null; then
-        rm -f "$dir/script.$try" "$dir/launch.$try"
-        late=1
-        say unwritten "$uid"
+    if ! write_files 2>/dev/null; then
+        rm -f "$hb_dir/script.$hb_try" "$hb_dir/launch.$hb_try" "$hb_batch_file"
+        hb_late=1
+        say unwritten "$hb_uid"
         say unwritable
         return
     fi
-    if [ -d "$workdir" ] && [ -x "$workdir" ]; then
-        errors=$(
-            exec "$@" 2>&1 >>"$claim" <<BATCH
-$batch
-BATCH
-        )
-        status=$?
+    if [ -d "$hb_workdir" ] && [ -x "$hb_workdir" ]; then
+        # A site's wrapper around the command may look at the file, and at the directory that it runs in.
+        hb_errors=$(exec 2>&1 >>"$hb_claim" && cd "$hb_workdir" && exec "$@" "$hb_batch_file")
+        hb_status=$?
     else
-        errors=$(mkdir -p -- "$workdir" 2>&1 && echo 'Permission denied')
-        status=workdir
+        hb_errors=$(mkdir -p -- "$hb_workdir" 2>&1 && echo 'Permission denied')
+        hb_status=workdir
     fi
-    printf '\n%s status %s\n%s\n%s end\n' "$uid" "$status" "$errors" "$uid" >>"$claim"
+    printf '\n%s status %s\n%s\n%s end\n' "$hb_uid" "$hb_status" "$hb_errors" "$hb_uid" >>"$hb_claim"
     receipt
 }
 
 receipt() {
-    say receipt "$uid"
-    while IFS= read -r line; do
-        printf '%s\n' "$line"
-    done <"$claim"
+    say receipt "$hb_uid"
+    while IFS= read -r hb_line; do
+        printf '%s\n' "$hb_line"
+    done <"$hb_claim"
 }

@@ -14,33 +14,54 @@ hb_refused=97
 . "$hb_dir/launch.$hb_try"
 [ -n "${hb_whole-}" ] && [ -n "$hb_id" ] || exit "$hb_refused"
 
+# hb_insist SECONDS COMMAND...: a quota or a file server may recover, so the command is tried for that long.
+hb_insist() {
+    hb_left=$1
+    shift
+    until "$@" 2>/dev/null; do
+        [ "$hb_left" -gt 0 ] || return 1
+        hb_left=$((hb_left - 1))
+        sleep 1
+    done
+}
+
 hb_task=${hb_index:+.$hb_index}
-[ -e "$hb_dir/closed" ] || [ -e "$hb_dir/closed$hb_task" ] && exit "$hb_refused"
 case $hb_dropped in *" $hb_index "*) exit "$hb_refused" ;; esac
-ln -s "$hb_id" "$hb_dir/mark" 2>/dev/null || [ "$(readlink "$hb_dir/mark")" = "$hb_id" ] || exit "$hb_refused"
+
+# An empty file appears whole or not at all, so a record is all in its name.
+hb_record=${hb_dir%/jobs/*}/inbox/${hb_dir##*/},$hb_id,$hb_index
 
 hb_start=0
 [ ! -s "$hb_dir/run$hb_task" ] || read -r hb_start <"$hb_dir/run$hb_task"
 hb_start=$((hb_start + 1))
+hb_report=$hb_dir/report$hb_task.$hb_start
+hb_signals=$hb_dir/signals$hb_task.$hb_start
 
-# The spool is full or read-only. No trace may suggest that the script began.
-hb_unrecorded() {
+# Take the mark, make every file that will be needed later, and record the start. It fails if the spool is full.
+# shellcheck disable=SC2317 # hb_insist calls it
+hb_begin() {
+    [ -e "$hb_dir/closed" ] || [ -e "$hb_dir/closed$hb_task" ] || [ ! -d "$hb_dir" ] && exit "$hb_refused"
+    if ! ln -s "$hb_id" "$hb_dir/mark"; then
+        [ -L "$hb_dir/mark" ] || [ -e "$hb_dir/mark" ] || return
+        [ "$(readlink "$hb_dir/mark")" = "$hb_id" ] || exit "$hb_refused"
+    fi
+    # The file for signals exists from the start, because NFS remembers for a minute that a name was missing.
+    true >>"$hb_dir/exit$hb_task" && { [ -z "$hb_by_file" ] || true >>"$hb_signals"; } &&
+        printf '%s\n' "$hb_start" "$hb_stdout" "$hb_stderr" "$hb_log" "$hb_log_id" 1<>"$hb_dir/run$hb_task" &&
+        true >"$hb_record,$hb_start,$(date +%s)" && return
+    # No trace may suggest that the script began.
     [ "$hb_start" != 1 ] || rm -f "$hb_dir/run$hb_task"
-    exit "$hb_refused"
-}
-printf '%s\n' "$hb_start" "$hb_stdout" "$hb_stderr" >"$hb_dir/run$hb_task" || hb_unrecorded
-
-# An empty file appears whole or not at all, so a record is all in its name.
-hb_record() {
-    true >"${hb_dir%/jobs/*}/inbox/${hb_dir##*/},$hb_id,$hb_index,$hb_start,$(date +%s)$1"
+    return 1
 }
 
-# hb_finish CODE HOW
+# shellcheck disable=SC2317 # hb_insist calls it
+hb_end() {
+    mv -f "$hb_dir/exit$hb_task" "$1" || true >"$1"
+}
+
+# hb_finish CODE HOW. If the record cannot be written, the scheduler's report of this exit stands in for it.
 hb_finish() {
-    for hb_pause in 1 2 4 8; do
-        hb_record ",$1,$2,$hb_stopped" && break
-        sleep "$hb_pause"
-    done
+    hb_insist 120 hb_end "$hb_record,$hb_start,$(date +%s),$1,$2,$hb_stopped"
     case " $hb_reserved " in *" $1 "*) exit 1 ;; esac
     exit "$1"
 }
@@ -52,15 +73,20 @@ hb_open() {
 }
 
 hb_stopped=0
-hb_record '' || hb_unrecorded
+hb_insist 600 hb_begin || exit "$hb_refused"
 [ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ] || hb_finish "$hb_refused" script
-cd "$hb_workdir" || hb_finish "$hb_refused" workdir
+# shellcheck disable=SC3013 # every shell has -ef, and a needless cd would change the script's OLDPWD
+[ . -ef "$hb_workdir" ] && [ "$PWD" = "$hb_workdir" ] || cd "$hb_workdir" || hb_finish "$hb_refused" workdir
 hb_open "$hb_stdout" || hb_finish "$hb_refused" stdout
 hb_open "$hb_stderr" || hb_finish "$hb_refused" stderr
 [ -r "$hb_stdin" ] || hb_finish "$hb_refused" stdin
 hb_interpreter=$(command -v "$hb_interpreter")
 [ -x "$hb_interpreter" ] || hb_finish "$hb_refused" interpreter
 chmod u+x "$hb_dir/script.$hb_try"
+# The scheduler has its own copy of the batch script, and shows this path to a job that asks where it came from.
+ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch" 2>/dev/null
+# From here on the shell's remarks are about its own helpers, and must not pass for the scheduler's.
+exec 2>/dev/null
 
 # A shell starts background commands with INT and QUIT ignored. bash can undo that itself; dash needs env.
 hb_env=
@@ -77,7 +103,6 @@ hb_new_bystander() {
 # The script runs in the foreground of a subshell, the keeper, because no signal cuts that wait short. This
 # shell's own `wait` will not do: bash loses the status of a child that ends just as a signal comes.
 # The keeper's report is the script's pid, the shell's remark if a signal killed it, and its status.
-hb_report=$hb_dir/report$hb_task.$hb_start
 hb_keep() {
     trap - INT QUIT
     trap : HUP INT QUIT USR1 USR2 ALRM TERM XCPU VTALRM
@@ -123,14 +148,13 @@ hb_pass_on() {
 # For schedulers that cannot signal a script, the broker appends names of signals to a file.
 hb_watch_for_signals() {
     trap '' HUP TERM USR1 USR2 ALRM XCPU
-    hb_file=$hb_dir/signals$hb_task.$hb_start hb_sent=0
+    hb_sent=0
     while sleep 1 && kill -0 "$hb_keeper"; do
-        [ -e "$hb_file" ] || continue
         hb_line=0
         while read -r hb_name; do
             hb_line=$((hb_line + 1))
             [ "$hb_line" -le "$hb_sent" ] || { hb_send "$hb_name"; hb_sent=$hb_line; }
-        done <"$hb_file"
+        done <"$hb_signals"
     done
 }
 

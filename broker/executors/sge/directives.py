@@ -6,7 +6,6 @@ never sees the user's script, and only the lines before the first command count.
 
 import re
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 
 from broker.executors.interface import Directives, Indexes
 from broker.executors.sge import values
@@ -48,8 +47,6 @@ _REFUSED = {
     "-help": "it would submit nothing",
     "-@": "the broker cannot see the options in that file; put them in the script",
 }
-# Shells that can run the batch script. The first line of the user's script still chooses its interpreter.
-BOURNE_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 
 
 def read(script: str) -> Directives:
@@ -74,10 +71,10 @@ def read(script: str) -> Directives:
                 raise _invalid(words, "needs a number")
             found.options.append(words)  # it also applies to an array that the request asks for
         elif option == "-S":
-            if PurePosixPath(value).name in BOURNE_SHELLS:
-                found.options.append(words)
+            if not re.search("[@,]", value):
+                found.shell = value
             elif not script.startswith("#!"):
-                raise _unsupported(words, f"start the script with `#!{value}` instead")
+                raise _unsupported(words, "give one shell, for all hosts")
         elif option not in _IGNORED:
             _take(found, words)
     if found.array and throttle:

@@ -52,6 +52,9 @@ class GridEngine(Executor):
     def submission(self, order: Order) -> Submission:
         return submit.submission(order, self.cluster.sge)
 
+    def for_wrappers(self, submission: Submission) -> Submission:
+        return submit.for_wrappers(submission)
+
     def receipt(self, output: Output) -> Receipt:
         return submit.receipt(output)
 
@@ -131,7 +134,9 @@ class GridEngine(Executor):
     ) -> Mapping[Target, str]:
         return control.refusals(await run(control.command(action, targets)), targets) if targets else {}
 
-    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+    async def update(
+        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+    ) -> None:
         rows = [row for row in listing.rows(await run(listing.command("prs"))) if row.id == native_id]
         if not rows:
             raise Refusal(Code.CONFLICT, f"job {native_id} is no longer in the queue")

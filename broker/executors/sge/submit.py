@@ -3,6 +3,8 @@
 import re
 from decimal import Decimal
 
+from msgspec.structs import replace
+
 from broker.config import GridEngineNames
 from broker.executors.interface import (
     Accepted,
@@ -15,12 +17,14 @@ from broker.executors.interface import (
     Rejected,
     Submission,
     Unclear,
+    is_plain,
 )
-from broker.executors.sge import resources, values
+from broker.executors.sge import resources, start, values
 from broker.messages.job import Job
 from broker.messages.sge import SgeOptions
 from broker.messages.states import Code, Refusal
 
+_LOG = "sge.log"
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_.+=-]")
 _OBJECT_NAME = re.compile(r"[!-~]+")
 _QUEUES = re.compile(r"(?!-)[!-~]+")
@@ -52,7 +56,7 @@ def submission(order: Order, names: GridEngineNames) -> Submission:
 
     requests: dict[str, dict[str, str]] = {"-hard": {}, "-soft": {}}
     queues: dict[str, list[str]] = {"-hard": [], "-soft": []}
-    scope, shell, throttle, given = "-hard", "/bin/sh", None, None
+    scope, throttle, given = "-hard", None, None
     kept: list[list[str]] = []
     for words in order.directives.options:
         option = words[0]
@@ -64,8 +68,6 @@ def submission(order: Order, names: GridEngineNames) -> Submission:
             queues[scope].append(words[1])
         elif option == "-pe":
             given = (words[1], words[2])
-        elif option == "-S":
-            shell = words[1]  # it decides which login profile the job reads
         elif option == "-tc":
             throttle = int(words[1])
         elif option not in chosen:
@@ -92,8 +94,9 @@ def submission(order: Order, names: GridEngineNames) -> Submission:
         if ["-V"] in kept:
             argv += ["-v", "TZ=:/etc/localtime"]  # or the job would inherit UTC
     # Each is given outright, since an sge_request file may hold another default.
-    argv += ["-terse", "-C", "", "-b", "n", "-now", "n", "-S", shell, "-N", f"{order.tag}.{name}"]
-    argv += ["-wd", order.log_dir, "-i", "/dev/null", "-o", "$JOB_ID.log", "-j", "y"]
+    shell = start.batch_shell(order)
+    argv += ["-terse", "-b", "n", "-now", "n", "-S", shell, "-N", f"{order.tag}.{name}"]
+    argv += ["-wd", order.log_dir, "-i", "/dev/null", "-o", _LOG, "-j", "y"]
     if order.hold:
         argv.append("-h")
     numbering = Numbering()
@@ -104,7 +107,21 @@ def submission(order: Order, names: GridEngineNames) -> Submission:
         flags = ["-l", values.request_list(requests[scope])] if requests[scope] else []
         flags += ["-q", ",".join(queues[scope])] if queues[scope] else []
         argv += [scope, *flags] if flags else []
-    return Submission(argv=argv, numbering=numbering)
+    commands, launch = start.commands(shell), start.launch(order, name)
+    return Submission(argv=argv, numbering=numbering, log=_LOG, commands=commands, launch=launch)
+
+
+def for_wrappers(submission: Submission) -> Submission:
+    """`-hard` and `-soft` apply to all that follows them, so the options move together or not at all."""
+    first = submission.argv.index("qsub") + 1
+    words = submission.argv[first:]
+    # A directive has no escapes, so it cannot hold a line break or both kinds of quotes.
+    if all(map(is_plain, words)) or any(not w.isprintable() or ('"' in w and "'" in w) for w in words):
+        return submission
+    quoted = (word if is_plain(word) else f"'{word}'" if '"' in word else f'"{word}"' for word in words)
+    # An sge_request file may have chosen another prefix for directives.
+    argv = [*submission.argv[:first], "-C", "#$"]
+    return replace(submission, argv=argv, header=[" ".join(["#$", *quoted])])
 
 
 def queue_list(text: str) -> str:

@@ -1,6 +1,7 @@
 """A script's leading `#SBATCH` lines: which the broker takes over, which it refuses, and which Slurm gets."""
 
 import re
+from collections.abc import Mapping
 
 from broker.executors.interface import Directives
 from broker.executors.slurm import indexes, options
@@ -59,6 +60,24 @@ def read(script: str) -> Directives:
     return found
 
 
+def apply_login(found: Directives, variables: Mapping[str, str]) -> None:
+    """sbatch lets the environment override directives. This does the same for those that the broker reads."""
+    followed = variables.get("SLURM_CLUSTERS", "")
+    wanted = variables.get("SBATCH_CLUSTERS", followed)
+    if wanted != followed or wanted == "all" or "," in wanted:
+        name = "SBATCH_CLUSTERS" if wanted != followed else "SLURM_CLUSTERS"
+        raise Refusal(
+            Code.UNSUPPORTED,
+            f"the login sets {name}={wanted[:80]}, so the job would go where the broker does not look; name "
+            'one cluster with `setup = "unset SBATCH_CLUSTERS; export SLURM_CLUSTERS=NAME"`',
+        )
+    for name in ("job-name", "open-mode", *_PATHS):
+        if value := variables.get(f"SBATCH_{name.upper().replace('-', '_')}"):
+            _take(found, [f"--{name}={value}"], leader=True)
+    if found.stdout is not None:
+        found.join = found.stderr in (None, found.stdout)
+
+
 def _take(found: Directives, option: list[str], *, leader: bool) -> None:
     name, value = options.split(option)
     if name in _REFUSED:
@@ -79,8 +98,6 @@ def _take(found: Directives, option: list[str], *, leader: bool) -> None:
         elif leader:
             setattr(found, "name" if name == "job-name" else "workdir", value or None)
     elif name not in _WITHOUT_EFFECT:
-        if name == "open-mode":
-            found.append = value[:1].lower() == "a"  # Slurm gets it too, and hands it on to srun
         found.options.append(option)
 
 

@@ -26,10 +26,17 @@ from broker.rules.evidence import Sighting
 
 _RECHECK_ACCOUNTING_SECONDS = 3600
 
-# Variables that would hide jobs, turn one into an array, make a command wait, or spread jobs over clusters.
-# A site's defaults, such as SBATCH_ACCOUNT, stay.
+# These variables would turn a job into an array, or spoil sbatch's answer. A site's defaults, such as
+# SBATCH_ACCOUNT, stay. SBATCH_CLUSTERS is refused unless it names the cluster that is followed anyway.
 _PRELUDE = """\
-unset SBATCH_ARRAY_INX SBATCH_WAIT SBATCH_CLUSTERS SBATCH_DEBUG SBATCH_INPUT SBATCH_OUTPUT SBATCH_ERROR
+unset SBATCH_ARRAY_INX SBATCH_WAIT SBATCH_DEBUG
+if [ -n "${SBATCH_CLUSTERS-}" ] && [ -z "${SLURM_CLUSTERS-}" ]; then
+    hb_name=$(scontrol show config 2>/dev/null | sed -n 's/^ClusterName *= //p')
+    [ "$SBATCH_CLUSTERS" != "$hb_name" ] || unset SBATCH_CLUSTERS
+fi
+"""
+# These would hide jobs from a query or a cancel, or spread it over several clusters.
+_QUERY_PRELUDE = """\
 unset SQUEUE_ACCOUNT SQUEUE_ARRAY SQUEUE_FORMAT SQUEUE_FORMAT2 SQUEUE_LICENSES SQUEUE_NAMES SQUEUE_PARTITION
 unset SQUEUE_PRIORITY SQUEUE_QOS SQUEUE_SORT SQUEUE_STATES SQUEUE_USERS SINFO_PARTITION SACCT_FORMAT
 unset SCANCEL_ACCOUNT SCANCEL_BATCH SCANCEL_CTLD SCANCEL_FULL SCANCEL_HURRY SCANCEL_INTERACTIVE SCANCEL_NAME
@@ -40,6 +47,7 @@ case ${SLURM_CLUSTERS-} in all | *,*) unset SLURM_CLUSTERS ;; esac
 
 class Slurm(Executor):
     prelude = _PRELUDE
+    query_prelude = _QUERY_PRELUDE
     job_shell = JobShell(
         native_id="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}",
         own_id="$SLURM_JOB_ID",
@@ -55,6 +63,12 @@ class Slurm(Executor):
 
     def directives(self, script: str) -> Directives:
         return directives.read(script)
+
+    def apply_login(self, found: Directives, variables: Mapping[str, str]) -> None:
+        directives.apply_login(found, variables)
+
+    def for_wrappers(self, submission: Submission) -> Submission:
+        return submit.for_wrappers(submission)
 
     def submission(self, order: Order) -> Submission:
         return submit.submission(order)
@@ -91,7 +105,9 @@ class Slurm(Executor):
     ) -> Mapping[Target, str]:
         return control.refusals(await run(control.command(action, targets)), targets) if targets else {}
 
-    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+    async def update(
+        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+    ) -> None:
         await update.apply(run, native_id, job, changes)
 
     async def version(self, run: Run) -> str | None:

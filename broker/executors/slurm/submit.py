@@ -1,9 +1,10 @@
 """The sbatch command for an order: the request's flags, and the directives that they leave standing."""
 
-import posixpath
 import re
 
-from broker.executors.interface import Indexes, Order, Submission
+from msgspec.structs import replace
+
+from broker.executors.interface import Indexes, Order, Submission, is_plain
 from broker.executors.slurm import flags, indexes, options, tags
 from broker.executors.slurm.directives import SEPARATOR
 from broker.messages.job import Job
@@ -30,7 +31,6 @@ _RIVALS = {
 _TASK_LAYOUT = {"nodes", "ntasks", "ntasks-per-node"}  # any two decide the third
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 _NEED_GPUS = ("gpu-bind", "gpu-freq", "cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu", "gres-flags")
-_FILES = ("nodefile", "bbf", "export-file")
 
 
 def submission(order: Order) -> Submission:
@@ -45,19 +45,39 @@ def submission(order: Order) -> Submission:
         chosen["kill-on-invalid-dep"] = "no"
     chosen |= {"hold": order.hold, "array": _array(order.array) if order.array else False}
     chosen |= {"job-name": _fit(order.name), "chdir": order.workdir}
-    chosen["output"] = chosen["error"] = _log_pattern(order)
+    if comment := _comment(order, scripted):
+        chosen["comment"] = comment
+    open_mode = str(chosen.pop("open-mode", scripted.get("open-mode", "")))[:1].lower()
 
-    argv = ["sbatch", *tags.flags(order.tag, _comment(order, scripted))]
+    log = tags.log_name(order.tag, array=order.array is not None)
+    argv = ["sbatch", *tags.flags(order.log_dir, log)]
     argv += [
         f"--{k}" if value is True else f"--{k}={value}" for k, value in chosen.items() if value is not False
     ]
     beaten = _beaten(job, chosen, scripted)
-    header = [_line(option, order.workdir) for option in directives if options.split(option)[0] not in beaten]
-    return Submission(argv=argv, header=header)
+    header = [_line(option) for option in directives if options.split(option)[0] not in beaten]
+    # sbatch's own `--open-mode` is about its log. The user's is for the wrapper and for srun.
+    launch = [
+        f"export SLURM_OPEN_MODE={open_mode}" if open_mode in ("a", "t") else "unset SLURM_OPEN_MODE",
+        f"hb_append={'1' * (open_mode == 'a')} hb_log_id={'$SLURM_JOB_ID' if order.array else ''}",
+    ]
+    return Submission(argv=argv, header=header, log=log, launch=launch)
+
+
+def for_wrappers(submission: Submission) -> Submission:
+    """A directive cannot hold a line break, and loses to a variable such as SBATCH_ACCOUNT."""
+    first = 1 + len(tags.flags("", ""))
+    moved = [word for word in submission.argv[first:] if not is_plain(word) and word.isprintable()]
+    if not moved:
+        return submission
+    variables = (f"SBATCH_{options.split([word])[0].upper().replace('-', '_')}" for word in moved)
+    argv = ["env", *(f"-u{name}" for name in variables), *(w for w in submission.argv if w not in moved)]
+    header = [*(_line([word]) for word in moved), *submission.header]
+    return replace(submission, argv=argv, header=header)
 
 
 def _beaten(job: Job, chosen: flags.Flags, scripted: dict[str, str]) -> set[str]:
-    beaten = {"comment", *chosen}
+    beaten = {"comment", "open-mode", *chosen}
     for name in chosen:
         beaten.update(_RIVALS.get(name, ()))
     if len(_TASK_LAYOUT & beaten) == 2 and not job.resources.max_nodes:
@@ -123,10 +143,9 @@ def _array(array: Indexes) -> str:
 def _comment(order: Order, scripted: dict[str, str]) -> str | None:
     own = order.job.slurm.comment if order.job.slurm else None
     comment = scripted.get("comment") if own is None else own
-    room = _MAX_TEXT_BYTES - len(order.tag) - 1
-    if comment and len(comment.encode()) > room:
+    if comment and len(comment.encode()) > _MAX_TEXT_BYTES:
         field = "job.script: `#SBATCH --comment`" if own is None else "`job.slurm.comment`"
-        raise Refusal(Code.UNSUPPORTED, f"{field} is over the {room} bytes that Slurm has room for")
+        raise Refusal(Code.UNSUPPORTED, f"{field} is over Slurm's limit of {_MAX_TEXT_BYTES} bytes")
     return comment
 
 
@@ -134,17 +153,5 @@ def _fit(name: str) -> str:
     return name.encode()[:_MAX_TEXT_BYTES].decode(errors="ignore")
 
 
-def _log_pattern(order: Order) -> str:
-    folder = order.log_dir
-    # A backslash turns patterns off, and then only backslashes need doubling.
-    folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
-    return f"{folder}/{tags.log_name(order.tag, array=order.array is not None)}"
-
-
-def _line(option: list[str], workdir: str) -> str:
-    if option[0].startswith("#"):
-        return option[0]
-    name, value = options.split(option)
-    if name in _FILES or (name in ("nodelist", "exclude") and "/" in value):
-        option = [f"--{name}={posixpath.join(workdir, value)}"]  # sbatch does not run in the workdir
-    return " ".join(["#SBATCH", *map(options.quote, option)])
+def _line(option: list[str]) -> str:
+    return option[0] if option[0].startswith("#") else " ".join(["#SBATCH", *map(options.quote, option)])

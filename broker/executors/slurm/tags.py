@@ -1,7 +1,11 @@
 """Where a job carries the broker's tag, and how it is read back.
 
-squeue shows it in the comment, and also in the name of Slurm's own log file, because scripts do overwrite
-their comment. sacct keeps neither by default, but it keeps the sbatch command line.
+The tag is in the name of Slurm's own log file, which is given as the job's output and as its input. squeue
+shows both, and a site's filter that rewrites the output seldom touches the input. sacct keeps neither by
+default, but it keeps the sbatch command line. The comment and the script's path are not used: the first
+belongs to the user, and the second would pass to any job that submits itself again.
+
+Jobs from release 0.1.0 have the tag at the start of the comment as well.
 """
 
 import re
@@ -10,29 +14,38 @@ from broker.executors.interface import TAG_LENGTH
 
 _TAG = rf"([a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}})"
 _IN_COMMENT = re.compile(rf"{_TAG}(?: |\Z)")
-_IN_LOG_NAME = re.compile(rf"slurm\.{_TAG}\.[%jAa\d_]+\.log")
-_IN_COMMAND = re.compile(rf" --parsable --ignore-pbs --comment={_TAG} ")
+_IN_LOG_NAME = re.compile(rf"slurm\.{_TAG}\.(?:job|all_tasks|[%jAa\d_]+)\.log")
+_IN_COMMAND = re.compile(rf" --parsable --ignore-pbs (?:--comment={_TAG} |--input=.*?/slurm\.{_TAG}\.)")
 
 
-def flags(tag: str, comment: str | None) -> list[str]:
+def flags(folder: str, name: str) -> list[str]:
     """The first flags of every sbatch, ahead of any text from a user."""
-    return ["--parsable", "--ignore-pbs", f"--comment={tag} {comment}" if comment else f"--comment={tag}"]
+    # A backslash turns patterns off, and then only backslashes need doubling.
+    folder = folder.replace("\\", "\\\\") if "\\" in folder else folder.replace("%", "%%")
+    files = [f"--{stream}={folder}/{name}" for stream in ("input", "output", "error")]
+    # Tasks and attempts share the file.
+    return ["--parsable", "--ignore-pbs", *files, "--open-mode=append"]
 
 
 def log_name(tag: str, *, array: bool) -> str:
-    return f"slurm.{tag}.{'%A_%a' if array else '%j'}.log"
+    """It holds no job id, so that the file can be made before the job is."""
+    return f"slurm.{tag}.{'all_tasks' if array else 'job'}.log"
 
 
-def is_array(log_path: str) -> bool:
-    name = log_path.rpartition("/")[2]
-    return "_" in name and _IN_LOG_NAME.fullmatch(name) is not None
+def _log(*paths: str) -> re.Match[str] | None:
+    return next(filter(None, (_IN_LOG_NAME.fullmatch(path.rpartition("/")[2]) for path in paths)), None)
 
 
-def in_queue(comment: str, log_path: str) -> str | None:
-    match = _IN_LOG_NAME.fullmatch(log_path.rpartition("/")[2]) or _IN_COMMENT.match(comment)
+def is_array(log_path: str, input_path: str = "") -> bool:
+    match = _log(log_path, input_path)
+    return match is not None and "_" in match[0]
+
+
+def in_queue(comment: str, log_path: str, input_path: str = "") -> str | None:
+    match = _log(log_path, input_path) or _IN_COMMENT.match(comment)
     return match[1] if match else None
 
 
 def in_command(submit_line: str) -> str | None:
     match = _IN_COMMAND.search(submit_line)
-    return match[1] if match else None
+    return (match[1] or match[2]) if match else None

@@ -48,11 +48,13 @@ class Torque(PbsFamily):
         # What has left the queue never comes back, so there is nothing to wait for.
         return usage_of(rows, sought) if any(row.native_id in ids for row in rows) else None
 
-    async def update(self, run: Run, native_id: str, job: Job, changes: Changes) -> None:
+    async def update(
+        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+    ) -> None:
         if changes.queue and "[]" in native_id:
             # qmove exits 0, and leaves every task where it was.
             raise Refusal(Code.UNSUPPORTED, "changes.queue: Torque cannot move an array")
-        await super().update(run, native_id, job, changes)
+        await super().update(run, native_id, job, changes, query)
 
     async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
         records = qstat.records(await run(f"qstat -f -x -t {shlex.quote(native_id)}"))

@@ -102,7 +102,7 @@ def submission(order: Order) -> Submission:
     # Each -L adds a request, so none replaces another.
     argv += [word for option in order.directives.options if option[0] == "-L" for word in option]
     _check_quoting(argv)
-    return Submission(argv=argv, numbering=numbering)
+    return Submission(argv=argv, numbering=numbering, launch=qsub.launch(order, "-$PBS_ARRAYID"))
 
 
 def _array(array: Indexes) -> tuple[str, Numbering]:

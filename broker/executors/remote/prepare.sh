@@ -1,0 +1,26 @@
+# shellcheck shell=sh disable=SC2154
+# Runs once in each new shell, after the login's profile. The broker has set $hb_setup and $hb_prelude.
+
+say home
+printf %s "$HOME"
+
+say setup
+# tcsh and zsh cannot export their `module`. Lmod and Environment Modules both say where to find ours.
+if [ -n "$hb_setup" ] && ! command -v module >/dev/null && [ -r "${MODULESHOME-}/init/sh" ]; then
+    # shellcheck source=/dev/null
+    . "$MODULESHOME/init/sh" 2>&1
+fi
+command eval "$hb_setup" 2>&1
+hb_status=$?
+
+# Neither may the options of the profile and of `setup` apply to our scripts, nor ours to a job's.
+set +aeu
+# shellcheck disable=SC3045
+[ -z "${BASH-}" ] || export -n SHELLOPTS BASHOPTS
+eval "$hb_prelude"
+
+say account "$hb_status" "$(date +%s)" "${BASH:+ba}sh" "$(id -un)"
+printf %s "$HOME"
+say variables
+env -0
+command -v timeout >/dev/null || say lacking
