@@ -188,7 +188,9 @@ class Slurm(Cluster):
             *("mariadbd", *options, "--skip-networking", f"--socket={self._db_socket}"),
             "--innodb-lock-wait-timeout=900",
         )
-        probe = ("mariadb-admin", "--no-defaults", "-S", self._db_socket, "-u", user, "ping")
+        # slurmdbd would create the database itself, but newer client libraries fail on the way it reconnects.
+        create = "create database if not exists slurm_acct_db"
+        probe = ("mariadb", "--no-defaults", "-S", self._db_socket, "-u", user, "-e", create)
         self.daemons.wait(lambda: not commands.run(*probe, check=False).returncode, "mariadbd")
 
     def _start_accounting(self) -> None:

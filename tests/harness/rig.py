@@ -193,6 +193,7 @@ class Rig:
 
     async def _remove_queues(self):
         queues = [*map(self.names.queue, topology.LANES), self.names.dead, f"log.{self.names.namespace}"]
+        queues.append(f"{self.names.namespace}.journal")
         with suppress(*FAULTS):
             async with asyncio.timeout(10):
                 for queue in queues:
