@@ -11,6 +11,8 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 DEFAULT_TENANT = "default"
+# In a store's URL, this stands for the tenant's name.
+TENANT = "{tenant}"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}")
 _OVERRIDES = {"amqp_url": "HPC_BROKER_AMQP_URL", "database_url": "HPC_BROKER_DATABASE_URL"}
 
@@ -67,6 +69,16 @@ class Cluster(Section, kw_only=True, frozen=True):
 class FileStore(Section, kw_only=True, frozen=True):
     url: str
     options: dict[str, str | bool | int] = {}  # for the object store library: endpoint, region, credentials
+    tenants_trust_each_other: bool = False
+
+    @property
+    def template(self) -> str:
+        """The URL, with `{tenant}` restored if a tool has percent-encoded its braces."""
+        return re.sub("%7[Bb]tenant%7[Dd]", TENANT, self.url.strip())
+
+    def folder_of(self, tenant: str) -> str:
+        """What comes before the job's id in the default prefix of the tenant's outputs."""
+        return f"{tenant}/" if self.tenants_trust_each_other and TENANT not in self.template else ""
 
 
 class Login(Section, kw_only=True, frozen=True):
@@ -107,6 +119,11 @@ class Config(Section, kw_only=True, frozen=True):
             return self.tenants.get(name)
         everything = Tenant(amqp_users=[], clusters=list(self.clusters), stores=list(self.stores))
         return everything if name == DEFAULT_TENANT else None
+
+    def tenants_of(self, store: str) -> list[str]:
+        if self.tenants:
+            return [name for name, tenant in self.tenants.items() if store in tenant.stores]
+        return [DEFAULT_TENANT]
 
     def site(self, tenant: str, cluster: str) -> Site:
         settings = self.clusters[cluster]
@@ -162,6 +179,7 @@ def parse(table: dict[str, Any]) -> Config:
     if config.http_listen is not None and not re.fullmatch(r".*:\d{1,5}", config.http_listen):
         raise ConfigError("http_listen: must be an address and a port, such as 127.0.0.1:9464")
     _check_tenants(config)
+    _check_stores(config)
     return config
 
 
@@ -204,6 +222,20 @@ def _check_name(key: str, name: str) -> None:
         raise ConfigError(
             f"{key}: a name has up to 32 letters, digits, `_` and `-`, and starts with neither sign"
         )
+
+
+def _check_stores(config: Config) -> None:
+    """Stores that overlap under different names are found when they are opened."""
+    for name, store in config.stores.items():
+        for placeholder in re.findall(r"\$?\{+[^{}]*tenant[^{}]*\}+", store.template, re.IGNORECASE):
+            if placeholder != TENANT:
+                raise ConfigError(f"stores.{name}.url: write {TENANT}, not {placeholder}")
+        tenants = config.tenants_of(name)
+        if tenants[1:] and TENANT not in store.template and not store.tenants_trust_each_other:
+            raise ConfigError(
+                f"stores.{name}.url: {tenants[0]} and {tenants[1]} could read and overwrite each other's "
+                f"files; put {TENANT} in it, or set stores.{name}.tenants_trust_each_other"
+            )
 
 
 def _check_tenants(config: Config) -> None:

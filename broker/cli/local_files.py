@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from broker.cli.options import Mistake
+from broker.rules.files import printable
 
 STDIN = Path("-")
 # In base64 this leaves room for the rest of a request.
@@ -32,13 +33,21 @@ def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
     files = (file for path in paths for file in _files(path, Path(os.path.abspath(path)).name))
     try:
         for count, (path, name) in enumerate(files, start=1):
-            data = _read(path, room)
+            if printable(name) != name:
+                raise Mistake(
+                    f"{printable(str(path))}: a request cannot carry a name with a control character or "
+                    "a byte that is not UTF-8; rename it, or pack it with tar"
+                )
+            data = b"" if path.is_dir() else _read(path, room)
             room -= len(data)
             if room < 0 or count > MAX_INPUT_FILES:
                 raise Mistake(
                     f"{path}: --input carries at most {MAX_INPUT_BYTES // 1024**2} MiB and "
                     f"{MAX_INPUT_FILES:,} files in all; put more in a store, and use --fetch"
                 )
+            if path.is_dir():
+                yield {"path": f"{name}/", "empty_folder": True}
+                continue
             executable = bool(path.stat().st_mode & stat.S_IXUSR)
             yield {"path": name, "base64": base64.b64encode(data).decode(), "executable": executable}
     except OSError as error:
@@ -46,10 +55,11 @@ def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
 
 
 def _files(path: Path, name: str) -> Iterator[tuple[Path, str]]:
-    if not path.is_dir():
+    """Files, and folders that are empty."""
+    children = sorted(path.iterdir()) if path.is_dir() else []
+    if not children:
         yield path, name
-        return
-    for child in sorted(path.iterdir()):
+    for child in children:
         # A link could bring in files that the user never meant to send, and a pipe would never end.
         if child.is_symlink() or not (child.is_file() or child.is_dir()):
             raise Mistake(f"{child}: a folder given to --input may hold only plain files and folders")

@@ -10,10 +10,14 @@ from urllib.parse import unquote
 from obstore import exceptions, store
 
 from broker import config
-from broker.config import Config, ConfigError
-from broker.executors.filestore import Backend, FileStore, explain
+from broker.config import DEFAULT_TENANT, TENANT, Config, ConfigError
+from broker.executors import filestore_sharing
+from broker.executors.filestore import FileStore
+from broker.executors.filestore_directory import DirectoryStore
+from broker.executors.filestore_objects import Backend, ObjectStore, explain
 
 _URL = re.compile(r"(s3a?|gs|az|azure|abfss?|https)://[\w.@-]+(/[^?#]*)?", re.IGNORECASE)
+_S3 = re.compile(r"s3|https://[^/]*\.(amazonaws|cloudflarestorage)\.com", re.IGNORECASE)
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./-]*)?", re.IGNORECASE | re.ASCII)
 _FORMS = "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or file:///DIRECTORY"
 _SECRET = re.compile("key|secret|token|password|proxy_url")
@@ -30,14 +34,27 @@ _RETRIES: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
 
 
 def open_all(settings: Config) -> dict[str, FileStore]:
-    return {name: open_store(name, table) for name, table in settings.stores.items()}
+    """Each tenant's stores, by `TENANT/STORE`. Raises a ConfigError if two tenants' stores overlap."""
+    opened = {
+        (tenant, name): open_store(name, table, tenant)
+        for name, table in settings.stores.items()
+        for tenant in settings.tenants_of(name) or [DEFAULT_TENANT]
+    }
+    used = {
+        (tenant, name): one for (tenant, name), one in opened.items() if tenant in settings.tenants_of(name)
+    }
+    filestore_sharing.check(settings, used)
+    return {f"{tenant}/{name}": one for (tenant, name), one in used.items()}
 
 
-def open_store(name: str, table: config.FileStore) -> FileStore:
+def open_store(
+    name: str, table: config.FileStore, tenant: str = DEFAULT_TENANT
+) -> DirectoryStore | ObjectStore:
     """Raises a ConfigError that names the key and quotes no credential."""
-    url = table.url.strip()
+    url = table.template
     if url.lower().startswith(("file://", "/", "~")):
-        return _local(name, url, table)
+        return _local(name, url, table, tenant)
+    url = url.replace(TENANT, tenant)
     if not _URL.fullmatch(url):
         raise ConfigError(f"stores.{name}.url: must be {_FORMS}; credentials and `endpoint` go in `options`")
     options = {
@@ -53,10 +70,10 @@ def open_store(name: str, table: config.FileStore) -> FileStore:
         )
         where = next((f"options.{key}" for key in blamed), "url" if "URL" in str(error) else "options")
         raise ConfigError(f"stores.{name}.{where}: {explain(error, hidden)}") from None
-    return FileStore(name, backend, hidden)
+    return ObjectStore(name, backend, hidden)
 
 
-def _local(name: str, url: str, table: config.FileStore) -> FileStore:
+def _local(name: str, url: str, table: config.FileStore, tenant: str) -> DirectoryStore:
     path = Path(unquote(url[len("file://") :]) if url[0] in "fF" else os.path.expanduser(url))
     if table.options:
         raise ConfigError(f"stores.{name}.options: a local directory takes none")
@@ -65,9 +82,11 @@ def _local(name: str, url: str, table: config.FileStore) -> FileStore:
             f"stores.{name}.url: a directory's path must be absolute, as in file:///srv/results"
         )
     # It is not made here: if a volume is not mounted, results must not go to the disk beneath.
-    if not os.path.isdir(path):
-        raise ConfigError(f"stores.{name}.url: there is no directory {path}")
-    return FileStore(name, store.LocalStore(path.resolve()), [str(path.resolve())])
+    # Only a tenant's own part is, by its first write.
+    top = next(folder for folder in (path, *path.parents) if TENANT not in str(folder))
+    if not os.path.isdir(top):
+        raise ConfigError(f"stores.{name}.url: there is no directory {top}")
+    return DirectoryStore(name, Path(str(path).replace(TENANT, tenant)))
 
 
 def _remote(name: str, url: str, options: dict[str, str]) -> Backend:
@@ -88,6 +107,8 @@ def _remote(name: str, url: str, options: dict[str, str]) -> Backend:
             if not _ENDPOINT.fullmatch(value):
                 raise ConfigError(f"stores.{name}.options.{key}: must be a URL such as https://HOST:PORT")
             client.setdefault("allow_http", value.lower().startswith("http:"))
+    if _S3.match(url) and not any(key.endswith("copy_if_not_exists") for key in own):
+        own["copy_if_not_exists"] = "multipart"
     backend = store.from_url(url, config=own or None, client_options=client, retry_config=_RETRIES)
     if not isinstance(backend, Backend):
         raise ConfigError(

@@ -10,7 +10,6 @@ import asyncssh
 from asyncssh import SFTPAttrs, SFTPClient, SFTPClientFile
 
 from broker.executors.login import Login
-from broker.rules import files
 from broker.rules.files import Fault
 from broker.rules.pacing import Backoff
 
@@ -78,7 +77,7 @@ class Sftp:
             cause = str(error) or "no answer in time"
             if cause == "Failure":  # all that OpenSSH says for most errors
                 cause = "the file system refused; is it full, or the quota used up?"
-            message = files.printable(f"cannot {action} {path} on the cluster: {cause}")
+            message = f"cannot {action} {path} on the cluster: {cause}"
             raise Fault(message, passing=not isinstance(error, _LASTING)) from None
 
     @asynccontextmanager

@@ -27,11 +27,13 @@ Source = Callable[[int], Awaitable[bytes | memoryview]]
 _PARTS_AT_ONCE = 3
 _FOLDERS_AT_ONCE = 16
 _TIDY_PATIENCE = 10
+_PRIVATE = 0o700
 
 
 class Landing:
-    def __init__(self, sftp: Sftp, workdir: str, own: str) -> None:
+    def __init__(self, sftp: Sftp, workdir: str, own: str, *, private: bool) -> None:
         self._sftp, self._workdir, self._own = sftp, workdir, own
+        self._mode = _PRIVATE if private else 0o777  # less the login's umask
         self._numbers = count()
 
     async def make_folders(self, levels: list[list[str]]) -> None:
@@ -42,7 +44,7 @@ class Landing:
         client, target = self._sftp.light, f"{self._workdir}/{path}"
         async with self._sftp.step("make the folder", path):
             try:
-                await client.mkdir(target)
+                await client.mkdir(target, SFTPAttrs(permissions=self._mode))
             except asyncssh.SFTPError:
                 if not await client.lexists(target):
                     raise
@@ -56,7 +58,7 @@ class Landing:
     async def put(self, path: str, size: int, source: Source, *, executable: bool) -> None:
         """A symbolic link at `path` is replaced, not followed."""
         sftp, unfinished, target = self._sftp, f"{self._own}/{next(self._numbers)}", f"{self._workdir}/{path}"
-        mode = SFTPAttrs(permissions=0o777 if executable else 0o666)  # less the login's umask
+        mode = SFTPAttrs(permissions=self._mode if executable else self._mode & 0o666)
         async with sftp.opened(unfinished, path, size, mode) as file:
 
             async def copy(offset: int) -> None:
@@ -76,12 +78,16 @@ class Landing:
 
 @asynccontextmanager
 async def landing(
-    sftp: Sftp, workdir: str, uid: str, check_lease: Callable[[], Awaitable[None]]
+    sftp: Sftp, workdir: str, uid: str, check_lease: Callable[[], Awaitable[None]], default: str | None = None
 ) -> AsyncIterator[Landing]:
+    """`default` is the job's default working directory. It is private, and so are the inputs put in it."""
     client, shared = sftp.light, f"{workdir}/{files.LANDING}{uid}"
     own = f"{shared}/{secrets.token_hex(8)}"
     try:
         async with sftp.step("write in", workdir):
+            if default and files.within(workdir, default):
+                for folder in (posixpath.dirname(default), default):  # the first is the tenant's
+                    await _make_private(client, folder)
             earlier = [] if await _make(client, shared) else await client.listdir(shared)
             await client.mkdir(own)
         # Whoever makes a folder after that listing fails this check, and whoever follows us will see ours.
@@ -91,7 +97,7 @@ async def landing(
                 with suppress(asyncssh.SFTPNoSuchFile):
                     await client.rename(f"{shared}/{name}", retired := f"{shared}/{secrets.token_hex(8)}")
                     await client.rmtree(retired, ignore_errors=True)
-        yield Landing(sftp, workdir, own)
+        yield Landing(sftp, workdir, own, private=workdir == default)
     finally:
         with suppress(Fault, TimeoutError):
             async with asyncio.timeout(_TIDY_PATIENCE), sftp.step("tidy", workdir):
@@ -102,21 +108,27 @@ async def landing(
                 await client.rmdir(shared)
 
 
-async def _make(client: asyncssh.SFTPClient, folder: str, *, parents: bool = True) -> bool:
-    """Make a folder and those above it. Returns False if it was there."""
+async def _make_private(client: asyncssh.SFTPClient, folder: str) -> None:
+    if not await _make(client, folder, _PRIVATE):
+        mode = (await client.stat(folder)).permissions or 0
+        if mode & 0o077:
+            # The set-group-ID bit stays, since sites count quotas by the group that it passes on.
+            await client.chmod(folder, mode & 0o7700)
+
+
+async def _make(client: asyncssh.SFTPClient, folder: str, mode: int = 0o777, *, parents: bool = True) -> bool:
+    """Make a folder with this mode, and those above it with the usual one. Returns False if it was there."""
     try:
-        await client.mkdir(folder)
+        await client.mkdir(folder, SFTPAttrs(permissions=mode))
     except asyncssh.SFTPNoSuchFile:
         if not parents:
-            raise Fault(
-                files.printable(f"{posixpath.dirname(folder)} takes no folders on the cluster")
-            ) from None
+            raise Fault(f"{posixpath.dirname(folder)} takes no folders on the cluster") from None
         await _make(client, posixpath.dirname(folder))
-        return await _make(client, folder, parents=False)
+        return await _make(client, folder, mode, parents=False)
     except asyncssh.SFTPFailure:
         if not await client.lexists(folder):
             raise
         if not await client.isdir(folder):
-            raise Fault(files.printable(f"{folder} is not a folder on the cluster")) from None
+            raise Fault(f"{folder} is not a folder on the cluster") from None
         return False
     return True

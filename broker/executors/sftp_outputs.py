@@ -1,21 +1,19 @@
-"""Finding a job's outputs in its working directory, and reading them."""
+"""Finding a job's outputs in its working directory."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import asyncssh
-from asyncssh import SFTPAttrs, SFTPClientFile
+from asyncssh import SFTPAttrs
 from asyncssh.constants import FILEXFER_TYPE_DIRECTORY, FILEXFER_TYPE_REGULAR, FILEXFER_TYPE_SYMLINK
 from msgspec import Struct
 
-from broker.executors.filestore import PART_BYTES, FileStore
 from broker.executors.sftp import Sftp, each
 from broker.rules import files
 from broker.rules.files import Fault
 from broker.rules.globs import Globs, Progress
 
 _FOLDERS_AT_ONCE = 16
-_READ_BYTES = 4 * 1024**2
 MOST_REMARKS = 20
 
 
@@ -24,12 +22,14 @@ class Found(Struct, frozen=True, gc=False):
     source: str  # absolute, with no link in it
     size: int
     globs: tuple[int, ...]
+    empty_folder: bool = False
 
 
 class _Folder(Struct, frozen=True):
     path: str  # empty, or ending in a slash
     source: str
     progress: Progress
+    above: tuple[str, ...] = ()  # the sources of the folders that led here
 
 
 class Search:
@@ -38,15 +38,17 @@ class Search:
     def __init__(self, sftp: Sftp, globs: Sequence[str]) -> None:
         self._sftp, self._globs = sftp, Globs(globs)
         self._top = ""
+        self._count = 0  # of what was found, and of links to folders, which can multiply a walk
         self._next: list[_Folder] = []
         self.found: list[Found] = []
-        self.skipped: list[str] = []  # what matched and is no file of the job's
+        self.skipped: list[str] = []  # what matched and cannot be stored as it is
+        self.missed: dict[int, str] = {}  # the first of those, for each glob that has one
         self.unreadable: list[Fault] = []
 
     async def run(self, workdir: str) -> None:
         async with self._sftp.step("read", workdir):
             if not await self._sftp.light.isdir(workdir):
-                raise Fault(files.printable(f"the working directory {workdir} is gone"))
+                raise Fault(f"the working directory {workdir} is gone")
             self._top = await self._sftp.light.realpath(workdir)
         self._next = [_Folder("", self._top, self._globs.start)]
         while level := self._next:
@@ -56,10 +58,15 @@ class Search:
     async def _visit(self, folder: _Folder) -> None:
         try:
             async with self._sftp.step("list", folder.path or "the working directory"):
-                for name, attrs in await self._entries(folder):
+                entries = await self._entries(folder)
+                for name, attrs in entries:
                     await self._weigh(folder, name, attrs)
+                if folder.path and not entries and (whole := self._globs.whole(folder.progress)):
+                    self._tally()
+                    numbers = tuple(self._globs.numbers(whole))
+                    self.found.append(Found(folder.path, folder.source, 0, numbers, empty_folder=True))
         except Fault as fault:
-            if fault.passing or len(self.found) > files.MAX_FILES:
+            if fault.passing or self._count > files.MAX_FILES:
                 raise
             self.unreadable = [*self.unreadable, fault][:MOST_REMARKS]
 
@@ -73,62 +80,53 @@ class Search:
             (name, entry.attrs)
             async for entry in client.scandir(folder.source)
             if (name := entry.filename) not in (".", "..")
-            and not name.startswith(files.LANDING)
+            and (folder.path or not name.startswith(files.LANDING))
             and (globs.taking(folder.progress, name) or globs.enter(folder.progress, name, link=False))
         ]
 
     async def _weigh(self, folder: _Folder, name: str, attrs: SFTPAttrs) -> None:
-        client, path, source = self._sftp.light, folder.path + name, f"{folder.source}/{name}"
+        client, globs = self._sftp.light, self._globs
+        path, source, above = folder.path + name, f"{folder.source}/{name}", (*folder.above, folder.source)
         link = attrs.type == FILEXFER_TYPE_SYMLINK
-        taking = self._globs.taking(folder.progress, name)
-        inside = self._globs.enter(folder.progress, name, link=link)
+        taking = globs.taking(folder.progress, name)
+        inside = globs.enter(folder.progress, name, link=link)
+        # A folder that is taken whole includes the folders that it links to.
+        whole = globs.whole(folder.progress)
         if link and (taking or inside):
             try:
+                attrs = await client.stat(source)
                 source = await client.realpath(source)
-                if not files.within(source, self._top):
-                    return self._skip(path, "a link out of the working directory")
-                attrs = await client.lstat(source)
             except (asyncssh.SFTPNoSuchFile, asyncssh.SFTPPermissionDenied):
-                return self._skip(path, "a link that leads nowhere")
+                return self.skip(path, "a link that leads nowhere", taking)
+            is_folder = attrs.type == FILEXFER_TYPE_DIRECTORY
+            if not files.within(source, self._top):
+                wanting = globs.numbers(inside | whole) if is_folder else taking
+                return self.skip(path, "a link out of the working directory", wanting)
+            if is_folder and source in above:
+                self.skip(path, "a link to a folder that holds it", globs.numbers(whole))
+                inside -= whole
+            elif is_folder:
+                self._tally()
+                inside |= whole
         if attrs.type == FILEXFER_TYPE_DIRECTORY:
             if inside:
-                self._next.append(_Folder(f"{path}/", source, inside))
+                self._next.append(_Folder(f"{path}/", source, inside, above))
         elif taking and attrs.type == FILEXFER_TYPE_REGULAR:
+            self._tally()
             self.found.append(Found(path, source, attrs.size or 0, tuple(taking)))
-            if len(self.found) > files.MAX_FILES:
-                raise Fault(f"the globs match over {files.MAX_FILES:,} files; pack them with tar")
-        elif taking:
-            self._skip(path, "not a regular file")
+        else:
+            self.skip(path, "not a regular file", taking)
         return None
 
-    def _skip(self, path: str, why: str) -> None:
-        if len(self.skipped) < MOST_REMARKS:
-            self.skipped.append(f"{files.printable(path)}: {why}")
+    def _tally(self) -> None:
+        self._count += 1
+        if self._count > files.MAX_FILES:
+            raise Fault(f"the globs match over {files.MAX_FILES:,} files; pack them with tar")
 
-
-async def upload(sftp: Sftp, found: Found, store: FileStore, key: str) -> int:
-    """Returns the size stored."""
-    async with sftp.opened(found.source, found.path, found.size) as file:
-        async with sftp.step("read", found.path):
-            before = await file.stat()
-        size = before.size or 0
-        pieces = _pieces(sftp, file, found.path, before)
-        await store.write(key, pieces if size > PART_BYTES else b"".join([p async for p in pieces]), size)
-    return size
-
-
-async def _pieces(sftp: Sftp, file: SFTPClientFile, path: str, before: SFTPAttrs) -> AsyncIterator[bytes]:
-    """Raises rather than end early, since its end is what makes an upload visible."""
-    size, changed = before.size or 0, f"{files.printable(path)} changed while it was being read"
-    for offset in range(0, size, _READ_BYTES):
-        length = min(_READ_BYTES, size - offset)
-        async with sftp.step("read", path):
-            data: bytes = await file.read(length, offset)
-        if len(data) != length:
-            raise Fault(changed, passing=True)
-        yield data
-    if size > _READ_BYTES:
-        async with sftp.step("read", path):
-            after = await file.stat()
-        if (after.size, after.mtime) != (before.size, before.mtime):
-            raise Fault(changed, passing=True)
+    def skip(self, path: str, why: str, globs: Collection[int]) -> None:
+        """Note that these globs, if there are any, match something that cannot be stored as it is."""
+        remark = f"{files.printable(path)}: {why}"
+        for number in globs:
+            self.missed[number] = min(remark, self.missed.get(number, remark))
+        if globs and len(self.skipped) < MOST_REMARKS and remark not in self.skipped:
+            self.skipped.append(remark)

@@ -1,7 +1,7 @@
 """The files that a job takes in and gives out."""
 
 import base64
-from typing import Annotated
+from typing import Annotated, Literal
 
 from broker.messages.fields import Line, Name, Open, Strict, Text, doc
 
@@ -19,17 +19,18 @@ class Input(Strict, kw_only=True):
     base64: Annotated[str | None, doc("The file's content, in base64.")] = None
     store: Annotated[Name | None, doc("The named store to fetch it from.")] = None
     key: Annotated[Line | None, doc("Its key in the store. A folder's key ends in `/`.")] = None
+    empty_folder: Annotated[bool, doc("Make a folder at `path`, and put nothing in it.")] = False
     executable: Annotated[bool, doc("Whether to make the files executable.")] = False
 
     def __post_init__(self) -> None:
         _inside("path", self.path)
-        if [self.text, self.base64, self.store].count(None) != 2:
-            raise ValueError("an input needs exactly one of `text`, `base64` and `store`")
+        if [self.text, self.base64, self.store, self.empty_folder or None].count(None) != 3:
+            raise ValueError("an input needs exactly one of `text`, `base64`, `store` and `empty_folder`")
         if (self.store is None) != (self.key is None):
             raise ValueError("`store` and `key` go together")
         if self.key is not None:
             _inside("key", self.key)
-        elif self.path.rpartition("/")[2] in ("", "."):
+        elif not self.empty_folder and self.path.rpartition("/")[2] in ("", "."):
             raise ValueError(f"`path` must name a file for `text` or `base64`, but is {self.path!r}")
         if self.base64 is not None:
             self.base64 = "".join(self.base64.split())  # most encoders wrap their lines
@@ -51,8 +52,19 @@ class Output(Strict, kw_only=True):
     glob: Annotated[Line, doc("Which files or folder, in the working directory. `**` crosses folders.")]
     store: Annotated[Name, doc("The named store to put them in.")]
     prefix: Annotated[
-        Line | None, doc("Put before each file's path to make its key. Default: `<job_id>/`.")
+        Line | None,
+        doc(
+            "Put before each file's path to make its key. Default: `<job_id>/`, or `<tenant>/<job_id>/` in a "
+            "store that tenants share."
+        ),
     ] = None
+    overwrite: Annotated[
+        Literal["if_completed", "always"],
+        doc("When a file may replace one that is in the store. Otherwise it is stored beside that one."),
+    ] = "if_completed"
+    best_effort: Annotated[
+        bool, doc("Let the job complete although a match, such as a link that leads elsewhere, is `skipped`.")
+    ] = False
 
     def __post_init__(self) -> None:
         _inside("glob", self.glob)
@@ -65,6 +77,9 @@ class StoredFile(Open, kw_only=True):
     store: Annotated[str, doc("The store that holds it.")]
     key: Annotated[str, doc("Its key there.")]
     size: Annotated[int, doc("Its size in bytes.")]
+    instead_of: Annotated[
+        str | None, doc("The key that it would have had, if it was set aside so as to replace nothing.")
+    ] = None
 
 
 class Collected(Open, kw_only=True):
@@ -75,8 +90,9 @@ class Collected(Open, kw_only=True):
     files: Annotated[
         list[StoredFile], doc("The files. An event lists the first 20, and `get` 10 MiB of them.")
     ]
+    set_aside: Annotated[int, doc("How many of them have `instead_of`. Those are listed first.")] = 0
     unmatched: Annotated[list[str], doc("The globs that matched no file.")] = []
     skipped: Annotated[
-        list[str], doc("Up to 20 matches that are not the job's files, such as links that lead elsewhere.")
+        list[str], doc("Up to 20 matches that could not be stored as they are, each with the reason.")
     ] = []
     error: Annotated[str | None, doc("Why some were not stored. They are still on the cluster.")] = None

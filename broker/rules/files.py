@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from broker.messages.files import StoredFile
+from broker.messages.files import Collected, StoredFile
 from broker.messages.states import Reason, State
 from broker.rules.tracked import Outcome
 
@@ -17,16 +17,21 @@ MAX_KEY_BYTES = 1024
 MAX_LISTING_BYTES = 10 * 1024**2
 # The start of the name of the folder, in the working directory, that holds unfinished inputs.
 LANDING = ".hpc-broker-staging-"
+# The start of the name of a file that is being written to a directory store.
+UNFINISHED = ".hpc-broker-unfinished-"
+# The name of the object that stands for an empty folder in an object store.
+EMPTY_FOLDER = ".hpc-broker-empty-folder"
 
 # Control characters, and what `surrogateescape` makes of bytes that are not UTF-8.
 _UNFIT = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
+_RESERVED = re.compile(rf"(?<![^/])(?={re.escape(UNFINISHED)}|{re.escape(EMPTY_FOLDER)})\.")
 
 
 class Fault(Exception):
     """A transfer failed. Its words are fit for the job's owner to read."""
 
     def __init__(self, message: str, *, passing: bool = False) -> None:
-        super().__init__(message)
+        super().__init__(printable(message))
         self.passing = passing
 
 
@@ -52,8 +57,16 @@ def printable(path: str) -> str:
     return _UNFIT.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
 
 
-def output_key(prefix: str | None, job_id: str, path: str) -> str:
-    return tidy((prefix or f"{job_id}/") + printable(path))
+def spelled(key: str, unfit: str = "") -> str:
+    """Like `printable`, but also for the characters in `unfit`, and for the broker's own names."""
+    escapes = {ord(sign): "".join(f"%{byte:02X}" for byte in sign.encode()) for sign in unfit}
+    return _RESERVED.sub("%2E", printable(key).translate(escapes))
+
+
+def output_keys(prefix: str, path: str, aside: str) -> tuple[str, str]:
+    """A file's key, and its key if it is set aside, which has `aside` after the prefix's last slash."""
+    folder, _, start = prefix.rpartition("/")
+    return tidy(prefix + path), tidy(folder, aside, start + path)
 
 
 def folders_for(files: Collection[str], empty: Iterable[str]) -> list[list[str]]:
@@ -81,10 +94,18 @@ def listing(stored: Sequence[StoredFile]) -> list[StoredFile]:
     return list(stored)
 
 
-def after_collection(outcome: Outcome, error: str | None, remark: str | None) -> Outcome:
+def after_collection(outcome: Outcome, collected: Collected, remark: str | None) -> Outcome:
     """A job whose outputs are missing has not completed, or its children would start without them."""
+    error, aside = collected.error, None
+    if collected.set_aside:
+        first = collected.files[0]
+        aside = (
+            f"{collected.set_aside} of {collected.count} outputs set aside so as to replace nothing, "
+            f"first {first.store}:{first.instead_of} as {first.key}"
+        )
     words = [
         outcome.message,
+        aside,
         error and f"outputs were not stored and are still on the cluster: {error}",
         remark,
     ]

@@ -50,6 +50,24 @@ class Globs:
             if at + 1 == len(self._patterns[pattern][1])
         }
 
+    def numbers(self, progress: Progress) -> set[int]:
+        """The numbers of the globs that can match something in a folder."""
+        return {self._patterns[pattern][0] for pattern, _ in progress}
+
+    def whole(self, progress: Progress) -> Progress:
+        """The progress of those globs alone that take everything in a folder."""
+        return self._closed(
+            (pattern, at) for pattern, at in progress if self._patterns[pattern][1][at:] == [_DEEP, "*"]
+        )
+
+    def takes(self, path: str) -> bool:
+        """Whether a glob takes the file at this path, if no link leads to it."""
+        *folders, name = files.parts(path)
+        progress = self.start
+        for folder in folders:
+            progress = self.enter(progress, folder, link=False)
+        return bool(self.taking(progress, name))
+
     def enter(self, progress: Progress, name: str, *, link: bool) -> Progress:
         """Empty if nothing in that folder can match. `**` follows no link, so a walk cannot go in circles."""
         inside = {

@@ -35,51 +35,56 @@ class _File(Struct, frozen=True):
 class _Survey:
     """What the inputs come to. All are looked up before any is copied, so a missing one is told early."""
 
-    def __init__(self, transfers: Transfers, job: Tracked) -> None:
-        self._transfers, self._job = transfers, job
+    def __init__(self, transfers: Transfers, job: Tracked, request: Job) -> None:
+        self._transfers, self._job, self._inputs = transfers, job, request.inputs
+        self._parents = {parent.job_id for parent in request.after}
         self._found: dict[int, list[_File]] = {}
         self._count = 0
         self.empty_folders: list[str] = []
 
-    async def run(self, inputs: list[Input]) -> dict[str, _File]:
+    async def run(self) -> dict[str, _File]:
+        inputs = self._inputs
         await each(list(enumerate(inputs)), self._look_up, LIGHT_AT_ONCE)
         # Of two inputs for one path, the later wins.
         return {file.path: file for number in range(len(inputs)) for file in self._found[number]}
 
     async def _look_up(self, numbered: tuple[int, Input]) -> None:
         number, item = numbered
-        if item.store is None or item.key is None:
-            self._found[number] = [_File(files.tidy(item.path), item.executable, item.content())]
-            return
-        store, key = self._transfers.store(self._job, item.store), files.tidy(item.key)
-        if not files.names_folder(item.key) and (entry := await store.find(key)):
-            name = key.rpartition("/")[2] if files.names_folder(item.path) else ""
-            self._found[number] = [_File(files.tidy(item.path, name), item.executable, (store, entry))]
+        self._found[number] = []
+        if item.empty_folder:
+            self.empty_folders.append(files.tidy(item.path))
+        elif item.store is None or item.key is None:
+            self._found[number].append(_File(files.tidy(item.path), item.executable, item.content()))
         else:
-            self._found[number] = await self._folder(item, store, key)
+            store = self._transfers.store(self._job, item.store)
+            for key in self._keys(item.store, files.tidy(item.key)):
+                if await self._take(item, store, key, self._found[number]):
+                    return
+            raise Fault(f"the input {item.key} is not in the store {store.name}")
 
-    async def _folder(self, item: Input, store: FileStore, key: str) -> list[_File]:
-        found: dict[str, _File] = {}
-        empty: list[tuple[str, Entry]] = []
+    def _keys(self, store: str, key: str) -> list[str]:
+        """In a shared store, `PARENT/...` means the outputs of this tenant's parent job, if it left any."""
+        folder = self._transfers.tenant_folder(self._job, store)
+        return [folder + key, key] if folder and key.partition("/")[0] in self._parents else [key]
+
+    async def _take(self, item: Input, store: FileStore, key: str, found: list[_File]) -> bool:
+        """Add the file or the folder at this key to `found`. Returns whether there is one."""
+        if not files.names_folder(item.key or "") and (entry := await store.find(key)):
+            name = key.rpartition("/")[2] if files.names_folder(item.path) else ""
+            found.append(_File(files.tidy(item.path, name), item.executable, (store, entry)))
+            return True
+        exists = False
         async for entry in store.under(key):
+            exists = True
             self._count += 1
             if self._count > files.MAX_FILES:
                 raise Fault(f"the inputs come to over {files.MAX_FILES:,} files; pack them with tar")
             path = files.tidy(item.path, entry.key.removeprefix(key))
-            found[path] = _File(path, item.executable, (store, entry))
-            if not entry.size:
-                empty.append((path, entry))
-        if not found:
-            raise Fault(f"the input {item.key} is not in the store {store.name}")
-
-        async def tell_apart(one: tuple[str, Entry]) -> None:
-            """Consoles make a folder as an empty object with a final slash, which listings drop."""
-            if await store.find(one[1].key) is None:
-                del found[one[0]]
-                self.empty_folders.append(one[0])
-
-        await each(empty, tell_apart, LIGHT_AT_ONCE)
-        return list(found.values())
+            if entry.folder:
+                self.empty_folders.append(path)
+            else:
+                found.append(_File(path, item.executable, (store, entry)))
+        return exists
 
 
 class Staging:
@@ -113,12 +118,14 @@ class Staging:
         """Do all but the heavy files, and return those."""
         transfers = self._transfers
         async with transfers.turn(job, lambda request: (item.store for item in request.inputs)) as request:
-            survey = _Survey(transfers, job)
-            wanted = await survey.run(request.inputs)
+            survey = _Survey(transfers, job, request)
+            wanted = await survey.run()
             folders = files.folders_for(wanted, survey.empty_folders)
-            workdir = await self._workdir(job, request)
+            workdir, default = await self._workdirs(job, request)
             sftp = await stack.enter_async_context(transfers.link.use())
-            place = await stack.enter_async_context(landing(sftp, workdir, job.uid, self._check_lease))
+            place = await stack.enter_async_context(
+                landing(sftp, workdir, job.uid, self._check_lease, default)
+            )
             await place.make_folders(folders)
             left = [file for path, file in wanted.items() if path not in done]
             await each(
@@ -129,17 +136,21 @@ class Staging:
     async def _check_lease(self) -> None:
         await asyncio.shield(self._context.database.write(leases.fence, self._ledger.lease))
 
-    async def _workdir(self, job: Tracked, request: Job) -> str:
+    async def _workdirs(self, job: Tracked, request: Job) -> tuple[str, str]:
+        """The job's working directory, and the one that it would have by default."""
         context = self._context
         async with self._meeting:
             if not self._met:
                 async with context.link.shell():  # which tells where the login's home is
                     self._met = True
-        return orders.plan(context.executor, request, context.spool.place(job)).paths.workdir
+        place = context.spool.place(job)
+        return orders.plan(context.executor, request, place).paths.workdir, place.absolute(
+            place.default_workdir
+        )
 
     async def _copy(self, place: Landing, done: set[str], file: _File) -> None:
         source = file.source
-        versions: set[str | None] = set()
+        versions: set[object] = set()
 
         async def part(offset: int) -> bytes | memoryview:
             if isinstance(source, bytes):

@@ -76,10 +76,14 @@ class Transfers:
             (self._reachable.clear if problem else self._reachable.set)()
 
     def store(self, job: Tracked, name: str) -> FileStore:
-        tenant = self._context.config.tenant(job.tenant)
-        if tenant is None or name not in tenant.stores:
-            raise Fault(f"the tenant no longer has the store {name}")
-        return self._stores[name]
+        if store := self._stores.get(f"{job.tenant}/{name}"):
+            return store
+        raise Fault(f"the tenant no longer has the store {name}")
+
+    def tenant_folder(self, job: Tracked, name: str) -> str:
+        """What comes before the job's id in its default prefix."""
+        table = self._context.config.stores.get(name)
+        return table.folder_of(job.tenant) if table else ""
 
     def lane(self, store: str | None, size: int) -> asyncio.Semaphore:
         return next(lane for most, lane in self._lanes[store] if size <= most)

@@ -22,6 +22,9 @@ class Bucket:
         endpoint = {"endpoint": relay.through(self.server.endpoint)} if relay else {}
         return {"url": self.url, "options": self.options | endpoint | options}
 
+    def put(self, key, data):
+        self.objects.put(key, data)
+
     def read(self, key):
         return bytes(self.objects.get(key).bytes())
 
@@ -34,3 +37,34 @@ def bucket(box):
     bucket = Bucket(box.s3)
     yield bucket
     bucket.objects.delete(bucket.keys())
+
+
+class Directory:
+    """A directory store, with the methods of a Bucket."""
+
+    def __init__(self, path):
+        self.path, self.url = path, path.as_uri()
+
+    def table(self):
+        return {"url": self.url}
+
+    def put(self, key, data):
+        (self.path / key).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / key).write_bytes(data)
+
+    def read(self, key):
+        return (self.path / key).read_bytes()
+
+    def keys(self, prefix=""):
+        found = (self.path / prefix).rglob("*")
+        return sorted(str(path.relative_to(self.path)) for path in found if path.is_file())
+
+
+@pytest.fixture(scope="module")
+def stores(bucket, tmp_path_factory):
+    return {"s3": bucket, "local": Directory(tmp_path_factory.mktemp("store"))}
+
+
+@pytest.fixture(params=["s3", "local"])
+def kind(request):
+    return request.param

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from broker import Refusal, config
-from broker.executors import sftp_outputs
+from broker.executors import sftp_outputs, sftp_uploads
 from broker.executors.filestore_settings import open_store
 from broker.executors.login import Login
 from broker.executors.sftp import TransferLink
@@ -211,6 +211,15 @@ async def test_a_former_lease_holder_that_wakes_cannot_overwrite_an_input(link, 
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"state": "the job's work"}
 
 
+async def test_staging_closes_a_default_tree_that_was_left_open(link, servers):
+    account = servers.account("slurm")
+    account.run("mkdir -p open/tenant/job && chmod 2755 open/tenant open/tenant/job", check=True)
+    job = account.home / "open/tenant/job"
+
+    async with link.use() as sftp, landing(sftp, str(job), "uid", holds_the_lease, str(job)):
+        assert [path.stat().st_mode & 0o7777 for path in (job, *job.parents[:2])] == [0o2700, 0o2700, 0o755]
+
+
 async def test_the_connection_is_shared_and_closed_when_idle(link):
     async with link.use() as first, link.use() as second:
         assert first is second
@@ -230,6 +239,8 @@ async def test_an_output_that_changes_while_it_is_read_is_not_stored(link, serve
     store = open_store("local", config.FileStore(url=str(tmp_path)))
 
     class Meddling:
+        name = "local"
+
         async def write(self, *arguments):
             account.run(f"truncate -s {size} changing", check=True)
             await store.write(*arguments)
@@ -237,7 +248,7 @@ async def test_an_output_that_changes_while_it_is_read_is_not_stored(link, serve
     found = sftp_outputs.Found("changing", str(account.home / "changing"), 20 * 1024**2, (0,))
     async with link.use() as sftp:
         with pytest.raises(Fault, match="changed while"):
-            await sftp_outputs.upload(sftp, found, Meddling(), "key")
+            await sftp_uploads.upload(sftp, found, Meddling(), "key")
     await until(lambda: not list(tmp_path.iterdir()))
 
 

@@ -20,12 +20,7 @@ TREE = ["a.nc", ".hidden", "b[1].txt", "out/b.nc", "out/c.txt", "out/deep/d.nc",
 
 
 def takes(glob, path):
-    globs = Globs([glob])
-    *folders, name = path.split("/")
-    progress = globs.start
-    for folder in folders:
-        progress = globs.enter(progress, folder, link=False)
-    return bool(globs.taking(progress, name))
+    return Globs([glob]).takes(path)
 
 
 def job(**fields):
@@ -90,6 +85,14 @@ def test_wildcards_mean_what_they_do_to_pathlib(tree, folders, name):
 def test_a_path_that_names_nothing_inside_is_refused(kind, fields):
     with pytest.raises(msgspec.ValidationError, match="must"):
         msgspec.convert(fields, kind)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "keys"),
+    [("a/b/", ("a/b/c/d", "a/b/X/c/d")), ("a/b-", ("a/b-c/d", "a/X/b-c/d")), ("./", ("c/d", "X/c/d"))],
+)
+def test_a_file_that_is_set_aside_stays_in_the_folder_of_its_prefix(prefix, keys):
+    assert files.output_keys(prefix, "c/d", "X") == keys
 
 
 def test_inputs_cannot_make_one_path_a_file_and_a_folder():

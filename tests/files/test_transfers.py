@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import random
+import stat
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,11 @@ mkdir -p real/deep; echo mine >real/file
 ln -s real/file inner; ln -s real folder; ln -s .. real/deep/loop
 ln -s ~/private/secret leak; ln -s ~/private exit; ln -s nowhere dangling; ln -s circle circle; mkfifo pipe
 """
+MODES = [text("d/plain"), text("tool") | {"executable": True}]
 JOBS = {
+    "modes": {"inputs": MODES},
+    "named": {"workdir": "named/here", "inputs": MODES},
+    "below": {"script": "#SBATCH --chdir=sub\ntrue", "inputs": MODES},
     "first": {
         "script": "sha256sum large >sum",
         "inputs": [fetch("large", "given/large")],
@@ -52,7 +57,7 @@ JOBS = {
         "script": LINKS,
         "stdout": "/dev/null",
         "stderr": "/dev/null",
-        "outputs": [out("**"), out("folder/file"), out("*/secret", prefix="links/")],
+        "outputs": [out("**", best_effort=True), out("*/secret", prefix="links/", best_effort=True)],
     },
     "swept": {"script": LINKS, "outputs": [out("real/file", "local")], "remove_workdir": True},
     "typo": {"script": "touch result", "outputs": [out("resutl")], "remove_workdir": True},
@@ -63,7 +68,7 @@ JOBS = {
     },
     "names": {
         "script": r"""mkdir n; cd n; touch "$(printf 'caf\351')" "$(printf 'two\nlines')" 'a?b#c&d+e f'""",
-        "outputs": [out("n")],
+        "outputs": [out("n", best_effort=True)],
     },
     "through": {"workdir": "prepared", "inputs": [text("exit/planted")]},
     "over": {"workdir": "prepared", "script": "cat leak real/x", "inputs": [text("leak"), text("folder/x")]},
@@ -141,7 +146,7 @@ def test_outputs_follow_only_links_that_stay_in_the_working_directory(site, buck
     assert bucket.keys("links") == ["links/folder/file", "links/inner", "links/real/file"]
     assert bucket.read("links/inner") == b"mine\n"
     assert [remark.partition(":")[0] for remark in status.outputs.skipped] == [
-        "circle", "dangling", "exit", "leak", "pipe",
+        "circle", "dangling", "exit", "folder/deep/loop", "leak", "pipe", "real/deep/loop",
     ]  # fmt: skip
 
 
@@ -198,7 +203,21 @@ def test_a_working_directory_is_kept_when_there_is_doubt(site, name, why):
 def test_names_that_no_key_can_hold_are_escaped(site, bucket):
     keys = ["names/n/a?b#c&d+e f", "names/n/caf%E9", "names/n/two%0Alines"]
 
+    assert (site.ends["names"].state, len(site.ends["names"].outputs.skipped)) == ("completed", 2)
     assert [file.key for file in site.ends["names"].outputs.files] == bucket.keys("names") == keys
+
+
+def test_the_default_tree_and_its_inputs_are_private_and_a_named_workdir_is_not(site):
+    def modes(top, *paths):
+        return [f"{stat.S_IMODE(Path(top, path).stat().st_mode):o}" for path in paths]
+
+    assert modes(site.ends["modes"].workdir, "../..", "..", ".", "d", "d/plain", "tool") == [
+        "755", "700", "700", "700", "600", "700",
+    ]  # fmt: skip
+    assert modes(site.ends["named"].workdir, "..", ".", "d", "d/plain", "tool") == [
+        "755", "755", "755", "644", "755",
+    ]  # fmt: skip
+    assert modes(site.ends["below"].workdir, "..", ".", "d/plain") == ["700", "755", "644"]
 
 
 def test_no_credential_is_logged_or_announced(site, bucket):

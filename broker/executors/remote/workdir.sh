@@ -1,28 +1,55 @@
 # shellcheck shell=sh disable=SC2154
-# Removes a job's working directory. It follows spool.sh. Cut short, it can be run again.
+# Removes a job's working directory. It follows spool.sh. Cut short, either step can be run again.
 
-# keep_log FILE COPY
-keep_log() {
-    case $1 in "$workdir"/*) ;; *) return ;; esac
-    [ -f "$1" ] && [ ! -L "$1" ] && [ ! -e "$2" ] || return
+# unsaved WHY: report the log in hand, by its path in the working directory.
+unsaved() {
+    say unsaved "$1"
+    printf '%s' "$inside"
+}
+
+# save_log FILE COPY
+save_log() {
+    [ ! -e "$2" ] || return
+    case $1 in
+    "$workdir"/*) inside=${1#"$workdir"/} ;;
+    *)
+        # The path may reach the working directory under another name.
+        inside=$(cd "${1%/*}/" 2>/dev/null && pwd -P)/${1##*/}
+        case $inside in "$real"/*) inside=${inside#"$real"/} ;; *) return ;; esac
+        ;;
+    esac
+    [ -f "$1" ] || return
     if [ ! -s "$1" ]; then
-        true >"$2"
-    elif [ "$(($(wc -c <"$1")))" -le "$most" ]; then
-        ln "$1" "$2" || { cp "$1" "$2.part" && mv "$2.part" "$2"; } || rm -f "$2.part"
+        true 2>/dev/null >"$2"
+    elif ! size=$(wc -c <"$1"); then
+        unsaved uncopied
+    elif [ "$((size))" -gt "$most" ]; then
+        unsaved large
+    elif [ -L "$1" ] || ! ln "$1" "$2"; then
+        cp "$1" "$2.part" && mv "$2.part" "$2" && return
+        rm -f "$2.part"
+        unsaved uncopied
     fi
 }
 
-# remove_workdir UID WORKDIR BYTES: logs of up to BYTES move to the spool, where `logs` still finds them.
-remove_workdir() {
-    dir=$spool/jobs/$1 workdir=$2 most=$3
+# save_logs UID WORKDIR BYTES: logs of up to BYTES go to the spool, where `logs` still finds them.
+save_logs() {
+    dir=$spool/jobs/$1 workdir=$2 most=$3 runs=0
+    real=$(cd "$workdir" 2>/dev/null && pwd -P) || real=$workdir
     close "$1" ''
     for record in "$dir"/run*; do
         task=${record#"$dir/run"}
         output_paths "$1" "$task" || continue
-        keep_log "$stdout" "$dir/stdout$task"
-        [ "$stdout" = "$stderr" ] || keep_log "$stderr" "$dir/stderr$task"
+        runs=$((runs + 1))
+        save_log "$stdout" "$dir/stdout$task"
+        [ "$stdout" = "$stderr" ] || save_log "$stderr" "$dir/stderr$task"
     done
+    say runs "$runs"
+}
+
+# remove_workdir WORKDIR
+remove_workdir() {
     say errors
-    rm -rf -- "$workdir" 2>&1 | head -n 1
-    [ -e "$workdir" ] || say removed
+    rm -rf -- "$1" 2>&1 | head -n 1
+    [ -e "$1" ] || say removed
 }
