@@ -196,7 +196,13 @@ def _check_server_url(key: str, url: str, form: str) -> None:
     """Parsers split a password at a bare `/`, `?`, `#` or `@`, and would then show the rest as a host."""
     try:
         parts = urlsplit(url)
-        sound = parts.port != 0 and url.count("@") == parts.netloc.count("@") <= 1
+        address = parts.netloc.rpartition("@")[2]
+        # As in libpq, a PostgreSQL URL may list several servers.
+        hosts = address.split(",") if parts.scheme.startswith("postgres") else [address]
+        sound = (
+            all(urlsplit(f"//{host}").port != 0 for host in hosts)
+            and url.count("@") == parts.netloc.count("@") <= 1
+        )
     except ValueError:
         sound = False
     if not sound:

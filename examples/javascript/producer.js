@@ -53,7 +53,7 @@ const channel = await connection.createConfirmChannel();
 channel.on("error", (error) => fail(error.message));
 
 // Subscribe before submitting. An earlier end then shows in the reply, and a later one comes as an event.
-const queue = `${namespace}.${tenant}.producer.${randomUUID()}`;
+const queue = `${namespace}.${tenant}.replies.${randomUUID()}`;
 await channel.assertQueue(queue, { exclusive: true, durable: false });
 await channel.bindQueue(queue, `${namespace}.events`, `${tenant}.job.*.*.${jobId}`);
 await channel.consume(queue, hear, { noAck: true });

@@ -33,6 +33,14 @@ def test_an_error_names_the_key(tmp_path, text, key):
         load(tmp_path, text)
 
 
+def test_a_database_url_may_list_several_servers():
+    url = "postgresql://u:p@db1:5432,db2:5433/x"
+
+    assert config.parse({"database_url": url}).database_url == url
+    with pytest.raises(config.ConfigError, match="database_url"):
+        config.parse({"database_url": url.replace("5433", "port")})
+
+
 def test_the_environment_overrides_the_urls(tmp_path, monkeypatch):
     monkeypatch.setenv("HPC_BROKER_AMQP_URL", "amqp://elsewhere/\n")
 
