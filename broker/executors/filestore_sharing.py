@@ -14,6 +14,10 @@ from broker.executors.filestore_objects import ObjectStore
 from broker.rules import files
 
 
+class Overlap(ConfigError):
+    """One tenant could reach another's files."""
+
+
 class _Use(Struct, frozen=True):
     tenant: str
     store: str
@@ -22,7 +26,7 @@ class _Use(Struct, frozen=True):
 
 
 def check(settings: Config, stores: Mapping[tuple[str, str], DirectoryStore | ObjectStore]) -> None:
-    """`stores` is by tenant and name. Raises a ConfigError."""
+    """`stores` is by tenant and name. Raises Overlap."""
     uses: defaultdict[tuple[str, ...], list[_Use]] = defaultdict(list)
     for (tenant, name), store in stores.items():
         server, path = _location(store)
@@ -33,7 +37,7 @@ def check(settings: Config, stores: Mapping[tuple[str, str], DirectoryStore | Ob
             same_server = inner.server == outer.server or None in (inner.server, outer.server)
             trusting = all(settings.stores[use.store].tenants_trust_each_other for use in (inner, outer))
             if inner.tenant != outer.tenant and same_server and not trusting:
-                raise ConfigError(
+                raise Overlap(
                     f"stores.{inner.store}.url: the files of {inner.tenant} would lie in {outer.store}, "
                     f"where {outer.tenant} could read and overwrite them; give each tenant a place of its "
                     "own, or set tenants_trust_each_other for both stores"
