@@ -1,8 +1,6 @@
 """Runs the Slurm and Grid Engine executors against recordings, or against a sandbox to make them.
 
-A replay fails if the executor sends any command but the recorded one. To record again:
-
-    RECORD=1 pytest tests/executors/slurm/test_recorded.py tests/executors/sge/test_recorded.py
+A replay fails if the executor sends any command but the recorded one. `./scripts/record` records them again.
 """
 
 import asyncio
@@ -74,32 +72,33 @@ def by_index(rows):
 
 
 @contextmanager
-def recording_on(component):
+def recording_on(component, **options):
     """The cluster to record on, or None for a replay."""
     if not os.environ.get("RECORD"):
         yield None
         return
     Path(FOLDER).mkdir(exist_ok=True)
     Path(FOLDER).chmod(0o777)
-    with Sandbox.temporary() as box:
+    with Sandbox.temporary({component: options}) as box:
         yield getattr(box, component)
 
 
 class Tape:
     """An executor and the jobs submitted through it. They run their script itself, with no wrapper."""
 
-    def __init__(self, scheduler, name, live):
+    def __init__(self, scheduler, name, live, version=""):
         self.scheduler, self.name, self.live = scheduler, name, live
         self.executor = executor(scheduler)
         self.profile = ""  # what the login's start-up files do
         self.plans = {}
         self.offers = 0
-        self._path = Path(__file__).parent / scheduler / "recordings" / f"{name}.json"
+        self._path = Path(__file__).parent / scheduler / "recordings" / version / f"{name}.json"
         self._steps = [] if live else json.loads(self._path.read_text())
         self.outputs = []
 
     def finish(self):
         if self.live:
+            self._path.parent.mkdir(exist_ok=True)
             self._path.write_text(json.dumps(self._steps, indent=1) + "\n")
         else:
             assert not self._steps, "part of the recording was not played"
@@ -113,9 +112,8 @@ class Tape:
         return self.outputs[-1]
 
     def _record(self, command):
-        script = (
-            f"me=$(id -un)\n{self.profile}\n{self.executor.prelude}\neval {shlex.quote(command)} </dev/null"
-        )
+        preludes = f"{self.executor.prelude}\n{self.executor.query_prelude}"
+        script = f"me=$(id -un)\n{self.profile}\n{preludes}\neval {shlex.quote(command)} </dev/null"
         done = self.live.account.run("sh -s", stdin=script)
         stdout, stderr = (
             text.replace(str(self.live.dir), "/opt/cluster").replace(f" {socket.gethostname()}\n", " login\n")
@@ -146,6 +144,10 @@ class Tape:
         self.offers += 1
         tag = PREFIX + hashlib.sha256(f"{self.name}{self.offers}".encode()).hexdigest()[:16]
         self.last = plan(self.executor, script, tag=tag, **fields)
+        log = Path(self.last.order.log_dir, self.last.submission.log)
+        if self.live and self.last.submission.log and log.parent.is_dir():
+            log.touch()
+            log.chmod(0o666)
         body = [line for line in script.split("\n") if not line.startswith("#")]
         lines = shlex.join(["#!/bin/sh", *self.last.submission.header, *body])
         output = await self.run(f"printf '%s\\n' {lines} | {shlex.join(self.last.submission.argv)}")
