@@ -1,35 +1,22 @@
 """Checking one login: SSH, the scheduler, the spool and, on request, a real job."""
 
-import asyncio
+import re
 import secrets
-import time
 from contextlib import suppress
 from shlex import join, quote
-from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from broker.cli.check_findings import Report
+from broker.cli.check_job import SHARED, UNREADABLE_REMEDY, JobCheck
+from broker.cli.check_job import Trial as Trial
 from broker.config import Config, Site
-from broker.executors import orders, records
-from broker.executors.interface import Executor, SchedulerError, Target
-from broker.executors.link import Link
+from broker.executors import unreadable
+from broker.executors.interface import Executor, SchedulerError
+from broker.executors.link import Link, SetupError
 from broker.executors.login import LinkError
 from broker.executors.registry import EXECUTORS, executor_for
-from broker.executors.spool import Spool, Try
-from broker.messages.job import Job
-from broker.messages.states import Refusal, State
-from broker.rules.evidence import Accepted, Exit
-from broker.rules.tracked import UID_LENGTH, Phase, Tracked
-
-_SHARED = "a directory that login and compute nodes share and this login can write"
-
-
-class Trial(NamedTuple):
-    queue: str | None
-    account: str | None
-    patience: float
+from broker.executors.spool import Spool
 
 
 class SiteCheck:
@@ -50,8 +37,16 @@ class SiteCheck:
         try:
             await self._log_in()
             usable = [await self._scheduler(), await self._directories()]
-            if trial and all(usable):
-                await self._job(trial)
+            if trial and all(usable) and not self._link.profile_problem:
+                job = JobCheck(self.site, self._executor, self._spool, self.report)
+                self._leftovers.append(job.workdir)
+                await job.run(trial)
+        except SetupError as error:
+            remedy = (
+                f"SSH works. Mend {self._key}.setup or the login's profile, "
+                f"or leave the profile out with {self._key}.read_profile = false."
+            )
+            self.report.fail("setup", str(error), remedy)
         except (LinkError, SchedulerError) as error:
             settings = self._settings
             port = f" -p {settings.port}" if settings.port else ""
@@ -71,12 +66,21 @@ class SiteCheck:
         node = (await self._spool.run("uname -n")).stdout.strip()
         self.login = f"{self._link.account.user}@{node}:{self._link.account.home}"
         self.report.ok("login", self.login)
+        if self._link.profile_problem:
+            remedy = f"SSH works. Mend the login's profile, or set {self._key}.read_profile = false."
+            self.report.fail("profile", self._link.profile_problem, remedy)
 
     async def _scheduler(self) -> bool:
         name = self._settings.scheduler
-        version, problem = await self._ask(self._executor)
+        with unreadable.collect() as rows:
+            version, problem = await self._ask(self._executor)
+        if version and rows:
+            detail = f"cannot read this output of {rows[0].command} on {version}: {rows[0].text}"
+            self.report.fail("scheduler", detail, UNREADABLE_REMEDY)
+            return False
         if version and not problem:
             self.report.ok("scheduler", f"{version} answers")
+            self._version(version)
             return True
         for kind in (kind for kind in EXECUTORS if kind != name):
             other, its_problem = await self._ask(executor_for(replace(self._settings, scheduler=kind)))
@@ -93,12 +97,22 @@ class SiteCheck:
             self.report.fail("scheduler", problem or f"the login has no commands of {name}", remedy)
         return False
 
+    def _version(self, version: str) -> None:
+        tried = self._executor.tried_versions
+        # 6.1 stands for 6.1.3, but not for 6.10.
+        if not any(re.match(rf"{re.escape(it.rstrip('.'))}(?!\d)", version) for it in tried):
+            remedy = "Run `check --job`, and the conformance suite before you rely on it."
+            self.report.warn(
+                "version", f"the broker has not been tried on {version}, only on {', '.join(tried)}", remedy
+            )
+
     async def _ask(self, executor: Executor) -> tuple[str | None, str | None]:
         """The scheduler's version if its commands are there, and what keeps it from answering a poll."""
         version = None
         try:
             if version := await executor.version(self._spool.run):
-                await executor.queue(self._spool.run, self._spool.prefix, [])
+                with unreadable.reading("poll"):
+                    await executor.queue(self._spool.run, self._spool.prefix, [])
         except SchedulerError as error:
             return version, str(error)
         return version, None
@@ -107,85 +121,14 @@ class SiteCheck:
         spool, root = map(self._link.account.absolute, (self._settings.spool, self._settings.workdir_root))
         self._leftovers.append(self._spool.path)
         if problem := await self._spool.probe():
-            self.report.fail("spool", problem, f"Free some room, or set {self._key}.spool to {_SHARED}.")
+            self.report.fail("spool", problem, f"Free some room, or set {self._key}.spool to {SHARED}.")
         else:
             self.report.ok("spool", f"{spool} can be written")
         made = await self._spool.run(f"mkdir -p -- {quote(root)} && [ -w {quote(root)} ]")
         if made.status:
             words = made.stderr.strip() or "Permission denied"
-            remedy = f"Set {self._key}.workdir_root to {_SHARED}."
+            remedy = f"Set {self._key}.workdir_root to {SHARED}."
             self.report.fail("workdir", f"cannot write to {root}: {words}", remedy)
         else:
             self.report.ok("workdir", f"{root} can be written")
         return not (problem or made.status)
-
-    async def _job(self, trial: Trial) -> None:
-        began = time.monotonic()
-        if (native_id := await self._submit(trial)) is None:
-            return
-        try:
-            outcome = await self._follow(native_id, began + trial.patience)
-        except BaseException:  # Ctrl-C too
-            await self._cancel(native_id)
-            raise
-        if isinstance(outcome, Exit) and not outcome.code:
-            seconds = time.monotonic() - began
-            self.report.ok("job", f"{native_id} ran within {seconds:.0f} s, so compute nodes share the spool")
-        elif isinstance(outcome, Exit):
-            cause = outcome.launch_error or f"it exited with {outcome.code}"
-            self.report.fail("job", f"{native_id}: {cause}", f"Set {self._key}.workdir_root to {_SHARED}.")
-        else:
-            await self._cancel(native_id)
-            self.report.fail("job", f"{native_id} {outcome[0]}", outcome[1])
-
-    async def _submit(self, trial: Trial) -> str | None:
-        uid = secrets.token_hex(UID_LENGTH // 2)
-        job = Tracked(
-            uid=uid,
-            tenant="",
-            job_id="check",
-            accepted_at=0,
-            state=State.ACCEPTED,
-            phase=Phase.READY,
-            site="",
-        )
-        workdir = self._link.account.absolute(f"{self._settings.workdir_root}/.check-{uid}")
-        self._leftovers.append(workdir)
-        fields = {"queue": trial.queue, "account": trial.account, "resources": {"walltime": "2m"}}
-        remedy = "Choose a --queue or an --account that this login may use."
-        try:
-            request = msgspec.convert({"script": "true\n", "workdir": workdir, **fields}, Job)
-            plan = orders.plan(self._executor, request, self._spool.place(job))
-        except (Refusal, msgspec.ValidationError) as error:
-            self.report.fail("job", str(error), remedy)
-            return None
-        async with self._link.shell() as shell:
-            receipt = (await self._spool.submit(shell, [Try(job, 1, plan)])).receipts.get(uid)
-        if isinstance(receipt, Accepted):
-            return receipt.native_id
-        self.report.fail("job", receipt.message if receipt else "the spool took no files", remedy)
-        return None
-
-    async def _follow(self, native_id: str, deadline: float) -> Exit | tuple[str, str]:
-        """The job's exit record, or else what became of it and how to mend that."""
-        gone_at, polled = None, time.monotonic()
-        while True:
-            notes = list(filter(None, map(records.note, await self._spool.inbox())))
-            if ended := next((note.exit for note in notes if note.exit), None):
-                return ended
-            now = time.monotonic()
-            if gone_at and now > min(deadline, gone_at + self._settings.grace_period):
-                return "ended, but left no record of it in the spool", f"Set {self._key}.spool to {_SHARED}."
-            if now > deadline:
-                return "did not run in time, and was cancelled", "Try a quicker --queue, or a longer --wait."
-            if not gone_at and now > polled + 60 / self._settings.queries_per_minute:
-                polled = now
-                with suppress(SchedulerError):
-                    rows = await self._executor.queue(self._spool.run, self._spool.prefix, [native_id])
-                    gone_at = now if all(row.over for row in rows) else None
-            await asyncio.sleep(0.5)
-
-    async def _cancel(self, native_id: str) -> None:
-        # If this fails the job still cannot run, since its folder in the spool is removed.
-        with suppress(LinkError, SchedulerError):
-            await self._executor.control(self._spool.run, "cancel", [Target(native_id)])

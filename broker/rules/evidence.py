@@ -46,6 +46,8 @@ class Sighting(Struct, kw_only=True, gc=False):
     usage: Usage | None = None
     # The ending holds only if the script never began. If it did, the row says no more than its absence would.
     unless_started: bool = False
+    # The scheduler started the batch script itself, so no login shell or starter has changed `exit_code`.
+    direct: bool = False
 
     @property
     def over(self) -> bool:

@@ -54,6 +54,7 @@ class PollTimes:
         self._interval, self._budget = interval, budget
         self._urgent, self._leisure = Backoff(0.25, interval), Backoff(1, interval)
         self._due, self._spare_due = now, math.inf
+        self._tokens = 1
 
     def hurry(self, now: float) -> None:
         self._urgent.reset()
@@ -71,14 +72,18 @@ class PollTimes:
         self._leisure.reset()
         self._spare_due = now + self._leisure.next()
 
+    def save_up(self, tokens: int) -> None:
+        """Put the next poll off until it can make so many queries without waiting between them."""
+        self._tokens = tokens
+
     def began(self, now: float) -> None:
-        self._due = now + self._interval
+        self._due, self._tokens = now + self._interval, 1
         if self._spare_due <= now:
             self._spare_due = now + self._leisure.next()
 
     def wait(self, now: float) -> float:
         return min(
-            max(self._due - now, self._budget.until(1, now)),
+            max(self._due - now, self._budget.until(self._tokens, now)),
             max(self._spare_due - now, self._budget.until(Budget.SPARE, now)),
         )
 

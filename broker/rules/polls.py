@@ -202,6 +202,15 @@ def conclude(book: Book, ending: Ending, mark: Mark | None) -> None:
     book.end(job, run, ending.outcome)
 
 
+def restart_grace(book: Book) -> None:
+    """While the spool is down, a missing record says nothing, so that time does not count against a job."""
+    for job in book.in_phase[Phase.LIVE].values():
+        for run in book.runs(job):
+            if run.gone_since is not None:
+                run.gone_since, run.gone_polls = None, 0
+                book.touch(job, run)
+
+
 def let_go(book: Book, poll: int, queue: Rows) -> None:
     """Count, for each finished job, the polls in a row that showed nothing unfinished of it."""
     for job in book.in_phase[Phase.CLOSING].values():
@@ -217,18 +226,15 @@ def losers(queue: Rows, marks: Mapping[str, Mark]) -> list[str]:
         row.native_id
         for uid, mark in marks.items()
         for row in queue.get(uid, ())
-        if not row.over and (mark.closed or mark.holder not in (None, row.native_id))
+        if row.tag and not row.over and (mark.closed or mark.holder not in (None, row.native_id))
     )
     return list(dict.fromkeys(found))
 
 
-def group(rows: Iterable[Sighting], prefix: str, uids: Mapping[str, str] | None = None) -> Rows:
-    """Rows by uid. `uids` names the job of a row that accounting gave by id alone."""
+def group(rows: Iterable[Sighting], prefix: str) -> Rows:
+    """The rows that carry one of a site's tags, by uid."""
     grouped = defaultdict(list)
     for row in rows:
-        if row.tag is None:
-            if uids and row.native_id in uids:
-                grouped[uids[row.native_id]].append(row)
-        elif row.tag.startswith(prefix):
+        if row.tag and row.tag.startswith(prefix):
             grouped[row.tag.removeprefix(prefix)].append(row)
     return dict(grouped)

@@ -10,6 +10,7 @@ from broker.rules.cancels import UNFINISHED
 from broker.rules.pacing import Backoff
 from broker.rules.tracked import Phase, Tracked
 from broker.sites.context import Context
+from broker.sites.listings import Listing
 
 _AT_ONCE = 2000
 
@@ -30,25 +31,30 @@ class Cancel:
             if not waiting:
                 await self._mailbox.cancel_bell.wait(None)
                 continue
-            jobs = [waiting.pop(pk) for pk in list(waiting)[:_AT_ONCE]]
+            batch = [waiting.pop(pk) for pk in list(waiting)[:_AT_ONCE]]
+            jobs = [job for job, _ in batch if self._ledger.has(job, *UNFINISHED)]
             try:
-                with context.in_hand():
-                    await self._cancel([job for job in jobs if self._ledger.has(job, *UNFINISHED)])
+                await self._cancel(jobs, max(since for _, since in batch))
                 backoff.reset()
             except (LinkError, SchedulerError) as error:
                 context.setback("cancel", error)
-                waiting.update((job.pk, job) for job in jobs)
+                for job in jobs:
+                    self._mailbox.pass_on_cancel(job)
                 await asyncio.sleep(backoff.next())
 
-    async def _cancel(self, jobs: list[Tracked]) -> None:
+    async def _cancel(self, jobs: list[Tracked], since: float) -> None:
         context, ledger = self._context, self._ledger
-        await ledger.flush()
-        marks = await context.spool.marks(cancels.marks_wanted(jobs))
+        with context.in_hand():
+            await ledger.flush()
+            marks = await context.spool.marks(cancels.marks_wanted(jobs))
         for job in jobs:
             if mark := marks.get(job.uid):
                 tries.take_mark(ledger, job, mark)
         try:
-            await self._tell_scheduler(jobs)
+            if any(cancels.targets(ledger, job) for job in jobs):
+                listing = await context.listings.since(since)
+                with context.in_hand():
+                    await self._tell_scheduler(jobs, listing)
         finally:
             for job in jobs:
                 if cancels.end_if_unstarted(ledger, job, context.settings.submit_timeout):
@@ -56,11 +62,13 @@ class Cancel:
         if any(job.cancelling and job.outcome is None and job.phase is not Phase.LIVE for job in jobs):
             raise LinkError("the spool did not take the mark")
 
-    async def _tell_scheduler(self, jobs: list[Tracked]) -> None:
+    async def _tell_scheduler(self, jobs: list[Tracked], listing: Listing) -> None:
+        """A job that the listing does not show is left to the polls, which end it or bring it back here."""
         context, ledger = self._context, self._ledger
         targets = {
             Target(native_id, index): (job, run)
             for job in jobs
+            if any(not row.over for row in listing.shown(job))
             for native_id, index, run in cancels.targets(ledger, job)
         }
         if not targets:
@@ -69,6 +77,9 @@ class Cancel:
         for target, (job, run) in targets.items():
             if target not in refused and cancels.taken(ledger, job, run, target.native_id):
                 context.poll_now()
+            # The listing's poll saw the job still there, and may have asked for this cancel again.
+            if job.pk in self._mailbox.cancels and self._mailbox.cancels[job.pk][1] <= listing.asked:
+                del self._mailbox.cancels[job.pk]
         if refused:
             context.poll_times.again(time.monotonic())
             context.watch_bell.ring()

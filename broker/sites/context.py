@@ -15,15 +15,22 @@ from broker.executors.link import Link
 from broker.executors.login import LinkError
 from broker.executors.registry import executor_for
 from broker.executors.spool import Spool
+from broker.rules.identity import CLOCK_SLACK, Evidence
 from broker.rules.pacing import Budget, PollTimes
 from broker.rules.tracked import Phase, Tracked
 from broker.sites.health import Health
 from broker.sites.ledger import Ledger
+from broker.sites.listings import Listings
 from broker.sites.mailbox import Mailbox
+from broker.sites.unreadable import Unreadable
 from broker.store.wakeups import Bell
 
-# The scheduler's clock may differ from the login node's.
-_CLOCK_SLACK = 120
+_IN_SPOOL = (Phase.LIVE, Phase.DOUBT, Phase.COLLECTING)
+
+
+def sought(spool: Spool, evidence: Evidence, job: Tracked) -> Sought:
+    since = (job.sent_at or job.accepted_at) - CLOCK_SLACK
+    return Sought(spool.tag(job), job.native_id, since, f"jobs/{job.uid}", evidence.submitted_between(job))
 
 
 class Access:
@@ -44,8 +51,12 @@ class Context:
         self.spool = Spool(
             self.site, self.link, self.executor, store_id, config.namespace, ledger.lease.epoch
         )
+        self.spool.in_use = lambda: any(ledger.in_phase[phase] for phase in _IN_SPOOL)
         self.log = structlog.get_logger(cluster=self.site.cluster, site=self.site.name)
         self.health = Health(self.site, ledger, self.spool)
+        self.reading = Unreadable(self.site, self.health).reading
+        self.evidence = Evidence(ledger, self.spool.prefix)
+        self.listings = Listings(self.poll_now)
         self.mailbox = Mailbox(ledger, Phase.READY, lambda _, job: orders.vet(self.executor, job))
         self.poll_times = PollTimes(self.settings.poll_interval, self.budget, time.monotonic())
         self.watch_bell = Bell()
@@ -56,11 +67,15 @@ class Context:
 
     async def query(self, line: str) -> Output:
         """Ask the scheduler, within the site's budget."""
+        await self.wait_for_query()
+        return await self.spool.run(line)
+
+    async def wait_for_query(self) -> None:
+        """Take one query from the budget, and return when it may be made."""
         async with self.link.shell():
             pass  # a site that cannot be reached spends no tokens
         await asyncio.sleep(self.budget.take(time.monotonic()))
         metrics.SCHEDULER_CALLS.labels(self.site.name, "query").inc()
-        return await self.spool.run(line)
 
     async def act(self, line: str) -> Output:
         """Have the scheduler change something, unless the lease has moved on."""
@@ -78,8 +93,7 @@ class Context:
         self.watch_bell.ring()
 
     def sought(self, job: Tracked) -> Sought:
-        since = (job.sent_at or job.accepted_at) - _CLOCK_SLACK
-        return Sought(self.spool.tag(job), job.native_id, since, f"jobs/{job.uid}")
+        return sought(self.spool, self.evidence, job)
 
     def setback(self, action: str, error: Exception) -> None:
         """Note a fault that the duty will wait out."""

@@ -92,7 +92,8 @@ class Lister:
             return await context.query(line)
 
         try:
-            inventory = await self.survey.listing(run, thorough)
+            with context.reading("inventory"):
+                inventory = await self.survey.listing(run, thorough)
         except (LinkError, SchedulerError) as error:
             if str(error) != self.summary.error:
                 context.setback("list the cluster", error)

@@ -1,5 +1,6 @@
 """New jobs and control requests, from the store into a ledger. Each job's requests apply in order."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 
@@ -29,7 +30,9 @@ class Mailbox:
         self._moved: set[int] = set()
         self._moves = Bell()
         self.for_cluster: dict[int, tuple[Tracked, Recorded]] = {}  # by job, until `finish` or `retry`
-        self.cancels: dict[int, Tracked] = {}  # jobs with a cancel that the cluster has yet to hear of
+        self._ready_at: dict[int, float] = {}  # when each of those came to be there, on the monotonic clock
+        # Jobs with a cancel that the cluster has yet to hear of, each with the time after which to list it.
+        self.cancels: dict[int, tuple[Tracked, float]] = {}
         self.request_bell, self.cancel_bell = Bell(), Bell()
         ledger.on(self._note_move, *Phase)
 
@@ -53,20 +56,26 @@ class Mailbox:
             while self._moved:
                 self._advance(self._moved.pop())
 
+    def for_cluster_since(self, listed: float) -> list[tuple[Tracked, Recorded]]:
+        """The requests that were already waiting when a listing was asked for."""
+        return [entry for pk, entry in self.for_cluster.items() if self._ready_at[pk] <= listed]
+
     def finish(self, job: Tracked, refusal: Refusal | None = None) -> None:
         """The cluster has answered the job's first request."""
-        del self.for_cluster[job.pk]
+        del self.for_cluster[job.pk], self._ready_at[job.pk]
         self._close_first(job, refusal)
         self._advance(job.pk)
 
     def retry(self) -> None:
         """Weigh the requests that the cluster did not answer again, since their jobs may have moved on."""
-        unanswered, self.for_cluster = self.for_cluster, {}
+        unanswered, self.for_cluster, self._ready_at = self.for_cluster, {}, {}
         for pk in unanswered:
             self._advance(pk)
 
-    def pass_on_cancel(self, job: Tracked) -> None:
-        self.cancels[job.pk] = job
+    def pass_on_cancel(self, job: Tracked, listed: float | None = None) -> None:
+        """`listed` is the time of a listing that is late enough for it, if there has been one."""
+        _, earlier = self.cancels.get(job.pk, (job, 0.0))
+        self.cancels[job.pk] = job, max(earlier, listed or time.monotonic())
         self.cancel_bell.ring()
 
     def _take(self, found: dict[int, Tracked], recorded: list[Recorded]) -> None:
@@ -98,7 +107,7 @@ class Mailbox:
             except Refusal as error:
                 step, refusal = Next.DONE, error
             if step is Next.ACT:
-                self.for_cluster[pk] = job, line[0]
+                self.for_cluster[pk], self._ready_at[pk] = (job, line[0]), time.monotonic()
                 self.request_bell.ring()
             if step is not Next.DONE:
                 return

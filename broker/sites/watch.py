@@ -4,7 +4,6 @@ One loop does both, so that no record is weighed against a poll that is older th
 """
 
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
 from broker.executors import records
@@ -15,18 +14,23 @@ from broker.rules import polls
 from broker.rules.evidence import Mark, Note
 from broker.rules.polls import Ending, Findings, Rows
 from broker.rules.tracked import Phase, Task, Tracked
+from broker.sites import listings
 from broker.sites.context import Context
 from broker.sites.health import Source
+from broker.sites.listings import Listing
+from broker.sites.scheduler_logs import SchedulerLogs
 
 INBOX_INTERVAL = 0.5
 _TAILS_PER_CALL = 500
+# The most queries that one poll makes, with accounting.
+_QUERIES_PER_POLL = 4
 _MAY_RUN = (Phase.SENDING, Phase.DOUBT, Phase.LIVE)
 
 
 class Watch:
     def __init__(self, context: Context) -> None:
         self._context, self._ledger, self._spool = context, context.ledger, context.spool
-        self._times = context.poll_times
+        self._times, self._logs = context.poll_times, SchedulerLogs(context)
         self._ledger.on(self._submitted, Phase.LIVE)
         self._ledger.on(lambda _: context.poll_now(), Phase.DOUBT)
         context.health.on_change.append(self._health_changed)
@@ -37,7 +41,9 @@ class Watch:
             wait = self._times.wait(time.monotonic())
             if any(self._ledger.in_phase[phase] for phase in _MAY_RUN):
                 wait = min(wait, inbox_due - time.monotonic())
-            if wait > 0 or context.health.problem("ssh"):
+            if problem := context.health.problem("ssh"):
+                context.listings.fail(LinkError(problem))
+            if wait > 0 or problem:
                 await context.watch_bell.wait(wait if wait > 0 else None)
                 continue
             try:
@@ -46,6 +52,7 @@ class Watch:
                     await self._poll()
             except LinkError as error:
                 context.setback("follow the jobs", error)
+                context.listings.fail(error)
                 self._times.again(time.monotonic())
                 await context.watch_bell.wait(INBOX_INTERVAL)
             inbox_due = time.monotonic() + INBOX_INTERVAL
@@ -55,8 +62,11 @@ class Watch:
         self._context.watch_bell.ring()
 
     def _health_changed(self, source: Source, problem: str | None) -> None:
-        if problem is None and source in ("ssh", "submit"):
+        if problem is None and source == "spool":
+            polls.restart_grace(self._ledger)
+        if problem is None and source in ("ssh", "spool", "submit"):
             self._context.poll_now()
+        self._context.watch_bell.ring()
 
     async def _notes(self) -> dict[str, Note | None]:
         return {name: records.note(name) for name in await self._spool.inbox()}
@@ -74,29 +84,43 @@ class Watch:
         context, ledger = self._context, self._ledger
         self._times.began(time.monotonic())
         poll, began = ledger.begin_poll(), ledger.clock()
-        known = [job.native_id for job in ledger.jobs.values() if job.native_id]
         try:
-            rows = await context.executor.queue(context.query, self._spool.prefix, known)
+            listing = await self._list()
         except SchedulerError as error:
             context.health.tell("poll", str(error))
+            context.listings.fail(error)
             self._times.again(time.monotonic())
             return
         context.health.tell("poll", None)
-        queue = polls.group(rows, self._spool.prefix, _uids(ledger.jobs.values()))
+        context.listings.publish(listing)
+        if not listing.fresh:
+            self._times.save_up(_QUERIES_PER_POLL)
+        queue = listing.queue
         history = await self._history(poll, queue)
         if any(ledger.in_phase[phase] for phase in _MAY_RUN):
             notes = filter(None, (await self._notes()).values())
             polls.take_notes(ledger, polls.fits_poll(ledger, notes, queue))
+        if context.health.problem("spool"):
+            polls.restart_grace(ledger)
         findings = polls.take_poll(ledger, poll, began, queue, history, context.settings.grace_period)
         marks = await self._spool.marks(polls.marks_wanted(ledger, findings))
+        await self._logs.copy(findings.endings)
         await self._fetch_tails(findings.endings)
         for ending in findings.endings:
             polls.conclude(ledger, ending, marks.get(ending.job.uid))
         polls.let_go(ledger, poll, queue)
         context.polled.ring()
-        self._plan_next(findings, history is None)
-        await self._remove_extras(queue, marks)
+        self._plan_next(findings, history is None, listing)
+        await self._remove_extras(listing, marks)
         await self._seal_tasks(findings.endings)
+
+    async def _list(self) -> Listing:
+        context, grace = self._context, self._context.settings.grace_period
+        known = [job.native_id for job in self._ledger.jobs.values() if job.native_id]
+        with context.reading("poll"):
+            return await listings.make(
+                context.executor, self._spool, context.query, context.evidence, known, grace
+            )
 
     async def _history(self, poll: int, queue: Rows) -> Rows | None:
         context = self._context
@@ -104,11 +128,14 @@ class Watch:
         if not any(needed for _, needed in absent):
             return {}
         try:
-            rows = await context.executor.history(context.query, [context.sought(job) for job, _ in absent])
+            with context.reading("accounting"):
+                rows = await context.executor.history(
+                    context.query, [context.sought(job) for job, _ in absent]
+                )
         except SchedulerError as error:
             context.setback("read accounting", error)
             return None
-        return polls.group(rows, self._spool.prefix, _uids(job for job, _ in absent))
+        return polls.group(rows, self._spool.prefix)
 
     async def _fetch_tails(self, endings: list[Ending]) -> None:
         failed = list(
@@ -125,14 +152,14 @@ class Watch:
                     if job := self._ledger.by_uid.get(uid):
                         job.stderr_tail = tail or None
 
-    def _plan_next(self, findings: Findings, incomplete: bool) -> None:
+    def _plan_next(self, findings: Findings, incomplete: bool, listing: Listing) -> None:
         now, mailbox = time.monotonic(), self._context.mailbox
         if findings.unsettled or incomplete or any(e.run.outcome is None for e in findings.endings):
             self._times.again(now)
         for job in self._ledger.in_phase[Phase.DOUBT].values():
             self._times.by(now + max(1, (job.doubt_until or 0) - self._ledger.clock()))
         for job in findings.uncancelled:
-            mailbox.pass_on_cancel(job)
+            mailbox.pass_on_cancel(job, listing.asked)
 
     async def _seal_tasks(self, endings: list[Ending]) -> None:
         """Keep a finished task from starting again while the rest of its array goes on."""
@@ -145,19 +172,19 @@ class Watch:
             await self._ledger.flush()
             await self._spool.tidy([], tasks)
 
-    async def _remove_extras(self, queue: Rows, marks: dict[str, Mark]) -> None:
+    async def _remove_extras(self, listing: Listing, marks: dict[str, Mark]) -> None:
         context = self._context
-        targets = [Target(native_id) for native_id in polls.losers(queue, marks)]
+        targets = [Target(native_id) for native_id in polls.losers(listing.queue, marks)]
         if not targets:
             return
-        context.log.info("removing jobs that may not run", native_ids=[t.native_id for t in targets][:20])
         await self._ledger.flush()
+        if not listing.fresh:
+            self._times.save_up(_QUERIES_PER_POLL)
+            self._times.again(time.monotonic())
+            return
+        context.log.info("removing jobs that may not run", native_ids=[t.native_id for t in targets][:20])
         try:
             await context.executor.control(context.act, "cancel", targets)
         except SchedulerError as error:
             context.setback("remove jobs", error)
         self._times.again(time.monotonic())
-
-
-def _uids(jobs: Iterable[Tracked]) -> dict[str, str]:
-    return {job.native_id: job.uid for job in jobs if job.native_id}

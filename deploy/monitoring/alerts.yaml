@@ -30,6 +30,40 @@ groups:
           summary: The broker cannot work on {{ $labels.site }}
           description: Its jobs wait. `hpc-broker clusters` gives the cause, and `hpc-broker check` the cure.
 
+      - alert: HpcBrokerOutputUnreadable
+        expr: sum by (site, query) (increase(hpc_broker_unreadable_rows_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The broker cannot read some of the scheduler's output on {{ $labels.site }} ({{ $labels.query }})
+          description: Jobs there may not be seen to end. The worker's log quotes a row. Was the scheduler upgraded?
+
+      - alert: HpcBrokerStoreRestored
+        expr: sum(increase(hpc_broker_restores_total[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The store has gone back in time
+          description: After a restore or a failover, workers compare it with the sites' spools before they submit.
+
+      - alert: HpcBrokerJobsNotReconciled
+        expr: max(hpc_broker_jobs_restored) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Jobs still wait to be compared with the sites' spools after a restore
+          description: Look for a site that is down with `hpc-broker clusters`.
+
+      - alert: HpcBrokerJobsUnfollowed
+        expr: max(hpc_broker_jobs_unfollowed) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Unfinished jobs are on sites that are not in the settings
+          description: Nobody follows them. `hpc-broker check` names the sites.
+
       - alert: HpcBrokerEventsDelayed
         expr: max(hpc_broker_outbox_age_seconds) > 60
         for: 2m

@@ -13,6 +13,10 @@ tests:
       - { series: hpc_broker_dead_letters, values: 0x20 }
       - { series: 'hpc_broker_jobs_ended_total{cluster="c", state="lost"}', values: 0x20 }
       - { series: 'hpc_broker_jobs_ended_total{cluster="c", state="failed"}', values: 0+5x20 }
+      - { series: 'hpc_broker_unreadable_rows_total{site="c", query="poll"}', values: 0 7x19 }
+      - { series: hpc_broker_restores_total, values: 0x20 }
+      - { series: hpc_broker_jobs_restored, values: 0x17 5x2 }
+      - { series: hpc_broker_jobs_unfollowed, values: 0x20 }
     promql_expr_test:
       - expr: &firing count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -51,12 +55,20 @@ tests:
       - { series: hpc_broker_outbox_age_seconds, values: 0+60x20 }
       - { series: hpc_broker_dead_letters, values: 1x20 }
       - { series: 'hpc_broker_jobs_ended_total{cluster="c", state="lost"}', values: 0x10 1x9 }
+      - { series: 'hpc_broker_unreadable_rows_total{site="c", query="poll"}', values: 0x10 1x9 }
+      - { series: hpc_broker_restores_total, values: 0x10 1x9 }
+      - { series: hpc_broker_jobs_restored, values: 5x20 }
+      - { series: hpc_broker_jobs_unfollowed, values: 2x20 }
     promql_expr_test:
       - expr: *firing
         eval_time: 20m
         exp_samples:
           - { labels: '{alertname="HpcBrokerWorkerNotReady"}', value: 1 }
           - { labels: '{alertname="HpcBrokerSiteDown"}', value: 1 }
+          - { labels: '{alertname="HpcBrokerOutputUnreadable"}', value: 1 }
+          - { labels: '{alertname="HpcBrokerStoreRestored"}', value: 1 }
+          - { labels: '{alertname="HpcBrokerJobsNotReconciled"}', value: 1 }
+          - { labels: '{alertname="HpcBrokerJobsUnfollowed"}', value: 1 }
           - { labels: '{alertname="HpcBrokerEventsDelayed"}', value: 1 }
           - { labels: '{alertname="HpcBrokerRequestsPileUp"}', value: 1 }
           - { labels: '{alertname="HpcBrokerJobsInDoubt"}', value: 1 }

@@ -2,10 +2,13 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
+from broker.messages.records import Record
 from broker.messages.states import Reason
 from broker.rules.evidence import Accepted, Deferred, Exit, Mark, Note, Rejected, Seen, Sighting, Unclear
 from broker.rules.tracked import BROKER
+from broker.sites.listings import MAX_AGE
 
 PREFIX = "t-"
 TIME_LIMIT = 60
@@ -75,6 +78,7 @@ class Cluster:
         self.inbox, self.lagging = [], []
         self.truth = defaultdict(Truth)
         self.rejected = set()
+        self.strangers, self.harmed = {}, set()  # other people's jobs by id, and those that were cancelled
         self.submit_calls = Counter()
         self._claims, self._marks, self._closed = {}, {}, set()
         self._ids = self._epoch = 0
@@ -136,7 +140,7 @@ class Cluster:
         self._closed.add(uid)
 
     def queue(self):
-        return [piece.row() for piece in self.pieces if piece.listed]
+        return [piece.row() for piece in self.pieces if piece.listed] + list(self.strangers.values())
 
     def history(self, sought):
         ended = [piece for piece in self.pieces if piece.over and piece.accounted and self.accounting]
@@ -144,6 +148,7 @@ class Cluster:
 
     def cancel(self, native_id, index=None):
         """Returns whether there was anything to cancel."""
+        self.harmed |= self.strangers.keys() & {native_id}
         found = [
             p for p in self.pieces if p.native_id == native_id and index in (None, p.index) and not p.over
         ]
@@ -189,6 +194,18 @@ class Cluster:
     def fail_node(self, piece):
         self._stop(piece, "node failed", None)
         self._end(piece, reason=Reason.NODE_FAILURE)
+
+    def give_away(self, native_id):
+        """The scheduler loses a job, and a while later gives its id to a job of somebody else's."""
+        for piece in self.pieces:
+            if piece.native_id == native_id:
+                if not piece.over and native_id in self.truth[piece.key].ran_in:
+                    self._stop(piece, "node failed", None)
+                self._end(piece)
+                piece.listed = piece.accounted = False
+        self.wait(MAX_AGE + 1)
+        record = Record(submitted_at=datetime.fromtimestamp(self.now, UTC))
+        self.strangers[native_id] = Sighting(native_id=native_id, tag=None, seen=Seen.HELD, record=record)
 
     def _stop(self, piece, why, exit):
         self.truth[piece.key].end = why

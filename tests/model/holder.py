@@ -7,10 +7,11 @@ from contextlib import suppress
 from copy import deepcopy
 
 from broker.messages.events import JobState, TaskState
-from broker.rules import cancels, control, polls, tries
+from broker.rules import cancels, control, identity, polls, tries
 from broker.rules.book import Book
 from broker.rules.lifecycle import Journal
 from broker.rules.tracked import BROKER, Numbering, Paths, Phase
+from broker.sites.listings import MAX_AGE
 from tests.model.cluster import GRACE, PREFIX, TIME_LIMIT, Fenced
 
 DUTIES = ("dispatch", "watch", "cancel", "keep")
@@ -37,6 +38,7 @@ class Holder:
         store.epoch += 1
         self._store, self._cluster, self._epoch = store, cluster, store.epoch
         self.book = Book(lambda: cluster.now)
+        self._evidence = identity.Evidence(self.book, PREFIX)
         self.alive = True
         self._under_way = {}
         for pk, job in store.jobs.items():
@@ -83,6 +85,15 @@ class Holder:
 
     def _marks(self, wanted):
         return (yield from self._remote(self._cluster.marks, wanted)) if wanted else {}
+
+    def _list(self):
+        return self._evidence.attribute(self._cluster.queue(), self._cluster.now, GRACE), self._cluster.now
+
+    def _remove(self, targets, listed):
+        """A command is on its way for far less time than a listing stays fresh."""
+        if self._cluster.now - listed > MAX_AGE:
+            raise Cut
+        return [target for target in targets if self._cluster.cancel(*target[:2])]
 
     def _keep(self):
         """Commit, take in new jobs and requests, and seal what has ended."""
@@ -144,10 +155,11 @@ class Holder:
         for job in jobs:
             if mark := marks.get(job.uid):
                 tries.take_mark(book, job, mark)
-        targets = [(job, *target) for job in jobs for target in cancels.targets(book, job)]
         with suppress(Cut, Fenced):
-            taken = yield from self._remote(lambda: [t for t in targets if self._cluster.cancel(*t[1:3])])
-            for job, native_id, _, run in taken:
+            queue, listed = yield from self._remote(self._list)
+            shown = [job for job in jobs if any(not row.over for row in identity.shown(job, queue))]
+            targets = [(*target, job) for job in shown for target in cancels.targets(book, job)]
+            for native_id, _, run, job in (yield from self._remote(self._remove, targets, listed)):
                 cancels.taken(book, job, run, native_id)
         for job in jobs:
             cancels.end_if_unstarted(book, job, TIME_LIMIT)
@@ -162,7 +174,7 @@ class Holder:
             cluster.inbox[:] = [note for note in cluster.inbox if note not in notes]
         poll, began = book.begin_poll(), cluster.now
         yield
-        queue = polls.group(cluster.queue(), PREFIX)
+        queue, listed = self._list()
         yield
         history, absent = {}, polls.absent(book, poll, queue)
         if any(needed for _, needed in absent):
@@ -179,4 +191,4 @@ class Holder:
         polls.let_go(book, poll, queue)
         if losers := polls.losers(queue, marks):
             self._commit()
-            yield from self._remote(lambda: list(map(cluster.cancel, losers)))
+            yield from self._remote(self._remove, [(loser,) for loser in losers], listed)

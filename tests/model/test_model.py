@@ -181,7 +181,19 @@ class Site(RuleBasedStateMachine):
         for piece in pick(self.cluster.where(Seen.ENDED, Seen.CANCELLED), which):
             piece.listed = False
 
+    @action(which=range(6), wanted=("no", "no", "no", "yes"))
+    def an_id_goes_to_a_stranger(self, which, wanted):
+        for piece in pick(self.cluster.where(Seen.QUEUED, Seen.HELD, Seen.RUNNING), which) * (
+            wanted == "yes"
+        ):
+            self.cluster.give_away(piece.native_id)
+            reached["a reused id"] += 1
+
     # The promises.
+
+    @invariant()
+    def no_strangers_job_is_touched(self):
+        assert not self.cluster.harmed
 
     @invariant()
     def no_script_runs_twice(self):
@@ -227,7 +239,8 @@ class Site(RuleBasedStateMachine):
             case State.REJECTED:
                 assert uid in self.cluster.rejected and not truth.ran_in
             case State.LOST:  # only if it left no record, and nothing else remembers
-                assert truth.end == "node failed" or self.cluster.gave_up_on(uid)
+                dropped = not truth.ran_in and end.native_id in self.cluster.strangers
+                assert truth.end == "node failed" or dropped or self.cluster.gave_up_on(uid)
             case State.FAILED if truth.ran_in:
                 assert truth.end == "node failed" or truth.end == end.exit_code != 0
             case State.FAILED:
@@ -270,6 +283,12 @@ class Site(RuleBasedStateMachine):
 def test_the_rules_keep_their_promises():
     run_state_machine_as_test(Site, settings=settings(max_examples=EXAMPLES, stateful_step_count=20))
     print(reached)
-    situations = ["two native jobs", "two native arrays", "a second attempt", "a former holder at work"]
+    situations = [
+        "a reused id",
+        "two native jobs",
+        "two native arrays",
+        "a second attempt",
+        "a former holder at work",
+    ]
     for situation in [*situations, "completed", "failed", "cancelled", "rejected", "lost"]:
         assert reached[situation], f"no example reached: {situation}"

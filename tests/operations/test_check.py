@@ -63,6 +63,8 @@ async def test_a_sound_set_up_passes_and_keeps_no_trace(check, servers, accounts
     assert details["cluster slurm", "scheduler"].startswith("Slurm 2")
     assert details["cluster sge", "scheduler"].startswith("Grid Engine")
     assert all("compute nodes share the spool" in details[f"cluster {name}", "job"] for name in clusters)
+    assert all("has the usage" in details[f"cluster {name}", "accounting"] for name in clusters)
+    assert all("queues: 2" in details[f"cluster {name}", "inventory"] for name in clusters)
     assert "written" in details["file stores", "results"]
     assert not (tmp_path / "broker.db").exists()
     for account in accounts:
@@ -92,7 +94,7 @@ async def test_each_fault_of_a_cluster_is_named_with_its_remedy(check, servers, 
             ("closed", "login"): ["cannot connect", "`ssh -p"],
             ("stranger", "login"): ["host key", "known_hosts"],
             ("wrong-key", "login"): ["login refused"],
-            ("setup", "login"): ["no such module"],
+            ("setup", "setup"): ["no such module", "clusters.setup.setup"],
             ("not-pbs", "scheduler"): ["say pbs, but this is Slurm", 'clusters.not-pbs.scheduler = "slurm"'],
             ("not-slurm", "scheduler"): ["this is Grid Engine", 'scheduler = "sge"'],
             ("down", "scheduler"): ["Unable to contact slurm controller"],
@@ -128,6 +130,31 @@ async def test_the_job_shows_what_compute_nodes_cannot_see(check, servers, accou
         },
     )
     assert slurm.run(f"squeue -h -t PD -j {found['slow', 'job'].split()[0]}").stdout == ""
+
+
+async def test_the_job_shows_output_that_cannot_be_read(check, servers, accounts):
+    _, sge = accounts
+    edits = {
+        "poll": ("qstat", "s/<state>hqw/<state>garbled/"),
+        "accounting": ("qacct", "s/^ru_wallclock.*/ru_wallclock garbled/"),
+        "inventory": ("qhost", "s/name=.slots.>[0-9]*/&garbled/"),
+        "version": ("qconf", "1s/8.1.9/8.1.90/"),
+    }
+    for name, (program, edit) in edits.items():
+        (folder := sge.shims / name).mkdir(exist_ok=True)
+        with sge.shim(program, f'"$REAL" "$@" | sed \'{edit}\'') as shim:
+            shim.rename(folder / program)
+    clusters = {name: servers.table("sge", sge, setup=f"PATH={sge.shims / name}:$PATH") for name in edits}
+    expect(
+        await check("--job", clusters=clusters),
+        {
+            ("poll", "job"): ["cannot read", "state=garbled"],
+            ("accounting", "job"): ["cannot read", "ru_wallclock=garbled"],
+            ("inventory", "inventory"): ["cannot read", "garbled"],
+            ("version", "version"): ["not been tried on Grid Engine (SGE 8.1.90)"],
+        },
+    )
+    assert sge.run("qstat").stdout == ""
 
 
 async def test_each_fault_of_the_servers_is_named_with_its_remedy(check, servers):

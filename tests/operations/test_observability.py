@@ -110,7 +110,7 @@ async def test_metrics_and_logs_tell_what_happened(world):
         await r.submit(hold=True),
         await r.submit(cluster="dead"),
     ]
-    await r.ask("default.submit", b"{")
+    await r.publish("default.submit", b"{")
     found = await shows(
         world,
         {

@@ -1,8 +1,9 @@
 """The executor for OpenPBS and PBS Pro."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Container, Mapping, Sequence
+from functools import lru_cache
 
+from broker.executors import unreadable
 from broker.executors.interface import (
     Directives,
     Order,
@@ -16,7 +17,7 @@ from broker.executors.interface import (
 )
 from broker.executors.pbs import qstat, select, states, submit
 from broker.executors.pbs_family import attributes, logs
-from broker.executors.pbs_family.executor import PbsFamily, job_shell, usage_of
+from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
 from broker.messages.job import Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Reason
@@ -35,8 +36,14 @@ def _dropped(native_id: str, tag: str) -> Sighting:
     )
 
 
+@lru_cache(maxsize=1)
+def _live_jobs(output: Output) -> Mapping[str, attributes.Attributes]:
+    return qstat.parse(output).jobs
+
+
 class Pbs(PbsFamily):
     title = "PBS"
+    tried_versions = ("PBS 23.06",)
     version_pattern = r"^pbs_version = (\S+)"
     job_shell = job_shell("PBS_ARRAY_INDEX")
 
@@ -51,7 +58,7 @@ class Pbs(PbsFamily):
 
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
-        listing = await self._list(run, qstat.command(known, qstat.LIVE))
+        listing = await self._list(run, qstat.command(known, qstat.LIVE), set(known))
         rows = states.sightings(listing.jobs, prefix, set(known))
         # Without history a finished task is listed, but not how it ended. Left out, it is looked up below.
         return [row for row in rows if listing.history or not row.unless_started]
@@ -63,9 +70,10 @@ class Pbs(PbsFamily):
         # where there is no history. It is slow, so it is kept for a few.
         options = "-t" if len(ids) <= 20 and not doubts else "-E -t"
         selection = qstat.created_since(min(doubts)) if doubts else None
-        listing = await self._list(run, f"{logs.command(sought)}; {qstat.command(ids, selection, options)}")
-        tags = {job.tag for job in sought}
-        rows = [row for row in states.sightings(listing.jobs, "", ids) if row.tag is None or row.tag in tags]
+        listing = await self._list(
+            run, f"{logs.command(sought)}; {qstat.command(ids, selection, options)}", ids
+        )
+        rows = owned(states.sightings(listing.jobs, "", ids), sought)
         rows += [
             _dropped(name, tag) for name, tag in ids.items() if listing.history and name not in listing.jobs
         ]
@@ -78,20 +86,25 @@ class Pbs(PbsFamily):
 
     async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
         ids = {job.native_id: None for job in sought if job.native_id}
-        listing = await self._list(run, qstat.command(ids))
-        return usage_of(list(states.sightings(listing.jobs, "", ids)), sought) if listing.history else None
+        listing = await self._list(run, qstat.command(ids), ids)
+        return usage_of(owned(states.sightings(listing.jobs, "", ids), sought)) if listing.history else None
 
-    async def _list(self, run: Run, command: str) -> qstat.Listing:
+    async def _list(self, run: Run, command: str, known: Container[str]) -> qstat.Listing:
         listing = qstat.parse(await run(command))
         # The first server shows a moved job as M for good, and then as a success however it ended.
         moved = [
             f"{name}@{job['queue'].partition('@')[2]}"
             for name, job in listing.jobs.items()
-            if job.get("job_state") == "M" and "@" in job.get("queue", "") and attributes.tag(job, None)
+            if job.get("job_state") == "M"
+            and "@" in job.get("queue", "")
+            and (name in known or attributes.tag(job, None))
         ]
         if moved:
-            with suppress(SchedulerError):  # then they stay M, and the others are not held up
+            try:
                 there = qstat.parse(await run(qstat.command(moved, options="-t"))).jobs
+            except SchedulerError as error:  # they stay M, and the others are not held up
+                unreadable.report("qstat", f"{moved[0]} has moved to a server that gives no answer: {error}")
+            else:
                 finished = [name.partition("@")[0] for name in moved]
                 for name in finished:
                     if listing.jobs[name].get("substate") == "92" and name not in there:
@@ -101,7 +114,7 @@ class Pbs(PbsFamily):
         return listing
 
     async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
-        return qstat.parse(await run(qstat.command([native_id], options=""))).jobs.get(native_id)
+        return _live_jobs(await run(qstat.command([], qstat.LIVE, "-E"))).get(native_id)
 
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
         return select.overlaid(now, wanted, [])

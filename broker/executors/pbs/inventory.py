@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from broker.executors import unreadable
 from broker.executors.interface import Run
 from broker.executors.inventory import Surveyor, ask, count, number
 from broker.executors.orders import Plan
@@ -25,6 +26,9 @@ _AVAILABLE, _ASSIGNED = "resources_available.", "resources_assigned."
 _OWN = {"ncpus": CPUS, "mem": MEMORY, "ngpus": GPUS}
 _SIZE = re.compile(r"\d+[kmgtp]?[bw]", re.IGNORECASE)
 _JOB = re.compile(r"([^\s,/]+)/\d")
+# An amount, or with `@` the vnode that lends it.
+_AMOUNT = re.compile(r"\d+[kmgtp]?[bw]?|@.+", re.IGNORECASE)
+_PARSERS = {prefix + name: _AMOUNT.fullmatch for prefix in (_AVAILABLE, _ASSIGNED) for name in _OWN}
 
 
 class PbsSurveyor(Surveyor):
@@ -71,6 +75,7 @@ def _node(name: str, vnodes: Sequence[Attributes]) -> Node:
     used: defaultdict[str, float] = defaultdict(float)
     features: dict[str, None] = {}
     for fields in vnodes:
+        unreadable.check("pbsnodes", {"host": name} | fields, _PARSERS, ("", "<various>"))
         for key, text in fields.items():
             resource = key.removeprefix(_AVAILABLE)
             if resource == key or resource in ("host", "vnode") or text.startswith("@"):

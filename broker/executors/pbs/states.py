@@ -1,7 +1,7 @@
 """What OpenPBS's states, substates and exit statuses mean."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 
@@ -30,7 +30,7 @@ _RANGE = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?", re.ASCII)
 
 
 def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str]) -> Iterator[Sighting]:
-    """The broker's jobs among `jobs`."""
+    """Those of `jobs` whose tag starts with `prefix`, and those whose id is known, whatever they carry."""
     tags: dict[str, str | None] = {}
     for name, job in jobs.items():
         target = attributes.target(name)
@@ -39,18 +39,17 @@ def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str
             arguments = whole.get("Submit_arguments") if target.native_id in known else None
             tags[target.native_id] = attributes.tag(whole, arguments)
         tag = tags[target.native_id]
+        if target.native_id not in known and not (tag and tag.startswith(prefix)):
+            continue
+        attributes.check(name, job, _PARSERS)
         row = Sighting(native_id=target.native_id, tag=tag, seen=Seen.BUSY)
-        if tag is None:
-            if target.native_id in known and "Output_Path" not in whole:
-                yield row  # unreadable, which is not the same as gone
-        elif tag.startswith(prefix):
-            if target.index is not None:
-                row.indexes = (target.index,)
-                yield _job(row, job) if "array_index" in job else _bare_task(row, job, whole)
-            elif "[]" not in name or job.get("job_state") == "M":
-                yield _job(row, job)
-            else:
-                yield from _waiting_tasks(row, job)
+        if target.index is not None:
+            row.indexes = (target.index,)
+            yield _job(row, job) if "array_index" in job else _bare_task(row, job, whole)
+        elif "[]" not in name or job.get("job_state") == "M":
+            yield _job(row, job)
+        else:
+            yield from _waiting_tasks(row, job)
 
 
 def _job(row: Sighting, job: Attributes) -> Sighting:
@@ -68,7 +67,7 @@ def _job(row: Sighting, job: Attributes) -> Sighting:
         row.seen = Seen.CANCELLED
     elif status is not None:
         attributes.end(row, status, _ENDINGS)
-    elif "stime" in job:
+    elif "stime" in job or "Exit_status" in job:
         row.seen = Seen.ENDED
     # Never started, though the substate may be that of success.
     elif "after" in job.get("depend", ""):
@@ -96,6 +95,8 @@ def _waiting_tasks(row: Sighting, array: Attributes) -> Iterator[Sighting]:
 
 def _bare_task(row: Sighting, task: Attributes, array: Attributes) -> Sighting:
     """A task of which the server has no record, and for which it prints the array's attributes."""
+    if row.tag is None:
+        row.record = Record(submitted_at=_time(array.get("ctime")))  # which tells whose it is
     if task.get("job_state") not in _OVER:
         return row
     if array.get("job_state") in _OVER and "stime" not in array:
@@ -123,6 +124,13 @@ def _time(text: str | None) -> datetime | None:
         return datetime.strptime(text, "%a %b %d %H:%M:%S %Y").replace(tzinfo=UTC) if text else None
     except ValueError:
         return None
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("Exit_status", "substate", "run_count"), integer),
+    **dict.fromkeys(("ctime", "etime", "stime", "obittime"), _time),
+    "array_indices_remaining": lambda text: text == "-" or _indexes(text),
+}
 
 
 def _record(job: Attributes) -> Record:

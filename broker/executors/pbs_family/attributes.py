@@ -1,9 +1,10 @@
 """What a job's attributes mean, where both schedulers agree. Names are as `qstat -f` prints them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 
+from broker.executors import unreadable
 from broker.executors.interface import TAG_LENGTH, Target
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.states import Reason
@@ -20,6 +21,7 @@ _TASK = re.compile(r"(\d+)\[(\d+)\](.*)")
 _SIZE = re.compile(r"(\d{1,20})([kmgtp]?)([bw]?)", re.ASCII | re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(?:(\d{1,12}):)?(\d{1,12}):)?(\d{1,12})(?:\.\d*)?", re.ASCII)
 _INTEGER = re.compile(r"-?\d{1,18}", re.ASCII)
+_KNOWN_STATE = re.compile("[BCEFHMQRSTUWX]")
 _WAITING = ("Q", "H", "W")
 _STATES = {"Q": Seen.QUEUED, "W": Seen.QUEUED, "R": Seen.RUNNING, "S": Seen.SUSPENDED, "U": Seen.SUSPENDED}
 
@@ -55,6 +57,22 @@ def size(text: str | None) -> int | None:
     if not match:
         return None
     return int(match[1]) << 10 * " kmgtp".index(match[2] or " ") << 3 * (match[3] == "w") or None
+
+
+def check(name: str, job: Attributes, own: Mapping[str, Callable[[str], object]]) -> None:
+    """Report what cannot be read of one of the broker's jobs. `own` are the parsers of one scheduler."""
+    row = {"id": name, **job}
+    if "job_state" not in job:
+        unreadable.report_fields("qstat", row, "job_state")
+        return
+    parsers: dict[str, Callable[[str], object]] = {
+        "job_state": _KNOWN_STATE.fullmatch,
+        **dict.fromkeys(
+            ("resources_used.walltime", "resources_used.cput", "Resource_List.walltime"), seconds
+        ),
+        **dict.fromkeys(("resources_used.mem", "resources_used.vmem", "Resource_List.mem"), _SIZE.fullmatch),
+    }
+    unreadable.check("qstat", row, {**parsers, **own})
 
 
 def live(job: Attributes) -> Seen:

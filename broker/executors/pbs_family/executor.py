@@ -2,12 +2,13 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Literal
 
 import msgspec
 
 from broker.executors.interface import Executor, JobShell, Run, SchedulerError, Sought, Submission, Target
+from broker.executors.owners import Owners
 from broker.executors.pbs_family import attributes, control, layout, qsub
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
@@ -29,12 +30,19 @@ def job_shell(index_variable: str) -> JobShell:
     )
 
 
-def usage_of(rows: Sequence[Sighting], sought: Sequence[Sought]) -> dict[Target, Usage]:
-    wanted = {(job.native_id, job.tag) for job in sought}
-    return {
-        Target(row.native_id, row.indexes[0] if row.indexes else None): row.usage
+def owned(rows: Iterable[Sighting], sought: Sequence[Sought]) -> list[Sighting]:
+    """The rows that are those of the sought jobs, each with its job's tag."""
+    owners = Owners(sought)
+    return [
+        msgspec.structs.replace(row, tag=tag)
         for row in rows
-        if row.usage and (row.native_id, row.tag) in wanted
+        if (tag := owners.tag(row.native_id, row.tag, row.record.submitted_at if row.record else None))
+    ]
+
+
+def usage_of(rows: Iterable[Sighting]) -> dict[Target, Usage]:
+    return {
+        Target(row.native_id, row.indexes[0] if row.indexes else None): row.usage for row in rows if row.usage
     }
 
 
@@ -47,7 +55,10 @@ class PbsFamily(Executor):
 
     @abstractmethod
     async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
-        """Those of a job that has not ended; for an array, what its waiting tasks have."""
+        """Those of a job that has not ended; for an array, what its waiting tasks have.
+
+        The command is the same for every job, so that many updates can share one query.
+        """
 
     @abstractmethod
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
@@ -80,7 +91,7 @@ class PbsFamily(Executor):
                 job.resources, memory=wanted.memory, gpus=wanted.gpus, walltime=wanted.walltime
             )
         # Laid over what the job has now, to keep what the site or a person has added since it was submitted.
-        found = await self._attributes(run, native_id)
+        found = await self._attributes(query or run, native_id)
         if found is None:
             raise Refusal(Code.CONFLICT, f"{self.title} has no waiting or running job {native_id}")
         prefix = "Resource_List."

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from broker.executors import unreadable
 from broker.executors.interface import SchedulerError
 from broker.executors.inventory import count
 from broker.executors.pbs_family import attributes
@@ -34,6 +35,8 @@ def records(text: str) -> dict[str, Attributes]:
             fields = {name: ",".join(value for key, value in pairs if key == name) for name in fields}
         if fields:
             found[re.sub(r"^(?:Queue|Server): ", "", head.strip())] = fields
+        elif body.strip():
+            unreadable.report("qstat or pbsnodes", record)
     return found
 
 
@@ -47,7 +50,11 @@ def node_state(native: str, in_service: NodeState) -> NodeState:
         return "reserved"
     if flags & {"job-busy", "job-exclusive", "job-sharing", "busy"}:
         return "full"
-    return in_service if flags & {"free", "sleep", "time-shared"} else "unknown"
+    if flags & {"free", "sleep", "time-shared"}:
+        return in_service
+    if not flags & {"state-unknown", "unknown", "stale", "initializing", "<various>", "mom-list-not-sent"}:
+        unreadable.report("pbsnodes", f"state = {native}")
+    return "unknown"
 
 
 def inventory(
@@ -102,6 +109,12 @@ def _queue(name: str, fields: Attributes, server: Attributes, login: Sequence[st
     def limit(resource: str) -> str | None:
         return fields.get(f"resources_max.{resource}") or server.get(f"resources_max.{resource}")
 
+    parsers: dict[str, Callable[[str], object]] = {
+        "resources_max.walltime": attributes.seconds,
+        **dict.fromkeys(("resources_max.nodect", "resources_max.ncpus"), count),
+        **dict.fromkeys(("enabled", "started"), {"True": True, "False": False}.get),
+    }
+    unreadable.check("qstat -Q", {"queue": name} | fields, parsers)
     jobs = {state: int(n) for state, n in re.findall(r"(\w+):(\d+)", fields.get("state_count", ""))}
     enabled, started = (fields.get(key) == "True" for key in ("enabled", "started"))
     return Queue(

@@ -2,10 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 
 from broker.config import GridEngineNames
-from broker.executors.interface import TAG_LENGTH, Output, SchedulerError
+from broker.executors import unreadable
+from broker.executors.interface import TAG_LENGTH, Output, SchedulerError, Sought
+from broker.executors.owners import Owners
 from broker.executors.sge import listing, values
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.states import Reason
@@ -29,6 +32,17 @@ _FILTER = (
     f'$1 == "jobname" {{ tag = substr($2, 1, {TAG_LENGTH}) }} '
     '$1 in kept { $1 = $1; entry = entry $0 "\\n" }'
 )
+_BY_NUMBER = ' $1 == "jobnumber" && ($2 in wanted) { tag = $2 }'
+_EPOCH = re.compile(r"\b1970\b")
+_PARSERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(
+        ("qsub_time", "start_time", "end_time"), lambda text: values.moment(text) or _EPOCH.search(text)
+    ),
+    **dict.fromkeys(("slots", "ru_wallclock", "ru_utime", "ru_stime", "cpu"), values.number),
+    **dict.fromkeys(("ru_maxrss", "maxvmem"), values.size),
+    "taskid": values.integer,
+}
+_ABSENT = ("", "-/-", "undefined", "NONE")
 _NO_MATCH = re.compile(r"job (?:name|id) .* not found")
 _NO_FILE = re.compile(r"no jobs running since startup|unable to open|Permission denied")
 
@@ -40,16 +54,23 @@ _SIGNALLED = frozenset({17, 100})
 _BLOCK = 512
 
 
-def command(tags: Collection[str]) -> str:
-    # The narrowest single pattern that matches them all spares qacct printing the login's whole past.
-    letters = (
-        "".join(sorted(set(column), key=lambda c: (c == "-", c))) for column in zip(*tags, strict=True)
-    )
-    pattern = "".join(each if len(each) == 1 else f"[{each}]" for each in letters) + ".*"
+def command(sought: Sequence[Sought], *, by_number: bool) -> str:
+    """`by_number` also finds jobs that have been renamed, but reads all the login's recent ones."""
+    tags = {job.tag for job in sought}
+    if by_number:
+        since = datetime.fromtimestamp(max(0, min(job.since for job in sought)), UTC)
+        wanted = tags | {job.native_id for job in sought if job.native_id}
+        selection, program = f"-b {since:%Y%m%d%H%M} -j", _FILTER + _BY_NUMBER
+    else:
+        # The narrowest single pattern that matches them all spares qacct printing the login's whole past.
+        columns = zip(*tags, strict=True)
+        letters = ("".join(sorted(set(column), key=lambda c: (c == "-", c))) for column in columns)
+        pattern = "".join(each if len(each) == 1 else f"[{each}]" for each in letters) + ".*"
+        wanted, selection, program = tags, f"-j {shlex.quote(pattern)}", _FILTER
     return (
-        f"{{ printf 'want %s\\n' {shlex.join(sorted(tags))}; "
-        f'{values.PLAIN} qacct -o "$me" -j {shlex.quote(pattern)} 2>&1; echo "qacct ended $?"; }} '
-        f"| LC_ALL=C awk {shlex.quote(_FILTER)}"
+        f"{{ printf 'want %s\\n' {shlex.join(sorted(wanted))}; "
+        f'{values.PLAIN} qacct -o "$me" {selection} 2>&1; echo "qacct ended $?"; }} '
+        f"| LC_ALL=C awk {shlex.quote(program)}"
     )
 
 
@@ -64,19 +85,25 @@ def entries(output: Output) -> list[Entry] | None:
     if status.strip() != "0" and not _NO_MATCH.search(said):
         words = said.replace("said ", "").strip() or f"exit status {status.strip()}"
         raise SchedulerError(f"qacct: {words[-2000:]}")
+    if not blocks and "jobn" in said:
+        unreadable.report("qacct", said.replace("said ", ""))
+        raise SchedulerError("qacct lists jobs in a form that cannot be read")
     return [dict(line.partition(" ")[::2] for line in block.splitlines()) for block in blocks]
 
 
-def sightings(found: list[Entry], names: GridEngineNames) -> Iterator[Sighting]:
+def sightings(found: list[Entry], sought: Sequence[Sought], names: GridEngineNames) -> Iterator[Sighting]:
     """The end of each job and task whose last attempt is over for good."""
     attempts: dict[tuple[str, str, int | None], list[Entry]] = {}
+    owners = Owners(sought)
     for entry in found:
-        key = (
-            entry.get("jobname", "")[:TAG_LENGTH],
-            entry.get("jobnumber", ""),
-            values.integer(entry.get("taskid")),
-        )
-        attempts.setdefault(key, []).append(entry)
+        native_id, carried = entry.get("jobnumber", ""), listing.tag(entry.get("jobname", ""))
+        needed = ("jobnumber", "failed", "exit_status")
+        if odd := [name for name in needed if values.integer(entry.get(name)) is None]:
+            unreadable.report_fields("qacct", entry, *odd)
+        else:
+            unreadable.check("qacct", entry, _PARSERS, _ABSENT)
+        if tag := owners.tag(native_id, carried, values.moment(entry.get("qsub_time"))):
+            attempts.setdefault((tag, native_id, values.integer(entry.get("taskid"))), []).append(entry)
     for (tag, native_id, task), all_entries in attempts.items():
         # The tasks of a parallel job have entries too, written before the job's own.
         own = [at for at, entry in enumerate(all_entries) if entry.get("pe_taskid", "NONE") == "NONE"]

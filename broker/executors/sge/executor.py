@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from broker.config import Cluster
+from broker.executors import unreadable
 from broker.executors.interface import (
     Directives,
     Executor,
@@ -31,6 +32,7 @@ MAX_DESCRIBED = 200
 
 
 class GridEngine(Executor):
+    tried_versions = ("Grid Engine (SGE 8.1.9)",)
     prelude = "unset SGE_DEBUG_LEVEL MORE_INFO"
     job_shell = JobShell(
         native_id="$JOB_ID",
@@ -45,6 +47,8 @@ class GridEngine(Executor):
         super().__init__(cluster)
         self._details: dict[str, listing.Details] = {}
         self._described_at = time.monotonic()
+        # Whether jobs lose their tag here, which is not known until a poll has met one.
+        self._renamed: bool | None = None
 
     def directives(self, script: str) -> Directives:
         return directives.read(script)
@@ -61,11 +65,17 @@ class GridEngine(Executor):
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         followed = set(known)
         listed = listing.polled(await run(listing.poll(prefix, "prs")))
-        # Left out, such a job would pass for one that has gone.
-        if any(not row.id.isdecimal() and (row.name or prefix).startswith(prefix) for row in listed):
-            raise SchedulerError("qstat printed a job without a number")
-        rows = [(row, tag) for row in listed if (tag := listing.tag(row.name, prefix)) or row.id in followed]
-        await self._describe(run, [row for row, tag in rows if tag])
+        rows = []
+        for row in listed:
+            if not row.id.isdecimal() and not row.name:
+                # Left out, one of ours would pass for a job that has gone.
+                unreadable.report_fields("qstat", row.fields, "JB_job_number", "JB_name")
+                raise SchedulerError("qstat printed a job without a number or a name")
+            tag = listing.tag(row.name)
+            if row.id in followed or (tag and tag.startswith(prefix)):
+                rows.append((row, tag))
+                self._renamed = self._renamed or tag is None
+        await self._describe(run, [row for row, tag in rows if tag and row.id.isdecimal()])
         found = [listing.sighting(row, tag, self.cluster.sge, self._details.get(row.id)) for row, tag in rows]
         # `-hold_jid` shows as a hold too, but such a job is only waiting its turn.
         if waiting := [
@@ -79,7 +89,11 @@ class GridEngine(Executor):
     async def _describe(self, run: Run, rows: list[listing.Row]) -> None:
         """Ask why jobs are stuck at once, and for other details at most every second poll."""
         old = self._details
-        self._details = details = {row.id: old[row.id] for row in rows if row.id in old}
+        # The name tells a job from an earlier one with the same id.
+        kept = [
+            row.id for row in rows if row.id in old and listing.tag(old[row.id].name) == listing.tag(row.name)
+        ]
+        self._details = details = {id: old[id] for id in kept}
         wanted = [row.id for row in rows if listing.seen(row.state) is Seen.STUCK]
         wanted = [id for id in wanted if id not in details or not details[id].error]
         if time.monotonic() - self._described_at >= 2 * self.cluster.poll_interval:
@@ -122,12 +136,11 @@ class GridEngine(Executor):
     async def _ends(self, run: Run, sought: Sequence[Sought]) -> list[Sighting] | None:
         if not sought:
             return []
-        entries = accounting.entries(await run(accounting.command({each.tag for each in sought})))
+        by_number = self._renamed is not False and any(each.submitted for each in sought)
+        entries = accounting.entries(await run(accounting.command(sought, by_number=by_number)))
         if entries is None:
             return None
-        wanted = {(each.tag, each.native_id) for each in sought}
-        ends = accounting.sightings(entries, self.cluster.sge)
-        return [end for end in ends if (end.tag, end.native_id) in wanted or (end.tag, None) in wanted]
+        return list(accounting.sightings(entries, sought, self.cluster.sge))
 
     async def control(
         self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
@@ -137,7 +150,7 @@ class GridEngine(Executor):
     async def update(
         self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
     ) -> None:
-        rows = [row for row in listing.rows(await run(listing.command("prs"))) if row.id == native_id]
+        rows = listing.by_id(await (query or run)(listing.command("prs"))).get(native_id)
         if not rows:
             raise Refusal(Code.CONFLICT, f"job {native_id} is no longer in the queue")
         if argv := control.alteration(rows, job, changes, self.cluster.sge):

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 
 from broker.config import Cluster, GridEngineNames
+from broker.executors import unreadable
 from broker.executors.interface import Accepted, Deferred, Rejected, Run, SchedulerError
 from broker.executors.inventory import DryRun, Surveyor, ask, count, number
 from broker.executors.orders import Plan
@@ -32,6 +33,7 @@ _VALUE = re.compile(r"<(?:host|queue)value [^>]*?\bname='(\w+)'>([^<]*)")
 _RESOURCE = re.compile(r"<resourcevalue name='([^']*)' dominance='(\w)(\w)'>([^<]*)")
 _JOB = re.compile(r"<job name='(\d+)'")
 _ELEMENT = re.compile(r"<(\w+)>([^<]*)<")
+_STATE = re.compile("[aAcCdDEosSuPN]*")
 _CLOSED: dict[str, QueueState] = {
     **dict.fromkeys("dD", "disabled"),
     **dict.fromkeys("sSC", "suspended"),
@@ -140,12 +142,21 @@ def _complaint(text: str) -> str:
 
 def read_hosts(text: str) -> list[Host]:
     hosts = []
+    if "<host name='" not in text:  # there is always the global one
+        unreadable.report("qhost", text)
     for record in text.split("<host name='")[1:]:
         head, *queues = record.split("<queue name='")
         named = {queue.partition("'")[0]: queue for queue in queues}
         instances = {name: dict(_VALUE.findall(queue)) for name, queue in named.items()}
         jobs = {name: _JOB.findall(queue) for name, queue in named.items()}
         name = head.partition("'")[0]
+        for queue, fields in instances.items():
+            row = {"queue": f"{queue}@{name}"} | fields
+            if missing := {"slots", "slots_used"} - fields.keys():
+                unreadable.report_fields("qhost", row, *sorted(missing))
+            unreadable.check(
+                "qhost", row, {"slots": count, "slots_used": count, "state_string": _STATE.fullmatch}
+            )
         hosts.append(Host(name, dict(_VALUE.findall(head)), _RESOURCE.findall(head), instances, jobs))
     return hosts
 
@@ -228,6 +239,8 @@ def _node(host: Host, complexes: Complexes, capacities: Mapping[str, str]) -> No
         cpus = min(cpus, int(slots.total) if slots.total is not None else free + used)
     gpus = resources.pop("gpus", Capacity(0, 0) if complexes.counts_gpus else Capacity())
     memory, taken = (values.size(shown.get(key) or host.values.get(key)) for key in ("mem_total", "mem_used"))
+    parsers = {"mem_total": values.size, "mem_used": values.size}
+    unreadable.check("qhost", {"host": host.name} | host.values | shown, parsers, ("", "-"))
     letters = {fields.get("state_string", "") for fields in host.instances.values()}
     return Node(
         name=host.name,
@@ -280,6 +293,9 @@ def _queue(name: str, hosts: Sequence[Host], settings: Settings) -> Queue:
     states = [_closed(it) for it, _ in letters.most_common()]
     variants = inventory_settings.variants(settings, name)
     limits = [values.seconds(it["h_rt"]) for it in variants]
+    for it in variants:
+        row = {"qname": name, "h_rt": it["h_rt"].upper()}
+        unreadable.check("qconf", row, {"h_rt": values.seconds}, ("INFINITY", "NONE"))
     return Queue(
         name=name,
         state="open" if None in states else next(filter(None, states), "stopped"),
@@ -297,6 +313,7 @@ def _count_pending(queues: Sequence[Queue], text: str) -> None:
     for record in text.split("<job_list")[1:]:
         elements = _ELEMENT.findall(record)
         fields = dict(elements)
+        unreadable.check("qstat", fields, {"slots": count, "tasks": values.ranges})
         wanted = tuple(value.partition("@")[0] for key, value in elements if key == "hard_req_queue") or (
             "*",
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from broker.config import GridEngineNames
+from broker.executors import unreadable
 from broker.executors.inventory import number
 from broker.executors.sge import values
 from broker.messages.inventory import Capacity
@@ -151,7 +152,10 @@ def read(
         return "yes" if named.isdisjoint(never) and not (only and member.isdisjoint(only)) else ""
 
     columns = ("shortcut", "type", "relop", "requestable", "consumable", "default")
-    rows = (line.split() for line in answers["complexes"].splitlines() if not line.startswith("#"))
+    rows = [line.split() for line in answers["complexes"].splitlines() if not line.startswith("#")]
+    for row in rows:
+        if 0 < len(row) <= len(columns):
+            unreadable.report("qconf -sc", " ".join(row))
     resolved = (line.lower().split() for line in answers["groups"].splitlines())
     settings: Settings = {
         "complex": {row[0]: dict(zip(columns, row[1:], strict=False)) for row in rows if len(row) > 6},

@@ -7,12 +7,15 @@ value is always escaped, so no job can forge a row.
 import html
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 
 from broker.config import GridEngineNames
+from broker.executors import unreadable
 from broker.executors.interface import TAG_LENGTH, Output, SchedulerError
+from broker.executors.inventory import count
 from broker.executors.sge import values
 from broker.messages.records import Record
 from broker.rules.evidence import Seen, Sighting
@@ -21,6 +24,7 @@ _FIELD = re.compile(r'<(\w+)(?: name="([^"<>]*)")?[^<>]*>([^<]*)</\1>')
 _FILTERED = "<filtered/>"
 _NAMED = re.compile(r"<JB_job_number>(\d+)<[^>]*>\s*<JB_owner>([^<]*)<[^>]*>\s*<JB_job_name>([^<]*)<")
 _STATE_LETTERS = re.compile(r"[dEhRqwrtsSTNP]+")
+_TAG = re.compile(rf"[a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}}(?=\.)")
 _DETAIL = re.compile(r"([a-z][a-z_ -]*?) *(?:\d+)?: +(.*)")
 
 
@@ -30,6 +34,7 @@ class Row(Struct, gc=False):
     fields: dict[str, str]
     hard: dict[str, str]
     environment: tuple[str, str] | None  # the parallel environment and slot range asked for
+    hidden: bool = False  # qstat's filters hide it, so only its number and name are known
 
     @property
     def id(self) -> str:
@@ -84,7 +89,7 @@ def polled(output: Output) -> list[Row]:
     # With no state they are BUSY, unless a later row says more. `-j` shows every user's jobs, even with `-u`.
     me = everything.partition("\n")[0]
     hidden = [
-        Row({"JB_job_number": id, "JB_name": name}, {}, None)
+        Row({"JB_job_number": id, "JB_name": name}, {}, None, hidden=True)
         for id, owner, name in _NAMED.findall(everything)
         if owner == me
     ]
@@ -101,8 +106,21 @@ def rows(output: Output) -> Iterator[Row]:
     return _rows(output.stdout)
 
 
+@lru_cache(maxsize=1)
+def by_id(output: Output) -> dict[str, list[Row]]:
+    """Many updates share one listing, which is read once."""
+    found: dict[str, list[Row]] = {}
+    for row in rows(output):
+        found.setdefault(row.id, []).append(row)
+    return found
+
+
 def _rows(xml: str) -> Iterator[Row]:
-    for text in xml.split("<job_list")[1:]:
+    head, *texts = xml.split("<job_list")
+    if "<JB_" in head:
+        unreadable.report("qstat", head[max(0, head.index("<JB_") - 100) :])
+        raise SchedulerError("qstat lists jobs in a form that cannot be read")
+    for text in texts:
         row = Row({}, {}, None)
         for element, name, raw in _FIELD.findall(text):
             value = html.unescape(raw) if "&" in raw else raw
@@ -128,15 +146,17 @@ def seen(state: str) -> Seen:
     return Seen.RUNNING if "r" in state else Seen.BUSY
 
 
-def tag(name: str, prefix: str) -> str | None:
-    return name[:TAG_LENGTH] if name.startswith(prefix) and name[TAG_LENGTH : TAG_LENGTH + 1] == "." else None
+def tag(name: str) -> str | None:
+    """The tag that a job's name starts with, whichever site or broker gave it."""
+    return match[0] if (match := _TAG.match(name)) else None
 
 
 def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details | None) -> Sighting:
     details = details or Details()
-    found = Sighting(native_id=row.id, tag=tag, seen=seen(row.state))
+    found = Sighting(native_id=row.id if row.id.isdecimal() else "", tag=tag, seen=seen(row.state))
+    if not row.hidden:
+        _check(row)
     if not row.state:
-        # qstat's filters hide it, or its row cannot be read.
         if details.error:
             found.seen, found.message = Seen.STUCK, details.error
         return found
@@ -165,6 +185,23 @@ def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details
     elif found.seen is Seen.HELD and (parents := row.fields.get("predecessor_jobs")):
         record.pending_reason = f"waits for job {parents}"
     return found
+
+
+def _check(row: Row) -> None:
+    if missing := [
+        name for name in ("JB_job_number", "JB_name", "state", "slots") if not row.fields.get(name)
+    ]:
+        unreadable.report_fields("qstat", row.fields, *missing)
+        return
+    parsers: dict[str, Callable[[str], object]] = {
+        "JB_job_number": count,
+        "state": _STATE_LETTERS.fullmatch,
+        "tasks": values.ranges,
+        "slots": count,
+        "JB_submission_time": values.moment,
+        "JAT_start_time": values.moment,
+    }
+    unreadable.check("qstat", row.fields, parsers)
 
 
 def describe_limits(
@@ -205,6 +242,9 @@ def details(text: str) -> dict[str, Details]:
         # Lines about closed queues are about the cluster, and may be thousands: the job's own come first.
         why = sorted(fields.get("scheduling_info", ()), key=lambda line: line.startswith("queue instance"))
         why = [line for line in why if line and line != "-" and "is turned off" not in line]
+        if "job_number" not in first:
+            # Not the whole block, which holds the job's environment.
+            unreadable.report("qstat -j", block.partition("\n")[0])
         found[first.get("job_number", "")] = Details(
             name=first.get("job_name", ""),
             account=first.get("account"),

@@ -1,13 +1,13 @@
 """The executor for Torque."""
 
-import shlex
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import msgspec
 
 from broker.executors.interface import Directives, Order, Output, Receipt, Run, Sought, Submission, Target
 from broker.executors.pbs_family import attributes, layout, logs
-from broker.executors.pbs_family.executor import PbsFamily, job_shell, usage_of
+from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
 from broker.executors.torque import nodes, qstat, states, submit
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
@@ -15,8 +15,16 @@ from broker.messages.states import Code, Refusal
 from broker.rules.evidence import Sighting
 
 
+@lru_cache(maxsize=1)
+def _live_jobs(output: Output) -> Mapping[str, attributes.Attributes]:
+    # Tasks start in order, so the last of an array is the likeliest still to wait.
+    jobs = (job for job in map(qstat.attributes, qstat.records(output)) if job.get("job_state") != "C")
+    return {attributes.target(job.get("Job_Id", "")).native_id: job for job in jobs}
+
+
 class Torque(PbsFamily):
     title = "Torque"
+    tried_versions = ("Torque 6.1",)
     version_pattern = r"^[Vv]ersion: (\d\S*)"
     job_shell = job_shell("PBS_ARRAYID")
     # qrls fails on a job that is not held, and in an array stops at the first such task.
@@ -43,10 +51,9 @@ class Torque(PbsFamily):
         return logs.kills((await run(logs.command(sought))).stdout, sought)
 
     async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
-        rows = await self.queue(run, "", [job.native_id for job in sought if job.native_id])
-        ids = {job.native_id for job in sought}
+        rows = owned(await self.queue(run, "", [job.native_id for job in sought if job.native_id]), sought)
         # What has left the queue never comes back, so there is nothing to wait for.
-        return usage_of(rows, sought) if any(row.native_id in ids for row in rows) else None
+        return usage_of(rows) if rows else None
 
     async def update(
         self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
@@ -57,10 +64,7 @@ class Torque(PbsFamily):
         await super().update(run, native_id, job, changes, query)
 
     async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
-        records = qstat.records(await run(f"qstat -f -x -t {shlex.quote(native_id)}"))
-        # Tasks start in order, so the last is the likeliest still to wait.
-        jobs = map(qstat.attributes, reversed(list(records)))
-        return next((job for job in jobs if job.get("job_state") != "C"), None)
+        return _live_jobs(await run(qstat.MINE)).get(native_id)
 
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
         if layout.shapes(wanted):  # the total follows the number of nodes

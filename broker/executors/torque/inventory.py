@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from html import unescape
 
+from broker.executors import unreadable
 from broker.executors.interface import Run, SchedulerError
 from broker.executors.inventory import Surveyor, ask, count, number
 from broker.executors.orders import Plan
@@ -50,6 +51,9 @@ class TorqueSurveyor(Surveyor):
 def read(answers: Mapping[str, str]) -> Inventory:
     if not answers["nodes"].rstrip().endswith(("</Data>", "<Data/>")):
         raise SchedulerError("pbsnodes gave no complete answer")
+    if _LEAF.search(head := answers["nodes"].partition("<Node>")[0].replace("<Data></", "")):
+        unreadable.report("pbsnodes", head)
+        raise SchedulerError("pbsnodes lists nodes in a form that cannot be read")
     taken = Counter(name for name, _ in set(re.findall(r"([^\s+]+)-gpu/(\d+)", answers.get("gpus", ""))))
     nodes = [_node(dict(_LEAF.findall(record)), taken) for record in answers["nodes"].split("<Node>")[1:]]
 
@@ -68,7 +72,10 @@ def read(answers: Mapping[str, str]) -> Inventory:
 
 def _node(fields: Attributes, gpus_taken: Counter[str]) -> Node:
     name, cpus = fields.get("name"), count(fields.get("np"))
-    if not name or "state" not in fields:
+    unreadable.check("pbsnodes", fields, {"np": count, "gpus": count, "mics": count})
+    if not name:
+        # Without this node the listing could rule out a job that fits it.
+        unreadable.report_fields("pbsnodes", fields, "name")
         raise SchedulerError("cannot read pbsnodes' record of a node")
     jobs = _JOB.findall(fields.get("jobs", ""))
     spans = (span.partition("-") for slots, _ in jobs for span in slots.split(","))
@@ -79,7 +86,7 @@ def _node(fields: Attributes, gpus_taken: Counter[str]) -> Node:
     gpus, devices = count(fields.get("gpus")) or 0, unescape(fields.get("gpu_status", ""))
     states = re.findall(r"gpu_state=(\w+)", devices)
     mics = count(fields.get("mics")) or len(re.findall(r"mic\[\d+\]=", fields.get("mic_status", ""))) or None
-    native = fields["state"]
+    native = fields.get("state", "")
     asleep = fields.get("power_state", "Running") != "Running"
     return Node(
         name=name,

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from html import unescape
 
+from broker.executors import unreadable
 from broker.executors.interface import Output, SchedulerError
 from broker.executors.pbs_family.executor import complete
 
@@ -26,7 +27,11 @@ def records(output: Output) -> Iterator[str]:
         raise SchedulerError(output.stderr.strip()[-2000:] or f"qstat exited with {output.status}")
     if text.strip() and not text.rstrip().endswith(("</Data>", "<Data/>")):
         raise SchedulerError("qstat's answer was cut short")
-    return iter(text.split("<Job>")[1:])
+    head, *jobs = text.split("<Job>")
+    if leaf := _LEAF.search(head.replace("<Data></", "")):
+        unreadable.report("qstat", leaf[0])  # what follows may be a job's environment
+        raise SchedulerError("qstat lists jobs in a form that cannot be read")
+    return iter(jobs)
 
 
 def attributes(record: str) -> dict[str, str]:

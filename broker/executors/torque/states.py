@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 
+from broker.executors import unreadable
+from broker.executors.interface import SchedulerError
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family.attributes import Attributes, integer
 from broker.executors.torque import nodes, qstat
@@ -12,6 +14,7 @@ from broker.rules.evidence import Seen, Sighting
 
 # The login shell above the script died of SIGTERM. That is all that a qdel leaves behind.
 _DELETED = 271
+_PARSERS = dict.fromkeys(("exit_status", "start_count", "ctime", "etime", "start_time", "comp_time"), integer)
 _ENDINGS: attributes.Endings = {
     **dict.fromkeys((-4, -5, -6), (Reason.NODE_FAILURE, "a node of the job failed or was restarted")),
     -10: (Reason.OUT_OF_MEMORY, "the job exceeded its memory limit"),
@@ -21,19 +24,24 @@ _ENDINGS: attributes.Endings = {
 
 
 def sightings(records: Iterable[str], prefix: str, known: Collection[str]) -> Iterator[Sighting]:
-    """The broker's jobs among `records`."""
+    """Those of `records` whose tag starts with `prefix`, and those whose id is known, whatever they carry."""
     for record in records:
         job = qstat.attributes(record)
-        target = attributes.target(job.get("Job_Id", ""))
+        name = job.get("Job_Id", "")
+        target = attributes.target(name)
         tag = attributes.tag(job, job.get("submit_args") if target.native_id in known else None)
+        if not name:
+            unreadable.report_fields("qstat", job, "Job_Id")
+            if "Output_Path" not in job:
+                # Left out, one of ours would pass for a job that has gone.
+                raise SchedulerError("qstat printed a job without an id")
+        if target.native_id not in known and not (tag and tag.startswith(prefix)):
+            continue
+        attributes.check(name, job, _PARSERS)
         indexes = None if target.index is None else (target.index,)
         row = Sighting(native_id=target.native_id, tag=tag, seen=Seen.BUSY, indexes=indexes)
-        if tag is None:
-            if target.native_id in known and "Output_Path" not in job:
-                yield row  # unreadable, which is not the same as gone
-        elif tag.startswith(prefix):
-            # An array shows as itself only until its tasks are made, and its state is then not theirs.
-            yield row if indexes is None and "[]" in target.native_id else _job(row, job)
+        # An array shows as itself only until its tasks are made, and its state is then not theirs.
+        yield row if indexes is None and "[]" in target.native_id else _job(row, job)
 
 
 def _job(row: Sighting, job: Attributes) -> Sighting:
@@ -45,6 +53,8 @@ def _job(row: Sighting, job: Attributes) -> Sighting:
     row.usage = attributes.usage(job, row.record)
     if "result of dependency" in comment:
         row.seen, row.reason, row.message = Seen.ENDED, Reason.DEPENDENCY, comment
+    elif status is None and job.get("exit_status"):
+        row.seen = Seen.ENDED  # the status cannot be read, so only the job's own record can say how
     elif status is None or status == _DELETED or _deleted_after_rerun(job):
         row.seen, row.message = Seen.CANCELLED, "the job was deleted"
     else:

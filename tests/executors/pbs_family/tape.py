@@ -23,6 +23,7 @@ from pathlib import Path
 import msgspec
 
 from broker import config
+from broker.executors import unreadable
 from broker.executors.interface import Accepted, Indexes, Order, Output, Sought, Target
 from broker.executors.pbs import Pbs
 from broker.executors.torque import Torque
@@ -135,7 +136,10 @@ class Site:
     async def poll(self):
         """The rows of each job."""
         found = {native_id: [] for native_id in self.orders}
-        for row in await self.executor.queue(self.run, PREFIX, list(self.orders)):
+        with unreadable.collect() as odd:
+            rows = await self.executor.queue(self.run, PREFIX, list(self.orders))
+        assert not odd
+        for row in rows:
             assert row.tag == self.orders[row.native_id].tag
             found[row.native_id].append(row)
         return found

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from broker.executors import unreadable
 from broker.executors.interface import (
     Accepted,
     Deferred,
@@ -100,16 +101,30 @@ async def test_each_state():
     ],
 )
 async def test_one_unreadable_row_spoils_no_other(old, new, seen):
-    _, *others = await polled(LISTING)
-    first, *rest = await polled(LISTING.replace(old, new, 1))
+    with unreadable.collect() as odd:
+        _, *others = await polled(LISTING)
+        first, *rest = await polled(LISTING.replace(old, new, 1))
     assert (first.seen, rest) == (seen, others)
+    assert [row.command for row in odd] == ["qstat"]
 
 
 async def test_a_row_without_a_number_matters_only_if_it_may_be_ours():
     nameless = LISTING.replace("JB_job_number", "other", 2)
     assert await polled(nameless.replace(f"{TAG}.", "", 1)) == (await polled(LISTING))[1:]
-    with pytest.raises(SchedulerError):
-        await polled(nameless)
+    with unreadable.collect() as odd:
+        first, second, *rest = await polled(nameless)
+    assert (first.native_id, first.tag, [second, *rest]) == ("", TAG, (await polled(LISTING))[1:])
+    assert [row.text.partition(",")[0] for row in odd] == ["JB_job_number=(missing)"]
+
+
+@pytest.mark.parametrize("names", [("job_list",), ("JB_job_number", "JB_name", "full_job_name")])
+async def test_a_listing_in_an_unknown_form_never_looks_empty(names):
+    listing = LISTING
+    for name in names:
+        listing = listing.replace(name, "new")
+    with unreadable.collect() as odd, pytest.raises(SchedulerError):
+        await polled(listing)
+    assert odd
 
 
 @pytest.mark.parametrize(
@@ -202,8 +217,21 @@ async def test_one_unreadable_entry_spoils_no_other(qacct):
         + entry(jobnumber="?")
         + entry(start_time="soon", cpu="n/a")
     )
-    row = await end(qacct(text))
+    with unreadable.collect() as odd:
+        row = await end(qacct(text))
+    assert [row.text.partition(",")[0] for row in odd] == ["failed=?", "jobnumber=?", "start_time=soon"]
     assert (row.exit_code, row.record.started_at) == (3, None)
+
+
+async def test_a_renamed_job_is_told_from_others_with_its_id_by_its_submit_time(qacct):
+    text = "".join(
+        entry(jobname="renamed", qsub_time=f"Thu Jun 11 13:22:{second} 2020", exit_status=second)
+        for second in (10, 20, 30)
+    )
+    submitted = datetime(2020, 6, 11, 13, 22, 20, tzinfo=UTC).timestamp()
+    sought = [Sought(TAG, "7", submitted - 120, "", (submitted - 2, submitted + 2))]
+    (row,) = await executor("sge").history(qacct(text), sought)
+    assert (row.tag, row.exit_code) == (TAG, 20)
 
 
 async def test_accounting_that_lags_or_fails(qacct):

@@ -1,0 +1,252 @@
+"""Controls reach only our own jobs, and a job takes nothing from another that has been given its id."""
+
+import asyncio
+import shutil
+import time
+from contextlib import asynccontextmanager, contextmanager
+
+import pytest
+
+from sandbox import Sandbox
+from tests.faults.bench import Bench
+from tests.harness import until
+
+REQUESTS = ("cancel", "release", "hold", "update", "signal")
+# What a site's wrapper or filter does that leaves no carrier of the tag.
+REWRITES = {
+    "slurm": (
+        "sbatch",
+        """for word; do
+            shift
+            case $word in
+            --comment=* | --output=* | --error=* | --input=*) ;;
+            /*.sh)
+                copy=$(mktemp ~/copy.XXXXXX)
+                grep -Ev '^#SBATCH .*--(comment|output|error|input)' "$word" >"$copy"
+                set -- "$@" "$copy" ;;
+            *) set -- "$@" "$word" ;;
+            esac
+        done
+        exec "$REAL" --output=/dev/null "$@\"""",
+    ),
+    "sge": (
+        "qsub",
+        """for word; do
+            shift
+            [ "$last" = -N ] && set -- "$@" renamed || set -- "$@" "$word"
+            last=$word
+        done
+        exec "$REAL" "$@\"""",
+    ),
+}
+HELD_BY_HAND = {
+    "slurm": "sbatch --parsable --hold --time=20 --output=/dev/null --wrap true",
+    "sge": "qsub -terse -h -l h_rt=1200 -j y -o /dev/null -b y true",
+}
+RUNNING_BY_HAND = {
+    "slurm": "sbatch --parsable --output=/dev/null --wrap 'touch ~/began; exec sleep 600'",
+    "sge": "qsub -terse -j y -o /dev/null -b y 'touch ~/began; exec sleep 600'",
+}
+CONTROLS = {"slurm": ("scancel", "scontrol"), "sge": ("qdel", "qhold", "qrls", "qalter")}
+QUERIES = {"slurm": ("squeue", "sacct"), "sge": ("qstat", "qacct")}
+
+
+@asynccontextmanager
+async def private(scheduler):
+    with Sandbox.temporary({"slurm": {"nodes": 1}}) as box:
+        yield await asyncio.to_thread(getattr, box, {"slurm": "slurm", "sge": "gridengine"}[scheduler])
+        await asyncio.to_thread(box.stop)
+
+
+def lose_state(cluster):
+    """Leave the scheduler with no jobs, and counting its ids from the start. Accounting stays."""
+    if cluster.scheduler == "sge":
+        cluster.admin("qdel", "-f", "-u", "*", check=False)
+    cluster.stop_controller()
+    if cluster.scheduler == "slurm":
+        shutil.rmtree(cluster.dir / "state")
+        (cluster.dir / "state").mkdir()
+    else:
+        (cluster.dir / "qmaster/jobseqnum").write_text("0\n")
+    cluster.start_controller()
+
+
+@contextmanager
+def logged(account, commands):
+    """Yields a function that lists the calls of these commands so far."""
+    log = account.home / f"{commands[0]}.log"
+    log.touch(0o666)
+    log.chmod(0o666)
+    shims = [
+        account.shim(name, f'echo "{name} $*" | head -n 1 >>{log}; exec "$REAL" "$@"') for name in commands
+    ]
+    for shim in shims:
+        shim.__enter__()
+    yield lambda: log.read_text().splitlines()
+
+
+async def by_hand(bench, line):
+    return (await asyncio.to_thread(bench.account.run, line, check=True)).stdout.strip()
+
+
+async def ask(bench, kind, job_id):
+    words = {"signal": {"signal": "KILL"}, "update": {"changes": {"resources": {"walltime": "5m"}}}}
+    await bench.publish(f"default.{kind}", {"type": kind, "job_id": job_id, **words.get(kind, {})})
+
+
+async def reused_ids_are_left_alone(servers, scheduler, rewritten):
+    async with private(scheduler) as cluster, Bench(servers, cluster=cluster, database="sqlite") as bench:
+        with bench.account.shim(*REWRITES[scheduler]) if rewritten else logged(bench.account, ("true",)):
+            await bench.worker.stop()
+            await bench.start_worker()
+            ids = {}
+            for kind in REQUESTS:
+                await bench.job(job_id=kind, gated=True, hold=kind != "signal")
+                ids[kind] = (await bench.events.reaches(kind, "held", "running"))["native_id"]
+            await bench.job(job_id="tagged", hold=True)
+            ids["tagged"] = (await bench.events.reaches("tagged", "held"))["native_id"]
+            await bench.status_when("tagged", lambda status: status.record.submitted_at)
+        await bench.worker.stop()
+        last = time.time()
+        await asyncio.to_thread(lose_state, cluster)
+        await until(lambda: time.time() > last + 3)  # submit times are in whole seconds
+        for kind in REQUESTS:
+            line = RUNNING_BY_HAND if kind == "signal" else HELD_BY_HAND
+            assert await by_hand(bench, line[scheduler]) == ids[kind]
+        with logged(bench.account, CONTROLS[scheduler]) as calls:
+            for kind in REQUESTS:
+                await ask(bench, kind, kind)
+            await bench.start_worker()
+            # The last id goes to another job of the broker's own.
+            newer = await bench.submit("exit 7")
+            assert (await bench.events.reaches(newer, "queued"))["native_id"] == ids["tagged"]
+            ends = {job_id: await bench.end(job_id, 120) for job_id in (*ids, newer)}
+
+        assert not [
+            call for call in calls() if not call.startswith("scontrol show") and "--oneliner" not in call
+        ]
+        assert {event["job_id"] for event in bench.events.matching(type="refused")} == set(REQUESTS[1:])
+        assert (ends[newer].state, ends[newer].exit_code) == ("failed", 7)
+        assert ends["cancel"].state == "cancelled"
+        for name in ("release", "hold", "update", "tagged"):
+            # Grid Engine's accounting shows that they never started, and so were deleted.
+            assert (ends[name].state, ends[name].exit_code, ends[name].usage) == (
+                "cancelled" if scheduler == "sge" else "lost", None, None,
+            )  # fmt: skip
+        assert ends["signal"].state in ("failed", "lost")
+        listing = await by_hand(bench, "squeue -h" if scheduler == "slurm" else "qstat | tail -n +3")
+        assert len(listing.splitlines()) == len(REQUESTS)
+        await by_hand(bench, 'scancel -u "$USER"' if scheduler == "slurm" else 'qdel -f -u "$USER" || :')
+
+
+async def jobs_without_their_tag_are_followed(servers, scheduler):
+    cluster = await asyncio.to_thread(servers.cluster, scheduler)
+    table = {"poll_interval": 0.5, "grace_period": 3}
+    async with Bench(servers, cluster=cluster, database="sqlite", table=table, workers=0) as bench:
+        with bench.account.shim(*REWRITES[scheduler]), logged(bench.account, QUERIES[scheduler][:1]) as polls:
+            await bench.start_worker()
+            long, doomed, held = [await bench.job(gated=True, hold=hold) for hold in (False, False, True)]
+            array = await bench.job(gated=True, array={"end": 1})
+            for job_id in (long, doomed, array):
+                await bench.events.reaches(job_id, "running")
+            shown = await by_hand(
+                bench,
+                "squeue --me -O Comment:99,STDOUT:299,Command:299" if scheduler == "slurm" else "qstat -r",
+            )
+            assert "h-" not in shown.replace(str(bench.account.home), "")
+            # Long enough for a job that polls do not show to be given up.
+            enough, later = len(polls()) + 4, time.monotonic() + 4
+            await until(lambda: len(polls()) >= enough and time.monotonic() > later)
+            await bench.client.cancel(doomed)
+            await bench.client.release(held)
+            assert (await bench.end(doomed)).state == "cancelled"
+            assert bench.runs(doomed) == 1
+            for job_id in (long, held, array):
+                bench.release(job_id)
+            await bench.ran_once(long, held)
+            assert (await bench.end(array)).state == "completed"
+            await bench.events.first(type="job.usage", job_id=long)
+        assert not await by_hand(bench, "squeue --me -h" if scheduler == "slurm" else "qstat")
+
+
+async def many_requests_share_the_default_budget(servers, scheduler):
+    cluster = await asyncio.to_thread(servers.cluster, scheduler)
+    table = {"poll_interval": 30, "queries_per_minute": 12}
+    async with Bench(servers, cluster=cluster, database="sqlite", table=table, workers=0) as bench:
+        with logged(bench.account, QUERIES[scheduler]) as queries:
+            began = time.monotonic()
+            await bench.start_worker()
+            jobs = await asyncio.gather(*(bench.job(hold=True) for _ in range(40)))
+            for job_id in jobs:
+                await bench.events.reaches(job_id, "held")
+            await asyncio.gather(*(ask(bench, "update", job_id) for job_id in jobs))
+            await until(
+                lambda: len(bench.events.matching(type="job.updated")) == len(jobs), "the updates", 60
+            )
+            await asyncio.gather(*(ask(bench, "cancel", job_id) for job_id in jobs))
+            for job_id in jobs:
+                await bench.events.reaches(job_id, "cancelled", timeout=30)
+            assert not await by_hand(bench, "squeue --me -h" if scheduler == "slurm" else "qstat")
+            assert len(queries()) <= 8 + 12 * (time.monotonic() - began) / 60 + 1
+
+
+async def a_signal_is_sent_once_or_called_uncertain(servers):
+    async with Bench(servers, database="sqlite", table={"query_timeout": 4}, workers=0) as bench:
+        home, waits = bench.account.home, '[ ! -e ~/"$1" ] || { rm ~/"$1"; sleep 30; }'
+        hang = f"hang() {{ {waits}; }}; "
+        with (
+            bench.account.shim(
+                "squeue", f'{hang}[ ! -e ~/stuck ] || {{ touch ~/hung; sleep 30; }}; exec "$REAL" "$@"'
+            ),
+            bench.account.shim(
+                "scancel", f'{hang}hang before; "$REAL" "$@" || exit; echo >>~/sent; hang after'
+            ),
+        ):
+            await bench.start_worker()
+            job_id = await bench.submit(
+                "trap 'echo >>~/got' USR1; touch ~/got\nuntil [ -e ~/go ]; do sleep 0.2; done"
+            )
+            await until((home / "got").exists)
+            await bench.events.reaches(job_id, "running")
+
+            def count(name):
+                return len((home / name).read_text()) if (home / name).exists() else 0
+
+            (home / "stuck").touch()
+            await bench.client.signal(job_id, "USR1", request_id="listing")
+            await bench.health("down")
+            (home / "stuck").unlink()
+            await until(lambda: count("got") == 1, "the signal that waited for a listing")
+            for moment, sent in (("before", 1), ("after", 2)):
+                (home / moment).touch()
+                await bench.client.signal(job_id, "USR1", request_id=moment)
+                assert (await bench.events.first(type="refused", request_id=moment))["code"] == "uncertain"
+                assert count("sent") == sent
+            (home / "go").touch()
+            await bench.end(job_id)
+        assert count("got") == 2
+        assert not bench.events.matching(type="refused", request_id="listing")
+
+
+def scenario(function, *arguments):
+    return pytest.param(
+        lambda servers: function(servers, *arguments), id="-".join([function.__name__, *map(str, arguments)])
+    )
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        *(
+            scenario(reused_ids_are_left_alone, name, rewritten)
+            for name in REWRITES
+            for rewritten in (False, True)
+        ),
+        *(scenario(jobs_without_their_tag_are_followed, name) for name in REWRITES),
+        *(scenario(many_requests_share_the_default_budget, name) for name in REWRITES),
+        scenario(a_signal_is_sent_once_or_called_uncertain),
+    ],
+    indirect=True,
+)
+async def test_that(outcome):
+    await outcome
