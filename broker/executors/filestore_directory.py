@@ -35,7 +35,7 @@ _NOT_LINKED = (errno.EEXIST, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 class DirectoryStore(FileStore):
     def __init__(self, name: str, root: Path) -> None:
         super().__init__(name)
-        self.root = root.resolve()
+        self.root = Path(os.path.realpath(root))
         # With threads of its own, a mount that hangs holds up nothing else.
         self._threads = ThreadPoolExecutor(_THREADS)
 
@@ -65,7 +65,7 @@ class DirectoryStore(FileStore):
                     yield entry
 
     def _list(self, folder: str, above: tuple[str, ...]) -> tuple[str, list[Entry]]:
-        path = self._path(folder).resolve()
+        path = Path(os.path.realpath(self._path(folder)))  # `resolve` raises for a link to itself
         if str(path) in above:
             raise Fault(f"{self.name}:{folder} is a symbolic link to a folder that holds it")
         if not above and not path.is_dir():

@@ -52,7 +52,7 @@ def _location(store: DirectoryStore | ObjectStore) -> tuple[str | None, tuple[st
     told = {key: str(value) for key, value in backend.config.items()}
     bucket = (told.get("bucket") or told.get("container_name", "")).lower()
     server = told.get("account_name")
-    if not server and (endpoint := told.get("s3_endpoint") or told.get("endpoint")):
+    if "bucket" in told and (endpoint := told.get("s3_endpoint") or told.get("endpoint")):
         # The scheme and a usual port do not tell servers apart, and nor does the bucket's name in the host's.
         address = urlsplit(endpoint)
         host = (address.hostname or "").removeprefix(f"{bucket}.")

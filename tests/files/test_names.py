@@ -73,6 +73,7 @@ async def ends(servers, stores, tmp_path_factory):
     jobs = {"raw": fetch("local", "raw/"), "sent": {"inputs": list(local_files.inputs([sent]))}}
     jobs |= {f"in-{name}": fetch("local", f"{name}/") for name in UNFIT_INPUTS}
     jobs |= {f"in-{name}": fetch("s3", f"{name}/") for name in UNFIT_KEYS}
+    jobs["in-loop"] = fetch("local", "looping/odd/")
     everywhere = [{"glob": "out/", "store": kind} for kind in KINDS]
     for name, (script, _) in UNFIT_OUTPUTS.items():
         script = f"mkdir out; cd out; touch fine; {script}"
@@ -127,6 +128,10 @@ def test_an_input_that_cannot_arrive_fails_the_job(ends, name):
 
     assert (status.state, status.reason, status.native_id) == ("failed", "staging", None)
     assert f"{name}/{'odd' if name in UNFIT_INPUTS else 'a'}" in status.message
+
+
+def test_a_folder_that_is_a_link_to_itself_is_missing(ends):
+    assert "looping/odd/ is not in the store" in ends["in-loop"].message
 
 
 @pytest.mark.parametrize("name", UNFIT_OUTPUTS)
