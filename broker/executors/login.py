@@ -9,10 +9,10 @@ from typing import Any
 import asyncssh
 
 from broker.config import Cluster
+from broker.executors import hops
 from broker.rules.pacing import Backoff
 
 CONNECT_TIMEOUT = 20
-KEEPALIVE = 5  # a silent link is given up after four of these
 
 
 class LinkError(Exception):
@@ -46,10 +46,12 @@ class Login:
             # Even connections that die as soon as they are made do not make a stream of logins.
             await asyncio.sleep(self._last_login + 1 - time.monotonic())
             try:
-                options = await asyncio.to_thread(self._options)
-                connection = await asyncssh.connect(self._cluster.host, **options)
-            except (asyncssh.PermissionDenied, asyncssh.HostKeyNotVerifiable) as error:
-                raise self._failed(self._refusal(error), self._refusals) from None
+                async with asyncio.timeout(CONNECT_TIMEOUT):
+                    route = await hops.route(self._cluster.host, await asyncio.to_thread(self._options))
+                    self._watch([*self._files, *(file for hop in route for file in hop.files)])
+                    connection = await hops.connect(route)
+            except hops.Refused as refusal:
+                raise self._failed(str(refusal), self._refusals) from None
             except (OSError, ValueError, asyncssh.Error) as error:
                 cause = f"cannot connect to {self._cluster.host}: {str(error) or 'timed out'}"
                 raise self._failed(cause, self._outages) from None
@@ -61,17 +63,6 @@ class Login:
     def _failed(self, cause: str, backoff: Backoff) -> LinkError:
         self._failure, self._retry_at = cause, time.monotonic() + backoff.next()
         return LinkError(cause)
-
-    def _refusal(self, error: asyncssh.Error) -> str:
-        if isinstance(error, asyncssh.HostKeyNotVerifiable):
-            return (
-                f"the host key of {self._cluster.host} is unknown or has changed ({error.reason}); check its "
-                "fingerprint with the site, then add it to "
-                f"{self._cluster.known_hosts or '~/.ssh/known_hosts'}"
-            )
-        return (
-            f"login refused: {error.reason}; check `user`, and that the key or certificate is current there"
-        )
 
     def _options(self) -> dict[str, Any]:
         """Read afresh for each login. What the cluster's table leaves out comes from the ssh config."""
@@ -93,21 +84,7 @@ class Login:
         options: dict[str, Any] = {name: value for name, value in given.items() if value}
         if key:
             options["agent_path"] = None  # each of an agent's other keys would count as a failed attempt
-        resolved = asyncssh.SSHClientConnectionOptions(host=cluster.host, **options)
-        if resolved.known_hosts is None:
-            raise ValueError("the ssh config turns host key checking off; set `known_hosts`")
-        identities = resolved.config.get("IdentityFile")
-        if isinstance(identities, list):
-            self._watch([*self._files, *identities, *(f"{file}-cert.pub" for file in identities)])
-        return options | {
-            "connect_timeout": CONNECT_TIMEOUT,
-            "keepalive_interval": KEEPALIVE,
-            "keepalive_count_max": 3,
-            "preferred_auth": "publickey",
-            "agent_forwarding": False,
-            "request_pty": False,
-            "encryption_algs": "^aes256-gcm@openssh.com",  # the cheapest for this end
-        }
+        return options
 
     def _watch(self, files: list[Any]) -> None:
         self._files = [Path(file).expanduser() for file in files if file]
