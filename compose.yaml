@@ -66,7 +66,8 @@ services:
       replicas: ${WORKERS:-2}
     environment:
       HPC_BROKER_AMQP_URL: amqp://hpc:${RABBITMQ_PASSWORD:-hpc}@rabbitmq/
-      HPC_BROKER_DATABASE_URL: postgresql://hpc:${POSTGRES_PASSWORD:-hpc}@postgres/hpc
+      # This database has no certificate, and only the containers' own network reaches it.
+      HPC_BROKER_DATABASE_URL: postgresql://hpc:${POSTGRES_PASSWORD:-hpc}@postgres/hpc?sslmode=disable
     ports:
       - 127.0.0.1::9464 # a free port for each worker
     volumes:

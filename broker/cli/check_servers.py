@@ -5,19 +5,19 @@ import os
 from collections.abc import Awaitable
 from typing import Literal
 
-import sqlalchemy as sa
 from aio_pika.abc import AbstractConnection
 from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 from yarl import URL
 
 from broker.amqp import connection, topology
 from broker.cli.check_findings import Report
-from broker.config import Config, ConfigError, FileStore
-from broker.executors.filestore_settings import open_store
+from broker.config import DEFAULT_TENANT, TENANT, Config, ConfigError, FileStore
+from broker.executors.filestore_settings import open_all, open_store
+from broker.executors.filestore_sharing import Overlap
 from broker.rules.files import Fault
 from broker.rules.tracked import PLANNER
 from broker.store import reports, schema
-from broker.store.database import Database, Sqlite, StoreUnavailable, open_database
+from broker.store.database import Database, Postgres, Sqlite, StoreUnavailable, open_database
 
 _LOCAL = (None, "localhost", "127.0.0.1", "::1")
 _PATIENCE = 30
@@ -56,9 +56,8 @@ def _new_file(report: Report, path: str) -> StoreId:
 async def _existing_store(report: Report, settings: Config, database: Database) -> StoreId:
     store_id, version = await database.write(schema.rehearse)
     report.ok("connection", f"{version} at {database.address}")
-    url = sa.make_url(settings.database_url)
-    if url.host not in _LOCAL and url.query.get("sslmode", os.environ.get("PGSSLMODE")) != "verify-full":
-        remedy = "Add ?sslmode=verify-full&sslrootcert=FILE to `database_url`."
+    if isinstance(database, Postgres) and database.url.remote and not database.url.verified:
+        remedy = "Take `sslmode` out of `database_url`, and unset PGSSLMODE."
         report.warn("TLS", "the server's identity is not verified", remedy)
     if store_id is None:
         report.ok("schema", "empty; the first worker will set it up")
@@ -126,18 +125,31 @@ async def _owner(report: Report, link: AbstractConnection, names: topology.Names
 
 
 async def file_stores(report: Report, settings: Config) -> None:
-    await asyncio.gather(*(_file_store(report, name, table) for name, table in settings.stores.items()))
+    checks = []
+    for name, table in settings.stores.items():
+        if TENANT in table.template:
+            tenants = settings.tenants_of(name)
+            checks += [_file_store(report, f"{name} ({one})", name, table, one) for one in tenants]
+        else:
+            checks.append(_file_store(report, name, name, table, DEFAULT_TENANT))
+    await asyncio.gather(*checks)
+    try:
+        open_all(settings)
+    except Overlap as error:
+        report.fail("tenants", str(error), "No worker will start with these settings.")
+    except ConfigError:
+        pass  # it has been reported for its store
 
 
-async def _file_store(report: Report, name: str, table: FileStore) -> None:
+async def _file_store(report: Report, label: str, name: str, table: FileStore, tenant: str) -> None:
     remedy = f"Check the `url` and `options` of [stores.{name}]."
     try:
         async with asyncio.timeout(_PATIENCE):
-            read_only = await open_store(name, table).probe()
+            read_only = await open_store(name, table, tenant).probe()
     except (ConfigError, Fault, TimeoutError) as error:
-        report.fail(name, str(error) or f"no answer within {_PATIENCE} s", remedy)
+        report.fail(label, str(error) or f"no answer within {_PATIENCE} s", remedy)
     else:
         if read_only:
-            report.warn(name, read_only, "It will do for inputs, but not for outputs.")
+            report.warn(label, read_only, "It will do for inputs, but not for outputs.")
         else:
-            report.ok(name, "can be listed, written and read")
+            report.ok(label, "can be listed, written and read")

@@ -5,6 +5,7 @@ import fcntl
 import os
 import secrets
 import sqlite3
+import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from broker.store import sql
+from broker.store.postgres_url import PostgresUrl
 from broker.store.wakeups import BACKSTOP, Wakeups
 
 P = ParamSpec("P")
@@ -26,6 +28,10 @@ Work = Callable[[sa.Connection], T]
 _CHANNEL = "hpc_broker"
 _CONNECT_TIMEOUT = 10
 _STATEMENT_TIMEOUT = 30
+_UNVERIFIED = (
+    "A server on another machine must prove who it is: add ?sslrootcert=FILE to the URL for a private "
+    "authority, or ?sslmode=disable to do without TLS"
+)
 
 
 class StoreUnavailable(Exception):
@@ -33,8 +39,8 @@ class StoreUnavailable(Exception):
 
 
 class Database(ABC):
-    def __init__(self, url: sa.URL) -> None:
-        self.address = url.set(query={}).render_as_string(hide_password=True)
+    def __init__(self, address: str) -> None:
+        self.address = address
         self.wakeups = Wakeups()
 
     async def read(
@@ -108,7 +114,7 @@ class Sqlite(Database):
     """Whole transactions run in threads: one hop each, where an async driver makes several per statement."""
 
     def __init__(self, url: sa.URL) -> None:
-        super().__init__(url)
+        super().__init__(url.set(query={}).render_as_string())
         self.path = os.path.expanduser(url.database or "")
         self._engine = sa.create_engine(
             "sqlite://", creator=self._connect, poolclass=sa.QueuePool, hide_parameters=True
@@ -165,10 +171,9 @@ class Sqlite(Database):
 
 
 class Postgres(Database):
-    def __init__(self, url: sa.URL) -> None:
-        super().__init__(url)
-        # asyncpg reads the URL itself, so that `sslmode` and `sslrootcert` work as they do in libpq.
-        self._dsn = url.set(drivername="postgresql").render_as_string(hide_password=False)
+    def __init__(self, url: PostgresUrl) -> None:
+        super().__init__(url.address)
+        self.url = url
         self._engine = create_async_engine(
             "postgresql+asyncpg://",
             async_creator=self._connect,
@@ -185,9 +190,18 @@ class Postgres(Database):
             "application_name": sql.APPLICATION,
             "idle_in_transaction_session_timeout": sql.ABANDONED_AFTER,
         }
-        connection = await asyncpg.connect(
-            self._dsn, timeout=_CONNECT_TIMEOUT, command_timeout=_STATEMENT_TIMEOUT, server_settings=settings
-        )
+        try:
+            connection = await asyncpg.connect(
+                **self.url.arguments(),
+                timeout=_CONNECT_TIMEOUT,
+                command_timeout=_STATEMENT_TIMEOUT,
+                server_settings=settings,
+            )
+        except OSError as error:
+            unproven = isinstance(error, ssl.SSLCertVerificationError) or "rejected SSL" in str(error)
+            if unproven and self.url.verified_by_default:
+                raise ConnectionError(f"{error}. {_UNVERIFIED}") from None
+            raise
         self._connections.add(connection)
         return connection
 
@@ -242,5 +256,4 @@ class Postgres(Database):
 
 def open_database(url: str) -> Database:
     """Connects on first use."""
-    parsed = sa.make_url(url)
-    return Sqlite(parsed) if parsed.drivername == "sqlite" else Postgres(parsed)
+    return Sqlite(sa.make_url(url)) if url.startswith("sqlite:") else Postgres(PostgresUrl(url))
