@@ -519,7 +519,7 @@ operations:
       - $ref: '#/channels/replies/messages/error'
   request.list:
     action: receive
-    summary: Ask for the tenant's jobs, newest first.
+    summary: 'Ask for the tenant''s jobs, newest first: by their end if that is filtered on, or else by acceptance.'
     channel:
       $ref: '#/channels/request.list'
     bindings:
@@ -940,7 +940,7 @@ components:
           job_id: run-42
     request.list:
       name: list
-      summary: Ask for the tenant's jobs, newest first.
+      summary: 'Ask for the tenant''s jobs, newest first: by their end if that is filtered on, or else by acceptance.'
       traits:
       - $ref: '#/components/messageTraits/request'
       payload:

@@ -67,15 +67,22 @@ class Calls:
         labels: Mapping[str, str] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        ended_since: datetime | None = None,
+        ended_until: datetime | None = None,
         limit: int | None = None,
     ) -> builtins.list[JobStatus]:
-        """The tenant's jobs, newest first: all that match, or the first `limit`."""
+        """The tenant's jobs, newest first: all that match, or the first `limit`.
+
+        `since` and `until` go by acceptance. With `ended_since` or `ended_until`, the latest to end is first.
+        """
         filters = {
             "states": several(states),
             "cluster": cluster,
             "labels": labels,
             "since": since,
             "until": until,
+            "ended_since": ended_since,
+            "ended_until": ended_until,
         }
         jobs: builtins.list[JobStatus] = []
         cursor = None

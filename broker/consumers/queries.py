@@ -88,7 +88,7 @@ def _list(db: sa.Connection, known_sites: set[str], tenant: str, request: List) 
         reply.outputs = views.summary(reply.outputs)
     count = _fitting(len(msgspec.json.encode(reply)) for reply in replies)
     more = count < len(found)
-    cursor = f"[{found[count - 1].accepted_at!r},{found[count - 1].pk}]" if more else None
+    cursor = msgspec.json.encode(reports.position(found[count - 1], request)).decode() if more else None
     return Jobs(jobs=replies[:count], next_cursor=cursor)
 
 

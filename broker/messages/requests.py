@@ -100,15 +100,21 @@ class Get(Base, kw_only=True, tag="get"):
 
 
 class List(Base, kw_only=True, tag="list"):
-    """Ask for the tenant's jobs, newest first."""
+    """Ask for the tenant's jobs, newest first: by their end if that is filtered on, or else by acceptance."""
 
     states: Annotated[list[State], Meta(max_length=32), doc("Only jobs in one of these states.")] = []
     cluster: Annotated[Name | None, doc("Only jobs on this cluster.")] = None
     labels: Annotated[Labels, doc("Only jobs with all these labels.")] = {}
     since: Annotated[Time | None, doc("Only jobs accepted at or after this time.")] = None
     until: Annotated[Time | None, doc("Only jobs accepted before this time.")] = None
+    ended_since: Annotated[Time | None, doc("Only jobs that ended at or after this time.")] = None
+    ended_until: Annotated[Time | None, doc("Only jobs that ended before this time.")] = None
     limit: Annotated[Limit, doc("The most jobs in one reply.")] = 100
     cursor: Annotated[Cursor | None, doc("The last reply's `next_cursor`.")] = None
+
+    @property
+    def by_end(self) -> bool:
+        return bool(self.ended_since or self.ended_until)
 
 
 class History(Base, kw_only=True, tag="history"):

@@ -1,21 +1,25 @@
 """Lists and sums over many jobs."""
 
+import math
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from broker.messages.replies import UsageRow
 from broker.messages.requests import List, SumUsage
+from broker.messages.states import FINAL_STATES
 from broker.rules.tracked import Tracked
 from broker.store import jobs as job_rows
-from broker.store import tables
+from broker.store import sql, tables
 from broker.store.tables import costs, jobs, labels
 
-Position = tuple[float, int]  # a job's time of acceptance, and its key
+Position = tuple[float, int]  # a job's time of acceptance or of its end, and its key
 _Scan = sa.Select[float, int]
 _STRIDE = 200
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def _labelled(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.Exists]:
@@ -26,15 +30,22 @@ def _labelled(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.
     ]
 
 
-def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
-    """One more job than the limit, if there is one. Each page starts in an index, however deep it lies.
+def position(job: Tracked, request: List) -> Position:
+    """Where the job stands in the order that the request asks for."""
+    return job.time if request.by_end else job.accepted_at, job.pk
 
-    No index serves two filters, and no planner knows which is the rarest here. So each filter reads a stretch
-    of its own index, and the one that gets furthest back supplies the jobs to be tested against the rest.
+
+def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+    """One more job than the limit, if there is one. Each page starts in an index, however deep it lies."""
+    found = (_by_end if request.by_end else _by_acceptance)(db, tenant, request, before)
+    return sorted(found, key=lambda job: position(job, request), reverse=True)[: request.limit + 1]
+
+
+def _by_acceptance(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+    """No index serves two filters, and no planner knows which is the rarest here. So each filter reads a
+    stretch of its own index, and the one that gets furthest back supplies the jobs to be tested.
     """
-    if request.until:
-        bound = request.until.timestamp(), 0
-        before = min(before or bound, bound)
+    before = _start(before, request.until)
     filters, wanted = _filters(tenant, request), request.limit + 1
     stride = wanted if len(filters) == 1 else max(wanted, _STRIDE)
     found: list[Tracked] = []
@@ -45,7 +56,74 @@ def page(db: sa.Connection, tenant: str, request: List, before: Position | None)
         if len(rarest) < stride:
             break
         before = rarest[-1]
-    return sorted(found, key=lambda job: (job.accepted_at, job.pk), reverse=True)[:wanted]
+    return found
+
+
+def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+    """Only the index of ends is in the right order, and walking it is slow if another filter is rare. So the
+    other filters' indexes are read at the same pace, and one that runs out first has given every candidate.
+    """
+    before, wanted = _start(before, request.ended_until), request.limit + 1
+    ends = sa.select(jobs.c.ended, jobs.c.id).where(jobs.c.tenant == tenant, jobs.c.ended.is_not(None))
+    states = FINAL_STATES & set(request.states or FINAL_STATES)
+    scans = [ends.where(jobs.c.state == state.value) for state in states]
+    narrowed = request.labels or request.cluster or request.since or request.until
+    others = _filters(tenant, replace(request, states=[])) if narrowed else []
+    stride = max(wanted, _STRIDE) if narrowed else wanted
+    read: list[list[Position]] = [[] for _ in others]
+    found: list[Position] = []
+    depth = 0
+    while True:
+        stretch = _stretch(db, scans, request.ended_since, before, stride)
+        found += _fitting_ends(db, request, stretch) if narrowed else stretch
+        if len(found) >= wanted or len(stretch) < stride:
+            break
+        before, depth = stretch[-1], depth + stride
+        for other, seen in zip(others, read, strict=True):
+            start = seen[-1] if seen else _start(None, request.until)
+            seen.extend(_stretch(db, other, request.since, start, stride))
+        if len(rarest := min(read, key=len)) < depth:
+            found += [end for end in _fitting_ends(db, request, rarest) if end < before]
+            break
+        stride *= 2
+    return job_rows.by_pk(db, [pk for _, pk in sorted(found, reverse=True)[:wanted]])
+
+
+def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Position]) -> list[Position]:
+    """The ends of the candidates that fit. With only keys in its condition, no query can pick a slow plan."""
+    columns = (jobs.c.id, jobs.c.ended, jobs.c.accepted, jobs.c.state, jobs.c.cluster)
+    query = sa.select(*columns, sa.and_(sa.true(), *_labelled(jobs.c.id, request.labels)))
+    since, until = _seconds(request.since, -math.inf), _seconds(request.until, math.inf)
+    ended_since = _seconds(request.ended_since, -math.inf)
+    return [
+        (ended, pk)
+        for some in sql.chunks([pk for _, pk in candidates])
+        for pk, ended, accepted, state, cluster, labelled in db.execute(query.where(jobs.c.id.in_(some)))
+        if ended is not None
+        and ended >= ended_since
+        and since <= accepted < until
+        and (not request.states or state in request.states)
+        and request.cluster in (None, cluster)
+        and labelled
+    ]
+
+
+def _seconds(time: datetime | None, default: float = 0) -> float:
+    """The least stored time that is shown as this one. Replies round to microseconds, and the store does not.
+
+    Without this, a job could be missing from a list that starts at the very time which its status gives.
+    """
+    if time is None:
+        return default
+    edge = ((time - _EPOCH) // timedelta(microseconds=1) - 0.5) / 1e6
+    return edge if timedelta(seconds=edge) >= time - _EPOCH else math.nextafter(edge, math.inf)
+
+
+def _start(before: Position | None, until: datetime | None) -> Position | None:
+    if until is None:
+        return before
+    bound = _seconds(until), 0
+    return min(before or bound, bound)
 
 
 def _filters(tenant: str, request: List) -> list[list[_Scan]]:
@@ -67,7 +145,7 @@ def _stretch(
     for scan in scans:
         time, pk = scan.selected_columns
         if since:
-            scan = scan.where(time >= since.timestamp())
+            scan = scan.where(time >= _seconds(since))
         if before:
             scan = scan.where(
                 sa.tuple_(time, pk) < sa.tuple_(sa.literal(before[0]), sa.literal(before[1], tables.Id))
@@ -127,9 +205,9 @@ def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list
     if request.account:
         query = query.where(costs.c.account == request.account)
     if request.since:
-        query = query.where(costs.c.ended >= request.since.timestamp())
+        query = query.where(costs.c.ended >= _seconds(request.since))
     if request.until:
-        query = query.where(costs.c.ended < request.until.timestamp())
+        query = query.where(costs.c.ended < _seconds(request.until))
     query = query.group_by(*groups).order_by(*(group.nulls_last() for group in groups)).limit(limit)
     return [_usage_row(request.group_by, row) for row in db.execute(query) if row[0]]
 

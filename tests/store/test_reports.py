@@ -2,8 +2,10 @@
 
 import itertools
 import random
+from datetime import timedelta
 
 import pytest
+import sqlalchemy as sa
 
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.requests import List, SumUsage
@@ -82,6 +84,64 @@ async def test_a_page_is_right_and_cheap_at_any_depth_with_every_filter(database
                 assert 0 < cost < (1500 if filters > 1 else 80), (request, depth)
 
     await database.write(check)
+
+
+async def test_a_page_by_the_time_of_the_end_is_right_and_cheap(database):
+    everyone, chance = population(), random.Random(2)
+    for job in everyone:
+        job.time += chance.choice((0, 1, 3000))  # so that the order of ends is not that of acceptance
+    everyone = await database.write(rows.add, everyone, False)
+    everyone.sort(key=lambda job: (job.time, job.pk), reverse=True)
+    if "postgres" in database.address:
+        await database.write(lambda db: db.exec_driver_sql("ANALYZE"))
+    windows = ((1500, 7000), (0, 4000))
+    early = {"since": moment(1000), "until": moment(1050)}
+
+    def check(db):
+        for *choices, times, (start, end) in itertools.product(
+            *[({}, COMMON, RARE)] * 3, ({}, TIMES, early), windows
+        ):
+            fields = {name: values[name] for name, values in zip(COMMON, choices, strict=True) if values}
+            request = List(limit=10, ended_since=moment(start), ended_until=moment(end), **fields, **times)
+            wanted = [j for j in by_hand(everyone, request) if j.state.final and start <= j.time < end]
+            for depth in {0, max(0, len(wanted) - 15)}:
+                before = (wanted[depth - 1].time, wanted[depth - 1].pk) if depth else None
+                found, cost = effort(db, lambda: reports.page(db, "a", request, before))  # noqa: B023
+                assert [job.pk for job in found] == [job.pk for job in wanted[depth : depth + 11]], request
+                if not times and fields.keys() <= {"states"}:
+                    assert cost < 150, (request, depth)
+
+    await database.write(check)
+
+
+async def test_a_rare_filter_on_ended_jobs_costs_no_more_for_a_longer_history(database):
+    old = [rows.job(f"old{n}", n, state=State.FAILED, cluster="beta", labels={"k": "v"}) for n in range(5)]
+    await database.write(rows.add, old, False)
+    statements = []
+
+    def count(db):
+        sa.event.listen(db, "before_cursor_execute", lambda *_: statements.append(None))
+        for fields in ({"cluster": "beta"}, {"labels": {"k": "v"}}, {"until": moment(5)}):
+            assert len(reports.page(db, "a", List(ended_since=moment(0), **fields), None)) == 5
+        return len(statements)
+
+    counts = []
+    for first, last in ((10, 300), (300, 3000)):
+        newer = [rows.job(f"j{n}", n, state=State.FAILED) for n in range(first, last)]
+        await database.write(rows.add, newer, False)
+        statements.clear()
+        counts.append(await database.read(count))
+    assert counts[0] == counts[1] > 0
+
+
+async def test_a_job_is_listed_from_the_very_times_that_its_status_shows(database):
+    chance = random.Random(3).random
+    new = [rows.job(f"j{n}", at=1.8e9 + n + chance(), state=State.FAILED) for n in range(40)]
+    for job in await database.write(rows.add, new, False):
+        shown = moment(job.time)
+        for prefix in ("", "ended_"):
+            request = List(**{f"{prefix}since": shown, f"{prefix}until": shown + timedelta(microseconds=1)})
+            assert [found.pk for found in await database.read(reports.page, "a", request, None)] == [job.pk]
 
 
 async def test_usage_is_summed_by_any_grouping_for_one_tenant(database):
