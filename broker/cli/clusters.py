@@ -42,7 +42,7 @@ def overview(found: Sequence[ClusterInfo], width: int | None = None) -> list[Tex
         if all(line.cell_len <= width for line in lines):
             break
     for info in found:
-        for trouble in dict.fromkeys(filter(None, (info.cause, info.listing_error))):
+        for trouble in dict.fromkeys(filter(None, (info.cause, info.warning, info.listing_error))):
             lines.append(output.text(f"{info.cluster}: {' '.join(trouble.split())}", "red"))
     return lines or [output.text("no clusters")]
 

@@ -144,6 +144,7 @@ def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
         case Refused():
             return happened.job_id or "-", state("refused"), None, f"{happened.request}: {happened.message}"
         case ClusterHealth():
-            return f"site {happened.site}", state(happened.health), happened.cluster, happened.cause
+            trouble = happened.cause or happened.warning
+            return f"site {happened.site}", state(happened.health), happened.cluster, trouble
         case NodeChanged():
             return f"node {happened.node}", state(happened.state), happened.cluster, happened.note

@@ -54,6 +54,7 @@ def _clusters(db: sa.Connection, config: Config, tenant: str, _: ListClusters) -
             labels=site.settings.labels,
             health=status.health,
             cause=status.cause,
+            warning=status.warning,
             since=views.moment(status.since) if status.since else None,
             jobs=counts.get(site.cluster, {}),
             age_seconds=_age(summary.time) if summary.time else None,
