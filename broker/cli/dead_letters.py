@@ -4,15 +4,12 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-from aiormq.abc import AbstractChannel, DeliveredMessage
 from aiormq.exceptions import ChannelNotFoundEntity
 from cyclopts import App, Parameter, validators
-from pamqp.commands import Basic
 
 from broker.amqp import connection, topology
 from broker.cli import describe, operate, options, output
-from broker.consumers import letters
-from broker.consumers.letters import Letter
+from broker.consumers import dead_letters
 from broker.messages.states import Code, Refusal
 
 app = App(name="dead-letters", help="Look after requests that could not be read or routed.")
@@ -20,60 +17,16 @@ app = App(name="dead-letters", help="Look after requests that could not be read 
 Every = Annotated[bool, Parameter(name="--all", help="Every dead letter.")]
 
 
-class _Pile:
-    """Letters that are not acknowledged go back, in their order, when the connection closes."""
-
-    def __init__(self, channel: AbstractChannel, names: topology.Names, login: str, size: int) -> None:
-        self._channel, self._names, self._login = channel, names, login
-        self.size = size  # at the start, so that a replayed letter that dies again is not met twice
-        self.unfound: set[str] = set()
-
-    async def take(
-        self, ids: Collection[str] = (), limit: int | None = None
-    ) -> AsyncIterator[tuple[Letter, DeliveredMessage]]:
-        """The letters with these ids, or all."""
-        self.unfound = {id.lower() for id in ids}
-        for _ in range(min(self.size, limit or self.size)):
-            message = await self._channel.basic_get(self._names.dead)
-            if isinstance(message.delivery, Basic.GetEmpty):
-                return
-            letter = letters.read(message, self._login, self._names.requests)
-            if not ids or letter.id in self.unfound:
-                self.unfound.discard(letter.id)
-                yield letter, message
-                if ids and not self.unfound:
-                    return
-
-    async def remove(self, message: DeliveredMessage) -> None:
-        await self._channel.basic_ack(message.delivery_tag or 0)
-
-    async def remove_all(self) -> int:
-        return (await self._channel.queue_purge(self._names.dead)).message_count or 0
-
-    async def replay(self, letter: Letter, message: DeliveredMessage) -> None:
-        """It leaves the dead letters only once RabbitMQ has confirmed its copy."""
-        await self._channel.basic_publish(
-            message.body,
-            exchange=self._names.requests,
-            routing_key=letter.routing_key,
-            properties=letters.revival(message, letter, self._login),
-        )
-        await self.remove(message)
-
-
 @asynccontextmanager
-async def _pile() -> AsyncIterator[_Pile]:
+async def _pile() -> AsyncIterator[dead_letters.Pile]:
     settings = options.settings()
     names = topology.Names(settings.namespace)
     async with operate.rabbitmq(settings) as link:
-        channel = await connection.open_channel(link)
         try:
-            size = (await channel.queue_declare(names.dead, passive=True)).message_count or 0
+            async with dead_letters.opened(link, names, connection.login(settings.amqp_url)) as pile:
+                yield pile
         except ChannelNotFoundEntity:
             raise Refusal(Code.NOT_FOUND, f"no worker has run in namespace {names.namespace!r}") from None
-        pile = _Pile(channel, names, connection.login(settings.amqp_url), size)
-        yield pile
-        await channel.queue_declare(names.dead, passive=True)  # its answer shows that the acks arrived
     if pile.unfound:
         raise Refusal(Code.NOT_FOUND, f"there is no dead letter {', '.join(sorted(pile.unfound))}")
 

@@ -14,4 +14,4 @@ class NoWorker(ClientError):
 
 
 class NoAnswer(ClientError):
-    """No worker answered in time. The request is stored, and the next worker will carry it out."""
+    """No worker answered in time. The request is stored, for the next worker to carry out or refuse."""

@@ -82,7 +82,9 @@ class Requester:
                 raise self._link.unreachable(fault) from None
             message = f"no worker answered in {self._timeout:g} s (namespace {self._link.names.namespace!r})"
             if kind not in LANES["query"]:
-                message += f"; the {kind} request stays in RabbitMQ, and the next worker will carry it out"
+                message += (
+                    f"; the {kind} request stays in RabbitMQ, for the next worker to carry out or refuse"
+                )
             raise NoAnswer(message) from None
 
     async def _publish(self, kind: str, body: bytes, correlation_id: str, headers: FieldTable) -> Inbox:
@@ -92,6 +94,7 @@ class Requester:
                 self._inbox = None
                 if inbox:
                     await inbox.close()
+                # Under this name, a worker can answer even a login that may not act for the tenant.
                 inbox = await self._link.inbox("replies", self._on_reply)
                 # The first goes alone. If RabbitMQ closed the channel over it (no exchange, no permission),
                 # the publishes behind it would make RabbitMQ close the whole connection.

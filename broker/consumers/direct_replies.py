@@ -16,6 +16,10 @@ _PREFIX = "amq.rabbitmq.reply-to"
 _REMEMBERED = 10_000
 
 
+def is_direct(address: str) -> bool:
+    return address.startswith(_PREFIX)
+
+
 class DirectReplies:
     def __init__(self, url: str) -> None:
         self._url = url
@@ -25,7 +29,7 @@ class DirectReplies:
         self._channel: AbstractChannel | None = None
 
     def untried(self, address: str) -> bool:
-        return address.startswith(_PREFIX) and address not in self._proven
+        return is_direct(address) and address not in self._proven
 
     async def try_out(self, address: str, body: bytes, properties: Basic.Properties) -> None:
         async with self._lock:

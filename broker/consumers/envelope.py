@@ -12,6 +12,7 @@ from broker.amqp.connection import login
 from broker.amqp.tolerance import FAULT_HEADER
 from broker.amqp.topology import LANES, Names
 from broker.config import Config
+from broker.consumers import reply_addresses
 from broker.messages.replies import Error, Reply
 from broker.messages.requests import Request
 from broker.messages.states import Code, Refusal
@@ -48,7 +49,7 @@ class Envelope:
         self.reply_to: str | None = None
         self.request: Request | None = None
         self.reply: Reply | None = None
-        self.dead = False  # it is to be kept among the dead letters
+        self.dead = False  # it is kept among the dead letters, unless its sender gets the error
 
     @property
     def lane(self) -> str | None:
@@ -80,30 +81,22 @@ class Gate:
 
     def _admit(self, envelope: Envelope) -> None:
         names, reply_to = self._names, short(envelope.properties.reply_to)
-        # Anyone may be told why they are refused, but not through a queue of the broker's or of a tenant's.
-        if reply_to and not reply_to.startswith(f"{names.namespace}."):
-            envelope.reply_to = reply_to
         envelope.user = sender(envelope.properties, self._own_login)
+        tenant = self._config.tenant(envelope.tenant)
+        member = tenant is not None and (not self._config.tenants or envelope.user in tenant.amqp_users)
+        if reply_to and (
+            reply_addresses.allowed(self._config, reply_to, envelope.user)
+            or reply_addresses.takes_refusal(self._config, reply_to, envelope.tenant)
+        ):
+            envelope.reply_to = reply_to
         if envelope.message.exchange != names.requests:
             raise Refusal(Code.FORBIDDEN, f"requests must be published to the exchange {names.requests}")
-        tenant = self._config.tenant(envelope.tenant)
-        if tenant and (not self._config.tenants or envelope.user in tenant.amqp_users):
-            envelope.trusted = True
-        if reply_to and self._may_reply_to(envelope, reply_to):
-            envelope.reply_to = reply_to
-        if not envelope.trusted:
+        if not member:
             raise Refusal(Code.FORBIDDEN, self._stranger(envelope))
+        envelope.trusted = True
         if reply_to and not envelope.reply_to:
-            own = names.tenant_prefix(envelope.tenant)
-            raise Refusal(Code.FORBIDDEN, f"`reply_to`: of the broker's names, a tenant may use only {own}*")
-
-    def _may_reply_to(self, envelope: Envelope, queue: str) -> bool:
-        """A tenant's queue takes replies for the tenant's users. A name that is no tenant's harms nobody."""
-        parts = queue.split(".", 2)
-        if len(parts) < 3 or parts[0] != self._names.namespace:
-            return False
-        owner = self._config.tenants.get(parts[1])
-        return owner is None or envelope.user in owner.amqp_users
+            own = f"a queue named {names.tenant_prefix(envelope.tenant)}*"
+            raise Refusal(Code.FORBIDDEN, f"`reply_to`: use {own}, a server-named queue or direct reply-to")
 
     def _stranger(self, envelope: Envelope) -> str:
         key = f"routing key {envelope.message.routing_key!r}"

@@ -39,12 +39,26 @@ class Letter(Struct, kw_only=True):
 
 
 def burial(envelope: Envelope, cause: str, own_login: str) -> Basic.Properties:
-    properties = _carried(envelope, own_login, envelope.user)
+    message = envelope.message
+    return _stamped(
+        _carried(envelope, own_login, envelope.user), cause, message.exchange, message.routing_key
+    )
+
+
+def dated(message: DeliveredMessage, letter: Letter, own_login: str) -> Basic.Properties:
+    """For a copy with the present time. The workers' `user_id` on it must not make it fit to replay."""
+    exchange = None if letter.obstacle else letter.exchange
+    return _stamped(revival(message, letter, own_login), letter.cause, exchange, letter.routing_key)
+
+
+def _stamped(
+    properties: Basic.Properties, cause: str, exchange: str | None, routing_key: str | None
+) -> Basic.Properties:
     properties.message_id, properties.timestamp = secrets.token_hex(12), datetime.now(UTC)
     properties.headers = (properties.headers or {}) | {
-        CAUSE_HEADER: cause,
-        EXCHANGE_HEADER: envelope.message.exchange or "",
-        ROUTING_KEY_HEADER: envelope.message.routing_key or "",
+        CAUSE_HEADER: cause[:2000],  # all headers must fit one frame
+        EXCHANGE_HEADER: exchange or "",
+        ROUTING_KEY_HEADER: routing_key or "",
     }
     return properties
 

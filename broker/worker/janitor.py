@@ -1,20 +1,57 @@
-"""Keeps the store bounded."""
+"""Keeps the store and the dead letters bounded."""
 
 import asyncio
+import math
 import time
+from contextlib import suppress
+from functools import partial
 
+import structlog
+from aiormq.exceptions import ChannelNotFoundEntity
+
+from broker.amqp import connection, topology
 from broker.config import Config
+from broker.consumers import dead_letters
 from broker.store import retention
 from broker.store.database import Database
-from broker.worker.supervision import pause
+from broker.worker.supervision import pause, persist
+
+log = structlog.get_logger()
 
 LEASE = "_janitor"
+_DAY = 86400
 
 
 async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
-    keep = config.retention_days * 86400
+    async with asyncio.TaskGroup() as group:
+        # This one waits out its own faults, so that the store is trimmed while RabbitMQ is away.
+        letters = group.create_task(persist("dead letters", partial(_expire_letters, config, stop), stop))
+        await _trim_store(config, database, stop)
+        letters.cancel()
+
+
+async def _trim_store(config: Config, database: Database, stop: asyncio.Event) -> None:
+    keep = config.retention_days * _DAY
     while not stop.is_set():
         await database.write(retention.drop_strays, time.time(), config.arrival_window)
         while await database.write(retention.trim, time.time() - keep) and not stop.is_set():
             await asyncio.sleep(0.1)  # SQLite has one writer, and jobs come first
         await pause(min(60, keep / 2, config.arrival_window / 2), stop)
+
+
+async def _expire_letters(config: Config, stop: asyncio.Event) -> None:
+    """RabbitMQ cannot do this: a queue's arguments are fixed, and a policy needs an administrator."""
+    url, names, keep = config.amqp_url, topology.Names(config.namespace), config.retention_days * _DAY
+    while not stop.is_set():
+        oldest = math.inf
+        with suppress(ChannelNotFoundEntity):  # the first worker is still declaring the queue
+            async with (
+                connection.connect(url, "hpc-broker retention") as link,
+                dead_letters.opened(link, names, connection.login(url)) as pile,
+            ):
+                removed, oldest = await pile.expire(time.time() - keep)
+            if removed:
+                log.info("dead letters expired", count=removed)
+        # Looks are few, because each one counts towards the delivery limit of the letters that it sees.
+        due = max(oldest + keep - time.time(), min(keep / 10, 3600))
+        await pause(min(due, keep / 2, _DAY), stop)

@@ -1,7 +1,10 @@
 """`hpc-broker dead-letters`."""
 
 import json
+import time
+from datetime import UTC, datetime, timedelta
 
+from broker.amqp import connection
 from tests.harness import until
 from tests.harness.commands import command
 
@@ -58,3 +61,54 @@ async def test_letters_are_listed_shown_replayed_and_purged(rig):
     await until(lambda: listed(2), "the others to be back")
     assert (await run("purge", "--all")).out == "Removed 2.\n"
     assert await run("list") == (0, "", "There are no dead letters.\n")
+
+
+async def listing(r):
+    return (await command(r.config_file, "dead-letters", "list", "--json")).lines
+
+
+async def holds(r, count):
+    channel = await r.channel.get_underlay_channel()
+    return (await channel.queue_declare(r.names.dead, passive=True)).message_count == count
+
+
+async def test_letters_from_before_the_worker_started_go_when_they_are_past_retention(rig):
+    r, now = await rig(workers=0), datetime.now(UTC)
+    ages = {"young": 29, "old": 31, "older": 400}
+    for name, days in ages.items():  # as a worker writes them
+        headers = {
+            "x-hpc-cause": name,
+            "x-hpc-exchange": r.names.requests,
+            "x-hpc-routing-key": "default.submit",
+        }
+        written = {"user_id": connection.login(r.amqp_url), "timestamp": now - timedelta(days=days)}
+        await r.publish("", b"{", r.names.dead, headers=headers, **written)
+    await r.publish("default.submit", b"{", r.names.dead)
+    await r.publish("default.submit", b"{", r.names.dead, timestamp=now + timedelta(days=1000))
+    await r.start_worker()
+    (entry,) = await until(lambda: r.worker.entries("dead letters expired"), "retention")
+    await until(lambda: holds(r, 3), "the others to be back")
+
+    young, *undated = await listing(r)
+    assert (entry["count"], young["cause"], young["obstacle"]) == (2, "young", None)
+    assert len(undated) == 2
+    for letter in undated:
+        assert abs(datetime.fromisoformat(letter["time"]) - now) < timedelta(minutes=5)
+        assert "was not sent to" in letter["obstacle"]
+
+
+async def test_the_letters_of_workers_and_of_rabbitmq_last_as_long_as_jobs(rig):
+    r, began = await rig(workers=0, retention_days=8 / 86400), time.time()
+    request = {"type": "submit", "job_id": "late", "job": {"script": "true", "env": {"TOKEN": "secret"}}}
+    await r.publish("default.submit", request, expiration=0.05)
+    await until(lambda: holds(r, 1), "RabbitMQ to bury it")
+    await r.start_worker()
+    await r.publish("default.submit", request | {"misspelt": 1})
+
+    def expired():
+        return sum(entry["count"] for entry in r.worker.entries("dead letters expired"))
+
+    await until(expired, "the first to expire")
+    assert time.time() - began > 7  # a letter's time is in whole seconds
+    await until(lambda: expired() == 2, "both to expire")
+    assert await listing(r) == []

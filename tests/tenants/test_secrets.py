@@ -28,7 +28,8 @@ async def test_a_job_runs_over_tls_and_no_secret_is_logged(rig, box, tls):
     secret = secrets.token_hex(8)
     status = await r.run('echo "$TOKEN"', env={"TOKEN": secret})
     assert await r.read(status) == f"{secret}\n"
-    await r.ask("default.submit", {"type": "submit", "job_id": "bad", "job": {"env": {"TOKEN": secret}}})
+    await r.publish("default.submit", {"type": "submit", "job_id": "bad", "job": {"env": {"TOKEN": secret}}})
+    await r.events.first(type="refused", job_id="bad")
     encrypted = box.postgres.sql(
         "SELECT DISTINCT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE datname = :'name'",
         name=urlsplit(tls["database_url"]).path[1:],

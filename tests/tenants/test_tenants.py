@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 import shlex
+import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import msgspec
 import pytest
 from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 
-from broker import Client, Refusal, config
+from broker import BlockingClient, Client, Refusal, config
 from tests.harness import GATE, Rig, until
 from tests.harness.commands import command
 
@@ -168,6 +169,16 @@ async def test_direct_reply_to_works_under_the_permissions(world):
         assert json.loads((await asyncio.wait_for(replies.get(), 30)).body)["type"] == "jobs"
 
 
+async def test_a_tenant_can_be_answered_in_a_server_named_queue(world):
+    replies, inner = asyncio.Queue(), await world.r.channel.get_underlay_channel()
+    queue = (await inner.queue_declare(exclusive=True)).queue  # a tenant's permissions would not let it
+    await inner.basic_consume(queue, replies.put, no_ack=True)
+    async with channel_of(world, "phys") as channel:
+        properties = {"user_id": world.logins["phys"], "reply_to": queue}
+        await send(channel, world.r.names.requests, "phys.list", {"type": "list"}, **properties)
+    assert json.loads((await asyncio.wait_for(replies.get(), 30)).body)["type"] == "jobs"
+
+
 async def test_the_broker_refuses_strangers_itself_and_tells_the_tenant_nothing(world):
     """As the rig's login, which RabbitMQ lets do anything, and which is no tenant's."""
     r, login = world.r, world.r.amqp_url.split("//")[1].split(":")[0]
@@ -190,7 +201,16 @@ async def test_the_broker_refuses_strangers_itself_and_tells_the_tenant_nothing(
 async def test_replies_cannot_be_aimed_at_the_broker_or_another_tenant(world):
     r, names = world.r, world.r.names
     theirs = await r.channel.declare_queue(f"{names.tenant_prefix('physics')}inbox", exclusive=True)
-    targets = [theirs.name, names.queue("submit"), names.dead]
+    outside = [
+        await r.channel.declare_queue(name, exclusive=True)
+        for name in (
+            "billing",
+            "other.phys.inbox",
+            f"{names.tenant_prefix('gone')}inbox",
+            f"{names.tenant_prefix('physics')}replies.{secrets.token_hex(12)}",
+        )
+    ]
+    targets = [theirs.name, names.queue("submit"), names.dead, *(queue.name for queue in outside)]
     async with channel_of(world, "phys") as channel:
         for number, target in enumerate(targets):
             properties = {"user_id": world.logins["phys"], "reply_to": target}
@@ -199,7 +219,68 @@ async def test_replies_cannot_be_aimed_at_the_broker_or_another_tenant(world):
             assert (refused["tenant"], refused["code"]) == ("phys", "forbidden")
     assert await code_of(world.phys.hold("aimed0")) == "not_found"
     assert await code_of(world.phys.submit("aimed0", {"script": "true", "cluster": "beta"})) == "forbidden"
-    assert await theirs.get(fail=False) is None
+    assert [await queue.get(fail=False) for queue in (theirs, *outside)] == [None] * 5
+
+
+@pytest.fixture(scope="module")
+async def former(world, servers):
+    """A login that was taken out of `amqp_users`, and still has the permissions that it was given."""
+    r, rabbitmq, login = world.r, servers.box.rabbitmq, f"former-{secrets.token_hex(3)}"
+    before = r.write_config(tenants={"physics": {"amqp_users": [login]}})
+    (definitions,) = (await command(before, "permissions", "--json")).lines
+    url = rabbitmq.add_user(login, vhost=definitions["permissions"][0]["vhost"])
+    await asyncio.to_thread(rabbitmq.import_definitions, json.dumps(definitions))
+    world.urls["former"], world.logins["former"] = url, login
+
+
+@pytest.mark.parametrize("who, tenant", [("former", "physics"), ("phys", "physics"), ("worker", "misspelt")])
+async def test_clients_and_commands_tell_a_stranger_at_once(world, former, who, tenant, tmp_path):
+    r, job = world.r, {"script": "true"}
+    arguments = world.urls[who], tenant, r.names.namespace
+    async with Client(*arguments, timeout=10) as client:
+        calls = client.submit("unwanted", job), client.list(), client.cancel("x"), client.wait("x")
+        assert await asyncio.gather(*map(code_of, calls)) == ["forbidden"] * 4
+
+    def blocking():
+        with BlockingClient(*arguments, timeout=10) as client:
+            client.submit("unwanted", job)
+
+    assert await code_of(asyncio.to_thread(blocking)) == "forbidden"
+    (script := tmp_path / "job.sh").write_text("true")
+    file = r.write_config(amqp_url=world.urls[who])
+    for words in (("submit", str(script), "--id", "unwanted", "--wait"), ("list",), ("hold", "unwanted")):
+        result = await command(file, *words, "--tenant", tenant, "--reply-timeout", "10")
+        assert result.status == 1, result
+        assert "amqp_users" in result.err or "RabbitMQ does not let" in result.err
+        assert "may still run" not in result.err
+    assert await code_of(world.physics.get("unwanted")) == "not_found"
+    assert not r.events.matching(job_id="unwanted")
+
+
+@pytest.mark.parametrize("who", ["former", "physics"])
+async def test_a_plain_client_is_told_but_cannot_reach_the_tenants_other_queues(world, former, who):
+    """The tenant's own login is a stranger too, if it leaves `user_id` out."""
+    names, prefix = world.r.names, world.r.names.tenant_prefix("physics")
+    identity = {"user_id": world.logins[who]} if who == "former" else {}
+    async with channel_of(world, "physics") as theirs, channel_of(world, who) as channel:
+        others = [
+            await theirs.declare_queue(f"{prefix}{name}", exclusive=True)
+            for name in (f"{who}-subscriber", f"events.{secrets.token_hex(12)}", f"replies.{who}")
+        ]
+        for queue in others:
+            await send(
+                channel, names.requests, "physics.submit", submit("x"), reply_to=queue.name, **identity
+            )
+        for inbox in (
+            await channel.declare_queue(f"{prefix}replies.{uuid.uuid4()}", exclusive=True),
+            await channel.get_queue("amq.rabbitmq.reply-to", ensure=False),
+        ):
+            await inbox.consume((replies := asyncio.Queue()).put, no_ack=True)
+            await send(
+                channel, names.requests, "physics.submit", submit("x"), reply_to=inbox.name, **identity
+            )
+            assert json.loads((await asyncio.wait_for(replies.get(), 10)).body)["code"] == "forbidden"
+        assert [await queue.get(fail=False) for queue in others] == [None] * 3
 
 
 async def test_a_replay_has_the_rights_of_the_first_sender(world):

@@ -54,7 +54,7 @@ async def dead_letters(r, count):
     return letters
 
 
-async def test_unreadable_requests_are_answered_and_kept_and_their_batch_goes_on(r):
+async def test_unreadable_requests_are_answered_or_else_kept_and_their_batch_goes_on(r):
     replies = asyncio.Queue()
     queue = await r.channel.declare_queue(exclusive=True)
     await queue.consume(replies.put, no_ack=True)
@@ -62,6 +62,7 @@ async def test_unreadable_requests_are_answered_and_kept_and_their_batch_goes_on
     await r.publish("default.submit", submit("before"))
     for number, (body, _) in enumerate(UNREADABLE):
         await r.publish("default.submit", body, reply_to=queue.name, correlation_id=str(number))
+        await r.publish("default.submit", body, correlation_id=str(number))
     await r.publish("default.submit", submit("behind"))
     r.worker.resume()
 
@@ -87,9 +88,21 @@ async def test_unknown_routing_keys_tenants_and_exchanges(r):
     for key, exchange, code, cause in cases:
         error = json.loads((await r.ask(key, submit(), exchange)).body)
         assert (error["code"], cause in error["message"]) == (code, True), error
+        await r.publish(key, submit(), exchange)
+        (letter,) = await dead_letters(r, 1)
+        assert letter.headers["x-hpc-routing-key"] == key
 
-    letters = await dead_letters(r, len(cases))
-    assert [letter.headers["x-hpc-routing-key"] for letter in letters] == [case[0] for case in cases]
+
+async def test_a_request_is_kept_if_its_error_may_not_have_reached_its_sender(r):
+    full = await r.channel.declare_queue(
+        exclusive=True, arguments={"x-max-length": 0, "x-overflow": "reject-publish"}
+    )
+    addresses = [full.name, "no-such-queue", "amq.rabbitmq.reply-to.x"]
+    for address in addresses:
+        await r.publish("default.submit", b"{", reply_to=address)
+
+    assert {letter.reply_to for letter in await dead_letters(r, 3)} == set(addresses)
+    assert not r.worker.entries("interrupted")
 
 
 async def test_readable_but_wrong_requests_are_refused_and_not_kept(r):
