@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import pytest
 
@@ -44,8 +44,8 @@ HELD_BY_HAND = {
     "sge": "qsub -terse -h -l h_rt=1200 -j y -o /dev/null -b y true",
 }
 RUNNING_BY_HAND = {
-    "slurm": "sbatch --parsable --output=/dev/null --wrap 'touch ~/began; exec sleep 600'",
-    "sge": "qsub -terse -j y -o /dev/null -b y 'touch ~/began; exec sleep 600'",
+    "slurm": "sbatch --parsable --output=/dev/null --wrap 'exec sleep 600'",
+    "sge": "qsub -terse -j y -o /dev/null -b y sleep 600",
 }
 CONTROLS = {"slurm": ("scancel", "scontrol"), "sge": ("qdel", "qhold", "qrls", "qalter")}
 QUERIES = {"slurm": ("squeue", "sacct"), "sge": ("qstat", "qacct")}
@@ -77,12 +77,12 @@ def logged(account, commands):
     log = account.home / f"{commands[0]}.log"
     log.touch(0o666)
     log.chmod(0o666)
-    shims = [
-        account.shim(name, f'echo "{name} $*" | head -n 1 >>{log}; exec "$REAL" "$@"') for name in commands
-    ]
-    for shim in shims:
-        shim.__enter__()
-    yield lambda: log.read_text().splitlines()
+    with ExitStack() as shims:
+        for name in commands:
+            shims.enter_context(
+                account.shim(name, f'echo "{name} $*" | head -n 1 >>{log}; exec "$REAL" "$@"')
+            )
+        yield lambda: log.read_text().splitlines()
 
 
 async def by_hand(bench, line):
@@ -94,49 +94,53 @@ async def ask(bench, kind, job_id):
     await bench.publish(f"default.{kind}", {"type": kind, "job_id": job_id, **words.get(kind, {})})
 
 
-async def reused_ids_are_left_alone(servers, scheduler, rewritten):
-    async with private(scheduler) as cluster, Bench(servers, cluster=cluster, database="sqlite") as bench:
-        with bench.account.shim(*REWRITES[scheduler]) if rewritten else logged(bench.account, ("true",)):
-            await bench.worker.stop()
+async def reused_ids_are_left_alone(servers, scheduler):
+    """Each kind of request meets a job that had its tag, and one whose tag the site took away."""
+    kinds = {f"{form}-{kind}": kind for form in ("tagged", "bare") for kind in REQUESTS}
+    async with (
+        private(scheduler) as cluster,
+        Bench(servers, cluster=cluster, database="sqlite", workers=0) as bench,
+    ):
+        command, rewrite = REWRITES[scheduler]
+        ids = {}
+        with bench.account.shim(
+            command, f'case $PWD in */bare-*) ;; *) exec "$REAL" "$@" ;; esac\n{rewrite}'
+        ):
             await bench.start_worker()
-            ids = {}
-            for kind in REQUESTS:
-                await bench.job(job_id=kind, gated=True, hold=kind != "signal")
-                ids[kind] = (await bench.events.reaches(kind, "held", "running"))["native_id"]
-            await bench.job(job_id="tagged", hold=True)
-            ids["tagged"] = (await bench.events.reaches("tagged", "held"))["native_id"]
-            await bench.status_when("tagged", lambda status: status.record.submitted_at)
+            for job_id, kind in (kinds | {"last": None}).items():
+                await bench.job(job_id=job_id, gated=True, hold=kind != "signal")
+                ids[job_id] = (await bench.events.reaches(job_id, "held", "running"))["native_id"]
         await bench.worker.stop()
         last = time.time()
         await asyncio.to_thread(lose_state, cluster)
-        await until(lambda: time.time() > last + 3)  # submit times are in whole seconds
-        for kind in REQUESTS:
+        await until(lambda: time.time() > last + 4)  # submit times are in whole seconds
+        for job_id, kind in kinds.items():
             line = RUNNING_BY_HAND if kind == "signal" else HELD_BY_HAND
-            assert await by_hand(bench, line[scheduler]) == ids[kind]
+            assert await by_hand(bench, line[scheduler]) == ids[job_id]
         with logged(bench.account, CONTROLS[scheduler]) as calls:
-            for kind in REQUESTS:
-                await ask(bench, kind, kind)
+            for job_id, kind in kinds.items():
+                await ask(bench, kind, job_id)
             await bench.start_worker()
             # The last id goes to another job of the broker's own.
             newer = await bench.submit("exit 7")
-            assert (await bench.events.reaches(newer, "queued"))["native_id"] == ids["tagged"]
+            assert (await bench.events.reaches(newer, "queued"))["native_id"] == ids["last"]
             ends = {job_id: await bench.end(job_id, 120) for job_id in (*ids, newer)}
+            await bench.events.first(type="job.usage", job_id=newer)
 
-        assert not [
-            call for call in calls() if not call.startswith("scontrol show") and "--oneliner" not in call
-        ]
-        assert {event["job_id"] for event in bench.events.matching(type="refused")} == set(REQUESTS[1:])
+        assert [call for call in calls() if " show " not in call] == []
+        refused = {event["job_id"] for event in bench.events.matching(type="refused")}
+        assert refused == {job_id for job_id, kind in kinds.items() if kind != "cancel"}
         assert (ends[newer].state, ends[newer].exit_code) == ("failed", 7)
-        assert ends["cancel"].state == "cancelled"
-        for name in ("release", "hold", "update", "tagged"):
-            # Grid Engine's accounting shows that they never started, and so were deleted.
-            assert (ends[name].state, ends[name].exit_code, ends[name].usage) == (
-                "cancelled" if scheduler == "sge" else "lost", None, None,
-            )  # fmt: skip
-        assert ends["signal"].state in ("failed", "lost")
+        for job_id in ids:
+            end, kind = await bench.client.get(job_id), kinds.get(job_id)
+            if kind == "signal":
+                assert end.state in ("failed", "lost")
+            else:
+                # Grid Engine's accounting shows that such a job never started, and so was deleted.
+                state = "cancelled" if kind == "cancel" or scheduler == "sge" else "lost"
+                assert (end.state, end.exit_code, end.usage) == (state, None, None), job_id
         listing = await by_hand(bench, "squeue -h" if scheduler == "slurm" else "qstat | tail -n +3")
-        assert len(listing.splitlines()) == len(REQUESTS)
-        await by_hand(bench, 'scancel -u "$USER"' if scheduler == "slurm" else 'qdel -f -u "$USER" || :')
+        assert len(listing.splitlines()) == len(kinds)
 
 
 async def jobs_without_their_tag_are_followed(servers, scheduler):
@@ -237,11 +241,7 @@ def scenario(function, *arguments):
 @pytest.mark.parametrize(
     "outcome",
     [
-        *(
-            scenario(reused_ids_are_left_alone, name, rewritten)
-            for name in REWRITES
-            for rewritten in (False, True)
-        ),
+        *(scenario(reused_ids_are_left_alone, name) for name in REWRITES),
         *(scenario(jobs_without_their_tag_are_followed, name) for name in REWRITES),
         *(scenario(many_requests_share_the_default_budget, name) for name in REWRITES),
         scenario(a_signal_is_sent_once_or_called_uncertain),
