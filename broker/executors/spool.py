@@ -111,23 +111,21 @@ class Spool:
             raise LinkError(f"a command on the login node did not finish (status {answer.status})")
         return answer
 
-    async def run(self, line: str, *, guard: str = "") -> Output:
-        """Run a scheduler command. If a `guard` fails, nothing is run and the result is an empty success."""
+    async def run(self, line: str, *, fenced: bool = False) -> Output:
+        """Run a scheduler command."""
         limit = self._site.settings.query_timeout
+        lines = [*["fence"] * fenced, f"run {quote(line)}", "say done"]
         async with self.link.shell() as shell:
-            answer = self._checked(
-                await shell.run(self._script([f"{guard or ':'} && run {quote(line)}", "say done"]), limit)
-            )
+            answer = self._checked(await shell.run(self._script(lines), limit))
         if not answer.of("done"):
             cause = f"no answer within {limit:g} s" if answer.status == KILLED else "the command was cut off"
             raise SchedulerError(f"{line.strip()[:60]}: {cause}")
-        for out, err in zip(answer.of("out"), answer.of("err"), strict=True):
-            return Output(int(err.fields[0]), out.text, err.text)
-        return Output(0, "", "")
+        (out,), (err,) = answer.of("out"), answer.of("err")
+        return Output(int(err.fields[0]), out.text, err.text)
 
     async def act(self, line: str) -> Output:
         """Run a scheduler command that changes something, unless the lease has moved on."""
-        return await self.run(line, guard="fence")
+        return await self.run(line, fenced=True)
 
     async def submit(self, shell: Shell, tries: Sequence[Try]) -> Submitted:
         wrapper_text = remote_file("wrapper.sh")
@@ -208,10 +206,6 @@ class Spool:
         closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
         scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
         await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs])
-
-    async def signal(self, uid: str, key: str, line: str) -> Output:
-        """Run a line that sends a signal, unless it has been run under this key before."""
-        return await self.run(line, guard=f"fence && {join(['once', uid, key])}")
 
     async def marks(self, wanted: Mapping[str, str | None]) -> dict[str, Mark]:
         """Take each uid's mark for the given holder if it is free; with None, only look.

@@ -1,7 +1,8 @@
 """What the evidence says about one job or task.
 
 `running` comes only from the wrapper's start record. A final state needs positive evidence: the scheduler's
-word, the wrapper's exit record, or for `completed` both, unless the scheduler has forgotten the job.
+word, the wrapper's exit record, or for `completed` both. One of the two is enough if the scheduler has
+forgotten the job, or if it saw the wrapper itself exit with 0.
 """
 
 from collections.abc import Collection
@@ -120,6 +121,8 @@ def _ended(run: Run, seen: Sighting, cancelling: bool, waited: bool) -> Outcome 
         return _signalled(seen.signal)
     if exit and exit.told_to_stop:
         return _imposed(run, State.FAILED, Reason.SIGNAL, seen.message or _STOPPED)
+    if success and seen.direct and exit is None and run.start > run.requeued:
+        return Outcome(State.COMPLETED, 0)  # the wrapper exits with 0 only if the script did
     if not waited:
         return None  # the two disagree, or a record is missing: shared file systems lag
     if success or seen.exit_code is None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.faults.bench import Bench, script
-from tests.harness import until
+from tests.harness import QUICK, until
 
 # Every script on the login node runs under `timeout`. Writes then stop at 2 KiB, as on a disk that fills up.
 FILLS_UP = """[ ! -e "$HOME/full" ] || { trap '' XFSZ; ulimit -f 4; }; exec "$REAL" "$@\""""
@@ -51,7 +51,7 @@ async def a_read_only_spool_makes_jobs_wait(servers):
     async with Bench(servers, database="sqlite") as bench:
         running = await bench.job(gated=True)
         await bench.events.reaches(running, "running")
-        with read_only(spool(bench), *filter(lambda path: path.is_dir(), spool(bench).rglob("*"))):
+        with at_its_quota(spool(bench)):
             waiting = await bench.job()
             bench.release(running)
             assert "cannot write" in (await bench.health("down"))["cause"]
@@ -60,15 +60,77 @@ async def a_read_only_spool_makes_jobs_wait(servers):
         await bench.health("up")
 
 
-async def a_job_that_cannot_record_its_start_does_not_begin(servers):
+@contextmanager
+def at_its_quota(folder):
+    """No file can be made, renamed or removed there, as on a file system that has gone read-only."""
+    with read_only(folder, *filter(lambda path: path.is_dir(), folder.rglob("*"))):
+        yield
+
+
+async def jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result(servers, scheduler="slurm"):
+    async with Bench(servers, database="sqlite", cluster=servers.cluster(scheduler)) as bench:
+        queued = await bench.job(hold=True)
+        passing, failing = await bench.job(gated=True), await bench.submit(f"{script(gated=True)}exit 3")
+        for job_id, state in ((queued, "held"), (passing, "running"), (failing, "running")):
+            await bench.events.reaches(job_id, state)
+        native_id = (await bench.client.get(queued)).native_id
+        with at_its_quota(spool(bench)):
+            release = {"slurm": "scontrol release", "sge": "qrls"}[scheduler]
+            await asyncio.to_thread(bench.account.run, f"{release} {native_id}", check=True)
+            bench.release(passing)
+            bench.release(failing)
+            assert "Permission denied" in (await bench.health("down"))["cause"]
+            await bench.status_when(queued, lambda job: job.record.nodes)
+            await asyncio.sleep(3 * QUICK["grace_period"])  # the length of the fault
+            assert bench.runs(queued) == 0
+        await bench.ran_once(queued, passing)
+        assert (await bench.events.end(failing))["exit_code"] == 3
+        await bench.health("up")
+        assert [event["health"] for event in bench.events.matching(type="cluster.health")] == [
+            "up",
+            "down",
+            "up",
+        ]
+
+
+async def the_same_holds_on_grid_engine(servers):
+    await jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result(servers, "sge")
+
+
+async def a_spool_that_cannot_be_listed_is_not_taken_for_empty(servers):
+    """On Grid Engine a finished job leaves the queue at once, so only its record can tell how it ended."""
+    async with Bench(servers, database="sqlite", cluster=servers.cluster("sge")) as bench:
+        job_id = await bench.job(gated=True)
+        await bench.events.reaches(job_id, "running")
+        inbox, root = spool(bench) / "inbox", spool(bench).parent
+        inbox.chmod(0o300)
+        bench.release(job_id)
+        assert "cannot read the spool" in (await bench.health("down"))["cause"]
+        await until(lambda: not bench.account.run("qstat").stdout.count("h-"), "the job to end", 60, 1)
+        # Then its file system goes away, and leaves an empty mount point.
+        away = root.rename(root.with_name("away"))
+        (away / inbox.relative_to(root)).chmod(0o700)
+        await asyncio.sleep(3 * QUICK["grace_period"])  # the length of the fault
+        assert bench.events.states(job_id)[-1] == "running" and not root.exists()
+        away.rename(root)
+        await bench.ran_once(job_id)
+        await bench.health("up")
+
+
+async def slurms_word_stands_in_for_an_exit_record_that_was_lost(servers):
     async with Bench(servers, database="sqlite") as bench:
-        job_id = await bench.job(hold=True)
-        await bench.events.reaches(job_id, "held")
-        with read_only(spool(bench) / "inbox"):
-            await bench.client.release(job_id)
-            end = await bench.events.end(job_id)
-        assert (end["state"], end["reason"], bench.runs(job_id)) == ("failed", "launch_failure", 0)
-        assert "running" not in bench.events.states(job_id)
+        # The wrapper moves its record into the inbox.
+        with bench.account.shim("mv", 'case $3 in */inbox/*) ;; *) exec "$REAL" "$@" ;; esac'):
+            passing, failing = await bench.job(), await bench.submit(f"{script()}exit 3")
+            await bench.ran_once(passing)
+            assert (await bench.events.end(failing))["exit_code"] == 3
+
+
+async def the_file_for_signals_is_there_before_the_script_starts(servers):
+    """NFS would remember for a minute that the wrapper had not found it."""
+    async with Bench(servers, database="sqlite", cluster=servers.cluster("sge")) as bench:
+        end = await bench.run('ls "${0%/*}"')
+        assert "signals.1" in (await bench.read(end)).split()
 
 
 async def a_spool_that_fails_under_a_running_script_changes_no_exit_code(servers):
@@ -78,7 +140,7 @@ async def a_spool_that_fails_under_a_running_script_changes_no_exit_code(servers
         await until(lambda: bench.runs(job_id))
         await bench.events.reaches(job_id, "running")
         native_id = (await bench.client.get(job_id)).native_id
-        for file in spool(bench).glob("jobs/*/remarks*"):
+        for file in spool(bench).glob("jobs/*/report*"):
             file.chmod(0o400)
         with read_only(*spool(bench).glob("jobs/*")):
             await asyncio.to_thread(bench.account.run, f"scancel --batch -s USR1 {native_id}", check=True)
@@ -92,7 +154,11 @@ async def a_spool_that_fails_under_a_running_script_changes_no_exit_code(servers
     [
         a_full_spool_yields_no_half_script,
         a_read_only_spool_makes_jobs_wait,
-        a_job_that_cannot_record_its_start_does_not_begin,
+        jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result,
+        the_same_holds_on_grid_engine,
+        a_spool_that_cannot_be_listed_is_not_taken_for_empty,
+        slurms_word_stands_in_for_an_exit_record_that_was_lost,
+        the_file_for_signals_is_there_before_the_script_starts,
         a_spool_that_fails_under_a_running_script_changes_no_exit_code,
     ],
     indirect=True,

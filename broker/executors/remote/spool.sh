@@ -170,13 +170,6 @@ stderr_tail() {
     tail -c "$3" "$stderr"
 }
 
-# once UID NAME: succeed only the first time, so that a repeated request sends no second signal.
-once() {
-    true 2>/dev/null >"$spool/jobs/$1/once.$2" && return
-    [ -e "$spool/jobs/$1/once.$2" ] || run 'echo "the spool cannot be written" >&2; false'
-    return 1
-}
-
 # post UID FILE SIGNAL: leave a signal for a wrapper that watches for them.
 post() {
     echo "$3" >>"$spool/jobs/$1/$2"

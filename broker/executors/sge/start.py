@@ -28,6 +28,8 @@ def _first_line(order: Order) -> str | None:
 
 def batch_shell(order: Order) -> str:
     """The shell that reads the batch script, which decides whose profile the job reads."""
+    if order.directives.shell and not _is_shell(order.directives.shell):
+        return "/usr/bin/env"  # like that program it reads no profile, and it obeys the batch script's `#!`
     for path in (order.directives.shell, _first_line(order)):
         if path and path.startswith("/") and _is_shell(path):
             return path
@@ -49,6 +51,8 @@ def launch(order: Order, name: str) -> list[str]:
         lines.append("hb_log=")  # the tasks share it, and nothing tells whose a line is
     shell, first = order.directives.shell, _first_line(order)
     choice = f"hb_interpreter={quote(shell or '')} hb_option="
+    if shell:
+        lines.append(f"export SHELL={quote(shell)}")
     if shell and not first:
         lines.append(choice)
     elif shell and first and (_is_shell(first) or not _is_shell(shell)):

@@ -25,6 +25,7 @@ from broker.messages.sge import SgeOptions
 from broker.messages.states import Code, Refusal
 
 _LOG = "sge.log"
+_FITS_DIRECTIVE = re.compile(r"""[^"'#\x00-\x1f]+""")
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_.+=-]")
 _OBJECT_NAME = re.compile(r"[!-~]+")
 _QUEUES = re.compile(r"(?!-)[!-~]+")
@@ -112,16 +113,22 @@ def submission(order: Order, names: GridEngineNames) -> Submission:
 
 
 def for_wrappers(submission: Submission) -> Submission:
-    """`-hard` and `-soft` apply to all that follows them, so the options move together or not at all."""
-    first = submission.argv.index("qsub") + 1
-    words = submission.argv[first:]
-    # A directive has no escapes, so it cannot hold a line break or both kinds of quotes.
-    if all(map(is_plain, words)) or any(not w.isprintable() or ('"' in w and "'" in w) for w in words):
+    """Each option gets a line of its own, because qsub lets a quoted word run to the end of its line."""
+    if "-clear" in submission.argv:  # it would drop the directives
         return submission
-    quoted = (word if is_plain(word) else f"'{word}'" if '"' in word else f'"{word}"' for word in words)
-    # An sge_request file may have chosen another prefix for directives.
-    argv = [*submission.argv[:first], "-C", "#$"]
-    return replace(submission, argv=argv, header=[" ".join(["#$", *quoted])])
+    argv: list[str] = []
+    header, scope, words = [], "-hard", iter(submission.argv)
+    for word in words:
+        option = argv[-1] if argv else ""
+        scope = word if word in ("-hard", "-soft") else scope
+        if is_plain(word) or option not in ("-ac", "-l", "-q", "-pe") or not _FITS_DIRECTIVE.fullmatch(word):
+            argv.append(word)
+        else:
+            value = f"{word} {next(words)}" if option == "-pe" else f'"{word}"'
+            header.append(f"#$ {scope} {argv.pop()} {value}")
+    if header:  # an sge_request file may have chosen another prefix for directives
+        argv += ["-C", "#$"]
+    return replace(submission, argv=argv, header=header)
 
 
 def queue_list(text: str) -> str:

@@ -134,6 +134,17 @@ def test_the_broker_takes_over_names_paths_variables_and_arrays():
     assert "-t 2-6:2 -tc 2" in " ".join(found.submission.argv)
 
 
+def test_words_that_a_wrapper_would_split_or_expand_become_directives():
+    found = SGE.for_wrappers(planned("-pe mp* 4 -ac 'a=b c'", "-soft -l arch=lx*", queue="a*").submission)
+    assert sorted(found.header) == [
+        '#$ -hard -ac "a=b c"',
+        "#$ -hard -pe mp* 4",
+        '#$ -hard -q "a*"',
+        '#$ -soft -l "arch=lx*"',
+    ]
+    assert not [word for word in found.argv if "*" in word or " " in word]
+
+
 def test_any_name_becomes_one_that_qsub_takes():
     assert f"-N {TAG}.1_a_b_c__ " in command(name="1 a/b:c世\n")
 
