@@ -42,7 +42,8 @@ FILES = {
 async def write_files(rig, files):
     """Put files on the cluster, by their paths from the login's home."""
     lines = (
-        f"mkdir -p {shlex.quote(str(Path(name).parent))} && printf %s {shlex.quote(text)} >|{shlex.quote(name)}"
+        f"mkdir -p {shlex.quote(str(Path(name).parent))} && "
+        f"printf %s {shlex.quote(text)} >|{shlex.quote(name)}"
         for name, text in files.items()
     )
     await rig.sh(" && ".join(lines))

@@ -27,7 +27,7 @@ DIFFERENCES = {
     "`SHLVL`, `_` and `OLDPWD`": "Other shells lie between the login and the script.",
     "`SSH_TTY`, `TERM`, `LINES`, `COLUMNS` and where `module` prints": "The broker's login has no terminal.",
     "On Grid Engine, all the profile's functions are exported": "A second shell runs the script.",
-    "On Grid Engine, the output files follow the profile's umask": "The wrapper opens them after the profile.",
+    "On Grid Engine, the output files follow the profile's umask": "The wrapper opens them, after it.",
 }
 ALLOWED = re.compile("|".join(re.findall(r"`([A-Z_]+)`", " ".join(DIFFERENCES))))
 # These differ between any two submissions.
@@ -55,7 +55,8 @@ DIALECTS = {
         "#SBATCH --array=1-2 -o /dev/null -e /dev/null",
         "SLURM_ARRAY_TASK_ID",
         "SLURM_SUBMIT_DIR",
-        '[ -z "$(squeue -h -j $id)" ] && scontrol show job $id | sed -n "s/.* ExitCode=\\([0-9]*\\):.*/\\1/p"',
+        '[ -z "$(squeue -h -j $id)" ] && '
+        'scontrol show job $id | sed -n "s/.* ExitCode=\\([0-9]*\\):.*/\\1/p"',
     ),
     "sge": Dialect(
         "qsub -terse",
