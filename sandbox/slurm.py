@@ -22,8 +22,19 @@ _ACCOUNTING_SETUP = (
 )
 
 
+def _extended(conf: str, extra: str) -> str:
+    """The extra lines replace settings of the same name, since Slurm complains of one that is given twice."""
+    replaced = {line.partition("=")[0] for line in extra.splitlines()} - {"", "NodeName", "PartitionName"}
+    kept = [line for line in conf.splitlines() if line.partition("=")[0] not in replaced]
+    return "\n".join([*kept, extra, ""])
+
+
 class Slurm(Cluster):
-    """`release` is "system", "24.11" or "26.05". SANDBOX_SLURM sets its default."""
+    """`release` is "system", "24.11" or "26.05". SANDBOX_SLURM sets its default.
+
+    `extra_conf` and `extra_dbd_conf` are lines for slurm.conf and slurmdbd.conf.
+    `job_submit` is a site's filter, in Lua.
+    """
 
     scheduler = "slurm"
 
@@ -37,6 +48,8 @@ class Slurm(Cluster):
         cpus: int = 64,
         min_job_age: int = 300,
         extra_conf: str = "",
+        extra_dbd_conf: str = "",
+        job_submit: str = "",
     ) -> None:
         self.release = slurm_releases.choose(release)
         super().__init__(
@@ -47,6 +60,8 @@ class Slurm(Cluster):
             cpus=cpus,
             min_job_age=min_job_age,
             extra_conf=extra_conf,
+            extra_dbd_conf=extra_dbd_conf,
+            job_submit=job_submit,
         )
         self.accounting = accounting
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
@@ -56,6 +71,8 @@ class Slurm(Cluster):
         self._cpus = cpus
         self._min_job_age = min_job_age
         self._extra_conf = extra_conf
+        self._extra_dbd_conf = extra_dbd_conf
+        self._job_submit = job_submit
         self._munge_socket = self.dir / "munge.sock"
         self._db_socket = self.dir / "db.sock"
         if len(bytes(self._munge_socket)) > _MAX_SOCKET_PATH:
@@ -140,8 +157,12 @@ class Slurm(Cluster):
         if self.accounting:
             port = self._port("slurmdbd")
             conf += render("slurm-accounting.conf", port=port, **common)
-            write(self.dir / "slurmdbd.conf", plugins + render("slurmdbd.conf", port=port, **common), 0o600)
-        write(self.conf, f"{conf}{self._extra_conf}\n")
+            dbd_conf = plugins + render("slurmdbd.conf", port=port, **common)
+            write(self.dir / "slurmdbd.conf", _extended(dbd_conf, self._extra_dbd_conf), 0o600)
+        if self._job_submit:
+            conf += "JobSubmitPlugins=lua\n"
+            write(self.dir / "job_submit.lua", self._job_submit)
+        write(self.conf, _extended(conf, self._extra_conf))
         write(self.dir / "gres.conf", render("gres.conf"))
         if slurm_releases.version(self.release) >= "24.05":
             write(self.dir / "cgroup.conf", "CgroupPlugin=disabled\n")
