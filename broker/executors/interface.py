@@ -147,6 +147,8 @@ class Executor(ABC):
     job_shell: ClassVar[JobShell]
     # How the answers of `version` begin for the releases that have passed the conformance suite.
     tried_versions: ClassVar[tuple[str, ...]] = ()
+    # The submit command sleeps and asks again when the scheduler is full. See remote/retries.sh.
+    submit_retries: ClassVar[bool] = False
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster

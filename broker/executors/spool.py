@@ -130,9 +130,11 @@ class Spool:
     async def submit(self, shell: Shell, tries: Sequence[Try]) -> Submitted:
         wrapper_text = remote_file("wrapper.sh")
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
+        retries = self._executor.submit_retries
         lines = [
             f"hb_expiry={int(self.link.account.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
             f"hb_wrapper_text={quote(wrapper_text)}",
+            f"{remote_code('retries.sh')}hb_through=without_retries" if retries else "hb_through=exec",
             remote_code("submit.sh"),
             *self._making_directories(tries),
             *self.evidence(()),

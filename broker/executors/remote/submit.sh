@@ -1,5 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Submits a batch, with one process per job. The broker has set $hb_expiry, $hb_wrapper and $hb_wrapper_text.
+# Submits a batch. The broker has set $hb_expiry, $hb_wrapper and $hb_wrapper_text, and $hb_through, which is
+# `exec` or a function that runs the submit command.
 #
 # A job inherits this shell's environment. Every variable here starts with hb_, so that none overwrites one
 # that the login's profile has exported.
@@ -62,7 +63,7 @@ attempt() {
     fi
     if [ -d "$hb_workdir" ] && [ -x "$hb_workdir" ]; then
         # A site's wrapper around the command may look at the file, and at the directory that it runs in.
-        hb_errors=$(exec 2>&1 >>"$hb_claim" && cd "$hb_workdir" && exec "$@" "$hb_batch_file")
+        hb_errors=$(exec 2>&1 >>"$hb_claim" && cd "$hb_workdir" && "$hb_through" "$@" "$hb_batch_file")
         hb_status=$?
     else
         hb_errors=$(mkdir -p -- "$hb_workdir" 2>&1 && echo 'Permission denied')

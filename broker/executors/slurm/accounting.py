@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from broker.executors import unreadable
 from broker.executors.interface import Output, SchedulerError, Sought
+from broker.executors.owners import Owners
 from broker.executors.slurm import indexes, states, tags, values
 from broker.messages.records import Record
 from broker.rules.evidence import Seen, Sighting
@@ -19,8 +21,14 @@ HISTORY = (
     "Timelimit",
 )  # fmt: skip
 
+# The widths of time to search at once, in seconds. A site's MaxQueryTimeRange may rule out the wider ones.
+WINDOWS = (None, 30 * 86400, 7 * 86400, 86400, 6 * 3600, 3600, 600, 60)
+_TOO_WIDE = re.compile(r"Too wide of a date range|Query result exceeds size limit")
+
 _IDS_PER_COMMAND = 2000
+_EXIT_CODE = re.compile(r"(?:\d+:\d+)?", re.ASCII)
 _JOB_ID = re.compile(r"(\d+)(?:_([^.]+)|\+(\d+))?(?:\.(.+))?", re.ASCII)
+_EMPTIED = re.compile(r"\[(?:0x0*)?(?:%\d+)?\]")  # the remainder of an array that has no task left
 _VANISHED = "cancelled before it started"
 _DATABASE_FAULT = re.compile(r"error: .*(?:slurmdbd|[Dd]atabase|persist|DBD_|Connection refused|timed out)")
 
@@ -36,21 +44,41 @@ class Attempt(Struct):
     steps: list[tuple[str, Row]] = []
 
 
-def command(sought: Sequence[Sought], fields: Sequence[str], fence: str, *, steps: bool) -> str:
+def command(
+    sought: Sequence[Sought], fields: Sequence[str], fence: str, *, steps: bool, window: int | None
+) -> str:
     sacct = (
         f"{values.FORMATS} sacct --parsable --delimiter={shlex.quote(fence)} --noconvert --duplicates"
         f' --format={",".join(fields)} ${{SLURM_CLUSTERS:+"--clusters=$SLURM_CLUSTERS"}}'
     ) + ("" if steps else " --allocations")
     ids = list(dict.fromkeys(job.native_id for job in sought if job.native_id))
-    selections = [
-        f"--jobs={shlex.quote(','.join(ids[start : start + _IDS_PER_COMMAND]))}"
+    queries = [
+        f"{sacct} --jobs={shlex.quote(','.join(ids[start : start + _IDS_PER_COMMAND]))}"
         for start in range(0, len(ids), _IDS_PER_COMMAND)
     ]
     if doubtful := [job.since for job in sought if job.native_id is None]:
-        window = f'--user="$me" --starttime=uts{max(int(min(doubtful)), 1_000_000)} --endtime=now'
+        queries.append(_search(sacct, max(int(min(doubtful)), 1_000_000), window))
+    return " && ".join(queries)
+
+
+def _search(sacct: str, since: int, window: int | None) -> str:
+    """Lists all the login's jobs from that time on, one window after another."""
+
+    def between(start: str, end: str) -> str:
+        query = f'{sacct} --user="$me" --starttime={start} --endtime={end}'
         # Jobs that ended without ever being eligible show only when their state is asked for.
-        selections += [window, f"{window} --state=CA,DL"]
-    return " && ".join(f"{sacct} {selection}" for selection in selections)
+        return f"{query} && {query} --state=CA,DL"
+
+    if window is None:
+        return between(f"uts{since}", "now")
+    return (
+        f"(from={since}; now=$(date +%s); while :; do to=$((from + {window}));"
+        f' {between("uts$from", "uts$to")} || exit; [ "$to" -le "$now" ] || exit 0; from=$to; done)'
+    )
+
+
+def is_too_wide(output: Output) -> bool:
+    return _TOO_WIDE.search(output.stderr) is not None
 
 
 def is_off(output: Output) -> bool:
@@ -59,7 +87,7 @@ def is_off(output: Output) -> bool:
 
 def attempts(output: Output, fields: Sequence[str], fence: str, sought: Sequence[Sought]) -> list[Attempt]:
     """The latest attempt of everything sought. Ranges of tasks come first, without tasks that have a row."""
-    wanted_tags, wanted_ids = {job.tag for job in sought}, {job.native_id for job in sought}
+    owners = Owners(sought)
     doubtful = {job.tag for job in sought if job.native_id is None}
     latest: dict[tuple[str, str | None], Attempt] = {}
     current = None
@@ -67,6 +95,7 @@ def attempts(output: Output, fields: Sequence[str], fence: str, sought: Sequence
         match = _JOB_ID.fullmatch(row["JobID"])
         if not match:
             current = None
+            _report(row)
             # For a job in doubt, silence would be taken to mean that it was never made.
             if (tag := tags.in_command(row["SubmitLine"])) in doubtful:
                 raise SchedulerError(
@@ -76,22 +105,27 @@ def attempts(output: Output, fields: Sequence[str], fence: str, sought: Sequence
         native_id, tasks, component, step = match.groups()
         if step:
             if current:
+                _check(row)
                 current.steps.append((step, row))
             continue
-        tag, current = tags.in_command(row["SubmitLine"]), None
-        if tag in wanted_tags or (not row["SubmitLine"] and native_id in wanted_ids):
-            current = Attempt(native_id, tag, _tasks(tasks), int(component or 0), row)
+        current = None
+        if tag := owners.tag(native_id, tags.in_command(row["SubmitLine"]), values.time(row["Submit"])):
+            _check(row)
+            current = Attempt(native_id, tag, _tasks(tasks, row), int(component or 0), row)
             earlier = latest.get((row["JobID"], tag))
             if earlier is None or _age(earlier.row) <= _age(row):
                 latest[row["JobID"], tag] = current
+        elif not values.are_numbers(row["Submit"]):
+            _report(row)  # It may be ours, and its time would have shown that.
     return _without_overlap(list(latest.values()))
 
 
 def _rows(output: Output, fields: Sequence[str], fence: str) -> Iterator[Row]:
-    if output.status or _DATABASE_FAULT.search(output.stderr):
+    if output.status or is_too_wide(output) or _DATABASE_FAULT.search(output.stderr):
         raise SchedulerError(f"sacct: {output.words}")
     *cells, tail = output.stdout.split(fence)
     if not cells or len(cells) % len(fields) or tail.strip():
+        unreadable.report("sacct", output.stdout[-300:])
         raise SchedulerError("sacct: its answer is incomplete")
     for start in range(0, len(cells), len(fields)):
         row = dict(zip(fields, cells[start : start + len(fields)], strict=True))
@@ -100,16 +134,36 @@ def _rows(output: Output, fields: Sequence[str], fence: str) -> Iterator[Row]:
             yield row
 
 
-def _tasks(text: str | None) -> Sequence[int] | None:
+def _report(row: Row) -> None:
+    # The command line is left out, since it is long and holds the user's own text.
+    unreadable.report("sacct", "|".join(text for field, text in row.items() if field != "SubmitLine"))
+
+
+def _is_readable(row: Row) -> bool:
+    """Whether the fields that say how the job ended can be read."""
+    return states.is_known(row["State"]) and _EXIT_CODE.fullmatch(row.get("ExitCode", "")) is not None
+
+
+def _check(row: Row) -> None:
+    times = (row.get(field, "") for field in ("Submit", "Eligible", "Start", "End"))
+    if not _is_readable(row) or not values.are_numbers(*times):
+        _report(row)
+
+
+def _tasks(text: str | None, row: Row) -> Sequence[int] | None:
     try:
         return None if text is None else indexes.parse(text).values
     except ValueError:
-        return ()  # the emptied remainder of an array
+        if not _EMPTIED.fullmatch(text or ""):
+            _report(row)
+        return ()
 
 
-def _age(row: Row) -> tuple[int, bool]:
-    # A requeue gives a new submit time. Within one second, the row that was left behind is the older.
-    return values.number(row["Submit"]) or 0, row["State"] not in ("REQUEUED", "RESIZING")
+def _age(row: Row) -> tuple[bool, int, bool]:
+    # In a federation, only the row of the cluster that ran the job counts. A requeue gives a new submit
+    # time, and within one second the row that was left behind is the older.
+    state = row["State"]
+    return state != states.REVOKED, values.number(row["Submit"]) or 0, state not in ("REQUEUED", "RESIZING")
 
 
 def _without_overlap(found: list[Attempt]) -> list[Attempt]:
@@ -153,6 +207,8 @@ def sightings(found: Sequence[Attempt], sought: Sequence[Sought]) -> list[Sighti
 
 def _sighting(attempt: Attempt) -> Sighting:
     row = attempt.row
+    if not _is_readable(row):
+        return Sighting(native_id=attempt.native_id, tag=attempt.tag, seen=Seen.BUSY, indexes=attempt.tasks)
     nodes = values.text(row["NodeList"])
     cpus, gpus, memory = values.allocation(row["AllocTRES"] or row["ReqTRES"])
     walltime = values.seconds(row["Timelimit"])
@@ -173,7 +229,7 @@ def _sighting(attempt: Attempt) -> Sighting:
         memory_bytes=memory,
         walltime_seconds=None if walltime is None else int(walltime),
     )
-    # sacct takes 128 off the higher exit codes. The wrapper's record has the exact one.
+    # Before 26.05, sacct may take 128 off the higher exit codes. The wrapper's record has the exact one.
     code, _, signal = row["ExitCode"].partition(":")
     sighting = states.sighting(
         attempt.native_id, attempt.tag, record, "", values.number(code) or 0, values.number(signal) or 0

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from broker.executors.interface import Output, SchedulerError, Target
+from broker.executors.shell import remote_code
 from broker.executors.slurm import indexes
 
 _PER_COMMAND = 1000
@@ -22,14 +23,18 @@ _GONE = re.compile(r"already completing or completed|Invalid job id")
 _AWAY = re.compile(
     r"Unable to contact slurm controller|Socket timed out|Zero Bytes were|standby mode"
     r"|Communication \w+ failure|authentication (?:error|credential)|Connection (?:refused|reset|timed out)"
-    r"|Unexpected (?:message|missing)"
+    r"|Unexpected (?:message|missing)|Rate limit exceeded|Connection (?:rejected|forced closed)"
 )
-# Only what runs is named: given a job or task that has not started, scancel tries again for over a minute,
-# and each time signals the rest of the array anew.
-_SIGNAL = """\
-jobs=$(squeue --noheader --all --jobs="$1" --states=RUNNING,STOPPED --format=%i) || exit
-[ -n "$jobs" ] || { echo "Job is not running" >&2; exit 1; }
-send() { printf '%s\\n' "$jobs" | sed 's/+.*//' | sort -u | xargs scancel "$1" --signal="$2"; }
+# While an array has waiting tasks, Slurm signals the running task that was named, and yet tells scancel
+# to try again. So that answer means success for a task. Any other job that gets it is not running.
+_SEND = """\
+job=$1
+send() {
+    said=$(without_retries scancel --verbose "$1" --signal="$2" "$job" 2>&1) && return
+    case $said in *'transitional state'*) [ "$job" = "${job#*_}" ] || return 0 ;; esac
+    printf '%s\\n' "$said" | tail -n 1 >&2
+    return 1
+}
 """
 # Slurm takes KILL for a cancel. The wrapper turns VTALRM (26) into it, but only once it is not stopped.
 _KILL = "send --batch 26 && { send --full CONT 2>/dev/null || :; }"
@@ -98,4 +103,4 @@ def signal_command(target: Target, signal: str) -> list[str]:
     scope = "--full" if signal in ("STOP", "CONT") else "--batch"
     send = _KILL if signal == "KILL" else shlex.join(["send", scope, signal])
     job = name(target.native_id, None if target.index is None else [target.index])
-    return ["sh", "-c", _SIGNAL + send, "sh", job]
+    return ["sh", "-c", remote_code("retries.sh") + _SEND + send, "sh", job]

@@ -146,6 +146,8 @@ def _parts(flags: Flags, partition: Attributes, config: Attributes) -> Iterator[
         max_nodes=most or None,
         exclusive=flags.get("exclusive") == ""
         or partition.get("OverSubscribe") == "EXCLUSIVE"
+        or partition.get("Exclusive") in ("NODE", "TOPO")  # This is how 26.05 says it.
+        or partition.get("ExclusiveTopo") == "YES"
         or config.get("SelectType") == "select/linear",
         features=_features(flags.get("constraint", "")),
         hosts=tuple(only),

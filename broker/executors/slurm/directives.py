@@ -91,6 +91,7 @@ def _take(found: Directives, option: list[str], *, leader: bool) -> None:
             found.array = indexes.parse(value, MAX_TASKS)
         except ValueError as error:
             raise options.invalid(option[0], f"cannot be used: {error}") from None
+        found.options.append(option)
     elif name in ("job-name", "chdir", *_PATHS):
         # The script runs in the first component, so only that one's settings reach it.
         if leader and name in _PATHS:

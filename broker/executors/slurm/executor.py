@@ -46,6 +46,8 @@ case ${SLURM_CLUSTERS-} in all | *,*) unset SLURM_CLUSTERS ;; esac
 
 
 class Slurm(Executor):
+    tried_versions = ("Slurm 22.05.", "Slurm 24.11.", "Slurm 26.05.")
+    submit_retries = True
     prelude = _PRELUDE
     query_prelude = _QUERY_PRELUDE
     job_shell = JobShell(
@@ -60,6 +62,7 @@ class Slurm(Executor):
         super().__init__(cluster)
         self.fence = f"~{secrets.token_hex(5)}~"  # separates fields that may hold any text
         self._no_accounting_until = 0.0
+        self._window: int | None = None  # the widest search by time that accounting has not refused
 
     def directives(self, script: str) -> Directives:
         return directives.read(script)
@@ -77,7 +80,7 @@ class Slurm(Executor):
         return receipts.read(output)
 
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
-        return queue.read(await run(queue.command(self.fence)), self.fence, prefix)
+        return queue.read(await run(queue.command(self.fence)), self.fence, prefix, known)
 
     async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
         attempts = await self._attempts(run, sought, accounting.HISTORY, steps=False)
@@ -94,7 +97,12 @@ class Slurm(Executor):
             return None
         if not sought:
             return []
-        output = await run(accounting.command(sought, fields, self.fence, steps=steps))
+        searching = any(job.native_id is None for job in sought)
+        for window in accounting.WINDOWS[accounting.WINDOWS.index(self._window) :]:
+            self._window = window
+            output = await run(accounting.command(sought, fields, self.fence, steps=steps, window=window))
+            if not (searching and accounting.is_too_wide(output)):
+                break
         if accounting.is_off(output):
             self._no_accounting_until = time.monotonic() + _RECHECK_ACCOUNTING_SECONDS
             return None
@@ -108,7 +116,7 @@ class Slurm(Executor):
     async def update(
         self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
     ) -> None:
-        await update.apply(run, native_id, job, changes)
+        await update.apply(run, query or run, native_id, job, changes)
 
     async def version(self, run: Run) -> str | None:
         output = await run("sbatch --version")

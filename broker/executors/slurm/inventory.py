@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from broker.config import Cluster
+from broker.executors import unreadable
 from broker.executors.interface import Deferred, Output, Rejected, Run, SchedulerError
 from broker.executors.inventory import DryRun, Surveyor, ask, count, number
 from broker.executors.orders import Plan
-from broker.executors.slurm import demand, inventory_limits, receipts, values
+from broker.executors.slurm import demand, inventory_limits, receipts, states, submit, values
 from broker.executors.slurm.inventory_words import generic_resources, hosts, pairs
 from broker.messages.inventory import Capacity, Node, NodeState, Queue, QueueState
 from broker.rules.demand import Demand
@@ -27,7 +28,15 @@ _FIELD = re.compile(
 )
 _FREE_TEXT = re.compile(r"\n +(OS|Reason|Comment|Extra)=(.*)")
 _STAMP = re.compile(r" \[[^\[\]]*@[^\[\]]*\]$")
-_QUEUE_STATES: dict[str, QueueState] = {"UP": "open", "DOWN": "stopped"}
+_QUEUE_STATES: dict[str, QueueState] = {
+    "UP": "open",
+    "DOWN": "stopped",
+    "DRAIN": "disabled",
+    "INACTIVE": "disabled",
+}
+_NODE_AMOUNTS = ("CPUAlloc", "RealMemory", "AllocMem")
+# What scontrol says in place of an empty list, such as "No reservations in the system".
+_NOTHING = re.compile(r"\s*(?:No \w+ (?:in the system|configured in Slurm\.?))?\s*")
 _WAITS_FOR_ROOM = ("None", "Resources", "Priority", "Nodes required", "ReqNodeNotAvail")
 MIB = 1024**2
 
@@ -48,8 +57,13 @@ class SlurmSurveyor(Surveyor):
         return demand.read(plan.submission, inventory)
 
     async def dry_run(self, run: Run, plan: Plan) -> DryRun:
-        script = shlex.join(["printf", r"%s\n", "#!/bin/sh", *plan.submission.header, "exit 0"])
-        output = await run(f"{script} | {shlex.join([*plan.submission.argv, '--test-only'])}")
+        submission = submit.for_wrappers(plan.submission)
+        script = shlex.join(["printf", r"%s\n", "#!/bin/sh", *submission.header, "exit 0"])
+        # A site's wrapper around sbatch may want a file.
+        output = await run(
+            f'(file=$(mktemp) || exit; trap \'rm -f "$file"\' EXIT; {script} >>"$file" &&'
+            f' {shlex.join(submission.argv)} --test-only "$file")'
+        )
         if not output.status:
             return DryRun("now", output.words)
         words = output.stderr.replace("allocation failure:", "sbatch: error: Batch job submission failed:")
@@ -62,12 +76,15 @@ class SlurmSurveyor(Surveyor):
 
 
 def read(answers: Mapping[str, str]) -> Inventory:
-    rows = [row for line in answers["jobs"].splitlines() if len(row := line.split("|", 5)) == 6]
+    rows = list(_job_rows(answers["jobs"]))
     jobs: Counter[str] = Counter()
     for names, alike in Counter(row[4] for row in rows if row[0] != "PENDING").items():
         for name in hosts(names):
             jobs[name] += alike
-    nodes = [_node(record, jobs) for record in f"\n{answers['nodes']}".split("\nNodeName=")[1:]]
+    before, *records = f"\n{answers['nodes']}".split("\nNodeName=")
+    if not records and not _NOTHING.fullmatch(before):
+        unreadable.report("scontrol show node", before.strip())
+    nodes = [_node(record, jobs) for record in records]
     partitions = _objects(answers["partitions"], "PartitionName")
     settings, shared = inventory_limits.read(answers)
     settings["partition"] = partitions
@@ -77,15 +94,38 @@ def read(answers: Mapping[str, str]) -> Inventory:
     }
     settings["known"] = {"": {name: "yes" for name in _EXTRAS if name in answers}}
     for name, fields in _objects(answers.get("licences", ""), "LicenseName").items():
-        shared[f"licences of {name}"] = Capacity(count(fields.get("Total")), count(fields.get("Free")))
+        total, free = count(fields.get("Total")), count(fields.get("Free"))
+        if total is None or free is None:
+            unreadable.report("scontrol show licenses", _quoted(fields, "LicenseName", "Total", "Free"))
+        shared[f"licences of {name}"] = Capacity(total, free)
     groups = answers["groups"].split()
     queues = {name: _queue(name, fields, groups) for name, fields in partitions.items()}
     _count_jobs(queues, rows)
     return Inventory(nodes=nodes, queues=list(queues.values()), shared=shared, settings=settings)
 
 
+def _job_rows(text: str) -> Iterator[list[str]]:
+    for line in filter(None, text.splitlines()):
+        row = line.split("|", 5)
+        if len(row) != 6 or not states.is_known(row[0]) or values.amount(row[2]) is None:
+            unreadable.report("squeue", line)
+        if len(row) == 6:
+            yield row
+
+
 def _objects(text: str, key: str) -> dict[str, Attributes]:
-    return {fields[key]: fields for fields in map(pairs, text.splitlines()) if key in fields}
+    found = {}
+    for line in text.splitlines():
+        if key in (fields := pairs(line)):
+            found[fields[key]] = fields
+        elif not _NOTHING.fullmatch(line):
+            unreadable.report("scontrol", line)
+    return found
+
+
+def _quoted(fields: Attributes, *keys: str) -> str:
+    """The fields that matter. A whole record is too long for a warning."""
+    return " ".join(f"{key}={fields.get(key, '')}" for key in keys)
 
 
 def _node(record: str, jobs: Counter[str]) -> Node:
@@ -93,8 +133,13 @@ def _node(record: str, jobs: Counter[str]) -> Node:
     name, fields = record.split(None, 1)[0], dict(_FIELD.findall(_FREE_TEXT.sub("", record)))
     cpus = count(fields.get("CPUEfctv") or fields.get("CPUTot"))
     if cpus is None or "State" not in fields:
+        unreadable.report("scontrol show node", f"NodeName={record}")
         raise SchedulerError(f"cannot read scontrol's record of node {name[:80]}")
     free = max(0, cpus - (count(fields.get("CPUAlloc")) or 0))
+    state = _state(fields["State"], cpus, free)
+    new_state = state == "unknown" and not fields["State"].startswith("UNKNOWN")
+    if new_state or any(count(fields.get(key)) is None for key in _NODE_AMOUNTS):
+        unreadable.report("scontrol show node", f"NodeName={name} {_quoted(fields, 'State', *_NODE_AMOUNTS)}")
     memory = ((count(fields.get("RealMemory")) or 0) - (count(fields.get("MemSpecLimit")) or 0)) * MIB
     has, used = generic_resources(fields.get("Gres", "")), generic_resources(fields.get("GresUsed", ""))
     gpus_used = used.get("gpu") or values.allocation(fields.get("AllocTRES", ""))[1] or 0
@@ -107,7 +152,7 @@ def _node(record: str, jobs: Counter[str]) -> Node:
         resources[demand.DISK] = Capacity(disk * MIB)
     return Node(
         name=name,
-        state=_state(fields["State"], cpus, free),
+        state=state,
         native_state=fields["State"],
         note=_STAMP.sub("", text.get("Reason", "").strip()) or values.text(text.get("Comment", "").strip()),
         cpus=cpus,
@@ -149,6 +194,9 @@ def _state(native: str, cpus: int, free: int) -> NodeState:
 def _queue(name: str, fields: Attributes, groups: list[str]) -> Queue:
     permitted = fields.get("AllowGroups", "ALL").split(",")
     limit = values.seconds(fields.get("MaxTime", ""))
+    unlimited = fields.get("MaxTime") == "UNLIMITED"
+    if fields.get("State") not in _QUEUE_STATES or (limit is None and not unlimited):
+        unreadable.report("scontrol show partition", _quoted(fields, "PartitionName", "State", "MaxTime"))
     return Queue(
         name=name,
         state=_QUEUE_STATES.get(fields.get("State", ""), "disabled"),
@@ -170,7 +218,7 @@ def _count_jobs(queues: Mapping[str, Queue], rows: list[list[str]]) -> None:
         for name in partitions.split(","):
             (pending if state == "PENDING" else running)[name] += tasks
             if state == "PENDING" and reason.startswith(_WAITS_FOR_ROOM):
-                wanted[name] += tasks * (count(cpus) or 1)
+                wanted[name] += tasks * (values.amount(cpus) or 1)
     for name, queue in queues.items():
         queue.running, queue.pending, queue.pending_cpus = running[name], pending[name], wanted[name]
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from broker.executors import unreadable
 from broker.executors.inventory import count
 from broker.executors.slurm import values
 from broker.executors.slurm.inventory_words import pairs
@@ -44,6 +45,10 @@ def quota_name(noun: str, holder: str) -> str:
 
 def read(answers: Mapping[str, str]) -> tuple[Settings, dict[str, Capacity]]:
     config, login = dict(_CONFIG.findall(answers["config"])), pairs(answers["login"])
+    if "SelectType" not in config:
+        unreadable.report("scontrol show config", answers["config"])
+    if answers.get("usage", "").strip() and "Association Manager state" not in answers["usage"]:
+        unreadable.report("scontrol show assoc_mgr", answers["usage"])
     settings: Settings = {
         "config": {"": config},
         "login": {"": login},
@@ -93,15 +98,25 @@ def _association(fields: Attributes, settings: Settings, shared: dict[str, Capac
 
 
 def _quotas(holder: str, jobs: str | None, resources: str | None) -> dict[str, Capacity]:
-    return {
-        quota_name(COUNTED[kind], holder): Capacity(free=int(quota[1]) - int(quota[2]))
-        for kind, text in {"jobs": jobs or "", **values.resources(resources or "")}.items()
-        if kind in COUNTED and (quota := _QUOTA.fullmatch(text)) and quota[1] != "N"
-    }
+    found = {}
+    for kind, text in {"jobs": jobs or "", **values.resources(resources or "")}.items():
+        if kind not in COUNTED or not text:
+            continue
+        if not (quota := _QUOTA.fullmatch(text)):
+            unreadable.report("scontrol show assoc_mgr", f"{holder}: {kind}={text}")
+        elif quota[1] != "N":
+            found[quota_name(COUNTED[kind], holder)] = Capacity(free=int(quota[1]) - int(quota[2]))
+    return found
 
 
 def _rows(text: str, width: int) -> list[list[str]]:
-    return [row for line in text.splitlines() if len(row := line.split("|")) == width]
+    rows = []
+    for line in filter(None, text.splitlines()):
+        if len(row := line.split("|")) == width:
+            rows.append(row)
+        else:
+            unreadable.report("sacctmgr", line)
+    return rows
 
 
 def _name(field: str) -> str:

@@ -15,11 +15,18 @@ _AWAY = re.compile(
 _LATER = re.compile(
     r"Required partition not available|Resource temporarily unavailable|Unable to create job record"
     r"|Requested nodes are busy|Required node not available|Requested operation is presently disabled"
-    r"|I/O error writing script"
+    r"|I/O error writing script|MaxJobCount limit reached|Required ports are in use|Rate limit exceeded"
+    r"|Licenses currently unavailable|Max powered up nodes reached"
 )
+# The controller is full or busy, and sbatch means to ask again. remote/retries.sh stops it at that point.
+_RETRYING = re.compile(r"^\S*sbatch: .*, (?:sleeping and )?retrying$", re.MULTILINE)
+_STOPPED_IN_TIME = 75
 _POLICY = "Job violates accounting/QOS policy"
-# The limit that was hit is named on a line of its own. Only those on the number of jobs pass by waiting.
-_LIMIT = re.compile(r"^\S+ error: ((?:QOS|Assoc|Max)\w+)$", re.MULTILINE)
+# The limit that was hit is named on a line of its own, and only those on the number of jobs pass by waiting.
+# A site's filter may give the same answer with words of its own, for example when an allocation is spent.
+_SUBMIT_LIMIT = re.compile(
+    r"^\S+ error: (?:(?:QOS|Assoc|Max)\w*Submit\w+|Reached jobs per hour limit)$", re.MULTILINE
+)
 _NEVER = re.compile(
     r"Invalid (?!Protocol|protocol|authentication|job credential)|Requested |Job dependency problem"
     r"|Circular job dependency|Node count specification|More processors requested|Memory specification"
@@ -27,7 +34,10 @@ _NEVER = re.compile(
     r"|Access denied|User's group not permitted|Pathname of a file|No partition specified|Job script not"
     r"|Time limit specification|Burst Buffer (?:request invalid|permission|resource limit)|Job size spec"
     r"|Job violates|Unspecified error|Duplicate job id|Problem using reservation|Core specialization"
-    r"|Job missing required|Cannot request|Immediate execution impossible"
+    r"|Job missing required|Cannot request|Immediate execution impossible|Operation not permitted"
+    r"|Unknown error|Multiple partition job request|Job --batch option|No eligible clusters|Multiple KNL"
+    r"|Task distribution spec|Duplicate generic resource|Memory required by task|Requires more ports"
+    r"|RestrictedCoresPerGPU|Required nodes do not fit topology|Job cannot be submitted without"
 )
 
 # What sbatch says when it stops before it has asked the controller.
@@ -53,9 +63,15 @@ def read(output: Output) -> Receipt:
         return Accepted(ids.pop())
     if output.status == 127 and not ids and re.search(r"sbatch.*(?:not found|No such file)", output.stderr):
         return Deferred(output.words, down=True)
+    answers = _ANSWER.findall(output.stderr)
+    if not ids and not answers and (notice := _RETRYING.search(output.stderr)):
+        cause = f"the Slurm controller is full or busy ({notice[0]})"
+        # If sbatch was stopped any later, a second request may have been on its way.
+        certain = output.status == _STOPPED_IN_TIME
+        return Deferred(cause) if certain else Unclear(f"{cause}, and there was no answer to the retry")
     if ids or output.status not in (1, 255):
         return Unclear(output.words)
-    if answers := _ANSWER.findall(output.stderr):
+    if answers:
         return _answered(answers[-1], output)
     if _BROKEN_CLIENT.search(output.stderr):
         return Deferred(output.words, down=True)
@@ -66,8 +82,7 @@ def _answered(answer: str, output: Output) -> Receipt:
     if _AWAY.search(answer):
         return Deferred(output.words, down=True)
     if answer.startswith(_POLICY):
-        lasting = any("Submit" not in limit for limit in _LIMIT.findall(output.stderr))
-        return Rejected(output.words) if lasting else Deferred(output.words)
+        return Deferred(output.words) if _SUBMIT_LIMIT.search(output.stderr) else Rejected(output.words)
     if _LATER.match(answer):
         return Deferred(output.words)
     return Rejected(output.words) if _NEVER.match(answer) else Unclear(output.words)

@@ -5,9 +5,13 @@ from broker.messages.records import Record
 from broker.messages.states import Reason
 from broker.rules.evidence import Seen, Sighting
 
-# Any other state is a passage (COMPLETING, CONFIGURING, REQUEUED, RESIZING, SIGNALING, STAGE_OUT) or new.
+# A federation has given the job to another cluster. This row says nothing of how it fares there.
+REVOKED = "REVOKED"
+_PASSING = ("COMPLETING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "RESIZING", "SIGNALING", "STAGE_OUT")
 _SEEN = {
+    **dict.fromkeys((*_PASSING, REVOKED), Seen.BUSY),
     "PENDING": Seen.QUEUED,
+    "EXPEDITING": Seen.QUEUED,  # It has been requeued, ahead of every other job.
     "REQUEUE_HOLD": Seen.HELD,
     "RESV_DEL_HOLD": Seen.HELD,
     "SPECIAL_EXIT": Seen.HELD,
@@ -35,6 +39,10 @@ def seen(state: str) -> Seen:
     return Seen.ENDED if state in _FAULTS else _SEEN.get(state.partition(" ")[0], Seen.BUSY)
 
 
+def is_known(state: str) -> bool:
+    return state in _FAULTS or state.partition(" ")[0] in _SEEN
+
+
 def is_over(state: str) -> bool:
     return seen(state) in (Seen.ENDED, Seen.CANCELLED)
 
@@ -42,7 +50,7 @@ def is_over(state: str) -> bool:
 def sighting(native_id: str, tag: str | None, record: Record, why: str, code: int, signal: int) -> Sighting:
     """Judge a row by its record, Slurm's `Reason` and the two halves of its exit status."""
     state = record.native_state or ""
-    found = Sighting(native_id=native_id, tag=tag, seen=seen(state), record=record)
+    found = Sighting(native_id=native_id, tag=tag, seen=seen(state), record=record, direct=True)
     if found.seen in (Seen.QUEUED, Seen.HELD):
         record.pending_reason = values.text(why)
         if why == _NEVER_SATISFIED:
@@ -60,7 +68,7 @@ def sighting(native_id: str, tag: str | None, record: Record, why: str, code: in
         elif not record.nodes or signal > _LAST_SIGNAL or (signal and code):
             found.reason = Reason.LAUNCH_FAILURE
         elif signal:
-            found.signal, found.message = signal, state  # Slurm calls any signal a JobLaunchFailure
+            found.signal, found.message = signal, state  # 22.05 calls any signal a JobLaunchFailure.
         else:
             found.exit_code = code or None
     return found
@@ -68,6 +76,10 @@ def sighting(native_id: str, tag: str | None, record: Record, why: str, code: in
 
 def _state(sighting: Sighting) -> str | None:
     return sighting.record.native_state if sighting.record else None
+
+
+def is_revoked(sighting: Sighting) -> bool:
+    return _state(sighting) == REVOKED
 
 
 def add_component(leader: Sighting, other: Sighting) -> None:

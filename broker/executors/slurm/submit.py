@@ -12,7 +12,7 @@ from broker.messages.slurm import SlurmOptions
 from broker.messages.states import Code, Refusal
 
 _MAX_TEXT_BYTES = 1024  # of a name or a comment
-_MAX_ARRAY_BYTES = 100_000
+_MAX_ARRAY_BYTES = 4096  # Past this, Slurm says only that some parameter is too long.
 
 # A flag overrides the directive of its own name. These others would make sbatch fail, or would win.
 _RIVALS = {
@@ -43,7 +43,8 @@ def submission(order: Order) -> Submission:
     if "dependency" in chosen or "dependency" in scripted:
         # Slurm's own removal looks like a cancel. Left in the queue, the job says what happened.
         chosen["kill-on-invalid-dep"] = "no"
-    chosen |= {"hold": order.hold, "array": _array(order.array) if order.array else False}
+    written = None if job.array else scripted.get("array")
+    chosen |= {"hold": order.hold, "array": _array(order.array, written) if order.array else False}
     chosen |= {"job-name": _fit(order.name), "chdir": order.workdir}
     if comment := _comment(order, scripted):
         chosen["comment"] = comment
@@ -131,13 +132,18 @@ def _gpu_type(gres: list[str], scripted: dict[str, str]) -> str | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def _array(array: Indexes) -> str:
+def _array(array: Indexes, written: str | None) -> str:
+    """The shorter spelling is used, since ranges that interleave grow when they are merged."""
     text = indexes.spell(array.values)
+    if written:
+        text = min(text, re.sub(r"[][\s]", "", written).partition("%")[0], key=len)
+    text += f"%{array.max_running}" if array.max_running else ""
     if len(text) > _MAX_ARRAY_BYTES:
         raise Refusal(
-            Code.UNSUPPORTED, "job.script: the list in `#SBATCH --array` is over 100,000 characters"
+            Code.UNSUPPORTED,
+            f"job.script: `#SBATCH --array` is over Slurm's limit of {_MAX_ARRAY_BYTES:,} characters",
         )
-    return f"{text}%{array.max_running}" if array.max_running else text
+    return text
 
 
 def _comment(order: Order, scripted: dict[str, str]) -> str | None:

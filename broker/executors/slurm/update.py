@@ -5,15 +5,20 @@ to be refused go first, alone, and after any refusal what has changed is put bac
 """
 
 import shlex
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 
+from broker.executors import unreadable
 from broker.executors.interface import Run, SchedulerError, Target
 from broker.executors.slurm import control, directives, flags, indexes, options, states, values
 from broker.messages import units
 from broker.messages.job import Changes, Job
 from broker.messages.slurm import SlurmOptions
 from broker.messages.states import Code, Refusal
+from broker.rules.evidence import Seen
 
 Settings = dict[str, str]
 
@@ -29,7 +34,7 @@ _SHOWN = {
     "NumCPUs": "NumCPUs",
     "MinCPUsNode": "MinCpus",
 }
-_FIELDS = ("ArrayTaskID", "HetJobID", "State", "NumNodes", "MaxNodes", *_SHOWN.values())
+_FIELDS = ("ArrayJobID", "ArrayTaskID", "HetJobID", "State", "NumNodes", "MaxNodes", *_SHOWN.values())
 _MEMORY = "MinMemoryNode"
 _LAYOUT = {"NumNodes", "NumTasks", "TasksPerNode", "CPUsPerTask"}
 
@@ -51,13 +56,13 @@ class _Part(Struct):
     settings: Settings
 
 
-async def apply(run: Run, native_id: str, job: Job, changes: Changes) -> None:
+async def apply(run: Run, query: Run, native_id: str, job: Job, changes: Changes) -> None:
     for field in changes.named():
         if field in _NO_KEY:
             raise Refusal(Code.UNSUPPORTED, f"`changes.{field}`: Slurm cannot change it after submission")
     after = changes.applied(job)
     flags.check(after)
-    before = await _parts(run, native_id)
+    before = await _parts(query, native_id)
     if not before:
         raise Refusal(Code.CONFLICT, "Job has already finished")
     scripted = dict(map(options.split, directives.read(job.script).options))
@@ -68,7 +73,7 @@ async def apply(run: Run, native_id: str, job: Job, changes: Changes) -> None:
         wanted |= _totals(after, scripted, wanted, before[0].settings)
     for name, settings in _steps(native_id, wanted, before):
         if words := await _send(run, native_id, name, settings):
-            left = await _restore(run, native_id, before, wanted)
+            left = await _restore(run, query, native_id, before, wanted)
             raise Refusal(Code.CONFLICT, words + (f"; Slurm kept the new {', '.join(left)}" if left else ""))
 
 
@@ -143,7 +148,7 @@ async def _send(run: Run, native_id: str, name: str, settings: Settings) -> str 
     return control.refusals(output, [Target(native_id)]).get(Target(native_id))
 
 
-async def _restore(run: Run, native_id: str, before: list[_Part], wanted: Settings) -> list[str]:
+async def _restore(run: Run, query: Run, native_id: str, before: list[_Part], wanted: Settings) -> list[str]:
     """Put back what a refused update changed, and name the keys for which that failed."""
 
     def changed(parts: list[_Part]) -> list[tuple[str, Settings]]:
@@ -156,32 +161,43 @@ async def _restore(run: Run, native_id: str, before: list[_Part], wanted: Settin
         ]
         return [(name, settings) for name, settings in undo if settings]
 
-    if undo := changed(await _parts(run, native_id)):
+    if undo := changed(await _parts(query, native_id)):
         await run("; ".join(_command(name, settings) for name, settings in undo))
-        undo = changed(await _parts(run, native_id))
+        undo = changed(await _parts(query, native_id))
     return sorted({key for _, settings in undo for key in settings})
 
 
-async def _parts(run: Run, native_id: str) -> list[_Part]:
+@lru_cache(maxsize=1)
+def _rows_by_id(listing: str) -> Mapping[str, list[list[str]]]:
+    """Many updates may share one listing, so it is split only once."""
+    rows = defaultdict(list)
+    for line in listing.splitlines():
+        native_id, *fields = line.split("|")
+        rows[native_id].append(fields[:-1])
+        if line and not native_id.isdecimal():
+            unreadable.report("squeue", line)
+    return dict(rows)
+
+
+async def _parts(query: Run, native_id: str) -> list[_Part]:
     """The job's unfinished parts, pending ones first."""
     layout = ",".join(f"{field}:|" for field in _FIELDS)
-    output = await run(
-        f"{values.FORMATS} squeue --noheader --all --states=all"
-        f" --jobs={shlex.quote(native_id)} --Format={shlex.quote(layout)}"
+    output = await query(
+        f'{values.FORMATS} squeue --noheader --all --states=all --user="$me" --Format={shlex.quote(layout)}'
     )
-    if output.status and "Invalid job id" not in output.stderr:
+    if output.status:
         raise SchedulerError(f"squeue: {output.words}")
     parts = []
-    for line in output.stdout.splitlines():
-        fields = line.split("|")[:-1]
-        if len(fields) != len(_FIELDS):
-            continue
+    for fields in _rows_by_id(output.stdout).get(native_id, ()):
+        if len(fields) != len(_FIELDS) - 1:
+            unreadable.report("squeue", row := "|".join([native_id, *fields]))
+            raise SchedulerError(f"squeue: cannot read the row {row[:200]!r}")
         tasks, leader, state, nodes, max_nodes, *shown = fields
         if values.number(leader):
             raise Refusal(Code.UNSUPPORTED, "`changes`: a job with `#SBATCH hetjob` cannot be updated")
         if states.is_over(state) or state == "COMPLETING":
             continue
-        pending = state == "PENDING"
+        pending = states.seen(state) in (Seen.QUEUED, Seen.HELD)
         least = values.amount(nodes.partition("-")[0]) or 1
         most = max(values.amount(max_nodes) or 0, least) if pending else least
         settings = dict(zip(_SHOWN, shown, strict=True)) | {"NumNodes": f"{least}-{most}"}

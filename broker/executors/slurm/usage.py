@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from broker.executors import unreadable
 from broker.executors.interface import Target
 from broker.executors.slurm import states, values
 from broker.executors.slurm.accounting import IDENTITY, Attempt, Row
@@ -21,6 +22,8 @@ _MEASURES = {
     "disk_read_bytes": ("In", "fs/disk"),
     "disk_written_bytes": ("Out", "fs/disk"),
 }
+_DURATIONS = ("Elapsed", "Suspended", "UserCPU", "SystemCPU", "TotalCPU")
+_AMOUNTS = ("AllocTRES", "ReqTRES", "TRESUsageInAve", "TRESUsageInMax", "TRESUsageOutAve", "TRESUsageOutMax")
 _SUMMED_OVER_COMPONENTS = (
     "user_cpu_seconds", "system_cpu_seconds", "cpu_seconds", "allocated_cpus", "requested_cpus",
     "allocated_gpus", "allocated_memory_bytes", "requested_memory_bytes", "energy_joules",
@@ -67,6 +70,18 @@ def _job(components: list[Attempt]) -> Usage:
     return usage
 
 
+def _readable(field: str, text: str) -> bool:
+    # Slurm prints INVALID for a negative time, which clocks that disagree can produce.
+    if field in _DURATIONS and values.text(text) and text != "INVALID":
+        return values.seconds(text) is not None
+    if field in _AMOUNTS and text:
+        amounts = values.resources(text)
+        return all(name and amount for name, amount in amounts.items()) and all(
+            values.amount(amounts[name]) is not None for _, name in _MEASURES.values() if name in amounts
+        )
+    return True
+
+
 def _fill(usage: C, row: Row) -> C:
     usage.requested_cpus, _, usage.requested_memory_bytes = values.allocation(row["ReqTRES"])
     if not values.text(row["NodeList"]):
@@ -74,6 +89,8 @@ def _fill(usage: C, row: Row) -> C:
     usage.allocated_cpus, usage.allocated_gpus, usage.allocated_memory_bytes = values.allocation(
         row["AllocTRES"]
     )
+    if bad := [field for field in FIELDS if not _readable(field, row[field])]:
+        unreadable.report("sacct", " ".join(f"{field}={row[field]}" for field in ("JobID", *bad)))
     usage.elapsed_seconds = values.seconds(row["Elapsed"])
     usage.suspended_seconds = values.seconds(row["Suspended"])
     # Where nothing is gathered, Slurm prints zeros.

@@ -7,7 +7,7 @@ from functools import lru_cache
 # For each query, and not in the prelude, from where sbatch would carry them into the job.
 FORMATS = "SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0"
 
-_ABSENT = frozenset({"", "N/A", "n/a", "Unknown", "None", "(null)", "None assigned"})
+_ABSENT = frozenset({"", "N/A", "n/a", "Unknown", "None", "NONE", "(null)", "None assigned"})
 _DURATION = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+(?:\.\d+)?)", re.ASCII)
 _AMOUNT = re.compile(r"(\d+(?:\.\d+)?)([KMGTP]?)", re.ASCII)
 
@@ -18,6 +18,11 @@ def text(field: str) -> str | None:
 
 def number(field: str) -> int | None:
     return int(field) if field.isdecimal() else None
+
+
+def are_numbers(*fields: str) -> bool:
+    """Whether each field is a whole number, such as a time in seconds, or stands for "none"."""
+    return all(field.isdecimal() or field in _ABSENT for field in fields)
 
 
 @lru_cache(maxsize=4096)
@@ -36,8 +41,11 @@ def seconds(field: str) -> float | None:
 
 
 def exit_status(field: str) -> tuple[int, int]:
-    """The exit code and the signal. Before 23.02, squeue prints a wait status instead of CODE:SIGNAL."""
-    code, colon, signal = field.partition(":")
+    """The exit code and the signal. Before 23.02, squeue prints a wait status instead of CODE:SIGNAL.
+
+    The field is empty where Slurm has no status. Raises ValueError for anything else.
+    """
+    code, colon, signal = (field or "0").partition(":")
     return (int(code), int(signal)) if colon else (int(code) >> 8 & 0xFF, int(code) & 0x7F)
 
 
