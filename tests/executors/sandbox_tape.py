@@ -87,7 +87,7 @@ class Tape:
     """An executor and the jobs submitted through it. They run their script itself, with no wrapper."""
 
     def __init__(self, scheduler, name, live, version=""):
-        self.scheduler, self.name, self.live = scheduler, name, live
+        self.scheduler, self.name, self.live, self.version = scheduler, name, live, version
         self.executor = executor(scheduler)
         self.profile = ""  # what the login's start-up files do
         self.plans = {}
@@ -98,7 +98,7 @@ class Tape:
 
     def finish(self):
         if self.live:
-            self._path.parent.mkdir(exist_ok=True)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_text(json.dumps(self._steps, indent=1) + "\n")
         else:
             assert not self._steps, "part of the recording was not played"

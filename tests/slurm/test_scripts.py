@@ -26,7 +26,7 @@ async def test_directives_count_and_fields_win(site):
     common = ["my job", "JobHeldUser", "2"]
     assert [*map(plain.get, keys)] == [*common, "short", "00:20:00", "300M", None]
     assert [*map(overruled.get, keys)] == [*common, "batch", "00:05:00", None, "1G"]
-    assert plain["Comment"].endswith(' a "b"')
+    assert plain["Comment"] == 'a "b"'
 
 
 async def test_directives_that_would_break_the_reply(site):

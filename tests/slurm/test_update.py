@@ -29,7 +29,7 @@ CHANGES = [
     ({"qos": "high"}, {"QOS": "high"}, None),
     (needs(walltime="10m"), {"TimeLimit": "00:10:00"}, None),
     (needs(tasks=3), {"NumTasks": "3"}, None),
-    (needs(nodes=2), {"NumNodes": "2-2", "NumTasks": "2"}, None),
+    (needs(nodes=2), {"NumNodes": "2", "NumTasks": "2"}, None),
     (needs(max_nodes=3), {"NumNodes": "1-3"}, None),
     (needs(nodes=2, max_nodes=3), {"NumNodes": "2-3", "NumTasks": "2"}, None),
     (needs(cpus_per_task=2), {"CPUs/Task": "2"}, None),

@@ -1,37 +1,18 @@
-"""The executor's own exchanges with Slurm 22.05.8."""
+"""The executor's own exchanges with each version of Slurm."""
 
+import re
+import shlex
 from datetime import UTC, datetime
 
 import pytest
 
 from broker.executors.interface import Deferred, Output, SchedulerError, Sought, Target
 from broker.messages.states import Refusal
-from tests.executors.sandbox_tape import PREFIX, TAG, Tape, answering, by_index, recording_on
+from tests.executors.sandbox_tape import PREFIX, TAG, answering, by_index
 
 MIB = 1024**2
 SLEEP = "sleep 600"
 LATER = datetime(2036, 7, 1, 12, tzinfo=UTC)
-
-
-@pytest.fixture(scope="module")
-def live():
-    with recording_on("slurm") as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def site(live, request):
-    tape = Tape("slurm", request.node.originalname.removeprefix("test_"), live)
-    yield tape
-    tape.by_hand("scancel --me")
-    tape.finish()
-
-
-@pytest.fixture(autouse=True)
-def own_account(live, request):
-    """Finished jobs stay in squeue for minutes, so each recording has a user of its own."""
-    if live:
-        live.account = live.sshd.account(f"u{len(list(live.sshd.homes_by_user.iterdir()))}")
 
 
 def ending(row):
@@ -42,7 +23,7 @@ async def test_each_way_of_ending(site):
     fine, three, high = [await site.submit(f"exit {code}") for code in (0, 3, 137)]
     killed = await site.submit("kill -9 $$")
     late = await site.submit(SLEEP, resources={"walltime": "1m"}, slurm={"nodelist": "n1"})
-    unlaunched = await site.submit(folder="/no/such/folder")
+    unlaunched = await site.submit(folder="/proc/no/such/folder")
     stranded = await site.submit(SLEEP, requeue=False, slurm={"nodelist": "n3"})
     running = await site.submit(SLEEP, slurm={"nodelist": "n1"})
     waiting = await site.submit(hold=True)
@@ -66,9 +47,10 @@ async def test_each_way_of_ending(site):
     assert {job: ending(row) for job, row in rows.items()} == expected
     assert rows[waiting].record.started_at is None
 
-    # sacct shows 0:0 for a time limit, a cancel and a dead node, and 9:0 for exit 137.
+    # sacct shows 0:0 for a time limit, a cancel and a dead node, and before 26.05, 9:0 for exit 137.
     rows = await site.accounted(*expected)
-    assert {job: ending(row) for job, row in rows.items()} == expected | {high: ("ended", None, 9, None)}
+    expected[high] = ("ended", None, 137 if site.version == "26.05" else 9, None)
+    assert {job: ending(row) for job, row in rows.items()} == expected
     assert all(row.tag == site.tag(job) for job, row in rows.items())
 
 
@@ -129,7 +111,7 @@ async def test_a_login_that_hides_jobs_and_keeps_local_time(site):
 async def test_names_and_comments_forge_no_rows(site):
     victim = await site.submit(hold=True)
     forged = "\x1f".join([victim, "N/A", "N/A", "COMPLETED", "0"]) + f"|{site.tag(victim)}"
-    text = f"x\n{forged}\n --parsable --ignore-pbs --comment={site.tag(victim)} 世界"
+    text = f"x\n{forged}\n --parsable --ignore-pbs --input=/slurm.{site.tag(victim)}.job.log 世界"
     forger = await site.submit("exit 3", name=text, slurm={"comment": text})
     renamed = await site.submit(hold=True)
     site.by_hand(f"scontrol update JobId={renamed} Comment=mine JobName=mine")
@@ -154,18 +136,69 @@ async def test_damaged_answers(site):
     async def queue(output):
         return {row.native_id: row.seen for row in await site.executor.queue(answering(output), PREFIX, [])}
 
-    assert await queue(polled.replace("\x1f768\x1f", "\x1f?\x1f")) == {first: "busy", second: "ended"}
+    status = "768" if site.version == "22.05" else "3:0"
+    assert await queue(polled.replace(f"\x1f{status}\x1f", "\x1f?\x1f")) == {first: "busy", second: "ended"}
+    assert site.complaints(f"{first}|N/A|N/A|FAILED|?|") == ["squeue"]
     assert await queue(polled.replace("FAILED", "NEW_STATE")) == {first: "busy", second: "busy"}
+    assert site.complaints("|NEW_STATE|") == ["squeue", "squeue"]
+    assert await queue(polled.replace(f"\n{first}\x1f", "\nx\x1f")) == {"": "busy", second: "ended"}
+    assert site.complaints("x|N/A|N/A|FAILED") == ["squeue"]
+    assert await queue(re.sub(r"\b1\d{9}\b", "today", polled)) == {first: "busy", second: "busy"}
+    assert site.complaints("|today|") == ["squeue", "squeue"]
     for broken in ("", polled[:-20], polled[:-200], Output(1, polled, "error")):
         with pytest.raises(SchedulerError):
             await queue(broken)
+    assert site.complaints() == ["squeue"] * 3
+
+    for old, new in (("FAILED", "NEW_STATE"), ("~3:0~", "~three~")):
+        rows = await site.executor.history(answering(accounted.replace(old, new, 1)), site.sought())
+        assert [row.native_id for row in rows] == [second]
+        assert site.complaints(new.strip("~")) == ["sacct"]
 
     unreadable = accounted.replace(f"\n{first}~", "\n?~")
     rows = await site.executor.history(answering(unreadable), site.sought())
     assert [row.native_id for row in rows] == [second]
+    assert site.complaints("?|FAILED|") == ["sacct"]
     for broken in ("", accounted[:-20], unreadable):
         with pytest.raises(SchedulerError):
             await site.executor.history(answering(broken), [Sought(site.tag(first), None, 0)])
+    assert site.complaints() == ["sacct"] * 3
+
+
+async def test_a_job_that_a_federation_gave_to_another_cluster_has_not_ended(site):
+    """One sandbox is no federation, so the state in its answers is replaced by that in Slurm's source."""
+    job = await site.submit("exit 3")
+    await site.seen(ended=[job])
+    await site.accounted(job)
+    polled, accounted = (output.stdout for output in site.outputs[-2:])
+
+    def revoked(answer, *, with_sibling):
+        heading, row = answer.split("\n", 1)
+        return answering(f"{heading}\n{row * with_sibling}{row.replace('FAILED', 'REVOKED')}")
+
+    (row,) = await site.executor.queue(revoked(polled, with_sibling=False), PREFIX, [])
+    assert row.seen == "busy"
+    assert await site.executor.history(revoked(accounted, with_sibling=False), site.sought()) == []
+    rows = await site.executor.queue(revoked(polled, with_sibling=True), PREFIX, [])
+    assert rows[-1].exit_code == 3
+    (row,) = await site.executor.history(revoked(accounted, with_sibling=True), site.sought())
+    assert row.exit_code == 3
+
+
+async def test_a_followed_id_is_listed_even_without_a_tag(site):
+    followed, _ = [
+        (await site.run("sbatch --parsable --hold --output=/dev/null --wrap=true")).stdout.strip()
+        for _ in range(2)
+    ]
+    (row,) = await site.executor.queue(site.run, PREFIX, [followed])
+    assert (row.native_id, row.tag, row.seen) == (followed, None, "held")
+    assert row.record.submitted_at
+
+
+async def test_the_version_has_been_tried(site):
+    version = await site.executor.version(site.run)
+    assert version.startswith(f"Slurm {site.version}.") and version.startswith(site.executor.tried_versions)
+    assert await site.executor.version(answering(Output(127, "", "sh: 1: sbatch: not found"))) is None
 
 
 async def test_accounting_finds_a_job_by_tag_and_not_by_a_reused_id(site):
@@ -205,6 +238,24 @@ async def test_an_array(site):
     assert (rest.seen, rest.indexes, rest.unless_started) == ("cancelled", None, True)
 
 
+async def test_a_signal_reaches_a_task_once_while_others_wait(site):
+    script = "trap 'echo got >>$HOME/signals' USR1; : >$HOME/signals; while :; do sleep 0.1; done"
+    job = await site.submit(script, array={"start": 0, "end": 3, "max_running": 1})
+    waiting, ended = await site.submit(hold=True), await site.submit()
+    await site.seen(ended=[ended])
+    site.by_hand("until [ -e signals ]; do sleep 0.1; done")
+
+    async def signal(target):
+        return await site.run(shlex.join(site.executor.signal_command(target, "USR1")))
+
+    assert await signal(Target(job, 0)) == Output(0, "", "")
+    # Left alone, scancel would send it again after five seconds.
+    assert (await site.run("sleep 7; cat signals")).stdout == "got\n"
+    for other, words in ((waiting, "transitional state"), (ended, "Invalid job id|already completing")):
+        output = await signal(Target(other))
+        assert output.status and re.search(words, output.words)
+
+
 async def test_a_heterogeneous_job_is_one_job(site):
     job = await site.submit(f"#SBATCH -n1 -w n1\n#SBATCH hetjob\n#SBATCH -n2 -w n2\n{SLEEP}")
     (row,) = await site.until(site.rows, lambda rows: rows[0].seen == "running")
@@ -239,6 +290,10 @@ async def test_usage(site):
     assert 100 * MIB < step.rss_bytes.average <= step.rss_bytes.peak < 130 * MIB
     assert (step.rss_bytes.peak_node, step.rss_bytes.peak_task) in (("n1", 0), ("n2", 1))
 
+    damaged = re.sub(r"\bmem=\d+,", "mem=lots,", site.outputs[-1].stdout)
+    await site.executor.usage(answering(damaged), site.sought())
+    assert set(site.complaints("mem=lots")) == {"sacct"}
+
 
 async def test_usage_waits_for_the_rest_of_a_short_jobs_row(site):
     async def fresh():
@@ -248,8 +303,12 @@ async def test_usage_waits_for_the_rest_of_a_short_jobs_row(site):
         site.by_hand(f"until sacct -nj {job} | grep -q COMPLETED; do sleep 0.05; done")
         return job, await site.usage()
 
-    job, found = await site.until(fresh, lambda _: "sbatch" not in site.outputs[-1].stdout)
-    assert "COMPLETED" in site.outputs[-1].stdout and found == {}
+    # Later versions store a job's start before its end.
+    if site.version == "22.05":
+        job, found = await site.until(fresh, lambda _: "sbatch" not in site.outputs[-1].stdout)
+        assert "COMPLETED" in site.outputs[-1].stdout and found == {}
+    else:
+        job, _ = await fresh()
     assert (await site.until(site.usage, bool))[Target(job)].requested_cpus == 1
 
 

@@ -87,6 +87,21 @@ def test_a_gpu_count_keeps_the_scripts_type_and_other_resources():
     assert "--gres=craynetwork:2,gpu:a100:4" in argv
 
 
+def test_an_array_is_never_spelled_longer_than_in_the_script():
+    found = planned("--array=[0-9999:5,1-9999:7]%4").submission
+    assert "--array=0-9999:5,1-9999:7%4" in found.argv and found.header == []
+    assert "--array=1-4" in planned("--array=1,2,3,4").submission.argv
+    assert "--array=10-20" in planned("--array=1", array={"start": 10, "end": 20}).submission.argv
+
+
+def test_an_array_that_is_too_long_for_slurm_is_refused_by_name():
+    uneven = [10_000 + 3 * number + number % 2 for number in range(682)]
+    listed = ",".join(map(str, uneven))
+    assert f"--array={listed}%1000" in planned(f"--array={listed}%1000").submission.argv
+    with pytest.raises(Refusal, match=r"--array.*limit of 4,096"):
+        planned(f"--array={listed}%10000")
+
+
 def test_the_broker_takes_over_names_paths_holds_and_arrays():
     found = planned("-J 'my job' -H -D sub -a 1,3,5%2", "-o logs/%x.%A_%3a.%%{}.out")
     assert found.submission.header == []
