@@ -53,6 +53,7 @@ for _position, (_name, _path, _summary) in enumerate(
         ("check", "check:check", "Try RabbitMQ, the store and each cluster, and say what to mend."),
         ("dead-letters", "dead_letters:app", "Look after requests that could not be read or routed."),
         ("store", "operate:store", "Look after the database."),
+        ("give-up", "operate:give_up", "End the jobs of a site that will not come back."),
         ("permissions", "operate:permissions", "Print the RabbitMQ permissions that each user needs."),
     )
 ):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Iterable, Iterator
 from itertools import combinations
 
-from broker.cli import check_servers, options, output, values
+from broker.cli import check_jobs, check_servers, options, output, values
 from broker.cli.check_findings import Finding, Report
 from broker.cli.check_site import SiteCheck, Trial
 from broker.config import Config
@@ -49,13 +49,19 @@ async def check(
     logs.quieten_libraries()
 
     store_id = asyncio.create_task(check_servers.store(store := Report("store"), settings))
-    rabbitmq, files, rest = Report("RabbitMQ"), Report("file stores"), Report("settings")
+    rabbitmq, jobs, files, rest = (
+        Report("RabbitMQ"),
+        Report("jobs"),
+        Report("file stores"),
+        Report("settings"),
+    )
     sites = [
         SiteCheck(settings, site) for site in settings.sites() if not clusters or site.cluster in clusters
     ]
     steps: list[tuple[Report, Awaitable[object]]] = [
         (store, store_id),
         (rabbitmq, asyncio.create_task(check_servers.rabbitmq(rabbitmq, settings, store_id))),
+        (jobs, asyncio.create_task(check_jobs.run(jobs, settings, store_id, clusters))),
         (files, asyncio.create_task(check_servers.file_stores(files, settings))),
         *((site.report, asyncio.create_task(site.run(trial))) for site in sites),
     ]

@@ -15,7 +15,6 @@ from broker.config import DEFAULT_TENANT, TENANT, Config, ConfigError, FileStore
 from broker.executors.filestore_settings import open_all, open_store
 from broker.executors.filestore_sharing import Overlap
 from broker.rules.files import Fault
-from broker.rules.tracked import PLANNER
 from broker.store import reports, schema
 from broker.store.database import Database, Postgres, Sqlite, StoreUnavailable, open_database
 
@@ -31,7 +30,7 @@ async def store(report: Report, settings: Config) -> StoreId:
     try:
         if isinstance(database, Sqlite) and not os.path.exists(database.path):
             return _new_file(report, database.path)
-        return await _existing_store(report, settings, database)
+        return await _existing_store(report, database)
     except StoreUnavailable as error:
         remedy = "Check `database_url`, that the database exists, and that this login may write to it."
         report.fail("connection", str(error), remedy)
@@ -53,7 +52,7 @@ def _new_file(report: Report, path: str) -> StoreId:
     return None
 
 
-async def _existing_store(report: Report, settings: Config, database: Database) -> StoreId:
+async def _existing_store(report: Report, database: Database) -> StoreId:
     store_id, version = await database.write(schema.rehearse)
     report.ok("connection", f"{version} at {database.address}")
     if isinstance(database, Postgres) and database.url.remote and not database.url.verified:
@@ -62,15 +61,8 @@ async def _existing_store(report: Report, settings: Config, database: Database) 
     if store_id is None:
         report.ok("schema", "empty; the first worker will set it up")
         return None
-    known = {site.name for site in settings.sites()} | {PLANNER}
     counts = await database.read(reports.unfinished_by_site)
     report.ok("schema", f"store {store_id}, with {sum(counts.values()):,} unfinished jobs")
-    for site in sorted(counts.keys() - known):
-        report.fail(
-            "jobs",
-            f"nobody follows the {counts[site]:,} unfinished jobs on {site}, which is not in the settings",
-            "Put that cluster or login back under the same name until they have ended.",
-        )
     return store_id
 
 

@@ -1,6 +1,7 @@
 """The operator's commands that run a worker, look after its store, or set RabbitMQ up for it."""
 
 import shlex
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Annotated, Literal
@@ -9,12 +10,13 @@ import uvloop
 from aio_pika.abc import AbstractConnection
 from cyclopts import App, Parameter
 
-from broker import config, tracing
-from broker.amqp import connection, permits, topology
+from broker import config, replay, tracing
+from broker.amqp import connection, journal, permits, topology
 from broker.cli import options, output
 from broker.config import Config, ConfigError
 from broker.messages.states import Code, Refusal
-from broker.store import copy, schema
+from broker.rules import homes
+from broker.store import copy, giving_up, schema
 from broker.store.database import Database, Sqlite, StoreUnavailable, open_database
 from broker.worker import logs, main, memory
 
@@ -77,9 +79,44 @@ async def adopt() -> None:
                     f"the old store is not gone: {workers} of its workers are running. Stop them, or point "
                     "`database_url` at their store",
                 ) from None
+            await journal.delete(link, names)  # or the old store's events would pass for lost ones
             await topology.disown(link, names)
             await topology.claim(link, names, store_id)
     output.say(f"Namespace {names.namespace} belongs to {database.address}.")
+
+
+async def give_up(site: str, /, *, yes: bool = False) -> None:
+    """End the jobs of a site that is gone for good, and free their tenants' slots. Workers may be running.
+
+    Jobs that the site may have end `lost`, and nothing is removed from its scheduler. Those that were never
+    submitted are placed again, or `rejected` if they name the cluster.
+
+    Parameters
+    ----------
+    site
+        A cluster's name, or USER@CLUSTER for a tenant's own login, as `check` and the workers name it.
+    yes
+        Do it. Without this, only say which jobs it would concern.
+    """
+    settings = options.settings()
+    async with rabbitmq(settings) as link, _database(settings.database_url) as database:
+        store_id = await database.write(schema.migrate)
+        await topology.claim(link, topology.Names(settings.namespace), store_id)
+        await replay.catch_up(settings, database, link)  # a job that has ended must not get a second end
+        jobs = await database.read(giving_up.affected, settings, site)
+        if not jobs and site not in (one.name for one in settings.sites()):
+            raise Refusal(
+                Code.NOT_FOUND, f"there is no site {site!r} in the settings, and no job waits for one"
+            )
+        if not yes:
+            raise Refusal(
+                Code.CONFLICT, f"this would give up {site} and {homes.named(jobs)}; add --yes to do it"
+            )
+        jobs = await database.write(giving_up.give_up, settings, site)
+    counts = Counter(job.state.value if job.state.final else "to be placed again" for job in jobs)
+    output.say(
+        f"Gave up {site}: {', '.join(f'{n:,} {end}' for end, n in counts.items()) or 'it had no jobs'}."
+    )
 
 
 def permissions(*, producer: tuple[str, ...] = (), json: options.Json = False) -> None:

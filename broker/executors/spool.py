@@ -74,11 +74,12 @@ class Spool:
         return self.prefix + job.uid
 
     def place(self, job: Tracked) -> orders.Place:
+        root = job.workdir_root or self._site.settings.workdir_root
         return orders.Place(
             job_id=job.job_id,
             tag=self.tag(job),
             folder=f"{self.path}/jobs/{job.uid}",
-            default_workdir=f"{self._site.settings.workdir_root}/{self._namespace}/{job.tenant}/{job.job_id}",
+            default_workdir=f"{root}/{self._namespace}/{job.tenant}/{job.job_id}",
             absolute=self.link.account.absolute,
             has_bash=self.link.account.has_bash,
             variables=self.link.account.variables,

@@ -62,11 +62,12 @@ class Exit(Struct, omit_defaults=True, frozen=True):
     killed: bool = False  # by signal `code - 128`, rather than by its own `exit`
     told_to_stop: bool = False  # the wrapper got a terminating signal meanwhile
     launch_error: str | None = None  # the script never began
+    from_report: bool = False  # its record is gone, so `told_to_stop` is not known
 
     @property
     def undisturbed(self) -> bool:
         """The script ended by itself, so nothing that the scheduler might add can matter much."""
-        return not self.killed and not self.told_to_stop
+        return not (self.killed or self.told_to_stop or self.from_report)
 
     @property
     def clean(self) -> bool:

@@ -94,7 +94,7 @@ class Lifecycle:
             self.move(job, job, State.COLLECTING)
             return
         if run is job:
-            self.set_phase(job, Phase.CLOSING if job.paths else Phase.DONE)
+            self.set_phase(job, Phase.CLOSING if job.paths or job.native_id else Phase.DONE)
         self.move(job, run, outcome.state, outcome.message)
 
     def add_tasks(self, job: Tracked, indexes: Iterable[int]) -> dict[int, Task]:

@@ -22,6 +22,8 @@ class Phase(StrEnum):
     """What the job's site has to do next. States are for users; phases are for the broker."""
 
     NEW = "new"  # its site has not seen it yet
+    RESTORED = "restored"  # the store has gone back in time; no site has it until the spools have been read
+    RETURNED = "returned"  # after that, its site has its folder and has yet to take it up
     PLANNING = "planning"
     READY = "ready"  # waits for room under the limits, then for a try
     STAGING = "staging"
@@ -95,7 +97,7 @@ class Paths(Struct, frozen=True, omit_defaults=True):
 
 class Tracked(Run, kw_only=True):
     pk: int = 0
-    uid: str  # random; names the job's tag and its folder in the spool
+    uid: str  # names the job's tag and its folder in the spool
     tenant: str
     job_id: str
     name: str | None = None
@@ -113,6 +115,7 @@ class Tracked(Run, kw_only=True):
     placed_queue: str | None = None  # set if it chose the queue too
     admitted: bool = False  # counts against the limits on active jobs
     staged: bool = False
+    workdir_root: str | None = None  # the setting that its inputs or tries used, which may have changed since
     hold: bool | None = None  # from a hold or release before submission
     changes: list[Changes] = []
     dropped: list[int] = []  # tasks cancelled before submission

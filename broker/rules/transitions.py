@@ -2,12 +2,13 @@
 
 Ground rules: a final state has no way out; only a job that ran can complete; a job that the scheduler has
 taken is never `rejected`; and `running` to `queued` is a requeue, which raises `attempt`. A job that
-ran and then ends while it is requeued still has outputs, hence `queued` to `collecting`.
+ran and then ends while it is requeued still has outputs, hence `queued` to `collecting`. A job is
+`lost` before `queued` only if its site is given up while its submission is in doubt.
 """
 
 from broker.messages.states import State as S
 
-_UNSENT_ENDS = {S.CANCELLED, S.REJECTED, S.FAILED}
+_UNSENT_ENDS = {S.CANCELLED, S.REJECTED, S.FAILED, S.LOST}
 _SENT_ENDS = {S.CANCELLED, S.FAILED, S.LOST}
 
 TRANSITIONS: dict[S, frozenset[S]] = {

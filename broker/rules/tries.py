@@ -123,6 +123,6 @@ def withdraw(book: Book, job: Tracked, cause: str) -> None:
     """Give the job back to be placed again."""
     message = f"leaving {job.cluster}: {cause}"
     job.cluster = job.placement = job.paths = job.numbering = job.record = job.sent_at = None
-    job.staged, job.indexes, job.placed_queue = False, [], None
+    job.staged, job.indexes, job.placed_queue, job.workdir_root = False, [], None, None
     book.move(job, job, State.WAITING, message)
     book.hand_over(job, PLANNER)

@@ -35,7 +35,7 @@ def note(life: Lifecycle, job: Tracked, run: Run, note: Note) -> None:
         if isinstance(run, Task):
             life.move(job, job, State.RUNNING)
         life.move(job, run, State.RUNNING)
-    if note.exit and note.start > run.requeued:
+    if note.exit and note.start > run.requeued and not (run.exit and note.exit.from_report):
         run.exit = note.exit
         life.touch(job, run)
 
@@ -151,7 +151,7 @@ def _forgotten(run: Run, cancelling: bool, cancel_taken: bool, waited: bool) -> 
         return _imposed(run, State.CANCELLED, None, None)
     if not waited:
         return None  # accounting may yet name the cause, or a record may yet show
-    if exit is None:
+    if exit is None or (exit.from_report and exit.code == 0):
         return Outcome(State.LOST, message=f"the scheduler no longer knows it, {_NO_RECORD} it ended")
     if exit.code == 0:
         return _imposed(run, State.FAILED, Reason.SIGNAL, _STOPPED)

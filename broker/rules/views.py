@@ -76,10 +76,10 @@ def _path(template: str, job: Tracked, task: Task | None) -> str:
 
 def _record(run: Run) -> Record | None:
     """The scheduler's record, with the wrapper's times where the scheduler gave none."""
-    if run.started_at is None or run.start == run.requeued:
+    if not run.started_at or run.start == run.requeued:
         return run.record
     record = run.record or Record()
-    ended = record.ended_at or (moment(run.exit.time) if run.exit else None)
+    ended = record.ended_at or (moment(run.exit.time) if run.exit and run.exit.time else None)
     started = record.started_at or moment(run.started_at)
     return replace(record, started_at=started, ended_at=ended, pending_reason=None, expected_start=None)
 

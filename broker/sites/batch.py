@@ -57,6 +57,8 @@ async def send(context: Context, jobs: list[Tracked]) -> tuple[dict[int, Receipt
 
 
 def _open(context: Context, job: Tracked, request: Job) -> Try:
+    if not job.staged and not tries.may_exist(job):
+        job.workdir_root = context.settings.workdir_root
     plan = orders.plan(context.executor, request, context.spool.place(job), job.hold)
     if job.phase is Phase.READY:
         array = plan.order.array

@@ -3,15 +3,17 @@
 import asyncio
 import time
 
+from broker.executors import folders
 from broker.executors.interface import SchedulerError, Target
 from broker.executors.login import LinkError
 from broker.executors.spool import EXPIRY
 from broker.messages.events import JobUsage
 from broker.messages.records import Usage
-from broker.rules import usage, views
+from broker.rules import results, usage, views
 from broker.rules.pacing import Backoff
 from broker.rules.tracked import Phase, Run, Task, Tracked
 from broker.sites.context import Context
+from broker.store import jobs as job_rows
 from broker.store import retention
 from broker.store.wakeups import Bell
 
@@ -44,6 +46,7 @@ class Closing:
             if jobs := list(self._unsealed.values())[:_AT_ONCE]:
                 await ledger.flush()
                 try:
+                    unwritten = await self._keep_results(jobs)
                     await context.spool.tidy([], [(job.uid, None) for job in jobs])
                 except LinkError as error:
                     context.setback("seal finished jobs", error)
@@ -51,11 +54,22 @@ class Closing:
                     continue
                 for job in jobs:
                     del self._unsealed[job.pk]
+                if unwritten:
+                    self._unsealed |= {job.pk: job for job in jobs if job.uid in unwritten}
+                    context.health.suspect()
+                    await asyncio.sleep(min(5, context.settings.poll_interval))
             for job in list(self._jobs.values()):
                 gone = job.gone_polls or not (job.native_id or job.doubted)
                 settled = job.pk not in self._unsealed and ledger.clock() >= (job.doubt_until or 0)
                 if gone and settled and (job.measured or not self._ran(job)):
                     ledger.set_phase(job, Phase.DONE)
+
+    async def _keep_results(self, jobs: list[Tracked]) -> set[str]:
+        """Returns the uids of those that the spool would not take."""
+        digests = await self._context.database.read(job_rows.digests, [job.pk for job in jobs])
+        tasks = self._ledger.tasks
+        ended = {job.uid: results.of(job, tasks.get(job.pk, {}).values(), digests[job.pk]) for job in jobs}
+        return await folders.keep_results(self._context.spool, ended)
 
     async def measure(self) -> None:
         """Ask accounting, in bulk and with the tokens that polls leave."""
@@ -69,9 +83,14 @@ class Closing:
                 continue
             await asyncio.sleep(self._usage_pauses.next())
             await context.spare_budget(context.settings.poll_interval)
-            jobs = self._awaiting_usage()
+            # Answers are by native id, which two jobs share after a scheduler has lost its state. Such jobs
+            # take turns.
+            jobs = list({job.native_id: job for job in self._awaiting_usage()}.values())
             try:
-                answer = await context.executor.usage(context.query, [context.sought(job) for job in jobs])
+                with context.reading("usage"):
+                    answer = await context.executor.usage(
+                        context.query, [context.sought(job) for job in jobs]
+                    )
             except (LinkError, SchedulerError) as error:
                 context.setback("read usage", error)
                 continue

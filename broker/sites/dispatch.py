@@ -33,6 +33,7 @@ class Dispatch:
         self._noted: list[Tracked] = []
         self._movable: dict[int, Tracked] = {}
         self._batches = 0
+        self._sending = False
         # While the site turns everything away, one job at a time tries it.
         self._resume_at: float | None = None
         self._pauses = Backoff(0.5, context.settings.poll_interval)
@@ -56,6 +57,11 @@ class Dispatch:
                     self._batches += 1
                     batches.create_task(self._send(jobs))
                 await self._bell.wait(self._rest(now))
+
+    async def begin_sending(self) -> None:
+        """Until this is called, jobs are only admitted, staged and withdrawn."""
+        self._sending = True
+        self._bell.ring()
 
     def _note(self, job: Tracked) -> None:
         if self._held.get(job.pk) is not job:
@@ -102,6 +108,8 @@ class Dispatch:
     def _next_batch(self, now: float) -> list[Tracked]:
         health = self._context.health
         channels = self._context.settings.submit_channels
+        if not self._sending:
+            return []
         if self._batches == channels or health.problem("ssh") or health.problem("spool"):
             return []
         if self._resume_at and (self._batches or now < self._resume_at):

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+import sqlalchemy as sa
 import structlog
 
 from broker import metrics, tracing
@@ -18,7 +19,7 @@ from broker.messages.states import State
 from broker.rules.book import Book
 from broker.rules.lifecycle import Journal
 from broker.rules.tracked import Phase, Run, Task, Tracked
-from broker.store import commits, jobs
+from broker.store import commits, jobs, restores, serials, wakeups
 from broker.store.database import Database, StoreUnavailable
 from broker.store.leases import Lease
 from broker.store.wakeups import Bell
@@ -30,9 +31,15 @@ _LEAVING = (Phase.DONE, Phase.NEW)
 
 
 class Ledger(Book):
-    def __init__(self, database: Database, lease: Lease) -> None:
+    def __init__(self, database: Database, lease: Lease, written: serials.Written) -> None:
         super().__init__(time.time)
         self.database, self.lease = database, lease
+        self._written = written
+        # The serial that the site's spool may be told. It stands still until the spool has been `verified`,
+        # or the store could catch up with a spool that is ahead of it, and hide a restore.
+        self.spooled = 0
+        self.spooled_at: float | None = None  # as the holders before this one left it
+        self.verified = False
         self.changed = Bell()
         self._lock = asyncio.Lock()
         self._in_doubt = False
@@ -69,6 +76,9 @@ class Ledger(Book):
 
     async def load(self) -> None:
         """Take up every job that an earlier holder had begun."""
+        name = self.lease.name
+        serial = await self.database.write(serials.begin, name, self._written.get(name, 0))
+        self._written[name], self.spooled, self.spooled_at = serial.value, serial.spooled, serial.spooled_at
         after = 0
         while page := await self.database.read(jobs.open_at, self.lease.name, after, PAGE):
             after = page[-1].pk
@@ -102,12 +112,30 @@ class Ledger(Book):
         journal, self.journal = self.journal, Journal()
         leaving = [job for job in journal.jobs.values() if job.phase in _LEAVING]
         self._in_doubt = True
-        await self.database.write(commits.write, self.lease, commits.Commit(journal))
+        serial = await self.database.write(self._write, commits.Commit(journal))
+        self._written[self.lease.name] = serial
+        if self.verified:
+            self.spooled = serial
         self._in_doubt = False
         for job in leaving:
             if self.has(job, *_LEAVING):
                 self.drop(job)
         _report(journal)
+
+    def _write(self, db: sa.Connection, commit: commits.Commit) -> int:
+        commits.write(db, self.lease, commit)
+        name = self.lease.name
+        return serials.advance(db, name, self._written[name], time.time() if self.verified else None)
+
+
+async def after_replay(database: Database, stop: asyncio.Event) -> restores.Recovery | None:
+    """No job is loaded while a restored store lacks what has been announced. None if `stop` is set first."""
+    with database.wakeups.listen(wakeups.RESTORE) as bell:
+        while (recovery := await database.read(restores.state)).replaying:
+            await bell.wait(1)
+            if stop.is_set():
+                return None
+    return recovery
 
 
 def _report(journal: Journal) -> None:

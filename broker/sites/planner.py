@@ -11,7 +11,8 @@ from broker.messages.job import Job
 from broker.messages.states import Refusal, State
 from broker.rules.dependencies import Graph
 from broker.rules.tracked import Phase, Tracked
-from broker.sites.ledger import Ledger
+from broker.sites import planner_restored
+from broker.sites.ledger import Ledger, after_replay
 from broker.sites.mailbox import Mailbox
 from broker.sites.planner_placing import Placing
 from broker.sites.planner_specs import with_specs
@@ -19,6 +20,7 @@ from broker.store import endings, wakeups
 from broker.store.database import Database
 from broker.store.jobs import Key
 from broker.store.leases import Lease
+from broker.store.serials import Written
 from broker.store.wakeups import BACKSTOP, Bell
 
 
@@ -126,8 +128,12 @@ def _vet(placing: Placing, job: Tracked, request: Job) -> Collection[int] | None
     return request.array.indexes() if request.array else None
 
 
-async def serve(config: Config, database: Database, lease: Lease, stop: asyncio.Event) -> None:
-    ledger = Ledger(database, lease)
+async def serve(
+    config: Config, database: Database, written: Written, lease: Lease, stop: asyncio.Event
+) -> None:
+    if not (recovery := await after_replay(database, stop)):
+        return
+    ledger = Ledger(database, lease, written)
     placing = Placing(config, ledger)
     dependencies = Dependencies(config, ledger, placing)
     mailbox = Mailbox(ledger, Phase.PLANNING, lambda job, request: _vet(placing, job, request))
@@ -135,6 +141,8 @@ async def serve(config: Config, database: Database, lease: Lease, stop: asyncio.
     async with asyncio.TaskGroup() as group:
         duties = (ledger.keep, mailbox.receive, mailbox.follow_moves, dependencies.run, placing.run)
         tasks = [group.create_task(duty()) for duty in duties]
+        if recovery.number:
+            tasks.append(group.create_task(planner_restored.run(config, database, lease, recovery.number)))
         await stop.wait()
         await ledger.flush()
         for task in tasks:

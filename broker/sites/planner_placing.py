@@ -12,7 +12,7 @@ from broker.rules.placement import Candidate, Chosen, Impossible, Placer, urgenc
 from broker.rules.tracked import Outcome, Phase, Tracked
 from broker.sites.ledger import Ledger
 from broker.sites.planner_specs import as_it_stands, pages, with_specs
-from broker.store import inventories, jobs, sql, wakeups
+from broker.store import inventories, jobs, spools, sql, wakeups
 from broker.store.wakeups import BACKSTOP, Bell
 
 # While jobs are being placed, a listing older than this is asked for again.
@@ -21,6 +21,9 @@ _FRESH_SECONDS = 30
 _TRUSTED_SECONDS = 60
 # How long a new planner waits for sites that have no recent listing, or all jobs would go to the first.
 _START_PATIENCE = 15
+# How long it waits for a site to look at its spool, which may hold the only sign of a restore. A site that
+# cannot be reached says so sooner.
+_LOOK_PATIENCE = 30
 # How many jobs that went to a site by other ways are counted before each page is placed.
 _ADOPTED_AT_ONCE = 1000
 
@@ -36,6 +39,7 @@ class Placing:
         # With the sites whose news may decide it, and how many updates it had.
         self._undecided: dict[int, tuple[Tracked, set[str], int]] = {}
         self._early: list[Tracked] = []
+        self._unlooked = {site.name for site in config.sites()}
         self._wanted: set[str] = set()
         self._asked: dict[str, float] = {}
         self._reconcile_at: dict[str, float] = {}
@@ -85,14 +89,18 @@ class Placing:
             site.name: site for sites in choices.values() if len(sites) > 1 for site in sites
         }.values():
             await self._count_load(site)
+        if self._unlooked:
+            self._unlooked -= await self._database.read(spools.looked_at)
         now = time.time()
+        if now > self._began + _LOOK_PATIENCE:
+            self._unlooked.clear()
         weighed: list[tuple[Tracked, list[Candidate]]] = []
         for job, spec in page:
             if not self._ledger.has(job, Phase.PLANNING):
                 continue
             if not choices[job.pk]:
                 self._reject(job, _no_match(self.outlook.unmatched(job.tenant, spec)))
-            elif any(self._expected(site, now) for site in choices[job.pk]):
+            elif any(site.name in self._unlooked or self._expected(site, now) for site in choices[job.pk]):
                 self._early.append(job)
             else:
                 weighed.append((job, self.outlook.candidates(job.tenant, as_it_stands(job, spec), now)))

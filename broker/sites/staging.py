@@ -94,6 +94,7 @@ class Staging:
 
     async def stage(self, job: Tracked) -> None:
         ledger = self._ledger
+        job.workdir_root = self._context.settings.workdir_root
         ledger.move(job, job, State.STAGING)
         done: set[str] = set()
         try:

@@ -45,13 +45,9 @@ def _cost(job: Tracked) -> dict[str, Any]:
     }
 
 
-_UPDATE = sa.update(tables.jobs).where(tables.jobs.c.id == sa.bindparam("pk"))
-
-
 def write(db: sa.Connection, lease: leases.Lease, commit: Commit) -> None:
     leases.fence(db, lease)
-    if commit.jobs:
-        db.execute(_UPDATE, commit.jobs)
+    jobs.update(db, commit.jobs)
     sql.upsert(db, tables.tasks, commit.tasks)
     sql.upsert(db, tables.costs, commit.costs)
     outbox.add(db, commit.events)

@@ -6,9 +6,9 @@ import msgspec
 import sqlalchemy as sa
 
 from broker.messages.job import Job
-from broker.messages.requests import Control
+from broker.messages.requests import Cancel, Control
 from broker.store import sql
-from broker.store.tables import controls, jobs, request_keys
+from broker.store.tables import RESTORED, controls, jobs, request_keys
 
 _DECODER = msgspec.msgpack.Decoder(Control)
 
@@ -18,7 +18,6 @@ class Recorded(msgspec.Struct):
     job: int
     request: Control
     traceparent: str | None = None
-    time: float = 0.0  # when it was recorded
     spec: Job | None = None  # the job's request, if it takes that to apply this one
     repeat: bool = False  # an earlier try got no answer
 
@@ -43,11 +42,11 @@ def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Contro
 _THEIRS = (
     sa.select(jobs.c.id)
     .where(jobs.c.tenant == controls.c.tenant, jobs.c.job_id == controls.c.job_id)
-    .where(jobs.c.site.concat("") == sa.bindparam("site"))
+    .where(jobs.c.site.concat("") == sa.bindparam("site"), sa.text(f"NOT ({RESTORED})"))
     .scalar_subquery()
 )
 _PENDING = (
-    sa.select(controls.c.id, _THEIRS, controls.c.data, controls.c.traceparent, controls.c.time)
+    sa.select(controls.c.id, _THEIRS, controls.c.data, controls.c.traceparent)
     .where(_THEIRS.is_not(None))
     .order_by(controls.c.id)
 )
@@ -57,10 +56,16 @@ def pending(db: sa.Connection, site: str, known: Collection[int]) -> list[Record
     """Those for the site's jobs, in the order recorded."""
     found = db.execute(_PENDING, {"site": site})
     return [
-        Recorded(id, job, _DECODER.decode(data), trace, time)
-        for id, job, data, trace, time in found
-        if id not in known
+        Recorded(id, job, _DECODER.decode(data), trace) for id, job, data, trace in found if id not in known
     ]
+
+
+def cancelled(db: sa.Connection, pks: Sequence[int]) -> set[int]:
+    """Those of the jobs for which a cancel waits that has no conditions."""
+    same = (jobs.c.tenant == controls.c.tenant) & (jobs.c.job_id == controls.c.job_id)
+    rows = db.execute(sa.select(jobs.c.id, controls.c.data).join(controls, same).where(jobs.c.id.in_(pks)))
+    requests = ((pk, _DECODER.decode(data)) for pk, data in rows)
+    return {pk for pk, one in requests if isinstance(one, Cancel) and not one.indexes and not one.if_seq}
 
 
 def first_sight(db: sa.Connection, now: float, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:

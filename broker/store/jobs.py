@@ -78,6 +78,19 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[Tracked]:
     return [new.job for new in added]
 
 
+_UPDATE = sa.update(jobs).where(jobs.c.id == sa.bindparam("pk"))
+
+
+def update(db: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
+    """Each row has a job's `pk` and its `columns`."""
+    if rows:
+        db.execute(_UPDATE, rows)
+
+
+def digests(db: sa.Connection, pks: Sequence[int]) -> dict[int, str]:
+    return dict(db.execute(sa.select(jobs.c.id, jobs.c.digest).where(jobs.c.id.in_(pks))).all())
+
+
 _BY_KEY = sa.select(jobs.c.id, jobs.c.data, jobs.c.digest).where(
     jobs.c.tenant == sa.bindparam("tenant"), jobs.c.job_id.in_(sa.bindparam("ids", expanding=True))
 )
@@ -100,7 +113,7 @@ def find(db: sa.Connection, keys: Collection[Key]) -> dict[Key, Tracked]:
 _OF_SITE = ROWS.where(jobs.c.site == sa.bindparam("site"), jobs.c.id > sa.bindparam("after"))
 _OPEN = (
     _OF_SITE.add_columns(jobs.c.admitted)
-    .where(sa.text(tables.OPEN))
+    .where(sa.text(tables.OPEN), sa.text(f"NOT ({tables.RESTORED})"))
     .order_by(jobs.c.id)
     .limit(sa.bindparam("limit"))
 )

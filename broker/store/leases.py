@@ -106,6 +106,16 @@ def _change(db: sa.Connection, lease: Lease, **values: object) -> bool:
     return bool(db.execute(update.values(values).returning(leases.c.name)).first())
 
 
+def interrupt(db: sa.Connection, name: str) -> Lease:
+    """Give the lease a new epoch, so that its holder starts again from the store."""
+    now = int(sql.now(db))
+    later = sa.case((leases.c.epoch < now, now), else_=leases.c.epoch + 1)
+    insert = sql.insert(db, leases).values(name=name, epoch=now)
+    upsert = insert.on_conflict_do_update(index_elements=[leases.c.name], set_={"epoch": later})
+    sql.wake(db, wakeups.LEASES)
+    return Lease(name, db.execute(upsert.returning(leases.c.epoch)).scalar_one())
+
+
 def retire(db: sa.Connection, worker: str | None) -> None:
     """Free all the leases of one worker, or of all."""
     db.execute(sa.delete(workers).where(workers.c.name == worker) if worker else sa.delete(workers))

@@ -24,6 +24,7 @@ class Outgoing(msgspec.Struct):
     traceparent: str | None
     time: float
     body: bytes
+    request: str | None
 
 
 def rows(announced: Iterable[tuple[Tracked | None, Event]]) -> list[dict[str, Any]]:
@@ -88,6 +89,13 @@ def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], refus
         db.execute(sa.update(events).where(events.c.id.in_(ids)).values(sent=True, refused_at=None))
     for ids in sql.chunks(refused):
         db.execute(sa.update(events).where(events.c.id.in_(ids)).values(refused_at=refused_at))
+
+
+def still_has(db: sa.Connection, published: Sequence[Outgoing]) -> bool:
+    """After a restore an id may be missing, or be another event's."""
+    query = sa.select(events.c.id, events.c.key, events.c.time)
+    stored = db.execute(query.where(events.c.id.in_([one.id for one in published])))
+    return set(stored) == {(one.id, one.key, one.time) for one in published}
 
 
 def history(

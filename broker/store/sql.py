@@ -63,6 +63,18 @@ def end_abandoned_transactions(db: sa.Connection) -> None:
         db.execute(_END_ABANDONED)
 
 
+def skip_ids(db: sa.Connection, table: sa.Table) -> None:
+    """Number new rows from the present microsecond, and so past all ids that a restore may have undone."""
+    values = {"table": table.name, "id": int(now(db) * 1e6)}
+    if on_postgres(db):
+        sequence = "pg_get_serial_sequence(:table, 'id')"
+        db.execute(sa.text(f"SELECT setval({sequence}, greatest(nextval({sequence}), :id))"), values)
+    elif not db.execute(
+        sa.text("UPDATE sqlite_sequence SET seq = max(seq, :id) WHERE name = :table"), values
+    ).rowcount:
+        db.execute(sa.text("INSERT INTO sqlite_sequence (name, seq) VALUES (:table, :id)"), values)
+
+
 def wake(db: sa.Connection, *topics: str) -> None:
     """Ring these topics on every worker, once this transaction has committed."""
     db.info["topics"].update(topics)

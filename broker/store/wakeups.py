@@ -11,6 +11,7 @@ ENDINGS = "endings"
 EVERY_SITE = "every-site"
 ANSWERS = "answers"
 HEALTH = "health"
+RESTORE = "restore"
 
 # A notification can be lost, so waits end after this long regardless.
 BACKSTOP = 10.0

@@ -15,7 +15,7 @@ from broker import metrics
 from broker.amqp.connection import FAULTS
 from broker.config import Config, ConfigError
 from broker.messages.states import State
-from broker.rules.tracked import Phase
+from broker.rules.tracked import PLANNER, Phase
 from broker.store import leases, outbox, reports, sites
 from broker.store.database import Database, StoreUnavailable
 
@@ -81,11 +81,17 @@ class _Census(NamedTuple):
     jobs: list[tuple[str, str | None, str, str, int]]
     sites_up: set[str]
     backlog: tuple[int, float | None]
+    by_site: dict[str, int]
 
 
 def _census(db: sa.Connection) -> _Census:
     up = {name for name, status in sites.statuses(db).items() if status.health == "up"}
-    return _Census(reports.open_counts(db), up & leases.holders(db).keys(), outbox.backlog(db))
+    return _Census(
+        reports.open_counts(db),
+        up & leases.holders(db).keys(),
+        outbox.backlog(db),
+        reports.unfinished_by_site(db),
+    )
 
 
 def _set_store_gauges(config: Config, census: _Census | None) -> None:
@@ -93,8 +99,13 @@ def _set_store_gauges(config: Config, census: _Census | None) -> None:
     for gauge in (metrics.JOBS, metrics.JOBS_IN_DOUBT, metrics.SITE_UP):
         gauge.clear()
     if census is None:
-        metrics.OUTBOX_BACKLOG.set(math.nan)
-        metrics.OUTBOX_AGE.set(math.nan)
+        for gauge in (
+            metrics.OUTBOX_BACKLOG,
+            metrics.OUTBOX_AGE,
+            metrics.JOBS_RESTORED,
+            metrics.JOBS_UNFOLLOWED,
+        ):
+            gauge.set(math.nan)
         return
     for site in config.sites():
         metrics.SITE_UP.labels(site.cluster, site.name).set(site.name in census.sites_up)
@@ -106,6 +117,10 @@ def _set_store_gauges(config: Config, census: _Census | None) -> None:
         metrics.JOBS.labels(cluster or "", word).inc(count)
         if phase == Phase.DOUBT:
             metrics.JOBS_IN_DOUBT.labels(cluster or "").inc(count)
+    restored = (Phase.RESTORED, Phase.RETURNED)
+    metrics.JOBS_RESTORED.set(sum(count for *_, phase, count in census.jobs if phase in restored))
+    served = {PLANNER, *(site.name for site in config.sites())}
+    metrics.JOBS_UNFOLLOWED.set(sum(count for name, count in census.by_site.items() if name not in served))
     unsent, oldest = census.backlog
     metrics.OUTBOX_BACKLOG.set(unsent)
     metrics.OUTBOX_AGE.set(max(0, time.time() - oldest) if oldest else 0)

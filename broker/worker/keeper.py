@@ -11,7 +11,8 @@ import structlog
 
 from broker import metrics
 from broker.amqp.connection import FAULTS
-from broker.store import leases, wakeups
+from broker.rules import restoring
+from broker.store import leases, restores, serials, wakeups
 from broker.store.database import Database, StoreUnavailable
 from broker.store.leases import Lease
 from broker.worker import supervision
@@ -54,11 +55,15 @@ class Keeper:
     """Each group of services is spread over the workers by itself. `given_up` hears of each lost lease."""
 
     def __init__(
-        self, database: Database, groups: Sequence[Mapping[str, Service]], given_up: Callable[[str], None]
+        self,
+        database: Database,
+        written: serials.Written,
+        groups: Sequence[Mapping[str, Service]],
+        given_up: Callable[[str], None],
     ) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self.others = 0
-        self._database, self._given_up = database, given_up
+        self._database, self._written, self._given_up = database, written, given_up
         self._groups = [list(group) for group in groups]
         self._services = {name: service for group in groups for name, service in group.items()}
         self._tenures: dict[str, _Tenure] = {}
@@ -94,6 +99,7 @@ class Keeper:
     async def _round(self) -> float:
         """Returns how long to wait for the next."""
         began = time.monotonic()
+        await self._look_for_restore()
         # A service that has ended gets a new epoch, which fences out any commit that it left under way.
         ended = [tenure for tenure in self._tenures.values() if tenure.task.done()]
         for tenure in ended:
@@ -123,6 +129,17 @@ class Keeper:
             self._tenures[name].stop(_HANDOVER)
         self._note_held(held.keys())
         return _WHILE_LOCKED if holdings.blocked else RENEWAL
+
+    async def _look_for_restore(self) -> None:
+        """Before any lease changes hands, since its next holder's writes would cover the loss."""
+        written = dict(self._written)
+        try:
+            await self._database.read(serials.check, written)
+        except serials.WentBack:
+            if cause := await self._database.write(restores.notice_unless_whole, written):
+                metrics.RESTORES.inc()
+                log.warning(restoring.NOTICED, cause=cause)
+            self._written.update(dict.fromkeys(written, 0))
 
     def _note_held(self, held: Collection[str]) -> None:
         for name in self._held.symmetric_difference(held):

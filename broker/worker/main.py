@@ -7,17 +7,18 @@ from functools import partial
 
 import structlog
 
-from broker import relay
+from broker import relay, replay
 from broker.amqp import connection, topology
 from broker.config import Config, ConfigError
 from broker.consumers import clusters, logs, queries
 from broker.consumers.intake import Intake
 from broker.executors import filestore_settings, orders
 from broker.executors.survey import Scales
+from broker.rules import homes
 from broker.rules.tracked import PLANNER
 from broker.sites import planner, service
 from broker.sites.context import Access
-from broker.store import schema
+from broker.store import schema, serials, spools, sql, tables
 from broker.store.database import open_database
 from broker.worker import http, janitor
 from broker.worker.keeper import Keeper, Service
@@ -46,6 +47,7 @@ class Worker:
             handlers,
         )
         self._keeper: Keeper | None = None
+        self._written: serials.Written = {}
         self._migrated = False
         self.stop = asyncio.Event()
 
@@ -82,17 +84,25 @@ class Worker:
         self._migrated = True
         async with connection.connect(self._config.amqp_url, "hpc-broker start") as link:
             await topology.claim(link, topology.Names(self._config.namespace), store_id)
+            await replay.catch_up(self._config, self._database, link)
+        # Spools remember signals by their request's id, also after a restore too small to leave any sign.
+        await self._database.write(sql.skip_ids, tables.controls)
+        if stranded := await self._database.read(spools.stranded, self._config):
+            reasons = (
+                f"{homes.stranded(site, jobs)}. {homes.remedy(site)}" for site, jobs in stranded.items()
+            )
+            raise ConfigError(" ".join(reasons))
         return store_id
 
     def _services(self, store_id: str) -> list[dict[str, Service]]:
         config, database = self._config, self._database
         sites: dict[str, Service] = {
-            name: partial(service.serve, config, self._stores, access, database, store_id)
+            name: partial(service.serve, config, self._stores, access, database, self._written, store_id)
             for name, access in self._access.items()
         }
         singles: dict[str, Service] = {
-            relay.LEASE: lambda _, stop: relay.run(config, database, stop),
-            PLANNER: partial(planner.serve, config, database),
+            relay.LEASE: lambda _, stop: relay.run(config, database, self._written, stop),
+            PLANNER: partial(planner.serve, config, database, self._written),
             janitor.LEASE: lambda _, stop: janitor.run(config, database, stop),
         }
         return [sites, singles]
@@ -103,7 +113,9 @@ class Worker:
 
     async def _work(self, store_id: str) -> None:
         stop = self.stop
-        keeper = self._keeper = Keeper(self._database, self._services(store_id), self._given_up)
+        keeper = self._keeper = Keeper(
+            self._database, self._written, self._services(store_id), self._given_up
+        )
         log.info(
             "worker started",
             worker=keeper.name,

@@ -10,17 +10,19 @@ import structlog
 
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import OtherStore
+from broker.config import ConfigError
 from broker.rules.pacing import Backoff
 from broker.store.database import StoreUnavailable
 from broker.store.leases import LeaseLost
 from broker.store.schema import Unusable
+from broker.store.serials import WentBack
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
 # No wait would mend these.
-FATAL = (OtherStore, Unusable)
-_EXPECTED = (StoreUnavailable, LeaseLost, *FAULTS)
+FATAL = (OtherStore, Unusable, ConfigError)
+_EXPECTED = (StoreUnavailable, LeaseLost, WentBack, *FAULTS)
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

@@ -1,0 +1,122 @@
+"""The journal: a stream in RabbitMQ that holds a copy of each change of state that was announced.
+
+It is bound to the events exchange, so one confirm covers the subscribers' copies and this one. A store that
+has been restored learns from it exactly what subscribers have been told.
+"""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple, cast
+
+import aio_pika
+from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage
+from pamqp.common import FieldTable
+
+from broker.amqp.connection import TIMEOUT
+from broker.amqp.topology import Names
+
+PAGE = 500
+# The header of a job's first event that describes its request.
+REQUEST = "hpc-request"
+# These are fixed for the stream's life. The limit on bytes keeps it from filling RabbitMQ's disk.
+_ARGUMENTS: FieldTable = {
+    "x-queue-type": "stream",
+    "x-max-age": "30D",
+    "x-max-length-bytes": 1_000_000_000,
+    "x-stream-max-segment-size-bytes": 20_000_000,
+}
+
+
+class Marker(NamedTuple):
+    """A message that stands for a position. The token tells a stream from one that has replaced it."""
+
+    offset: int
+    token: str
+
+
+class Entry(NamedTuple):
+    key: str
+    request: str | None
+    body: bytes
+
+
+def name(names: Names) -> str:
+    return f"{names.namespace}.journal"
+
+
+async def declare(link: AbstractConnection, names: Names) -> None:
+    async with link.channel() as channel:
+        await channel.declare_exchange(names.events, aio_pika.ExchangeType.TOPIC, durable=True)
+        stream = await channel.declare_queue(name(names), durable=True, arguments=_ARGUMENTS)
+        for key in ("*.job.#", "*.task.#"):
+            await stream.bind(names.events, key)
+
+
+async def delete(link: AbstractConnection, names: Names) -> None:
+    async with link.channel() as channel:
+        await channel.queue_delete(name(names))
+
+
+class _Reader:
+    def __init__(self, channel: AbstractChannel) -> None:
+        self.channel = channel
+        self.delivered: asyncio.Queue[AbstractIncomingMessage] = asyncio.Queue()
+
+    async def next(self) -> AbstractIncomingMessage:
+        async with asyncio.timeout(TIMEOUT):
+            message = await self.delivered.get()
+        if (message.delivery_tag or 0) % PAGE == 0:
+            await message.ack(multiple=True)  # this only asks for more: a stream keeps what has been read
+        return message
+
+
+@asynccontextmanager
+async def _reading(link: AbstractConnection, names: Names, start: int | str) -> AsyncIterator[_Reader]:
+    async with link.channel() as channel:
+        reader = _Reader(channel)
+        await channel.set_qos(prefetch_count=2 * PAGE)
+        stream = await channel.get_queue(name(names), ensure=False)
+        await stream.consume(reader.delivered.put, arguments={"x-stream-offset": start})
+        yield reader
+
+
+def _offset(message: AbstractIncomingMessage) -> int:
+    return cast(int, message.headers["x-stream-offset"])
+
+
+async def mark(link: AbstractConnection, names: Names) -> Marker:
+    """Append a marker. AMQP has no other way to tell where a stream ends."""
+    token = secrets.token_hex(8)
+    async with _reading(link, names, "next") as reader:
+        marker = aio_pika.Message(b"", message_id=token, delivery_mode=aio_pika.DeliveryMode.PERSISTENT)
+        await reader.channel.default_exchange.publish(marker, name(names), timeout=TIMEOUT)
+        while (message := await reader.next()).message_id != token:
+            pass
+        return Marker(_offset(message), token)
+
+
+async def holds(link: AbstractConnection, names: Names, marker: Marker, end: Marker) -> bool:
+    """Whether the stream still reaches back to this marker."""
+    if marker.offset > end.offset:
+        return False
+    async with _reading(link, names, marker.offset) as reader:
+        return (await reader.next()).message_id == marker.token
+
+
+async def read(
+    link: AbstractConnection, names: Names, start: int, end: Marker
+) -> AsyncGenerator[list[Entry]]:
+    """Pages of the events from that offset, or from the oldest that is left, up to the marker."""
+    page: list[Entry] = []
+    async with _reading(link, names, start) as reader:
+        while _offset(message := await reader.next()) < end.offset:
+            if message.body and message.message_id:
+                request = cast(str | None, message.headers.get(REQUEST))
+                page.append(Entry(message.message_id, request, message.body))
+            if len(page) == PAGE:
+                yield page
+                page = []
+    if page:
+        yield page
