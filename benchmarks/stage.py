@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from broker.amqp import connection, topology
 from broker.amqp.publisher import Publisher
 from sandbox import ports
-from tests.harness import Worker, until
-from tests.harness.rig import toml
+from tests.support import Worker, until
+from tests.support.rig import toml
 
 SCRIPT = "#!/bin/sh\necho hello\n"
 IN_FLIGHT = 200

@@ -20,9 +20,9 @@ from subprocess import PIPE
 import obstore.store
 import uvloop
 
-from broker.worker.logs import quieten_libraries
+from broker.worker.log_format import quieten_libraries
 from sandbox import Sandbox
-from tests.harness import Rig, Servers, until
+from tests.support import Rig, Servers, until
 
 SMALL_FILES = 1000
 SMALL_BYTES = 4096

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, settings
 
 from sandbox import Sandbox, slurm_releases
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.support")
 
-from tests.harness import Rig, Servers  # noqa: E402
+from tests.support import Rig, Servers  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

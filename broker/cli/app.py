@@ -12,7 +12,9 @@ from typing import Annotated, Literal, NoReturn
 from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError, validators
 
 from broker import config
-from broker.cli import clusters, control, jobs, logs, options, output, submit, top, usage, waiting
+from broker.cli.arguments import options
+from broker.cli.render import output
+from broker.cli.user import clusters, control, jobs, logs, submit, top, usage, waiting
 from broker.messages.states import Refusal
 
 
@@ -57,7 +59,9 @@ for _position, (_name, _path, _summary) in enumerate(
         ("permissions", "operate:permissions", "Print the RabbitMQ permissions that each user needs."),
     )
 ):
-    app.command(f"broker.cli.{_path}", name=_name, help=_summary, group=_OPERATING, sort_key=_position)
+    app.command(
+        f"broker.cli.operator.{_path}", name=_name, help=_summary, group=_OPERATING, sort_key=_position
+    )
 
 
 @app.command(group=_HELP)

@@ -11,12 +11,12 @@ import msgspec
 from broker import config
 from broker.amqp.topology import Names
 from broker.client.calls import Calls, JobLike, Stream, several
+from broker.client.connection import Link
 from broker.client.endings import Endings
 from broker.client.events import EventStream
 from broker.client.feed import Feed
-from broker.client.link import Link
-from broker.client.patience import patiently
 from broker.client.requester import IN_FLIGHT, Requester
+from broker.client.retrying import patiently
 from broker.client.selection import Selection
 from broker.messages.fields import JobId, Name
 from broker.messages.replies import Events, JobStatus, Log

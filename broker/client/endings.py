@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from broker.client.feed import Feed, Gap
-from broker.client.patience import patiently
+from broker.client.retrying import patiently
 from broker.client.selection import MAX_JOB_BINDINGS
 from broker.messages.events import JobState
 from broker.messages.replies import JobStatus

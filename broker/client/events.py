@@ -12,7 +12,7 @@ import msgspec
 
 from broker.client.errors import ClientError
 from broker.client.feed import Feed, Gap
-from broker.client.patience import patiently
+from broker.client.retrying import patiently
 from broker.client.selection import Seen, Selection
 from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
 from broker.messages.replies import Events

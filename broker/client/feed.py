@@ -8,7 +8,7 @@ import msgspec
 from aiormq.abc import DeliveredMessage
 
 from broker.amqp.connection import FAULTS
-from broker.client.link import Inbox, Link, pauses
+from broker.client.connection import Inbox, Link, pauses
 from broker.messages.events import Event
 
 # What a slow reader has not taken stays in RabbitMQ, not in this process.

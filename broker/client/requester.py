@@ -15,8 +15,8 @@ from pamqp.common import FieldTable
 from broker.amqp import codec
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import LANES
+from broker.client.connection import Inbox, Link, pauses
 from broker.client.errors import NoAnswer
-from broker.client.link import Inbox, Link, pauses
 from broker.messages.replies import Error, Reply
 from broker.messages.requests import MAX_REQUEST_BYTES, Request
 from broker.messages.states import Code, Refusal

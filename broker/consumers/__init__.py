@@ -1,1 +1,1 @@
-"""Requests into the store, and replies out of it. Nothing here touches SSH."""
+"""The AMQP front: deliveries, replies, dead letters, and publishing events."""

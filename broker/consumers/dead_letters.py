@@ -1,95 +1,115 @@
-"""Going through the queue of dead letters, for the operator's commands and for retention."""
+"""Dead letters: how one is written, what it tells, and how it goes back.
 
-import math
-import time
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+Most are written by a worker. RabbitMQ adds those that expired or ran out of deliveries, and they still have
+every header that their sender chose. So headers count only under the workers' own `user_id`.
+"""
 
-from aio_pika.abc import AbstractConnection
-from aiormq.abc import AbstractChannel, DeliveredMessage
+import hashlib
+import secrets
+from datetime import UTC, datetime
+from typing import Any
+
+from aiormq.abc import DeliveredMessage
+from msgspec import Struct
 from pamqp.commands import Basic
+from pamqp.common import FieldTable
 
-from broker.amqp import connection, topology
-from broker.consumers import letters
-from broker.consumers.letters import Letter
+from broker.consumers.delivery import USER_HEADER, Envelope, sender, short
 
-# Letters lie in the order of their times, except where a sender has forged one. So retention looks past
-# those that it keeps, but not through the whole of a long queue.
-_LOOK_AHEAD = 100
-_CLOCK_SKEW = 60
+CAUSE_HEADER = "x-hpc-cause"
+EXCHANGE_HEADER = "x-hpc-exchange"
+ROUTING_KEY_HEADER = "x-hpc-routing-key"
 
-
-class Pile:
-    """Letters that are not acknowledged go back, in their order, when the connection closes."""
-
-    def __init__(self, channel: AbstractChannel, names: topology.Names, login: str, size: int) -> None:
-        self._channel, self._names, self._login = channel, names, login
-        self.size = size  # at the start, so that a replayed letter that dies again is not met twice
-        self.unfound: set[str] = set()
-
-    async def take(
-        self, ids: Collection[str] = (), limit: int | None = None
-    ) -> AsyncIterator[tuple[Letter, DeliveredMessage]]:
-        """The letters with these ids, or all."""
-        self.unfound = {id.lower() for id in ids}
-        for _ in range(min(self.size, limit or self.size)):
-            message = await self._channel.basic_get(self._names.dead)
-            if isinstance(message.delivery, Basic.GetEmpty):
-                return
-            letter = letters.read(message, self._login, self._names.requests)
-            if not ids or letter.id in self.unfound:
-                self.unfound.discard(letter.id)
-                yield letter, message
-                if ids and not self.unfound:
-                    return
-
-    async def remove(self, message: DeliveredMessage) -> None:
-        await self._channel.basic_ack(message.delivery_tag or 0)
-
-    async def remove_all(self) -> int:
-        return (await self._channel.queue_purge(self._names.dead)).message_count or 0
-
-    async def replay(self, letter: Letter, message: DeliveredMessage) -> None:
-        """It leaves the dead letters only once RabbitMQ has confirmed its copy."""
-        await self._channel.basic_publish(
-            message.body,
-            exchange=self._names.requests,
-            routing_key=letter.routing_key,
-            properties=letters.revival(message, letter, self._login),
-        )
-        await self.remove(message)
-
-    async def expire(self, before: float) -> tuple[int, float]:
-        """Remove the letters from before that time. Returns their number, and the oldest time left."""
-        removed, kept, oldest = 0, 0, math.inf
-        async for letter, message in self.take():
-            if letter.time is None or letter.time.timestamp() > time.time() + _CLOCK_SKEW:
-                await self._date(letter, message)
-                oldest = min(oldest, time.time())
-            elif letter.time.timestamp() < before:
-                await self.remove(message)
-                removed += 1
-            else:
-                kept, oldest = kept + 1, min(oldest, letter.time.timestamp())
-                if kept == _LOOK_AHEAD:
-                    break
-        return removed, oldest
-
-    async def _date(self, letter: Letter, message: DeliveredMessage) -> None:
-        """Replace a letter that would never grow old with a copy that bears the present time."""
-        await self._channel.basic_publish(
-            message.body,
-            exchange=self._names.dead,
-            properties=letters.dated(message, letter, self._login),
-            timeout=connection.TIMEOUT,
-        )
-        await self.remove(message)
+_DEATHS = {
+    "expired": "it expired before a worker took it",
+    "delivery_limit": "it was delivered too often without being acknowledged",
+    "rejected": "a consumer rejected it",
+}
 
 
-@asynccontextmanager
-async def opened(link: AbstractConnection, names: topology.Names, login: str) -> AsyncIterator[Pile]:
-    """Raises ChannelNotFoundEntity if no worker has declared the queue."""
-    channel = await connection.open_channel(link)
-    size = (await channel.queue_declare(names.dead, passive=True)).message_count or 0
-    yield Pile(channel, names, login, size)
-    await channel.queue_declare(names.dead, passive=True)  # its answer shows that the acks arrived
+class Letter(Struct, kw_only=True):
+    id: str
+    time: datetime | None
+    exchange: str | None  # the one that its sender published to
+    routing_key: str
+    user: str | None
+    bytes: int
+    cause: str
+    obstacle: str | None  # why it cannot be replayed
+
+
+def burial(envelope: Envelope, cause: str, own_login: str) -> Basic.Properties:
+    message = envelope.message
+    return _stamped(
+        _carried(envelope, own_login, envelope.user), cause, message.exchange, message.routing_key
+    )
+
+
+def dated(message: DeliveredMessage, letter: Letter, own_login: str) -> Basic.Properties:
+    """For a copy with the present time. The workers' `user_id` on it must not make it fit to replay."""
+    exchange = None if letter.obstacle else letter.exchange
+    return _stamped(revival(message, letter, own_login), letter.cause, exchange, letter.routing_key)
+
+
+def _stamped(
+    properties: Basic.Properties, cause: str, exchange: str | None, routing_key: str | None
+) -> Basic.Properties:
+    properties.message_id, properties.timestamp = secrets.token_hex(12), datetime.now(UTC)
+    properties.headers = (properties.headers or {}) | {
+        CAUSE_HEADER: cause[:2000],  # all headers must fit one frame
+        EXCHANGE_HEADER: exchange or "",
+        ROUTING_KEY_HEADER: routing_key or "",
+    }
+    return properties
+
+
+def revival(message: DeliveredMessage, letter: Letter, own_login: str) -> Basic.Properties:
+    """A worker judges it as the request of whoever first sent it."""
+    return _carried(Envelope(message), own_login, letter.user)
+
+
+def _carried(envelope: Envelope, own_login: str, user: str | None) -> Basic.Properties:
+    """Properties are chosen, not copied: some could not be sent, and others would route or expire it."""
+    original = envelope.properties
+    headers: FieldTable = {USER_HEADER: user or ""}
+    if envelope.traceparent:
+        headers["traceparent"] = envelope.traceparent
+    return Basic.Properties(
+        content_type=short(original.content_type),
+        correlation_id=short(original.correlation_id),
+        reply_to=short(original.reply_to),
+        user_id=own_login,
+        delivery_mode=2,
+        headers=headers,
+    )
+
+
+def read(message: DeliveredMessage, own_login: str, requests_exchange: str) -> Letter:
+    properties = message.header.properties
+    headers: dict[str, Any] = properties.headers or {}
+    time, routing_key, exchange = properties.timestamp, message.routing_key or "", None
+    obstacle = None
+    match headers:
+        case {"x-death": [{"reason": reason, "exchange": origin, "time": datetime() as time}, *_]}:
+            cause, exchange = f"RabbitMQ: {_DEATHS.get(str(reason), reason)}", str(origin)
+        case _ if CAUSE_HEADER in headers:
+            cause, exchange = str(headers[CAUSE_HEADER]), str(headers.get(EXCHANGE_HEADER))
+            routing_key = str(headers.get(ROUTING_KEY_HEADER))
+            if properties.user_id != own_login:
+                obstacle = f"it was put here by {properties.user_id!r}, and only that login can vouch for it"
+        case _:
+            cause = "it was published straight to the dead letters"
+    if exchange != requests_exchange:
+        obstacle = f"it was not sent to {requests_exchange}, and its sender may have no right to that"
+    user = sender(properties, own_login)
+    traits = (properties.message_id, properties.correlation_id, time, routing_key, user)
+    return Letter(
+        id=hashlib.sha256(repr(traits).encode() + message.body).hexdigest()[:12],
+        time=time,
+        exchange=exchange,
+        routing_key=short(routing_key) or "",
+        user=user,
+        bytes=len(message.body),
+        cause=cause,
+        obstacle=obstacle,
+    )

@@ -12,17 +12,17 @@ from typing import Any
 from aio_pika.abc import AbstractConnection
 
 from broker.amqp import connection, topology
+from broker.api import controls, queries, submits
+from broker.api.recorder import Recorder, give_up
 from broker.config import Config
-from broker.consumers import controls, queries, submits
+from broker.consumers.batch_consumer import Lane
+from broker.consumers.delivery import Envelope, Gate
 from broker.consumers.direct_replies import DirectReplies
-from broker.consumers.envelope import Envelope, Gate
-from broker.consumers.lane import Lane
-from broker.consumers.recorder import Recorder, give_up
 from broker.consumers.sender import Sender
+from broker.database import controls as control_rows
+from broker.database.engine import Database, StoreUnavailable
 from broker.messages.requests import ControlBase
 from broker.messages.states import Code, Refusal
-from broker.store import controls as control_rows
-from broker.store.database import Database, StoreUnavailable
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5

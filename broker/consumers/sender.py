@@ -14,9 +14,9 @@ from broker import metrics, tracing
 from broker.amqp import codec
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import Names
-from broker.consumers import letters
+from broker.consumers import dead_letters
+from broker.consumers.delivery import USER_HEADER, Envelope, short
 from broker.consumers.direct_replies import DirectReplies, is_direct
-from broker.consumers.envelope import USER_HEADER, Envelope, short
 from broker.messages.replies import Error
 from broker.messages.states import Code
 
@@ -78,7 +78,7 @@ class Sender:
 
     async def _bury(self, envelope: Envelope) -> None:
         assert isinstance(envelope.reply, Error)
-        properties = letters.burial(envelope, envelope.reply.message, self._login)
+        properties = dead_letters.burial(envelope, envelope.reply.message, self._login)
         await self._confirmed.basic_publish(
             envelope.message.body, exchange=self._names.dead, properties=properties
         )

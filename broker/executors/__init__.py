@@ -1,1 +1,1 @@
-"""A folder per scheduler, and the SSH link, spool and job wrapper that they share."""
+"""A folder for each scheduler, which builds its commands and parses their output."""

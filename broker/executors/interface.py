@@ -12,15 +12,15 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 from broker.config import Cluster
+from broker.jobs.evidence import Accepted as Accepted
+from broker.jobs.evidence import Deferred as Deferred
+from broker.jobs.evidence import Receipt as Receipt
+from broker.jobs.evidence import Rejected as Rejected
+from broker.jobs.evidence import Sighting
+from broker.jobs.evidence import Unclear as Unclear
+from broker.jobs.model import Numbering as Numbering
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
-from broker.rules.evidence import Accepted as Accepted
-from broker.rules.evidence import Deferred as Deferred
-from broker.rules.evidence import Receipt as Receipt
-from broker.rules.evidence import Rejected as Rejected
-from broker.rules.evidence import Sighting
-from broker.rules.evidence import Unclear as Unclear
-from broker.rules.tracked import Numbering as Numbering
 
 
 class Output(Struct, frozen=True):

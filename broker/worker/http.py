@@ -14,10 +14,10 @@ from aiohttp import web
 from broker import metrics
 from broker.amqp.connection import FAULTS
 from broker.config import Config, ConfigError
+from broker.database import leases, outbox, reports, sites
+from broker.database.engine import Database, StoreUnavailable
+from broker.jobs.model import PLANNER, Phase
 from broker.messages.states import State
-from broker.rules.tracked import PLANNER, Phase
-from broker.store import leases, outbox, reports, sites
-from broker.store.database import Database, StoreUnavailable
 
 _SCRAPE_TIMEOUT = 4
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from aiormq.exceptions import ChannelNotFoundEntity
 
 from broker.amqp import connection, topology
 from broker.config import Config
-from broker.consumers import dead_letters
-from broker.store import retention
-from broker.store.database import Database
+from broker.consumers import expiry
+from broker.database import retention
+from broker.database.engine import Database
 from broker.worker.supervision import pause, persist
 
 log = structlog.get_logger()
@@ -47,7 +47,7 @@ async def _expire_letters(config: Config, stop: asyncio.Event) -> None:
         with suppress(ChannelNotFoundEntity):  # the first worker is still declaring the queue
             async with (
                 connection.connect(url, "hpc-broker retention") as link,
-                dead_letters.opened(link, names, connection.login(url)) as pile,
+                expiry.opened(link, names, connection.login(url)) as pile,
             ):
                 removed, oldest = await pile.expire(time.time() - keep)
             if removed:

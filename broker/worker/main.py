@@ -7,21 +7,23 @@ from functools import partial
 
 import structlog
 
-from broker import relay, replay
 from broker.amqp import connection, topology
+from broker.api import clusters, logs, queries
 from broker.config import Config, ConfigError
-from broker.consumers import clusters, logs, queries
+from broker.consumers import relay, replay
 from broker.consumers.intake import Intake
-from broker.executors import filestore_settings, orders
-from broker.executors.survey import Scales
-from broker.rules import homes
-from broker.rules.tracked import PLANNER
-from broker.sites import planner, service
-from broker.sites.context import Access
-from broker.store import schema, serials, spools, sql, tables
-from broker.store.database import open_database
+from broker.database import schema, serials, spools, sql, tables
+from broker.database.engine import open_database
+from broker.executors import launch_plan
+from broker.executors.requirements_cache import Scales
+from broker.jobs import homes
+from broker.jobs.model import PLANNER
+from broker.services.planner import service as planner
+from broker.services.site import service
+from broker.services.site.context import Access
+from broker.staging.stores import settings
 from broker.worker import http, janitor
-from broker.worker.keeper import Keeper, Service
+from broker.worker.lease_manager import Keeper, Service
 from broker.worker.supervision import FATAL, causes, persist
 
 log = structlog.get_logger()
@@ -34,7 +36,7 @@ DRAIN_IN_POOL = 0.8
 class Worker:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._stores = filestore_settings.open_all(config)
+        self._stores = settings.open_all(config)
         self._database = open_database(config.database_url)
         self._access = {site.name: Access(site) for site in config.sites()}
         handlers = queries.handlers(config, self._database)
@@ -43,7 +45,7 @@ class Worker:
         self._intake = Intake(
             config,
             self._database,
-            lambda site, job: orders.vet(self._access[site.name].executor, job),
+            lambda site, job: launch_plan.vet(self._access[site.name].executor, job),
             handlers,
         )
         self._keeper: Keeper | None = None

@@ -10,12 +10,12 @@ import structlog
 
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import OtherStore
+from broker.backoff import Backoff
 from broker.config import ConfigError
-from broker.rules.pacing import Backoff
-from broker.store.database import StoreUnavailable
-from broker.store.leases import LeaseLost
-from broker.store.schema import Unusable
-from broker.store.serials import WentBack
+from broker.database.engine import StoreUnavailable
+from broker.database.leases import LeaseLost
+from broker.database.schema import Unusable
+from broker.database.serials import WentBack
 
 log = structlog.get_logger()
 

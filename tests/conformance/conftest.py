@@ -4,8 +4,8 @@ import tomllib
 
 import pytest
 
-from tests.harness import Rig
-from tests.harness.servers import conformance_sites
+from tests.support import Rig
+from tests.support.servers import conformance_sites
 
 
 def _own_clusters(config):

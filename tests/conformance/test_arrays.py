@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.harness import GATE
+from tests.support import GATE
 
 LEDGER = 'echo "$HPC_ARRAY_INDEX" >>runs\n'
 BY_DIRECTIVE = {

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from broker import Refusal
-from tests.harness import GATE, until
+from tests.support import GATE, until
 
 BY_HAND = {
     "slurm": {"cancel": "scancel", "hold": "scontrol hold", "release": "scontrol release"},

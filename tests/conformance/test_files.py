@@ -5,7 +5,7 @@ import base64
 
 import pytest
 
-from tests.harness import GATE, until
+from tests.support import GATE, until
 
 BINARY = bytes(range(256)) * 9
 AWKWARD = 'it\'s a "$(name)" *é 100%.txt'

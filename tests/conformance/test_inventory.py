@@ -1,6 +1,6 @@
 """The cluster is listed, and verdicts follow from the listing."""
 
-from tests.harness import until
+from tests.support import until
 
 
 async def test_a_small_job_is_placed_and_a_huge_one_is_rejected(site):

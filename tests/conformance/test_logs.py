@@ -6,7 +6,7 @@ import base64
 import pytest
 
 from broker import Refusal
-from tests.harness import GATE, until
+from tests.support import GATE, until
 
 
 async def follow(site, job_id, stream="stdout", **options):

@@ -7,7 +7,7 @@ import secrets
 import pytest
 
 from broker import Refusal
-from tests.harness import GATE, until
+from tests.support import GATE, until
 
 DIRECTIVE = {"slurm": "#SBATCH", "sge": "#$", "pbs": "#PBS", "torque": "#PBS"}
 AWKWARD = [

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import asyncpg
 
 from tests.faults.wires import Wire
-from tests.harness import GATE, QUICK, Rig, until
+from tests.support import GATE, QUICK, Rig, until
 
 _logins = itertools.count()
 _HOLDERS = """

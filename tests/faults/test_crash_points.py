@@ -8,7 +8,7 @@ import secrets
 import pytest
 
 from tests.faults.bench import Bench, script
-from tests.harness import until
+from tests.support import until
 
 SUBMIT_TIMEOUT = 4
 # A message to PostgreSQL counts only once its last byte has come.

@@ -9,7 +9,7 @@ import pytest
 
 from sandbox import Sandbox
 from tests.faults.bench import Bench
-from tests.harness import until
+from tests.support import until
 
 REQUESTS = ("cancel", "release", "hold", "update", "signal")
 # What a site's wrapper or filter does that leaves no carrier of the tag.

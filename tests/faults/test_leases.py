@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from broker.relay import LEASE as RELAY
-from broker.rules.pacing import Budget
+from broker.consumers.relay import LEASE as RELAY
+from broker.jobs.pacing import Budget
 from tests.faults.bench import Bench
-from tests.harness import until
+from tests.support import until
 
 SITES = tuple("abcdef")
 # In the PostgreSQL protocol: the start of an Execute message, which leaves the server inside a statement.

@@ -12,7 +12,7 @@ import pytest
 from sandbox.gridengine import GridEngine
 from sandbox.slurm import Slurm
 from tests.faults.bench import Bench, script
-from tests.harness import until
+from tests.support import until
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.faults.bench import Bench, script
-from tests.harness import QUICK, until
+from tests.support import QUICK, until
 
 # Every script on the login node runs under `timeout`. Writes then stop at 2 KiB, as on a disk that fills up.
 FILLS_UP = """[ ! -e "$HOME/full" ] || { trap '' XFSZ; ulimit -f 4; }; exec "$REAL" "$@\""""

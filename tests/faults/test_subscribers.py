@@ -1,7 +1,7 @@
 """A subscriber whose queue is full delays the events that it is bound to, and no others."""
 
 from tests.faults.bench import Bench
-from tests.harness import EventLog, until
+from tests.support import EventLog, until
 
 # More than can be offered again between one retry and the next, over this slow link.
 HELD_UP = 2500

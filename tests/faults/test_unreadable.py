@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sandbox import ports
 from tests.faults.bench import Bench
 from tests.faults.test_identity import scenario
-from tests.harness import until
+from tests.support import until
 
 # The command, and an edit that spoils the rows of held jobs alone.
 SPOILED = {

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from broker.jobs.evidence import Accepted, Deferred, Exit, Mark, Note, Rejected, Seen, Sighting, Unclear
+from broker.jobs.model import BROKER
 from broker.messages.records import Record
 from broker.messages.states import Reason
-from broker.rules.evidence import Accepted, Deferred, Exit, Mark, Note, Rejected, Seen, Sighting, Unclear
-from broker.rules.tracked import BROKER
-from broker.sites.listings import MAX_AGE
+from broker.services.site.listings import MAX_AGE
 
 PREFIX = "t-"
 TIME_LIMIT = 60

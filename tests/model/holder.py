@@ -1,17 +1,17 @@
 """A lease holder made of the real rules. Each duty is a generator that yields wherever a worker awaits.
 
-The duties call the rules in the order of broker/sites, and decide nothing themselves.
+The duties call the rules in the order of broker/services/site, and decide nothing themselves.
 """
 
 from contextlib import suppress
 from copy import deepcopy
 
+from broker.jobs import cancels, control, identity, polls, submissions
+from broker.jobs.lifecycle import Journal
+from broker.jobs.model import BROKER, Numbering, Paths, Phase
+from broker.jobs.table import Book
 from broker.messages.events import JobState, TaskState
-from broker.rules import cancels, control, identity, polls, tries
-from broker.rules.book import Book
-from broker.rules.lifecycle import Journal
-from broker.rules.tracked import BROKER, Numbering, Paths, Phase
-from broker.sites.listings import MAX_AGE
+from broker.services.site.listings import MAX_AGE
 from tests.model.cluster import GRACE, PREFIX, TIME_LIMIT, Fenced
 
 DUTIES = ("dispatch", "watch", "cancel", "keep")
@@ -114,14 +114,14 @@ class Holder:
 
     def _dispatch(self):
         book = self.book
-        jobs = [job for job in book.jobs.values() if tries.sendable(job)]
+        jobs = [job for job in book.jobs.values() if submissions.sendable(job)]
         unsent = {job.pk for job in jobs if job.phase is Phase.READY}
         for job in jobs:
             if job.pk in unsent:
                 indexes, job.sent_held = self._store.specs[job.uid]
                 job.paths, job.indexes = Paths("/", "/out", "/err"), list(indexes)
                 job.numbering = Numbering() if indexes else None
-            tries.begin(book, job)
+            submissions.begin(book, job)
         opened = [(job, job.tries) for job in jobs]
         if not opened:
             return
@@ -129,13 +129,15 @@ class Holder:
         receipts = yield from self._remote(self._submit, opened)
         endings = []
         for job, number in opened:
-            if tries.is_open(job, number):
+            if submissions.is_open(job, number):
                 fresh = job.pk in unsent
-                if outcome := tries.take_receipt(book, job, receipts.get(job.uid), TIME_LIMIT, fresh=fresh):
+                if outcome := submissions.take_receipt(
+                    book, job, receipts.get(job.uid), TIME_LIMIT, fresh=fresh
+                ):
                     endings.append((job, outcome))
-        marks = yield from self._marks({job.uid: BROKER for job, _ in endings if tries.may_exist(job)})
+        marks = yield from self._marks({job.uid: BROKER for job, _ in endings if submissions.may_exist(job)})
         for job, outcome in endings:
-            tries.give_up(book, job, outcome, marks.get(job.uid))
+            submissions.give_up(book, job, outcome, marks.get(job.uid))
 
     def _submit(self, opened):
         """A command that takes long leaves the rest of its batch untouched."""
@@ -154,7 +156,7 @@ class Holder:
         marks = yield from self._marks(cancels.marks_wanted(jobs))
         for job in jobs:
             if mark := marks.get(job.uid):
-                tries.take_mark(book, job, mark)
+                submissions.take_mark(book, job, mark)
         with suppress(Cut, Fenced):
             queue, listed = yield from self._remote(self._list)
             shown = [job for job in jobs if any(not row.over for row in identity.shown(job, queue))]

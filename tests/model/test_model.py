@@ -9,11 +9,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from broker.jobs.evidence import Seen
+from broker.jobs.lifecycle import Lifecycle
+from broker.jobs.model import Phase, Tracked
 from broker.messages.requests import Cancel
 from broker.messages.states import State
-from broker.rules.evidence import Seen
-from broker.rules.lifecycle import Lifecycle
-from broker.rules.tracked import Phase, Tracked
 from tests.model.cluster import CAUGHT, GRACE, KILLED, LAG, SUBMITS, TIME_LIMIT, Cluster
 from tests.model.holder import DUTIES, Holder, Store
 

@@ -15,13 +15,13 @@ from broker.executors.interface import (
     Submission,
     Target,
 )
-from broker.executors.pbs import qstat, select, states, submit
-from broker.executors.pbs_family import attributes, logs
+from broker.executors.pbs import qstat, qsub, select, states
+from broker.executors.pbs_family import attributes, kill_messages
 from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
+from broker.jobs.evidence import Seen, Sighting
 from broker.messages.job import Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Reason
-from broker.rules.evidence import Seen, Sighting
 
 
 def _dropped(native_id: str, tag: str) -> Sighting:
@@ -48,13 +48,13 @@ class Pbs(PbsFamily):
     job_shell = job_shell("PBS_ARRAY_INDEX")
 
     def directives(self, script: str) -> Directives:
-        return submit.read(script)
+        return qsub.read(script)
 
     def submission(self, order: Order) -> Submission:
-        return submit.submission(order)
+        return qsub.submission(order)
 
     def receipt(self, output: Output) -> Receipt:
-        return submit.receipt(output)
+        return qsub.receipt(output)
 
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
@@ -71,7 +71,7 @@ class Pbs(PbsFamily):
         options = "-t" if len(ids) <= 20 and not doubts else "-E -t"
         selection = qstat.created_since(min(doubts)) if doubts else None
         listing = await self._list(
-            run, f"{logs.command(sought)}; {qstat.command(ids, selection, options)}", ids
+            run, f"{kill_messages.command(sought)}; {qstat.command(ids, selection, options)}", ids
         )
         rows = owned(states.sightings(listing.jobs, "", ids), sought)
         rows += [
@@ -80,7 +80,7 @@ class Pbs(PbsFamily):
         # From the weakest evidence to the strongest, since later rows win.
         return [
             *(row for row in rows if row.unless_started),
-            *logs.kills(listing.preamble, sought),
+            *kill_messages.kills(listing.preamble, sought),
             *(row for row in rows if not row.unless_started),
         ]
 

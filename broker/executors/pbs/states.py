@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family.attributes import Attributes, integer
+from broker.jobs.evidence import Seen, Sighting
 from broker.messages.job import MAX_TASKS
 from broker.messages.records import Record
 from broker.messages.states import Reason
-from broker.rules.evidence import Seen, Sighting
 
 _OVER = ("F", "X")
 _DELETED = "91"

@@ -6,9 +6,9 @@ from datetime import datetime
 
 from broker.executors import unreadable
 from broker.executors.interface import TAG_LENGTH, Target
+from broker.jobs.evidence import Seen, Sighting
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.states import Reason
-from broker.rules.evidence import Seen, Sighting
 
 Attributes = Mapping[str, str]
 # A negative exit status: why the scheduler ended the job, and the words for it.

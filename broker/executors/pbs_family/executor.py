@@ -9,11 +9,11 @@ import msgspec
 
 from broker.executors.interface import Executor, JobShell, Run, SchedulerError, Sought, Submission, Target
 from broker.executors.owners import Owners
-from broker.executors.pbs_family import attributes, control, layout, qsub
+from broker.executors.pbs_family import attributes, layout, qalter, qsub
+from broker.jobs.evidence import Sighting
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
-from broker.rules.evidence import Sighting
 
 _SEQUENCE = "${PBS_JOBID%%[!0-9]*}"
 _SERVER = '${PBS_JOBID#"${PBS_JOBID%%.*}"}'
@@ -73,8 +73,8 @@ class PbsFamily(Executor):
         if not targets:
             return {}
         if action == "cancel":
-            return await control.cancel(run, targets, self.before_cancelling_tasks)
-        return await control.each(run, 'qhold "$id"' if action == "hold" else self.release_command, targets)
+            return await qalter.cancel(run, targets, self.before_cancelling_tasks)
+        return await qalter.each(run, 'qhold "$id"' if action == "hold" else self.release_command, targets)
 
     async def update(
         self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
@@ -98,7 +98,7 @@ class PbsFamily(Executor):
         now = {name.removeprefix(prefix): value for name, value in found.items() if name.startswith(prefix)}
         resources = self._resources(now, wanted, job)
         changed = {name: value for name, value in resources.items() if now.get(name) != value}
-        await control.alter(run, native_id, found, changed, queue)
+        await qalter.alter(run, native_id, found, changed, queue)
 
     async def version(self, run: Run) -> str | None:
         output = await run("qstat --version")

@@ -21,11 +21,11 @@ from broker.executors.interface import (
     Submission,
     Target,
 )
-from broker.executors.sge import accounting, control, directives, listing, submit, values
+from broker.executors.sge import directives, qacct, qalter, qstat, qsub, values
+from broker.jobs.evidence import Seen, Sighting
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
-from broker.rules.evidence import Seen, Sighting
 
 # `qstat -j` is costly for qmaster, so it is asked about this many jobs at a time.
 MAX_DESCRIBED = 200
@@ -45,7 +45,7 @@ class GridEngine(Executor):
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        self._details: dict[str, listing.Details] = {}
+        self._details: dict[str, qstat.Details] = {}
         self._described_at = time.monotonic()
         # Whether jobs lose their tag here, which is not known until a poll has met one.
         self._renamed: bool | None = None
@@ -54,54 +54,54 @@ class GridEngine(Executor):
         return directives.read(script)
 
     def submission(self, order: Order) -> Submission:
-        return submit.submission(order, self.cluster.sge)
+        return qsub.submission(order, self.cluster.sge)
 
     def for_wrappers(self, submission: Submission) -> Submission:
-        return submit.for_wrappers(submission)
+        return qsub.for_wrappers(submission)
 
     def receipt(self, output: Output) -> Receipt:
-        return submit.receipt(output)
+        return qsub.receipt(output)
 
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         followed = set(known)
-        listed = listing.polled(await run(listing.poll(prefix, "prs")))
+        listed = qstat.polled(await run(qstat.poll(prefix, "prs")))
         rows = []
         for row in listed:
             if not row.id.isdecimal() and not row.name:
                 # Left out, one of ours would pass for a job that has gone.
                 unreadable.report_fields("qstat", row.fields, "JB_job_number", "JB_name")
                 raise SchedulerError("qstat printed a job without a number or a name")
-            tag = listing.tag(row.name)
+            tag = qstat.tag(row.name)
             if row.id in followed or (tag and tag.startswith(prefix)):
                 rows.append((row, tag))
                 self._renamed = self._renamed or tag is None
         await self._describe(run, [row for row, tag in rows if tag and row.id.isdecimal()])
-        found = [listing.sighting(row, tag, self.cluster.sge, self._details.get(row.id)) for row, tag in rows]
+        found = [qstat.sighting(row, tag, self.cluster.sge, self._details.get(row.id)) for row, tag in rows]
         # `-hold_jid` shows as a hold too, but such a job is only waiting its turn.
         if waiting := [
             each for each in found if each.seen is Seen.HELD and each.record and each.record.pending_reason
         ]:
-            held = {row.id for row in listing.rows(await run(listing.command("hu")))}
+            held = {row.id for row in qstat.rows(await run(qstat.command("hu")))}
             for each in waiting:
                 each.seen = Seen.HELD if each.native_id in held else Seen.QUEUED
         return found
 
-    async def _describe(self, run: Run, rows: list[listing.Row]) -> None:
+    async def _describe(self, run: Run, rows: list[qstat.Row]) -> None:
         """Ask why jobs are stuck at once, and for other details at most every second poll."""
         old = self._details
         # The name tells a job from an earlier one with the same id.
         kept = [
-            row.id for row in rows if row.id in old and listing.tag(old[row.id].name) == listing.tag(row.name)
+            row.id for row in rows if row.id in old and qstat.tag(old[row.id].name) == qstat.tag(row.name)
         ]
         self._details = details = {id: old[id] for id in kept}
-        wanted = [row.id for row in rows if listing.seen(row.state) is Seen.STUCK]
+        wanted = [row.id for row in rows if qstat.seen(row.state) is Seen.STUCK]
         wanted = [id for id in wanted if id not in details or not details[id].error]
         if time.monotonic() - self._described_at >= 2 * self.cluster.poll_interval:
             wanted += [row.id for row in rows if row.id not in details]
-            wanted += [row.id for row in rows if listing.seen(row.state) is Seen.QUEUED]
+            wanted += [row.id for row in rows if qstat.seen(row.state) is Seen.QUEUED]
         if ids := list(dict.fromkeys(wanted))[:MAX_DESCRIBED]:
             self._described_at = time.monotonic()
-            details |= listing.details((await run(f"{values.PLAIN} qstat -j {','.join(ids)}")).stdout)
+            details |= qstat.details((await run(f"{values.PLAIN} qstat -j {','.join(ids)}")).stdout)
 
     async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
         ends = await self._ends(run, sought)
@@ -137,24 +137,24 @@ class GridEngine(Executor):
         if not sought:
             return []
         by_number = self._renamed is not False and any(each.submitted for each in sought)
-        entries = accounting.entries(await run(accounting.command(sought, by_number=by_number)))
+        entries = qacct.entries(await run(qacct.command(sought, by_number=by_number)))
         if entries is None:
             return None
-        return list(accounting.sightings(entries, sought, self.cluster.sge))
+        return list(qacct.sightings(entries, sought, self.cluster.sge))
 
     async def control(
         self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
     ) -> Mapping[Target, str]:
-        return control.refusals(await run(control.command(action, targets)), targets) if targets else {}
+        return qalter.refusals(await run(qalter.command(action, targets)), targets) if targets else {}
 
     async def update(
         self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
     ) -> None:
-        rows = listing.by_id(await (query or run)(listing.command("prs"))).get(native_id)
+        rows = qstat.by_id(await (query or run)(qstat.command("prs"))).get(native_id)
         if not rows:
             raise Refusal(Code.CONFLICT, f"job {native_id} is no longer in the queue")
-        if argv := control.alteration(rows, job, changes, self.cluster.sge):
-            control.check_altered(await run(f"LC_ALL=C {shlex.join(argv)}"))
+        if argv := qalter.alteration(rows, job, changes, self.cluster.sge):
+            qalter.check_altered(await run(f"LC_ALL=C {shlex.join(argv)}"))
 
     async def version(self, run: Run) -> str | None:
         # PBS has a qstat too, but no qconf.

@@ -19,10 +19,11 @@ from broker.executors.interface import (
     Submission,
     Target,
 )
-from broker.executors.slurm import accounting, control, directives, queue, receipts, submit, update, usage
+from broker.executors.slurm import sacct, scancel, scontrol, squeue, usage
+from broker.executors.slurm.sbatch import command, directives, results
+from broker.jobs.evidence import Sighting
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
-from broker.rules.evidence import Sighting
 
 _RECHECK_ACCOUNTING_SECONDS = 3600
 
@@ -55,7 +56,7 @@ class Slurm(Executor):
         own_id="$SLURM_JOB_ID",
         index="${SLURM_ARRAY_TASK_ID-}",
         submit_dir_variable="SLURM_SUBMIT_DIR",
-        after_update=update.IN_THE_JOB,
+        after_update=scontrol.IN_THE_JOB,
     )
 
     def __init__(self, cluster: Cluster) -> None:
@@ -71,20 +72,20 @@ class Slurm(Executor):
         directives.apply_login(found, variables)
 
     def for_wrappers(self, submission: Submission) -> Submission:
-        return submit.for_wrappers(submission)
+        return command.for_wrappers(submission)
 
     def submission(self, order: Order) -> Submission:
-        return submit.submission(order)
+        return command.submission(order)
 
     def receipt(self, output: Output) -> Receipt:
-        return receipts.read(output)
+        return results.read(output)
 
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
-        return queue.read(await run(queue.command(self.fence)), self.fence, prefix, known)
+        return squeue.read(await run(squeue.command(self.fence)), self.fence, prefix, known)
 
     async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
-        attempts = await self._attempts(run, sought, accounting.HISTORY, steps=False)
-        return accounting.sightings(attempts or [], sought)
+        attempts = await self._attempts(run, sought, sacct.HISTORY, steps=False)
+        return sacct.sightings(attempts or [], sought)
 
     async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
         attempts = await self._attempts(run, sought, usage.FIELDS, steps=True)
@@ -92,31 +93,31 @@ class Slurm(Executor):
 
     async def _attempts(
         self, run: Run, sought: Sequence[Sought], fields: Sequence[str], *, steps: bool
-    ) -> list[accounting.Attempt] | None:
+    ) -> list[sacct.Attempt] | None:
         if time.monotonic() < self._no_accounting_until:
             return None
         if not sought:
             return []
         searching = any(job.native_id is None for job in sought)
-        for window in accounting.WINDOWS[accounting.WINDOWS.index(self._window) :]:
+        for window in sacct.WINDOWS[sacct.WINDOWS.index(self._window) :]:
             self._window = window
-            output = await run(accounting.command(sought, fields, self.fence, steps=steps, window=window))
-            if not (searching and accounting.is_too_wide(output)):
+            output = await run(sacct.command(sought, fields, self.fence, steps=steps, window=window))
+            if not (searching and sacct.is_too_wide(output)):
                 break
-        if accounting.is_off(output):
+        if sacct.is_off(output):
             self._no_accounting_until = time.monotonic() + _RECHECK_ACCOUNTING_SECONDS
             return None
-        return accounting.attempts(output, fields, self.fence, sought)
+        return sacct.attempts(output, fields, self.fence, sought)
 
     async def control(
         self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
     ) -> Mapping[Target, str]:
-        return control.refusals(await run(control.command(action, targets)), targets) if targets else {}
+        return scancel.refusals(await run(scancel.command(action, targets)), targets) if targets else {}
 
     async def update(
         self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
     ) -> None:
-        await update.apply(run, query or run, native_id, job, changes)
+        await scontrol.apply(run, query or run, native_id, job, changes)
 
     async def version(self, run: Run) -> str | None:
         output = await run("sbatch --version")
@@ -124,4 +125,4 @@ class Slurm(Executor):
         return f"Slurm {match[1]}" if match and not output.status else None
 
     def signal_command(self, target: Target, signal: str) -> list[str]:
-        return control.signal_command(target, signal)
+        return scancel.signal_command(target, signal)

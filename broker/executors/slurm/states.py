@@ -1,9 +1,9 @@
 """What Slurm's job states mean, for squeue and sacct alike."""
 
 from broker.executors.slurm import values
+from broker.jobs.evidence import Seen, Sighting
 from broker.messages.records import Record
 from broker.messages.states import Reason
-from broker.rules.evidence import Seen, Sighting
 
 # A federation has given the job to another cluster. This row says nothing of how it fares there.
 REVOKED = "REVOKED"

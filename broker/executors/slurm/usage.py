@@ -6,7 +6,7 @@ from typing import TypeVar
 from broker.executors import unreadable
 from broker.executors.interface import Target
 from broker.executors.slurm import states, values
-from broker.executors.slurm.accounting import IDENTITY, Attempt, Row
+from broker.executors.slurm.sacct import IDENTITY, Attempt, Row
 from broker.messages.records import Consumption, Measure, StepUsage, Usage
 
 # The TRES columns are exact, where MaxDiskRead and its like are rounded to 10 KiB.

@@ -6,13 +6,13 @@ from functools import lru_cache
 import msgspec
 
 from broker.executors.interface import Directives, Order, Output, Receipt, Run, Sought, Submission, Target
-from broker.executors.pbs_family import attributes, layout, logs
+from broker.executors.pbs_family import attributes, kill_messages, layout
 from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
-from broker.executors.torque import nodes, qstat, states, submit
+from broker.executors.torque import nodes, qstat, qsub, states
+from broker.jobs.evidence import Sighting
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
-from broker.rules.evidence import Sighting
 
 
 @lru_cache(maxsize=1)
@@ -33,13 +33,13 @@ class Torque(PbsFamily):
     before_cancelling_tasks = "qalter -h u"
 
     def directives(self, script: str) -> Directives:
-        return submit.read(script)
+        return qsub.read(script)
 
     def submission(self, order: Order) -> Submission:
-        return submit.submission(order)
+        return qsub.submission(order)
 
     def receipt(self, output: Output) -> Receipt:
-        return submit.receipt(output)
+        return qsub.receipt(output)
 
     async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
         return list(states.sightings(qstat.records(await run(qstat.MINE)), prefix, set(known)))
@@ -48,7 +48,7 @@ class Torque(PbsFamily):
         """A finished job stays in the queue for `keep_completed`, and then only its log is left."""
         if not any(job.native_id for job in sought):
             return []
-        return logs.kills((await run(logs.command(sought))).stdout, sought)
+        return kill_messages.kills((await run(kill_messages.command(sought))).stdout, sought)
 
     async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
         rows = owned(await self.queue(run, "", [job.native_id for job in sought if job.native_id]), sought)

@@ -8,9 +8,9 @@ from broker.executors.interface import SchedulerError
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family.attributes import Attributes, integer
 from broker.executors.torque import nodes, qstat
+from broker.jobs.evidence import Seen, Sighting
 from broker.messages.records import Record
 from broker.messages.states import Reason
-from broker.rules.evidence import Seen, Sighting
 
 # The login shell above the script died of SIGTERM. That is all that a qdel leaves behind.
 _DELETED = 271

@@ -1,0 +1,1 @@
+"""What each request does, whichever transport brought it."""

@@ -1,0 +1,200 @@
+"""Answering `clusters`, `nodes` and `explain` from the stored listings."""
+
+import asyncio
+import time
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from broker.api import queries, submits
+from broker.config import Config, Site
+from broker.database import asks, endings, inventories, jobs, sites
+from broker.database.engine import Database
+from broker.jobs import views
+from broker.jobs.dependencies import some
+from broker.jobs.model import PLANNER, Phase, Tracked
+from broker.messages.inventory import ClusterInfo, Verdict
+from broker.messages.job import Job
+from broker.messages.replies import Clusters, Explanation, Nodes
+from broker.messages.requests import Explain, ListClusters, ListNodes
+from broker.messages.states import Code, Refusal, State
+from broker.placement.cluster_view import Outlook, Weigh, where_expected
+from broker.placement.feasibility import RANK, Fit
+from broker.placement.inventory import SETTINGS_INTERVAL
+from broker.placement.ranking import Candidate
+
+# RabbitMQ 4 takes no message over 16 MiB by default.
+MAX_REPLY_BYTES = 15 * 1024**2
+_UNFINISHED = [state.value for state in State if not state.final]
+_WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
+
+
+def handlers(config: Config, database: Database, weigh: Weigh) -> dict[str, queries.Handler]:
+    return {
+        "clusters": lambda tenant, request: database.read(_clusters, config, tenant, request),
+        "nodes": lambda tenant, request: database.read(_nodes, config, tenant, request),
+        "explain": Explainer(config, database, weigh).explain,
+    }
+
+
+def _age(listed: float) -> float:
+    return round(max(0, time.time() - listed), 1)
+
+
+def _clusters(db: sa.Connection, config: Config, tenant: str, _: ListClusters) -> Clusters:
+    own = sorted(config.sites(tenant), key=lambda site: site.cluster)
+    statuses, summaries = sites.statuses(db), inventories.summaries(db, [site.name for site in own])
+    counts, found = inventories.job_counts(db, tenant, _UNFINISHED), []
+    for site in own:
+        status, summary = statuses.get(site.name, sites.SiteStatus()), summaries[site.name]
+        info = ClusterInfo(
+            cluster=site.cluster,
+            scheduler=site.settings.scheduler,
+            labels=site.settings.labels,
+            health=status.health,
+            cause=status.cause,
+            warning=status.warning,
+            since=views.moment(status.since) if status.since else None,
+            jobs=counts.get(site.cluster, {}),
+            age_seconds=_age(summary.time) if summary.time else None,
+            listing_error=summary.error,
+            totals=summary.totals,
+            queues=summary.queues,
+            parallel_environments=summary.parallel_environments,
+        )
+        found.append(info)
+    return Clusters(clusters=found)
+
+
+def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -> Nodes:
+    own = {site.cluster: site for site in config.sites(tenant)}
+    if request.cluster not in own:
+        code = Code.FORBIDDEN if request.cluster in config.clusters else Code.NOT_FOUND
+        choice = ", ".join(sorted(own)) or "none"
+        raise Refusal(code, f"`cluster`: the tenant has no cluster {request.cluster!r}; it has {choice}")
+    site = own[request.cluster].name
+    summary, listing = inventories.whole(db, site)
+    if listing is None or summary.time is None:
+        cause = summary.error or sites.statuses(db).get(site, sites.SiteStatus()).cause
+        raise Refusal(
+            Code.UNAVAILABLE, f"{request.cluster} has not been listed yet" + f": {cause}" * bool(cause)
+        )
+    reply = Nodes(cluster=request.cluster, nodes=listing.inventory.nodes, age_seconds=_age(summary.time))
+    if len(msgspec.json.encode(reply)) > MAX_REPLY_BYTES:
+        raise Refusal(
+            Code.UNSUPPORTED, f"the {len(reply.nodes):,} nodes of {request.cluster} are over 15 MiB"
+        )
+    return reply
+
+
+class Explainer:
+    def __init__(self, config: Config, database: Database, weigh: Weigh) -> None:
+        self._config, self._database = config, database
+        self._known_sites = {site.name for site in config.sites()} | {PLANNER}
+        # Older than this, the site has missed its turn to read them.
+        self._outlook = Outlook(
+            config, weigh, lambda site: SETTINGS_INTERVAL + 3 * site.settings.inventory_interval
+        )
+        self._reading = asyncio.Lock()
+
+    async def explain(self, tenant: str, request: Explain) -> Explanation:
+        if request.job:
+            submits.check_rights(self._config, tenant, request.job)
+            return Explanation(clusters=await self._verdicts(tenant, request.job, request.confirm))
+        assert request.job_id
+        job, spec, message = await self._database.read(self._why, tenant, request.job_id)
+        if spec is None:
+            return Explanation(clusters=[], message=message)
+        verdicts = await self._verdicts(tenant, spec, request.confirm, job)
+        for verdict in verdicts:
+            if job.stuck and job.state is State.QUEUED:
+                verdict.verdict = "never"
+            elif (
+                verdict.verdict == "now" and message
+            ):  # the listing shows room, and that is not what it lacks
+                verdict.verdict = "later"
+                verdict.reasons.insert(0, message)
+        own = next(
+            (it.reasons[0] for it in verdicts if job.cluster and it.verdict != "now" and it.reasons), None
+        )
+        if job.phase is Phase.LIVE:
+            return Explanation(
+                clusters=verdicts, message=message or own or "the scheduler has yet to start it"
+            )
+        return Explanation(clusters=verdicts, message=message or "it is on its way to the scheduler")
+
+    def _why(self, db: sa.Connection, tenant: str, job_id: str) -> tuple[Tracked, Job | None, str | None]:
+        """The job, its request if it has yet to start, and what is known to keep it waiting."""
+        job, _ = queries.find(db, tenant, job_id)
+        if job.state not in _WAITING:
+            return job, None, f"the job is {job.state}" + f": {job.message}" * bool(job.message)
+        spec = job.current(jobs.requests(db, [job.pk])[job.pk])
+        hold = job.state is State.HELD if job.phase is Phase.LIVE else job.hold
+        spec = replace(spec, cluster=job.cluster, hold=spec.hold if hold is None else hold)
+        if job.site == PLANNER and spec.after:
+            wanted = dict.fromkeys((tenant, edge.job_id) for edge in spec.after)
+            states = endings.states(db, wanted)
+            awaited = [key for key in wanted if key not in states or not states[key].final]
+            if awaited:
+                names = (f"{key[1]} ({states.get(key, 'not submitted yet')})" for key in awaited)
+                return job, spec, f"waits for {some(names, len(awaited))}"
+        reason = job.record and job.record.pending_reason
+        theirs = f"the scheduler says: {reason}" if reason else None
+        if job.state is State.HELD:
+            return job, spec, "the job is held" + f"; {theirs}" * bool(theirs)
+        if job.state is State.QUEUED:
+            return job, spec, job.stuck or theirs
+        if job.state is State.STAGING:
+            return job, spec, job.message or "its inputs are being staged"
+        return job, spec, queries.hindrance(job, self._known_sites, sites.statuses(db)) or job.message
+
+    async def _verdicts(
+        self, tenant: str, job: Job, confirm: bool, known: Tracked | None = None
+    ) -> list[Verdict]:
+        outlook = self._outlook
+        matching = {site.name: site for site in outlook.matching(tenant, job)}
+        async with self._reading:  # or a slow read could put an older listing over a newer one
+            outlook.learn(await self._database.read(inventories.news, matching, outlook.listed))
+        now = time.time()
+        weighed = []
+        for candidate in outlook.candidates(tenant, job, now):
+            fit = candidate.fit()
+            if known and not where_expected(fit, known.record):
+                fit = Fit("later", cause="the site has put the job in another queue")
+            weighed.append(self._verdict(tenant, matching[candidate.site], job, candidate, fit, confirm))
+        verdicts = list(await asyncio.gather(*weighed))
+        if job.cluster is None:
+            unmatched = outlook.unmatched(tenant, job).items()
+            verdicts += [Verdict(cluster=name, verdict="never", reasons=[why]) for name, why in unmatched]
+        return sorted(verdicts, key=lambda it: (RANK[it.verdict], len(it.unmet), it.cluster))
+
+    async def _verdict(
+        self, tenant: str, site: Site, job: Job, candidate: Candidate, fit: Fit, confirm: bool
+    ) -> Verdict:
+        listed = self._outlook.news[site.name].summary.time
+        verdict = Verdict(
+            cluster=site.cluster,
+            verdict=fit.when,
+            reasons=fit.reasons,
+            unmet=list(fit.unmet),
+            age_seconds=_age(listed) if listed else None,
+        )
+        if not confirm or candidate.refusal:
+            return verdict
+        if candidate.down:
+            return replace(verdict, dry_run="not run: the site cannot be used at present")
+        if fit.best and fit.best.option.detour:
+            job = replace(job, queue=fit.best.option.queue)
+        try:
+            reply = await asks.ask(self._database, site.name, asks.Question(tenant, Explain(job=job)))
+        except Refusal as refusal:
+            return replace(verdict, dry_run=f"not run: {refusal.message}")
+        assert isinstance(reply, Explanation)
+        theirs = reply.clusters[0]
+        verdict.dry_run = theirs.dry_run
+        # A dry run passes some jobs that never start, and fails some that only wait for a node to come back.
+        if RANK[theirs.verdict] > RANK[fit.when] and not (fit.best and fit.best.blocked):
+            verdict.verdict = theirs.verdict
+            verdict.reasons.insert(0, f"the scheduler's dry run says: {theirs.dry_run}")
+        return verdict

@@ -1,0 +1,43 @@
+"""Answering `logs`: from the store where that will do, and otherwise through the job's site."""
+
+import sqlalchemy as sa
+
+from broker.api import queries
+from broker.config import Config
+from broker.database import asks, sites
+from broker.database.engine import Database
+from broker.jobs import log_pieces
+from broker.messages.replies import Log, Reply
+from broker.messages.requests import Logs
+from broker.messages.states import Code, Refusal
+
+
+def handler(config: Config, database: Database) -> queries.Handler:
+    known_sites = {site.name for site in config.sites()}
+
+    async def answer(tenant: str, request: Logs) -> Reply:
+        found = await database.read(_answer_or_site, known_sites, tenant, request)
+        if isinstance(found, Log):
+            return found
+        return await asks.ask(database, found, asks.Question(tenant, request))
+
+    return answer
+
+
+def _answer_or_site(db: sa.Connection, known_sites: set[str], tenant: str, request: Logs) -> Log | str:
+    job, _ = queries.find(db, tenant, request.job_id)
+    if job.native_id is None:
+        return log_pieces.nothing(request.offset, end=job.outcome is not None)
+    if job.paths is None:
+        raise Refusal(Code.NOT_FOUND, f"job {job.job_id} ended too long ago; its details have been removed")
+    if job.numbering and request.index is None:
+        raise Refusal(Code.INVALID, f"job {job.job_id} is an array; name a task with `index`")
+    run = job if request.index is None else queries.find(db, tenant, job.job_id, request.index)[1] or job
+    if not run.start:
+        return log_pieces.nothing(request.offset, end=run.outcome is not None)
+    if job.site not in known_sites:
+        raise Refusal(Code.UNAVAILABLE, f"the job's site, {job.site}, is no longer in the configuration")
+    status = sites.statuses(db).get(job.site)
+    if status and status.source == "ssh":
+        raise Refusal(Code.UNAVAILABLE, f"{job.cluster} cannot be reached at present: {status.cause}")
+    return job.site

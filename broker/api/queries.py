@@ -1,0 +1,128 @@
+"""Answering queries from the store."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import sqlalchemy as sa
+
+from broker.config import Config
+from broker.database import jobs, outbox, outputs, reports, sites
+from broker.database.engine import Database
+from broker.database.sites import SiteStatus
+from broker.jobs import views
+from broker.jobs.model import PLANNER, Phase, Task, Tracked
+from broker.messages.replies import Events, Jobs, JobStatus, Reply, UsageReport
+from broker.messages.requests import Get, History, List, SumUsage
+from broker.messages.states import Code, Refusal
+
+# Given the tenant and its request. May raise a Refusal.
+Handler = Callable[[str, Any], Awaitable[Reply]]
+
+# A page ends early rather than come near RabbitMQ's limit on a message.
+PAGE_BYTES = 4 * 1024**2
+MAX_USAGE_ROWS = 20_000
+_Position = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_UNSENT = (Phase.NEW, Phase.READY, Phase.SENDING)
+
+
+def handlers(config: Config, database: Database) -> dict[str, Handler]:
+    known_sites = {site.name for site in config.sites()} | {PLANNER}
+    return {
+        "get": lambda tenant, request: database.read(_get, known_sites, tenant, request),
+        "list": lambda tenant, request: database.read(_list, known_sites, tenant, request),
+        "history": lambda tenant, request: database.read(_history, tenant, request),
+        "usage": lambda tenant, request: database.read(_usage, tenant, request),
+    }
+
+
+def find(
+    db: sa.Connection, tenant: str, job_id: str, index: int | None = None
+) -> tuple[Tracked, Task | None]:
+    """Another tenant's job is not found, like one that does not exist."""
+    job = jobs.find(db, [(tenant, job_id)]).get((tenant, job_id))
+    if job is None:
+        raise Refusal(Code.NOT_FOUND, f"there is no job {job_id}")
+    if index is None:
+        return job, None
+    if task := jobs.task(db, job.pk, index):
+        return job, task
+    later = "" if job.native_id or job.outcome else "; an array has its tasks once it is submitted"
+    raise Refusal(Code.NOT_FOUND, f"job {job_id} has no task {index}{later}")
+
+
+def hindrance(job: Tracked, known_sites: set[str], statuses: Mapping[str, SiteStatus]) -> str | None:
+    """What keeps a job from being submitted, where that is the site's doing and not the job's own."""
+    if job.outcome:
+        return None
+    if job.site not in known_sites:
+        return f"its site, {job.site}, is no longer in the configuration"
+    status = statuses.get(job.site)
+    if status is None or job.phase not in _UNSENT:
+        return None
+    if status.cause:
+        return f"{job.cluster} cannot be used at present: {status.cause}"
+    return None if job.admitted else status.held_back.get(job.tenant)
+
+
+def _statuses(db: sa.Connection, known_sites: set[str], found: list[Tracked]) -> list[JobStatus]:
+    statuses = sites.statuses(db) if any(job.phase in _UNSENT for job in found) else {}
+    replies = [views.status(job) for job in found]
+    for job, reply in zip(found, replies, strict=True):
+        reply.message = hindrance(job, known_sites, statuses) or reply.message
+    return replies
+
+
+def _get(db: sa.Connection, known_sites: set[str], tenant: str, request: Get) -> JobStatus:
+    job, task = find(db, tenant, request.job_id, request.index)
+    if not task and job.outputs and job.outputs.count > len(job.outputs.files):
+        job.outputs.files = outputs.get(db, job.pk)
+    return views.status(job, task) if task else _statuses(db, known_sites, [job])[0]
+
+
+def _list(db: sa.Connection, known_sites: set[str], tenant: str, request: List) -> Jobs:
+    before = _cursor(request.cursor, tuple[float, _Position])
+    found = reports.page(db, tenant, request, before)
+    replies = _statuses(db, known_sites, found[: request.limit])
+    for reply in replies:
+        reply.outputs = views.summary(reply.outputs)
+    count = _fitting(len(msgspec.json.encode(reply)) for reply in replies)
+    more = count < len(found)
+    cursor = msgspec.json.encode(reports.position(found[count - 1], request)).decode() if more else None
+    return Jobs(jobs=replies[:count], next_cursor=cursor)
+
+
+def _history(db: sa.Connection, tenant: str, request: History) -> Events:
+    pk = find(db, tenant, request.job_id)[0].pk if request.job_id else None
+    since = request.since.timestamp() if request.since else None
+    rows = outbox.history(db, tenant, pk, since, _cursor(request.cursor, _Position), request.limit + 1)
+    count = _fitting(len(body) for _, body in rows[: request.limit])
+    return Events(
+        events=[msgspec.json.decode(body) for _, body in rows[:count]],
+        next_cursor=str(rows[count - 1][0]) if count < len(rows) else None,
+    )
+
+
+def _usage(db: sa.Connection, tenant: str, request: SumUsage) -> UsageReport:
+    rows = reports.usage(db, tenant, request, MAX_USAGE_ROWS + 1)
+    if len(rows) > MAX_USAGE_ROWS:
+        raise Refusal(Code.INVALID, f"`group_by` makes over {MAX_USAGE_ROWS:,} groups; narrow the filters")
+    return UsageReport(rows=rows)
+
+
+def _cursor(text: str | None, kind: Any) -> Any:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError:
+        raise Refusal(Code.INVALID, "`cursor` is not a `next_cursor` of this kind of request") from None
+
+
+def _fitting(sizes: Iterable[int]) -> int:
+    """How many items make a page: at least one, if there is one."""
+    count = total = 0
+    for size in sizes:
+        total += size
+        if count and total > PAGE_BYTES:
+            break
+        count += 1
+    return count

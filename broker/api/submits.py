@@ -1,0 +1,124 @@
+"""Recording submits. An equal job under a known id is that job, and another is a conflict."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import sqlalchemy as sa
+
+from broker.config import Config, Site
+from broker.consumers.delivery import Envelope
+from broker.database import jobs, outbox, restores, schema, sql, wakeups
+from broker.jobs import restoring, views
+from broker.jobs.lifecycle import Lifecycle
+from broker.jobs.model import PLANNER, Phase, Tracked
+from broker.messages.job import Job
+from broker.messages.requests import Submit
+from broker.messages.states import Code, Refusal, State
+
+# Raises a Refusal if the site's scheduler could not take the job.
+Vet = Callable[[Site, Job], object]
+
+
+def check_rights(config: Config, tenant_name: str, job: Job) -> None:
+    """Raise a Refusal if the job names a cluster or store that the tenant cannot use."""
+    tenant = config.tenant(tenant_name)
+    assert tenant
+    stores = [("job.inputs", item.store) for item in job.inputs] + [
+        ("job.outputs", o.store) for o in job.outputs
+    ]
+    for kind, known, allowed, named in (
+        ("cluster", config.clusters, tenant.clusters, [("job.cluster", job.cluster)]),
+        ("store", config.stores, tenant.stores, stores),
+    ):
+        for field, name in named:
+            if name is not None and name not in allowed:
+                code = Code.FORBIDDEN if name in known else Code.INVALID
+                choice = ", ".join(sorted(allowed)) or "none"
+                raise Refusal(code, f"`{field}`: the tenant has no {kind} {name!r}; it has {choice}")
+    if job.cluster and not job.selector.items() <= config.clusters[job.cluster].labels.items():
+        raise Refusal(Code.INVALID, f"`job.selector`: the cluster {job.cluster} does not have these labels")
+
+
+def record(db: sa.Connection, config: Config, vet: Vet, batch: Sequence[tuple[Envelope, Submit]]) -> None:
+    """Store the new jobs with their first events, and give each envelope its reply."""
+    life, now = Lifecycle(time.time), time.time()
+    # The lock keeps a restore from being noticed, and its jobs set aside, until these are among them.
+    recovery, store_id = restores.state(db, "share"), schema.store_id(db) or ""
+    arrivals: dict[jobs.Key, jobs.Arrival] = {}
+    refusals: dict[Envelope, Refusal] = {}
+    digests = [request.job.digest() for _, request in batch]
+    for position, ((envelope, request), digest) in enumerate(zip(batch, digests, strict=True)):
+        key = envelope.tenant, request.job_id
+        if key in arrivals:
+            continue
+        try:
+            # A microsecond apart, so that jobs are sent and listed in the order in which they came.
+            job = _track(config, vet, envelope, request, store_id, now + position / 1e6)
+        except Refusal as refusal:
+            refusals[envelope] = refusal
+        else:
+            life.accept(job)
+            arrivals[key] = jobs.Arrival(job, request.job, digest)
+    if recovery.number:
+        _set_aside(db, recovery, [new.job for new in arrivals.values()])
+    added = {(job.tenant, job.job_id): job for job in jobs.add(db, list(arrivals.values()))}
+    accepted = [(job, event) for job, event in life.journal.events if job and job.pk]
+    summaries = (
+        restoring.summary(arrivals[job.tenant, job.job_id].digest, job.has_outputs) for job, _ in accepted
+    )
+    outbox.add(
+        db, [row | {"request": text} for row, text in zip(outbox.rows(accepted), summaries, strict=True)]
+    )
+
+    repeats = {(envelope.tenant, request.job_id) for envelope, request in batch} - added.keys()
+    known = jobs.find_with_digests(db, repeats) | {
+        key: (job, arrivals[key].digest) for key, job in added.items()
+    }
+    supplied = []
+    for (envelope, request), digest in zip(batch, digests, strict=True):
+        key = envelope.tenant, request.job_id
+        # A repeat gets its job even if the settings would refuse it by now.
+        # The digest is empty if a restore has lost it.
+        if key in known and known[key][1] in (digest, ""):
+            envelope.reply = views.status(known[key][0])
+            if recovery.number and key not in added:
+                supplied.append(jobs.Arrival(known[key][0], request.job, digest))
+        else:
+            conflict = Refusal(Code.CONFLICT, f"`job_id` {request.job_id} is taken by a different job")
+            envelope.refuse(refusals.get(envelope, conflict))
+    restores.supply_requests(db, supplied)
+
+
+def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[Tracked]) -> None:
+    """A job that seems new may have run already, if a spool has its folder or has yet to be read."""
+    found = restores.findings(db, [job.uid for job in new])
+    for job in new:
+        if recovery.reconciling or job.uid in found:
+            job.phase = Phase.RESTORED
+            sql.wake(db, wakeups.RESTORE)
+
+
+def _track(
+    config: Config, vet: Vet, envelope: Envelope, request: Submit, store_id: str, now: float
+) -> Tracked:
+    spec, site = request.job, None
+    check_rights(config, envelope.tenant, spec)
+    if spec.cluster:
+        site = config.site(envelope.tenant, spec.cluster)
+        vet(site, spec)
+    return Tracked(
+        uid=restoring.uid_for(store_id, envelope.tenant, request.job_id),
+        tenant=envelope.tenant,
+        job_id=request.job_id,
+        name=spec.name,
+        labels=spec.labels,
+        accepted_at=now,
+        traceparent=envelope.traceparent,
+        has_inputs=bool(spec.inputs),
+        has_outputs=bool(spec.outputs),
+        weight=len(envelope.message.body),
+        state=State.ACCEPTED,
+        phase=Phase.NEW,
+        site=site.name if site and not spec.after else PLANNER,
+        cluster=spec.cluster,
+    )

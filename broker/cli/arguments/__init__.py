@@ -1,0 +1,1 @@
+"""Turning what is typed into requests."""

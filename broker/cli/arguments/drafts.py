@@ -1,0 +1,95 @@
+"""From scripts and JSON Lines files to checked submit requests. Nothing is sent unless all are sound."""
+
+import json
+import re
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from broker.amqp import codec
+from broker.cli.arguments import local_files, values
+from broker.cli.arguments.flags import Fields, merged
+from broker.cli.arguments.options import Mistake
+from broker.messages.job import MAX_SCRIPT_BYTES, Job
+from broker.messages.requests import Submit
+from broker.messages.states import Refusal
+
+MAX_LINES_BYTES = 256 * 1024**2
+
+_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# A shell's `{` is followed by a command, never by a quoted word and a colon.
+_OPENS_A_REQUEST = re.compile(r'\s*(?:\[\s*)?\{\s*"\w+"\s*:')
+_BLANKS = re.compile(r"\s*")
+
+
+def new_id(paths: Sequence[Path]) -> str:
+    return f"{_stem(paths[0]) if len(paths) == 1 else 'jobs'}-{secrets.token_hex(5)}"
+
+
+def read(paths: Sequence[Path], fields: Fields, base_id: str) -> tuple[dict[str, Job], bool]:
+    """The jobs by id, and whether any of them, being a script, took its id from `base_id`."""
+    jobs: dict[str, Job] = {}
+    stems: Counter[str] = Counter()
+    for path in paths:
+        listed = path.suffix.lower() in _SUFFIXES
+        limit = MAX_LINES_BYTES if listed or path == local_files.STDIN else MAX_SCRIPT_BYTES
+        text = local_files.read_text(path, limit)
+        if listed or _OPENS_A_REQUEST.match(text):
+            requests = list(_requests(path, text))
+        elif not text.lstrip().startswith("#!") and path.suffix != paths[0].suffix:
+            # As in `submit run.sh data.txt`, which would run the data.
+            raise Mistake(
+                f"{path}: every file named is run as a job, and this one has no `#!` line; "
+                "give each argument with --arg, and each file to send with --input"
+            )
+        else:
+            stems[stem := _stem(path)] += 1
+            suffix = f"-{stem}_{stems[stem]}" if stems[stem] > 1 else f"-{stem}"
+            job_id = base_id if len(paths) == 1 else base_id + suffix
+            requests = [(str(path), {"job_id": job_id, "job": {"script": text}})]
+        if not requests:
+            raise Mistake(f"{path}: there is no job in it")
+        for place, request in requests:
+            submit = checked(place, request, fields)
+            if jobs.setdefault(submit.job_id, submit.job) != submit.job:
+                raise Mistake(f"{place}: another job here already has the id {submit.job_id!r}")
+    return jobs, bool(stems)
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", path.stem)[:40].strip("-") or "job"
+
+
+def _requests(path: Path, text: str) -> Iterator[tuple[str, object]]:
+    """Each value with its place. One may span lines, and an array stands for its items."""
+    start, end, line = 0, 0, 1
+    while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
+        line += text.count("\n", start, blanks.end())
+        start = blanks.end()
+        try:
+            value, end = values.JSON.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, column {error.colno}"
+            raise Mistake(f"{path}:{line}: this is not JSON: {error.msg} ({where})") from None
+        except (ValueError, RecursionError) as error:
+            raise Mistake(f"{path}:{line}: {error}") from None
+        if isinstance(value, list):
+            yield from ((f"{path}:{line}, item {n}", item) for n, item in enumerate(value, start=1))
+        else:
+            yield f"{path}:{line}", value
+
+
+def checked(place: str, request: object, fields: Fields) -> Submit:
+    if not isinstance(request, dict) or not isinstance(request.get("job"), dict):
+        raise Mistake(f'{place}: a line looks like {{"job_id": "run-1", "job": {{"script": "echo hello"}}}}')
+    try:
+        body = codec.encode({"type": "submit", **request, "job": merged(request["job"], fields)})
+        submit = codec.decode_request(body)
+    except Refusal as refusal:
+        raise Mistake(f"{place}: {refusal.message}") from None
+    except UnicodeEncodeError:
+        raise Mistake(f"{place}: the job has a value or a file name that is not UTF-8 text") from None
+    if not isinstance(submit, Submit):
+        raise Mistake(f"{place}: only `submit` requests belong here")
+    return submit

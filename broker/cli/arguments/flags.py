@@ -1,0 +1,218 @@
+"""The options that describe a job, and the fields of a request that they stand for."""
+
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from broker.cli.arguments import local_files, values
+from broker.cli.arguments.options import Mistake
+
+Fields = dict[str, Any]
+
+_JOB, _RESOURCES, _FILES = (Group.create_ordered(title) for title in ("The job", "Resources", "Files"))
+_FETCH = re.compile(r"(?:(?P<path>[^:]+)=)?(?P<store>[\w-]+):(?P<key>.+)")
+
+_Count = Annotated[int | None, Parameter(metavar="N")]
+_Name = Annotated[str | None, Parameter(metavar="NAME")]
+_Path = Annotated[str | None, Parameter(metavar="PATH")]
+_Several = Annotated[tuple[str, ...], Parameter(show_default=False)]
+_Pairs = Annotated[_Several, Parameter(metavar="KEY=VALUE")]
+Queue = Annotated[_Name, Parameter(alias=("--partition", "-q"))]
+
+
+@Parameter(name="*", group=_RESOURCES)
+@dataclass(frozen=True, kw_only=True)
+class ResourceFlags:
+    nodes: Annotated[_Count, Parameter(alias="-N")] = None
+    "Nodes, or the fewest that will do."
+    max_nodes: _Count = None
+    "The most nodes that the job can use."
+    tasks: Annotated[_Count, Parameter(alias="-n")] = None
+    "Tasks (MPI ranks) in all."
+    tasks_per_node: _Count = None
+    "Tasks on each node."
+    tasks_per_socket: _Count = None
+    "The most tasks on each socket."
+    tasks_per_core: _Count = None
+    "The most tasks on each core."
+    cpus_per_task: Annotated[_Count, Parameter(alias="--cpus")] = None
+    "CPUs for each task."
+    memory: Annotated[str | None, Parameter(alias="--mem", metavar="SIZE")] = None
+    "Memory per node, such as 8G."
+    gpus: _Count = None
+    "GPUs per node."
+    walltime: Annotated[str | None, Parameter(alias=("--time", "-t"), metavar="SPAN")] = None
+    "The time limit, such as 1h30m or 01:30:00."
+
+    def fields(self) -> Fields:
+        return given(resources=given(**asdict(self)))
+
+
+@Parameter(name="*", group=_JOB)
+@dataclass(frozen=True, kw_only=True)
+class JobFlags:
+    cluster: values.Cluster = None
+    "Where to run it. Left out, the broker chooses."
+    selector: _Pairs = ()
+    "A label that the chosen cluster must have."
+    prefer: _Pairs = ()
+    "A label that the chosen cluster should have."
+    name: _Name = None
+    "The name that the scheduler shows."
+    queue: Queue = None
+    "The queue or partition."
+    account: Annotated[_Name, Parameter(alias="-A")] = None
+    "The account to charge."
+    qos: _Name = None
+    "The quality of service."
+    reservation: _Name = None
+    "The reservation to run in."
+    label: values.Labels = ()
+    "A label of your own, to find the job by."
+    env: Annotated[_Several, Parameter(alias="-e", metavar="KEY[=VALUE]")] = ()
+    "A variable for the script. Without a value, it is taken from this shell."
+    arg: Annotated[_Several, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
+    "An argument for the script."
+    array: Annotated[str | None, Parameter(metavar="RANGE")] = None
+    "Run once per index: START-END[:STEP][%MAX_RUNNING]."
+    after: Annotated[_Several, Parameter(metavar="JOB_ID[:ON]")] = ()
+    "Wait until that job has `completed` (the default), `failed` or `ended`."
+    hold: bool = False
+    "Submit it held."
+    start_at: values.Moment = None
+    "Start no sooner than this time, or this long from now."
+    exclusive: bool = False
+    "Share the nodes with no other job."
+    requeue: Annotated[bool | None, Parameter(negative="--no-requeue")] = None
+    "Whether the scheduler may run it again after a fault."
+    priority: _Count = None
+    "Higher starts sooner."
+    set: Annotated[_Several, Parameter(metavar="FIELD=VALUE")] = ()
+    "Any other field, as text or JSON, such as `slurm.constraint=avx2`."
+
+    def fields(self) -> Fields:
+        inherited = [name for name in self.env if "=" not in name]
+        if missing := [name for name in inherited if name not in os.environ]:
+            raise Mistake(f"--env {missing[0]}: there is no such variable here; give KEY=VALUE")
+        env = dict(pair.split("=", 1) for pair in self.env if "=" in pair)
+        parents = (parent.partition(":") for parent in values.items(self.after))
+        fields = given(
+            cluster=self.cluster,
+            selector=values.pairs("--selector", self.selector),
+            prefer=values.pairs("--prefer", self.prefer),
+            name=self.name,
+            queue=self.queue,
+            account=self.account,
+            qos=self.qos,
+            reservation=self.reservation,
+            labels=values.pairs("--label", self.label),
+            env={name: os.environ[name] for name in inherited} | env,
+            args=list(self.arg),
+            array=None if self.array is None else values.array(self.array),
+            after=[{"job_id": job_id, "on": on.lower() or "completed"} for job_id, _, on in parents],
+            hold=self.hold or None,
+            start_at=values.moment("--start-at", self.start_at, ahead=True),
+            exclusive=self.exclusive or None,
+            requeue=self.requeue,
+            priority=self.priority,
+        )
+        if not all(values.items(self.after)):
+            raise Mistake("--after needs a job id")
+        for path, text in values.pairs("--set", self.set).items():
+            fields = merged(fields, _nested(path, text))
+        return fields
+
+
+@Parameter(name="*", group=_FILES)
+@dataclass(frozen=True, kw_only=True)
+class FileFlags:
+    input: Annotated[tuple[Path, ...], Parameter(alias="-i", metavar="FILE", show_default=False)] = ()
+    "Send this local file or folder into the working directory."
+    fetch: Annotated[_Several, Parameter(metavar="[PATH=]STORE:KEY")] = ()
+    "Fetch this from a store first. A folder's key ends in `/`."
+    output: Annotated[_Several, Parameter(metavar="STORE:GLOB")] = ()
+    "Put these files in a store when the job ends."
+    output_prefix: _Path = None
+    "What their keys begin with. Default: the job's id and `/`."
+    remove_workdir: bool = False
+    "Remove the default working directory once they are stored."
+    workdir: _Path = None
+    "The working directory on the cluster."
+    stdin: _Path = None
+    "The file there for standard input."
+    stdout: _Path = None
+    "The file there for standard output."
+    stderr: _Path = None
+    "The file there for standard error."
+
+    def fields(self) -> Fields:
+        if self.output_prefix and not self.output:
+            raise Mistake("--output-prefix needs --output")
+        inputs = [*local_files.inputs(self.input), *map(_fetched, self.fetch)]
+        paths: set[str] = set()
+        for path in (entry["path"] for entry in inputs):
+            if path in paths:
+                raise Mistake(f"two inputs would both become {path!r} in the working directory")
+            paths.add(path)
+        return given(
+            inputs=inputs,
+            outputs=[_collected(output, self.output_prefix) for output in self.output],
+            remove_workdir=self.remove_workdir or None,
+            workdir=self.workdir,
+            stdin=self.stdin,
+            stdout=self.stdout,
+            stderr=self.stderr,
+        )
+
+
+def given(**fields: object) -> Fields:
+    return {name: value for name, value in fields.items() if value not in (None, [], {})}
+
+
+def merged(base: Fields, over: Fields) -> Fields:
+    """`over` wins, but adds to the tables and lists that both have; `args` is replaced whole."""
+    result = dict(base)
+    for name, value in over.items():
+        old = base.get(name)
+        if isinstance(old, dict) and isinstance(value, dict) and name != "array":
+            value = merged(old, value)
+        elif isinstance(old, list) and isinstance(value, list) and name != "args":
+            value = old + value
+        result[name] = value
+    return result
+
+
+def _nested(path: str, text: str) -> Fields:
+    try:
+        value = values.JSON.decode(text)
+    except (ValueError, RecursionError):
+        value = text
+    first, *inner = path.split(".")
+    for name in reversed(inner):
+        value = {name: value}
+    return {first: value}
+
+
+def _fetched(given: str) -> Fields:
+    match = _FETCH.fullmatch(given)
+    if not match:
+        raise Mistake(f"--fetch takes [PATH=]STORE:KEY, such as results:case7/mesh/, not {given!r}")
+    key = match["key"]
+    path = match["path"] or key.rstrip("/").rpartition("/")[2]
+    if key.endswith("/"):
+        path = path.removesuffix("/") + "/"
+    return {"path": path, "store": match["store"], "key": key}
+
+
+def _collected(output: str, prefix: str | None) -> Fields:
+    store, _, glob = output.partition(":")
+    if not glob:
+        raise Mistake(
+            f"--output takes STORE:GLOB, such as 'results:out/*.nc', not {output!r}; "
+            "--stdout names the file for standard output"
+        )
+    return given(store=store, glob=glob, prefix=prefix)

@@ -1,0 +1,205 @@
+"""`cancel`, `hold`, `release`, `signal` and `update`."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from broker.cli.arguments import flags, options, values
+from broker.cli.arguments.options import Mistake
+from broker.cli.render import describe, output
+from broker.cli.user import waiting
+from broker.messages.events import JobStanding, JobState, JobUpdated, Refused
+from broker.messages.replies import JobStatus
+from broker.messages.states import Code, Refusal, State
+
+if TYPE_CHECKING:
+    from broker.client import EventStream
+
+Answer = JobStatus | JobState | JobUpdated | Refusal
+Wait = Annotated[bool, Parameter(negative="--no-wait", help="Wait to hear whether the scheduler took it.")]
+
+_NO_RESOURCES = flags.ResourceFlags()
+_STARTED = (State.RUNNING, State.SUSPENDED)
+# While a job is like this, an event is still to come: the request's effect, or its refusal.
+_OPEN: dict[str, Callable[[JobStanding], bool]] = {
+    "hold": lambda job: job.state is State.QUEUED or (job.state in _STARTED and not job.tasks),
+    "release": lambda job: job.state is State.HELD,
+    "signal": lambda job: job.state not in _STARTED,
+    "update": lambda _: True,
+}
+
+
+async def cancel(
+    *job_ids: values.JobId,
+    index: Annotated[tuple[str, ...], Parameter(metavar="RANGES", show_default=False)] = (),
+    label: values.Labels = (),
+    wait: Annotated[bool, Parameter(alias="-w")] = False,
+    json: options.Json = False,
+) -> int:
+    """Cancel jobs, or some tasks of an array.
+
+    Parameters
+    ----------
+    job_ids
+        The jobs.
+    index
+        Only these tasks, such as 3,7-9.
+    label
+        Instead of ids: every unfinished job with all these labels.
+    wait
+        Wait until the jobs have ended.
+    """
+    labels, indexes = values.pairs("--label", label), values.indexes(index) if index else None
+    if bool(job_ids) == bool(labels):
+        raise Mistake("give either job ids or --label")
+    if indexes and (labels or wait):
+        raise Mistake("--index goes with neither --label nor --wait")
+    async with options.connect() as client:
+        if not labels:
+            answers = await _ask({job: client.cancel(job, indexes=indexes) for job in dict.fromkeys(job_ids)})
+            going = [job_id for job_id, answer in answers.items() if wait and isinstance(answer, JobStatus)]
+            for job_id in going:
+                del answers[job_id]
+            status = _tell("cancel", answers, json)
+        else:
+            # Before the cancel, since its reply lists only the first of them.
+            chosen = await client.list(labels=labels, states=values.UNFINISHED) if wait else []
+            going, status = [job.job_id for job in chosen], 0
+            reply = await client.cancel_labelled(labels)
+            if not json:
+                output.say(f"cancel recorded for {reply.matched or 0:,} job{'s' * (reply.matched != 1)}")
+            elif not wait:
+                output.print_json(reply)
+        if going:
+            await waiting.until_ended(client, going, json=json)
+    return status
+
+
+async def hold(*job_ids: values.JobId, wait: Wait = True, json: options.Json = False) -> int:
+    """Keep jobs from starting.
+
+    Parameters
+    ----------
+    job_ids
+        The jobs.
+    """
+    return await _control("hold", job_ids, {}, wait, json)
+
+
+async def release(*job_ids: values.JobId, wait: Wait = True, json: options.Json = False) -> int:
+    """Let held jobs start.
+
+    Parameters
+    ----------
+    job_ids
+        The jobs.
+    """
+    return await _control("release", job_ids, {}, wait, json)
+
+
+async def signal(job_id: values.JobId, signal: str, /, *, json: options.Json = False) -> int:
+    """Send a signal to a running script.
+
+    Parameters
+    ----------
+    job_id
+        The job.
+    signal
+        Its name or number, such as USR1.
+    """
+    return await _control("signal", [job_id], {"signal": signal}, True, json)
+
+
+async def update(
+    *job_ids: values.JobId,
+    queue: flags.Queue = None,
+    qos: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    wait: Wait = True,
+    json: options.Json = False,
+    resources: flags.ResourceFlags = _NO_RESOURCES,
+) -> int:
+    """Change the queue, QOS or resources of jobs.
+
+    Parameters
+    ----------
+    job_ids
+        The jobs.
+    queue
+        The new queue or partition.
+    qos
+        The new quality of service.
+    """
+    changes = flags.given(queue=queue, qos=qos) | resources.fields()
+    if not changes:
+        raise Mistake("say what to change, such as --walltime 2h")
+    return await _control("update", job_ids, {"changes": changes}, wait, json)
+
+
+async def _control(kind: str, job_ids: Sequence[str], fields: flags.Fields, wait: bool, json: bool) -> int:
+    if not job_ids:
+        raise Mistake(f"give the ids of the jobs to {kind}")
+    request_ids = {job_id: secrets.token_hex(12) for job_id in job_ids}
+    async with options.connect() as client, client.events(job_ids, tasks=False) as events:
+        send = getattr(client, kind)
+        answers = await _ask({job: send(job, request_id=ours, **fields) for job, ours in request_ids.items()})
+        if wait:
+            answers |= await _outcomes(kind, answers, request_ids, events)
+    return _tell(kind, answers, json)
+
+
+async def _ask(requests: Mapping[str, Awaitable[JobStatus]]) -> dict[str, Answer]:
+    """Each job's reply. One refusal does not keep the other jobs from theirs."""
+    answers: dict[str, Answer] = {}
+    replies = await asyncio.gather(*requests.values(), return_exceptions=True)
+    for job_id, reply in zip(requests, replies, strict=True):
+        if not isinstance(reply, JobStatus | Refusal):
+            raise reply
+        answers[job_id] = reply
+    return answers
+
+
+async def _outcomes(
+    kind: str, replies: Mapping[str, Answer], request_ids: Mapping[str, str], events: "EventStream"
+) -> dict[str, Answer]:
+    """A reply says only that the request is recorded. What came of it is an event."""
+    is_open, patience = _OPEN[kind], options.chosen.get().reply_timeout
+    awaited = {job.job_id: job.seq for job in replies.values() if isinstance(job, JobStatus) and is_open(job)}
+    late = f"the {kind} is recorded, but had no effect in {patience:g} s; `hpc-broker events` will tell of it"
+    outcomes: dict[str, Answer] = dict.fromkeys(awaited, Refusal(Code.UNAVAILABLE, late))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(patience):
+            while awaited:
+                match event := await anext(events):
+                    case Refused(job_id=str(job_id)) if event.request_id == request_ids[job_id]:
+                        outcomes[job_id] = Refusal(event.code, event.message)
+                    case JobUpdated(job_id=job_id) if event.request_id == request_ids[job_id]:
+                        outcomes[job_id] = event
+                    case JobState(job_id=job_id) if event.seq > awaited.get(job_id, event.seq):
+                        if is_open(event) or event.state.final:
+                            continue
+                        outcomes[job_id] = event
+                    case _:
+                        continue
+                awaited.pop(job_id, None)
+    return outcomes
+
+
+def _tell(kind: str, answers: Mapping[str, Answer], json: bool) -> int:
+    status = 0
+    for job_id, answer in answers.items():
+        if isinstance(answer, Refusal):
+            output.refusal(job_id, answer)
+            status = status or options.exit_status(answer)
+        elif json:
+            output.print_json(answer)
+        elif isinstance(answer, JobUpdated):
+            output.say(job_id, "updated:", describe.event(answer)[-1])
+        elif answer.state.final or (isinstance(answer, JobState) and kind != "signal"):
+            output.say(job_id, "is", describe.state(answer.state))
+        else:
+            output.say(job_id, f"{kind} recorded")
+    return status

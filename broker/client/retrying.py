@@ -1,0 +1,25 @@
+"""For what must outlast an outage: a wait, a followed log, a stream that catches up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from broker.client.connection import pauses
+from broker.client.errors import NoAnswer, Unreachable
+from broker.messages.states import Code, Refusal
+
+T = TypeVar("T")
+
+
+async def patiently(ask: Callable[[], Awaitable[T]]) -> T:
+    """Ask until RabbitMQ, a worker and whatever it depends on are back."""
+    pause = pauses()
+    while True:
+        try:
+            return await ask()
+        except (NoAnswer, Unreachable):
+            pass
+        except Refusal as refusal:
+            if refusal.code != Code.UNAVAILABLE:
+                raise
+        await asyncio.sleep(next(pause))

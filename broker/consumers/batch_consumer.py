@@ -1,0 +1,60 @@
+"""Taking a queue's deliveries in batches, with a bound on their number and on their bytes."""
+
+import asyncio
+
+from aiormq import Channel
+from aiormq.abc import DeliveredMessage, FrameType
+
+from broker.consumers.delivery import Envelope
+from broker.database.wakeups import Bell
+
+PREFETCH = 400
+# Half, so that RabbitMQ fills the next batch while this one is stored.
+BATCH = PREFETCH // 2
+_BATCH_BYTES = 8 * 1024**2
+
+
+class Lane:
+    """One queue's deliveries. A batch is whatever came while the last was being stored."""
+
+    def __init__(self, channel: Channel, queue: str) -> None:
+        self.channel, self._queue, self.closed = channel, queue, False
+        self._waiting: list[Envelope] = []
+        self._bell = Bell()
+        self._bytes = 0
+        self._room = asyncio.Event()
+        self._room.set()
+        # RabbitMQ limits deliveries by count alone. While this waits, aiormq leaves the socket unread.
+        next_frame = channel._get_frame
+
+        async def when_there_is_room() -> FrameType:
+            await self._room.wait()
+            return await next_frame()
+
+        channel._get_frame = when_there_is_room  # type: ignore[method-assign]
+
+    async def begin(self) -> None:
+        """For the task that will `take`: a full lane holds up all else on its connection."""
+        await self.channel.basic_qos(prefetch_count=PREFETCH)
+        await self.channel.basic_consume(self._queue, self._deliver)
+
+    async def _deliver(self, message: DeliveredMessage) -> None:
+        self._waiting.append(Envelope(message))
+        self._weigh(len(message.body))
+        self._bell.ring()
+
+    async def take(self, timeout: float | None) -> list[Envelope]:
+        if not self._waiting:
+            await self._bell.wait(timeout)
+        batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
+        self._weigh(-sum(len(envelope.message.body) for envelope in batch))
+        return batch
+
+    def _weigh(self, change: int) -> None:
+        self._bytes += change
+        (self._room.set if self._bytes < _BATCH_BYTES or self.closed else self._room.clear)()
+
+    def close(self) -> None:
+        self.closed = True
+        self._room.set()
+        self._bell.ring()

@@ -1,0 +1,95 @@
+"""Going through the queue of dead letters, for the operator's commands and for retention."""
+
+import math
+import time
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+
+from aio_pika.abc import AbstractConnection
+from aiormq.abc import AbstractChannel, DeliveredMessage
+from pamqp.commands import Basic
+
+from broker.amqp import connection, topology
+from broker.consumers import dead_letters
+from broker.consumers.dead_letters import Letter
+
+# Letters lie in the order of their times, except where a sender has forged one. So retention looks past
+# those that it keeps, but not through the whole of a long queue.
+_LOOK_AHEAD = 100
+_CLOCK_SKEW = 60
+
+
+class Pile:
+    """Letters that are not acknowledged go back, in their order, when the connection closes."""
+
+    def __init__(self, channel: AbstractChannel, names: topology.Names, login: str, size: int) -> None:
+        self._channel, self._names, self._login = channel, names, login
+        self.size = size  # at the start, so that a replayed letter that dies again is not met twice
+        self.unfound: set[str] = set()
+
+    async def take(
+        self, ids: Collection[str] = (), limit: int | None = None
+    ) -> AsyncIterator[tuple[Letter, DeliveredMessage]]:
+        """The letters with these ids, or all."""
+        self.unfound = {id.lower() for id in ids}
+        for _ in range(min(self.size, limit or self.size)):
+            message = await self._channel.basic_get(self._names.dead)
+            if isinstance(message.delivery, Basic.GetEmpty):
+                return
+            letter = dead_letters.read(message, self._login, self._names.requests)
+            if not ids or letter.id in self.unfound:
+                self.unfound.discard(letter.id)
+                yield letter, message
+                if ids and not self.unfound:
+                    return
+
+    async def remove(self, message: DeliveredMessage) -> None:
+        await self._channel.basic_ack(message.delivery_tag or 0)
+
+    async def remove_all(self) -> int:
+        return (await self._channel.queue_purge(self._names.dead)).message_count or 0
+
+    async def replay(self, letter: Letter, message: DeliveredMessage) -> None:
+        """It leaves the dead letters only once RabbitMQ has confirmed its copy."""
+        await self._channel.basic_publish(
+            message.body,
+            exchange=self._names.requests,
+            routing_key=letter.routing_key,
+            properties=dead_letters.revival(message, letter, self._login),
+        )
+        await self.remove(message)
+
+    async def expire(self, before: float) -> tuple[int, float]:
+        """Remove the letters from before that time. Returns their number, and the oldest time left."""
+        removed, kept, oldest = 0, 0, math.inf
+        async for letter, message in self.take():
+            if letter.time is None or letter.time.timestamp() > time.time() + _CLOCK_SKEW:
+                await self._date(letter, message)
+                oldest = min(oldest, time.time())
+            elif letter.time.timestamp() < before:
+                await self.remove(message)
+                removed += 1
+            else:
+                kept, oldest = kept + 1, min(oldest, letter.time.timestamp())
+                if kept == _LOOK_AHEAD:
+                    break
+        return removed, oldest
+
+    async def _date(self, letter: Letter, message: DeliveredMessage) -> None:
+        """Replace a letter that would never grow old with a copy that bears the present time."""
+        await self._channel.basic_publish(
+            message.body,
+            exchange=self._names.dead,
+            properties=dead_letters.dated(message, letter, self._login),
+            timeout=connection.TIMEOUT,
+        )
+        await self.remove(message)
+
+
+@asynccontextmanager
+async def opened(link: AbstractConnection, names: topology.Names, login: str) -> AsyncIterator[Pile]:
+    """Raises ChannelNotFoundEntity if no worker has declared the queue."""
+    channel = await connection.open_channel(link)
+    size = (await channel.queue_declare(names.dead, passive=True)).message_count or 0
+    yield Pile(channel, names, login, size)
+    await channel.queue_declare(names.dead, passive=True)  # its answer shows that the acks arrived

@@ -1,0 +1,89 @@
+"""Control requests, from being recorded until a site has applied them."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+import sqlalchemy as sa
+
+from broker.database import sql
+from broker.database.tables import RESTORED, controls, jobs, request_keys
+from broker.messages.job import Job
+from broker.messages.requests import Cancel, Control
+
+_DECODER = msgspec.msgpack.Decoder(Control)
+
+
+class Recorded(msgspec.Struct):
+    id: int
+    job: int
+    request: Control
+    traceparent: str | None = None
+    spec: Job | None = None  # the job's request, if it takes that to apply this one
+    repeat: bool = False  # an earlier try got no answer
+
+
+def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control, str | None]]) -> None:
+    """Record requests, each with its tenant, job_id and traceparent, in this order."""
+    if requests:
+        rows = [
+            {
+                "tenant": tenant,
+                "job_id": job_id,
+                "time": now,
+                "traceparent": traceparent,
+                "data": msgspec.msgpack.encode(request),
+            }
+            for tenant, job_id, request, traceparent in requests
+        ]
+        db.execute(sa.insert(controls), rows)
+
+
+# The subquery makes the database walk the few controls, rather than the site's many jobs.
+_THEIRS = (
+    sa.select(jobs.c.id)
+    .where(jobs.c.tenant == controls.c.tenant, jobs.c.job_id == controls.c.job_id)
+    .where(jobs.c.site.concat("") == sa.bindparam("site"), sa.text(f"NOT ({RESTORED})"))
+    .scalar_subquery()
+)
+_PENDING = (
+    sa.select(controls.c.id, _THEIRS, controls.c.data, controls.c.traceparent)
+    .where(_THEIRS.is_not(None))
+    .order_by(controls.c.id)
+)
+
+
+def pending(db: sa.Connection, site: str, known: Collection[int]) -> list[Recorded]:
+    """Those for the site's jobs, in the order recorded."""
+    found = db.execute(_PENDING, {"site": site})
+    return [
+        Recorded(id, job, _DECODER.decode(data), trace) for id, job, data, trace in found if id not in known
+    ]
+
+
+def cancelled(db: sa.Connection, pks: Sequence[int]) -> set[int]:
+    """Those of the jobs for which a cancel waits that has no conditions."""
+    same = (jobs.c.tenant == controls.c.tenant) & (jobs.c.job_id == controls.c.job_id)
+    rows = db.execute(sa.select(jobs.c.id, controls.c.data).join(controls, same).where(jobs.c.id.in_(pks)))
+    requests = ((pk, _DECODER.decode(data)) for pk, data in rows)
+    return {pk for pk, one in requests if isinstance(one, Cancel) and not one.indexes and not one.if_seq}
+
+
+def first_sight(db: sa.Connection, now: float, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Remember these request keys, each with its tenant, and return those that were not known."""
+    if not keys:
+        return set()
+    insert = (
+        sql.insert(db, request_keys)
+        .on_conflict_do_nothing()
+        .returning(request_keys.c.tenant, request_keys.c.key)
+    )
+    rows = [{"tenant": tenant, "key": key, "time": now} for tenant, key in sorted(keys)]
+    return {(tenant, key) for tenant, key in db.execute(insert, rows)}
+
+
+def forget(db: sa.Connection, keys: Collection[tuple[str, str]]) -> None:
+    if keys:
+        same = (request_keys.c.tenant == sa.bindparam("t")) & (request_keys.c.key == sa.bindparam("k"))
+        db.execute(
+            sa.delete(request_keys).where(same), [{"t": tenant, "k": key} for tenant, key in sorted(keys)]
+        )

@@ -1,0 +1,259 @@
+"""Running store functions on SQLite or PostgreSQL, each call as one transaction."""
+
+import asyncio
+import fcntl
+import os
+import secrets
+import sqlite3
+import ssl
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakSet
+
+import asyncpg
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from broker.database import sql
+from broker.database.postgres_url import PostgresUrl
+from broker.database.wakeups import BACKSTOP, Wakeups
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Work = Callable[[sa.Connection], T]
+
+_CHANNEL = "hpc_broker"
+_CONNECT_TIMEOUT = 10
+_STATEMENT_TIMEOUT = 30
+_UNVERIFIED = (
+    "A server on another machine must prove who it is: add ?sslrootcert=FILE to the URL for a private "
+    "authority, or ?sslmode=disable to do without TLS"
+)
+
+
+class StoreUnavailable(Exception):
+    """The database is away, full or locked. A commit that was under way may or may not have happened."""
+
+
+class Database(ABC):
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.wakeups = Wakeups()
+
+    async def read(
+        self, function: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        with self._outages():
+            return await self._read(lambda db: function(db, *args, **kwargs))
+
+    async def write(
+        self, function: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        topics: set[str] = set()
+
+        def work(db: sa.Connection) -> T:
+            db.info["topics"] = topics
+            result = function(db, *args, **kwargs)
+            self._notify(db, topics)
+            return result
+
+        with self._outages():
+            result = await self._write(work)
+        for topic in topics:
+            self.wakeups.ring(topic)
+        return result
+
+    async def ping(self) -> None:
+        await self.read(lambda db: db.execute(sa.select(1)).all())
+
+    @contextmanager
+    def _outages(self) -> Iterator[None]:
+        try:
+            yield
+        except (
+            sa.exc.DBAPIError,
+            asyncpg.PostgresError,
+            asyncpg.InterfaceError,
+            asyncpg.InternalClientError,  # from a connection that the server ended between statements
+            sa.exc.TimeoutError,
+            OSError,
+        ) as error:
+            cause = getattr(error, "orig", error)
+            # Bad data or a bad statement would fail again after any wait. 42501 is a missing privilege.
+            state = getattr(cause, "sqlstate", None) or ""
+            ours = state[:2] in ("22", "23", "42", "54") and state != "42501"
+            if ours or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
+                raise
+            raise StoreUnavailable(f"{self.address}: {str(cause) or type(cause).__name__}") from None
+
+    @abstractmethod
+    async def _read(self, work: Work[T]) -> T: ...
+
+    @abstractmethod
+    async def _write(self, work: Work[T]) -> T: ...
+
+    @abstractmethod
+    def _notify(self, db: sa.Connection, topics: set[str]) -> None: ...
+
+    @abstractmethod
+    async def listen(self) -> None:
+        """Pass on other workers' wake-ups, until cancelled or StoreUnavailable."""
+
+    @abstractmethod
+    def alone(self) -> bool:
+        """Join the store's workers, and tell whether it is certain that no other is alive."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class Sqlite(Database):
+    """Whole transactions run in threads: one hop each, where an async driver makes several per statement."""
+
+    def __init__(self, url: sa.URL) -> None:
+        super().__init__(url.set(query={}).render_as_string())
+        self.path = os.path.expanduser(url.database or "")
+        self._engine = sa.create_engine(
+            "sqlite://", creator=self._connect, poolclass=sa.QueuePool, hide_parameters=True
+        )
+        self._writer = ThreadPoolExecutor(1, "store-write")
+        self._readers = ThreadPoolExecutor(3, "store-read")
+        self._lock: int | None = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if not os.path.exists(self.path):
+            # Requests hold secrets. SQLite gives its side files the mode of the main one.
+            os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
+        db = sqlite3.connect(
+            self.path, timeout=_CONNECT_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")
+        return db
+
+    def _transaction(self, begin: str, work: Work[T]) -> T:
+        with self._engine.begin() as db:
+            db.exec_driver_sql(begin)
+            return work(db)
+
+    async def _read(self, work: Work[T]) -> T:
+        return await asyncio.wrap_future(self._readers.submit(self._transaction, "BEGIN", work))
+
+    async def _write(self, work: Work[T]) -> T:
+        return await asyncio.wrap_future(self._writer.submit(self._transaction, "BEGIN IMMEDIATE", work))
+
+    def _notify(self, db: sa.Connection, topics: set[str]) -> None:
+        """SQLite is for one worker. A second one is safe, but hears nothing and works by the backstop."""
+
+    async def listen(self) -> None:
+        await asyncio.Future()
+
+    def alone(self) -> bool:
+        self._lock = os.open(f"{self.path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        else:
+            return True
+        finally:
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+
+    async def close(self) -> None:
+        for pool in (self._writer, self._readers):
+            await asyncio.to_thread(pool.shutdown)
+        self._engine.dispose()
+        if self._lock is not None:
+            os.close(self._lock)
+
+
+class Postgres(Database):
+    def __init__(self, url: PostgresUrl) -> None:
+        super().__init__(url.address)
+        self.url = url
+        self._engine = create_async_engine(
+            "postgresql+asyncpg://",
+            async_creator=self._connect,
+            pool_size=6,
+            max_overflow=4,
+            hide_parameters=True,
+        )
+        self._autocommit = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._sender = secrets.token_hex(4)
+        self._connections: WeakSet[Any] = WeakSet()
+
+    async def _connect(self) -> Any:
+        settings = {
+            "application_name": sql.APPLICATION,
+            "idle_in_transaction_session_timeout": sql.ABANDONED_AFTER,
+        }
+        try:
+            connection = await asyncpg.connect(
+                **self.url.arguments(),
+                timeout=_CONNECT_TIMEOUT,
+                command_timeout=_STATEMENT_TIMEOUT,
+                server_settings=settings,
+            )
+        except OSError as error:
+            unproven = isinstance(error, ssl.SSLCertVerificationError) or "rejected SSL" in str(error)
+            if unproven and self.url.verified_by_default:
+                raise ConnectionError(f"{error}. {_UNVERIFIED}") from None
+            raise
+        self._connections.add(connection)
+        return connection
+
+    async def _read(self, work: Work[T]) -> T:
+        async with self._autocommit.connect() as db:
+            return await db.run_sync(work)
+
+    async def _write(self, work: Work[T]) -> T:
+        async with self._engine.begin() as db:
+            return await db.run_sync(work)
+
+    def _notify(self, db: sa.Connection, topics: set[str]) -> None:
+        if topics:
+            payload = "\n".join([self._sender, *topics])
+            # A payload holds 8000 bytes. The sender alone means "everything".
+            db.execute(
+                sa.select(sa.func.pg_notify(_CHANNEL, payload if len(payload) < 4000 else self._sender))
+            )
+
+    def _heard(self, _connection: object, _pid: int, _channel: str, payload: str) -> None:
+        sender, *topics = payload.split("\n")
+        if sender == self._sender:
+            return
+        if not topics:
+            self.wakeups.ring_all()
+        for topic in topics:
+            self.wakeups.ring(topic)
+
+    async def listen(self) -> None:
+        with self._outages():
+            connection = await self._connect()
+            try:
+                await connection.add_listener(_CHANNEL, self._heard)
+                self.wakeups.ring_all()  # for whatever was missed while nobody listened
+                while True:
+                    await asyncio.sleep(BACKSTOP / 2)
+                    await connection.execute("SELECT 1", timeout=_CONNECT_TIMEOUT)
+            except TimeoutError:
+                # The others are most likely as dead, and each would take a time limit of its own to show it.
+                for other in list(self._connections):
+                    other.terminate()
+                raise
+            finally:
+                connection.terminate()
+
+    def alone(self) -> bool:
+        return False
+
+    async def close(self) -> None:
+        await self._engine.dispose()
+
+
+def open_database(url: str) -> Database:
+    """Connects on first use."""
+    return Sqlite(sa.make_url(url)) if url.startswith("sqlite:") else Postgres(PostgresUrl(url))

@@ -1,0 +1,167 @@
+"""Jobs, their requests and their tasks."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from broker.database import sql, tables, wakeups
+from broker.database.tables import jobs, labels, specs, tasks
+from broker.jobs.model import Task, Tracked
+from broker.messages.job import Job
+
+Key = tuple[str, str]  # tenant and job_id
+
+encode = msgspec.msgpack.Encoder().encode
+_JOB = msgspec.msgpack.Decoder(Tracked)
+_TASK = msgspec.msgpack.Decoder(Task)
+_SPEC = msgspec.msgpack.Decoder(Job)
+
+
+def decode(pk: int, data: bytes) -> Tracked:
+    job = _JOB.decode(data)
+    job.pk = pk
+    return job
+
+
+def select(db: sa.Connection, query: sa.Select[*tuple[Any, ...]], **values: object) -> list[Tracked]:
+    return [decode(pk, data) for pk, data in db.execute(query, values)]
+
+
+ROWS = sa.select(jobs.c.id, jobs.c.data)
+
+
+def columns(job: Tracked) -> dict[str, Any]:
+    """The columns that change during a job's life."""
+    return {
+        "state": job.state.value,
+        "phase": job.phase.value,
+        "site": job.site,
+        "cluster": job.cluster,
+        "admitted": job.admitted,
+        "ended": job.time if job.state.final else None,
+        "data": encode(job),
+    }
+
+
+class Arrival(msgspec.Struct):
+    job: Tracked
+    spec: Job
+    digest: str
+
+
+def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[Tracked]:
+    """Insert those whose key is free, set their `pk`, and return them. Keys must differ."""
+    if not arrivals:
+        return []
+    by_key = {(new.job.tenant, new.job.job_id): new for new in arrivals}
+    # One order everywhere, so that no two workers deadlock.
+    rows = [
+        {"tenant": tenant, "job_id": job_id, "digest": new.digest, "accepted": new.job.accepted_at}
+        | columns(new.job)
+        for (tenant, job_id), new in sorted(by_key.items())
+    ]
+    insert = sql.insert(db, jobs).on_conflict_do_nothing().returning(jobs.c.id, jobs.c.tenant, jobs.c.job_id)
+    for pk, tenant, job_id in db.execute(insert, rows):
+        by_key[tenant, job_id].job.pk = pk
+    added = [new for new in arrivals if new.job.pk]
+    if added:
+        db.execute(sa.insert(specs), [{"job": new.job.pk, "data": encode(new.spec)} for new in added])
+        sql.wake(db, *(wakeups.site(new.job.site) for new in added))
+    if label_rows := [
+        {"job": job.pk, "key": key, "value": value, "tenant": job.tenant, "accepted": job.accepted_at}
+        for job in (new.job for new in added)
+        for key, value in job.labels.items()
+    ]:
+        db.execute(sa.insert(labels), label_rows)
+    return [new.job for new in added]
+
+
+_UPDATE = sa.update(jobs).where(jobs.c.id == sa.bindparam("pk"))
+
+
+def update(db: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
+    """Each row has a job's `pk` and its `columns`."""
+    if rows:
+        db.execute(_UPDATE, rows)
+
+
+def digests(db: sa.Connection, pks: Sequence[int]) -> dict[int, str]:
+    return dict(db.execute(sa.select(jobs.c.id, jobs.c.digest).where(jobs.c.id.in_(pks))).all())
+
+
+_BY_KEY = sa.select(jobs.c.id, jobs.c.data, jobs.c.digest).where(
+    jobs.c.tenant == sa.bindparam("tenant"), jobs.c.job_id.in_(sa.bindparam("ids", expanding=True))
+)
+
+
+def find_with_digests(db: sa.Connection, keys: Collection[Key]) -> dict[Key, tuple[Tracked, str]]:
+    found = {}
+    for tenant in {tenant for tenant, _ in keys}:
+        for ids in sql.chunks([job_id for owner, job_id in keys if owner == tenant]):
+            for pk, data, digest in db.execute(_BY_KEY, {"tenant": tenant, "ids": ids}):
+                job = decode(pk, data)
+                found[tenant, job.job_id] = job, digest
+    return found
+
+
+def find(db: sa.Connection, keys: Collection[Key]) -> dict[Key, Tracked]:
+    return {key: job for key, (job, _) in find_with_digests(db, keys).items()}
+
+
+_OF_SITE = ROWS.where(jobs.c.site == sa.bindparam("site"), jobs.c.id > sa.bindparam("after"))
+_OPEN = (
+    _OF_SITE.add_columns(jobs.c.admitted)
+    .where(sa.text(tables.OPEN), sa.text(f"NOT ({tables.RESTORED})"))
+    .order_by(jobs.c.id)
+    .limit(sa.bindparam("limit"))
+)
+_NEW = _OF_SITE.where(sa.text(tables.NEW)).order_by(jobs.c.id).limit(sa.bindparam("limit"))
+
+
+def open_at(db: sa.Connection, site: str, after: int, limit: int) -> list[Tracked]:
+    """A page of the jobs that the site still has work on."""
+    found = []
+    for pk, data, admitted in db.execute(_OPEN, {"site": site, "after": after, "limit": limit}):
+        found.append(job := decode(pk, data))
+        job.admitted = admitted  # `admit` writes the column alone, and its caller may have died just then
+    return found
+
+
+def new_at(db: sa.Connection, site: str, limit: int) -> list[Tracked]:
+    return select(db, _NEW, site=site, after=0, limit=limit)
+
+
+_SPECS = sa.select(specs).where(specs.c.job.in_(sa.bindparam("pks", expanding=True)))
+
+
+def requests(db: sa.Connection, pks: Sequence[int]) -> dict[int, Job]:
+    """What each job asked for, before any update. Retention removes those of long-finished jobs."""
+    return {
+        pk: _SPEC.decode(data) for some in sql.chunks(pks) for pk, data in db.execute(_SPECS, {"pks": some})
+    }
+
+
+def by_pk(db: sa.Connection, pks: Sequence[int]) -> list[Tracked]:
+    return [job for some in sql.chunks(pks) for job in select(db, ROWS.where(jobs.c.id.in_(some)))]
+
+
+def tasks_of(db: sa.Connection, pk: int) -> dict[int, Task]:
+    query = sa.select(tasks.c.number, tasks.c.data).where(tasks.c.job == pk).order_by(tasks.c.number)
+    return {number: _TASK.decode(data) for number, data in db.execute(query)}
+
+
+def task(db: sa.Connection, pk: int, index: int) -> Task | None:
+    data = db.execute(sa.select(tasks.c.data).where(tasks.c.job == pk, tasks.c.number == index)).scalar()
+    return None if data is None else _TASK.decode(data)
+
+
+def admit(db: sa.Connection, tenant: str, limit: int, wanted: Sequence[int]) -> Sequence[int]:
+    """Count as many of `wanted` as active as the tenant's limit over all sites has room for."""
+    sql.lock(db, f"admit {tenant}")
+    active = sa.select(sa.func.count()).where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.admitted)
+    chosen = wanted[: max(0, limit - db.execute(active.where(jobs.c.id.not_in(wanted))).scalar_one())]
+    if chosen:
+        db.execute(sa.update(jobs).where(jobs.c.id.in_(chosen)).values(admitted=True))
+    return chosen

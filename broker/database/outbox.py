@@ -1,0 +1,124 @@
+"""Events: written with the change that they announce, published later, then kept as history."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from broker.database import sql, tables, wakeups
+from broker.database.tables import events
+from broker.jobs.model import Tracked
+from broker.messages.events import NOBODY, Event, JobState, TaskState, routing_key
+
+
+class Outgoing(msgspec.Struct):
+    id: int
+    stream: str
+    task: int | None
+    type: str
+    key: str
+    routing_key: str
+    subject: str | None
+    traceparent: str | None
+    time: float
+    body: bytes
+    request: str | None
+
+
+def rows(announced: Iterable[tuple[Tracked | None, Event]]) -> list[dict[str, Any]]:
+    return [_row(job, event) for job, event in announced]
+
+
+def _row(job: Tracked | None, event: Event) -> dict[str, Any]:
+    route = routing_key(event)
+    task = event.index if isinstance(event, TaskState) else None
+    key, pk = secrets.token_hex(12), None
+    if job and isinstance(event, JobState | TaskState):
+        key, pk = f"{job.uid}-{event.seq}" if task is None else f"{job.uid}.{task}-{event.seq}", job.pk
+    return {
+        "tenant": getattr(event, "tenant", NOBODY),
+        "job": pk,
+        # Operators' events about one cluster keep their order. Refusals need none.
+        "stream": job.uid if job else route if route.startswith(NOBODY) else key,
+        "task": task,
+        "type": event.__struct_config__.tag,
+        "key": key,
+        "routing_key": route,
+        "subject": getattr(event, "job_id", None) or getattr(event, "cluster", None),
+        "traceparent": job and job.traceparent,
+        "time": event.time.timestamp(),
+        "body": msgspec.json.encode(event),
+    }
+
+
+_INSERT = sa.insert(events)
+
+
+def add(db: sa.Connection, new: Sequence[dict[str, Any]]) -> None:
+    if new:
+        db.execute(_INSERT, new)
+        sql.wake(db, wakeups.OUTBOX)
+
+
+_DELAYED = sa.select(events.c.stream).where(sa.text(tables.DELAYED)).correlate(None)
+_LONGEST_DELAYED = _DELAYED.group_by(events.c.stream).order_by(sa.func.max(events.c.refused_at))
+_OLDEST = (
+    sa.select(*(events.c[name] for name in Outgoing.__struct_fields__))
+    .where(sa.text(tables.UNSENT))
+    .order_by(events.c.id)
+    .limit(sa.bindparam("limit"))
+)
+_UNSENT = _OLDEST.where(events.c.stream.not_in(_DELAYED))
+_REFUSED = _OLDEST.where(events.c.stream.in_(_LONGEST_DELAYED.limit(sa.bindparam("limit"))))
+
+
+def unsent(db: sa.Connection, limit: int) -> list[Outgoing]:
+    """The oldest unsent events, except those of a stream in which one was refused."""
+    return [Outgoing(*row) for row in db.execute(_UNSENT, {"limit": limit})]
+
+
+def refused(db: sa.Connection, limit: int) -> list[Outgoing]:
+    """The oldest unsent events of the streams that have waited longest for another try."""
+    return [Outgoing(*row) for row in db.execute(_REFUSED, {"limit": limit})]
+
+
+def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], refused_at: float) -> None:
+    for ids in sql.chunks(sent):
+        db.execute(sa.update(events).where(events.c.id.in_(ids)).values(sent=True, refused_at=None))
+    for ids in sql.chunks(refused):
+        db.execute(sa.update(events).where(events.c.id.in_(ids)).values(refused_at=refused_at))
+
+
+def still_has(db: sa.Connection, published: Sequence[Outgoing]) -> bool:
+    """After a restore an id may be missing, or be another event's."""
+    query = sa.select(events.c.id, events.c.key, events.c.time)
+    stored = db.execute(query.where(events.c.id.in_([one.id for one in published])))
+    return set(stored) == {(one.id, one.key, one.time) for one in published}
+
+
+def history(
+    db: sa.Connection, tenant: str, job: int | None, since: float | None, after: int | None, limit: int
+) -> list[tuple[int, bytes]]:
+    query = sa.select(events.c.id, events.c.body).order_by(events.c.id).limit(limit)
+    query = query.where(events.c.tenant == tenant if job is None else events.c.job == job)
+    if since is not None:
+        query = query.where(events.c.time >= since)
+        if after is None and job is None:
+            # Adding 0 makes the database use the index on time, rather than walk up from the oldest id.
+            first = db.execute(sa.select(sa.func.min(events.c.id + 0)).where(events.c.time >= since)).scalar()
+            if first is None:
+                return []
+            after = first - 1
+    if after is not None:
+        query = query.where(events.c.id > after)
+    return [(row.id, row.body) for row in db.execute(query)]
+
+
+def backlog(db: sa.Connection) -> tuple[int, float | None]:
+    """How many events are unsent, and the time of the oldest."""
+    count, oldest = db.execute(
+        sa.select(sa.func.count(), sa.func.min(events.c.time + 0)).where(sa.text(tables.UNSENT))
+    ).one()
+    return count, oldest

@@ -1,0 +1,224 @@
+"""Lists and sums over many jobs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from broker.database import jobs as job_rows
+from broker.database import sql, tables
+from broker.database.tables import costs, jobs, labels
+from broker.jobs.model import Tracked
+from broker.messages.replies import UsageRow
+from broker.messages.requests import List, SumUsage
+from broker.messages.states import FINAL_STATES
+
+Position = tuple[float, int]  # a job's time of acceptance or of its end, and its key
+_Scan = sa.Select[float, int]
+_STRIDE = 200
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def _labelled(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.Exists]:
+    other = labels.alias()
+    return [
+        sa.exists().where(other.c.job == job, other.c.key == key, other.c.value == value)
+        for key, value in wanted.items()
+    ]
+
+
+def position(job: Tracked, request: List) -> Position:
+    """Where the job stands in the order that the request asks for."""
+    return job.time if request.by_end else job.accepted_at, job.pk
+
+
+def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+    """One more job than the limit, if there is one. Each page starts in an index, however deep it lies."""
+    found = (_by_end if request.by_end else _by_acceptance)(db, tenant, request, before)
+    return sorted(found, key=lambda job: position(job, request), reverse=True)[: request.limit + 1]
+
+
+def _by_acceptance(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+    """No index serves two filters, and no planner knows which is the rarest here. So each filter reads a
+    stretch of its own index, and the one that gets furthest back supplies the jobs to be tested.
+    """
+    before = _start(before, request.until)
+    filters, wanted = _filters(tenant, request), request.limit + 1
+    stride = wanted if len(filters) == 1 else max(wanted, _STRIDE)
+    found: list[Tracked] = []
+    while len(found) < wanted:
+        stretches = [_stretch(db, scans, request.since, before, stride) for scans in filters]
+        rarest = min(stretches, key=lambda stretch: (len(stretch), stretch[-1:]))
+        found += [job for job in job_rows.by_pk(db, [pk for _, pk in rarest]) if _fits(job, request)]
+        if len(rarest) < stride:
+            break
+        before = rarest[-1]
+    return found
+
+
+def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+    """Only the index of ends is in the right order, and walking it is slow if another filter is rare. So the
+    other filters' indexes are read at the same pace, and one that runs out first has given every candidate.
+    """
+    before, wanted = _start(before, request.ended_until), request.limit + 1
+    ends = sa.select(jobs.c.ended, jobs.c.id).where(jobs.c.tenant == tenant, jobs.c.ended.is_not(None))
+    states = FINAL_STATES & set(request.states or FINAL_STATES)
+    scans = [ends.where(jobs.c.state == state.value) for state in states]
+    narrowed = request.labels or request.cluster or request.since or request.until
+    others = _filters(tenant, replace(request, states=[])) if narrowed else []
+    stride = max(wanted, _STRIDE) if narrowed else wanted
+    read: list[list[Position]] = [[] for _ in others]
+    found: list[Position] = []
+    depth = 0
+    while True:
+        stretch = _stretch(db, scans, request.ended_since, before, stride)
+        found += _fitting_ends(db, request, stretch) if narrowed else stretch
+        if len(found) >= wanted or len(stretch) < stride:
+            break
+        before, depth = stretch[-1], depth + stride
+        for other, seen in zip(others, read, strict=True):
+            start = seen[-1] if seen else _start(None, request.until)
+            seen.extend(_stretch(db, other, request.since, start, stride))
+        if len(rarest := min(read, key=len)) < depth:
+            found += [end for end in _fitting_ends(db, request, rarest) if end < before]
+            break
+        stride *= 2
+    return job_rows.by_pk(db, [pk for _, pk in sorted(found, reverse=True)[:wanted]])
+
+
+def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Position]) -> list[Position]:
+    """The ends of the candidates that fit. With only keys in its condition, no query can pick a slow plan."""
+    columns = (jobs.c.id, jobs.c.ended, jobs.c.accepted, jobs.c.state, jobs.c.cluster)
+    query = sa.select(*columns, sa.and_(sa.true(), *_labelled(jobs.c.id, request.labels)))
+    since, until = _seconds(request.since, -math.inf), _seconds(request.until, math.inf)
+    ended_since = _seconds(request.ended_since, -math.inf)
+    return [
+        (ended, pk)
+        for some in sql.chunks([pk for _, pk in candidates])
+        for pk, ended, accepted, state, cluster, labelled in db.execute(query.where(jobs.c.id.in_(some)))
+        if ended is not None
+        and ended >= ended_since
+        and since <= accepted < until
+        and (not request.states or state in request.states)
+        and request.cluster in (None, cluster)
+        and labelled
+    ]
+
+
+def _seconds(time: datetime | None, default: float = 0) -> float:
+    """The least stored time that is shown as this one. Replies round to microseconds, and the store does not.
+
+    Without this, a job could be missing from a list that starts at the very time which its status gives.
+    """
+    if time is None:
+        return default
+    edge = ((time - _EPOCH) // timedelta(microseconds=1) - 0.5) / 1e6
+    return edge if timedelta(seconds=edge) >= time - _EPOCH else math.nextafter(edge, math.inf)
+
+
+def _start(before: Position | None, until: datetime | None) -> Position | None:
+    if until is None:
+        return before
+    bound = _seconds(until), 0
+    return min(before or bound, bound)
+
+
+def _filters(tenant: str, request: List) -> list[list[_Scan]]:
+    """For each filter, the parts of an index that hold its jobs: one for each state."""
+    everything = sa.select(jobs.c.accepted, jobs.c.id).where(jobs.c.tenant == tenant)
+    labelled = sa.select(labels.c.accepted, labels.c.job).where(labels.c.tenant == tenant)
+    filters = [[labelled.where(labels.c.key == k, labels.c.value == v)] for k, v in request.labels.items()]
+    if request.states:
+        filters.append([everything.where(jobs.c.state == state.value) for state in set(request.states)])
+    if request.cluster:
+        filters.append([everything.where(jobs.c.cluster == request.cluster)])
+    return filters or [[everything]]
+
+
+def _stretch(
+    db: sa.Connection, scans: list[_Scan], since: datetime | None, before: Position | None, count: int
+) -> list[Position]:
+    found: list[Position] = []
+    for scan in scans:
+        time, pk = scan.selected_columns
+        if since:
+            scan = scan.where(time >= _seconds(since))
+        if before:
+            scan = scan.where(
+                sa.tuple_(time, pk) < sa.tuple_(sa.literal(before[0]), sa.literal(before[1], tables.Id))
+            )
+        found += [(at, key) for at, key in db.execute(scan.order_by(time.desc(), pk.desc()).limit(count))]
+    return sorted(found, reverse=True)[:count]
+
+
+def _fits(job: Tracked, request: List) -> bool:
+    return (
+        (not request.states or job.state in request.states)
+        and request.cluster in (None, job.cluster)
+        and request.labels.items() <= job.labels.items()
+    )
+
+
+def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str]) -> list[Tracked]:
+    """The tenant's unfinished jobs that have all these labels, newest first."""
+    query = job_rows.ROWS.where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.ended.is_(None))
+    return job_rows.select(db, query.where(*_labelled(jobs.c.id, wanted)).order_by(jobs.c.id.desc()))
+
+
+def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]]:
+    """How many unfinished jobs there are of each tenant, cluster, state and phase."""
+    keys = (jobs.c.tenant, jobs.c.cluster, jobs.c.state, jobs.c.phase)
+    query = sa.select(*keys, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
+    return [
+        (tenant, cluster, state, phase, n)
+        for tenant, cluster, state, phase, n in db.execute(query.group_by(*keys))
+    ]
+
+
+def unfinished_by_site(db: sa.Connection) -> dict[str, int]:
+    query = sa.select(jobs.c.site, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
+    return dict(db.execute(query.group_by(jobs.c.site)).all())
+
+
+def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list[UsageRow]:
+    source: sa.FromClause = costs
+    groups: list[sa.ColumnElement[Any]] = []
+    for name in request.group_by:
+        if name.startswith("label:"):
+            label = labels.alias()
+            source = source.outerjoin(
+                label, (label.c.job == costs.c.job) & (label.c.key == name.removeprefix("label:"))
+            )
+            groups.append(label.c.value)
+        else:
+            groups.append(costs.c[name])
+    figures = ("core_seconds", "gpu_seconds", "cpu_used", "cpu_given", "memory_used", "memory_given")
+    query = sa.select(
+        sa.func.count(), *(sa.func.sum(costs.c[name]) for name in figures), *groups
+    ).select_from(source)
+    query = query.where(costs.c.tenant == tenant, *_labelled(costs.c.job, request.labels))
+    if request.cluster:
+        query = query.where(costs.c.cluster == request.cluster)
+    if request.account:
+        query = query.where(costs.c.account == request.account)
+    if request.since:
+        query = query.where(costs.c.ended >= _seconds(request.since))
+    if request.until:
+        query = query.where(costs.c.ended < _seconds(request.until))
+    query = query.group_by(*groups).order_by(*(group.nulls_last() for group in groups)).limit(limit)
+    return [_usage_row(request.group_by, row) for row in db.execute(query) if row[0]]
+
+
+def _usage_row(names: Sequence[str], row: Sequence[Any]) -> UsageRow:
+    count, core, gpu, cpu_used, cpu_given, memory_used, memory_given, *values = row
+    return UsageRow(
+        group=dict(zip(names, values, strict=True)),
+        jobs=count,
+        core_hours=core and core / 3600,
+        gpu_hours=gpu and gpu / 3600,
+        cpu_efficiency=cpu_used / cpu_given if cpu_given else None,
+        memory_efficiency=memory_used / memory_given if memory_given else None,
+    )

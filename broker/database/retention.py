@@ -1,0 +1,71 @@
+"""Removing old details. A job's id, digest and final state stay for good, so that a repeat never runs."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from broker.database import jobs as job_rows
+from broker.database import leases, sql, tables
+from broker.database.tables import (
+    asks,
+    controls,
+    costs,
+    events,
+    jobs,
+    labels,
+    outputs,
+    request_keys,
+    specs,
+    tasks,
+    workers,
+)
+from broker.jobs.model import Phase, Tracked
+
+BATCH = 500
+
+
+def trim(db: sa.Connection, before: float) -> bool:
+    """Remove a batch of details from before that time. Returns whether there may be more."""
+    query = job_rows.ROWS.where(
+        sa.text(tables.UNTRIMMED), jobs.c.ended < before, sa.text(f"NOT ({tables.OPEN})")
+    )
+    # While RabbitMQ or a subscriber holds a job's events back, it waits, so that they can go with it.
+    owed = sa.exists().where(events.c.job == jobs.c.id, events.c.sent.is_(None))
+    old = job_rows.select(db, query.where(~owed).limit(BATCH))
+    if old:
+        for table in (specs, outputs, labels, tasks, costs, events):
+            db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))
+        rows = [{"pk": job.pk, "data": job_rows.encode(_bare(job)), "trimmed": before} for job in old]
+        db.execute(sa.update(jobs).where(jobs.c.id == sa.bindparam("pk")), rows)
+    # Changes of state go with their job, so that an unfinished job's history is whole.
+    loose = sa.select(events.c.id).where(events.c.time < before, events.c.job.is_(None), events.c.sent)
+    removed = db.execute(sa.delete(events).where(events.c.id.in_(loose.limit(BATCH * 10)))).rowcount
+    db.execute(sa.delete(request_keys).where(request_keys.c.time < before))
+    return len(old) == BATCH or removed == BATCH * 10
+
+
+def _bare(job: Tracked) -> Tracked:
+    kept = (
+        "state", "seq", "previous", "time", "attempt", "outcome", "uid", "tenant", "job_id", "accepted_at",
+        "phase", "site", "cluster", "native_id", "tries",
+    )  # fmt: skip
+    return Tracked(**{name: getattr(job, name) for name in kept})
+
+
+def drop_strays(db: sa.Connection, now: float, arrival_window: float) -> None:
+    """Remove cancels whose job never came, and what dead workers left."""
+    arrived = sa.exists().where(jobs.c.tenant == controls.c.tenant, jobs.c.job_id == controls.c.job_id)
+    db.execute(sa.delete(controls).where(controls.c.time < now - arrival_window, ~arrived))
+    db.execute(sa.delete(asks).where(asks.c.time < now - 600))
+    db.execute(sa.delete(workers).where(workers.c.expires < sql.now(db) - 600))
+
+
+def to_sweep(db: sa.Connection, site: str, before: float) -> list[Tracked]:
+    """A batch of long-finished jobs whose folder may still be in the site's spool."""
+    query = job_rows.ROWS.where(sa.text(tables.DONE), jobs.c.site == site, jobs.c.ended < before)
+    return job_rows.select(db, query.limit(BATCH))
+
+
+def mark_swept(db: sa.Connection, lease: leases.Lease, pks: Sequence[int]) -> None:
+    leases.fence(db, lease)
+    db.execute(sa.update(jobs).where(jobs.c.id.in_(pks)).values(phase=Phase.SWEPT.value))

@@ -1,0 +1,1 @@
+"""What `check` finds, as values that any front can show."""

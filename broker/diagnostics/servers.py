@@ -1,0 +1,147 @@
+"""Checking the store, RabbitMQ and the file stores."""
+
+import asyncio
+import os
+from collections.abc import Awaitable
+from typing import Literal
+
+from aio_pika.abc import AbstractConnection
+from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
+from yarl import URL
+
+from broker.amqp import connection, topology
+from broker.config import DEFAULT_TENANT, TENANT, Config, ConfigError, FileStore
+from broker.database import reports, schema
+from broker.database.engine import Database, Postgres, Sqlite, StoreUnavailable, open_database
+from broker.diagnostics.findings import Report
+from broker.staging.files import Fault
+from broker.staging.stores.settings import open_all, open_store
+from broker.staging.stores.sharing import Overlap
+
+_LOCAL = (None, "localhost", "127.0.0.1", "::1")
+_PATIENCE = 30
+# The store's id; None if no worker has set it up, and False if it could not be read.
+StoreId = str | None | Literal[False]
+
+
+async def store(report: Report, settings: Config) -> StoreId:
+    """Leaves the store as it is: a newer schema would shut the running workers out."""
+    database = open_database(settings.database_url)
+    try:
+        if isinstance(database, Sqlite) and not os.path.exists(database.path):
+            return _new_file(report, database.path)
+        return await _existing_store(report, database)
+    except StoreUnavailable as error:
+        remedy = "Check `database_url`, that the database exists, and that this login may write to it."
+        report.fail("connection", str(error), remedy)
+    except schema.Unusable as error:
+        report.fail("schema", str(error), "No worker of this release will start on it.")
+    finally:
+        await database.close()
+    return False
+
+
+def _new_file(report: Report, path: str) -> StoreId:
+    folder = os.path.dirname(os.path.abspath(path))
+    if not os.access(folder, os.W_OK | os.X_OK):
+        report.fail(
+            "connection", f"cannot write in {folder}", "Make that directory, or change `database_url`."
+        )
+        return False
+    report.ok("connection", f"the first worker will make {os.path.abspath(path)}")
+    return None
+
+
+async def _existing_store(report: Report, database: Database) -> StoreId:
+    store_id, version = await database.write(schema.rehearse)
+    report.ok("connection", f"{version} at {database.address}")
+    if isinstance(database, Postgres) and database.url.remote and not database.url.verified:
+        remedy = "Take `sslmode` out of `database_url`, and unset PGSSLMODE."
+        report.warn("TLS", "the server's identity is not verified", remedy)
+    if store_id is None:
+        report.ok("schema", "empty; the first worker will set it up")
+        return None
+    counts = await database.read(reports.unfinished_by_site)
+    report.ok("schema", f"store {store_id}, with {sum(counts.values()):,} unfinished jobs")
+    return store_id
+
+
+async def rabbitmq(report: Report, settings: Config, store_id: Awaitable[StoreId]) -> None:
+    url, names = settings.amqp_url, topology.Names(settings.namespace)
+    try:
+        async with asyncio.timeout(_PATIENCE), connection.connect(url, "hpc-broker check") as link:
+            assert link.transport
+            version = link.transport.connection.server_properties.get("version")
+            report.ok("connection", f"RabbitMQ {version!s} at {connection.address(url)}")
+            parts = URL(url)
+            verified = parts.scheme == "amqps" and parts.query.get("no_verify_ssl", "0") == "0"
+            if parts.host not in _LOCAL and not verified:
+                remedy = "Use amqps:// in `amqp_url`, with ?cafile=FILE for a private authority."
+                report.warn("TLS", "the server's identity is not verified", remedy)
+            await _queues(report, link, names)
+            await _owner(report, link, names, await store_id)
+    except ChannelAccessRefused as error:
+        report.fail("queues", str(error.args[-1]), "Apply what `hpc-broker permissions` prints.")
+    except ChannelPreconditionFailed as error:
+        report.fail(
+            "queues", str(error.args[-1]), "Something else has that name: choose another `namespace`."
+        )
+    except connection.FAULTS as error:
+        remedy = "Check `amqp_url` (or HPC_BROKER_AMQP_URL), and that RabbitMQ is running."
+        report.fail("connection", connection.explain(url, error), remedy)
+
+
+async def _queues(report: Report, link: AbstractConnection, names: topology.Names) -> None:
+    async with link.channel() as channel:
+        await topology.declare(channel, names)
+        dead = (await channel.declare_queue(names.dead, passive=True)).declaration_result.message_count
+    workers = await topology.workers(link, names)
+    report.ok("queues", f"namespace {names.namespace}; workers running: {workers}")
+    if dead:
+        report.warn("queues", f"dead letters: {dead:,}", "See `hpc-broker dead-letters list`.")
+
+
+async def _owner(report: Report, link: AbstractConnection, names: topology.Names, store_id: StoreId) -> None:
+    if store_id is False or not await topology.claimed(link, names):
+        return
+    try:
+        await topology.claim(link, names, store_id or "none")
+    except topology.OtherStore:
+        report.fail(
+            "store",
+            "the namespace belongs to another store, so no worker will start with these settings",
+            "Point `database_url` at that store or, if it is gone for good, run `hpc-broker store adopt`.",
+        )
+    else:
+        report.ok("store", "the namespace belongs to this store")
+
+
+async def file_stores(report: Report, settings: Config) -> None:
+    checks = []
+    for name, table in settings.stores.items():
+        if TENANT in table.template:
+            tenants = settings.tenants_of(name)
+            checks += [_file_store(report, f"{name} ({one})", name, table, one) for one in tenants]
+        else:
+            checks.append(_file_store(report, name, name, table, DEFAULT_TENANT))
+    await asyncio.gather(*checks)
+    try:
+        open_all(settings)
+    except Overlap as error:
+        report.fail("tenants", str(error), "No worker will start with these settings.")
+    except ConfigError:
+        pass  # it has been reported for its store
+
+
+async def _file_store(report: Report, label: str, name: str, table: FileStore, tenant: str) -> None:
+    remedy = f"Check the `url` and `options` of [stores.{name}]."
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            read_only = await open_store(name, table, tenant).probe()
+    except (ConfigError, Fault, TimeoutError) as error:
+        report.fail(label, str(error) or f"no answer within {_PATIENCE} s", remedy)
+    else:
+        if read_only:
+            report.warn(label, read_only, "It will do for inputs, but not for outputs.")
+        else:
+            report.ok(label, "can be listed, written and read")

@@ -1,0 +1,134 @@
+"""Checking one login: SSH, the scheduler, the spool and, on request, a real job."""
+
+import re
+import secrets
+from contextlib import suppress
+from shlex import join, quote
+
+from msgspec.structs import replace
+
+from broker.config import Config, Site
+from broker.diagnostics.findings import Report
+from broker.diagnostics.trial_job import SHARED, UNREADABLE_REMEDY, JobCheck
+from broker.diagnostics.trial_job import Trial as Trial
+from broker.executors import unreadable
+from broker.executors.interface import Executor, SchedulerError
+from broker.executors.registry import EXECUTORS, executor_for
+from broker.spool.directory import Spool
+from broker.ssh.login import LinkError
+from broker.ssh.pool import Link, SetupError
+
+
+class SiteCheck:
+    """Works in a spool folder of its own, with tags of its own, so that no worker meets its job."""
+
+    def __init__(self, config: Config, site: Site) -> None:
+        self.site, self.report = site, Report(f"cluster {site.name}")
+        self.login: str | None = None  # as the login node tells it
+        self._settings, self._key = site.settings, f"clusters.{site.cluster}"
+        self._executor = executor_for(site.settings)
+        self._link = Link(site.settings, self._executor.prelude)
+        self._spool = Spool(
+            site, self._link, self._executor, f"check{secrets.token_hex(4)}", config.namespace, 1
+        )
+        self._leftovers: list[str] = []
+
+    async def run(self, trial: Trial | None) -> None:
+        try:
+            await self._log_in()
+            usable = [await self._scheduler(), await self._directories()]
+            if trial and all(usable) and not self._link.profile_problem:
+                job = JobCheck(self.site, self._executor, self._spool, self.report)
+                self._leftovers.append(job.workdir)
+                await job.run(trial)
+        except SetupError as error:
+            remedy = (
+                f"SSH works. Mend {self._key}.setup or the login's profile, "
+                f"or leave the profile out with {self._key}.read_profile = false."
+            )
+            self.report.fail("setup", str(error), remedy)
+        except (LinkError, SchedulerError) as error:
+            settings = self._settings
+            port = f" -p {settings.port}" if settings.port else ""
+            key = f" -i {quote(settings.key)}" if settings.key else ""
+            target = f"{settings.user}@{settings.host}" if settings.user else settings.host
+            remedy = f"Check [{self._key}]; `ssh{port}{key} {target} true` must work here without a prompt."
+            self.report.fail("login", str(error), remedy)
+        finally:
+            if self._leftovers:
+                with suppress(LinkError):
+                    await self._spool.call([join(["rm", "-rf", "--", *self._leftovers])])
+            self._link.close()
+
+    async def _log_in(self) -> None:
+        async with self._link.shell():
+            pass
+        node = (await self._spool.run("uname -n")).stdout.strip()
+        self.login = f"{self._link.account.user}@{node}:{self._link.account.home}"
+        self.report.ok("login", self.login)
+        if self._link.profile_problem:
+            remedy = f"SSH works. Mend the login's profile, or set {self._key}.read_profile = false."
+            self.report.fail("profile", self._link.profile_problem, remedy)
+
+    async def _scheduler(self) -> bool:
+        name = self._settings.scheduler
+        with unreadable.collect() as rows:
+            version, problem = await self._ask(self._executor)
+        if version and rows:
+            detail = f"cannot read this output of {rows[0].command} on {version}: {rows[0].text}"
+            self.report.fail("scheduler", detail, UNREADABLE_REMEDY)
+            return False
+        if version and not problem:
+            self.report.ok("scheduler", f"{version} answers")
+            self._version(version)
+            return True
+        for kind in (kind for kind in EXECUTORS if kind != name):
+            other, its_problem = await self._ask(executor_for(replace(self._settings, scheduler=kind)))
+            # Slurm ships imitations of other schedulers' commands, so being installed proves little.
+            if other and not (version and its_problem):
+                remedy = f'Set {self._key}.scheduler = "{kind}".'
+                self.report.fail("scheduler", f"the settings say {name}, but this is {other}", remedy)
+                return False
+        if version:
+            remedy = f"Ask the site whether it is down, or set what its commands need in {self._key}.setup."
+            self.report.fail("scheduler", f"{version} does not answer: {problem}", remedy)
+        else:
+            remedy = f"Put its commands on the PATH in {self._key}.setup, as with `module load {name}`."
+            self.report.fail("scheduler", problem or f"the login has no commands of {name}", remedy)
+        return False
+
+    def _version(self, version: str) -> None:
+        tried = self._executor.tried_versions
+        # 6.1 stands for 6.1.3, but not for 6.10.
+        if not any(re.match(rf"{re.escape(it.rstrip('.'))}(?!\d)", version) for it in tried):
+            remedy = "Run `check --job`, and the conformance suite before you rely on it."
+            self.report.warn(
+                "version", f"the broker has not been tried on {version}, only on {', '.join(tried)}", remedy
+            )
+
+    async def _ask(self, executor: Executor) -> tuple[str | None, str | None]:
+        """The scheduler's version if its commands are there, and what keeps it from answering a poll."""
+        version = None
+        try:
+            if version := await executor.version(self._spool.run):
+                with unreadable.reading("poll"):
+                    await executor.queue(self._spool.run, self._spool.prefix, [])
+        except SchedulerError as error:
+            return version, str(error)
+        return version, None
+
+    async def _directories(self) -> bool:
+        spool, root = map(self._link.account.absolute, (self._settings.spool, self._settings.workdir_root))
+        self._leftovers.append(self._spool.path)
+        if problem := await self._spool.probe():
+            self.report.fail("spool", problem, f"Free some room, or set {self._key}.spool to {SHARED}.")
+        else:
+            self.report.ok("spool", f"{spool} can be written")
+        made = await self._spool.run(f"mkdir -p -- {quote(root)} && [ -w {quote(root)} ]")
+        if made.status:
+            words = made.stderr.strip() or "Permission denied"
+            remedy = f"Set {self._key}.workdir_root to {SHARED}."
+            self.report.fail("workdir", f"cannot write to {root}: {words}", remedy)
+        else:
+            self.report.ok("workdir", f"{root} can be written")
+        return not (problem or made.status)

@@ -1,0 +1,72 @@
+"""What a scheduler's folder provides for listing its cluster, and for weighing a job against the listing."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from broker.config import Cluster
+from broker.executors.interface import Output, Run, SchedulerError
+from broker.executors.launch_plan import Plan
+from broker.messages.inventory import When
+from broker.placement.inventory import Inventory
+from broker.placement.requirements import Demand
+
+_SECTION = re.compile(r"\n#hb# (\S+) (\d+)\n")
+
+
+class DryRun(Struct, frozen=True):
+    """What the scheduler's own check says. `now` means only that it has no objection."""
+
+    when: When
+    words: str
+
+
+class Surveyor(ABC):
+    """One site's. It keeps the settings that seldom change from one listing to the next."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    @abstractmethod
+    async def listing(self, run: Run, thorough: bool) -> Inventory:
+        """In three queries at most. With `thorough`, the settings are read again. Raises SchedulerError."""
+
+    @abstractmethod
+    def demand(self, plan: Plan, inventory: Inventory) -> Demand:
+        """Pure. Reads only the plan's command line, header and hold."""
+
+    async def dry_run(self, run: Run, plan: Plan) -> DryRun | None:
+        """None if the scheduler has none. Raises SchedulerError."""
+        return None
+
+
+async def ask(
+    run: Run, needed: Mapping[str, str], optional: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Run several commands as one query. An optional one that fails is left out of the answer."""
+    commands = {**needed, **(optional or {})}
+    steps = [
+        # Once the scheduler has failed to answer, each further command would only wait as long again.
+        f"{{ {command}; }}{'' if name in needed else ' 2>/dev/null'}; s=$?; printf '\\n#hb# {name} %s\\n' $s"
+        + ('; [ $s = 0 ] || exit "$s"' if name in needed else "")
+        for name, command in commands.items()
+    ]
+    return sections(await run(f"(export LC_ALL=C; {'; '.join(steps)})"), list(commands))
+
+
+def sections(output: Output, names: list[str]) -> dict[str, str]:
+    pieces = _SECTION.split(output.stdout)
+    if output.status or pieces[1::3] != names:
+        said = output.stderr.strip() or (output.status and len(pieces) > 3 and pieces[-4].strip())
+        raise SchedulerError((said or "the listing was cut short")[-2000:])
+    return {name: text for text, name, status in zip(*[iter(pieces)] * 3, strict=False) if status == "0"}
+
+
+def number(text: str | None) -> float | None:
+    return float(text) if text and re.fullmatch(r"-?\d{1,20}(\.\d*)?", text, re.ASCII) else None
+
+
+def count(text: str | None) -> int | None:
+    return int(text) if text and text.isascii() and text.isdigit() and len(text) < 19 else None

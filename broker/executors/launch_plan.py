@@ -1,0 +1,121 @@
+"""Weighing a request against its script's directives."""
+
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
+from string import Formatter
+
+from msgspec import Struct
+
+from broker.executors.interface import TAG_LENGTH, Executor, Indexes, Order, Submission
+from broker.jobs.model import Paths
+from broker.messages.job import Job
+
+
+class Place(Struct, frozen=True, kw_only=True):
+    """Where on a cluster one job is to live."""
+
+    job_id: str
+    tag: str
+    folder: str  # in the spool
+    default_workdir: str
+    absolute: Callable[[str], str]  # resolves a path against the login's home
+    has_bash: bool = True
+    variables: Mapping[str, str] = {}  # the login's environment
+
+
+class Plan(Struct, kw_only=True):
+    order: Order
+    submission: Submission
+    job_id: str
+    paths: Paths
+    stdin: str
+
+
+def plan(executor: Executor, job: Job, place: Place, hold: bool | None = None) -> Plan:
+    """Raises a Refusal for a request or directive that this scheduler cannot take."""
+    directives = executor.directives(job.script)
+    executor.apply_login(directives, place.variables)
+    array = Indexes(job.array.indexes(), job.array.max_running) if job.array else directives.array
+    name = job.name or directives.name or place.job_id
+    if job.workdir or not directives.workdir:
+        workdir = place.absolute(job.workdir or place.default_workdir)
+    elif directives.workdir.startswith(("/", "~")):
+        workdir = place.absolute(directives.workdir)
+    else:
+        # Relative to where `sbatch` would have been run, which here is the default directory.
+        workdir = posixpath.normpath(
+            posixpath.join(place.absolute(place.default_workdir), directives.workdir)
+        )
+
+    def resolve(template: str) -> str:
+        template = "".join(
+            _literal(text)
+            + ("" if field is None else _literal(name) if field == "name" else _field(field, spec))
+            for text, field, spec, _ in Formatter().parse(template)
+        )
+        if template.startswith("~/"):
+            return _literal(place.absolute("~")) + template[1:]
+        return posixpath.join(_literal(workdir), template)
+
+    stem = f"{place.job_id}.{{index}}" if array else place.job_id
+    stdout = _requested(job.stdout, array) or directives.stdout or f"{stem}.out"
+    stderr = (
+        _requested(job.stderr, array) or (stdout if directives.join else directives.stderr) or f"{stem}.err"
+    )
+    stdin = _requested(job.stdin, array, shared=True) or directives.stdin or "/dev/null"
+    held = next((choice for choice in (hold, job.hold) if choice is not None), directives.hold)
+    order = Order(
+        job=job,
+        directives=directives,
+        tag=place.tag,
+        name=name,
+        workdir=workdir,
+        log_dir=place.folder,
+        hold=held,
+        array=array,
+        has_bash=place.has_bash,
+    )
+    paths = Paths(workdir, resolve(stdout), resolve(stderr))
+    return Plan(
+        order=order,
+        submission=executor.submission(order),
+        job_id=place.job_id,
+        paths=paths,
+        stdin=resolve(stdin),
+    )
+
+
+def trial(executor: Executor, job: Job) -> Plan:
+    """Plan a job for no place in particular, to learn whether and how the scheduler could take it."""
+    tag = "t-".ljust(TAG_LENGTH, "0")
+    place = Place(
+        job_id="job",
+        tag=tag,
+        folder="/tmp",
+        default_workdir="/",
+        absolute=lambda path: posixpath.join("/", path),
+    )
+    return plan(executor, job, place)
+
+
+def vet(executor: Executor, job: Job) -> Sequence[int] | None:
+    """Raise a Refusal if the scheduler could not take the job. Returns the indexes, if it is an array."""
+    array = trial(executor, job).order.array
+    return array.values if array else None
+
+
+def _literal(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _field(name: str, spec: str | None) -> str:
+    return f"{{{name}:{spec}}}" if spec else f"{{{name}}}"
+
+
+def _requested(path: str | None, array: Indexes | None, shared: bool = False) -> str | None:
+    """A request's path is plain text, but for `{index}` in an array. No two tasks write one file."""
+    if path is None or array is None or path == "/dev/null":
+        return path and _literal(path)
+    if "{index}" in path:
+        return "{index}".join(map(_literal, path.split("{index}")))
+    return _literal(path) + ("" if shared else ".{index}")

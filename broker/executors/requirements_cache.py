@@ -1,0 +1,84 @@
+"""Listing a cluster, and weighing jobs against the listing, whichever scheduler it has."""
+
+import re
+
+from msgspec.structs import replace
+
+from broker.config import Cluster, Site
+from broker.executors import launch_plan
+from broker.executors.interface import Run, SchedulerError
+from broker.executors.inventory_reader import DryRun, Surveyor
+from broker.executors.pbs.pbsnodes import PbsSurveyor
+from broker.executors.registry import executor_for
+from broker.executors.sge.inventory.reader import GridEngineSurveyor
+from broker.executors.slurm.inventory.reader import SlurmSurveyor
+from broker.executors.torque.pbsnodes import TorqueSurveyor
+from broker.messages.job import Job
+from broker.placement.inventory import Inventory
+from broker.placement.requirements import Demand
+
+SURVEYORS: dict[str, type[Surveyor]] = {
+    "slurm": SlurmSurveyor,
+    "pbs": PbsSurveyor,
+    "torque": TorqueSurveyor,
+    "sge": GridEngineSurveyor,
+}
+_REMEMBERED = 4096
+# Pending reasons with which Slurm and PBS say that waiting will not help.
+_HOPELESS = re.compile(
+    r"Partition(?:Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(?:Account|QOS)|(?:Account|QOS)NotAllowed"
+    r"|(?:QOS|Assoc)(?:Max\w*Per(?:Job|Node)|Min)|Can Never Run"
+)
+
+
+class Survey:
+    def __init__(self, cluster: Cluster) -> None:
+        self._executor = executor_for(cluster)
+        self._surveyor = SURVEYORS[cluster.scheduler](cluster)
+        self._weighed_on: Inventory | None = None
+        self._demands: dict[object, Demand] = {}
+
+    async def listing(self, run: Run, thorough: bool = True) -> Inventory:
+        """Raises SchedulerError unless the listing is whole."""
+        inventory = await self._surveyor.listing(run, thorough)
+        if not inventory.queues:
+            raise SchedulerError("the scheduler lists no queue")
+        return inventory
+
+    def weigh(self, job: Job, inventory: Inventory | None) -> Demand:
+        """Raises a Refusal if this scheduler cannot take the job, which needs no listing to know."""
+        plan = launch_plan.trial(self._executor, replace(job, name="job"))
+        if inventory is None:
+            return Demand()
+        if inventory is not self._weighed_on or len(self._demands) > _REMEMBERED:
+            self._weighed_on, self._demands = inventory, {}
+        key = tuple(plan.submission.argv), tuple(plan.submission.header)
+        if key not in self._demands:
+            demand = self._surveyor.demand(plan, inventory)
+            if array := plan.order.array:
+                demand = replace(
+                    demand, copies=min(len(array.values), array.max_running or len(array.values))
+                )
+            self._demands[key] = replace(demand, held=plan.order.hold)
+        return self._demands[key]
+
+    async def dry_run(self, run: Run, job: Job) -> DryRun | None:
+        """Submits nothing. None if the scheduler has no such check."""
+        # Slurm checks nothing about a held job.
+        return await self._surveyor.dry_run(run, launch_plan.trial(self._executor, replace(job, hold=False)))
+
+
+def hopeless(pending_reason: str | None) -> bool:
+    return bool(pending_reason and _HOPELESS.match(pending_reason))
+
+
+class Scales:
+    """Weighs jobs for any site."""
+
+    def __init__(self) -> None:
+        self._surveys: dict[str, Survey] = {}
+
+    def __call__(self, site: Site, job: Job, inventory: Inventory | None) -> Demand:
+        if site.name not in self._surveys:
+            self._surveys[site.name] = Survey(site.settings)
+        return self._surveys[site.name].weigh(job, inventory)

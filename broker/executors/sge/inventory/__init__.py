@@ -1,0 +1,1 @@
+"""Listing a Grid Engine cell, and working out what a job needs from it."""

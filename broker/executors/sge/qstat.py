@@ -1,0 +1,256 @@
+"""What qstat shows.
+
+Its XML is read with patterns, row by row: it is not well-formed once any job holds an odd byte. A `<` in a
+value is always escaped, so no job can forge a row.
+"""
+
+import html
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+
+from msgspec import Struct
+
+from broker.config import GridEngineNames
+from broker.executors import unreadable
+from broker.executors.interface import TAG_LENGTH, Output, SchedulerError
+from broker.executors.inventory_reader import count
+from broker.executors.sge import values
+from broker.jobs.evidence import Seen, Sighting
+from broker.messages.records import Record
+
+_FIELD = re.compile(r'<(\w+)(?: name="([^"<>]*)")?[^<>]*>([^<]*)</\1>')
+_FILTERED = "<filtered/>"
+_NAMED = re.compile(r"<JB_job_number>(\d+)<[^>]*>\s*<JB_owner>([^<]*)<[^>]*>\s*<JB_job_name>([^<]*)<")
+_STATE_LETTERS = re.compile(r"[dEhRqwrtsSTNP]+")
+_TAG = re.compile(rf"[a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}}(?=\.)")
+_DETAIL = re.compile(r"([a-z][a-z_ -]*?) *(?:\d+)?: +(.*)")
+
+
+class Row(Struct, gc=False):
+    """A job, a running task, or the waiting tasks of an array that share a state."""
+
+    fields: dict[str, str]
+    hard: dict[str, str]
+    environment: tuple[str, str] | None  # the parallel environment and slot range asked for
+    hidden: bool = False  # qstat's filters hide it, so only its number and name are known
+
+    @property
+    def id(self) -> str:
+        return self.fields.get("JB_job_number", "")
+
+    @property
+    def name(self) -> str:
+        return self.fields.get("full_job_name") or self.fields.get("JB_name", "")
+
+    @property
+    def state(self) -> str:
+        return self.fields.get("state", "")
+
+
+class Details(Struct, frozen=True):
+    """What only `qstat -j` tells."""
+
+    name: str = ""
+    account: str | None = None
+    submitted: str | None = None
+    eligible: str | None = None
+    error: str | None = None
+    why_pending: str | None = None
+
+
+def command(states: str) -> str:
+    return f'{values.PLAIN} qstat -xml -r -s {states} -u "$me"'
+
+
+def poll(prefix: str, states: str) -> str:
+    """The listing, and after it the jobs that it may hide.
+
+    qstat adds the options in the sge_qstat files to its own, and most of its filters cannot be undone. They
+    do not apply to `-j`, so that is asked as well where such a filter is set.
+    """
+    files = '"${SGE_ROOT:-/var/lib/gridengine}/${SGE_CELL:-default}/common/sge_qstat" ~/.sge_qstat .sge_qstat'
+    return (
+        f"if grep -Eqs '^([^#]*[[:space:]])?-(q|qs|l|pe|g|j|jc|U)([[:space:]]|$)' {files}; "
+        f"then {command(states)} -q '*'; echo \"{_FILTERED}$me\"; "
+        f"{values.PLAIN} qstat -xml -j {shlex.quote(prefix + '*')} | "
+        "LC_ALL=C grep -aE '</?(JB_job_number|JB_owner|JB_job_name|detailed_job_info|unknown_jobs)'; "
+        f"else {command(states)}; fi"
+    )
+
+
+def polled(output: Output) -> list[Row]:
+    shown, filtered, everything = output.stdout.partition(_FILTERED)
+    if not filtered:
+        return list(rows(output))
+    if "</detailed_job_info>" not in everything and "</unknown_jobs>" not in everything:
+        raise SchedulerError(f"qstat: {output.stderr.strip() or 'no complete answer'}")
+    # With no state they are BUSY, unless a later row says more. `-j` shows every user's jobs, even with `-u`.
+    me = everything.partition("\n")[0]
+    hidden = [
+        Row({"JB_job_number": id, "JB_name": name}, {}, None, hidden=True)
+        for id, owner, name in _NAMED.findall(everything)
+        if owner == me
+    ]
+    return [*hidden, *_rows(shown)] if shown.rstrip().endswith("</job_info>") else hidden
+
+
+def rows(output: Output) -> Iterator[Row]:
+    if (
+        output.status
+        or "<job_info" not in output.stdout
+        or not output.stdout.rstrip().endswith("</job_info>")
+    ):
+        raise SchedulerError(f"qstat: {output.words}")
+    return _rows(output.stdout)
+
+
+@lru_cache(maxsize=1)
+def by_id(output: Output) -> dict[str, list[Row]]:
+    """Many updates share one listing, which is read once."""
+    found: dict[str, list[Row]] = {}
+    for row in rows(output):
+        found.setdefault(row.id, []).append(row)
+    return found
+
+
+def _rows(xml: str) -> Iterator[Row]:
+    head, *texts = xml.split("<job_list")
+    if "<JB_" in head:
+        unreadable.report("qstat", head[max(0, head.index("<JB_") - 100) :])
+        raise SchedulerError("qstat lists jobs in a form that cannot be read")
+    for text in texts:
+        row = Row({}, {}, None)
+        for element, name, raw in _FIELD.findall(text):
+            value = html.unescape(raw) if "&" in raw else raw
+            if element == "hard_request":
+                row.hard[name] = value
+            elif element == "requested_pe":
+                row.environment = (name, value)
+            elif element in ("hard_req_queue", "predecessor_jobs") and element in row.fields:
+                row.fields[element] += f",{value}"
+            else:
+                row.fields[element] = value
+        yield row
+
+
+def seen(state: str) -> Seen:
+    """The state is a set of letters, and the first of these that it holds decides."""
+    if not _STATE_LETTERS.fullmatch(state) or "d" in state:
+        return Seen.BUSY
+    if "q" in state:
+        return Seen.STUCK if "E" in state else Seen.HELD if "h" in state else Seen.QUEUED
+    if not set(state).isdisjoint("sSTNP"):
+        return Seen.SUSPENDED
+    return Seen.RUNNING if "r" in state else Seen.BUSY
+
+
+def tag(name: str) -> str | None:
+    """The tag that a job's name starts with, whichever site or broker gave it."""
+    return match[0] if (match := _TAG.match(name)) else None
+
+
+def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details | None) -> Sighting:
+    details = details or Details()
+    found = Sighting(native_id=row.id if row.id.isdecimal() else "", tag=tag, seen=seen(row.state))
+    if not row.hidden:
+        _check(row)
+    if not row.state:
+        if details.error:
+            found.seen, found.message = Seen.STUCK, details.error
+        return found
+    if tasks := row.fields.get("tasks"):
+        found.indexes = _tasks(tasks)
+        if found.indexes is None:
+            found.seen = Seen.BUSY
+    queue, _, node = row.fields.get("queue_name", "").partition("@")
+    found.record = record = Record(
+        native_state=row.state or None,
+        queue=queue or row.fields.get("hard_req_queue"),
+        account=details.account,
+        priority=values.number(row.fields.get("JAT_prio")),
+        submitted_at=values.moment(row.fields.get("JB_submission_time") or details.submitted),
+        eligible_at=values.moment(details.eligible),
+        started_at=values.moment(row.fields.get("JAT_start_time")),
+        nodes=node or None,
+    )
+    describe_limits(record, values.integer(row.fields.get("slots")), row.hard, row.environment is None, names)
+    if row.environment and row.environment[0] == names.parallel_environment:
+        record.node_count = 1
+    if found.seen is Seen.STUCK:
+        found.message = details.error or f"Grid Engine put the job in state {row.state}"
+    elif found.seen is Seen.QUEUED:
+        record.pending_reason = details.why_pending
+    elif found.seen is Seen.HELD and (parents := row.fields.get("predecessor_jobs")):
+        record.pending_reason = f"waits for job {parents}"
+    return found
+
+
+def _check(row: Row) -> None:
+    if missing := [
+        name for name in ("JB_job_number", "JB_name", "state", "slots") if not row.fields.get(name)
+    ]:
+        unreadable.report_fields("qstat", row.fields, *missing)
+        return
+    parsers: dict[str, Callable[[str], object]] = {
+        "JB_job_number": count,
+        "state": _STATE_LETTERS.fullmatch,
+        "tasks": values.ranges,
+        "slots": count,
+        "JB_submission_time": values.moment,
+        "JAT_start_time": values.moment,
+    }
+    unreadable.check("qstat", row.fields, parsers)
+
+
+def describe_limits(
+    record: Record, slots: int | None, hard: dict[str, str], serial: bool, names: GridEngineNames
+) -> None:
+    record.cpus = slots
+    record.node_count = 1 if serial else None
+    record.walltime_seconds = values.seconds(hard.get("h_rt"))
+    if slots and (memory := values.size(hard.get(names.memory_resource))):
+        record.memory_bytes = memory * slots
+    if slots and (gpus := values.number(hard.get(names.gpu_resource or ""))) is not None:
+        if names.gpus_per == "slot":
+            record.gpus = round(gpus * slots)
+        elif names.gpus_per == "job" or serial:
+            record.gpus = round(gpus)
+
+
+def _tasks(text: str) -> Sequence[int] | None:
+    parts = values.ranges(text)
+    if parts is None:
+        return None
+    return parts[0] if len(parts) == 1 else [task for part in parts for task in part]
+
+
+def details(text: str) -> dict[str, Details]:
+    """Plain `qstat -j`, by job id. Unlike the XML form, it puts the scheduler's reasons beside each job."""
+    found = {}
+    for block in re.split(r"^={20,}\n", text, flags=re.MULTILINE)[1:]:
+        fields: dict[str, list[str]] = {}
+        lines: list[str] = []
+        for line in block.splitlines():
+            if match := _DETAIL.match(line):
+                lines = fields.setdefault(match[1].replace(" ", "_"), [])
+                lines.append(match[2].strip())
+            elif line.startswith(" ") and line.strip():
+                lines.append(line.strip())
+        first = {key: lines[0] for key, lines in fields.items()}
+        # Lines about closed queues are about the cluster, and may be thousands: the job's own come first.
+        why = sorted(fields.get("scheduling_info", ()), key=lambda line: line.startswith("queue instance"))
+        why = [line for line in why if line and line != "-" and "is turned off" not in line]
+        if "job_number" not in first:
+            # Not the whole block, which holds the job's environment.
+            unreadable.report("qstat -j", block.partition("\n")[0])
+        found[first.get("job_number", "")] = Details(
+            name=first.get("job_name", ""),
+            account=first.get("account"),
+            submitted=first.get("submission_time"),
+            eligible=first.get("execution_time"),
+            error=first.get("error_reason"),
+            why_pending="; ".join(why[:5])[:1000] or None,
+        )
+    return found

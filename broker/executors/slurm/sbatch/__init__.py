@@ -1,0 +1,1 @@
+"""Building the sbatch command, and reading its answer."""

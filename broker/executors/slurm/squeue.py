@@ -1,0 +1,112 @@
+"""The poll: one squeue for all the login's jobs, with the waiting tasks of an array on one row."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from broker.executors import unreadable
+from broker.executors.interface import Output, SchedulerError
+from broker.executors.slurm import indexes, states, tags, values
+from broker.jobs.evidence import Seen, Sighting
+from broker.messages.records import Record
+
+_FIELDS = (
+    "ArrayJobID", "HetJobID", "ArrayTaskID", "State", "exit_code", "PriorityLong", "SubmitTime",
+    "EligibleTime", "StartTime", "EndTime", "NodeList", "NumNodes", "NumCPUs", "tres-alloc", "TimeLimit",
+    "RestartCnt", "Reason", "Partition", "QOS", "Account",
+)  # fmt: skip
+_GAP = "\x1f"
+_FREE_TEXT = ("STDOUT", "STDIN", "Comment")
+_PIECES_PER_ROW = 1 + len(_FREE_TEXT)
+
+
+def command(fence: str) -> str:
+    """squeue escapes nothing, so free text stands between fences that no job's author can know."""
+    layout = ",".join(f"{piece}:{fence}" for piece in (f":{_GAP},".join(_FIELDS), *_FREE_TEXT))
+    # The heading stays: it tells an empty queue from no answer.
+    return f'{values.FORMATS} squeue --user="$me" --all --states=all --Format={shlex.quote(layout)}'
+
+
+def read(output: Output, fence: str, prefix: str, known: Sequence[str]) -> list[Sighting]:
+    followed = set(known)
+    rows: list[tuple[Sighting, bool]] = []
+    components = []
+    for row, log_path, input_path, comment in _rows(output, fence):
+        fields = row.lstrip().split(_GAP, len(_FIELDS) - 1)
+        tag = tags.in_queue(comment, log_path, input_path)
+        if not (tag and tag.startswith(prefix)) and followed.isdisjoint(fields[:2]):
+            continue
+        try:
+            sighting = _sighting(fields, tag)
+        except ValueError:
+            unreadable.report("squeue", "|".join(fields))
+            native_id = fields[0] if fields[0].isdecimal() else ""
+            rows.append((Sighting(native_id=native_id, tag=tag, seen=Seen.BUSY), False))
+            continue
+        if fields[1].isdecimal() and fields[1] not in ("0", fields[0]):
+            components.append((fields[1], sighting))
+        else:
+            rows.append((sighting, tags.is_array(log_path, input_path)))
+    # An array whose last waiting tasks were cancelled by index leaves a finished row that stands for none.
+    arrays = {sighting.native_id for sighting, is_array in rows if is_array or sighting.indexes}
+    found = [row for row, _ in rows if row.indexes or not row.over or row.native_id not in arrays]
+    # Later rows win: a task's own over a range, and that of the cluster which runs a job over the others'.
+    found.sort(key=lambda sighting: (not states.is_revoked(sighting), len(sighting.indexes or "") <= 1))
+    leaders = {sighting.native_id: sighting for sighting in found} if components else {}
+    for leader, component in sorted(components, key=lambda pair: int(pair[1].native_id)):
+        if leader in leaders:
+            states.add_component(leaders[leader], component)
+    return found
+
+
+def _rows(output: Output, fence: str) -> Iterator[list[str]]:
+    if output.status:
+        raise SchedulerError(f"squeue: {output.words}")
+    *pieces, tail = output.stdout.split(fence)
+    if not pieces or len(pieces) % _PIECES_PER_ROW or tail.strip():
+        unreadable.report("squeue", output.stdout[-300:])
+        raise SchedulerError("squeue: its answer is incomplete")
+    for start in range(_PIECES_PER_ROW, len(pieces), _PIECES_PER_ROW):
+        yield pieces[start : start + _PIECES_PER_ROW]
+
+
+def _sighting(fields: list[str], tag: str | None) -> Sighting:
+    """Raises ValueError if a field that decides the job's state or identity cannot be read."""
+    (
+        native_id, _, tasks, state, status, priority, submitted, eligible, start, end, nodes, node_count,
+        cpus, resources, limit, restarts, why, partition, qos, account,
+    ) = fields  # fmt: skip
+    if not native_id.isdecimal() or not states.is_known(state):
+        raise ValueError("the id or the state is unknown")
+    if not values.are_numbers(priority, submitted, restarts):
+        raise ValueError("a number is expected")
+    if not values.are_numbers(eligible, start, end):
+        unreadable.report("squeue", "|".join(fields))  # The state holds without these.
+    _, gpus, memory = values.allocation(resources)
+    walltime = values.seconds(limit)
+    record = Record(
+        native_state=state,
+        queue=values.text(partition),
+        account=values.text(account),
+        qos=values.text(qos),
+        priority=values.number(priority),
+        submitted_at=values.time(submitted),
+        eligible_at=values.time(eligible),
+        nodes=values.text(nodes),
+        node_count=values.number(node_count.partition("-")[0]),
+        cpus=values.amount(cpus),
+        gpus=gpus,
+        memory_bytes=memory,
+        walltime_seconds=None if walltime is None else int(walltime),
+        restarts=values.number(restarts),
+    )
+    sighting = states.sighting(native_id, tag, record, why, *values.exit_status(status))
+    # Until they have happened, squeue's start and end are estimates.
+    if sighting.seen is Seen.QUEUED:
+        record.expected_start = values.time(start)
+    elif record.nodes and sighting.seen not in (Seen.HELD, Seen.STUCK):
+        record.started_at = values.time(start)
+    if sighting.over:
+        record.ended_at = values.time(end)
+    if values.text(tasks):
+        sighting.indexes = indexes.parse(tasks).values
+    return sighting

@@ -1,0 +1,1 @@
+"""One job's life, as pure functions over typed values."""

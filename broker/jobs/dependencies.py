@@ -1,0 +1,165 @@
+"""Jobs that wait for other jobs. Each edge is touched a fixed number of times, however the jobs arrive."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+
+from broker.jobs.model import Outcome
+from broker.messages.job import After
+from broker.messages.states import Reason, State
+
+Key = tuple[str, str]  # tenant and job_id
+
+# `lost` is no evidence of failure, and a cancelled or rejected job did not fail.
+_ENDS = {"completed": State.COMPLETED, "failed": State.FAILED}
+_NAMED = 5
+_REACH_PER_JOB = 8
+
+
+class Graph:
+    """Is told of jobs and of their ends, and gives out the children whose wait is over."""
+
+    def __init__(self, arrival_window: float) -> None:
+        self._window = arrival_window
+        self._parents: dict[Key, dict[Key, set[str]]] = {}  # of each waiting job: how each must end
+        self._children: dict[Key, dict[Key, None]] = {}
+        self._absent: dict[Key, dict[Key, float]] = {}  # parents not seen yet, and each child's deadline
+        self._unchecked: list[Key] = []  # added since the last search for cycles
+        self._last_reach = 0
+        self._settled: deque[tuple[Key, Outcome | None]] = deque()
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._parents
+
+    def __len__(self) -> int:
+        return len(self._parents)
+
+    def add(self, key: Key, after: Sequence[After], since: float) -> None:
+        """Let a job wait. Each parent is absent until `seen` says otherwise."""
+        parents = self._parents[key] = {}
+        for edge in after:
+            parent = key[0], edge.job_id
+            parents.setdefault(parent, set()).add(edge.on)
+            self._children.setdefault(parent, {})[key] = None
+            self._absent.setdefault(parent, {})[key] = since + self._window
+        self._unchecked.append(key)
+
+    def seen(self, parent: Key, state: State) -> None:
+        """Note that a job exists, and if its state is final, that it has ended. A repeat is harmless."""
+        self._absent.pop(parent, None)
+        if not state.final:
+            return
+        self._forget(parent)
+        for child in self._children.pop(parent, {}):
+            wanted = self._parents[child].pop(parent)
+            if missed := sorted(on for on in wanted if _ENDS.get(on, state) is not state):
+                message = f"its parent {parent[1]} had to end {missed[0]}, but ended {state.value}"
+                self._settle(child, Outcome(State.CANCELLED, reason=Reason.DEPENDENCY.value, message=message))
+            elif not self._parents[child]:
+                self._settle(child, None)
+
+    def overdue(self, now: float) -> list[Key]:
+        """Absent parents that some child has awaited long enough. Look for them once more, then `expire`."""
+        return [parent for parent, children in self._absent.items() if min(children.values()) <= now]
+
+    def expire(self, parents: Collection[Key], now: float) -> None:
+        for parent in parents:
+            for child, deadline in list(self._absent.get(parent, {}).items()):
+                if deadline <= now:
+                    message = f"its parent {parent[1]} was not submitted within {self._window:g} s"
+                    self._settle(
+                        child, Outcome(State.REJECTED, reason=Reason.DEPENDENCY.value, message=message)
+                    )
+
+    def reject_cycles(self, *, surely: bool) -> None:
+        """Search for cycles through the jobs added since the last search.
+
+        Unless `surely`, a search waits until new jobs pay for the last, which keeps the total linear.
+        """
+        if not surely and len(self._unchecked) * _REACH_PER_JOB < self._last_reach:
+            return
+        # A new cycle runs through a new job that has a child, which one that arrives in order has not.
+        roots = [key for key in self._unchecked if key in self._parents and key in self._children]
+        self._unchecked.clear()
+        for cycle in list(self._cycles(roots)):
+            names = some(sorted(job_id for _, job_id in cycle), len(cycle))
+            message = f"`after` forms a cycle of {names}"
+            for key in cycle:
+                self._settle(key, Outcome(State.REJECTED, reason=Reason.DEPENDENCY.value, message=message))
+
+    def settled(self) -> Iterator[tuple[Key, Outcome | None]]:
+        """Jobs that may go on (None) or must end. The end of one settles its descendants in turn."""
+        while self._settled:
+            key, outcome = self._settled.popleft()
+            yield key, outcome
+            if outcome:
+                self.seen(key, outcome.state)
+
+    def awaited(self, key: Key) -> str:
+        parents = self._parents[key]
+        return f"waits for {some((job_id for _, job_id in parents), len(parents))}"
+
+    def _settle(self, key: Key, outcome: Outcome | None) -> None:
+        self._forget(key)
+        self._settled.append((key, outcome))
+
+    def _forget(self, key: Key) -> None:
+        for parent in self._parents.pop(key, {}):
+            for edges in (self._children, self._absent):
+                if parent in edges:
+                    edges[parent].pop(key, None)
+                    if not edges[parent]:
+                        del edges[parent]
+
+    def _cycles(self, roots: Sequence[Key]) -> Iterator[list[Key]]:
+        """Tarjan's strongly connected components, without recursion, among jobs that can be on one."""
+        possible = self._smaller_reach(roots)
+        self._last_reach = len(possible)
+        order: dict[Key, int] = {}
+        low: dict[Key, int] = {}  # of the jobs on the stack
+        stack: list[Key] = []
+        for root in roots:
+            if root in order:
+                continue
+            path = [(root, iter(self._parents[root]))]
+            order[root] = low[root] = len(order)
+            stack.append(root)
+            while path:
+                key, parents = path[-1]
+                parent = next(parents, None)
+                if parent is None:
+                    path.pop()
+                    if low[key] < order[key]:
+                        low[path[-1][0]] = min(low[path[-1][0]], low[key])
+                        continue
+                    members = []
+                    while key in low:
+                        members.append(stack.pop())
+                        del low[members[-1]]
+                    if len(members) > 1 or key in self._parents[key]:
+                        yield members
+                elif parent in low:
+                    low[key] = min(low[key], order[parent])
+                elif parent in possible and parent not in order:
+                    order[parent] = low[parent] = len(order)
+                    stack.append(parent)
+                    path.append((parent, iter(self._parents[parent])))
+
+    def _smaller_reach(self, roots: Sequence[Key]) -> set[Key]:
+        """The roots' ancestors or their descendants, whichever is complete first. A cycle lies within both.
+
+        Going both ways in step keeps a long chain cheap whether it arrives forwards or backwards.
+        """
+        searches = [(edges, set(roots), list(roots)) for edges in (self._parents, self._children)]
+        while True:
+            for edges, reached, todo in searches:
+                if not todo:
+                    return reached
+                for key in edges.get(todo.pop(), ()):
+                    if key not in reached and key in self._parents:
+                        reached.add(key)
+                        todo.append(key)
+
+
+def some(names: Iterable[str], count: int) -> str:
+    return ", ".join(islice(names, _NAMED)) + (f" and {count - _NAMED} more" if count > _NAMED else "")

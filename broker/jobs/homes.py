@@ -1,0 +1,34 @@
+"""Where a site's jobs live, and how to name jobs to an operator."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from broker.config import DEFAULT_TENANT
+from broker.jobs.dependencies import some
+from broker.jobs.model import Tracked
+
+
+class Home(Struct, frozen=True, omit_defaults=True):
+    host: str
+    port: int | None
+    spool: str  # as the settings gave it
+    user: str  # as the login node told it
+    path: str  # absolute
+
+    def __str__(self) -> str:
+        return f"{self.user}@{self.host}{f' (port {self.port})' if self.port else ''}:{self.path}"
+
+
+def named(jobs: Collection[Tracked]) -> str:
+    """Such as "2 unfinished jobs (run-1, physics/run-2)"."""
+    names = (job.job_id if job.tenant == DEFAULT_TENANT else f"{job.tenant}/{job.job_id}" for job in jobs)
+    return f"{len(jobs):,} unfinished job{'s' * (len(jobs) != 1)} ({some(names, len(jobs))})"
+
+
+def stranded(site: str, jobs: Collection[Tracked]) -> str:
+    return f"the settings no longer have {site} for {named(jobs)}"
+
+
+def remedy(site: str) -> str:
+    return f"Put the settings back until they have ended, or run `hpc-broker give-up {site}`."

@@ -1,0 +1,53 @@
+"""Cutting a job's output into pieces."""
+
+import base64
+import codecs
+
+from msgspec import Struct
+
+from broker.jobs.model import Run, Tracked
+from broker.messages.replies import Log
+from broker.messages.states import Code, Reason, Refusal
+
+
+class Span(Struct, frozen=True):
+    """Bytes of a file, where they start, and the file's size when they were read."""
+
+    offset: int
+    data: bytes
+    size: int
+
+
+def nothing(offset: int, *, end: bool) -> Log:
+    return Log(text="", offset=offset, next_offset=offset, size=0, end=end)
+
+
+def piece(span: Span, *, ended: bool) -> Log:
+    """`ended` must have been true before the span was read, or the job's last words could be missed."""
+    end = ended and span.offset + len(span.data) >= span.size
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    text = decoder.decode(span.data, final=end)
+    data = span.data[: len(span.data) - len(decoder.getstate()[0])]
+    return Log(
+        text=text,
+        base64=None if text.encode() == data else base64.b64encode(data).decode(),
+        offset=span.offset,
+        next_offset=span.offset + len(data),
+        size=span.size,
+        end=end,
+    )
+
+
+def start_of_last(lines: int, data: bytes) -> int | None:
+    """Where the last so many lines begin, as `tail` counts. None if they may begin before `data`."""
+    before, *last = data.removesuffix(b"\n").rsplit(b"\n", lines)
+    return len(before) + 1 if len(last) == lines else None
+
+
+def without_file(job: Tracked, run: Run, offset: int, now: float, grace_period: float) -> Log:
+    """The answer for a run that has started, when its file is not to be seen. Raises a Refusal."""
+    if run.outcome and run.outcome.reason == Reason.LAUNCH_FAILURE:
+        return nothing(offset, end=True)
+    if run.outcome is None or now < run.time + grace_period:  # shared file systems lag
+        return nothing(offset, end=False)
+    raise Refusal(Code.NOT_FOUND, f"that output of job {job.job_id} is no longer on {job.cluster}")

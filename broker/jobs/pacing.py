@@ -1,0 +1,145 @@
+"""How fast a site may be asked, and in which order its jobs go."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Iterator
+
+from broker.backoff import Backoff
+from broker.jobs.model import Tracked
+
+
+class Budget:
+    """A token bucket for scheduler queries. A query that must be made borrows, and waits for its turn."""
+
+    BURST = 8
+    # What can wait does so until there are this many tokens, which leaves some for a job that ends.
+    SPARE = 5
+
+    def __init__(self, per_minute: float, now: float) -> None:
+        self.interval = 60 / per_minute
+        self._full_at = now
+
+    def tokens(self, now: float) -> float:
+        return self.BURST - max(0, self._full_at - now) / self.interval
+
+    def until(self, tokens: float, now: float) -> float:
+        """How long it takes to have so many tokens."""
+        return max(0, (tokens - self.tokens(now)) * self.interval)
+
+    def take(self, now: float) -> float:
+        """Spend a token, and return how long to wait before using it."""
+        self._full_at = max(self._full_at, now) + self.interval
+        return max(0, -self.tokens(now) * self.interval)
+
+
+class PollTimes:
+    """When to poll: at every interval, sooner with news to confirm, and at leisure after a submit."""
+
+    def __init__(self, interval: float, budget: Budget, now: float) -> None:
+        self._interval, self._budget = interval, budget
+        self._urgent, self._leisure = Backoff(0.25, interval), Backoff(1, interval)
+        self._due, self._spare_due = now, math.inf
+        self._tokens = 1
+
+    def hurry(self, now: float) -> None:
+        self._urgent.reset()
+        self.by(now)
+
+    def by(self, time: float) -> None:
+        self._due = min(self._due, time)
+
+    def again(self, now: float) -> None:
+        """The last poll left something open."""
+        self.by(now + self._urgent.next())
+
+    def look_soon(self, now: float) -> None:
+        """Each call puts it off, so that a burst is not slowed by polls of its own."""
+        self._leisure.reset()
+        self._spare_due = now + self._leisure.next()
+
+    def save_up(self, tokens: int) -> None:
+        """Put the next poll off until it can make so many queries without waiting between them."""
+        self._tokens = tokens
+
+    def began(self, now: float) -> None:
+        self._due, self._tokens = now + self._interval, 1
+        if self._spare_due <= now:
+            self._spare_due = now + self._leisure.next()
+
+    def wait(self, now: float) -> float:
+        return min(
+            max(self._due - now, self._budget.until(self._tokens, now)),
+            max(self._spare_due - now, self._budget.until(Budget.SPARE, now)),
+        )
+
+
+class Turns:
+    """A line per tenant, served in turn, so that one tenant's burst does not starve another."""
+
+    def __init__(self) -> None:
+        self.lines: dict[str, deque[Tracked]] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self.lines.values()))
+
+    def push(self, job: Tracked) -> None:
+        self.lines.setdefault(job.tenant, deque()).append(job)
+
+    def push_front(self, job: Tracked) -> None:
+        self.lines.setdefault(job.tenant, deque()).appendleft(job)
+
+    def pop(self, tenant: str | None = None) -> Tracked:
+        tenant = tenant or next(iter(self.lines))
+        line = self.lines.pop(tenant)
+        job = line.popleft()
+        if line:
+            self.lines[tenant] = line
+        return job
+
+
+class _Bay:
+    def __init__(self, now: float, longest: float) -> None:
+        self.jobs: deque[Tracked] = deque()
+        self.backoff = Backoff(1, longest)
+        self.due = now + self.backoff.next()
+        self.passes = 0
+
+
+class Parking:
+    """Jobs that the scheduler turned away for now, grouped by its words.
+
+    One job of a group probes at each back-off step, and each success lets two more go. So a submit limit
+    costs a bounded number of calls, however many jobs wait behind it.
+    """
+
+    def __init__(self, longest: float) -> None:
+        self._longest = longest
+        self._bays: dict[str, _Bay] = {}
+
+    @staticmethod
+    def _cause(message: str | None) -> str:
+        return re.sub(r"\d+", "", message or "")
+
+    def park(self, job: Tracked, now: float) -> None:
+        self._bays.setdefault(self._cause(job.message), _Bay(now, self._longest)).jobs.append(job)
+
+    def passed(self, message: str | None) -> None:
+        """A job that had been turned away with these words has now been taken."""
+        if bay := self._bays.get(self._cause(message)):
+            bay.passes += 2
+            bay.backoff.reset()
+
+    def release(self, now: float) -> Iterator[Tracked]:
+        for cause, bay in list(self._bays.items()):
+            if now >= bay.due + self._longest and not bay.jobs:
+                del self._bays[cause]
+            if bay.jobs and (bay.passes or now >= bay.due):
+                count, bay.passes, bay.due = max(1, bay.passes), 0, now + bay.backoff.next()
+                while count and bay.jobs:
+                    job = bay.jobs.popleft()
+                    count -= job.outcome is None
+                    yield job
+
+    def due(self) -> float | None:
+        return min((bay.due for bay in self._bays.values() if bay.jobs), default=None)

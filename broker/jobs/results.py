@@ -1,0 +1,61 @@
+"""A finished job as its spool keeps it, for a store that may be restored to before its end."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from broker.jobs.model import Numbering, Outcome, Paths, Run, Task, Tracked
+from broker.messages.files import Collected
+from broker.messages.states import State
+
+
+class End(Struct, frozen=True, omit_defaults=True):
+    outcome: Outcome
+    previous: State
+    seq: int
+    attempt: int = 1
+    start: int = 0
+
+
+class Result(Struct, kw_only=True, omit_defaults=True):
+    """Later releases read it, so it only gains fields with defaults."""
+
+    tenant: str
+    job_id: str
+    digest: str
+    accepted_at: float
+    end: End
+    labels: dict[str, str] = {}
+    native_id: str | None = None
+    paths: Paths | None = None
+    numbering: Numbering | None = None
+    outputs: Collected | None = None
+    tasks: list[tuple[End, list[int]]] = []  # most tasks of an array end alike
+
+    def ends_by_task(self) -> dict[int, End]:
+        return {index: end for end, indexes in self.tasks for index in indexes}
+
+
+def _end(run: Run) -> End:
+    assert run.outcome
+    return End(run.outcome, run.previous or State.ACCEPTED, run.seq, run.attempt, run.start)
+
+
+def of(job: Tracked, tasks: Iterable[Task], digest: str) -> Result:
+    alike: dict[End, list[int]] = {}
+    for task in tasks:
+        if task.outcome:
+            alike.setdefault(_end(task), []).append(task.index)
+    return Result(
+        tenant=job.tenant,
+        job_id=job.job_id,
+        digest=digest,
+        accepted_at=job.accepted_at,
+        end=_end(job),
+        labels=job.labels,
+        native_id=job.native_id,
+        paths=job.paths,
+        numbering=job.numbering,
+        outputs=job.outputs,
+        tasks=list(alike.items()),
+    )

@@ -1,0 +1,149 @@
+"""What is known of every site, and from that the clusters that a job could go to."""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
+
+from msgspec import Struct
+
+from broker.config import Config, Site
+from broker.messages.job import Job
+from broker.messages.records import Record
+from broker.messages.states import Refusal
+from broker.placement.feasibility import Fit
+from broker.placement.inventory import Inventory, Listing, Summary
+from broker.placement.ranking import Account, Candidate, unmet
+from broker.placement.requirements import Demand
+
+# What a job asks of a site. Raises a Refusal if the site's scheduler cannot take it.
+Weigh = Callable[[Site, Job, Inventory | None], Demand]
+
+_PREFIXES = {"slurm": "#SBATCH", "pbs": "#PBS", "torque": "#PBS", "sge": "#$"}
+_FIRST_COMMAND = re.compile(r"^[ \t]*+[^#\s]", re.MULTILINE)
+_DIRECTIVE = re.compile(r"^(#SBATCH|#PBS|#\$)[ \t]*-[A-Za-z-]", re.MULTILINE)
+
+
+class News(Struct, kw_only=True):
+    """One site, as the store has it."""
+
+    summary: Summary
+    down: str | None = None
+    held_back: dict[str, str] = {}  # by tenant
+    listing: Listing | None = None  # left out if the reader has it already
+
+
+class Outlook:
+    """`trust` gives the greatest age at which a site's settings may still rule a job out."""
+
+    def __init__(self, config: Config, weigh: Weigh, trust: Callable[[Site], float]) -> None:
+        self._config, self._weigh, self._trust = config, weigh, trust
+        self._sites: dict[str, list[Site]] = {}
+        self.news: dict[str, News] = {}
+        self.accounts: dict[str, Account] = {}
+
+    def sites(self, tenant: str) -> list[Site]:
+        if tenant not in self._sites:
+            self._sites[tenant] = self._config.sites(tenant)
+        return self._sites[tenant]
+
+    def matching(self, tenant: str, job: Job) -> list[Site]:
+        return [site for site in self.sites(tenant) if not _unsuited(site, job)]
+
+    @property
+    def listed(self) -> dict[str, float | None]:
+        """The time of each listing in hand."""
+        return {name: self.news[name].summary.time for name in self.accounts}
+
+    def learn(self, news: Mapping[str, News]) -> set[str]:
+        """Returns the sites on which a verdict may now differ."""
+        changed = set()
+        for name, new in news.items():
+            old = self.news.get(name)
+            if new.listing and name in self.accounts:
+                self.accounts[name].relist(new.listing.inventory, new.listing.shown)
+            elif new.listing:
+                self.accounts[name] = Account(new.listing.inventory, new.listing.shown)
+            if (
+                new.listing
+                or not old
+                or (bool(old.down), old.summary.error) != (bool(new.down), new.summary.error)
+            ):
+                changed.add(name)
+            new.listing, self.news[name] = None, new
+        return changed
+
+    def age(self, site: Site, now: float) -> float | None:
+        time = self.news[site.name].summary.time
+        return None if time is None else max(0, now - time)
+
+    def candidates(self, tenant: str, job: Job, now: float) -> list[Candidate]:
+        """One for each matching cluster."""
+        sites = self.matching(tenant, job)
+        ignoring = _ignoring(sites, job.script) if len(sites) > 1 else {}
+        return [
+            Candidate(cluster=site.cluster, site=site.name, refusal=ignoring[site.name])
+            if site.name in ignoring
+            else self._candidate(site, tenant, job, now)
+            for site in sites
+        ]
+
+    def unmatched(self, tenant: str, job: Job) -> dict[str, str]:
+        """Why each of the tenant's other clusters is out of the question."""
+        return {site.cluster: why for site in self.sites(tenant) if (why := _unsuited(site, job))}
+
+    def _candidate(self, site: Site, tenant: str, job: Job, now: float) -> Candidate:
+        news, account = self.news[site.name], self.accounts.get(site.name)
+        outdated = news.summary.settings_time < now - self._trust(site)
+        if outdated and news.summary.error and not news.down:
+            account = None  # no better listing is coming, so the scheduler itself must judge
+        try:
+            demand = self._weigh(site, job, account.floor.inventory if account else None)
+        except Refusal as refusal:
+            return Candidate(cluster=site.cluster, site=site.name, refusal=refusal.message)
+        limit = site.settings.max_active_jobs
+        full = limit and account and account.open_jobs >= limit
+        return Candidate(
+            cluster=site.cluster,
+            site=site.name,
+            account=account,
+            demand=demand,
+            down=news.down,
+            outdated=outdated,
+            limited=f"the site has its limit of {limit} active jobs" if full else news.held_back.get(tenant),
+            deferred=_deferred(demand.held, job.start_at, now),
+            detours=job.cluster is None,
+            unmet_labels=unmet(job.prefer, site.settings.labels),
+        )
+
+
+def _unsuited(site: Site, job: Job) -> str | None:
+    if job.cluster and job.cluster != site.cluster:
+        return f"the job names the cluster {job.cluster}"
+    missing = unmet(job.selector, site.settings.labels)
+    return f"does not have the label {', '.join(missing)}" if missing else None
+
+
+def _ignoring(sites: list[Site], script: str) -> dict[str, str]:
+    """The sites that would ignore the script's directives, if there are others that would read them."""
+    command = _FIRST_COMMAND.search(script)
+    used = set(_DIRECTIVE.findall(script, 0, command.start() if command else len(script)))
+    deaf = [site.name for site in sites if _PREFIXES[site.settings.scheduler] not in used]
+    why = f"it would ignore the script's {' and '.join(sorted(used))} directives"
+    return dict.fromkeys(deaf, why) if len(deaf) < len(sites) else {}
+
+
+def _deferred(held: bool, start_at: datetime | None, now: float) -> str | None:
+    if held:
+        return "the job is held"
+    return (
+        f"the job may not start before {start_at:%Y-%m-%d %H:%M:%S} UTC"
+        if start_at and start_at.timestamp() > now
+        else None
+    )
+
+
+def where_expected(fit: Fit, record: Record | None) -> bool:
+    """False if the site has put the job in a queue that the verdict did not weigh."""
+    weighed = {finding.option.queue for finding in fit.findings}
+    queues = record.queue.split(",") if record and record.queue else []
+    return not weighed or all(queue.partition("@")[0] in weighed or "*" in queue for queue in queues)

@@ -1,0 +1,250 @@
+"""Choosing a cluster: one that can start the job now, then by preferences, then by the shortest wait."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+
+from msgspec import Struct
+
+from broker.placement.capacity import UNKNOWN, Floor
+from broker.placement.feasibility import RANK, Fit, Judge
+from broker.placement.inventory import Inventory
+from broker.placement.requirements import CPUS, GPUS, Demand, Option
+
+# Only ratios of time limits matter. This stands in until some job has given one.
+_USUAL_SECONDS = 3600
+_BLIND_WAIT = 10**12
+_MAX_REASON_CHARS = 4000
+
+
+class Sent(Struct, frozen=True):
+    option: Option
+    copies: int
+
+
+class Account:
+    """One site: its latest listing, and the jobs sent there that the listing cannot show."""
+
+    def __init__(self, inventory: Inventory, shown: Sequence[int] = ()) -> None:
+        self.open_jobs = 0
+        self._sent: dict[int, Sent] = {}
+        self._work: Counter[tuple[str, str, bool]] = Counter()
+        self.relist(inventory, shown)
+
+    def relist(self, inventory: Inventory, shown: Sequence[int]) -> None:
+        """Start from a newer listing, which takes in the jobs `shown`."""
+        self._shown = set(shown)
+        self.floor = Floor(inventory)
+        self.judge = Judge(self.floor)
+        self._sizes: dict[object, dict[str, tuple[float, float]]] = {}
+        self._drift = 0
+        for pk in shown:
+            self.release(pk)
+        self._rebook()
+
+    def reconcile(self, open_jobs: Set[int]) -> list[int]:
+        """Forget the jobs that the site no longer has. Returns those that it has and that are not counted."""
+        for pk in self._sent.keys() - open_jobs:
+            self.release(pk)
+        self._shown &= open_jobs
+        self.open_jobs = len(open_jobs)
+        # Booking everything again is the price of grouping nodes, so it waits for a share of the jobs to end.
+        if self._drift * 50 > len(self._sent):
+            self._rebook()
+        return sorted(open_jobs - self._shown - self._sent.keys())
+
+    def ignore(self, pk: int) -> None:
+        """The job takes no room."""
+        self._shown.add(pk)
+
+    def book(self, pk: int, option: Option, copies: int) -> None:
+        self.release(pk)
+        self._sent[pk] = sent = Sent(option, copies)
+        self._count(sent, 1)
+        self.floor.book(option, copies)
+
+    def release(self, pk: int) -> None:
+        """The job has ended or gone elsewhere. Its room is free from the next `reconcile`."""
+        if sent := self._sent.pop(pk, None):
+            self._count(sent, -1)
+            self._drift += 1
+
+    def _rebook(self) -> None:
+        self._drift = 0
+        self.floor.clear()
+        for sent in self._sent.values():
+            self.floor.book(sent.option, sent.copies)
+
+    def _count(self, sent: Sent, sign: int) -> None:
+        walltime = sent.option.walltime
+        for resource in (CPUS, GPUS):
+            amount = round(sent.option.total(resource)) * sent.copies * (walltime or 1)
+            self._work[sent.option.queue, resource, walltime is not None] += sign * amount
+
+    def wait(self, option: Option, copies: int, usual: float) -> float:
+        """Seconds that the nodes need for all their work and this job's, if unknown jobs take `usual`."""
+        size = self._size(option)
+        # Queues that share nodes compete for them.
+        rivals = {queue for kind in self.floor.kinds(option) for queue in kind.sample.queues}
+        waits = [0.0]
+        for resource, (total, used) in size.items():
+            if not (own := option.total(resource)):
+                continue
+            work = used * usual + own * copies * (option.walltime or usual)
+            for queue in rivals:
+                work += self._work[queue, resource, True] + self._work[queue, resource, False] * usual
+            if resource == CPUS:
+                queued = self.floor.queues[option.queue]
+                work += (
+                    (queued.pending if queued.pending_cpus is None else queued.pending_cpus) or 0
+                ) * usual
+            waits.append(work / total if total else math.inf)
+        return max(waits)
+
+    def _size(self, option: Option) -> dict[str, tuple[float, float]]:
+        """The CPUs and GPUs in service in the option's queue, and how many the listing shows in use."""
+        key = option.queue, option.also
+        if key not in self._sizes:
+            kinds = [kind for kind in self.floor.kinds(option) if kind.serves(option)]
+            self._sizes[key] = {}
+            for resource in (CPUS, GPUS):
+                total = free = 0.0
+                for kind in kinds:
+                    if kind.has(resource) < UNKNOWN:
+                        total += kind.has(resource) * kind.count
+                        free += sum(room[kind.places[resource]] * n for room, n in kind.listed.items())
+                self._sizes[key][resource] = total, max(0, total - free)
+        return self._sizes[key]
+
+
+class Candidate(Struct, kw_only=True):
+    """A cluster that matches the job's selector."""
+
+    cluster: str
+    site: str
+    account: Account | None = None  # None until it has been listed
+    demand: Demand | None = None
+    refusal: str | None = None  # its scheduler cannot do what the job asks
+    down: str | None = None
+    outdated: bool = False  # the listing is too old to rule a job out
+    limited: str | None = None  # the broker's own limits keep further jobs back
+    deferred: str | None = None  # the job itself does not want to start yet
+    detours: bool = True  # the broker may name a queue for it
+    unmet_labels: Sequence[str] = ()
+
+    def fit(self) -> Fit:
+        if self.refusal:
+            return Fit("never", cause=self.refusal)
+        down = self.down and f"the site cannot be used at present: {self.down}"
+        if self.account is None or self.demand is None:
+            return Fit("later", cause=down or "the cluster has not been listed yet", unmet=self.unmet_labels)
+        fit = self.account.judge.fit(self.demand, self.detours)
+        if fit.when == "never":
+            if not self.outdated:
+                return fit
+            doubts = filter(None, (down, "its listing is out of date", fit.cause))
+            return Fit("later", fit.findings, cause="; ".join(doubts))
+        cause = down or self.limited or self.deferred or fit.cause
+        return Fit(
+            "later" if cause else fit.when, fit.findings, fit.best, cause, [*self.unmet_labels, *fit.unmet]
+        )
+
+
+class Chosen(Struct, frozen=True):
+    cluster: str
+    site: str
+    why: str
+    queue: str | None = None  # to be named for the job
+
+
+class Impossible(Struct, frozen=True):
+    why: str
+
+
+class Undecided(Struct, frozen=True):
+    """No cluster that could take the job can be reached, or is known well enough."""
+
+    why: str
+
+
+class Placer:
+    """Chooses, and books each choice so that the next one sees it."""
+
+    def __init__(self) -> None:
+        self._usual: float | None = None
+        self._blind: Counter[str] = Counter()  # jobs sent to each site with no verdict; such sites take turns
+
+    def place(self, pk: int, candidates: Sequence[Candidate]) -> Chosen | Impossible | Undecided:
+        fits = [(candidate, candidate.fit()) for candidate in candidates]
+        possible = [(candidate, fit) for candidate, fit in fits if fit.when != "never"]
+        if not possible:
+            return Impossible(f"no cluster can run it: {_reasons(fits)}")
+        ready = [(candidate, fit) for candidate, fit in possible if _may_go(candidate, fit)]
+        if not ready:
+            return Undecided(f"no cluster can take it at present: {_reasons(possible)}")
+        self._note_walltime(ready[0][1])
+        (candidate, fit), *others = sorted(ready, key=lambda pair: self._rank(*pair))
+        why = self._why(candidate, fit, others, alone=len(candidates) == 1)
+        if not (candidate.account and candidate.demand and fit.best):
+            self._blind[candidate.site] += 1
+            return Chosen(candidate.cluster, candidate.site, why)
+        option = fit.best.option
+        candidate.account.book(pk, option, candidate.demand.copies)
+        candidate.account.open_jobs += 1
+        if option.detour:
+            return Chosen(
+                candidate.cluster,
+                candidate.site,
+                f"{why}; it goes to the queue {option.queue}, since the default cannot run it",
+                option.queue,
+            )
+        return Chosen(candidate.cluster, candidate.site, why)
+
+    def _note_walltime(self, fit: Fit) -> None:
+        if fit.best and (walltime := fit.best.option.walltime):
+            self._usual = walltime if self._usual is None else 0.95 * self._usual + 0.05 * walltime
+
+    def _rank(self, candidate: Candidate, fit: Fit) -> tuple[int, bool, int, float]:
+        if not (candidate.account and candidate.demand and fit.best):
+            return RANK[fit.when], True, len(fit.unmet), _BLIND_WAIT + self._blind[candidate.site]
+        wait = candidate.account.wait(fit.best.option, candidate.demand.copies, self._usual or _USUAL_SECONDS)
+        # A stopped queue or a dead node may stay so for days, which no preference is worth.
+        return RANK[fit.when], fit.best.blocked, len(fit.unmet), wait
+
+    def _why(self, chosen: Candidate, fit: Fit, others: Sequence[tuple[Candidate, Fit]], alone: bool) -> str:
+        if not others:
+            return f"{chosen.cluster} is the only cluster that {'matches' if alone else 'can take it'}"
+        ours, theirs = self._rank(chosen, fit), self._rank(*others[0])
+        if ours[0] < theirs[0]:
+            return f"{chosen.cluster} is the only cluster that can start it now"
+        if ours[1] == theirs[1] and ours[2] < theirs[2]:
+            merit = "meets more of its preferences"
+        else:
+            merit = "is the least loaded" if fit.when == "now" else "has the shortest expected wait"
+        if fit.when == "now":
+            return f"of the clusters that can start it now, {chosen.cluster} {merit}"
+        return f"no cluster can start it now, and {chosen.cluster} {merit}"
+
+
+def _may_go(candidate: Candidate, fit: Fit) -> bool:
+    if candidate.down:
+        return False
+    if fit.best:
+        # A queue that the job did not ask for, and that is shut, may be shut for good.
+        return not (fit.best.option.detour and fit.best.blocked)
+    # One that is ruled out only by an outdated listing is not ruled in by it either.
+    return not (candidate.outdated and candidate.account)
+
+
+def urgency(candidates: Sequence[Candidate]) -> int:
+    """Orders a burst: jobs with few clusters to choose from go first, before others take their room."""
+    return sum(candidate.fit().when != "never" for candidate in candidates)
+
+
+def unmet(wanted: Mapping[str, str], labels: Mapping[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in wanted.items() if labels.get(key) != value]
+
+
+def _reasons(fits: Sequence[tuple[Candidate, Fit]]) -> str:
+    text = "; ".join(f"{candidate.cluster} ({fit.summary})" for candidate, fit in fits)
+    return text if len(text) <= _MAX_REASON_CHARS else text[:_MAX_REASON_CHARS] + "…"

@@ -1,0 +1,1 @@
+"""What a worker runs while it holds a lease."""

@@ -1,0 +1,1 @@
+"""The services for jobs that wait for their parents or for a cluster to be chosen."""

@@ -1,0 +1,168 @@
+"""Giving jobs whose wait is over to a site, and choosing the cluster for those that name none."""
+
+import time
+from collections.abc import Collection, Sequence
+
+from broker.config import Config, Site
+from broker.database import inventories, jobs, spools, sql, wakeups
+from broker.database.wakeups import BACKSTOP, Bell
+from broker.executors.requirements_cache import Scales
+from broker.jobs.model import Outcome, Phase, Tracked
+from broker.messages.job import Job
+from broker.messages.states import Refusal, State
+from broker.placement.cluster_view import Outlook
+from broker.placement.ranking import Candidate, Chosen, Impossible, Placer, urgency
+from broker.services.planner.requests import as_it_stands, pages, with_specs
+from broker.services.table import Ledger
+
+# While jobs are being placed, a listing older than this is asked for again.
+_FRESH_SECONDS = 30
+# A job is rejected only on settings that were read at most this long ago.
+_TRUSTED_SECONDS = 60
+# How long a new planner waits for sites that have no recent listing, or all jobs would go to the first.
+_START_PATIENCE = 15
+# How long it waits for a site to look at its spool, which may hold the only sign of a restore. A site that
+# cannot be reached says so sooner.
+_LOOK_PATIENCE = 30
+# How many jobs that went to a site by other ways are counted before each page is placed.
+_ADOPTED_AT_ONCE = 1000
+
+
+class Placing:
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        self._ledger, self._database = ledger, ledger.database
+        self._weigh = Scales()
+        self.outlook = Outlook(config, self._weigh, lambda _: _TRUSTED_SECONDS)
+        self._placer = Placer()
+        self._began = time.time()
+        self._ready: list[Tracked] = []
+        # With the sites whose news may decide it, and how many updates it had.
+        self._undecided: dict[int, tuple[Tracked, set[str], int]] = {}
+        self._early: list[Tracked] = []
+        self._unlooked = {site.name for site in config.sites()}
+        self._wanted: set[str] = set()
+        self._asked: dict[str, float] = {}
+        self._reconcile_at: dict[str, float] = {}
+        self._bell = Bell()
+
+    def offer(self, job: Tracked) -> None:
+        if job.cluster is None:
+            self._ready.append(job)
+            self._bell.ring()
+        elif site := next((it for it in self.outlook.sites(job.tenant) if it.cluster == job.cluster), None):
+            self._hand_over(job, site.name)
+        else:
+            self._ledger.move(job, job, State.WAITING, f"the tenant no longer has the cluster {job.cluster}")
+
+    def _hand_over(self, job: Tracked, site: str) -> None:
+        self._ledger.move(job, job, job.state)
+        self._ledger.hand_over(job, site)
+
+    async def run(self) -> None:
+        with self._database.wakeups.listen(inventories.LISTED, wakeups.HEALTH) as self._bell:
+            while True:
+                await self._learn({name for _, names, _ in self._undecided.values() for name in names})
+                ready, self._ready, self._early = [*self._early, *self._ready], [], []
+                async for page in with_specs(self._ledger, ready, Phase.PLANNING):
+                    await self._place(page)
+                await self._ask_for_listings()
+                if not self._ready:
+                    await self._bell.wait(1 if self._early else BACKSTOP if self._undecided else None)
+
+    async def _learn(self, names: Collection[str]) -> None:
+        changed = set()
+        if names:
+            changed = self.outlook.learn(
+                await self._database.read(inventories.news, names, self.outlook.listed)
+            )
+        for job, theirs, updates in list(self._undecided.values()):
+            gone = not self._ledger.has(job, Phase.PLANNING)
+            if gone or len(job.changes) != updates or not changed.isdisjoint(theirs):
+                del self._undecided[job.pk]
+                self._ready += [] if gone else [job]
+
+    async def _place(self, page: Sequence[tuple[Tracked, Job]]) -> None:
+        choices = {job.pk: self.outlook.matching(job.tenant, spec) for job, spec in page}
+        await self._learn({site.name for sites in choices.values() for site in sites})
+        # With one cluster to choose from, its load does not matter.
+        for site in {
+            site.name: site for sites in choices.values() if len(sites) > 1 for site in sites
+        }.values():
+            await self._count_load(site)
+        if self._unlooked:
+            self._unlooked -= await self._database.read(spools.looked_at)
+        now = time.time()
+        if now > self._began + _LOOK_PATIENCE:
+            self._unlooked.clear()
+        weighed: list[tuple[Tracked, list[Candidate]]] = []
+        for job, spec in page:
+            if not self._ledger.has(job, Phase.PLANNING):
+                continue
+            if not choices[job.pk]:
+                self._reject(job, _no_match(self.outlook.unmatched(job.tenant, spec)))
+            elif any(site.name in self._unlooked or self._expected(site, now) for site in choices[job.pk]):
+                self._early.append(job)
+            else:
+                weighed.append((job, self.outlook.candidates(job.tenant, as_it_stands(job, spec), now)))
+        for job, candidates in sorted(weighed, key=lambda pair: len(pair[1]) > 1 and urgency(pair[1])):
+            self._decide(job, candidates)
+
+    def _expected(self, site: Site, now: float) -> bool:
+        """Whether the site's first listing in a long while is probably on its way."""
+        news, age = self.outlook.news[site.name], self.outlook.age(site, now)
+        lacking = age is None or age > 2 * site.settings.inventory_interval + _FRESH_SECONDS
+        return lacking and now < self._began + _START_PATIENCE and not (news.down or news.summary.error)
+
+    def _decide(self, job: Tracked, candidates: Sequence[Candidate]) -> None:
+        decision = self._placer.place(job.pk, candidates)
+        if isinstance(decision, Chosen):
+            job.cluster, job.placement, job.placed_queue = decision.cluster, decision.why, decision.queue
+            self._hand_over(job, decision.site)
+        elif isinstance(decision, Impossible):
+            self._reject(job, decision.why)
+        else:
+            self._undecided[job.pk] = job, {it.site for it in candidates}, len(job.changes)
+            stale = {inventories.wanted(it.site, True) for it in candidates if it.outdated and not it.down}
+            self._wanted |= stale
+            # Confirming a listing takes moments, and is not worth an event.
+            self._ledger.move(job, job, job.state if stale else State.WAITING, decision.why)
+
+    def _reject(self, job: Tracked, why: str) -> None:
+        self._ledger.end(job, job, Outcome(State.REJECTED, message=why))
+
+    async def _count_load(self, site: Site) -> None:
+        """Book the site's jobs that its listing does not show, whoever chose their cluster."""
+        account, began = self.outlook.accounts.get(site.name), time.monotonic()
+        if (self.outlook.age(site, time.time()) or 0) > _FRESH_SECONDS:
+            self._wanted.add(inventories.wanted(site.name, False))
+        if account is None or began < self._reconcile_at.get(site.name, 0):
+            return
+        await self._ledger.flush()  # or what was just sent there would seem to have left
+        unknown = account.reconcile(await self._database.read(inventories.open_jobs, site.name))
+        for page in pages(await self._database.read(jobs.by_pk, unknown[:_ADOPTED_AT_ONCE])):
+            specs = await self._database.read(jobs.requests, [job.pk for job in page])
+            for job in page:
+                try:
+                    demand = self._weigh(site, as_it_stands(job, specs[job.pk]), account.floor.inventory)
+                except (Refusal, KeyError):
+                    demand = None
+                if demand and not demand.held and (best := account.judge.fit(demand).best):
+                    account.book(job.pk, best.option, demand.copies)
+                else:
+                    account.ignore(job.pk)
+        # However many jobs a site has, counting them takes a bounded share of the time.
+        self._reconcile_at[site.name] = began + 5 * (time.monotonic() - began)
+
+    async def _ask_for_listings(self) -> None:
+        now = time.monotonic()
+        topics = [topic for topic in self._wanted if now >= self._asked.get(topic, 0)]
+        self._wanted.clear()
+        self._asked |= dict.fromkeys(topics, now + 1)
+        if topics:
+            await self._database.write(sql.wake, *topics)
+
+
+def _no_match(others: dict[str, str]) -> str:
+    if not others:
+        return "the tenant has no cluster"
+    return "no cluster matches `selector`: " + "; ".join(f"{name} {why}" for name, why in others.items())

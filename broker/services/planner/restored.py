@@ -1,0 +1,127 @@
+"""After a restore: returning each job to the site that has it, or letting it start afresh if none can."""
+
+import asyncio
+import time
+from collections.abc import Collection, Mapping, Sequence
+
+import sqlalchemy as sa
+import structlog
+
+from broker.config import Config
+from broker.database import commits, controls, jobs, restores, spools, sql, wakeups
+from broker.database.engine import Database
+from broker.database.leases import Lease
+from broker.jobs import restoring
+from broker.jobs.control import CANCELLED
+from broker.jobs.model import Phase, Tracked
+from broker.jobs.restoring import LOST_REQUEST, Finding
+from broker.jobs.table import Book
+from broker.messages.job import Job
+from broker.services.planner.requests import PAGE_JOBS, pages
+
+log = structlog.get_logger()
+
+_SEND_AGAIN = "the store was restored, and lacks this job's request; send the request again"
+
+
+async def run(config: Config, database: Database, lease: Lease, number: int) -> None:
+    weighed: dict[int, tuple[bool, bool]] = {}
+    awaited: set[str] | None = None
+    with database.wakeups.listen(wakeups.RESTORE) as bell:
+        while True:
+            began = time.monotonic()
+            before, awaited = awaited, await database.read(_unreported, config)
+            if awaited != before:
+                weighed.clear()
+                if not awaited and await database.write(restores.finish, number):
+                    log.info("every site has been reconciled with the restored store")
+            set_aside = await database.read(restores.set_aside)
+            listing = time.monotonic() - began
+            news = sorted(pk for pk, facts in set_aside.items() if weighed.get(pk) != facts)
+            for start in range(0, len(news), PAGE_JOBS):
+                await database.write(_weigh, config, lease, news[start : start + PAGE_JOBS], awaited)
+            weighed = set_aside
+            # However many jobs wait for a site that is down, listing them takes a bounded share of the time.
+            await asyncio.sleep(4 * listing)
+            await bell.wait()
+
+
+def _unreported(db: sa.Connection, config: Config) -> set[str]:
+    return spools.unreported(db, config, restores.state(db))
+
+
+def _weigh(db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], awaited: set[str]) -> None:
+    journal_gap = restores.state(db, "update").journal_gap
+    book = Book(time.time)
+    found = jobs.by_pk(db, list(restores.among_set_aside(db, pks)))
+    findings = restores.findings(db, [job.uid for job in found])
+    cancelled = controls.cancelled(db, pks)
+    for page in pages(found):
+        specs = jobs.requests(db, [job.pk for job in page])
+        for job in page:
+            job.phase = Phase.RESTORED  # setting it aside wrote the column alone
+            book.add(job)
+            _decide(book, config, job, specs[job.pk], findings.get(job.uid, {}), awaited, job.pk in cancelled)
+            if journal_gap and job.phase is Phase.NEW:
+                restoring.skip_seqs(book, job)
+    commits.write(db, lease, commits.Commit(book.journal))
+    restores.drop_findings(db, [job.uid for job in found if job.phase is not Phase.RESTORED])
+    if book.in_phase[Phase.RETURNED]:
+        sql.wake(db, wakeups.RESTORE)
+    sql.wake(db, wakeups.EVERY_SITE)  # for control requests about jobs that have ended
+
+
+def _decide(
+    book: Book,
+    config: Config,
+    job: Tracked,
+    spec: Job,
+    findings: Mapping[str, Finding],
+    awaited: Collection[str],
+    cancelled: bool,
+) -> None:
+    sites = {site.name: site for site in config.sites()}
+    lost = spec == LOST_REQUEST
+    if not lost:
+        job.name, job.has_inputs, job.has_outputs = spec.name, bool(spec.inputs), bool(spec.outputs)
+    # A job never leaves a site whose scheduler may have it.
+    bound = job.site if job.native_id or job.doubted else None
+    site = bound or next((name for name, one in findings.items() if one.certain), None)
+    possible = [site] if site else _candidates(config, job, spec)
+    if missing := sorted(name for name in possible if name in awaited or name not in sites):
+        _wait(
+            book, job, f"the store was restored; waiting to hear from {', '.join(missing)} what became of it"
+        )
+        return
+    finished = job.state.final or any(one.finished for one in findings.values())
+    # Without its request, a job can be followed only if it is under way and its end is all there is to do.
+    if lost and not finished and (site is None or job.has_outputs or job.counts):
+        if cancelled and not (site or findings):
+            book.end(job, job, CANCELLED)
+        else:
+            _wait(book, job, _SEND_AGAIN)
+    elif site := site or next((name for name, one in findings.items() if one.possible), None):
+        job.site = site
+        job.cluster = sites[site].cluster if site in sites else job.cluster
+        book.set_phase(job, Phase.RETURNED)
+    elif job.state.final:
+        book.set_phase(job, Phase.DONE)
+    elif job.cancelling:
+        book.end(job, job, CANCELLED)
+    else:
+        job.tries = max([job.tries, *(one.tries for one in findings.values())])
+        restoring.start_afresh(book, job, spec.cluster)
+
+
+def _candidates(config: Config, job: Tracked, spec: Job) -> list[str]:
+    """The sites that the job could have gone to."""
+    return [
+        site.name
+        for site in config.sites(job.tenant)
+        if spec.cluster in (None, site.cluster) and spec.selector.items() <= site.settings.labels.items()
+    ]
+
+
+def _wait(book: Book, job: Tracked, why: str) -> None:
+    if not job.state.final:
+        book.move(job, job, job.state, why)

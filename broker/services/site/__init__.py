@@ -1,0 +1,1 @@
+"""The services that run under a site's lease."""

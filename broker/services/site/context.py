@@ -1,0 +1,119 @@
+"""What the duties of one site's lease holder share."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from broker import metrics
+from broker.config import Config, Site
+from broker.database.wakeups import Bell
+from broker.executors import launch_plan
+from broker.executors.interface import Output, Sought
+from broker.executors.registry import executor_for
+from broker.jobs.identity import CLOCK_SLACK, Evidence
+from broker.jobs.model import Phase, Tracked
+from broker.jobs.pacing import Budget, PollTimes
+from broker.services.arrivals import Mailbox
+from broker.services.site.health import Health
+from broker.services.site.listings import Listings
+from broker.services.site.unreadable import Unreadable
+from broker.services.table import Ledger
+from broker.spool.directory import Spool
+from broker.ssh.login import LinkError
+from broker.ssh.pool import Link
+
+_IN_SPOOL = (Phase.LIVE, Phase.DOUBT, Phase.COLLECTING)
+
+
+def sought(spool: Spool, evidence: Evidence, job: Tracked) -> Sought:
+    since = (job.sent_at or job.accepted_at) - CLOCK_SLACK
+    return Sought(spool.tag(job), job.native_id, since, f"jobs/{job.uid}", evidence.submitted_between(job))
+
+
+class Access:
+    """A worker's way into a site. It outlives a lease, so that restarts cost no logins and no queries."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.executor = executor_for(site.settings)
+        self.link = Link(site.settings, self.executor.prelude)
+        self.budget = Budget(site.settings.queries_per_minute, time.monotonic())
+
+
+class Context:
+    def __init__(self, config: Config, access: Access, ledger: Ledger, store_id: str) -> None:
+        self.config, self.ledger, self.database = config, ledger, ledger.database
+        self.site, self.settings = access.site, access.site.settings
+        self.executor, self.link, self.budget = access.executor, access.link, access.budget
+        self.spool = Spool(
+            self.site, self.link, self.executor, store_id, config.namespace, ledger.lease.epoch
+        )
+        self.spool.in_use = lambda: any(ledger.in_phase[phase] for phase in _IN_SPOOL)
+        self.log = structlog.get_logger(cluster=self.site.cluster, site=self.site.name)
+        self.health = Health(self.site, ledger, self.spool)
+        self.reading = Unreadable(self.site, self.health).reading
+        self.evidence = Evidence(ledger, self.spool.prefix)
+        self.listings = Listings(self.poll_now)
+        self.mailbox = Mailbox(ledger, Phase.READY, lambda _, job: launch_plan.vet(self.executor, job))
+        self.poll_times = PollTimes(self.settings.poll_interval, self.budget, time.monotonic())
+        self.watch_bell = Bell()
+        self.polled = Bell()
+        self.stopping = False
+        self._in_hand = 0
+        self._finished = Bell()
+
+    async def query(self, line: str) -> Output:
+        """Ask the scheduler, within the site's budget."""
+        await self.wait_for_query()
+        return await self.spool.run(line)
+
+    async def wait_for_query(self) -> None:
+        """Take one query from the budget, and return when it may be made."""
+        async with self.link.shell():
+            pass  # a site that cannot be reached spends no tokens
+        await asyncio.sleep(self.budget.take(time.monotonic()))
+        metrics.SCHEDULER_CALLS.labels(self.site.name, "query").inc()
+
+    async def act(self, line: str) -> Output:
+        """Have the scheduler change something, unless the lease has moved on."""
+        metrics.SCHEDULER_CALLS.labels(self.site.name, "control").inc()
+        return await self.spool.act(line)
+
+    async def spare_budget(self, patience: float) -> None:
+        """Wait until a query would delay no poll, but no longer than `patience`."""
+        deadline = time.monotonic() + patience
+        while (now := time.monotonic()) < deadline and (wait := self.budget.until(Budget.SPARE, now)):
+            await asyncio.sleep(min(wait + 0.01, deadline - now))
+
+    def poll_now(self) -> None:
+        self.poll_times.hurry(time.monotonic())
+        self.watch_bell.ring()
+
+    def sought(self, job: Tracked) -> Sought:
+        return sought(self.spool, self.evidence, job)
+
+    def setback(self, action: str, error: Exception) -> None:
+        """Note a fault that the duty will wait out."""
+        if self.health.cause is None:
+            self.log.warning(f"could not {action}", cause=str(error))
+        if isinstance(error, LinkError):
+            self.health.suspect()
+
+    @contextmanager
+    def in_hand(self) -> Iterator[None]:
+        """Marks work that a stopping worker waits for."""
+        self._in_hand += 1
+        try:
+            yield
+        finally:
+            self._in_hand -= 1
+            self._finished.ring()
+
+    async def drain(self) -> None:
+        self.stopping = True
+        while self._in_hand:
+            await self._finished.wait(None)
+        await self.ledger.flush()

@@ -1,0 +1,163 @@
+"""Carrying out holds, releases, signals and updates of jobs that the scheduler has."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from functools import partial
+from shlex import join
+from typing import Literal
+
+from broker.backoff import Backoff
+from broker.database.controls import Recorded
+from broker.executors.interface import Output, SchedulerError, Target
+from broker.jobs import control
+from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.model import Tracked
+from broker.messages.requests import Signal, Update
+from broker.messages.states import Code, Refusal, State
+from broker.services.site.context import Context
+from broker.spool import signals
+from broker.ssh.login import LinkError
+
+# Commands for single jobs that may run at once. The link's other shells are left for submissions and polls.
+_AT_ONCE = 2
+_NOT_SHOWN = "the scheduler no longer lists the job, or its id there cannot be shown to be this job's"
+
+
+async def run(context: Context) -> None:
+    mailbox = context.mailbox
+    backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+    while True:
+        if not mailbox.for_cluster:
+            await mailbox.request_bell.wait(None)
+            continue
+        try:
+            await _Round(context).run()
+            backoff.reset()
+        except (LinkError, SchedulerError) as error:
+            context.setback("pass on a request", error)
+            await asyncio.sleep(backoff.next())
+            mailbox.retry()
+        context.poll_times.look_soon(time.monotonic())
+        context.watch_bell.ring()
+
+
+class _Round:
+    """The requests that are waiting. Each acts only on a job that a listing made since has shown as ours."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._mailbox = context, context.mailbox
+        self._began = time.monotonic()
+        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._unasked: dict[str, asyncio.Task[Output]] = {}
+        self._fault: LinkError | SchedulerError | None = None
+
+    async def run(self) -> None:
+        context = self._context
+        # Nothing is in doubt at a site that cannot be listed, so this comes before the requests are marked.
+        listing = await context.listings.since(self._began)
+        requests = self._mailbox.for_cluster_since(listing.asked)
+        with context.in_hand():
+            for job, one in requests:
+                if job.outcome is None and listing.shown(job):
+                    job.passed_on = one.id
+                    context.ledger.touch(job)
+            # What was done before these must not be done again after them, should this worker die.
+            await context.ledger.flush()
+            self._began = listing.asked
+            await self._hold("hold", [job for job, one in requests if one.request.type == "hold"])
+            await self._hold("release", [job for job, one in requests if one.request.type == "release"])
+            updated = [
+                job.uid for job, one in requests if isinstance(one.request, Update) and not job.outcome
+            ]
+            if updated and context.executor.job_shell.after_update:
+                await context.spool.call(f"post {uid} updated yes" for uid in updated)
+            singles = [(job, one) for job, one in requests if isinstance(one.request, Signal | Update)]
+            await asyncio.gather(*(self._single(job, one) for job, one in singles))
+        if self._fault:
+            raise self._fault
+
+    async def _hold(self, action: Literal["hold", "release"], jobs: list[Tracked]) -> None:
+        if not jobs:
+            return
+        context = self._context
+        listing = await context.listings.since(self._began)
+        targets = {job.pk: Target(job.native_id or "") for job in jobs if listing.shown(job)}
+        said = await context.executor.control(context.act, action, list(targets.values()))
+        refused = {job.uid: said.get(targets[job.pk]) if job.pk in targets else _NOT_SHOWN for job in jobs}
+        # An earlier try whose answer was lost may have let the job run, and end.
+        doubted = [uid for uid, words in refused.items() if words and action == "release"]
+        marks = await context.spool.marks(dict.fromkeys(doubted))
+        for job in jobs:
+            if (mark := marks.get(job.uid)) and (mark.started or mark.started_tasks):
+                self._mailbox.finish(job)
+            elif words := refused[job.uid]:
+                self._mailbox.finish(job, Refusal(Code.CONFLICT, words))
+            else:
+                control.held(context.ledger, job, action == "hold")
+                self._mailbox.finish(job)
+
+    async def _single(self, job: Tracked, one: Recorded) -> None:
+        context = self._context
+        try:
+            control.check_unfinished(job, one.request)
+            if isinstance(one.request, Signal):
+                await self._signal(job, one, one.request.signal)
+            elif isinstance(one.request, Update):
+                assert one.spec and job.native_id
+                await self._shown(job)
+                act, request = partial(self._act, job), job.current(one.spec)
+                await context.executor.update(act, job.native_id, request, one.request.changes, self._query)
+                control.updated(context.ledger, job, one.request, one.traceparent)
+        except Refusal as refusal:
+            self._mailbox.finish(job, refusal)
+        except (LinkError, SchedulerError) as error:
+            self._fault = self._fault or error
+        else:
+            self._mailbox.finish(job)
+
+    async def _signal(self, job: Tracked, one: Recorded, signal: str) -> None:
+        context, rows = self._context, await self._shown(job)
+        if context.executor.job_shell.signals_by_file:
+            lines = [
+                signals.by_file(job.uid, getattr(run, "index", None), run.start, signal)
+                for run in context.ledger.runs(job)
+                if run.state in (State.RUNNING, State.SUSPENDED) and not run.exit
+            ]
+        else:
+            lines = [join(context.executor.signal_command(target, signal)) for target in _running(rows)]
+        if not lines or all(row.over for row in rows):
+            what = "no task of the array is running" if job.numbering else "the job is not running"
+            raise Refusal(Code.CONFLICT, what)
+        await signals.send(partial(self._act, job), job.uid, one.id, lines)
+
+    async def _shown(self, job: Tracked) -> list[Sighting]:
+        if rows := (await self._context.listings.since(self._began)).shown(job):
+            return rows
+        raise Refusal(Code.CONFLICT, _NOT_SHOWN)
+
+    async def _act(self, job: Tracked, line: str) -> Output:
+        async with self._room:
+            if self._fault:
+                raise self._fault.with_traceback(None)  # each further command would only fail as slowly
+            await self._shown(job)  # again, since a long round outlasts a listing
+            return await self._context.act(line)
+
+    async def _query(self, line: str) -> Output:
+        """All who ask the same thing before it is the turn of that query share its answer."""
+
+        async def ask() -> Output:
+            try:
+                await self._context.wait_for_query()
+            finally:
+                del self._unasked[line]
+            return await self._context.spool.run(line)
+
+        if line not in self._unasked:
+            self._unasked[line] = asyncio.create_task(ask())
+        return await self._unasked[line]
+
+
+def _running(rows: Sequence[Sighting]) -> list[Target]:
+    seen = {Target(row.native_id, index): row.seen for row in rows for index in row.indexes or (None,)}
+    return [target for target, state in seen.items() if state in (Seen.RUNNING, Seen.SUSPENDED)]

@@ -1,0 +1,149 @@
+"""Whether a site can be worked on and, if not, why: found out, stored and announced."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, get_args
+
+import structlog
+from msgspec.structs import replace
+
+from broker.backoff import Backoff
+from broker.config import Site
+from broker.database import sites
+from broker.database.sites import SiteStatus
+from broker.database.wakeups import Bell
+from broker.jobs import views
+from broker.messages.events import ClusterHealth
+from broker.services.table import Ledger
+from broker.spool.directory import Spool
+from broker.ssh.login import LinkError
+
+# In the order in which one explains the next.
+Source = Literal["ssh", "spool", "poll", "submit"]
+
+# A spool that has been full must take this many files, or the site would flap as single files come and go.
+_ROOM_TO_RECOVER = 32
+_PROBE_INTERVAL = 10
+
+
+class Health:
+    def __init__(self, site: Site, ledger: Ledger, spool: Spool) -> None:
+        self._site, self._ledger, self._spool = site, ledger, spool
+        self._problems: dict[Source, str] = {}
+        self._unheard: set[Source] = {"ssh", "poll"}
+        self._held_back: dict[str, str] = {}
+        self._warning: str | None = None
+        self._changed, self._suspected = Bell(), asyncio.Event()
+        self.down_since: float | None = None  # on the monotonic clock
+        self.on_change: list[Callable[[Source, str | None], None]] = []
+
+    @property
+    def cause(self) -> str | None:
+        return self._problems.get(self._source) if self._source else None
+
+    @property
+    def _source(self) -> Source | None:
+        return next((source for source in get_args(Source) if source in self._problems), None)
+
+    def problem(self, source: Source) -> str | None:
+        return self._problems.get(source)
+
+    def tell(self, source: Source, problem: str | None) -> None:
+        had = source in self._problems
+        if problem:
+            self._problems[source] = problem
+        else:
+            self._problems.pop(source, None)
+        if problem or had or source in self._unheard:
+            self._unheard.discard(source)
+            self.down_since = (self.down_since or time.monotonic()) if self._problems else None
+            self._changed.ring()
+        if had != bool(problem):
+            for listener in self.on_change:
+                listener(source, problem)
+
+    def hold_back(self, reasons: dict[str, str]) -> None:
+        """Say why each of these tenants' jobs wait, although the site is up."""
+        if reasons != self._held_back:
+            self._held_back = reasons
+            self._changed.ring()
+
+    def warn(self, warning: str | None) -> None:
+        """Say what is amiss, although it does not keep the site from working."""
+        if warning != self._warning:
+            self._warning = warning
+            self._changed.ring()
+
+    def suspect(self) -> None:
+        """One cut command does not make a site down, but it is worth a look."""
+        self._suspected.set()
+
+    async def probe(self) -> None:
+        """Try the login and the spool: at the start, on suspicion, while jobs use it, and until they work."""
+        backoff = Backoff(0.5, 4)
+        while True:
+            try:
+                spool_problem = await self._spool.probe(_ROOM_TO_RECOVER if self.problem("spool") else 1)
+            except LinkError as error:
+                self.tell("ssh", str(error))
+            else:
+                self.tell("spool", spool_problem)
+                self.tell("ssh", None)
+            if self.problem("ssh") or self.problem("spool"):
+                await asyncio.sleep(backoff.next())
+                continue
+            backoff.reset()
+            lost = asyncio.create_task(self._spool.link.lost())
+            lost.add_done_callback(lambda task: None if task.cancelled() else self.suspect())
+            try:
+                await self._until_probe_is_due()
+            finally:
+                lost.cancel()
+
+    async def _until_probe_is_due(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(_PROBE_INTERVAL, self._site.settings.poll_interval)):
+                    await self._suspected.wait()
+            if self._suspected.is_set() or self._spool.in_use():
+                self._suspected.clear()
+                return
+
+    async def report(self) -> None:
+        database, lease = self._ledger.database, self._ledger.lease
+        stored = (await database.read(sites.statuses)).get(lease.name, SiteStatus())
+        while True:
+            await self._changed.wait(None)
+            status, event = self._status(stored), None
+            if (status.health, status.source) != (stored.health, stored.source):
+                status = replace(status, since=time.time())
+                event = self._event(status)
+            elif bool(status.warning) != bool(stored.warning):
+                event = self._event(status)
+            if status != stored:
+                await database.write(sites.report, lease, status, event)
+                stored = status
+
+    def _status(self, stored: SiteStatus) -> SiteStatus:
+        status = replace(stored, held_back=self._held_back)
+        if self._unheard and not self._problems:
+            return status
+        status = replace(status, cause=self.cause, source=self._source, warning=self._warning)
+        return replace(status, health="down" if self._problems else "up")
+
+    def _event(self, status: SiteStatus) -> ClusterHealth:
+        site = self._site
+        log = structlog.get_logger(cluster=site.cluster, site=site.name)
+        (log.warning if status.cause else log.info)(
+            f"site {status.health}", cause=status.cause, warning=status.warning
+        )
+        return ClusterHealth(
+            cluster=site.cluster,
+            site=site.name,
+            time=views.moment(time.time()),
+            health=status.health,
+            cause=status.cause,
+            warning=status.warning,
+        )

@@ -1,0 +1,76 @@
+"""Making sure that the spool and scheduler which the settings lead to are those that have the site's jobs."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from broker.config import Site
+from broker.executors.interface import Executor, Run
+from broker.jobs import homes, submissions
+from broker.jobs.homes import Home
+from broker.jobs.model import Phase, Tracked
+from broker.spool import folders, records
+from broker.spool.directory import Spool
+
+_SAMPLE = 500
+
+
+def sent(jobs: Sequence[Tracked]) -> list[Tracked]:
+    """The unfinished ones that the cluster may have."""
+    return [job for job in jobs if not job.state.final and submissions.may_exist(job)]
+
+
+def with_recorded_spool(site: Site, recorded: Home) -> Site:
+    """A job's wrapper writes to the spool that it was submitted with, whatever the settings say later."""
+    return replace(site, settings=replace(site.settings, spool=recorded.spool))
+
+
+def login_changed(site: Site, recorded: Home | None) -> bool:
+    """As far as the settings alone can tell."""
+    settings = site.settings
+    return recorded is not None and (
+        (settings.host, settings.port) != (recorded.host, recorded.port)
+        or settings.user not in (None, recorded.user)
+    )
+
+
+def current(site: Site, spool: Spool) -> Home:
+    """Known once the link has had a shell."""
+    settings, account = site.settings, spool.link.account
+    return Home(settings.host, settings.port, settings.spool, account.user, account.absolute(settings.spool))
+
+
+async def problem(
+    site: Site, spool: Spool, executor: Executor, query: Run, recorded: Home | None, jobs: Sequence[Tracked]
+) -> str | None:
+    """Why the `sent` jobs cannot be followed from here. Another login node of their cluster will do.
+
+    The first release recorded no home, so its jobs are judged by their folders alone.
+    """
+    async with spool.link.shell():
+        pass
+    here = current(site, spool)
+    if not jobs or here == recorded:
+        return None
+    submitted = [job for job in jobs if job.native_id]
+    if recorded and (recorded.user, recorded.path) != (here.user, here.path):
+        at_home = False
+    elif submitted:
+        at_home = await folders.has_any(spool, [job.uid for job in submitted[-_SAMPLE:]])
+    else:
+        at_home = bool((await folders.state(spool)).epochs)
+    if at_home and recorded and recorded.host != here.host:
+        at_home = await _same_scheduler(spool, executor, query, submitted)
+    if at_home:
+        return None
+    was = f"went to {recorded}, and " if recorded else ""
+    return f"{homes.named(jobs)} {was}cannot be found at {here}"
+
+
+async def _same_scheduler(spool: Spool, executor: Executor, query: Run, submitted: Sequence[Tracked]) -> bool:
+    """Two clusters may share a file system, so the folders do not prove it."""
+    rows = await executor.queue(query, spool.prefix, [job.native_id or "" for job in submitted])
+    if any(row.tag and row.tag.startswith(spool.prefix) for row in rows):
+        return True
+    ended = {note.uid for note in map(records.note, await spool.inbox()) if note and note.exit}
+    return all(job.phase is not Phase.LIVE or job.exit or job.uid in ended for job in submitted)

@@ -1,0 +1,130 @@
+"""Keeping a site's listing fresh, and asking its scheduler for a dry run."""
+
+import asyncio
+import math
+import time
+
+from msgspec.structs import replace
+
+from broker.backoff import Backoff
+from broker.database import inventories
+from broker.database.wakeups import Bell
+from broker.executors.interface import Output, SchedulerError
+from broker.executors.requirements_cache import Survey
+from broker.jobs.model import Phase
+from broker.messages.inventory import Verdict
+from broker.messages.replies import Explanation
+from broker.messages.requests import Explain
+from broker.placement.inventory import SETTINGS_INTERVAL, Inventory, Listing, Summary, totals
+from broker.services.site.context import Context
+from broker.ssh.login import LinkError
+
+# A listing takes three queries at most. Listings are this many apart, so most of the budget is for polls.
+_QUERIES_APART = 9
+# How long one of its queries waits for the budget to have some to spare, before it takes its turn anyway.
+_PATIENCE, _PATIENCE_IF_WANTED = 30, 3
+
+
+class Lister:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.survey = Survey(context.settings)
+        self.summary = Summary()
+        self.inventory: Inventory | None = None
+        self._gap = _QUERIES_APART * context.budget.interval
+        self._wanted: set[bool] = set()  # whether thorough
+        self._bell = Bell()
+        context.health.on_change.append(lambda *_: self._bell.ring())
+
+    def want(self, thorough: bool) -> None:
+        self._wanted.add(thorough)
+        self._bell.ring()
+
+    async def run(self) -> None:
+        context = self._context
+        async with asyncio.TaskGroup() as group:
+            for thorough in (False, True):
+                group.create_task(self._listen(thorough))
+            self.summary, listing = await context.database.read(inventories.whole, context.site.name)
+            self.inventory = listing.inventory if listing else None
+            await self._keep_fresh()
+
+    async def _listen(self, thorough: bool) -> None:
+        context = self._context
+        with context.database.wakeups.listen(inventories.wanted(context.site.name, thorough)) as bell:
+            while True:
+                await bell.wait(None)
+                self.want(thorough)
+
+    async def _keep_fresh(self) -> None:
+        context = self._context
+        failures, retry_at = Backoff(self._gap, max(self._gap, context.settings.inventory_interval)), 0.0
+        while True:
+            if context.health.problem("ssh"):
+                await self._bell.wait(None)
+                retry_at = 0
+            elif (wait := max(self._due(), retry_at) - time.time()) > 0:
+                await self._bell.wait(wait)
+            elif await self._list():
+                failures.reset()
+            else:
+                retry_at = time.time() + failures.next()
+
+    def _due(self) -> float:
+        last = self.summary.time or -math.inf
+        if True in self._wanted:
+            return self.summary.settings_time + self._gap
+        return last + max(self._gap, 0 if self._wanted else self._context.settings.inventory_interval)
+
+    async def _list(self) -> bool:
+        context, database, lease = self._context, self._context.database, self._context.ledger.lease
+        thorough = True in self._wanted or time.time() >= self.summary.settings_time + SETTINGS_INTERVAL
+        shown: list[int] | None = None
+        began = time.time()
+
+        async def run(line: str) -> Output:
+            nonlocal shown
+            await context.spare_budget(
+                _PATIENCE_IF_WANTED if self._wanted or not self.inventory else _PATIENCE
+            )
+            if shown is None:
+                shown = list(context.ledger.in_phase[Phase.LIVE])
+            return await context.query(line)
+
+        try:
+            with context.reading("inventory"):
+                inventory = await self.survey.listing(run, thorough)
+        except (LinkError, SchedulerError) as error:
+            if str(error) != self.summary.error:
+                context.setback("list the cluster", error)
+                self.summary = replace(self.summary, error=str(error))
+                await database.write(inventories.put_failure, lease, self.summary)
+            return False
+        self._wanted -= {False, thorough}
+        summary = Summary(
+            time=began,
+            settings_time=time.time() if thorough else self.summary.settings_time,
+            totals=totals(inventory.nodes),
+            queues=inventory.queues,
+            parallel_environments=inventory.parallel_environments,
+        )
+        await database.write(
+            inventories.put, lease, context.site.cluster, summary, Listing(inventory, shown or [])
+        )
+        self.summary, self.inventory = summary, inventory
+        return True
+
+    async def dry_run(self, _tenant: str, request: Explain) -> Explanation:
+        assert request.job
+        context = self._context
+
+        async def run(line: str) -> Output:
+            # Anyone may ask for these, so they never borrow from polls. The question times out instead.
+            await context.spare_budget(math.inf)
+            return await context.query(line)
+
+        answer = await self.survey.dry_run(run, request.job)
+        when, words = (answer.when, answer.words) if answer else ("now", "this scheduler has no dry run")
+        return Explanation(
+            clusters=[Verdict(cluster=context.site.cluster, verdict=when, reasons=[], dry_run=words)]
+        )

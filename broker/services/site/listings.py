@@ -1,0 +1,89 @@
+"""The latest listing of the scheduler's queue, for the duties that must see a job before they act on its id.
+
+They ask for a poll rather than make a query, so any number of requests share one, within the budget.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from broker.executors.interface import Executor, Output, Run
+from broker.jobs import identity
+from broker.jobs.evidence import Sighting
+from broker.jobs.model import Tracked
+from broker.jobs.polls import Rows
+from broker.spool import receipt_times
+from broker.spool.directory import Spool
+
+# No scheduler loses its state, comes back and hands out an id again within so many seconds.
+MAX_AGE = 10
+
+
+class Listing(Struct, frozen=True):
+    """Both times are on the monotonic clock."""
+
+    asked: float
+    answered: float
+    queue: Rows
+
+    @property
+    def fresh(self) -> bool:
+        return time.monotonic() - self.answered <= MAX_AGE
+
+    def shown(self, job: Tracked) -> list[Sighting]:
+        return identity.shown(job, self.queue)
+
+
+async def make(
+    executor: Executor,
+    spool: Spool,
+    run: Run,
+    evidence: identity.Evidence,
+    known: Sequence[str],
+    grace: float,
+) -> Listing:
+    """Ask the scheduler for its queue, and tell whose each row is."""
+    asked, answered = time.monotonic(), 0.0
+
+    async def query(line: str) -> Output:
+        nonlocal answered
+        output = await run(line)
+        answered = answered or time.monotonic()  # any further query only adds details
+        return output
+
+    rows = await executor.queue(query, spool.prefix, known)
+    evidence.receipts |= await receipt_times.read(spool, evidence.receipts_wanted(rows))
+    return Listing(asked, answered, evidence.attribute(rows, spool.link.account.now(), grace))
+
+
+class Listings:
+    def __init__(self, poll_now: Callable[[], None]) -> None:
+        self._poll_now = poll_now
+        self._latest: Listing | None = None
+        self._failure: Exception | None = None
+        self._polled = asyncio.Event()
+
+    async def since(self, moment: float) -> Listing:
+        """A fresh listing that was asked for after `moment`. Raises what the next poll fails with."""
+        while not (self._latest and self._latest.asked >= moment and self._latest.fresh):
+            polled = self._polled
+            self._poll_now()
+            await polled.wait()
+            if self._failure:
+                raise self._failure.with_traceback(None)
+        return self._latest
+
+    def publish(self, listing: Listing) -> None:
+        self._latest, self._failure = listing, None
+        self._wake()
+
+    def fail(self, error: Exception) -> None:
+        # A scheduler that has been away may come back without its jobs.
+        self._latest, self._failure = None, error
+        self._wake()
+
+    def _wake(self) -> None:
+        self._polled.set()
+        self._polled = asyncio.Event()

@@ -1,0 +1,1 @@
+"""Staging a job's inputs and collecting its outputs."""

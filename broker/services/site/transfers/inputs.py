@@ -1,0 +1,165 @@
+"""Putting a job's inputs in place before it is submitted."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from functools import partial
+
+from msgspec import Struct
+
+from broker import metrics
+from broker.database import leases
+from broker.executors import launch_plan
+from broker.jobs.model import Outcome, Phase, Tracked
+from broker.messages.files import Input
+from broker.messages.job import Job
+from broker.messages.states import Reason, Refusal, State
+from broker.services.site.context import Context
+from broker.services.site.transfers.runner import HEAVY_AT_ONCE, LIGHT_AT_ONCE, Transfers
+from broker.staging import files
+from broker.staging.files import Fault
+from broker.staging.sftp.connection import LIGHT_BYTES, each
+from broker.staging.sftp.inputs import Landing, landing
+from broker.staging.stores.interface import PART_BYTES, Entry, FileStore
+
+
+class _File(Struct, frozen=True):
+    path: str
+    executable: bool
+    source: bytes | tuple[FileStore, Entry]
+
+    @property
+    def heavy(self) -> bool:
+        return not isinstance(self.source, bytes) and self.source[1].size > LIGHT_BYTES
+
+
+class _Survey:
+    """What the inputs come to. All are looked up before any is copied, so a missing one is told early."""
+
+    def __init__(self, transfers: Transfers, job: Tracked, request: Job) -> None:
+        self._transfers, self._job, self._inputs = transfers, job, request.inputs
+        self._parents = {parent.job_id for parent in request.after}
+        self._found: dict[int, list[_File]] = {}
+        self._count = 0
+        self.empty_folders: list[str] = []
+
+    async def run(self) -> dict[str, _File]:
+        inputs = self._inputs
+        await each(list(enumerate(inputs)), self._look_up, LIGHT_AT_ONCE)
+        # Of two inputs for one path, the later wins.
+        return {file.path: file for number in range(len(inputs)) for file in self._found[number]}
+
+    async def _look_up(self, numbered: tuple[int, Input]) -> None:
+        number, item = numbered
+        self._found[number] = []
+        if item.empty_folder:
+            self.empty_folders.append(files.tidy(item.path))
+        elif item.store is None or item.key is None:
+            self._found[number].append(_File(files.tidy(item.path), item.executable, item.content()))
+        else:
+            store = self._transfers.store(self._job, item.store)
+            for key in self._keys(item.store, files.tidy(item.key)):
+                if await self._take(item, store, key, self._found[number]):
+                    return
+            raise Fault(f"the input {item.key} is not in the store {store.name}")
+
+    def _keys(self, store: str, key: str) -> list[str]:
+        """In a shared store, `PARENT/...` means the outputs of this tenant's parent job, if it left any."""
+        folder = self._transfers.tenant_folder(self._job, store)
+        return [folder + key, key] if folder and key.partition("/")[0] in self._parents else [key]
+
+    async def _take(self, item: Input, store: FileStore, key: str, found: list[_File]) -> bool:
+        """Add the file or the folder at this key to `found`. Returns whether there is one."""
+        if not files.names_folder(item.key or "") and (entry := await store.find(key)):
+            name = key.rpartition("/")[2] if files.names_folder(item.path) else ""
+            found.append(_File(files.tidy(item.path, name), item.executable, (store, entry)))
+            return True
+        exists = False
+        async for entry in store.under(key):
+            exists = True
+            self._count += 1
+            if self._count > files.MAX_FILES:
+                raise Fault(f"the inputs come to over {files.MAX_FILES:,} files; pack them with tar")
+            path = files.tidy(item.path, entry.key.removeprefix(key))
+            if entry.folder:
+                self.empty_folders.append(path)
+            else:
+                found.append(_File(path, item.executable, (store, entry)))
+        return exists
+
+
+class Staging:
+    def __init__(self, context: Context, transfers: Transfers) -> None:
+        self._context, self._ledger, self._transfers = context, context.ledger, transfers
+        self._meeting, self._met = asyncio.Lock(), False
+
+    async def stage(self, job: Tracked) -> None:
+        ledger = self._ledger
+        job.workdir_root = self._context.settings.workdir_root
+        ledger.move(job, job, State.STAGING)
+        done: set[str] = set()
+        try:
+            error = await self._transfers.persist(job, partial(self._attempt, job, done), done)
+        except Refusal as refusal:  # the cluster's settings have changed since the job was accepted
+            ledger.end(job, job, Outcome(State.REJECTED, message=refusal.message))
+            return
+        if error:
+            ledger.end(job, job, Outcome(State.FAILED, reason=Reason.STAGING.value, message=error))
+        else:
+            job.staged, job.message = True, None
+            ledger.set_phase(job, Phase.READY)
+
+    async def _attempt(self, job: Tracked, done: set[str]) -> None:
+        async with AsyncExitStack() as stack:
+            place, heavy = await self._begin(job, done, stack)
+            await each(heavy, partial(self._copy, place, done), HEAVY_AT_ONCE)
+
+    async def _begin(
+        self, job: Tracked, done: set[str], stack: AsyncExitStack
+    ) -> tuple[Landing, list[_File]]:
+        """Do all but the heavy files, and return those."""
+        transfers = self._transfers
+        async with transfers.turn(job, lambda request: (item.store for item in request.inputs)) as request:
+            survey = _Survey(transfers, job, request)
+            wanted = await survey.run()
+            folders = files.folders_for(wanted, survey.empty_folders)
+            workdir, default = await self._workdirs(job, request)
+            sftp = await stack.enter_async_context(transfers.link.use())
+            place = await stack.enter_async_context(
+                landing(sftp, workdir, job.uid, self._check_lease, default)
+            )
+            await place.make_folders(folders)
+            left = [file for path, file in wanted.items() if path not in done]
+            await each(
+                [file for file in left if not file.heavy], partial(self._copy, place, done), LIGHT_AT_ONCE
+            )
+        return place, [file for file in left if file.heavy]
+
+    async def _check_lease(self) -> None:
+        await asyncio.shield(self._context.database.write(leases.fence, self._ledger.lease))
+
+    async def _workdirs(self, job: Tracked, request: Job) -> tuple[str, str]:
+        """The job's working directory, and the one that it would have by default."""
+        context = self._context
+        async with self._meeting:
+            if not self._met:
+                async with context.link.shell():  # which tells where the login's home is
+                    self._met = True
+        place = context.spool.place(job)
+        return launch_plan.plan(context.executor, request, place).paths.workdir, place.absolute(
+            place.default_workdir
+        )
+
+    async def _copy(self, place: Landing, done: set[str], file: _File) -> None:
+        source = file.source
+        versions: set[object] = set()
+
+        async def part(offset: int) -> bytes | memoryview:
+            if isinstance(source, bytes):
+                return source[offset : offset + PART_BYTES]
+            return await source[0].read(source[1], offset, versions)
+
+        store, size = (None, len(source)) if isinstance(source, bytes) else (source[0].name, source[1].size)
+        async with self._transfers.lane(store, size):
+            await place.put(file.path, size, part, executable=file.executable)
+        done.add(file.path)
+        metrics.TRANSFERRED.labels(self._context.site.cluster, "in").inc(size)

@@ -1,0 +1,72 @@
+"""Removing a job's default working directory, once its outputs and logs are safe elsewhere."""
+
+import asyncio
+import posixpath
+from functools import partial
+from shlex import join
+
+from broker.jobs.model import Tracked
+from broker.messages.states import State
+from broker.services.site.context import Context
+from broker.services.site.transfers.runner import Transfers
+from broker.ssh.shell import Answer, remote_code
+from broker.staging.files import Fault
+from broker.staging.globs import Globs
+
+# The largest log that moves to the spool, whose quota all jobs of the site depend on.
+KEPT_LOG_BYTES = 16 * 1024**2
+
+_WHY_NOT_SAVED = {
+    "large": f"is over {KEPT_LOG_BYTES // 1024**2} MiB",
+    "uncopied": "could not be copied to the spool",
+}
+
+
+class Workdirs:
+    def __init__(self, context: Context, transfers: Transfers) -> None:
+        self._context, self._transfers = context, transfers
+        self._removing = asyncio.Lock()  # it takes a shell, and may keep it for long
+
+    async def remove(self, job: Tracked, *, resumed: bool) -> str | None:
+        """Returns why it was not removed. `resumed` means that another worker stored the outputs."""
+        assert job.outcome and job.outputs
+        if job.outputs.unmatched:
+            return f"{job.outputs.unmatched[0]} matched no file"
+        if job.outcome.state is State.LOST:
+            return "the job may still be using it"
+        if (job.counts or {}).get(State.LOST):
+            return "a lost task may still be using it"
+        return await self._transfers.persist(job, partial(self._attempt, job, resumed), ())
+
+    async def _attempt(self, job: Tracked, resumed: bool) -> None:
+        spool = self._context.spool
+        assert job.paths and job.outputs
+        # The store's URL may have changed since, and then these keys lead nowhere.
+        for file in job.outputs.files if resumed else ():
+            if not await self._transfers.store(job, file.store).find(file.key):
+                raise Fault(f"{file.store}:{file.key} is no longer in the store")
+        async with self._removing:
+            async with spool.link.shell():  # which tells where the login's home is
+                place = spool.place(job)
+            if job.paths.workdir != place.absolute(place.default_workdir):
+                raise Fault("it is not the default one")
+            await self._save_logs(job, job.paths.workdir)
+            answer = await self._call("remove_workdir", job.paths.workdir)
+        if not answer.of("removed"):
+            raise Fault(answer.of("errors")[0].text.strip()[:300])
+
+    async def _save_logs(self, job: Tracked, workdir: str) -> None:
+        """Raises a Fault unless every log is in the spool, among the stored outputs, or somewhere else."""
+        answer = await self._call("save_logs", job.uid, workdir, str(KEPT_LOG_BYTES))
+        globs = Globs([item.glob for item in (await self._transfers.request(job)).outputs])
+        for frame in answer.of("unsaved"):
+            path = posixpath.normpath(frame.text)
+            if path.startswith("../") or not globs.takes(path):
+                raise Fault(f"the log {path} {_WHY_NOT_SAVED[frame.fields[0]]}, and is not among the outputs")
+        tasks = self._context.ledger.tasks.get(job.pk)
+        started = sum(1 for run in (tasks.values() if tasks else (job,)) if run.start)
+        if int(answer.of("runs")[0].fields[0]) < started:
+            raise Fault("the spool no longer says where the job's logs are")
+
+    async def _call(self, *words: str) -> Answer:
+        return await self._context.spool.call([remote_code("spool/scripts/workdir.sh"), "fence", join(words)])

@@ -1,1 +1,0 @@
-"""A small service for each duty of a site's lease holder."""

@@ -1,0 +1,1 @@
+"""The shell scripts that run on a cluster, and the records that they leave there."""

@@ -1,0 +1,257 @@
+"""A site's private directory on the cluster, and the scripts that work in it."""
+
+import hashlib
+import math
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from shlex import join, quote
+
+from msgspec import Struct
+
+from broker.config import Site
+from broker.executors import launch_plan
+from broker.executors.interface import TAG_LENGTH, Executor, Output, SchedulerError
+from broker.jobs.evidence import Deferred, Mark, Receipt, Unclear
+from broker.jobs.model import UID_LENGTH, Tracked
+from broker.spool import launch, records
+from broker.ssh.login import LinkError
+from broker.ssh.pool import Link
+from broker.ssh.shell import KILLED, Answer, Shell, remote_code, remote_file
+
+# How long a script may take to reach the login node. Far shorter than claims are kept.
+EXPIRY = 300
+TAIL_BYTES = 2000
+_NAMES_PER_COMMAND = 500
+_FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
+
+
+class SpoolError(LinkError):
+    """The spool cannot be read, so nothing may be concluded from what seems to be missing there."""
+
+
+class Try(Struct):
+    job: Tracked
+    number: int
+    plan: launch_plan.Plan
+
+
+class Submitted(Struct):
+    receipts: dict[str, Receipt]  # by uid; a job with none was not touched
+    unwritable: bool
+
+
+def suffix(index: int | None) -> str:
+    """What tells one task's files from another's in a job's folder."""
+    return "" if index is None else f".{index}"
+
+
+def _calls(function: str, names: Sequence[str]) -> list[str]:
+    steps = range(0, len(names), _NAMES_PER_COMMAND)
+    return [join([function, *names[start : start + _NAMES_PER_COMMAND]]) for start in steps]
+
+
+class Spool:
+    def __init__(
+        self, site: Site, link: Link, executor: Executor, store_id: str, namespace: str, epoch: int
+    ) -> None:
+        self.link = link
+        self._site, self._executor, self._namespace, self._epoch = site, executor, namespace, epoch
+        # Whether some job has been sent here. Until then a missing spool is simply made.
+        self.in_use: Callable[[], bool] = lambda: False
+        # Gives the lines that leave evidence for a restored database. It is told which records are to go.
+        self.evidence: Callable[[Sequence[str]], list[str]] = lambda _: []
+        # Two sites may share a home and even a scheduler, so folders and tags are a site's own.
+        self._folder = f"{store_id}-{site.name}"
+        digest = hashlib.sha256(self._folder.encode()).hexdigest()
+        self.prefix = f"h-{digest}"[: TAG_LENGTH - UID_LENGTH - 1] + "-"
+
+    @property
+    def path(self) -> str:
+        """Known once the link has had a shell."""
+        return f"{self.link.account.absolute(self._site.settings.spool)}/{self._folder}"
+
+    def tag(self, job: Tracked) -> str:
+        return self.prefix + job.uid
+
+    def place(self, job: Tracked) -> launch_plan.Place:
+        root = job.workdir_root or self._site.settings.workdir_root
+        return launch_plan.Place(
+            job_id=job.job_id,
+            tag=self.tag(job),
+            folder=f"{self.path}/jobs/{job.uid}",
+            default_workdir=f"{root}/{self._namespace}/{job.tenant}/{job.job_id}",
+            absolute=self.link.account.absolute,
+            has_bash=self.link.account.has_bash,
+            variables=self.link.account.variables,
+        )
+
+    def _script(self, lines: Iterable[str], *, submitting: bool = False) -> str:
+        head = f"hb_spool={quote(self.path)} hb_epoch={self._epoch} hb_in_use={'1' * self.in_use()}"
+        if not submitting:  # a job would inherit these changes to the login's variables
+            head += f" spool=$hb_spool me={quote(self.link.account.user)}\n{self._executor.query_prelude}"
+        return "\n".join([head, remote_code("spool/scripts/spool.sh"), *lines])
+
+    def _checked(self, answer: Answer) -> Answer:
+        if answer.of("fenced"):
+            raise LinkError("another worker has taken over this site")
+        for frame in answer.of("unreadable"):
+            raise self._unreadable(frame.text)
+        return answer
+
+    def _unreadable(self, words: str) -> SpoolError:
+        cause = words.strip().rpartition("\n")[2][-300:] or "Permission denied"
+        return SpoolError(f"cannot read the spool {self.path}: {cause}")
+
+    async def call(self, lines: Iterable[str]) -> Answer:
+        """Run lines that may use the functions of spool.sh. Raises LinkError unless they ran to their end."""
+        async with self.link.shell() as shell:
+            answer = self._checked(
+                await shell.run(self._script([*lines, "say done"]), self._site.settings.query_timeout)
+            )
+        if not answer.of("done"):
+            raise LinkError(f"a command on the login node did not finish (status {answer.status})")
+        return answer
+
+    async def run(self, line: str, *, fenced: bool = False) -> Output:
+        """Run a scheduler command."""
+        limit = self._site.settings.query_timeout
+        lines = [*["fence"] * fenced, f"run {quote(line)}", "say done"]
+        async with self.link.shell() as shell:
+            answer = self._checked(await shell.run(self._script(lines), limit))
+        if not answer.of("done"):
+            cause = f"no answer within {limit:g} s" if answer.status == KILLED else "the command was cut off"
+            raise SchedulerError(f"{line.strip()[:60]}: {cause}")
+        (out,), (err,) = answer.of("out"), answer.of("err")
+        return Output(int(err.fields[0]), out.text, err.text)
+
+    async def act(self, line: str) -> Output:
+        """Run a scheduler command that changes something, unless the lease has moved on."""
+        return await self.run(line, fenced=True)
+
+    async def submit(self, shell: Shell, tries: Sequence[Try]) -> Submitted:
+        wrapper_text = remote_file("spool/scripts/wrapper.sh")
+        wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
+        retries = self._executor.submit_retries
+        lines = [
+            f"hb_expiry={int(self.link.account.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
+            f"hb_wrapper_text={quote(wrapper_text)}",
+            f"{remote_code('spool/scripts/retries.sh')}hb_through=without_retries"
+            if retries
+            else "hb_through=exec",
+            remote_code("spool/scripts/submit.sh"),
+            *self._making_directories(tries),
+            *self.evidence(()),
+        ]
+        for one in tries:
+            plan, submission = one.plan, self._executor.for_wrappers(one.plan.submission)
+            arguments = [
+                *(one.job.uid, str(one.number), plan.paths.workdir, plan.order.job.script),
+                launch.launch_file(plan, self._executor.job_shell, one.number, one.job.dropped),
+                launch.batch_script(plan, submission, wrapper, one.number),
+                *(launch.batch_name(plan, one.number), submission.log, *submission.argv),
+            ]
+            lines += [f"say next {one.job.uid}", join(["submit", *arguments])]
+        script = self._script([*lines, "say done"], submitting=True)
+        answer = self._checked(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))
+        receipts = {
+            frame.fields[0]: records.receipt(self._executor, frame.fields[0], frame.text)
+            for frame in answer.of("receipt")
+        }
+        for frame in answer.of("unwritten"):
+            receipts[frame.fields[0]] = Deferred("the spool on the cluster cannot be written")
+        unwritable, reached = bool(answer.of("unwritable")), answer.of("next")
+        if not answer.of("done") and not unwritable:
+            if not reached:
+                shell.close()  # a new one reads the cluster's clock again
+                raise LinkError(f"the batch expired or was cut off before it began (status {answer.status})")
+            receipts.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
+        return Submitted(receipts, unwritable)
+
+    def _making_directories(self, tries: Sequence[Try]) -> list[str]:
+        """A default working directory and the tenant's above it are private. Others follow the umask."""
+        defaults, others = [], []
+        for one in tries:
+            workdir, default = one.plan.paths.workdir, self.place(one.job).default_workdir
+            default = self.link.account.absolute(default)
+            if f"{workdir}/".startswith(f"{default}/"):
+                defaults.append(default)
+            if workdir != default:
+                others.append(workdir)
+        tenants = sorted(set(map(posixpath.dirname, defaults)))
+        lines = [join(["begin", *(one.plan.order.log_dir for one in tries), *tenants, *defaults])]
+        if tenants:
+            lines.append(join(["chmod", "go=", "--", *tenants]))  # an earlier release may have made them
+        if others:
+            lines.append(join(["mkdir", "-p", "--", *others]))
+        return lines
+
+    async def probe(self, files: int = 1) -> str | None:
+        """Why the spool cannot be listed or has no room for so many files, or None if all is well."""
+        try:
+            await self.inbox()
+            answer = await self.call([f"probe {files}"])
+        except SpoolError as error:
+            return str(error)
+        if answer.of("writable"):
+            return None
+        # Only the reason is kept, so that the message is the same whichever file did not fit.
+        return f"cannot write to {self.path}: {answer.of('probe')[0].text.strip().rpartition(': ')[2]}"
+
+    async def inbox(self) -> list[str]:
+        """The names of all the records that wait. Raises SpoolError unless the listing is complete."""
+        async with self.link.shell() as shell:
+            answer = await shell.run(self._script(["inbox"]), self._site.settings.query_timeout)
+        listed = "".join(frame.text for frame in self._checked(answer).of("inbox"))
+        if not answer.of("complete"):
+            raise self._unreadable(listed if answer.status == 2 else "the listing did not finish")
+        return [name for name in listed.split("\n") if name]
+
+    async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> None:
+        """Discard records that are stored, and keep jobs and tasks that have ended from starting again."""
+        closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
+        scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
+        await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs])
+
+    async def marks(self, wanted: Mapping[str, str | None]) -> dict[str, Mark]:
+        """Take each uid's mark for the given holder if it is free; with None, only look.
+
+        A mark that could not be taken is left out.
+        """
+        if not wanted:
+            return {}
+        folders = _calls("folders", [uid for uid, holder in wanted.items() if holder])
+        answer = await self.call(
+            ["fence", *folders, *(join(["mark", uid, holder or ""]) for uid, holder in wanted.items())]
+        )
+        marks = {}
+        for frame in answer.of("mark"):
+            uid, holder, started, closed = frame.fields
+            if holder != "-" or wanted[uid] is None:
+                tasks = frozenset(map(int, frame.text.split()))
+                marks[uid] = Mark(None if holder == "-" else holder, started == "1", closed == "1", tasks)
+        return marks
+
+    async def copy_logs(self, runs: Iterable[tuple[str, int | None]]) -> None:
+        """Add what the scheduler has printed about these jobs and tasks to their standard error."""
+        await self.call(join(["copy_log", uid, suffix(index)]) for uid, index in runs)
+
+    async def stderr_tails(self, wanted: Mapping[str, int | None]) -> dict[str, str]:
+        if not wanted:
+            return {}
+        answer = await self.call(
+            join(["stderr_tail", uid, suffix(index), str(TAIL_BYTES)]) for uid, index in wanted.items()
+        )
+        # A tail that was cut starts at its first whole line.
+        return {
+            frame.fields[0]: (len(frame.body) == TAIL_BYTES and frame.text.partition("\n")[2]) or frame.text
+            for frame in answer.of("tail")
+        }
+
+    async def untouched(self, seconds: float) -> list[str]:
+        """The uids whose folders have not changed for so long."""
+        answer = await self.call([f"untouched {math.ceil(seconds / 60)}"])
+        return [uid for frame in answer.of("untouched") for uid in _FOLDER.findall(frame.text)]
+
+    async def sweep(self, uids: Sequence[str]) -> bool:
+        return bool((await self.call([join(["sweep", *uids])])).of("swept"))

@@ -1,0 +1,109 @@
+"""What a spool keeps for a store that may be restored: writing it, and reading jobs' folders back."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from shlex import join
+
+import msgspec
+
+from broker.executors.interface import Executor
+from broker.jobs.evidence import Exit, Note
+from broker.jobs.model import UID_LENGTH
+from broker.jobs.restoring import Folder
+from broker.jobs.results import Result
+from broker.spool import records
+from broker.spool.directory import Spool
+from broker.ssh.shell import remote_code
+
+_FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
+
+
+class SpoolState(msgspec.Struct):
+    serial: int
+    busy: bool  # a holder of the lease has acted here in the last minute
+    epochs: list[int]
+
+
+def evidence(serial: int, stored: Sequence[str]) -> list[str]:
+    """Lines that note the serial, and copy records that are about to leave the inbox."""
+    return [remote_code("spool/scripts/results.sh"), f"note_serial {serial}", join(["keep_records", *stored])]
+
+
+async def keep_results(spool: Spool, results: Mapping[str, Result]) -> set[str]:
+    """Returns the uids of those that could not be written."""
+    lines = [join(["keep_result", uid, msgspec.json.encode(one).decode()]) for uid, one in results.items()]
+    answer = await spool.call([remote_code("spool/scripts/results.sh"), *lines])
+    return {frame.fields[0] for frame in answer.of("unwritten")}
+
+
+async def state(spool: Spool) -> SpoolState:
+    (frame,) = (await spool.call([remote_code("spool/scripts/folders.sh"), "show_spool"])).of("spool")
+    epochs = [int(name) for name in frame.text.split() if name.isdecimal()]
+    return SpoolState(int(frame.fields[0]), frame.fields[1] == "1", epochs)
+
+
+async def has_any(spool: Spool, uids: Sequence[str]) -> bool:
+    return bool(
+        (await spool.call([remote_code("spool/scripts/folders.sh"), join(["any_folder", *uids])])).of("found")
+    )
+
+
+async def changed(spool: Spool, seconds: float | None) -> set[str]:
+    """The uids whose folders have changed within so long, or all."""
+    minutes = "" if seconds is None else math.ceil(seconds / 60)
+    (frame,) = (await spool.call([remote_code("spool/scripts/folders.sh"), f"changed_folders {minutes}"])).of(
+        "changed"
+    )
+    return set(_FOLDER.findall(frame.text))
+
+
+async def read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[str, Folder]:
+    """What the folders hold, but for records that are still in the inbox. Empty ones are left out."""
+    answer = await spool.call([remote_code("spool/scripts/folders.sh"), join(["show_folders", *uids])])
+    found: defaultdict[str, Folder] = defaultdict(Folder)
+    for frame in answer.of("claim"):
+        uid, number = frame.fields
+        found[uid].receipts[int(number)] = records.receipt(executor, uid, frame.text)
+    for frame in answer.of("holder"):
+        found[frame.fields[0]].mark = frame.text.strip()
+    for frame in answer.of("closed"):
+        found[frame.fields[0]].closed = True
+    for frame in answer.of("result"):
+        folder = found[frame.fields[0]]
+        for line in frame.text.split("\n"):
+            if line.startswith("{"):
+                with suppress(msgspec.DecodeError):  # a full disk cut it short, and it was written again
+                    folder.result = msgspec.json.decode(line, type=Result)
+            elif note := records.note(line):
+                folder.notes.append(note)
+    return dict(found)
+
+
+async def add_discarded_records(spool: Spool, found: Mapping[str, Folder]) -> None:
+    """The first release kept no copy of a record that it had stored, so the wrapper's other files stand in.
+
+    They do not tell the time, which is given as 0.
+    """
+    uids = [uid for uid, folder in found.items() if folder.mark and not folder.result]
+    if not uids:
+        return
+    answer = await spool.call([remote_code("spool/scripts/folders.sh"), join(["show_runs", *uids])])
+    kept = {(uid, note.index, note.start, bool(note.exit)) for uid in uids for note in found[uid].notes}
+    for frame in answer.of("run"):
+        uid, start, task = frame.fields
+        index = int(task.removeprefix("index.")) if "." in task else None
+        exit = _reported_exit(frame.text)
+        if (uid, index, int(start), bool(exit)) not in kept:
+            found[uid].notes.append(Note(uid, found[uid].mark or "", index, int(start), 0, exit))
+
+
+def _reported_exit(report: str) -> Exit | None:
+    """A report has the script's pid, the shell's remark if a signal killed it, and its status."""
+    lines = [line for line in report.splitlines() if line and not line.startswith("pid ")]
+    if not lines or not lines[-1].isdecimal():
+        return None
+    code = int(lines[-1])
+    return Exit(code, 0, killed=code > 128 and len(lines) > 1, from_report=True)

@@ -1,0 +1,41 @@
+"""Reading what is left in the spool: the wrapper's records, and the receipts of tries."""
+
+import re
+
+from broker.executors.interface import Executor, Output
+from broker.jobs.evidence import Deferred, Exit, Note, Receipt, Rejected, Unclear
+
+_RECORD = re.compile(r"(\w+),([^,]+),(\d*),(\d{1,6}),(\d+)(?:,(\d+),(\w+),([01]))?", re.ASCII)
+_LAUNCH_ERRORS = {
+    "script": "the script in the spool is incomplete; is the file system full?",
+    "workdir": "the compute node cannot enter the working directory",
+    "stdin": "the compute node cannot read the file for standard input",
+    "stdout": "the compute node cannot write the file for standard output",
+    "stderr": "the compute node cannot write the file for standard error",
+    "interpreter": "the compute node does not have the interpreter that the script's first line names",
+}
+_NO_ROOM = re.compile("No space left|quota exceeded|Stale file handle|Input/output error", re.IGNORECASE)
+
+
+def note(name: str) -> Note | None:
+    match = _RECORD.fullmatch(name)
+    if not match:
+        return None
+    uid, native_id, index, start, time, code, how, stopped = match.groups()
+    exit = code and Exit(int(code), int(time), how == "killed", stopped == "1", _LAUNCH_ERRORS.get(how))
+    return Note(uid, native_id, int(index) if index else None, int(start), int(time), exit or None)
+
+
+def receipt(executor: Executor, uid: str, text: str) -> Receipt:
+    stdout, begun, rest = text.rpartition(f"\n{uid} status ")
+    status, _, rest = rest.partition("\n")
+    stderr = rest.removesuffix(f"\n{uid} end\n")
+    if not begun or stderr == rest:
+        return Unclear("the submit command has not finished, or was cut off")
+    if status == "workdir":
+        message = f"cannot make the working directory: {stderr}"
+        return Deferred(message) if _NO_ROOM.search(stderr) else Rejected(message)
+    output = Output(int(status), stdout, stderr)
+    if output.status == 127 and not stdout and "not found" in stderr:
+        return Deferred(f"{output.words}; does the cluster need a `setup` line?", down=True)
+    return executor.receipt(output)

@@ -1,0 +1,1 @@
+"""Logging in to a site, and running scripts in its shells."""

@@ -1,0 +1,99 @@
+"""Giving a new shell the environment of a person who has logged in, and learning about that login."""
+
+import posixpath
+import secrets
+import time
+from shlex import quote
+
+from msgspec import Struct
+
+from broker.ssh.login import LinkError
+from broker.ssh.shell import Shell, remote_code, start_command
+
+
+class SetupError(LinkError):
+    """SSH works, but the cluster's `setup` line failed or the login node lacks something."""
+
+
+class ProfileError(LinkError):
+    """The login's own shell ended, or did not answer, before it had read its profile."""
+
+
+class Account(Struct, frozen=True):
+    """What a shell told about the login."""
+
+    user: str
+    home: str
+    clock_offset: float
+    has_bash: bool = False
+    variables: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return f"Account({self.user!r})"  # the variables may hold secrets
+
+    def now(self) -> float:
+        """By the cluster's clock."""
+        return time.time() + self.clock_offset
+
+    def absolute(self, path: str) -> str:
+        inside = path[1:].lstrip("/") if path == "~" or path.startswith("~/") else path
+        return posixpath.join(self.home, inside).rstrip("/") or "/"
+
+
+# The shell is interactive because most profiles load modules only then. It starts as sshd would start it.
+_LOG_IN = '[ -z "${BASH-}" ] || exec -l "$SHELL" -i; exec "$SHELL" -l'
+# A function overrides the builtin of its name. Scripts that the profile calls inherit it, and keep `exec`.
+_WITHOUT_EXEC = (
+    'export hb_shell=$$; exec() { [ "$BASHPID" = "$hb_shell" ] || builtin exec "$@"; }; export -f exec'
+)
+
+
+async def read_profile(shell: Shell, time_limit: float, *, guarded: bool) -> str:
+    """Let the login's own shell read its profile and then hand back. Returns the home before the profile.
+
+    The line that hands back is typed into that shell, so it also works after `exec zsh` or `exec newgrp`. A
+    profile that asks a question, or becomes a program other than a shell, never gets to it. For bash there
+    is then the `guarded` way, in which the profile has no input and its `exec` does nothing.
+    """
+    word = secrets.token_hex(8)
+    # An interactive shell may echo what is typed, so the word is printed in two halves.
+    hand_back = f"unset HISTFILE savehist; {start_command(f'printf %s%s {word[:8]} {word[8:]}')}"
+    log_in, typed = _LOG_IN, f" {hand_back}\n"
+    if guarded:
+        # The shell waits for an empty line, so that the word cannot come before anyone listens for it.
+        command = quote(f"unset -f exec; unset hb_shell; exec <&3 3<&-; read -r _; {hand_back}")
+        start = f'{_WITHOUT_EXEC}; builtin exec -l "$SHELL" -i -c {command} 3<&0 </dev/null'
+        log_in, typed = f"case $SHELL in */bash) {start} ;; esac; exit", "\n"
+    answer = await shell.configure('say home; printf %s "$HOME"', time_limit, then=log_in)
+    try:
+        await shell.converse(typed, word, time_limit)
+    except LinkError as error:
+        raise ProfileError(str(error)) from None
+    return answer.of("home")[0].text
+
+
+async def prepare(
+    shell: Shell, setup: str | None, prelude: str, time_limit: float, home: str | None
+) -> Account:
+    """Run the cluster's `setup` and the executor's prelude. `home` is what `read_profile` returned."""
+    script = (
+        f"hb_setup={quote(setup or '')} hb_prelude={quote(prelude)}\n{remote_code('ssh/scripts/prepare.sh')}"
+    )
+    answer = await shell.configure(script, time_limit)
+    if not answer.of("account"):
+        raise SetupError("the cluster's `setup` line did not return")
+    (before,), (account,) = answer.of("home"), answer.of("account")
+    status, now, shell_name, *user = account.fields
+    if status != "0":
+        raise SetupError(f"the cluster's `setup` line failed: {answer.of('setup')[0].text.strip()[-500:]}")
+    if answer.of("lacking"):
+        raise SetupError("the login node has no `timeout` command; put GNU coreutils on the PATH in `setup`")
+    variables = (item.partition("=") for item in answer.of("variables")[0].text.split("\0"))
+    return Account(
+        user=" ".join(user),
+        # A profile that changes HOME must not move the spool, since shells without it would look elsewhere.
+        home=home if home and account.text == before.text else account.text,
+        clock_offset=int(now) - time.time(),
+        has_bash=shell_name == "bash",
+        variables={name: value for name, _, value in variables},
+    )

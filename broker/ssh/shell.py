@@ -1,0 +1,151 @@
+"""A long-lived shell on a login node, which runs one script after another.
+
+Keeping it spares each script a channel, the login's profile and the site's `setup` line.
+"""
+
+import asyncio
+import secrets
+import time
+from functools import cache
+from importlib import resources
+from shlex import quote
+
+import asyncssh
+from msgspec import Struct
+
+from broker.ssh.login import LinkError
+
+# Beyond the remote time limit, for the script to travel and the answer to come back.
+_SLACK = 15
+# A script that can stop between its steps is asked to, with SIGURG, after this long.
+SOFT_LIMIT = 5
+KILLED = 137
+
+# Each request is a line with a size and a command, and then a script of that size, which the command finds in
+# $hb_text. `head` reads the script in blocks, where bash itself would read it one byte at a time.
+_LOOP = 'while read -r hb_size hb_line && hb_text=$(command head -c "$hb_size"); do eval "$hb_line"; done'
+
+
+def start_command(first: str = ":") -> str:
+    """The line that turns a login's shell, of any family, into ours.
+
+    bash is preferred because dash drops exported functions, such as `module`, from the environment.
+    """
+    loop = quote(f"{first}; {_LOOP}")
+    return f"test -x /bin/bash && exec /bin/bash --norc -c {loop} || exec /bin/sh -c {loop}"
+
+
+# With -p, bash hands the login's functions and BASH_ENV on to what it starts, but does not use them itself.
+_INTERPRETER = "${BASH:-/bin/sh} ${BASH:+--norc -p} -c '. /dev/stdin'"
+
+
+@cache
+def remote_file(path: str) -> str:
+    """A shell script of this package, by a path such as `spool/scripts/submit.sh`."""
+    return resources.files("broker").joinpath(path).read_text()
+
+
+@cache
+def remote_code(path: str) -> str:
+    """The script without its comments, which would only cost time on every call."""
+    return "".join(line for line in remote_file(path).splitlines(True) if not line.lstrip().startswith("#"))
+
+
+class Frame(Struct, frozen=True):
+    kind: str
+    fields: list[str]
+    body: bytes
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+
+class Answer(Struct, frozen=True):
+    frames: list[Frame]
+    status: int
+
+    def of(self, kind: str) -> list[Frame]:
+        return [frame for frame in self.frames if frame.kind == kind]
+
+
+class Shell(asyncssh.SSHClientSession[bytes]):
+    def __init__(self) -> None:
+        self.opened = time.monotonic()
+        self.usable = True
+        # Set if the login's profile could not be read. Such a shell follows jobs, but must submit none.
+        self.profile_problem: str | None = None
+        self._received = bytearray()
+        self._errors = b""
+        self._end = b""
+        self._answered: asyncio.Future[None] | None = None
+
+    def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        self._channel = chan
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        if datatype == asyncssh.EXTENDED_DATA_STDERR:
+            self._errors = (self._errors + data)[-1000:]
+        elif self._answered and not self._answered.done():
+            self._received += data
+            if self._received.find(self._end, -len(data) - len(self._end)) >= 0:
+                self._answered.set_result(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.usable = False
+        if self._answered and not self._answered.done():
+            cause = exc or self._errors.decode(errors="replace").strip() or "no cause given"
+            self._answered.set_exception(LinkError(f"the connection or its shell was closed: {cause}"))
+
+    def close(self) -> None:
+        self.usable = False
+        self._channel.close()
+
+    async def run(self, script: str, time_limit: float, *, in_one_piece: bool = False) -> Answer:
+        """Run a script that is killed, with all it started, at the time limit. Then its status is KILLED.
+
+        `in_one_piece` is for text that is printed bit by bit, where each bit would be a packet to decrypt.
+        """
+        soft = min(SOFT_LIMIT, time_limit / 2)
+        limits = f"-s URG -k {time_limit - soft:.3f} {soft:.3f}"
+        timed = f'{{ printf %s "$hb_text" | command timeout {limits} {_INTERPRETER}; }} 2>/dev/null'
+        if in_one_piece:
+            timed = f'hb_text=$({timed}); hb_status=$?; echo; printf "%s\\n" "$hb_text"; (exit $hb_status)'
+        return await self._exchange(timed, script, time_limit)
+
+    async def configure(self, script: str, time_limit: float, then: str = ":") -> Answer:
+        """Run a script in the shell itself, so that what it exports lasts. `then` runs after the answer."""
+        return await self._exchange('eval "$hb_text"', script, time_limit, then)
+
+    async def converse(self, text: str, end: str, time_limit: float) -> bytes:
+        """Write to whatever reads the channel, and return all that is printed up to the text `end`."""
+        if not self.usable:
+            cause = self._errors.decode(errors="replace").strip()
+            raise LinkError(f"the connection was closed{f': {cause}' if cause else ''}")
+        self._end = end.encode()
+        self._answered = asyncio.get_running_loop().create_future()
+        try:
+            self._channel.write(text.encode())
+            async with asyncio.timeout(time_limit):
+                await self._answered
+        except BaseException as error:
+            self.close()  # whatever it prints from now on belongs to nobody
+            if isinstance(error, OSError):
+                raise LinkError(f"the login node gave no answer: {str(error) or 'timed out'}") from None
+            raise
+        received, self._received = self._received, bytearray()
+        return bytes(received)
+
+    async def _exchange(self, command: str, script: str, time_limit: float, then: str = ":") -> Answer:
+        key = secrets.token_hex(8)
+        # One compound command: if it arrives cut short it is a syntax error, and none of it runs.
+        text = f"{{\nhb_key={key}\n{remote_code('ssh/scripts/frames.sh')}{script}\n}} </dev/null"
+        ending = quote(rf"\n{key} status %s\n\n{key} over\n")
+        request = f'{len(text.encode())} {command}; printf {ending} "$?"; {then}\n{text}'
+        received = await self.converse(request, f"\n{key} over\n", time_limit + _SLACK)
+        frames = []
+        for piece in received.split(f"\n{key} ".encode())[1:-1]:
+            head, _, body = piece.partition(b"\n")
+            kind, *fields = head.decode(errors="replace").split(" ")
+            frames.append(Frame(kind, fields, body))
+        return Answer(frames[:-1], int(frames[-1].fields[0]))

@@ -1,0 +1,1 @@
+"""Object stores, and moving files in and out of working directories."""

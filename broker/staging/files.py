@@ -1,0 +1,115 @@
+"""What transfers are made of: paths, keys, limits, and what a collection means for the job's outcome."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from broker.jobs.model import Outcome
+from broker.messages.files import Collected, StoredFile
+from broker.messages.states import Reason, State
+
+# For each job, in each direction.
+MAX_FILES = 100_000
+MAX_KEY_BYTES = 1024
+# A reply that lists outputs stays well under RabbitMQ's limit on a message.
+MAX_LISTING_BYTES = 10 * 1024**2
+# The start of the name of the folder, in the working directory, that holds unfinished inputs.
+LANDING = ".hpc-broker-staging-"
+# The start of the name of a file that is being written to a directory store.
+UNFINISHED = ".hpc-broker-unfinished-"
+# The name of the object that stands for an empty folder in an object store.
+EMPTY_FOLDER = ".hpc-broker-empty-folder"
+
+# Control characters, and what `surrogateescape` makes of bytes that are not UTF-8.
+_UNFIT = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
+_RESERVED = re.compile(rf"(?<![^/])(?={re.escape(UNFINISHED)}|{re.escape(EMPTY_FOLDER)})\.")
+
+
+class Fault(Exception):
+    """A transfer failed. Its words are fit for the job's owner to read."""
+
+    def __init__(self, message: str, *, passing: bool = False) -> None:
+        super().__init__(printable(message))
+        self.passing = passing
+
+
+def parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+def tidy(*pieces: str) -> str:
+    """One relative path, spelt in the one way that stores accept. The top folder is the empty string."""
+    return "/".join(parts("/".join(pieces)))
+
+
+def names_folder(path: str) -> bool:
+    return path.rpartition("/")[2] in ("", ".")
+
+
+def within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def printable(path: str) -> str:
+    """A name from the cluster with `%XX` for each byte that a key or a message cannot hold."""
+    return _UNFIT.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
+
+
+def spelled(key: str, unfit: str = "") -> str:
+    """Like `printable`, but also for the characters in `unfit`, and for the broker's own names."""
+    escapes = {ord(sign): "".join(f"%{byte:02X}" for byte in sign.encode()) for sign in unfit}
+    return _RESERVED.sub("%2E", printable(key).translate(escapes))
+
+
+def output_keys(prefix: str, path: str, aside: str) -> tuple[str, str]:
+    """A file's key, and its key if it is set aside, which has `aside` after the prefix's last slash."""
+    folder, _, start = prefix.rpartition("/")
+    return tidy(prefix + path), tidy(folder, aside, start + path)
+
+
+def folders_for(files: Collection[str], empty: Iterable[str]) -> list[list[str]]:
+    """Every folder that the paths need, level by level from the top. Raises a Fault if one is also a file."""
+    needed: set[str] = set()
+    for folder in (*empty, *(path.rpartition("/")[0] for path in files)):
+        while folder and folder not in needed:
+            if folder in files:
+                raise Fault(f"the inputs make {folder} both a file and a folder")
+            needed.add(folder)
+            folder = folder.rpartition("/")[0]
+    levels: dict[int, list[str]] = {}
+    for folder in needed:
+        levels.setdefault(folder.count("/"), []).append(folder)
+    return [levels[depth] for depth in sorted(levels)]
+
+
+def listing(stored: Sequence[StoredFile]) -> list[StoredFile]:
+    """As many of the files as one reply can hold."""
+    room = MAX_LISTING_BYTES
+    for count, file in enumerate(stored):
+        room -= len(msgspec.json.encode(file)) + 1
+        if room < 0:
+            return list(stored[:count])
+    return list(stored)
+
+
+def after_collection(outcome: Outcome, collected: Collected, remark: str | None) -> Outcome:
+    """A job whose outputs are missing has not completed, or its children would start without them."""
+    error, aside = collected.error, None
+    if collected.set_aside:
+        first = collected.files[0]
+        aside = (
+            f"{collected.set_aside} of {collected.count} outputs set aside so as to replace nothing, "
+            f"first {first.store}:{first.instead_of} as {first.key}"
+        )
+    words = [
+        outcome.message,
+        aside,
+        error and f"outputs were not stored and are still on the cluster: {error}",
+        remark,
+    ]
+    outcome = replace(outcome, message="; ".join(filter(None, words)) or None)
+    if error and outcome.state is State.COMPLETED:
+        return replace(outcome, state=State.FAILED, reason=Reason.STAGING.value)
+    return outcome

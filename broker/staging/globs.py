@@ -1,0 +1,98 @@
+"""Matching several globs in one walk of a tree, a name at a time."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+from broker.staging import files
+
+# How far each glob has got: its number, and the position of its next part.
+Progress = frozenset[tuple[int, int]]
+
+_DEEP = "**"
+
+
+def _wild(part: str) -> bool:
+    return any(sign in part for sign in "*?[")
+
+
+def _parts(glob: str) -> list[str]:
+    parts = []
+    for part in files.parts(glob):
+        # `**.nc` is a common way to write `**/*.nc`.
+        parts += [_DEEP, part[1:]] if part.startswith(_DEEP) and part != _DEEP else [part]
+    return [part for part, same in groupby(parts) for part in ([part] if part == _DEEP else same)]
+
+
+class Globs:
+    """A folder is taken whole if a glob names it outright or ends in `/`. Otherwise only files match."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._patterns: list[tuple[int, list[str]]] = []
+        for number, glob in enumerate(globs):
+            parts = _parts(glob)
+            if not files.names_folder(glob):
+                self._patterns.append((number, [*parts, "*"] if parts[-1] == _DEEP else parts))
+            if files.names_folder(glob) or not _wild(parts[-1]):
+                self._patterns.append((number, [*parts, _DEEP, "*"]))
+        self.start = self._closed((pattern, 0) for pattern in range(len(self._patterns)))
+
+    def names(self, progress: Progress) -> set[str] | None:
+        """The only names that can match in a folder, or None if it has to be listed."""
+        parts = {self._patterns[pattern][1][at] for pattern, at in progress}
+        return None if any(map(_wild, parts)) else parts
+
+    def taking(self, progress: Progress, name: str) -> set[int]:
+        """The numbers of the globs that take a file of this name."""
+        return {
+            self._patterns[pattern][0]
+            for pattern, at in self._matching(progress, name)
+            if at + 1 == len(self._patterns[pattern][1])
+        }
+
+    def numbers(self, progress: Progress) -> set[int]:
+        """The numbers of the globs that can match something in a folder."""
+        return {self._patterns[pattern][0] for pattern, _ in progress}
+
+    def whole(self, progress: Progress) -> Progress:
+        """The progress of those globs alone that take everything in a folder."""
+        return self._closed(
+            (pattern, at) for pattern, at in progress if self._patterns[pattern][1][at:] == [_DEEP, "*"]
+        )
+
+    def takes(self, path: str) -> bool:
+        """Whether a glob takes the file at this path, if no link leads to it."""
+        *folders, name = files.parts(path)
+        progress = self.start
+        for folder in folders:
+            progress = self.enter(progress, folder, link=False)
+        return bool(self.taking(progress, name))
+
+    def enter(self, progress: Progress, name: str, *, link: bool) -> Progress:
+        """Empty if nothing in that folder can match. `**` follows no link, so a walk cannot go in circles."""
+        inside = {
+            (pattern, at + 1)
+            for pattern, at in self._matching(progress, name)
+            if at + 1 < len(self._patterns[pattern][1])
+        }
+        if not link:
+            inside.update(
+                (pattern, at) for pattern, at in progress if self._patterns[pattern][1][at] == _DEEP
+            )
+        return self._closed(inside)
+
+    def _matching(self, progress: Progress, name: str) -> Iterable[tuple[int, int]]:
+        for pattern, at in progress:
+            part = self._patterns[pattern][1][at]
+            if part != _DEEP and (name == part or fnmatchcase(name, part)):
+                yield pattern, at
+
+    def _closed(self, positions: Iterable[tuple[int, int]]) -> Progress:
+        """`**` also stands for no folder at all."""
+        closed = set()
+        for pattern, at in positions:
+            closed.add((pattern, at))
+            while self._patterns[pattern][1][at] == _DEEP:
+                at += 1
+                closed.add((pattern, at))
+        return frozenset(closed)

@@ -1,0 +1,89 @@
+"""Copying one output from the cluster to a store."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from asyncssh import SFTPAttrs, SFTPClientFile
+
+from broker.messages.files import StoredFile
+from broker.staging.files import Fault
+from broker.staging.sftp.connection import Sftp
+from broker.staging.sftp.outputs import Found
+from broker.staging.stores.interface import PART_BYTES, Content, Entry, FileStore
+
+_READ_BYTES = 4 * 1024**2
+
+
+async def upload(
+    sftp: Sftp, found: Found, store: FileStore, key: str, spare: str | None = None
+) -> StoredFile:
+    """Given a `spare` key that is this job's own, it replaces nothing at `key`, and uses that one instead."""
+    async with sftp.opened(found.source, found.path, found.size) as file:
+        async with sftp.step("read", found.path):
+            source = _Source(sftp, file, found.path, await file.stat())
+        stored = StoredFile(store=store.name, key=key, size=source.size)
+        if spare:
+            if await _add(source, store, key, spare):
+                return stored
+            stored.key, stored.instead_of = spare, key
+        await store.write(stored.key, await source.content(), source.size)
+    return stored
+
+
+class _Source:
+    """An open file on the cluster, which can be read more than once."""
+
+    def __init__(self, sftp: Sftp, file: SFTPClientFile, path: str, before: SFTPAttrs) -> None:
+        self._sftp, self._file, self._path, self._before = sftp, file, path, before
+        self.size = before.size or 0
+
+    async def content(self) -> Content:
+        pieces = self._pieces(_READ_BYTES)
+        return pieces if self.size > PART_BYTES else b"".join([piece async for piece in pieces])
+
+    async def equals(self, store: FileStore, entry: Entry) -> bool:
+        if entry.size != self.size:
+            return False
+        offset, versions = 0, set[object]()
+        async for piece in self._pieces(PART_BYTES):
+            if piece != bytes(await store.read(entry, offset, versions)):
+                return False
+            offset += len(piece)
+        return True
+
+    async def _pieces(self, step: int) -> AsyncIterator[bytes]:
+        """Raises rather than end early, since its end is what makes an upload visible."""
+        changed = f"{self._path} changed while it was being read"
+        for offset in range(0, self.size, step):
+            length = min(step, self.size - offset)
+            async with self._sftp.step("read", self._path):
+                data: bytes = await self._file.read(length, offset)
+            if len(data) != length:
+                raise Fault(changed, passing=True)
+            yield data
+        if self.size > _READ_BYTES:
+            async with self._sftp.step("read", self._path):
+                after = await self._file.stat()
+            if (after.size, after.mtime) != (self._before.size, self._before.mtime):
+                raise Fault(changed, passing=True)
+
+
+async def _add(source: _Source, store: FileStore, key: str, spare: str) -> bool:
+    """Put the file at `key` if that is free. Returns whether the key now holds it.
+
+    An object with the same bytes counts, since it may be from a worker that died while it collected this job.
+    """
+    try:
+        entry = await store.find(key)
+        if entry or not await store.create(key, await source.content(), source.size, spare):
+            entry = entry or await store.find(key)
+            if not (entry and await source.equals(store, entry)):
+                return False
+    except Fault as fault:
+        if fault.passing:
+            raise
+        return False  # the credentials may allow writing but not reading, and the spare key needs no more
+    if source.size > PART_BYTES:
+        with suppress(Fault):  # a second copy does no harm
+            await store.remove(spare)
+    return True

@@ -1,0 +1,167 @@
+"""Holding this worker's share of the leases, and running each one's service for as long."""
+
+import asyncio
+import secrets
+import socket
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+
+import structlog
+
+from broker import metrics
+from broker.amqp.connection import FAULTS
+from broker.database import leases, restores, serials, wakeups
+from broker.database.engine import Database, StoreUnavailable
+from broker.database.leases import Lease
+from broker.jobs import restoring
+from broker.worker import supervision
+
+log = structlog.get_logger()
+
+RENEWAL = 2
+# A killed worker's sites are taken over this long after its last renewal, and at most one renewal later.
+LIFETIME = 10
+# What is in hand gets this long when a lease is given up for a newcomer.
+_HANDOVER = 6
+# A worker that lost RabbitMQ leaves the lease that needs it to the others for this long.
+_STAND_BACK = 3
+_WHILE_LOCKED = 0.25
+
+# Returns soon after the event is set.
+Service = Callable[[Lease, asyncio.Event], Awaitable[None]]
+
+
+class _Tenure:
+    def __init__(self, lease: Lease, service: Service) -> None:
+        self.lease, self._stop = lease, asyncio.Event()
+        self.cut_off = False
+        self.task = asyncio.create_task(self._serve(service))
+
+    async def _serve(self, service: Service) -> None:
+        try:
+            await service(self.lease, self._stop)
+        except Exception as error:
+            outage = supervision.report(self.lease.name, error)
+            self.cut_off = any(isinstance(cause, FAULTS) for cause in supervision.causes(error))
+            await supervision.pause(1 if outage else 5, self._stop)
+
+    def stop(self, patience: float) -> None:
+        self._stop.set()
+        asyncio.get_running_loop().call_later(patience, self.task.cancel)
+
+
+class Keeper:
+    """Each group of services is spread over the workers by itself. `given_up` hears of each lost lease."""
+
+    def __init__(
+        self,
+        database: Database,
+        written: serials.Written,
+        groups: Sequence[Mapping[str, Service]],
+        given_up: Callable[[str], None],
+    ) -> None:
+        self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self.others = 0
+        self._database, self._written, self._given_up = database, written, given_up
+        self._groups = [list(group) for group in groups]
+        self._services = {name: service for group in groups for name, service in group.items()}
+        self._tenures: dict[str, _Tenure] = {}
+        self._held: set[str] = set()
+        self._left_to_others: dict[str, float] = {}
+        self._failed = True
+        self._renewed = 0.0
+        self._expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def reaches_store(self) -> bool:
+        return not self._failed and time.monotonic() - self._renewed < 3 * RENEWAL
+
+    async def run(self) -> None:
+        if self._database.alone():  # a restart need not wait out its own leases
+            await self._database.write(leases.retire, None)
+        with self._database.wakeups.listen(wakeups.LEASES) as self._bell:
+            try:
+                while True:
+                    rest: float = RENEWAL
+                    try:
+                        async with asyncio.timeout(LIFETIME):
+                            rest = await self._round()
+                    except (StoreUnavailable, TimeoutError) as error:
+                        if not self._failed:
+                            supervision.report("leases", error)
+                        self._failed = True
+                    await self._bell.wait(rest)
+            finally:
+                if self._expiry:
+                    self._expiry.cancel()
+
+    async def _round(self) -> float:
+        """Returns how long to wait for the next."""
+        began = time.monotonic()
+        await self._look_for_restore()
+        # A service that has ended gets a new epoch, which fences out any commit that it left under way.
+        ended = [tenure for tenure in self._tenures.values() if tenure.task.done()]
+        for tenure in ended:
+            if tenure.cut_off and self.others:
+                self._left_to_others[tenure.lease.name] = began + _STAND_BACK
+        groups = [[name for name in g if self._left_to_others.get(name, 0) <= began] for g in self._groups]
+        holdings = await self._database.write(
+            leases.renew, self.name, groups, LIFETIME, [tenure.lease for tenure in ended]
+        )
+        self._failed, self._renewed, self.others = False, began, holdings.others
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(
+            began + LIFETIME - time.monotonic(), self._expire
+        )
+        held = {lease.name: lease for lease in holdings.held}
+        for name, tenure in list(self._tenures.items()):
+            if held.get(name) != tenure.lease:
+                if tenure.task.done():
+                    del self._tenures[name]
+                tenure.task.cancel()
+        for name, lease in held.items():
+            if name not in self._tenures:
+                self._tenures[name] = _Tenure(lease, self._services[name])
+                self._tenures[name].task.add_done_callback(lambda _: self._bell.ring())
+        for name in holdings.surplus:
+            self._tenures[name].stop(_HANDOVER)
+        self._note_held(held.keys())
+        return _WHILE_LOCKED if holdings.blocked else RENEWAL
+
+    async def _look_for_restore(self) -> None:
+        """Before any lease changes hands, since its next holder's writes would cover the loss."""
+        written = dict(self._written)
+        try:
+            await self._database.read(serials.check, written)
+        except serials.WentBack:
+            if cause := await self._database.write(restores.notice_unless_whole, written):
+                metrics.RESTORES.inc()
+                log.warning(restoring.NOTICED, cause=cause)
+            self._written.update(dict.fromkeys(written, 0))
+
+    def _note_held(self, held: Collection[str]) -> None:
+        for name in self._held.symmetric_difference(held):
+            log.info("lease taken" if name in held else "lease given up", site=name)
+            if name not in held:
+                self._given_up(name)
+        self._held = set(held)
+        metrics.LEASES.set(len(held))
+
+    def _expire(self) -> None:
+        """Another worker may hold the leases by now. Fences make that safe, but two would double the load."""
+        for tenure in self._tenures.values():
+            tenure.task.cancel()
+
+    async def hand_back(self, last: str, patience: float) -> None:
+        """Once `run` is cancelled: let the services finish what is in hand, `last` after the others."""
+        others = [tenure for name, tenure in self._tenures.items() if name != last]
+        for tenures, seconds in ((others, patience), ([self._tenures.get(last)], patience / 4)):
+            for tenure in filter(None, tenures):
+                tenure.stop(seconds)
+            if tasks := [tenure.task for tenure in tenures if tenure]:
+                await asyncio.wait(tasks, timeout=seconds + 0.1)
+        with suppress(StoreUnavailable, TimeoutError):  # the leases run out by themselves
+            async with asyncio.timeout(2):
+                await self._database.write(leases.retire, self.name)

@@ -1,0 +1,57 @@
+"""Holding what the broker announced against what the jobs themselves wrote."""
+
+from collections import Counter
+
+from broker.messages.states import FINAL_STATES
+from tests.faults.chaos.workload import FOR_EVER
+
+
+def read_ledgers(texts):
+    """How often each of `began` and `ended` was written, by job and index."""
+    lines = (line.split() for text in texts for line in text.splitlines())
+    return Counter((word, job_id, None if index == "-" else int(index)) for word, job_id, index in lines)
+
+
+def breaches(order, events, ledger):
+    """Every way in which the order's events are not the truth."""
+    for index in dict.fromkeys([None, *order.indexes]):
+        changes = events.changes(order.job_id, index)
+        began, ended = (ledger[word, order.job_id, index] for word in ("began", "ended"))
+        if order.tasks and index is None:
+            found = _of_array(order, changes, events)
+        else:
+            found = _of_run(order, changes, began, ended)
+        if index is not None and not changes and not began and order.cancel_after is not None:
+            found = []  # the array was cancelled before it had tasks
+        story = [(event["state"], event.get("exit_code"), event.get("message")) for event in changes]
+        yield from (f"{order} [{index}]: {breach}; began {began}, ended {ended}: {story}" for breach in found)
+
+
+def _of_events(changes):
+    if [event["seq"] for event in changes] != list(range(1, len(changes) + 1)):
+        yield "its events have a gap or are out of order"
+    if [event for event in changes if event["state"] in FINAL_STATES] != changes[-1:] or not changes:
+        yield "it has not exactly one final state, at the end"
+
+
+def _of_run(order, changes, began, ended):
+    yield from _of_events(changes)
+    if began > 1:
+        yield "it ran twice"
+    if began and "running" not in [event["state"] for event in changes]:
+        yield "it ran without a `running` event"
+    last = changes[-1] if changes else {"state": None}
+    if last["state"] == "cancelled":
+        true = order.cancel_after is not None
+    else:
+        expected = ("failed" if order.code else "completed", order.code)
+        true = ended and order.seconds != FOR_EVER and (last["state"], last.get("exit_code")) == expected
+    if not true:
+        yield "its final state is not true"
+
+
+def _of_array(order, changes, events):
+    yield from _of_events(changes)
+    ends = {state for index in order.indexes for state in events.states(order.job_id, index)[-1:]}
+    if changes and changes[-1]["state"] not in ((ends - {"completed"}) or ends or {"cancelled"}):
+        yield f"its final state does not follow from its tasks', {ends}"

@@ -1,0 +1,131 @@
+"""One chaos run. The seed fixes the jobs and the faults; where exactly each fault lands is up to timing."""
+
+import asyncio
+import shutil
+import time
+from collections import Counter
+from dataclasses import dataclass
+from random import Random
+
+from broker.messages.states import FINAL_STATES
+from sandbox import Sandbox
+from tests.faults.chaos import audit, faults, workload
+from tests.faults.chaos.stage import Stage
+from tests.support import until
+
+# No more jobs are sent while this many are unfinished, so that faults meet jobs at every stage.
+BACKLOG = 250
+# With no job ending for this long, the run has failed.
+STALL = 180
+_QUEUE = {"slurm": "squeue --me --noheader", "sge": "qstat"}
+
+
+@dataclass
+class Report:
+    breaches: list[str]
+    figures: dict[str, object]
+
+
+async def run(*, jobs, fault_count, seed, longest, gap, say=print, keep=None):
+    """Faults last up to `longest` seconds and begin at least `gap` apart. Logs are copied to `keep`."""
+    with Sandbox.temporary({"rabbitmq": {"tls": False}, "postgres": {"tls": False}}) as box:
+        await asyncio.to_thread(box.start, "rabbitmq", "postgres", "slurm", "gridengine")
+        async with Stage(box) as stage, stage.seated():
+            try:
+                return await _Run(stage, Random(seed), jobs, longest, say).play(fault_count, gap)
+            finally:
+                if keep:
+                    shutil.copytree(
+                        stage.dir, keep, ignore=shutil.ignore_patterns("*.toml"), dirs_exist_ok=True
+                    )
+
+
+class _Run:
+    def __init__(self, stage, random, jobs, longest, say):
+        self._stage, self._random, self._say = stage, random, say
+        self._orders = [workload.draw(random, number) for number in range(jobs)]
+        self._faults = faults.Faults(stage, longest)
+        self._open = set()
+        self._began = self._progressed = time.monotonic()
+
+    async def play(self, fault_count, gap):
+        async with asyncio.TaskGroup() as group:
+            for number, (target, action) in enumerate(faults.deal(self._random, fault_count)):
+                await self._wait_until_open(BACKLOG)
+                share = self._orders[number::fault_count]
+                strike = self._random.randrange(len(share))
+                for position, order in enumerate(share):
+                    self._open.add(order.job_id)
+                    group.create_task(workload.send(self._stage.client, order))
+                    if position == strike:
+                        self._tell(
+                            f"fault {number + 1}: {action} {target}; {len(self._open)} jobs unfinished"
+                        )
+                        group.create_task(self._faults.inject(target, action, Random(self._random.random())))
+                    await asyncio.sleep(gap / len(share))
+            await self._wait_until_open(0)
+        seconds = time.monotonic() - self._began
+        return Report(await self._audit(), self._figures(seconds))
+
+    def _tell(self, text):
+        self._say(f"{time.monotonic() - self._began:6.0f} s  {text}")
+
+    async def _wait_until_open(self, most):
+        while True:
+            states = self._stage.events.states
+            if ended := {id for id in self._open if FINAL_STATES.intersection(states(id))}:
+                self._open -= ended
+                self._progressed = time.monotonic()
+            if len(self._open) <= most:
+                return
+            stuck = {id: states(id) for id in sorted(self._open)[:20]}
+            assert time.monotonic() < self._progressed + STALL, f"{len(self._open)} jobs are stuck: {stuck}"
+            await asyncio.sleep(0.25)
+
+    async def _audit(self):
+        stage = self._stage
+        accounts = {name: stage.servers.account(name) for name in workload.CLUSTERS}
+
+        def left():
+            return "".join(accounts[name].run(command, check=True).stdout for name, command in _QUEUE.items())
+
+        await asyncio.sleep(self._faults.last_landing - time.monotonic())
+        await until(lambda: not left(), "the schedulers to be empty", 120, 1)
+        texts = [account.run(f"cat {workload.LEDGER}", check=True).stdout for account in accounts.values()]
+        self._ledger = audit.read_ledgers(texts)
+        found = [
+            breach for order in self._orders for breach in audit.breaches(order, stage.events, self._ledger)
+        ]
+        stored = stage.box.postgres.sql(
+            "SELECT job_id, state FROM jobs", stage.settings["database_url"].rpartition("/")[2]
+        )
+        announced = {f"{order.job_id}|{stage.events.states(order.job_id)[-1]}" for order in self._orders}
+        found += [f"stored or announced, not both: {row}" for row in announced ^ set(stored.split())]
+        dead = await (await stage.connection.channel()).declare_queue(stage.names.dead, passive=True)
+        if count := dead.declaration_result.message_count:
+            found.append(f"{count} dead letters")
+        return found + [
+            f"refused: {event}"
+            for event in stage.events.matching(type="refused")
+            if event["code"] != "not_found"
+        ]
+
+    def _figures(self, seconds):
+        events, orders = self._stage.events, self._orders
+        log = Counter(entry["event"] for worker in self._stage.workers for entry in worker.entries())
+        starts = [count for (word, *_), count in self._ledger.items() if word == "began"]
+        return {
+            "seconds": round(seconds),
+            "jobs": len(orders),
+            "arrays": sum(bool(order.tasks) for order in orders),
+            "duplicate submits": sum(len(order.repeats) for order in orders),
+            "cancels": sum(order.cancel_after is not None for order in orders),
+            "faults": self._faults.done.total(),
+            "faults by kind": dict(sorted(self._faults.done.items())),
+            "leases taken": log["lease taken"],
+            "final states": dict(Counter(events.states(order.job_id)[-1] for order in orders)),
+            "scripts begun": len(starts),
+            "scripts begun twice": sum(count > 1 for count in starts),
+            "events": len(events.all),
+            "events delivered again": len(events.messages) - len(events.all),
+        }

@@ -1,0 +1,15 @@
+"""A short chaos run with every kind of fault. `scripts/chaos` is the long one."""
+
+import pytest
+
+from tests.faults.chaos.faults import KINDS
+from tests.faults.chaos.run import run
+
+
+@pytest.mark.timeout(600)
+async def test_every_promise_holds_through_every_kind_of_fault():
+    report = await run(jobs=6 * len(KINDS), fault_count=len(KINDS), seed=1, longest=12, gap=1.5)
+    print(report.figures)
+    assert not report.breaches
+    assert len(report.figures["faults by kind"]) == len(set(KINDS))
+    assert report.figures["final states"].keys() == {"completed", "failed", "cancelled"}

@@ -1,0 +1,73 @@
+"""The reference pages say what the code does."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import msgspec
+import pytest
+from prometheus_client.metrics import MetricWrapperBase
+
+from broker import config, metrics
+from tests.support.commands import command, write_config
+
+DOCS = Path(__file__).parents[3] / "docs"
+SECTIONS = {
+    "Top level": config.Config,
+    "`[clusters.NAME]`": config.Cluster,
+    "`[clusters.NAME.sge]`": config.GridEngineNames,
+    "`[stores.NAME]`": config.FileStore,
+    "`[tenants.NAME]`": config.Tenant,
+    "`[tenants.NAME.logins.CLUSTER]`": config.Login,
+}
+
+
+def table(page, heading):
+    """The second cell of each row, by the first."""
+    text = (DOCS / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return {key: cell.strip() for key, cell in re.findall(r"^\| `(\w+)` \|([^|]*)\|", text, re.MULTILINE)}
+
+
+def documented_default(field):
+    if field.required:
+        return "required"
+    return "" if field.default in (None, msgspec.NODEFAULT) else f"`{json.dumps(field.default)}`"
+
+
+@pytest.mark.parametrize("heading", SECTIONS)
+def test_every_key_is_listed_with_its_default(heading):
+    fields = msgspec.structs.fields(SECTIONS[heading])
+    own = [
+        field
+        for field in fields
+        if not {field.type, *getattr(field.type, "__args__", ())} & {*SECTIONS.values()}
+    ]
+    assert table("configuration.md", heading) == {field.name: documented_default(field) for field in own}
+
+
+def test_every_metric_is_listed_with_its_labels():
+    declared = {
+        metric._name.removeprefix("hpc_broker_") + "_total" * (metric._type == "counter"): ", ".join(
+            f"`{label}`" for label in metric._labelnames
+        )
+        for metric in vars(metrics).values()
+        if isinstance(metric, MetricWrapperBase)
+    }
+    assert table("operating.md", "Metrics") == declared
+
+
+@pytest.mark.parametrize("page", ["configuration.md", "first-cluster.md", "security.md"])
+def test_the_example_settings_are_valid(page):
+    (example,) = re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    config.parse(tomllib.loads(example))
+
+
+async def test_the_example_permissions_are_what_is_printed(tmp_path):
+    file = write_config(
+        tmp_path, amqp_url="amqp://broker@localhost/", tenants={"physics": {"amqp_users": ["physics-app"]}}
+    )
+    assert (
+        f"$ hpc-broker permissions\n{(await command(file, 'permissions')).out}```"
+        in (DOCS / "security.md").read_text()
+    )

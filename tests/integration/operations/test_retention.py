@@ -1,0 +1,50 @@
+"""Retention, on a real store and a real spool."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from broker import Refusal
+from tests.support import GATE, until
+
+
+async def test_old_jobs_leave_the_store_and_the_spool_and_still_never_run_again(rig):
+    r = await rig(retention_days=1 / 86400)
+    script = "echo run >> runs"
+    live, done = await r.submit(GATE), await r.submit(script, labels={"k": "v"}, array={"start": 0, "end": 1})
+    await r.events.reaches(live, "running")
+    workdir = f"hpc-jobs/{r.names.namespace}/default/{done}"
+    await r.events.end(done)
+
+    def sql(statement):
+        with closing(sqlite3.connect(r.dir / "broker.db", timeout=30)) as db, db:
+            return [row[0] for row in db.execute(statement)]
+
+    jobs = f".hpc-broker/{sql('SELECT store_id FROM identity')[0]}-slurm/jobs"
+    await until(lambda: sql("SELECT 1 FROM jobs WHERE trimmed IS NOT NULL"), "the job to be trimmed")
+    assert sql("SELECT job FROM specs UNION SELECT job FROM events WHERE job") == sql(
+        "SELECT id FROM jobs WHERE ended IS NULL"
+    )
+    assert sql("SELECT job FROM tasks UNION SELECT job FROM labels UNION SELECT job FROM costs") == []
+    # However short retention is, a claim outlasts any script that may still be on its way.
+    assert len((await r.sh(f"ls {jobs}")).split()) == 2
+
+    async def folders(count):
+        return len((await r.sh(f"ls {jobs}")).split()) == count
+
+    sql("UPDATE jobs SET ended = ended - 3600")
+    await until(lambda: folders(1), "its folder to be swept")
+    # As a job leaves behind that went to another cluster; beside it one that is young, and a stranger's.
+    await r.sh(f"cd {jobs} && mkdir {'a' * 16} notes && touch -d '1 hour ago' * && mkdir {'b' * 16}")
+    await until(lambda: folders(3), "the stray folder to be swept")
+    assert "a" * 16 not in await r.sh(f"ls {jobs}")
+
+    await r.submit(script, done, labels={"k": "v"}, array={"start": 0, "end": 1})
+    with pytest.raises(Refusal, match="taken by a different job"):
+        await r.submit("true", done)
+    assert (await r.client.wait(done)).state == (await r.client.cancel(done)).state == "completed"
+    await r.open_gate(live)
+    assert (await r.events.end(live))["state"] == "completed"
+    assert await r.sh(f"cat {workdir}/runs") == "run\nrun\n"
+    assert r.events.states(done).count("accepted") == 1

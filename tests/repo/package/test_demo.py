@@ -1,0 +1,20 @@
+"""The README's first command, after its installation step."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_the_demo_runs_its_jobs_and_leaves_nothing():
+    before = set(Path("/tmp").glob("hpc-broker-demo-*"))
+    done = subprocess.run(
+        [sys.executable, "-m", "sandbox.demo"],
+        cwd=Path(__file__).parents[3],
+        env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8", "TMPDIR": "/tmp"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    for words in ("which Slurm knows", "which Grid Engine knows", "3 squared is 9", "largest number is 42"):
+        assert words in done.stdout
+    assert set(Path("/tmp").glob("hpc-broker-demo-*")) == before

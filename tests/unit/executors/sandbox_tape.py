@@ -1,0 +1,216 @@
+"""Runs the Slurm and Grid Engine executors against recordings, or against a sandbox to make them.
+
+A replay fails if the executor sends any command but the recorded one. `./scripts/record` records them again.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+import shlex
+import socket
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from broker.config import Cluster, GridEngineNames
+from broker.executors import launch_plan
+from broker.executors.interface import Accepted, Output, Sought, Target
+from broker.executors.sge import GridEngine
+from broker.executors.slurm import Slurm
+from broker.messages.job import Changes, Job
+from broker.ssh.pool import Account
+from sandbox import Sandbox
+
+PREFIX = "h-0a1b2c3d-"
+TAG = PREFIX + "0" * 16
+FOLDER = "/tmp/hpc-broker-recorded"
+SITE_NAMES = GridEngineNames(multi_node_environment="mpi", gpu_resource="gpu")
+
+
+def executor(scheduler, names=SITE_NAMES):
+    # With so short an interval, Grid Engine is asked for details at every poll.
+    cluster = Cluster(scheduler=scheduler, host="login", poll_interval=1e-9, sge=names)
+    if scheduler == "sge":
+        return GridEngine(cluster)
+    slurm = Slurm(cluster)
+    slurm.fence = "~0123456789~"
+    return slurm
+
+
+def plan(executor, script="true", *, tag=TAG, folder=FOLDER, **fields):
+    place = launch_plan.Place(
+        job_id="job",
+        tag=tag,
+        folder=folder,
+        default_workdir=FOLDER,
+        absolute=Account("me", "/home/me", 0).absolute,
+    )
+    return launch_plan.plan(executor, msgspec.convert({"script": script, **fields}, Job), place)
+
+
+def answering(*outputs):
+    """A `Run` that gives these outputs in turn. Text stands for a success that printed it."""
+    left = [Output(0, each, "") if isinstance(each, str) else each for each in outputs]
+
+    async def run(command):
+        return left.pop(0)
+
+    return run
+
+
+def captured(scheduler, name):
+    """Single commands that were run by hand on a real scheduler, by case."""
+    cases = json.loads((Path(__file__).parent / scheduler / "recordings" / f"{name}.json").read_text())
+    return {case: Output(each["status"], each["stdout"], each["stderr"]) for case, each in cases.items()}
+
+
+def by_index(rows):
+    return {index: row for row in rows for index in row.indexes or ()}
+
+
+@contextmanager
+def recording_on(component, **options):
+    """The cluster to record on, or None for a replay."""
+    if not os.environ.get("RECORD"):
+        yield None
+        return
+    Path(FOLDER).mkdir(exist_ok=True)
+    Path(FOLDER).chmod(0o777)
+    with Sandbox.temporary({component: options}) as box:
+        yield getattr(box, component)
+
+
+class Tape:
+    """An executor and the jobs submitted through it. They run their script itself, with no wrapper."""
+
+    def __init__(self, scheduler, name, live, version=""):
+        self.scheduler, self.name, self.live, self.version = scheduler, name, live, version
+        self.executor = executor(scheduler)
+        self.profile = ""  # what the login's start-up files do
+        self.plans = {}
+        self.offers = 0
+        self._path = Path(__file__).parent / scheduler / "recordings" / version / f"{name}.json"
+        self._steps = [] if live else json.loads(self._path.read_text())
+        self.outputs = []
+
+    def finish(self):
+        if self.live:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self._steps, indent=1) + "\n")
+        else:
+            assert not self._steps, "part of the recording was not played"
+
+    async def run(self, command):
+        if self.live:
+            self._steps.append(self._record(command))
+        step = self._steps[-1] if self.live else self._steps.pop(0)
+        assert command == step["command"], "the command has changed, so record again"
+        self.outputs.append(Output(step["status"], "\n".join(step["stdout"]), step["stderr"]))
+        return self.outputs[-1]
+
+    def _record(self, command):
+        preludes = f"{self.executor.prelude}\n{self.executor.query_prelude}"
+        script = f"me=$(id -un)\n{self.profile}\n{preludes}\neval {shlex.quote(command)} </dev/null"
+        done = self.live.account.run("sh -s", stdin=script)
+        stdout, stderr = (
+            text.replace(str(self.live.dir), "/opt/cluster").replace(f" {socket.gethostname()}\n", " login\n")
+            for text in (done.stdout, done.stderr)
+        )
+        return {"command": command, "status": done.returncode, "stderr": stderr, "stdout": stdout.split("\n")}
+
+    def by_hand(self, command, account=None):
+        """What a user does beside the executor. Only its effects are in the recording."""
+        if self.live:
+            (self.live.sshd.account(account) if account else self.live.account).run(command, check=True)
+
+    def admin(self, command):
+        if self.live:
+            self.live.admin("sh", "-c", command)
+
+    @contextmanager
+    def controller_stopped(self):
+        if self.live:
+            self.live.stop_controller()
+        try:
+            yield
+        finally:
+            if self.live:
+                self.live.start_controller()
+
+    async def offer(self, script="true", **fields):
+        self.offers += 1
+        tag = PREFIX + hashlib.sha256(f"{self.name}{self.offers}".encode()).hexdigest()[:16]
+        self.last = plan(self.executor, script, tag=tag, **fields)
+        log = Path(self.last.order.log_dir, self.last.submission.log)
+        if self.live and self.last.submission.log and log.parent.is_dir():
+            log.touch()
+            log.chmod(0o666)
+        body = [line for line in script.split("\n") if not line.startswith("#")]
+        lines = shlex.join(["#!/bin/sh", *self.last.submission.header, *body])
+        output = await self.run(f"printf '%s\\n' {lines} | {shlex.join(self.last.submission.argv)}")
+        return self.executor.receipt(output)
+
+    async def submit(self, script="true", **fields):
+        receipt = await self.offer(script, **fields)
+        assert isinstance(receipt, Accepted), receipt
+        self.plans[receipt.native_id] = self.last
+        return receipt.native_id
+
+    def tag(self, native_id):
+        return self.plans[native_id].order.tag
+
+    def _grouped(self, rows):
+        return {native_id: [row for row in rows if row.native_id == native_id] for native_id in self.plans}
+
+    async def rows(self):
+        # A new executor, because what one remembers of polls that were not kept would change its commands.
+        return await executor(self.scheduler).queue(self.run, PREFIX, list(self.plans))
+
+    async def poll(self):
+        return self._grouped(await self.rows())
+
+    def sought(self):
+        return [Sought(self.tag(native_id), native_id, 0) for native_id in self.plans]
+
+    async def history(self):
+        return self._grouped(await self.executor.history(self.run, self.sought()))
+
+    async def usage(self):
+        return await self.executor.usage(self.run, self.sought())
+
+    async def until(self, ask, wanted):
+        """Ask until `wanted(answer)`. Only the answer that satisfies it is recorded."""
+        deadline, kept = time.monotonic() + 150, len(self._steps)
+        while not wanted(answer := await ask()):
+            assert self.live and time.monotonic() < deadline, answer
+            del self._steps[kept:], self.outputs[kept:]
+            await asyncio.sleep(0.5)
+        return answer
+
+    async def seen(self, **states):
+        """Wait until each job named under a state is in it, and return the last row of every job."""
+        pairs = [(state, job) for state, jobs in states.items() for job in jobs]
+        rows = await self.until(
+            self.poll, lambda rows: all(rows[job] and rows[job][-1].seen == state for state, job in pairs)
+        )
+        return {job: found[-1] for job, found in rows.items() if found}
+
+    async def accounted(self, *jobs):
+        """Wait until accounting has the end of each job, and return those rows."""
+        rows = await self.until(
+            self.history,
+            lambda rows: all(rows[job] and rows[job][0].tag and rows[job][0].record for job in jobs),
+        )
+        return {job: rows[job][0] for job in jobs}
+
+    async def control(self, action, *targets):
+        targets = [Target(target) if isinstance(target, str) else target for target in targets]
+        return await self.executor.control(self.run, action, targets)
+
+    async def update(self, native_id, **changes):
+        changes, order = msgspec.convert(changes, Changes), self.plans[native_id].order
+        await self.executor.update(self.run, native_id, order.job, changes)
+        order.job = changes.applied(order.job)

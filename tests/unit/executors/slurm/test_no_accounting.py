@@ -1,0 +1,25 @@
+"""Exchanges with a Slurm that keeps no accounting."""
+
+import pytest
+
+from broker.config import Cluster
+from broker.executors.interface import Sought
+from broker.executors.slurm.inventory.reader import SlurmSurveyor
+from tests.unit.executors.sandbox_tape import TAG
+
+
+@pytest.fixture(scope="module")
+def cluster_options():
+    return {"accounting": False, "nodes": 1}
+
+
+async def test_a_site_without_accounting_is_asked_once(site):
+    sought = [Sought(TAG, "1", 0)]
+    assert await site.executor.history(site.run, sought) == []
+    assert await site.executor.usage(site.run, sought) is None
+    assert len(site.outputs) == 1
+
+
+async def test_a_site_without_accounting_is_listed(site):
+    inventory = await SlurmSurveyor(Cluster(scheduler="slurm", host="login")).listing(site.run, thorough=True)
+    assert [(node.name, node.state) for node in inventory.nodes] == [("n1", "free")]

@@ -1,0 +1,91 @@
+"""Which rows of a queue are a job's, when ids repeat and tags go missing."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from broker.executors.interface import Sought
+from broker.executors.owners import Owners
+from broker.jobs import identity
+from broker.jobs.evidence import Exit, Seen, Sighting
+from broker.jobs.model import Phase, Tracked
+from broker.jobs.table import Book
+from broker.messages.records import Record
+from broker.messages.states import State
+
+SENT, GRACE = 10_000, 120
+
+
+def at(seconds):
+    return None if seconds is None else datetime.fromtimestamp(SENT + seconds, UTC)
+
+
+def row(tag=None, submitted=None, started=None, restarts=0, native_id="7"):
+    record = Record(submitted_at=at(submitted), started_at=at(started), restarts=restarts)
+    return Sighting(native_id=native_id, tag=tag, seen=Seen.RUNNING, record=record)
+
+
+def whose(*rows, now=1000, **known):
+    """Job `a` has the id 7, and its submit command returned one second after it was sent."""
+    book = Book(lambda: SENT + now)
+    job = Tracked(
+        uid="a", tenant="t", job_id="j", site="s", state=State.QUEUED, phase=Phase.LIVE,
+        accepted_at=SENT, sent_at=SENT, native_id="7", **known,
+    )  # fmt: skip
+    book.add(job)
+    evidence = identity.Evidence(book, "h-")
+    evidence.receipts = {job.uid: SENT + 1 for job in evidence.receipts_wanted(rows)}
+    queue = evidence.attribute(rows, SENT + now, GRACE)
+    if identity.shown(job, queue):
+        return "ours"
+    assert all((row.seen, row.record) == (Seen.BUSY, None) for row in queue.get("a", ()))
+    return "unsure" if "a" in queue else "other"
+
+
+SEEN = {"record": Record(submitted_at=at(0))}
+STARTED = {"started_at": SENT + 500}
+STOPPED = SEEN | STARTED | {"exit": Exit(143, SENT + 700, told_to_stop=True)}
+
+
+@pytest.mark.parametrize(
+    ("listed", "known", "expected"),
+    [
+        (row("h-a", submitted=900), {}, "ours"),
+        (row("h-b", submitted=0), {}, "other"),
+        (row("x-a", submitted=0), {}, "other"),
+        (row(submitted=1), {}, "ours"),
+        (row(submitted=4), {}, "other"),
+        (row(submitted=-500), {}, "other"),
+        (row(submitted=0), SEEN, "ours"),
+        (row(submitted=1), SEEN, "other"),
+        # The scheduler's clock is a minute ahead.
+        (row(submitted=60, started=560), STARTED, "ours"),
+        (row(submitted=60, started=61), {"started_at": SENT + 2}, "unsure"),
+        # Grid Engine gives only the start of a running job.
+        (row(started=499), STARTED, "ours"),
+        (row(started=950), SEEN, "unsure"),
+        (row(started=600), SEEN | STARTED, "other"),
+        # Slurm gives a requeued job a new submit time.
+        (row(submitted=703, restarts=1), STOPPED, "ours"),
+        (row(submitted=703, restarts=1), SEEN | STARTED, "unsure"),
+        (row(submitted=690), STOPPED, "other"),
+        # Rows that could not be read.
+        (Sighting(native_id="7", tag=None, seen=Seen.BUSY), SEEN, "unsure"),
+        (row("h-a", native_id=""), {}, "unsure"),
+    ],
+)
+def test_whose_a_row_is(listed, known, expected):
+    assert whose(listed, **known) == expected
+
+
+def test_one_task_vouches_for_its_whole_array():
+    assert whose(row(submitted=900), row("h-a")) == "ours"
+    assert whose(row(started=900), row(submitted=0)) == "ours"
+    assert whose(row(submitted=0), row("h-b")) == "other"
+
+
+def test_accounting_needs_more_than_an_id():
+    owners = Owners([Sought("a", "7", 0, "", (SENT, SENT + 3)), Sought("b", "8", 0), Sought("c", None, 0)])
+    assert [owners.tag("7", tag, at(1)) for tag in ("a", "b", "c", "z", None)] == ["a", None, "c", None, "a"]
+    assert [owners.tag("7", None, at(seconds)) for seconds in (-1, 4, None)] == [None] * 3
+    assert owners.tag("8", None, at(1)) is None

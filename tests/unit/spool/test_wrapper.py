@@ -1,0 +1,147 @@
+"""The real wrapper, under both common shells."""
+
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from signal import Signals
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from broker.config import Cluster
+from broker.executors import launch_plan
+from broker.executors.interface import TAG_LENGTH
+from broker.executors.registry import executor_for
+from broker.messages.job import Job
+from broker.spool import launch, records
+from broker.ssh.shell import remote_file
+
+SLURM = executor_for(Cluster(scheduler="slurm", host="unused"))
+PIECES = st.sampled_from([*"'\"`\\$!*?~#%{},;&|<> =-\t", "$(touch pwned)", "${HOME}", "{index}", "é世"])
+CHARACTERS = st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="/.")
+text = st.lists(PIECES | CHARACTERS | st.sampled_from("\n\r\x1f\x01\x7f/"), max_size=12).map("".join)
+file_name = st.lists(PIECES | CHARACTERS, max_size=8).map(lambda pieces: "f" + "".join(pieces))
+
+
+SHELLS = {"dash": ["dash"], "bash": ["bash", "--posix", "-p"]}
+
+
+def run(shell, home, job):
+    """Returns the job's exit record."""
+    folder = home / "jobs/uid"
+    for path in (folder, home / "inbox", home / job.workdir):
+        path.mkdir(parents=True, exist_ok=True)
+    place = launch_plan.Place(
+        job_id="j",
+        tag="t-".ljust(TAG_LENGTH, "0"),
+        folder=str(folder),
+        default_workdir="",
+        absolute=lambda path: f"{home}/{path}",
+    )
+    (folder / "script.1").write_text(job.script)
+    (folder / "launch.1").write_bytes(
+        launch.launch_file(launch_plan.plan(SLURM, job, place), SLURM.job_shell, 1).encode()
+    )
+    (home / "wrapper.sh").write_text(remote_file("spool/scripts/wrapper.sh"))
+    env = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7"}
+    # As a scheduler starts it: a shell cannot trap a signal that it was started ignoring.
+    argv = ["env", "--default-signal", *SHELLS[shell], "wrapper.sh", folder, "1"]
+    with subprocess.Popen(argv, cwd=home, env=env, start_new_session=True) as wrapper:
+        try:
+            status = wrapper.wait(30)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(wrapper.pid, Signals.SIGKILL)
+    (end,) = [note.exit for file in (home / "inbox").iterdir() if (note := records.note(file.name)).exit]
+    assert end.code == status
+    return end
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+@settings(max_examples=40)
+@given(name=text, value=text, args=st.lists(text, max_size=3), workdir=file_name, stdout=file_name)
+def test_text_stays_text(shell, name, value, args, workdir, stdout):
+    script = '#!/bin/sh\nprintf "%s\\0" "$HPC_JOB_NAME" "$V" "$PWD" "$@"'
+    job = Job(script=script, name=name, env={"V": value}, args=args, workdir=workdir, stdout=stdout)
+    with tempfile.TemporaryDirectory() as directory:
+        home = Path(directory)
+        assert run(shell, home, job).clean
+        printed = (home / workdir / stdout).read_bytes().decode().split("\0")[:-1]
+        assert printed == [name or "j", value, f"{home}/{workdir}", *args]
+        assert not list(home.rglob("pwned"))
+
+
+# The wrapper leads the script's process group.
+TO_THE_WRAPPER = 'read -r _ _ _ _ group _ </proc/$$/stat; kill -{} "$group"'
+TO_EVERY_PROCESS = "kill -{} 0"
+MOMENTS = {"alone": "", "signalled": TO_THE_WRAPPER.format("USR1"), "all": TO_EVERY_PROCESS.format("USR1")}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("shell", SHELLS)
+def test_the_end_is_exact_even_if_a_signal_comes_with_it(tmp_path, shell, moment):
+    endings = {f"exit {code}": (code, False) for code in (0, 3, 137, 139, 143)}
+    endings |= {f"kill -{number} $$": (128 + number, True) for number in (9, 11, 15)}
+
+    def end(ending):
+        script = f"#!/bin/sh\nulimit -c 0; trap '' USR1\n{MOMENTS[moment]}\n{ending}\n"
+        found = run(shell, Path(tempfile.mkdtemp(dir=tmp_path)), Job(script=script, workdir="work"))
+        return found.code, found.killed
+
+    # Side by side and several times, since it takes a wrapper that is slow to get the processor.
+    with ThreadPoolExecutor(len(endings)) as pool:
+        assert list(pool.map(end, [*endings] * 4)) == [*endings.values()] * 4
+
+
+@pytest.mark.parametrize("sender", [TO_THE_WRAPPER, TO_EVERY_PROCESS], ids=["wrapper", "all"])
+@pytest.mark.parametrize("shell", SHELLS)
+def test_each_signal_reaches_the_script(tmp_path, shell, sender):
+    names = ["HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "XCPU"]
+
+    def end(name):
+        script = f"#!/bin/sh\nulimit -c 0\n{sender.format(name)}\nexec sleep 20\n"
+        found = run(shell, tmp_path / name, Job(script=script, workdir="work"))
+        return found.code, found.killed
+
+    with ThreadPoolExecutor(len(names)) as pool:
+        assert list(pool.map(end, names)) == [(128 + Signals[f"SIG{name}"], True) for name in names]
+
+
+@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_stop_that_reaches_the_wrapper_after_the_script_has_ended_counts(tmp_path, shell, code):
+    # Slurm's order: CONT to all, then TERM from the deepest process up. This one is slow about it.
+    last = f"while kill -0 $PPID; do sleep 0.05; done; sleep 0.5; {TO_EVERY_PROCESS.format('TERM')}"
+    script = f"#!/bin/sh\ntrap 'exit {code}' TERM; kill -CONT 0\n({last}) &\nkill -TERM $$\n"
+    found = run(shell, tmp_path, Job(script=script, workdir="work"))
+    assert (found.code, found.killed, found.told_to_stop) == (code, False, True)
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_every_end_leaves_a_stop_time_to_reach_the_wrapper(tmp_path, shell):
+    assert run(shell, tmp_path, Job(script="echo >ended", workdir="work")).clean
+    recorded = max(file.stat().st_ctime for file in (tmp_path / "inbox").iterdir())
+    assert recorded - (tmp_path / "work/ended").stat().st_mtime > 0.15
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_job_that_was_resumed_ends_cleanly(tmp_path, shell):
+    assert run(shell, tmp_path, Job(script="kill -CONT 0", workdir="work")).clean
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_the_exit_code_survives_a_report_that_cannot_be_written(tmp_path, shell):
+    (tmp_path / "jobs/uid").mkdir(parents=True)
+    (tmp_path / "jobs/uid/report.1").symlink_to("absent/report")
+    assert run(shell, tmp_path, Job(script="exit 3", workdir="work")).code == 3
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Debian 12's Python 3.11.2 matches `(?:…)*+` wrongly. `(?>(?:…)*)` means the same, and is safe."""
+    sources = (Path(__file__).parents[3] / "broker").rglob("*.py")
+    assert [file.name for file in sources if re.search(r"\)[*+?]\+", file.read_text())] == []
