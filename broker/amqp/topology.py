@@ -49,7 +49,7 @@ class Names(Struct, frozen=True):
         return f"{self.namespace}.{tenant}."
 
 
-class OtherStore(Exception):
+class OtherDatabase(Exception):
     """The namespace belongs to another store."""
 
 
@@ -80,7 +80,7 @@ async def declare(channel: AbstractChannel, names: Names) -> None:
     await (await channel.get_queue(names.queue("query"))).bind(unrouted)
 
 
-async def claim(connection: AbstractConnection, names: Names, store_id: str) -> None:
+async def claim(connection: AbstractConnection, names: Names, database_id: str) -> None:
     """Record that the namespace is this store's, or raise OtherStore.
 
     The id is an argument of an unused exchange: declaring it is an atomic, durable compare-and-set.
@@ -91,10 +91,10 @@ async def claim(connection: AbstractConnection, names: Names, store_id: str) -> 
                 names.store,
                 durable=True,
                 internal=True,
-                arguments={"alternate-exchange": f"{names.store}.{store_id}"},
+                arguments={"alternate-exchange": f"{names.store}.{database_id}"},
             )
         except ChannelPreconditionFailed:
-            raise OtherStore(
+            raise OtherDatabase(
                 f"namespace {names.namespace!r} belongs to another store, and two stores could each run the "
                 "same request. Point database_url at the store that the other workers use. If that store is "
                 "really gone, stop every worker and run `hpc-broker store adopt`."

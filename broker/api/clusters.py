@@ -13,13 +13,13 @@ from broker.database import asks, endings, inventories, jobs, sites
 from broker.database.engine import Database
 from broker.jobs import views
 from broker.jobs.dependencies import some
-from broker.jobs.model import PLANNER, Phase, Tracked
+from broker.jobs.model import PLANNER, JobRecord, Phase
 from broker.messages.inventory import ClusterInfo, Verdict
 from broker.messages.job import Job
 from broker.messages.replies import Clusters, Explanation, Nodes
 from broker.messages.requests import Explain, ListClusters, ListNodes
 from broker.messages.states import Code, Refusal, State
-from broker.placement.cluster_view import Outlook, Weigh, where_expected
+from broker.placement.cluster_view import ClusterView, Weigh, where_expected
 from broker.placement.feasibility import RANK, Fit
 from broker.placement.inventory import SETTINGS_INTERVAL
 from broker.placement.ranking import Candidate
@@ -93,7 +93,7 @@ class Explainer:
         self._config, self._database = config, database
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
         # Older than this, the site has missed its turn to read them.
-        self._outlook = Outlook(
+        self._outlook = ClusterView(
             config, weigh, lambda site: SETTINGS_INTERVAL + 3 * site.settings.inventory_interval
         )
         self._reading = asyncio.Lock()
@@ -124,7 +124,7 @@ class Explainer:
             )
         return Explanation(clusters=verdicts, message=message or "it is on its way to the scheduler")
 
-    def _why(self, db: sa.Connection, tenant: str, job_id: str) -> tuple[Tracked, Job | None, str | None]:
+    def _why(self, db: sa.Connection, tenant: str, job_id: str) -> tuple[JobRecord, Job | None, str | None]:
         """The job, its request if it has yet to start, and what is known to keep it waiting."""
         job, _ = queries.find(db, tenant, job_id)
         if job.state not in _WAITING:
@@ -150,7 +150,7 @@ class Explainer:
         return job, spec, queries.hindrance(job, self._known_sites, sites.statuses(db)) or job.message
 
     async def _verdicts(
-        self, tenant: str, job: Job, confirm: bool, known: Tracked | None = None
+        self, tenant: str, job: Job, confirm: bool, known: JobRecord | None = None
     ) -> list[Verdict]:
         outlook = self._outlook
         matching = {site.name: site for site in outlook.matching(tenant, job)}

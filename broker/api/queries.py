@@ -11,7 +11,7 @@ from broker.database import jobs, outbox, outputs, reports, sites
 from broker.database.engine import Database
 from broker.database.sites import SiteStatus
 from broker.jobs import views
-from broker.jobs.model import PLANNER, Phase, Task, Tracked
+from broker.jobs.model import PLANNER, JobRecord, Phase, Task
 from broker.messages.replies import Events, Jobs, JobStatus, Reply, UsageReport
 from broker.messages.requests import Get, History, List, SumUsage
 from broker.messages.states import Code, Refusal
@@ -38,7 +38,7 @@ def handlers(config: Config, database: Database) -> dict[str, Handler]:
 
 def find(
     db: sa.Connection, tenant: str, job_id: str, index: int | None = None
-) -> tuple[Tracked, Task | None]:
+) -> tuple[JobRecord, Task | None]:
     """Another tenant's job is not found, like one that does not exist."""
     job = jobs.find(db, [(tenant, job_id)]).get((tenant, job_id))
     if job is None:
@@ -51,7 +51,7 @@ def find(
     raise Refusal(Code.NOT_FOUND, f"job {job_id} has no task {index}{later}")
 
 
-def hindrance(job: Tracked, known_sites: set[str], statuses: Mapping[str, SiteStatus]) -> str | None:
+def hindrance(job: JobRecord, known_sites: set[str], statuses: Mapping[str, SiteStatus]) -> str | None:
     """What keeps a job from being submitted, where that is the site's doing and not the job's own."""
     if job.outcome:
         return None
@@ -65,7 +65,7 @@ def hindrance(job: Tracked, known_sites: set[str], statuses: Mapping[str, SiteSt
     return None if job.admitted else status.held_back.get(job.tenant)
 
 
-def _statuses(db: sa.Connection, known_sites: set[str], found: list[Tracked]) -> list[JobStatus]:
+def _statuses(db: sa.Connection, known_sites: set[str], found: list[JobRecord]) -> list[JobStatus]:
     statuses = sites.statuses(db) if any(job.phase in _UNSENT for job in found) else {}
     replies = [views.status(job) for job in found]
     for job, reply in zip(found, replies, strict=True):

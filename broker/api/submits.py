@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 import sqlalchemy as sa
 
 from broker.config import Config, Site
-from broker.consumers.delivery import Envelope
+from broker.consumers.delivery import Delivery
 from broker.database import jobs, outbox, restores, schema, sql, wakeups
 from broker.jobs import restoring, views
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import PLANNER, Phase, Tracked
+from broker.jobs.model import PLANNER, JobRecord, Phase
 from broker.messages.job import Job
 from broker.messages.requests import Submit
 from broker.messages.states import Code, Refusal, State
 
 # Raises a Refusal if the site's scheduler could not take the job.
-Vet = Callable[[Site, Job], object]
+Validator = Callable[[Site, Job], object]
 
 
 def check_rights(config: Config, tenant_name: str, job: Job) -> None:
@@ -39,23 +39,25 @@ def check_rights(config: Config, tenant_name: str, job: Job) -> None:
         raise Refusal(Code.INVALID, f"`job.selector`: the cluster {job.cluster} does not have these labels")
 
 
-def record(db: sa.Connection, config: Config, vet: Vet, batch: Sequence[tuple[Envelope, Submit]]) -> None:
+def record(
+    db: sa.Connection, config: Config, validate: Validator, batch: Sequence[tuple[Delivery, Submit]]
+) -> None:
     """Store the new jobs with their first events, and give each envelope its reply."""
     life, now = Lifecycle(time.time), time.time()
     # The lock keeps a restore from being noticed, and its jobs set aside, until these are among them.
-    recovery, store_id = restores.state(db, "share"), schema.store_id(db) or ""
+    recovery, database_id = restores.state(db, "share"), schema.database_id(db) or ""
     arrivals: dict[jobs.Key, jobs.Arrival] = {}
-    refusals: dict[Envelope, Refusal] = {}
+    refusals: dict[Delivery, Refusal] = {}
     digests = [request.job.digest() for _, request in batch]
-    for position, ((envelope, request), digest) in enumerate(zip(batch, digests, strict=True)):
-        key = envelope.tenant, request.job_id
+    for position, ((delivery, request), digest) in enumerate(zip(batch, digests, strict=True)):
+        key = delivery.tenant, request.job_id
         if key in arrivals:
             continue
         try:
             # A microsecond apart, so that jobs are sent and listed in the order in which they came.
-            job = _track(config, vet, envelope, request, store_id, now + position / 1e6)
+            job = _track(config, validate, delivery, request, database_id, now + position / 1e6)
         except Refusal as refusal:
-            refusals[envelope] = refusal
+            refusals[delivery] = refusal
         else:
             life.accept(job)
             arrivals[key] = jobs.Arrival(job, request.job, digest)
@@ -70,26 +72,26 @@ def record(db: sa.Connection, config: Config, vet: Vet, batch: Sequence[tuple[En
         db, [row | {"request": text} for row, text in zip(outbox.rows(accepted), summaries, strict=True)]
     )
 
-    repeats = {(envelope.tenant, request.job_id) for envelope, request in batch} - added.keys()
+    repeats = {(delivery.tenant, request.job_id) for delivery, request in batch} - added.keys()
     known = jobs.find_with_digests(db, repeats) | {
         key: (job, arrivals[key].digest) for key, job in added.items()
     }
     supplied = []
-    for (envelope, request), digest in zip(batch, digests, strict=True):
-        key = envelope.tenant, request.job_id
+    for (delivery, request), digest in zip(batch, digests, strict=True):
+        key = delivery.tenant, request.job_id
         # A repeat gets its job even if the settings would refuse it by now.
         # The digest is empty if a restore has lost it.
         if key in known and known[key][1] in (digest, ""):
-            envelope.reply = views.status(known[key][0])
+            delivery.reply = views.status(known[key][0])
             if recovery.number and key not in added:
                 supplied.append(jobs.Arrival(known[key][0], request.job, digest))
         else:
             conflict = Refusal(Code.CONFLICT, f"`job_id` {request.job_id} is taken by a different job")
-            envelope.refuse(refusals.get(envelope, conflict))
+            delivery.refuse(refusals.get(delivery, conflict))
     restores.supply_requests(db, supplied)
 
 
-def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[Tracked]) -> None:
+def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[JobRecord]) -> None:
     """A job that seems new may have run already, if a spool has its folder or has yet to be read."""
     found = restores.findings(db, [job.uid for job in new])
     for job in new:
@@ -99,24 +101,24 @@ def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[Tra
 
 
 def _track(
-    config: Config, vet: Vet, envelope: Envelope, request: Submit, store_id: str, now: float
-) -> Tracked:
+    config: Config, validate: Validator, delivery: Delivery, request: Submit, database_id: str, now: float
+) -> JobRecord:
     spec, site = request.job, None
-    check_rights(config, envelope.tenant, spec)
+    check_rights(config, delivery.tenant, spec)
     if spec.cluster:
-        site = config.site(envelope.tenant, spec.cluster)
-        vet(site, spec)
-    return Tracked(
-        uid=restoring.uid_for(store_id, envelope.tenant, request.job_id),
-        tenant=envelope.tenant,
+        site = config.site(delivery.tenant, spec.cluster)
+        validate(site, spec)
+    return JobRecord(
+        uid=restoring.uid_for(database_id, delivery.tenant, request.job_id),
+        tenant=delivery.tenant,
         job_id=request.job_id,
         name=spec.name,
         labels=spec.labels,
         accepted_at=now,
-        traceparent=envelope.traceparent,
+        traceparent=delivery.traceparent,
         has_inputs=bool(spec.inputs),
         has_outputs=bool(spec.outputs),
-        weight=len(envelope.message.body),
+        weight=len(delivery.message.body),
         state=State.ACCEPTED,
         phase=Phase.NEW,
         site=site.name if site and not spec.after else PLANNER,

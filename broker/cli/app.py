@@ -98,7 +98,7 @@ def _launch(
         # cyclopts would import every command to word this.
         guesses = difflib.get_close_matches(tokens[0].lower(), list(app), n=1)
         hint = f"did you mean `{guesses[0]}`?" if guesses else "`hpc-broker --help` lists them"
-        raise options.Mistake(f"there is no command {tokens[0]!r}; {hint}") from None
+        raise options.UsageError(f"there is no command {tokens[0]!r}; {hint}") from None
 
 
 for _flag in ("--help", "--version"):
@@ -132,7 +132,7 @@ def _glued(words: list[str]) -> list[str]:
 def _run() -> int:
     try:
         return int(app.meta(_glued(sys.argv[1:])) or 0)
-    except (CycloptsError, config.ConfigError, options.Mistake) as error:
+    except (CycloptsError, config.ConfigError, options.UsageError) as error:
         output.error(str(error))
         return options.MISTAKE
     except Refusal as refusal:

@@ -11,12 +11,12 @@ import msgspec
 from broker import config
 from broker.amqp.topology import Names
 from broker.client.calls import Calls, JobLike, Stream, several
-from broker.client.connection import Link
+from broker.client.connection import Connection
 from broker.client.endings import Endings
 from broker.client.events import EventStream
 from broker.client.feed import Feed
 from broker.client.requester import IN_FLIGHT, Requester
-from broker.client.retrying import patiently
+from broker.client.retrying import until_answered
 from broker.client.selection import Selection
 from broker.messages.fields import JobId, Name
 from broker.messages.replies import Events, JobStatus, Log
@@ -46,7 +46,7 @@ class Client(Calls):
         self.tenant = _word("tenant", tenant, Name)
         self.namespace = _word("namespace", namespace, Name)
         self._timeout = timeout
-        self._link = Link(amqp_url, Names(namespace), tenant)
+        self._link = Connection(amqp_url, Names(namespace), tenant)
         self._endings = Endings(Feed(self._link, timeout), tenant, self.get)
         super().__init__(Requester(self._link, timeout), traceparent)
 
@@ -157,7 +157,7 @@ class Client(Calls):
         """The job's output piece by piece, to the end of the job. Outages are waited out."""
         read = partial(self.logs, job_id, stream, index=index)
         await self.get(job_id, index=index)  # a wrong id or a missing worker is told, not waited out
-        piece = await patiently(partial(read, offset=offset, lines=lines))
+        piece = await until_answered(partial(read, offset=offset, lines=lines))
         while True:
             if piece.text:
                 yield piece
@@ -165,7 +165,7 @@ class Client(Calls):
                 return
             if not piece.text or piece.next_offset >= piece.size:
                 await asyncio.sleep(interval)
-            piece = await patiently(partial(read, offset=piece.next_offset))
+            piece = await until_answered(partial(read, offset=piece.next_offset))
 
     async def _history_page(self, request: History) -> Events:
         return await self._ask(

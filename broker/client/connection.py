@@ -59,7 +59,7 @@ class Inbox:
                 await self.channel.close()
 
 
-class Link:
+class Connection:
     def __init__(self, url: str, names: Names, tenant: str) -> None:
         self.names = names
         self.tenant = tenant

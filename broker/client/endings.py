@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from broker.client.feed import Feed, Gap
-from broker.client.retrying import patiently
+from broker.client.retrying import until_answered
 from broker.client.selection import MAX_JOB_BINDINGS
 from broker.messages.events import JobState
 from broker.messages.replies import JobStatus
@@ -37,7 +37,7 @@ class Endings:
                 look.clear()
                 if listener.done():
                     listener.result()
-                status = await patiently(partial(self._get, job_id))
+                status = await until_answered(partial(self._get, job_id))
             return status
         finally:
             self._waiting[job_id].remove(look)

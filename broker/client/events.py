@@ -12,7 +12,7 @@ import msgspec
 
 from broker.client.errors import ClientError
 from broker.client.feed import Feed, Gap
-from broker.client.retrying import patiently
+from broker.client.retrying import until_answered
 from broker.client.selection import Seen, Selection
 from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
 from broker.messages.replies import Events
@@ -90,7 +90,7 @@ class EventStream:
 
     async def _advance(self) -> None:
         if request := self._behind:
-            await self._take_page(request, await patiently(partial(self._history, request)))
+            await self._take_page(request, await until_answered(partial(self._history, request)))
             return
         event = await self._feed.next()
         if isinstance(event, Gap):
@@ -112,7 +112,7 @@ class EventStream:
     async def _take_job(self, job_id: str) -> None:
         cursor = None
         while True:
-            page = await patiently(partial(self._history, History(job_id=job_id, cursor=cursor)))
+            page = await until_answered(partial(self._history, History(job_id=job_id, cursor=cursor)))
             for event in known_events(page):
                 if event.time >= self._start:
                     self._take(event)

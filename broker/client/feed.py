@@ -8,7 +8,7 @@ import msgspec
 from aiormq.abc import DeliveredMessage
 
 from broker.amqp.connection import FAULTS
-from broker.client.connection import Inbox, Link, pauses
+from broker.client.connection import Connection, Inbox, pauses
 from broker.messages.events import Event
 
 # What a slow reader has not taken stays in RabbitMQ, not in this process.
@@ -22,7 +22,7 @@ class Gap:
 
 
 class Feed:
-    def __init__(self, link: Link, timeout: float) -> None:
+    def __init__(self, link: Connection, timeout: float) -> None:
         self._link = link
         self._timeout = timeout
         self._keys: set[str] = set()

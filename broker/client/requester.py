@@ -15,7 +15,7 @@ from pamqp.common import FieldTable
 from broker.amqp import codec
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import LANES
-from broker.client.connection import Inbox, Link, pauses
+from broker.client.connection import Connection, Inbox, pauses
 from broker.client.errors import NoAnswer
 from broker.messages.replies import Error, Reply
 from broker.messages.requests import MAX_REQUEST_BYTES, Request
@@ -31,7 +31,7 @@ _PERSISTENT = 2
 
 
 class Requester:
-    def __init__(self, link: Link, timeout: float) -> None:
+    def __init__(self, link: Connection, timeout: float) -> None:
         self._link = link
         self._timeout = timeout
         self._inbox: Inbox | None = None

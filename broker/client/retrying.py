@@ -11,7 +11,7 @@ from broker.messages.states import Code, Refusal
 T = TypeVar("T")
 
 
-async def patiently(ask: Callable[[], Awaitable[T]]) -> T:
+async def until_answered(ask: Callable[[], Awaitable[T]]) -> T:
     """Ask until RabbitMQ, a worker and whatever it depends on are back."""
     pause = pauses()
     while True:

@@ -5,8 +5,8 @@ import asyncio
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage, FrameType
 
-from broker.consumers.delivery import Envelope
-from broker.database.wakeups import Bell
+from broker.consumers.delivery import Delivery
+from broker.database.wakeups import Wakeup
 
 PREFETCH = 400
 # Half, so that RabbitMQ fills the next batch while this one is stored.
@@ -14,13 +14,13 @@ BATCH = PREFETCH // 2
 _BATCH_BYTES = 8 * 1024**2
 
 
-class Lane:
+class BatchConsumer:
     """One queue's deliveries. A batch is whatever came while the last was being stored."""
 
     def __init__(self, channel: Channel, queue: str) -> None:
         self.channel, self._queue, self.closed = channel, queue, False
-        self._waiting: list[Envelope] = []
-        self._bell = Bell()
+        self._waiting: list[Delivery] = []
+        self._wakeup = Wakeup()
         self._bytes = 0
         self._room = asyncio.Event()
         self._room.set()
@@ -39,15 +39,15 @@ class Lane:
         await self.channel.basic_consume(self._queue, self._deliver)
 
     async def _deliver(self, message: DeliveredMessage) -> None:
-        self._waiting.append(Envelope(message))
+        self._waiting.append(Delivery(message))
         self._weigh(len(message.body))
-        self._bell.ring()
+        self._wakeup.notify()
 
-    async def take(self, timeout: float | None) -> list[Envelope]:
+    async def take(self, timeout: float | None) -> list[Delivery]:
         if not self._waiting:
-            await self._bell.wait(timeout)
+            await self._wakeup.wait(timeout)
         batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
-        self._weigh(-sum(len(envelope.message.body) for envelope in batch))
+        self._weigh(-sum(len(delivery.message.body) for delivery in batch))
         return batch
 
     def _weigh(self, change: int) -> None:
@@ -57,4 +57,4 @@ class Lane:
     def close(self) -> None:
         self.closed = True
         self._room.set()
-        self._bell.ring()
+        self._wakeup.notify()

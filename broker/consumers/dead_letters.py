@@ -14,7 +14,7 @@ from msgspec import Struct
 from pamqp.commands import Basic
 from pamqp.common import FieldTable
 
-from broker.consumers.delivery import USER_HEADER, Envelope, sender, short
+from broker.consumers.delivery import USER_HEADER, Delivery, sender, short
 
 CAUSE_HEADER = "x-hpc-cause"
 EXCHANGE_HEADER = "x-hpc-exchange"
@@ -27,7 +27,7 @@ _DEATHS = {
 }
 
 
-class Letter(Struct, kw_only=True):
+class DeadLetter(Struct, kw_only=True):
     id: str
     time: datetime | None
     exchange: str | None  # the one that its sender published to
@@ -38,17 +38,17 @@ class Letter(Struct, kw_only=True):
     obstacle: str | None  # why it cannot be replayed
 
 
-def burial(envelope: Envelope, cause: str, own_login: str) -> Basic.Properties:
-    message = envelope.message
+def dead_letter_properties(delivery: Delivery, cause: str, own_login: str) -> Basic.Properties:
+    message = delivery.message
     return _stamped(
-        _carried(envelope, own_login, envelope.user), cause, message.exchange, message.routing_key
+        _carried(delivery, own_login, delivery.user), cause, message.exchange, message.routing_key
     )
 
 
-def dated(message: DeliveredMessage, letter: Letter, own_login: str) -> Basic.Properties:
+def dated(message: DeliveredMessage, letter: DeadLetter, own_login: str) -> Basic.Properties:
     """For a copy with the present time. The workers' `user_id` on it must not make it fit to replay."""
     exchange = None if letter.obstacle else letter.exchange
-    return _stamped(revival(message, letter, own_login), letter.cause, exchange, letter.routing_key)
+    return _stamped(replay_properties(message, letter, own_login), letter.cause, exchange, letter.routing_key)
 
 
 def _stamped(
@@ -63,17 +63,17 @@ def _stamped(
     return properties
 
 
-def revival(message: DeliveredMessage, letter: Letter, own_login: str) -> Basic.Properties:
+def replay_properties(message: DeliveredMessage, letter: DeadLetter, own_login: str) -> Basic.Properties:
     """A worker judges it as the request of whoever first sent it."""
-    return _carried(Envelope(message), own_login, letter.user)
+    return _carried(Delivery(message), own_login, letter.user)
 
 
-def _carried(envelope: Envelope, own_login: str, user: str | None) -> Basic.Properties:
+def _carried(delivery: Delivery, own_login: str, user: str | None) -> Basic.Properties:
     """Properties are chosen, not copied: some could not be sent, and others would route or expire it."""
-    original = envelope.properties
+    original = delivery.properties
     headers: FieldTable = {USER_HEADER: user or ""}
-    if envelope.traceparent:
-        headers["traceparent"] = envelope.traceparent
+    if delivery.traceparent:
+        headers["traceparent"] = delivery.traceparent
     return Basic.Properties(
         content_type=short(original.content_type),
         correlation_id=short(original.correlation_id),
@@ -84,7 +84,7 @@ def _carried(envelope: Envelope, own_login: str, user: str | None) -> Basic.Prop
     )
 
 
-def read(message: DeliveredMessage, own_login: str, requests_exchange: str) -> Letter:
+def read(message: DeliveredMessage, own_login: str, requests_exchange: str) -> DeadLetter:
     properties = message.header.properties
     headers: dict[str, Any] = properties.headers or {}
     time, routing_key, exchange = properties.timestamp, message.routing_key or "", None
@@ -103,7 +103,7 @@ def read(message: DeliveredMessage, own_login: str, requests_exchange: str) -> L
         obstacle = f"it was not sent to {requests_exchange}, and its sender may have no right to that"
     user = sender(properties, own_login)
     traits = (properties.message_id, properties.correlation_id, time, routing_key, user)
-    return Letter(
+    return DeadLetter(
         id=hashlib.sha256(repr(traits).encode() + message.body).hexdigest()[:12],
         time=time,
         exchange=exchange,

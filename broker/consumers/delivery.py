@@ -37,7 +37,7 @@ def sender(properties: Basic.Properties, own_login: str) -> str | None:
     return str(headers[USER_HEADER]) or None if properties.user_id == own_login else None
 
 
-class Envelope:
+class Delivery:
     def __init__(self, message: DeliveredMessage) -> None:
         self.message, self.received = message, time.monotonic()
         self.properties = message.header.properties
@@ -64,57 +64,57 @@ class Envelope:
         self.reply = Error(code=refusal.code, message=refusal.message)
 
 
-class Gate:
+class Authenticator:
     """Opens envelopes. One that is refused here has its reply, and no request."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._names = config, Names(config.namespace)
         self._own_login = login(config.amqp_url)
 
-    def open(self, envelope: Envelope) -> None:
+    def open(self, delivery: Delivery) -> None:
         try:
-            self._admit(envelope)
-            envelope.request = self._read(envelope)
+            self._admit(delivery)
+            delivery.request = self._read(delivery)
         except Refusal as refusal:
-            envelope.refuse(refusal)
-            envelope.dead = True
+            delivery.refuse(refusal)
+            delivery.dead = True
 
-    def _admit(self, envelope: Envelope) -> None:
-        names, reply_to = self._names, short(envelope.properties.reply_to)
-        envelope.user = sender(envelope.properties, self._own_login)
-        tenant = self._config.tenant(envelope.tenant)
-        member = tenant is not None and (not self._config.tenants or envelope.user in tenant.amqp_users)
+    def _admit(self, delivery: Delivery) -> None:
+        names, reply_to = self._names, short(delivery.properties.reply_to)
+        delivery.user = sender(delivery.properties, self._own_login)
+        tenant = self._config.tenant(delivery.tenant)
+        member = tenant is not None and (not self._config.tenants or delivery.user in tenant.amqp_users)
         if reply_to and (
-            reply_addresses.allowed(self._config, reply_to, envelope.user)
-            or reply_addresses.takes_refusal(self._config, reply_to, envelope.tenant)
+            reply_addresses.allowed(self._config, reply_to, delivery.user)
+            or reply_addresses.takes_refusal(self._config, reply_to, delivery.tenant)
         ):
-            envelope.reply_to = reply_to
-        if envelope.message.exchange != names.requests:
+            delivery.reply_to = reply_to
+        if delivery.message.exchange != names.requests:
             raise Refusal(Code.FORBIDDEN, f"requests must be published to the exchange {names.requests}")
         if not member:
-            raise Refusal(Code.FORBIDDEN, self._stranger(envelope))
-        envelope.trusted = True
-        if reply_to and not envelope.reply_to:
-            own = f"a queue named {names.tenant_prefix(envelope.tenant)}*"
+            raise Refusal(Code.FORBIDDEN, self._stranger(delivery))
+        delivery.trusted = True
+        if reply_to and not delivery.reply_to:
+            own = f"a queue named {names.tenant_prefix(delivery.tenant)}*"
             raise Refusal(Code.FORBIDDEN, f"`reply_to`: use {own}, a server-named queue or direct reply-to")
 
-    def _stranger(self, envelope: Envelope) -> str:
-        key = f"routing key {envelope.message.routing_key!r}"
+    def _stranger(self, delivery: Delivery) -> str:
+        key = f"routing key {delivery.message.routing_key!r}"
         if not self._config.tenants:
             return f"{key}: there is only the tenant `default`, as in default.submit"
-        if envelope.properties.user_id != self._own_login and USER_HEADER in envelope.headers:
+        if delivery.properties.user_id != self._own_login and USER_HEADER in delivery.headers:
             return f"{key}: only the workers' login can replay a request in another's name"
-        if envelope.user is None:
+        if delivery.user is None:
             return f"{key}: set the `user_id` property to your RabbitMQ login"
-        return f"{key}: `user_id` {envelope.user!r} is not among the `amqp_users` of such a tenant"
+        return f"{key}: `user_id` {delivery.user!r} is not among the `amqp_users` of such a tenant"
 
-    def _read(self, envelope: Envelope) -> Request:
-        if fault := envelope.headers.get(FAULT_HEADER):
+    def _read(self, delivery: Delivery) -> Request:
+        if fault := delivery.headers.get(FAULT_HEADER):
             raise Refusal(Code.INVALID, f"AMQP properties that cannot be decoded: {str(fault)[:500]}")
-        key = f"routing key {envelope.message.routing_key!r}"
-        if envelope.lane is None:
+        key = f"routing key {delivery.message.routing_key!r}"
+        if delivery.lane is None:
             raise Refusal(Code.INVALID, f"{key}: it must be <tenant>.<type>, with one of {', '.join(_KINDS)}")
-        request = codec.decode_request(envelope.message.body, envelope.encoding)
-        if request.type != envelope.kind:
+        request = codec.decode_request(delivery.message.body, delivery.encoding)
+        if request.type != delivery.kind:
             raise Refusal(Code.INVALID, f"{key}: it does not match the request's `type`, {request.type}")
         return request

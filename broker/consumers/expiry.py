@@ -11,7 +11,7 @@ from pamqp.commands import Basic
 
 from broker.amqp import connection, topology
 from broker.consumers import dead_letters
-from broker.consumers.dead_letters import Letter
+from broker.consumers.dead_letters import DeadLetter
 
 # Letters lie in the order of their times, except where a sender has forged one. So retention looks past
 # those that it keeps, but not through the whole of a long queue.
@@ -29,7 +29,7 @@ class Pile:
 
     async def take(
         self, ids: Collection[str] = (), limit: int | None = None
-    ) -> AsyncIterator[tuple[Letter, DeliveredMessage]]:
+    ) -> AsyncIterator[tuple[DeadLetter, DeliveredMessage]]:
         """The letters with these ids, or all."""
         self.unfound = {id.lower() for id in ids}
         for _ in range(min(self.size, limit or self.size)):
@@ -49,13 +49,13 @@ class Pile:
     async def remove_all(self) -> int:
         return (await self._channel.queue_purge(self._names.dead)).message_count or 0
 
-    async def replay(self, letter: Letter, message: DeliveredMessage) -> None:
+    async def replay(self, letter: DeadLetter, message: DeliveredMessage) -> None:
         """It leaves the dead letters only once RabbitMQ has confirmed its copy."""
         await self._channel.basic_publish(
             message.body,
             exchange=self._names.requests,
             routing_key=letter.routing_key,
-            properties=dead_letters.revival(message, letter, self._login),
+            properties=dead_letters.replay_properties(message, letter, self._login),
         )
         await self.remove(message)
 
@@ -75,7 +75,7 @@ class Pile:
                     break
         return removed, oldest
 
-    async def _date(self, letter: Letter, message: DeliveredMessage) -> None:
+    async def _date(self, letter: DeadLetter, message: DeliveredMessage) -> None:
         """Replace a letter that would never grow old with a copy that bears the present time."""
         await self._channel.basic_publish(
             message.body,

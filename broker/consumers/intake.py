@@ -15,12 +15,12 @@ from broker.amqp import connection, topology
 from broker.api import controls, queries, submits
 from broker.api.recorder import Recorder, give_up
 from broker.config import Config
-from broker.consumers.batch_consumer import Lane
-from broker.consumers.delivery import Envelope, Gate
+from broker.consumers.batch_consumer import BatchConsumer
+from broker.consumers.delivery import Authenticator, Delivery
 from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.sender import Sender
 from broker.database import controls as control_rows
-from broker.database.engine import Database, StoreUnavailable
+from broker.database.engine import Database, DatabaseUnavailable
 from broker.messages.requests import ControlBase
 from broker.messages.states import Code, Refusal
 
@@ -30,11 +30,15 @@ _ACK_SETTLES = 5
 
 class Intake:
     def __init__(
-        self, config: Config, database: Database, vet: submits.Vet, handlers: Mapping[str, queries.Handler]
+        self,
+        config: Config,
+        database: Database,
+        validate: submits.Validator,
+        handlers: Mapping[str, queries.Handler],
     ) -> None:
         self._config, self._database, self._handlers = config, database, handlers
-        self._names, self._gate = topology.Names(config.namespace), Gate(config)
-        self._recorder = Recorder(config, database, vet)
+        self._names, self._gate = topology.Names(config.namespace), Authenticator(config)
+        self._recorder = Recorder(config, database, validate)
         self._link: AbstractConnection | None = None
 
     @property
@@ -52,7 +56,7 @@ class Intake:
                 for lane, name in names.items()
             }
 
-    async def run(self, store_id: str, stop: asyncio.Event) -> None:
+    async def run(self, database_id: str, stop: asyncio.Event) -> None:
         """Consume until `stop` is set and the batches in hand are done."""
         await self._database.ping()
         url = self._config.amqp_url
@@ -63,13 +67,15 @@ class Intake:
             aclosing(DirectReplies(url)) as direct,
             asyncio.TaskGroup() as group,
         ):
-            await topology.claim(inbound, self._names, store_id)
+            await topology.claim(inbound, self._names, database_id)
             await topology.declare(await inbound.channel(), self._names)
             replies = await connection.open_channel(outbound, confirms=False)
             confirmed = await connection.open_channel(outbound)
             self._sender = Sender(self._names, replies, confirmed, direct, connection.login(url))
             lanes = {
-                name: Lane(await connection.open_channel(inbound, confirms=False), self._names.queue(name))
+                name: BatchConsumer(
+                    await connection.open_channel(inbound, confirms=False), self._names.queue(name)
+                )
                 for name in topology.LANES
             }
             channels = [replies, confirmed, *(lane.channel for lane in lanes.values())]
@@ -87,49 +93,49 @@ class Intake:
             for task in (querying, *watchers):
                 task.cancel()
 
-    async def _record(self, lane: Lane) -> None:
+    async def _record(self, lane: BatchConsumer) -> None:
         fingerprints: dict[controls.Key, float] = {}
         await lane.begin()
         while not lane.closed:
             if batch := await lane.take(_ACK_SETTLES if fingerprints else None):
-                for envelope in batch:
-                    self._gate.open(envelope)
+                for delivery in batch:
+                    self._gate.open(delivery)
                 await self._recorder.record(batch)
                 await self._sender.finish(batch)
                 await lane.channel.basic_ack(batch[-1].message.delivery_tag or 0, multiple=True)
             now = time.monotonic()
-            for envelope in batch:
-                if isinstance(envelope.request, ControlBase) and envelope.request.request_id is None:
-                    fingerprints[controls.fingerprint(envelope)] = now + _ACK_SETTLES
+            for delivery in batch:
+                if isinstance(delivery.request, ControlBase) and delivery.request.request_id is None:
+                    fingerprints[controls.fingerprint(delivery)] = now + _ACK_SETTLES
             if settled := [key for key, until in fingerprints.items() if until <= now]:
                 await self._database.write(control_rows.forget, settled)
                 fingerprints = {key: until for key, until in fingerprints.items() if until > now}
 
-    async def _answer_queries(self, lane: Lane) -> None:
+    async def _answer_queries(self, lane: BatchConsumer) -> None:
         """Each in a task of its own, since one that needs a cluster may take a while."""
         await lane.begin()
         async with asyncio.TaskGroup() as group:
             while not lane.closed:
-                for envelope in await lane.take(None):
-                    group.create_task(self._answer(envelope))
+                for delivery in await lane.take(None):
+                    group.create_task(self._answer(delivery))
 
-    async def _answer(self, envelope: Envelope) -> None:
-        self._gate.open(envelope)
-        if envelope.lane != "query":
-            await self._recorder.record([envelope])  # its routing key was unknown
-        elif envelope.request and envelope.reply_to:
+    async def _answer(self, delivery: Delivery) -> None:
+        self._gate.open(delivery)
+        if delivery.lane != "query":
+            await self._recorder.record([delivery])  # its routing key was unknown
+        elif delivery.request and delivery.reply_to:
             try:
-                envelope.reply = await self._handler(envelope)
+                delivery.reply = await self._handler(delivery)
             except Refusal as refusal:
-                envelope.refuse(refusal)
-            except StoreUnavailable:
+                delivery.refuse(refusal)
+            except DatabaseUnavailable:
                 raise
             except Exception:
-                give_up(envelope)
-        await self._sender.finish([envelope])
-        await envelope.message.channel.basic_ack(envelope.message.delivery_tag or 0, wait=False)
+                give_up(delivery)
+        await self._sender.finish([delivery])
+        await delivery.message.channel.basic_ack(delivery.message.delivery_tag or 0, wait=False)
 
-    def _handler(self, envelope: Envelope) -> Any:
-        if envelope.kind not in self._handlers:
-            raise Refusal(Code.UNSUPPORTED, f"this worker does not answer {envelope.kind} requests")
-        return self._handlers[envelope.kind](envelope.tenant, envelope.request)
+    def _handler(self, delivery: Delivery) -> Any:
+        if delivery.kind not in self._handlers:
+            raise Refusal(Code.UNSUPPORTED, f"this worker does not answer {delivery.kind} requests")
+        return self._handlers[delivery.kind](delivery.tenant, delivery.request)

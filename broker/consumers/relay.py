@@ -42,14 +42,14 @@ async def run(config: Config, database: Database, written: serials.Written, stop
         written[LEASE] = (await database.write(serials.begin, LEASE, written.get(LEASE, 0))).value
         await replay.catch_up(config, database, link)
         channel = await connection.open_channel(link)
-        with database.wakeups.listen(wakeups.OUTBOX) as bell:
+        with database.wakeups.listen(wakeups.OUTBOX) as wakeup:
             async with asyncio.TaskGroup() as group:
                 helpers = [
                     group.create_task(connection.fail_on_close(channel)),
                     group.create_task(stop.wait()),
                 ]
-                helpers[1].add_done_callback(lambda _: bell.ring())
-                await _relay(database, written, link, Publisher(channel, names.events), names, bell, stop)
+                helpers[1].add_done_callback(lambda _: wakeup.notify())
+                await _relay(database, written, link, Publisher(channel, names.events), names, wakeup, stop)
                 for helper in helpers:
                     helper.cancel()
 
@@ -60,7 +60,7 @@ async def _relay(
     link: AbstractConnection,
     publisher: Publisher,
     names: topology.Names,
-    bell: wakeups.Bell,
+    wakeup: wakeups.Wakeup,
     stop: asyncio.Event,
 ) -> None:
     checkpoint_at = math.inf
@@ -97,7 +97,7 @@ async def _relay(
         if len(events) < BATCH:
             if stopping:
                 return
-            await bell.wait(min(retry_at - time.monotonic(), wakeups.BACKSTOP))
+            await wakeup.wait(min(retry_at - time.monotonic(), wakeups.BACKSTOP))
 
 
 def _checked(

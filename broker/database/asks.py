@@ -26,13 +26,13 @@ class Question(msgspec.Struct):
 async def ask(database: Database, site: str, question: Question) -> Reply:
     """Wait for the site's answer. Raises a Refusal if that is an error, or if none comes."""
     id = secrets.token_hex(12)
-    with database.wakeups.listen(f"{wakeups.ANSWERS}:{site}") as bell:
+    with database.wakeups.listen(f"{wakeups.ANSWERS}:{site}") as wakeup:
         await database.write(_put, id, site, msgspec.msgpack.encode(question))
         try:
             async with asyncio.timeout(TIMEOUT):
                 data = None
                 while data is None:
-                    await bell.wait()
+                    await wakeup.wait()
                     data = await database.read(_answer, id)
         except TimeoutError:
             raise Refusal(Code.UNAVAILABLE, f"{site} did not answer within {TIMEOUT} s") from None

@@ -7,14 +7,14 @@ import sqlalchemy as sa
 
 from broker.database import jobs, leases, outbox, sql, tables, wakeups
 from broker.jobs import usage, views
-from broker.jobs.lifecycle import Journal
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.lifecycle import ChangeSet
+from broker.jobs.model import JobRecord, Phase
 
 
 class Commit:
     """A journal as rows. It is made in one go, so later changes to the jobs cannot slip into it."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: ChangeSet) -> None:
         self.jobs = [{"pk": pk, **jobs.columns(job)} for pk, job in journal.jobs.items()]
         self.tasks = [
             {"job": pk, "number": index, "data": jobs.encode(task)}
@@ -32,7 +32,7 @@ class Commit:
         self.handed_to = {job.site for job in journal.jobs.values() if job.phase is Phase.NEW}
 
 
-def _cost(job: Tracked) -> dict[str, Any]:
+def _cost(job: JobRecord) -> dict[str, Any]:
     assert job.usage
     return {
         "job": job.pk,

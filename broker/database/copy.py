@@ -29,12 +29,12 @@ async def copy(source: Sqlite, target: Database) -> dict[str, int]:
     with _exclusively(source.path) as old:
         with _transaction(old):
             schema.upgrade(old)
-            store_id, moved_to, finished = old.execute(sa.select(identity)).one()
+            database_id, moved_to, finished = old.execute(sa.select(identity)).one()
         if finished:
             raise CannotCopy(f"this store has been copied to {moved_to} already, and is out of date")
         if moved_to not in (None, target.address):
             raise CannotCopy(f"a copy to {moved_to} was interrupted; run that one again")
-        counts = await target.write(_fill, old, store_id, target.address, moved_to is not None)
+        counts = await target.write(_fill, old, database_id, target.address, moved_to is not None)
         with _transaction(old):
             old.execute(sa.update(identity).values(move_finished=True))
     return counts
@@ -72,11 +72,11 @@ def _transaction(db: sa.Connection) -> Iterator[None]:
 
 
 def _fill(
-    db: sa.Connection, old: sa.Connection, store_id: str, address: str, resumed: bool
+    db: sa.Connection, old: sa.Connection, database_id: str, address: str, resumed: bool
 ) -> dict[str, int]:
     copied = [table for table in tables.metadata.sorted_tables if table not in _LEFT_BEHIND]
     # This holds the migration lock to the end, so a worker that starts meanwhile waits for the whole copy.
-    if schema.migrate(db) != store_id or not resumed:
+    if schema.migrate(db) != database_id or not resumed:
         _check_unused(db, address)
         for table in copied:
             db.execute(sa.delete(table))
@@ -84,7 +84,7 @@ def _fill(
                 db.execute(sa.insert(table), rows)
             _continue_ids(db, old, table)
             db.exec_driver_sql(f"ANALYZE {table.name}")
-        db.execute(sa.update(identity).values(store_id=store_id))
+        db.execute(sa.update(identity).values(database_id=database_id))
         with _transaction(old):
             old.execute(sa.update(identity).values(moved_to=address))
     return {table.name: _count(db, table) for table in copied}

@@ -34,7 +34,7 @@ _UNVERIFIED = (
 )
 
 
-class StoreUnavailable(Exception):
+class DatabaseUnavailable(Exception):
     """The database is away, full or locked. A commit that was under way may or may not have happened."""
 
 
@@ -63,7 +63,7 @@ class Database(ABC):
         with self._outages():
             result = await self._write(work)
         for topic in topics:
-            self.wakeups.ring(topic)
+            self.wakeups.notify(topic)
         return result
 
     async def ping(self) -> None:
@@ -87,7 +87,7 @@ class Database(ABC):
             ours = state[:2] in ("22", "23", "42", "54") and state != "42501"
             if ours or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
                 raise
-            raise StoreUnavailable(f"{self.address}: {str(cause) or type(cause).__name__}") from None
+            raise DatabaseUnavailable(f"{self.address}: {str(cause) or type(cause).__name__}") from None
 
     @abstractmethod
     async def _read(self, work: Work[T]) -> T: ...
@@ -228,7 +228,7 @@ class Postgres(Database):
         if not topics:
             self.wakeups.ring_all()
         for topic in topics:
-            self.wakeups.ring(topic)
+            self.wakeups.notify(topic)
 
     async def listen(self) -> None:
         with self._outages():

@@ -10,7 +10,7 @@ from broker.database.tables import inventories, jobs, node_states
 from broker.jobs import views
 from broker.messages.events import NodeChanged
 from broker.messages.inventory import Node, NodeState
-from broker.placement.cluster_view import News
+from broker.placement.cluster_view import SiteSnapshot
 from broker.placement.inventory import Listing, Summary, outages
 
 LISTED = "listed"
@@ -39,13 +39,17 @@ def whole(db: sa.Connection, site: str) -> tuple[Summary, Listing | None]:
     return Summary(), None
 
 
-def news(db: sa.Connection, names: Collection[str], listed: Mapping[str, float | None]) -> dict[str, News]:
+def news(
+    db: sa.Connection, names: Collection[str], listed: Mapping[str, float | None]
+) -> dict[str, SiteSnapshot]:
     """`listed` has the times of the listings that the reader has, which are not read again."""
     statuses, found = sites.statuses(db), {}
     for name, summary in summaries(db, names).items():
         summary, listing = whole(db, name) if summary.time != listed.get(name) else (summary, None)
         status = statuses.get(name, sites.SiteStatus())
-        found[name] = News(summary=summary, down=status.cause, held_back=status.held_back, listing=listing)
+        found[name] = SiteSnapshot(
+            summary=summary, down=status.cause, held_back=status.held_back, listing=listing
+        )
     return found
 
 

@@ -8,31 +8,31 @@ import sqlalchemy as sa
 
 from broker.database import sql, tables, wakeups
 from broker.database.tables import jobs, labels, specs, tasks
-from broker.jobs.model import Task, Tracked
+from broker.jobs.model import JobRecord, Task
 from broker.messages.job import Job
 
 Key = tuple[str, str]  # tenant and job_id
 
 encode = msgspec.msgpack.Encoder().encode
-_JOB = msgspec.msgpack.Decoder(Tracked)
+_JOB = msgspec.msgpack.Decoder(JobRecord)
 _TASK = msgspec.msgpack.Decoder(Task)
 _SPEC = msgspec.msgpack.Decoder(Job)
 
 
-def decode(pk: int, data: bytes) -> Tracked:
+def decode(pk: int, data: bytes) -> JobRecord:
     job = _JOB.decode(data)
     job.pk = pk
     return job
 
 
-def select(db: sa.Connection, query: sa.Select[*tuple[Any, ...]], **values: object) -> list[Tracked]:
+def select(db: sa.Connection, query: sa.Select[*tuple[Any, ...]], **values: object) -> list[JobRecord]:
     return [decode(pk, data) for pk, data in db.execute(query, values)]
 
 
 ROWS = sa.select(jobs.c.id, jobs.c.data)
 
 
-def columns(job: Tracked) -> dict[str, Any]:
+def columns(job: JobRecord) -> dict[str, Any]:
     """The columns that change during a job's life."""
     return {
         "state": job.state.value,
@@ -46,12 +46,12 @@ def columns(job: Tracked) -> dict[str, Any]:
 
 
 class Arrival(msgspec.Struct):
-    job: Tracked
+    job: JobRecord
     spec: Job
     digest: str
 
 
-def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[Tracked]:
+def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
     """Insert those whose key is free, set their `pk`, and return them. Keys must differ."""
     if not arrivals:
         return []
@@ -96,7 +96,7 @@ _BY_KEY = sa.select(jobs.c.id, jobs.c.data, jobs.c.digest).where(
 )
 
 
-def find_with_digests(db: sa.Connection, keys: Collection[Key]) -> dict[Key, tuple[Tracked, str]]:
+def find_with_digests(db: sa.Connection, keys: Collection[Key]) -> dict[Key, tuple[JobRecord, str]]:
     found = {}
     for tenant in {tenant for tenant, _ in keys}:
         for ids in sql.chunks([job_id for owner, job_id in keys if owner == tenant]):
@@ -106,7 +106,7 @@ def find_with_digests(db: sa.Connection, keys: Collection[Key]) -> dict[Key, tup
     return found
 
 
-def find(db: sa.Connection, keys: Collection[Key]) -> dict[Key, Tracked]:
+def find(db: sa.Connection, keys: Collection[Key]) -> dict[Key, JobRecord]:
     return {key: job for key, (job, _) in find_with_digests(db, keys).items()}
 
 
@@ -120,7 +120,7 @@ _OPEN = (
 _NEW = _OF_SITE.where(sa.text(tables.NEW)).order_by(jobs.c.id).limit(sa.bindparam("limit"))
 
 
-def open_at(db: sa.Connection, site: str, after: int, limit: int) -> list[Tracked]:
+def open_at(db: sa.Connection, site: str, after: int, limit: int) -> list[JobRecord]:
     """A page of the jobs that the site still has work on."""
     found = []
     for pk, data, admitted in db.execute(_OPEN, {"site": site, "after": after, "limit": limit}):
@@ -129,7 +129,7 @@ def open_at(db: sa.Connection, site: str, after: int, limit: int) -> list[Tracke
     return found
 
 
-def new_at(db: sa.Connection, site: str, limit: int) -> list[Tracked]:
+def new_at(db: sa.Connection, site: str, limit: int) -> list[JobRecord]:
     return select(db, _NEW, site=site, after=0, limit=limit)
 
 
@@ -143,7 +143,7 @@ def requests(db: sa.Connection, pks: Sequence[int]) -> dict[int, Job]:
     }
 
 
-def by_pk(db: sa.Connection, pks: Sequence[int]) -> list[Tracked]:
+def by_pk(db: sa.Connection, pks: Sequence[int]) -> list[JobRecord]:
     return [job for some in sql.chunks(pks) for job in select(db, ROWS.where(jobs.c.id.in_(some)))]
 
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from broker.database import sql, tables, wakeups
 from broker.database.tables import events
-from broker.jobs.model import Tracked
+from broker.jobs.model import JobRecord
 from broker.messages.events import NOBODY, Event, JobState, TaskState, routing_key
 
 
@@ -27,11 +27,11 @@ class Outgoing(msgspec.Struct):
     request: str | None
 
 
-def rows(announced: Iterable[tuple[Tracked | None, Event]]) -> list[dict[str, Any]]:
+def rows(announced: Iterable[tuple[JobRecord | None, Event]]) -> list[dict[str, Any]]:
     return [_row(job, event) for job, event in announced]
 
 
-def _row(job: Tracked | None, event: Event) -> dict[str, Any]:
+def _row(job: JobRecord | None, event: Event) -> dict[str, Any]:
     route = routing_key(event)
     task = event.index if isinstance(event, TaskState) else None
     key, pk = secrets.token_hex(12), None

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from broker.database import jobs, outbox, restores, serials, sql, tables, wakeups
 from broker.database.tables import events
 from broker.jobs import restoring
-from broker.jobs.model import Phase, Task, Tracked
+from broker.jobs.model import JobRecord, Phase, Task
 from broker.messages.events import JobState, TaskState
 
 # The site of a tenant's jobs on a cluster.
@@ -53,7 +53,7 @@ def apply(db: sa.Connection, page: Sequence[Announced], site_of: SiteOf) -> int 
     announced = []
     for one in page:
         job, event = known[one.job], one.event
-        run: Tracked | Task = job
+        run: JobRecord | Task = job
         if isinstance(event, TaskState):
             key = job.pk, event.index
             run = tasks[key] = (
@@ -82,10 +82,10 @@ def _send_again(db: sa.Connection, recovery: restores.Recovery, repeats: Sequenc
         db.execute(replayed.where(events.c.time.in_(times), events.c.key.in_([one.key for one in repeats])))
 
 
-def _jobs_of(db: sa.Connection, page: Sequence[Announced]) -> dict[jobs.Key, Tracked]:
+def _jobs_of(db: sa.Connection, page: Sequence[Announced]) -> dict[jobs.Key, JobRecord]:
     """The jobs that these events are about. Those that the store lacks are made."""
     known = jobs.find_with_digests(db, {one.job for one in page})
-    lost: dict[jobs.Key, tuple[Tracked, str]] = {}
+    lost: dict[jobs.Key, tuple[JobRecord, str]] = {}
     for one in page:
         digest, has_outputs = restoring.read_summary(one.request)
         if digest and one.job in known and known[one.job][1] not in (digest, ""):
@@ -96,7 +96,7 @@ def _jobs_of(db: sa.Connection, page: Sequence[Announced]) -> dict[jobs.Key, Tra
     return jobs.find(db, {one.job for one in page})
 
 
-def _drop_unannounced(db: sa.Connection, job: Tracked, event: JobState | TaskState) -> None:
+def _drop_unannounced(db: sa.Connection, job: JobRecord, event: JobState | TaskState) -> None:
     """Remove what the store wrote between the restore and its being noticed. None of it has been sent."""
     task = event.index if isinstance(event, TaskState) else None
     theirs = sa.select(events.c.id, events.c.key).where(events.c.job == job.pk, events.c.task == task)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from broker.database import jobs as job_rows
 from broker.database import sql, tables
 from broker.database.tables import costs, jobs, labels
-from broker.jobs.model import Tracked
+from broker.jobs.model import JobRecord
 from broker.messages.replies import UsageRow
 from broker.messages.requests import List, SumUsage
 from broker.messages.states import FINAL_STATES
@@ -30,25 +30,25 @@ def _labelled(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.
     ]
 
 
-def position(job: Tracked, request: List) -> Position:
+def position(job: JobRecord, request: List) -> Position:
     """Where the job stands in the order that the request asks for."""
     return job.time if request.by_end else job.accepted_at, job.pk
 
 
-def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
     """One more job than the limit, if there is one. Each page starts in an index, however deep it lies."""
     found = (_by_end if request.by_end else _by_acceptance)(db, tenant, request, before)
     return sorted(found, key=lambda job: position(job, request), reverse=True)[: request.limit + 1]
 
 
-def _by_acceptance(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+def _by_acceptance(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
     """No index serves two filters, and no planner knows which is the rarest here. So each filter reads a
     stretch of its own index, and the one that gets furthest back supplies the jobs to be tested.
     """
     before = _start(before, request.until)
     filters, wanted = _filters(tenant, request), request.limit + 1
     stride = wanted if len(filters) == 1 else max(wanted, _STRIDE)
-    found: list[Tracked] = []
+    found: list[JobRecord] = []
     while len(found) < wanted:
         stretches = [_stretch(db, scans, request.since, before, stride) for scans in filters]
         rarest = min(stretches, key=lambda stretch: (len(stretch), stretch[-1:]))
@@ -59,7 +59,7 @@ def _by_acceptance(db: sa.Connection, tenant: str, request: List, before: Positi
     return found
 
 
-def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[Tracked]:
+def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
     """Only the index of ends is in the right order, and walking it is slow if another filter is rare. So the
     other filters' indexes are read at the same pace, and one that runs out first has given every candidate.
     """
@@ -154,7 +154,7 @@ def _stretch(
     return sorted(found, reverse=True)[:count]
 
 
-def _fits(job: Tracked, request: List) -> bool:
+def _fits(job: JobRecord, request: List) -> bool:
     return (
         (not request.states or job.state in request.states)
         and request.cluster in (None, job.cluster)
@@ -162,7 +162,7 @@ def _fits(job: Tracked, request: List) -> bool:
     )
 
 
-def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str]) -> list[Tracked]:
+def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str]) -> list[JobRecord]:
     """The tenant's unfinished jobs that have all these labels, newest first."""
     query = job_rows.ROWS.where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.ended.is_(None))
     return job_rows.select(db, query.where(*_labelled(jobs.c.id, wanted)).order_by(jobs.c.id.desc()))

@@ -15,7 +15,7 @@ from broker.database import jobs as job_rows
 from broker.database import leases, outbox, serials, sql, tables, wakeups
 from broker.database.tables import controls, events, folders, jobs, labels, recovery, specs
 from broker.jobs import restoring, views
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.jobs.restoring import Finding
 from broker.messages.events import Refused
 from broker.messages.states import Code
@@ -79,12 +79,12 @@ def finish(db: sa.Connection, number: int) -> bool:
     return news
 
 
-def add_lost(db: sa.Connection, lost: Sequence[tuple[Tracked, str]]) -> None:
+def add_lost(db: sa.Connection, lost: Sequence[tuple[JobRecord, str]]) -> None:
     """Insert jobs that only the journal or a spool knows, each with its request's digest."""
     job_rows.add(db, [job_rows.Arrival(job, restoring.LOST_REQUEST, digest) for job, digest in lost])
 
 
-def give_back_id(db: sa.Connection, newcomer: Tracked) -> None:
+def give_back_id(db: sa.Connection, newcomer: JobRecord) -> None:
     """Remove a job that took the id of a different one, while the store did not know of that one."""
     for table in (specs, labels, events):
         db.execute(sa.delete(table).where(table.c.job == newcomer.pk))
@@ -135,7 +135,7 @@ def uids_set_aside(db: sa.Connection) -> set[str]:
     return {job_rows.decode(pk, data).uid for pk, data in db.execute(query)}
 
 
-def returned_to(db: sa.Connection, site: str, limit: int) -> list[Tracked]:
+def returned_to(db: sa.Connection, site: str, limit: int) -> list[JobRecord]:
     query = job_rows.ROWS.where(in_phase(Phase.RETURNED), jobs.c.site == site)
     return job_rows.select(db, query.order_by(jobs.c.id).limit(limit))
 

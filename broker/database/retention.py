@@ -19,7 +19,7 @@ from broker.database.tables import (
     tasks,
     workers,
 )
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 
 BATCH = 500
 
@@ -44,12 +44,12 @@ def trim(db: sa.Connection, before: float) -> bool:
     return len(old) == BATCH or removed == BATCH * 10
 
 
-def _bare(job: Tracked) -> Tracked:
+def _bare(job: JobRecord) -> JobRecord:
     kept = (
         "state", "seq", "previous", "time", "attempt", "outcome", "uid", "tenant", "job_id", "accepted_at",
         "phase", "site", "cluster", "native_id", "tries",
     )  # fmt: skip
-    return Tracked(**{name: getattr(job, name) for name in kept})
+    return JobRecord(**{name: getattr(job, name) for name in kept})
 
 
 def drop_strays(db: sa.Connection, now: float, arrival_window: float) -> None:
@@ -60,7 +60,7 @@ def drop_strays(db: sa.Connection, now: float, arrival_window: float) -> None:
     db.execute(sa.delete(workers).where(workers.c.expires < sql.now(db) - 600))
 
 
-def to_sweep(db: sa.Connection, site: str, before: float) -> list[Tracked]:
+def to_sweep(db: sa.Connection, site: str, before: float) -> list[JobRecord]:
     """A batch of long-finished jobs whose folder may still be in the site's spool."""
     query = job_rows.ROWS.where(sa.text(tables.DONE), jobs.c.site == site, jobs.c.ended < before)
     return job_rows.select(db, query.limit(BATCH))

@@ -43,21 +43,21 @@ def upgrade(db: sa.Connection) -> None:
 def migrate(db: sa.Connection) -> str:
     """Upgrade, and return the store's id."""
     upgrade(db)
-    if (existing := store_id(db)) is not None:
+    if (existing := database_id(db)) is not None:
         return existing
     fresh = secrets.token_hex(8)
-    db.execute(sa.insert(tables.identity).values(store_id=fresh))
+    db.execute(sa.insert(tables.identity).values(database_id=fresh))
     return fresh
 
 
-def store_id(db: sa.Connection) -> str | None:
+def database_id(db: sa.Connection) -> str | None:
     """Raises Unusable if the store has moved."""
     row = db.execute(sa.select(tables.identity)).first()
     if row and row.move_finished:
         raise Unusable(f"the store has been copied to {row.moved_to}; set `database_url` to that")
     if row and row.moved_to:
         raise Unusable(f"`hpc-broker store copy` to {row.moved_to} was interrupted; run it again")
-    return row.store_id if row else None
+    return row.database_id if row else None
 
 
 def rehearse(db: sa.Connection) -> tuple[str | None, str]:
@@ -68,6 +68,6 @@ def rehearse(db: sa.Connection) -> tuple[str | None, str]:
         if empty:
             upgrade(db)
         db.execute(sa.delete(tables.asks).where(sa.false()))
-        found = store_id(db)
+        found = database_id(db)
         attempt.rollback()
     return found, f"{'PostgreSQL' if sql.on_postgres(db) else 'SQLite'} {version}"

@@ -11,7 +11,7 @@ from broker.database import leases, sql, tables, wakeups
 from broker.database.restores import Recovery
 from broker.database.tables import jobs, spools
 from broker.jobs.homes import Home
-from broker.jobs.model import PLANNER, Tracked
+from broker.jobs.model import PLANNER, JobRecord
 
 
 class SpoolRecord(msgspec.Struct, omit_defaults=True):
@@ -46,7 +46,7 @@ def unreported(db: sa.Connection, config: Config, recovery: Recovery) -> set[str
     return {name for name in names if known[name].reconciled != recovery.number}
 
 
-def open_jobs(db: sa.Connection, site: str) -> list[Tracked]:
+def open_jobs(db: sa.Connection, site: str) -> list[JobRecord]:
     query = job_rows.ROWS.where(sa.text(tables.OPEN), jobs.c.site == site)
     return job_rows.select(db, query.order_by(jobs.c.id))
 
@@ -54,12 +54,12 @@ def open_jobs(db: sa.Connection, site: str) -> list[Tracked]:
 _UNFINISHED = (sa.text(tables.OPEN), jobs.c.ended.is_(None))
 
 
-def unfinished(db: sa.Connection) -> list[Tracked]:
+def unfinished(db: sa.Connection) -> list[JobRecord]:
     """Those that are not already set aside after a restore."""
     return job_rows.select(db, job_rows.ROWS.where(*_UNFINISHED, sa.text(f"NOT ({tables.RESTORED})")))
 
 
-def stranded(db: sa.Connection, config: Config) -> dict[str, list[Tracked]]:
+def stranded(db: sa.Connection, config: Config) -> dict[str, list[JobRecord]]:
     """The unfinished jobs on sites, or waiting for clusters, that the settings no longer have for them."""
     served = [PLANNER, *(site.name for site in config.sites())]
     found = defaultdict(list)

@@ -25,13 +25,13 @@ def asks(name: str) -> str:
     return f"asks:{name}"
 
 
-class Bell:
+class Wakeup:
     """Rings that come while its service is at work are remembered, and count as one."""
 
     def __init__(self) -> None:
         self._rung = asyncio.Event()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self._rung.set()
 
     async def wait(self, timeout: float | None = BACKSTOP) -> None:
@@ -43,23 +43,23 @@ class Bell:
 
 class Wakeups:
     def __init__(self) -> None:
-        self._bells: defaultdict[str, set[Bell]] = defaultdict(set)
+        self._bells: defaultdict[str, set[Wakeup]] = defaultdict(set)
 
     @contextmanager
-    def listen(self, *topics: str) -> Iterator[Bell]:
-        bell = Bell()
+    def listen(self, *topics: str) -> Iterator[Wakeup]:
+        wakeup = Wakeup()
         for topic in topics:
-            self._bells[topic].add(bell)
+            self._bells[topic].add(wakeup)
         try:
-            yield bell
+            yield wakeup
         finally:
             for topic in topics:
-                self._bells[topic].discard(bell)
+                self._bells[topic].discard(wakeup)
 
-    def ring(self, topic: str) -> None:
-        for bell in self._bells.get(topic, ()):
-            bell.ring()
+    def notify(self, topic: str) -> None:
+        for wakeup in self._bells.get(topic, ()):
+            wakeup.notify()
 
     def ring_all(self) -> None:
         for topic in self._bells:
-            self.ring(topic)
+            self.notify(topic)

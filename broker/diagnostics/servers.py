@@ -12,7 +12,7 @@ from yarl import URL
 from broker.amqp import connection, topology
 from broker.config import DEFAULT_TENANT, TENANT, Config, ConfigError, FileStore
 from broker.database import reports, schema
-from broker.database.engine import Database, Postgres, Sqlite, StoreUnavailable, open_database
+from broker.database.engine import Database, DatabaseUnavailable, Postgres, Sqlite, open_database
 from broker.diagnostics.findings import Report
 from broker.staging.files import Fault
 from broker.staging.stores.settings import open_all, open_store
@@ -31,7 +31,7 @@ async def store(report: Report, settings: Config) -> StoreId:
         if isinstance(database, Sqlite) and not os.path.exists(database.path):
             return _new_file(report, database.path)
         return await _existing_store(report, database)
-    except StoreUnavailable as error:
+    except DatabaseUnavailable as error:
         remedy = "Check `database_url`, that the database exists, and that this login may write to it."
         report.fail("connection", str(error), remedy)
     except schema.Unusable as error:
@@ -53,20 +53,20 @@ def _new_file(report: Report, path: str) -> StoreId:
 
 
 async def _existing_store(report: Report, database: Database) -> StoreId:
-    store_id, version = await database.write(schema.rehearse)
+    database_id, version = await database.write(schema.rehearse)
     report.ok("connection", f"{version} at {database.address}")
     if isinstance(database, Postgres) and database.url.remote and not database.url.verified:
         remedy = "Take `sslmode` out of `database_url`, and unset PGSSLMODE."
         report.warn("TLS", "the server's identity is not verified", remedy)
-    if store_id is None:
+    if database_id is None:
         report.ok("schema", "empty; the first worker will set it up")
         return None
     counts = await database.read(reports.unfinished_by_site)
-    report.ok("schema", f"store {store_id}, with {sum(counts.values()):,} unfinished jobs")
-    return store_id
+    report.ok("schema", f"store {database_id}, with {sum(counts.values()):,} unfinished jobs")
+    return database_id
 
 
-async def rabbitmq(report: Report, settings: Config, store_id: Awaitable[StoreId]) -> None:
+async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[StoreId]) -> None:
     url, names = settings.amqp_url, topology.Names(settings.namespace)
     try:
         async with asyncio.timeout(_PATIENCE), connection.connect(url, "hpc-broker check") as link:
@@ -79,7 +79,7 @@ async def rabbitmq(report: Report, settings: Config, store_id: Awaitable[StoreId
                 remedy = "Use amqps:// in `amqp_url`, with ?cafile=FILE for a private authority."
                 report.warn("TLS", "the server's identity is not verified", remedy)
             await _queues(report, link, names)
-            await _owner(report, link, names, await store_id)
+            await _owner(report, link, names, await database_id)
     except ChannelAccessRefused as error:
         report.fail("queues", str(error.args[-1]), "Apply what `hpc-broker permissions` prints.")
     except ChannelPreconditionFailed as error:
@@ -101,12 +101,14 @@ async def _queues(report: Report, link: AbstractConnection, names: topology.Name
         report.warn("queues", f"dead letters: {dead:,}", "See `hpc-broker dead-letters list`.")
 
 
-async def _owner(report: Report, link: AbstractConnection, names: topology.Names, store_id: StoreId) -> None:
-    if store_id is False or not await topology.claimed(link, names):
+async def _owner(
+    report: Report, link: AbstractConnection, names: topology.Names, database_id: StoreId
+) -> None:
+    if database_id is False or not await topology.claimed(link, names):
         return
     try:
-        await topology.claim(link, names, store_id or "none")
-    except topology.OtherStore:
+        await topology.claim(link, names, database_id or "none")
+    except topology.OtherDatabase:
         report.fail(
             "store",
             "the namespace belongs to another store, so no worker will start with these settings",

@@ -15,8 +15,8 @@ from broker.executors import unreadable
 from broker.executors.interface import Executor, SchedulerError
 from broker.executors.registry import EXECUTORS, executor_for
 from broker.spool.directory import Spool
-from broker.ssh.login import LinkError
-from broker.ssh.pool import Link, SetupError
+from broker.ssh.login import SshError
+from broker.ssh.pool import SetupError, ShellPool
 
 
 class SiteCheck:
@@ -27,7 +27,7 @@ class SiteCheck:
         self.login: str | None = None  # as the login node tells it
         self._settings, self._key = site.settings, f"clusters.{site.cluster}"
         self._executor = executor_for(site.settings)
-        self._link = Link(site.settings, self._executor.prelude)
+        self._link = ShellPool(site.settings, self._executor.prelude)
         self._spool = Spool(
             site, self._link, self._executor, f"check{secrets.token_hex(4)}", config.namespace, 1
         )
@@ -47,7 +47,7 @@ class SiteCheck:
                 f"or leave the profile out with {self._key}.read_profile = false."
             )
             self.report.fail("setup", str(error), remedy)
-        except (LinkError, SchedulerError) as error:
+        except (SshError, SchedulerError) as error:
             settings = self._settings
             port = f" -p {settings.port}" if settings.port else ""
             key = f" -i {quote(settings.key)}" if settings.key else ""
@@ -56,7 +56,7 @@ class SiteCheck:
             self.report.fail("login", str(error), remedy)
         finally:
             if self._leftovers:
-                with suppress(LinkError):
+                with suppress(SshError):
                     await self._spool.call([join(["rm", "-rf", "--", *self._leftovers])])
             self._link.close()
 

@@ -12,22 +12,22 @@ from broker.backoff import Backoff
 from broker.config import Site
 from broker.diagnostics.findings import Report
 from broker.executors import launch_plan, unreadable
-from broker.executors.interface import Executor, Output, SchedulerError, Target
-from broker.executors.requirements_cache import Survey
+from broker.executors.interface import CommandResult, Executor, SchedulerError, Target
+from broker.executors.requirements_cache import ClusterInventory
 from broker.jobs import control, polls, submissions
 from broker.jobs.evidence import Accepted
-from broker.jobs.identity import Evidence
-from broker.jobs.model import UID_LENGTH, Outcome, Phase, Tracked
-from broker.jobs.pacing import Budget, PollTimes
-from broker.jobs.table import Book
+from broker.jobs.identity import RowMatcher
+from broker.jobs.model import UID_LENGTH, JobRecord, Outcome, Phase
+from broker.jobs.pacing import PollTimes, TokenBucket
+from broker.jobs.table import JobTable
 from broker.messages.job import Job
 from broker.messages.states import Reason, Refusal, State
 from broker.services.site import listings
 from broker.services.site.context import sought
 from broker.services.site.listings import Listing
 from broker.spool import records
-from broker.spool.directory import Spool, Try
-from broker.ssh.login import LinkError
+from broker.spool.directory import Spool, Submission
+from broker.ssh.login import SshError
 
 SHARED = "a directory that login and compute nodes share and this login can write"
 UNREADABLE_REMEDY = "The broker does not know this form. Report it, with the scheduler's version."
@@ -54,10 +54,10 @@ class JobCheck:
     def __init__(self, site: Site, executor: Executor, spool: Spool, report: Report) -> None:
         self._settings, self._key = site.settings, f"clusters.{site.cluster}"
         self._executor, self._spool, self._report = executor, spool, report
-        self._budget = Budget(self._settings.queries_per_minute, time.monotonic())
-        self._book = Book(time.time)
-        self._evidence = Evidence(self._book, spool.prefix)
-        self._job = job = Tracked(
+        self._budget = TokenBucket(self._settings.queries_per_minute, time.monotonic())
+        self._table = JobTable(time.time)
+        self._evidence = RowMatcher(self._table, spool.prefix)
+        self._job = job = JobRecord(
             uid=secrets.token_hex(UID_LENGTH // 2),
             tenant="",
             job_id="check",
@@ -66,7 +66,7 @@ class JobCheck:
             phase=Phase.READY,
             site="",
         )
-        self._book.add(job)
+        self._table.add(job)
         self.workdir = spool.link.account.absolute(f"{self._settings.workdir_root}/.check-{job.uid}")
 
     async def run(self, trial: Trial) -> None:
@@ -89,7 +89,7 @@ class JobCheck:
                     name, detail, UNREADABLE_REMEDY if rows else "Ask the site whether it is down."
                 )
 
-    async def _query(self, line: str) -> Output:
+    async def _query(self, line: str) -> CommandResult:
         await asyncio.sleep(self._budget.take(time.monotonic()))
         return await self._spool.run(line)
 
@@ -135,12 +135,12 @@ class JobCheck:
         except (Refusal, msgspec.ValidationError) as error:
             raise _Failure(str(error), remedy) from None
         job.paths, job.sent_held, job.sent_at = plan.paths, True, spool.link.account.now()
-        submissions.begin(self._book, job)
+        submissions.begin(self._table, job)
         async with spool.link.shell() as shell:
-            receipt = (await spool.submit(shell, [Try(job, job.tries, plan)])).receipts.get(job.uid)
+            receipt = (await spool.submit(shell, [Submission(job, job.tries, plan)])).receipts.get(job.uid)
         if not isinstance(receipt, Accepted):
             raise _Failure(receipt.message if receipt else "the spool took no files", remedy)
-        submissions.adopt(self._book, job, receipt.native_id)
+        submissions.adopt(self._table, job, receipt.native_id)
 
     async def _release(self) -> None:
         job = self._job
@@ -155,7 +155,7 @@ class JobCheck:
         target = Target(job.native_id or "")
         if words := (await self._executor.control(self._spool.run, "release", [target])).get(target):
             raise _Failure(f"cannot release {job.native_id}: {words}", "Ask the site why it holds the job.")
-        control.held(self._book, job, False)
+        control.held(self._table, job, False)
 
     async def _follow(self, deadline: float) -> Outcome | None:
         job = self._job
@@ -172,23 +172,23 @@ class JobCheck:
         return job.outcome
 
     async def _read_records(self) -> bool:
-        return polls.take_notes(self._book, filter(None, map(records.note, await self._spool.inbox())))
+        return polls.apply_records(self._table, filter(None, map(records.note, await self._spool.inbox())))
 
     async def _listing(self) -> Listing:
         known, grace = [self._job.native_id or ""], self._settings.grace_period
         return await listings.make(self._executor, self._spool, self._query, self._evidence, known, grace)
 
     async def _poll(self) -> Listing:
-        book = self._book
-        poll, began, history = book.begin_poll(), book.clock(), None
+        table = self._table
+        poll, began, history = table.begin_poll(), table.clock(), None
         with unreadable.reading("poll") as rows:
             listing = await self._listing()
-            history = await self._history() if polls.absent(book, poll, listing.queue) else {}
+            history = await self._history() if polls.absent(table, poll, listing.queue) else {}
         _raise_unreadable(rows)
-        findings = polls.take_poll(book, poll, began, listing.queue, history, self._settings.grace_period)
-        marks = await self._spool.marks(polls.marks_wanted(book, findings))
+        findings = polls.apply_poll(table, poll, began, listing.queue, history, self._settings.grace_period)
+        marks = await self._spool.marks(polls.locks_wanted(table, findings))
         for ending in findings.endings:
-            polls.conclude(book, ending, marks.get(ending.job.uid))
+            polls.conclude(table, ending, marks.get(ending.job.uid))
         return listing
 
     async def _history(self) -> polls.Rows:
@@ -197,7 +197,7 @@ class JobCheck:
 
     async def _cancel(self) -> None:
         # If this fails the job still cannot run, since its folder in the spool is removed.
-        with suppress(LinkError, SchedulerError):
+        with suppress(SshError, SchedulerError):
             if any(not row.over for row in (await self._listing()).shown(self._job)):
                 await self._executor.control(self._spool.run, "cancel", [Target(self._job.native_id or "")])
 
@@ -225,6 +225,6 @@ class JobCheck:
 
     async def _list_nodes(self) -> None:
         with unreadable.reading("inventory") as rows:
-            inventory = await Survey(self._settings).listing(self._query)
+            inventory = await ClusterInventory(self._settings).listing(self._query)
         _raise_unreadable(rows)
         self._report.ok("inventory", f"nodes: {len(inventory.nodes)}, queues: {len(inventory.queues)}")

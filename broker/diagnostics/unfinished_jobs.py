@@ -8,21 +8,21 @@ import sqlalchemy as sa
 
 from broker.config import Config, Site
 from broker.database import restores, spools, tables
-from broker.database.engine import StoreUnavailable, open_database
+from broker.database.engine import DatabaseUnavailable, open_database
 from broker.diagnostics.findings import Report
 from broker.diagnostics.servers import StoreId
 from broker.executors.interface import SchedulerError
 from broker.jobs import homes
 from broker.jobs.homes import Home
-from broker.jobs.model import Tracked
+from broker.jobs.model import JobRecord
 from broker.services.site import home
 from broker.services.site.context import Access
 from broker.spool.directory import Spool
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 
 async def run(report: Report, settings: Config, store: Awaitable[StoreId], clusters: Collection[str]) -> None:
-    if not (store_id := await store):
+    if not (database_id := await store):
         return
     database = open_database(settings.database_url)
     try:
@@ -31,7 +31,7 @@ async def run(report: Report, settings: Config, store: Awaitable[StoreId], clust
         recorded, awaited = await database.read(_recorded, settings)
         sites = [site for site in settings.sites() if not clusters or site.cluster in clusters]
         sent = [(site, home.sent(await database.read(spools.open_jobs, site.name))) for site in sites]
-    except StoreUnavailable as error:
+    except DatabaseUnavailable as error:
         report.fail("store", str(error), "Run the check again.")
         return
     finally:
@@ -43,7 +43,7 @@ async def run(report: Report, settings: Config, store: Awaitable[StoreId], clust
         report.warn("restore", f"the store was restored, and {name} has yet to be reconciled", remedy)
     await asyncio.gather(
         *(
-            _site(report, settings, store_id, site, recorded.get(site.name), jobs)
+            _site(report, settings, database_id, site, recorded.get(site.name), jobs)
             for site, jobs in sent
             if jobs
         )
@@ -59,14 +59,19 @@ def _recorded(db: sa.Connection, settings: Config) -> tuple[dict[str, Home | Non
 
 
 async def _site(
-    report: Report, settings: Config, store_id: str, site: Site, recorded: Home | None, jobs: list[Tracked]
+    report: Report,
+    settings: Config,
+    database_id: str,
+    site: Site,
+    recorded: Home | None,
+    jobs: list[JobRecord],
 ) -> None:
     wanted, site = site.settings.spool, home.with_recorded_spool(site, recorded) if recorded else site
     access = Access(site)
-    spool = Spool(site, access.link, access.executor, store_id, settings.namespace, 0)
+    spool = Spool(site, access.link, access.executor, database_id, settings.namespace, 0)
     spool.in_use = lambda: True  # so that a check never makes it
     try:
-        with suppress(LinkError, SchedulerError):  # the cluster's own check says what is wrong
+        with suppress(SshError, SchedulerError):  # the cluster's own check says what is wrong
             if why := await home.problem(site, spool, access.executor, spool.run, recorded, jobs):
                 report.fail("spool", why, homes.remedy(site.name))
             elif recorded and recorded.path != access.link.account.absolute(wanted):

@@ -1,7 +1,7 @@
 """What a scheduler's folder provides: commands to run, and how to read their output.
 
 Batching, the guards, the wrapper and the verdict are shared. An executor opens nothing itself: its
-coroutines are handed a `Run`, so the same code works over SSH and on recordings.
+coroutines are handed a `RunCommand`, so the same code works over SSH and on recordings.
 """
 
 import re
@@ -14,16 +14,16 @@ from msgspec import Struct
 from broker.config import Cluster
 from broker.jobs.evidence import Accepted as Accepted
 from broker.jobs.evidence import Deferred as Deferred
-from broker.jobs.evidence import Receipt as Receipt
 from broker.jobs.evidence import Rejected as Rejected
-from broker.jobs.evidence import Sighting
+from broker.jobs.evidence import SchedulerRow
+from broker.jobs.evidence import SubmitResult as SubmitResult
 from broker.jobs.evidence import Unclear as Unclear
 from broker.jobs.model import Numbering as Numbering
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
 
 
-class Output(Struct, frozen=True):
+class CommandResult(Struct, frozen=True):
     """A command that ran to its end. Bytes that are not UTF-8 have been replaced."""
 
     status: int
@@ -38,7 +38,7 @@ class Output(Struct, frozen=True):
 
 # Runs one line of POSIX sh on the login node, with no input, under a time limit. `$me` is the login's name.
 # Each call from a query counts against the site's budget. A cut link or a time-out raises; it never returns.
-Run = Callable[[str], Awaitable[Output]]
+RunCommand = Callable[[str], Awaitable[CommandResult]]
 
 
 class SchedulerError(Exception):
@@ -74,7 +74,7 @@ class Directives(Struct, kw_only=True):
     env: dict[str, str] = {}  # for the wrapper to set, below the request's own
 
 
-class Order(Struct, kw_only=True):
+class SubmitSpec(Struct, kw_only=True):
     """One job to submit, with the request and its directives already weighed against each other."""
 
     job: Job
@@ -92,7 +92,7 @@ TAG_LENGTH = 27
 _PLAIN = re.compile(r"[\w.,:=@%+/^-]+")
 
 
-class Submission(Struct, kw_only=True):
+class SubmitCommand(Struct, kw_only=True):
     argv: list[str]  # the path of the batch script is added to it
     header: list[str] = []  # directive lines for the top of the batch script
     numbering: Numbering = Numbering()
@@ -116,13 +116,13 @@ class Target(Struct, frozen=True):
     index: int | None = None
 
 
-class Sought(Struct, frozen=True):
+class AccountingQuery(Struct, frozen=True):
     """A job to look up in accounting. With no `native_id` its submission is in doubt."""
 
     tag: str
     native_id: str | None
     since: float  # by the cluster's clock, a time before it was submitted
-    log_dir: str = ""  # that of its `Order`, relative to the directory `$spool`
+    log_dir: str = ""  # that of its `SubmitSpec`, relative to the directory `$spool`
     # A row with this id and no tag is this job's only if it was submitted between these two times.
     submitted: tuple[float, float] | None = None
 
@@ -130,7 +130,7 @@ class Sought(Struct, frozen=True):
 class JobShell(Struct, frozen=True, kw_only=True):
     """What the wrapper must know about life inside a job. Each expression is the inside of "…" in sh."""
 
-    native_id: str  # gives exactly the id in `Accepted` and `Sighting`; no comma or slash
+    native_id: str  # gives exactly the id in `Accepted` and `SchedulerRow`; no comma or slash
     own_id: str  # the {id} of output paths
     index: str  # the native array index
     submit_dir_variable: str  # set to the working directory, for scripts that `cd` to it
@@ -161,20 +161,20 @@ class Executor(ABC):
         """Change the directives as the login's environment variables would. Raises a Refusal."""
         return
 
-    def for_wrappers(self, submission: Submission) -> Submission:
+    def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         """The same submission, with the options that are not plain moved from `argv` to the header."""
         return submission
 
     @abstractmethod
-    def submission(self, order: Order) -> Submission:
+    def submission(self, order: SubmitSpec) -> SubmitCommand:
         """Pure. Raises an `unsupported` Refusal, naming the field, for what this scheduler cannot do."""
 
     @abstractmethod
-    def receipt(self, output: Output) -> Receipt:
+    def receipt(self, output: CommandResult) -> SubmitResult:
         """What the submit command's output means."""
 
     @abstractmethod
-    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+    async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         """Every job of this login that the scheduler still shows and whose tag starts with `prefix`.
 
         `known` are the ids that the broker follows. A job with one of them is listed too, with whatever tag
@@ -183,14 +183,16 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         """What accounting has on jobs that are not in the queue: the latest attempt of each.
 
         Empty where the site keeps none. Raises SchedulerError if it keeps some but cannot be asked now.
         """
 
     @abstractmethod
-    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+    async def usage(
+        self, run: RunCommand, sought: Sequence[AccountingQuery]
+    ) -> Mapping[Target, Usage] | None:
         """What finished jobs and tasks consumed, leaving out those that accounting has not caught up with.
 
         None if the site keeps no accounting.
@@ -198,7 +200,7 @@ class Executor(ABC):
 
     @abstractmethod
     async def control(
-        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+        self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
     ) -> Mapping[Target, str]:
         """Act on many jobs in few calls, and return the scheduler's words for each that it refused.
 
@@ -207,7 +209,7 @@ class Executor(ABC):
 
     @abstractmethod
     async def update(
-        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+        self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
         """Apply `changes` alone to the submitted `job`. Raises a Refusal in the scheduler's words.
 
@@ -216,7 +218,7 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    async def version(self, run: Run) -> str | None:
+    async def version(self, run: RunCommand) -> str | None:
         """The scheduler's name and version, or None if the commands there are not this scheduler's."""
 
     def signal_command(self, target: Target, signal: str) -> list[str]:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from broker.config import Cluster
-from broker.executors.interface import Output, Run, SchedulerError
-from broker.executors.launch_plan import Plan
+from broker.executors.interface import CommandResult, RunCommand, SchedulerError
+from broker.executors.launch_plan import LaunchPlan
 from broker.messages.inventory import When
 from broker.placement.inventory import Inventory
-from broker.placement.requirements import Demand
+from broker.placement.requirements import Requirements
 
 _SECTION = re.compile(r"\n#hb# (\S+) (\d+)\n")
 
@@ -23,27 +23,27 @@ class DryRun(Struct, frozen=True):
     words: str
 
 
-class Surveyor(ABC):
+class InventoryReader(ABC):
     """One site's. It keeps the settings that seldom change from one listing to the next."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
 
     @abstractmethod
-    async def listing(self, run: Run, thorough: bool) -> Inventory:
+    async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         """In three queries at most. With `thorough`, the settings are read again. Raises SchedulerError."""
 
     @abstractmethod
-    def demand(self, plan: Plan, inventory: Inventory) -> Demand:
+    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         """Pure. Reads only the plan's command line, header and hold."""
 
-    async def dry_run(self, run: Run, plan: Plan) -> DryRun | None:
+    async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun | None:
         """None if the scheduler has none. Raises SchedulerError."""
         return None
 
 
 async def ask(
-    run: Run, needed: Mapping[str, str], optional: Mapping[str, str] | None = None
+    run: RunCommand, needed: Mapping[str, str], optional: Mapping[str, str] | None = None
 ) -> dict[str, str]:
     """Run several commands as one query. An optional one that fails is left out of the answer."""
     commands = {**needed, **(optional or {})}
@@ -56,7 +56,7 @@ async def ask(
     return sections(await run(f"(export LC_ALL=C; {'; '.join(steps)})"), list(commands))
 
 
-def sections(output: Output, names: list[str]) -> dict[str, str]:
+def sections(output: CommandResult, names: list[str]) -> dict[str, str]:
     pieces = _SECTION.split(output.stdout)
     if output.status or pieces[1::3] != names:
         said = output.stderr.strip() or (output.status and len(pieces) > 3 and pieces[-4].strip())

@@ -6,12 +6,12 @@ from string import Formatter
 
 from msgspec import Struct
 
-from broker.executors.interface import TAG_LENGTH, Executor, Indexes, Order, Submission
+from broker.executors.interface import TAG_LENGTH, Executor, Indexes, SubmitCommand, SubmitSpec
 from broker.jobs.model import Paths
 from broker.messages.job import Job
 
 
-class Place(Struct, frozen=True, kw_only=True):
+class JobLocation(Struct, frozen=True, kw_only=True):
     """Where on a cluster one job is to live."""
 
     job_id: str
@@ -23,15 +23,15 @@ class Place(Struct, frozen=True, kw_only=True):
     variables: Mapping[str, str] = {}  # the login's environment
 
 
-class Plan(Struct, kw_only=True):
-    order: Order
-    submission: Submission
+class LaunchPlan(Struct, kw_only=True):
+    order: SubmitSpec
+    submission: SubmitCommand
     job_id: str
     paths: Paths
     stdin: str
 
 
-def plan(executor: Executor, job: Job, place: Place, hold: bool | None = None) -> Plan:
+def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = None) -> LaunchPlan:
     """Raises a Refusal for a request or directive that this scheduler cannot take."""
     directives = executor.directives(job.script)
     executor.apply_login(directives, place.variables)
@@ -64,7 +64,7 @@ def plan(executor: Executor, job: Job, place: Place, hold: bool | None = None) -
     )
     stdin = _requested(job.stdin, array, shared=True) or directives.stdin or "/dev/null"
     held = next((choice for choice in (hold, job.hold) if choice is not None), directives.hold)
-    order = Order(
+    order = SubmitSpec(
         job=job,
         directives=directives,
         tag=place.tag,
@@ -76,7 +76,7 @@ def plan(executor: Executor, job: Job, place: Place, hold: bool | None = None) -
         has_bash=place.has_bash,
     )
     paths = Paths(workdir, resolve(stdout), resolve(stderr))
-    return Plan(
+    return LaunchPlan(
         order=order,
         submission=executor.submission(order),
         job_id=place.job_id,
@@ -85,10 +85,10 @@ def plan(executor: Executor, job: Job, place: Place, hold: bool | None = None) -
     )
 
 
-def trial(executor: Executor, job: Job) -> Plan:
+def trial(executor: Executor, job: Job) -> LaunchPlan:
     """Plan a job for no place in particular, to learn whether and how the scheduler could take it."""
     tag = "t-".ljust(TAG_LENGTH, "0")
-    place = Place(
+    place = JobLocation(
         job_id="job",
         tag=tag,
         folder="/tmp",
@@ -98,7 +98,7 @@ def trial(executor: Executor, job: Job) -> Plan:
     return plan(executor, job, place)
 
 
-def vet(executor: Executor, job: Job) -> Sequence[int] | None:
+def validate(executor: Executor, job: Job) -> Sequence[int] | None:
     """Raise a Refusal if the scheduler could not take the job. Returns the indexes, if it is an array."""
     array = trial(executor, job).order.array
     return array.values if array else None

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
-from broker.executors.interface import Sought
+from broker.executors.interface import AccountingQuery
 
 
 class Owners:
-    def __init__(self, sought: Iterable[Sought]) -> None:
+    def __init__(self, sought: Iterable[AccountingQuery]) -> None:
         self._tagged: set[tuple[str, str | None]] = set()
-        self._by_id: defaultdict[str | None, list[Sought]] = defaultdict(list)
+        self._by_id: defaultdict[str | None, list[AccountingQuery]] = defaultdict(list)
         for job in sought:
             self._tagged.add((job.tag, job.native_id))
             self._by_id[job.native_id].append(job)

@@ -6,22 +6,22 @@ from msgspec.structs import replace
 
 from broker.config import Cluster, Site
 from broker.executors import launch_plan
-from broker.executors.interface import Run, SchedulerError
-from broker.executors.inventory_reader import DryRun, Surveyor
-from broker.executors.pbs.pbsnodes import PbsSurveyor
+from broker.executors.interface import RunCommand, SchedulerError
+from broker.executors.inventory_reader import DryRun, InventoryReader
+from broker.executors.pbs.pbsnodes import PbsInventoryReader
 from broker.executors.registry import executor_for
-from broker.executors.sge.inventory.reader import GridEngineSurveyor
-from broker.executors.slurm.inventory.reader import SlurmSurveyor
-from broker.executors.torque.pbsnodes import TorqueSurveyor
+from broker.executors.sge.inventory.reader import GridEngineInventoryReader
+from broker.executors.slurm.inventory.reader import SlurmInventoryReader
+from broker.executors.torque.pbsnodes import TorqueInventoryReader
 from broker.messages.job import Job
 from broker.placement.inventory import Inventory
-from broker.placement.requirements import Demand
+from broker.placement.requirements import Requirements
 
-SURVEYORS: dict[str, type[Surveyor]] = {
-    "slurm": SlurmSurveyor,
-    "pbs": PbsSurveyor,
-    "torque": TorqueSurveyor,
-    "sge": GridEngineSurveyor,
+SURVEYORS: dict[str, type[InventoryReader]] = {
+    "slurm": SlurmInventoryReader,
+    "pbs": PbsInventoryReader,
+    "torque": TorqueInventoryReader,
+    "sge": GridEngineInventoryReader,
 }
 _REMEMBERED = 4096
 # Pending reasons with which Slurm and PBS say that waiting will not help.
@@ -31,25 +31,25 @@ _HOPELESS = re.compile(
 )
 
 
-class Survey:
+class ClusterInventory:
     def __init__(self, cluster: Cluster) -> None:
         self._executor = executor_for(cluster)
         self._surveyor = SURVEYORS[cluster.scheduler](cluster)
         self._weighed_on: Inventory | None = None
-        self._demands: dict[object, Demand] = {}
+        self._demands: dict[object, Requirements] = {}
 
-    async def listing(self, run: Run, thorough: bool = True) -> Inventory:
+    async def listing(self, run: RunCommand, thorough: bool = True) -> Inventory:
         """Raises SchedulerError unless the listing is whole."""
         inventory = await self._surveyor.listing(run, thorough)
         if not inventory.queues:
             raise SchedulerError("the scheduler lists no queue")
         return inventory
 
-    def weigh(self, job: Job, inventory: Inventory | None) -> Demand:
+    def weigh(self, job: Job, inventory: Inventory | None) -> Requirements:
         """Raises a Refusal if this scheduler cannot take the job, which needs no listing to know."""
         plan = launch_plan.trial(self._executor, replace(job, name="job"))
         if inventory is None:
-            return Demand()
+            return Requirements()
         if inventory is not self._weighed_on or len(self._demands) > _REMEMBERED:
             self._weighed_on, self._demands = inventory, {}
         key = tuple(plan.submission.argv), tuple(plan.submission.header)
@@ -62,7 +62,7 @@ class Survey:
             self._demands[key] = replace(demand, held=plan.order.hold)
         return self._demands[key]
 
-    async def dry_run(self, run: Run, job: Job) -> DryRun | None:
+    async def dry_run(self, run: RunCommand, job: Job) -> DryRun | None:
         """Submits nothing. None if the scheduler has no such check."""
         # Slurm checks nothing about a held job.
         return await self._surveyor.dry_run(run, launch_plan.trial(self._executor, replace(job, hold=False)))
@@ -72,13 +72,13 @@ def hopeless(pending_reason: str | None) -> bool:
     return bool(pending_reason and _HOPELESS.match(pending_reason))
 
 
-class Scales:
+class RequirementsCache:
     """Weighs jobs for any site."""
 
     def __init__(self) -> None:
-        self._surveys: dict[str, Survey] = {}
+        self._surveys: dict[str, ClusterInventory] = {}
 
-    def __call__(self, site: Site, job: Job, inventory: Inventory | None) -> Demand:
+    def __call__(self, site: Site, job: Job, inventory: Inventory | None) -> Requirements:
         if site.name not in self._surveys:
-            self._surveys[site.name] = Survey(site.settings)
+            self._surveys[site.name] = ClusterInventory(site.settings)
         return self._surveys[site.name].weigh(job, inventory)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 from broker.jobs import submissions, views
-from broker.jobs.model import Outcome, Phase, Tracked
-from broker.jobs.table import Book
+from broker.jobs.model import JobRecord, Outcome, Phase
+from broker.jobs.table import JobTable
 from broker.messages.events import JobUpdated, Refused
 from broker.messages.requests import Cancel, Control, Hold, Release, Signal, Update
 from broker.messages.states import Code, Refusal, State
@@ -19,7 +19,7 @@ class Next(Enum):
     ACT = auto()  # it takes the scheduler, or the job's request from the store
 
 
-def check(job: Tracked, request: Control) -> None:
+def check(job: JobRecord, request: Control) -> None:
     """Raise a Refusal if the request cannot apply to the job, now or later."""
     if request.if_seq is not None and request.if_seq != job.seq:
         raise Refusal(
@@ -28,7 +28,7 @@ def check(job: Tracked, request: Control) -> None:
     check_unfinished(job, request)
 
 
-def check_unfinished(job: Tracked, request: Control) -> None:
+def check_unfinished(job: JobRecord, request: Control) -> None:
     if not isinstance(request, Cancel) and (job.outcome or job.cancelling):
         state = job.state if job.outcome else "being cancelled"
         raise Refusal(Code.CONFLICT, f"the job is {state}, so {request.type} has nothing to act on")
@@ -39,14 +39,14 @@ def check_indexes(chosen: Iterable[int], tasks: Iterable[int] | None) -> None:
         raise Refusal(Code.INVALID, f"`indexes`: the job has no task {min(unknown)}")
 
 
-def apply(book: Book, job: Tracked, request: Control, traceparent: str | None = None) -> Next:
+def apply(table: JobTable, job: JobRecord, request: Control, traceparent: str | None = None) -> Next:
     """Do what can be done without the cluster. Raises a Refusal."""
-    runs = book.tasks[job.pk].values() if job.pk in book.tasks else (job,)
+    runs = table.tasks[job.pk].values() if job.pk in table.tasks else (job,)
     if isinstance(request, Release) and job.outcome and any(run.start for run in runs):
         return Next.DONE  # it may be this very request that let the job run, with the answer lost
     check(job, request)
     if isinstance(request, Cancel):
-        return _cancel(book, job, request, (State.CANCELLED, traceparent) if traceparent else None)
+        return _cancel(table, job, request, (State.CANCELLED, traceparent) if traceparent else None)
     if job.phase in (Phase.SENDING, Phase.DOUBT):
         return Next.WAIT
     submitted, started = job.phase is Phase.LIVE, job.state in (State.RUNNING, State.SUSPENDED)
@@ -62,49 +62,49 @@ def apply(book: Book, job: Tracked, request: Control, traceparent: str | None = 
             )
         case Hold() | Release() if not submitted:
             job.hold = isinstance(request, Hold)
-            book.touch(job)
+            table.touch(job)
             return Next.DONE
         case Release() if started and job.numbering is None:
             return Next.DONE
     return Next.ACT
 
 
-def _cancel(book: Book, job: Tracked, request: Cancel, asked: tuple[State, str] | None) -> Next:
+def _cancel(table: JobTable, job: JobRecord, request: Cancel, asked: tuple[State, str] | None) -> Next:
     if job.outcome:
         return Next.DONE
     if request.indexes is None:
         job.cancelling, job.asked = True, job.asked if job.cancelling else asked
         if not submissions.may_exist(job):
-            book.end(job, job, CANCELLED)
+            table.end(job, job, CANCELLED)
     elif job.phase is not Phase.LIVE:
         job.dropped = sorted({*job.dropped, *request.indexes})
     else:
-        tasks = book.tasks.get(job.pk, {})
+        tasks = table.tasks.get(job.pk, {})
         check_indexes(request.indexes, tasks.keys())
         for index in request.indexes:
             if tasks[index].outcome is None:
                 tasks[index].cancelling, tasks[index].asked = True, asked
-                book.touch(job, tasks[index])
-    book.touch(job)
+                table.touch(job, tasks[index])
+    table.touch(job)
     return Next.DONE
 
 
-def held(book: Book, job: Tracked, hold: bool) -> None:
+def held(table: JobTable, job: JobRecord, hold: bool) -> None:
     """The scheduler has taken a hold or a release."""
     old, new = (State.QUEUED, State.HELD) if hold else (State.HELD, State.QUEUED)
     if job.outcome:
         return
-    book.stir(job)
-    for run in (*book.runs(job), job):
+    table.stir(job)
+    for run in (*table.runs(job), job):
         if run.state is old:
-            book.move(job, run, new)
+            table.move(job, run, new)
 
 
-def updated(book: Book, job: Tracked, request: Update, traceparent: str | None = None) -> None:
+def updated(table: JobTable, job: JobRecord, request: Update, traceparent: str | None = None) -> None:
     job.changes = [*job.changes, request.changes]
-    book.touch(job)
-    book.announce(
-        JobUpdated(changes=request.changes, request_id=request.request_id, **views.about(job, book.clock())),
+    table.touch(job)
+    table.announce(
+        JobUpdated(changes=request.changes, request_id=request.request_id, **views.about(job, table.clock())),
         job,
         traceparent,
     )
@@ -119,15 +119,15 @@ def after_lost_answer(refusal: Refusal) -> Refusal:
 
 
 def refuse(
-    book: Book, job: Tracked, request: Control, refusal: Refusal, traceparent: str | None = None
+    table: JobTable, job: JobRecord, request: Control, refusal: Refusal, traceparent: str | None = None
 ) -> None:
     event = Refused(
         tenant=job.tenant,
-        time=views.moment(book.clock()),
+        time=views.moment(table.clock()),
         request=request.type,
         job_id=job.job_id,
         request_id=request.request_id,
         code=refusal.code,
         message=refusal.message,
     )
-    book.announce(event, job, traceparent)
+    table.announce(event, job, traceparent)

@@ -9,7 +9,7 @@ from broker.messages.records import Record, Usage
 from broker.messages.states import Reason
 
 
-class Seen(StrEnum):
+class SchedulerState(StrEnum):
     """A scheduler's state, cut down to what the verdict needs."""
 
     QUEUED = "queued"
@@ -20,20 +20,20 @@ class Seen(StrEnum):
     BUSY = "busy"
     # Parked in the queue for good, as Grid Engine's Eqw. The broker ends it and removes it.
     STUCK = "stuck"
-    # Over, by the job's own doing or by a fault, which `Sighting.reason` then names.
+    # Over, by the job's own doing or by a fault, which `SchedulerRow.reason` then names.
     ENDED = "ended"
     # Over, because someone removed it.
     CANCELLED = "cancelled"
 
 
-class Sighting(Struct, kw_only=True, gc=False):
+class SchedulerRow(Struct, kw_only=True, gc=False):
     """One row of a scheduler's answer."""
 
     # As the submit command printed it and as the wrapper learns it; for an array, the array's id.
     native_id: str
     # The broker's tag, exactly. None only in accounting that was asked by id and does not keep the tag.
     tag: str | None
-    seen: Seen
+    seen: SchedulerState
     # The array tasks that the row stands for, in the scheduler's numbering. Later rows win over earlier ones.
     indexes: Sequence[int] | None = None
     # How the batch script ended, for ENDED. Zero only if the scheduler calls that a success.
@@ -51,7 +51,7 @@ class Sighting(Struct, kw_only=True, gc=False):
 
     @property
     def over(self) -> bool:
-        return self.seen in (Seen.ENDED, Seen.CANCELLED)
+        return self.seen in (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
 
 class Exit(Struct, omit_defaults=True, frozen=True):
@@ -74,7 +74,7 @@ class Exit(Struct, omit_defaults=True, frozen=True):
         return self.undisturbed and self.code == 0
 
 
-class Note(Struct, frozen=True):
+class WrapperRecord(Struct, frozen=True):
     """A record from a job's wrapper: a start, or with `exit` an end."""
 
     uid: str
@@ -108,10 +108,10 @@ class Unclear(Struct, frozen=True):
     message: str
 
 
-Receipt = Accepted | Rejected | Deferred | Unclear
+SubmitResult = Accepted | Rejected | Deferred | Unclear
 
 
-class Mark(Struct, frozen=True):
+class RunLock(Struct, frozen=True):
     """A job's run-once mark, as found or as just taken."""
 
     holder: str | None  # a native id or BROKER; None if it is free

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from broker.config import DEFAULT_TENANT
 from broker.jobs.dependencies import some
-from broker.jobs.model import Tracked
+from broker.jobs.model import JobRecord
 
 
 class Home(Struct, frozen=True, omit_defaults=True):
@@ -20,13 +20,13 @@ class Home(Struct, frozen=True, omit_defaults=True):
         return f"{self.user}@{self.host}{f' (port {self.port})' if self.port else ''}:{self.path}"
 
 
-def named(jobs: Collection[Tracked]) -> str:
+def named(jobs: Collection[JobRecord]) -> str:
     """Such as "2 unfinished jobs (run-1, physics/run-2)"."""
     names = (job.job_id if job.tenant == DEFAULT_TENANT else f"{job.tenant}/{job.job_id}" for job in jobs)
     return f"{len(jobs):,} unfinished job{'s' * (len(jobs) != 1)} ({some(names, len(jobs))})"
 
 
-def stranded(site: str, jobs: Collection[Tracked]) -> str:
+def stranded(site: str, jobs: Collection[JobRecord]) -> str:
     return f"the settings no longer have {site} for {named(jobs)}"
 
 

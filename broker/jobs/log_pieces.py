@@ -5,7 +5,7 @@ import codecs
 
 from msgspec import Struct
 
-from broker.jobs.model import Run, Tracked
+from broker.jobs.model import JobRecord, Progress
 from broker.messages.replies import Log
 from broker.messages.states import Code, Reason, Refusal
 
@@ -44,7 +44,7 @@ def start_of_last(lines: int, data: bytes) -> int | None:
     return len(before) + 1 if len(last) == lines else None
 
 
-def without_file(job: Tracked, run: Run, offset: int, now: float, grace_period: float) -> Log:
+def without_file(job: JobRecord, run: Progress, offset: int, now: float, grace_period: float) -> Log:
     """The answer for a run that has started, when its file is not to be seen. Raises a Refusal."""
     if run.outcome and run.outcome.reason == Reason.LAUNCH_FAILURE:
         return nothing(offset, end=True)

@@ -44,7 +44,7 @@ class Outcome(Struct, omit_defaults=True, frozen=True):
     message: str | None = None
 
 
-class Run(Struct, kw_only=True, omit_defaults=True, gc=False):
+class Progress(Struct, kw_only=True, omit_defaults=True, gc=False):
     """What a job and a task of an array have in common."""
 
     state: State
@@ -67,7 +67,7 @@ class Run(Struct, kw_only=True, omit_defaults=True, gc=False):
     usage: Usage | None = None
 
 
-class Task(Run, kw_only=True):
+class Task(Progress, kw_only=True):
     index: int
 
 
@@ -95,7 +95,7 @@ class Paths(Struct, frozen=True, omit_defaults=True):
     stderr: str
 
 
-class Tracked(Run, kw_only=True):
+class JobRecord(Progress, kw_only=True):
     pk: int = 0
     uid: str  # names the job's tag and its folder in the spool
     tenant: str

@@ -11,9 +11,9 @@ from signal import Signals
 
 from msgspec.structs import replace
 
-from broker.jobs.evidence import Exit, Note, Seen, Sighting
+from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState, WrapperRecord
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import Outcome, Run, Task, Tracked
+from broker.jobs.model import JobRecord, Outcome, Progress, Task
 from broker.messages.states import Reason, State
 
 # One empty answer can be a fluke.
@@ -22,7 +22,7 @@ POLLS_TO_BE_GONE = 3
 _STARTED = (State.RUNNING, State.SUSPENDED)
 
 
-def note(life: Lifecycle, job: Tracked, run: Run, note: Note) -> None:
+def apply_record(life: Lifecycle, job: JobRecord, run: Progress, note: WrapperRecord) -> None:
     """Take in a record of the mark's holder. Records may repeat, and a start may show after its exit."""
     if run.outcome or note.start < run.start:
         return
@@ -40,12 +40,14 @@ def note(life: Lifecycle, job: Tracked, run: Run, note: Note) -> None:
         life.touch(job, run)
 
 
-def sighting(life: Lifecycle, job: Tracked, run: Run, seen: Sighting | None, grace: float) -> Outcome | None:
+def apply_row(
+    life: Lifecycle, job: JobRecord, run: Progress, seen: SchedulerRow | None, grace: float
+) -> Outcome | None:
     """Take in a complete poll, begun after the run's last change. Returns the outcome once there is one."""
     if seen and seen.record and seen.record != run.record:
         run.record = seen.record
         life.touch(job, run)
-    if seen and not seen.over and seen.seen is not Seen.STUCK:
+    if seen and not seen.over and seen.seen is not SchedulerState.STUCK:
         _follow(life, job, run, seen)
         return None
     now = life.clock()
@@ -62,18 +64,18 @@ def sighting(life: Lifecycle, job: Tracked, run: Run, seen: Sighting | None, gra
     return _ended(run, seen, cancelling, waited)
 
 
-def _follow(life: Lifecycle, job: Tracked, run: Run, seen: Sighting) -> None:
+def _follow(life: Lifecycle, job: JobRecord, run: Progress, seen: SchedulerRow) -> None:
     if run.gone_since is not None:
         run.gone_since, run.gone_polls = None, 0
         life.touch(job, run)
-    if seen.seen in (Seen.QUEUED, Seen.HELD):
+    if seen.seen in (SchedulerState.QUEUED, SchedulerState.HELD):
         if run.state in _STARTED:
             life.requeue(job, run)
-        state = State.HELD if seen.seen is Seen.HELD else State.QUEUED
+        state = State.HELD if seen.seen is SchedulerState.HELD else State.QUEUED
         if state is not run.state:
             life.move(job, run, state, seen.message)
-    elif run.state in _STARTED and seen.seen is not Seen.BUSY:
-        life.move(job, run, State.SUSPENDED if seen.seen is Seen.SUSPENDED else State.RUNNING)
+    elif run.state in _STARTED and seen.seen is not SchedulerState.BUSY:
+        life.move(job, run, State.SUSPENDED if seen.seen is SchedulerState.SUSPENDED else State.RUNNING)
 
 
 def _own_end(exit: Exit) -> Outcome:
@@ -94,19 +96,19 @@ def _signalled(number: int) -> Outcome:
     return Outcome(State.FAILED, 128 + number, number, Reason.SIGNAL, f"the script was ended by {name}")
 
 
-def _imposed(run: Run, state: State, reason: str | None, message: str | None) -> Outcome:
+def _imposed(run: Progress, state: State, reason: str | None, message: str | None) -> Outcome:
     """An end that came from outside. The script's code is kept, except a zero that could pass for success."""
     own = _own_end(run.exit) if run.exit else Outcome(state)
     return Outcome(state, own.exit_code or None, own.signal, reason, message)
 
 
-def _ended(run: Run, seen: Sighting, cancelling: bool, waited: bool) -> Outcome | None:
+def _ended(run: Progress, seen: SchedulerRow, cancelling: bool, waited: bool) -> Outcome | None:
     exit = run.exit
     if exit and exit.launch_error:
         return _own_end(exit)
-    if seen.seen is Seen.CANCELLED or seen.reason is Reason.DEPENDENCY:
+    if seen.seen is SchedulerState.CANCELLED or seen.reason is Reason.DEPENDENCY:
         return _imposed(run, State.CANCELLED, seen.reason, seen.message)
-    if seen.reason or seen.seen is Seen.STUCK:
+    if seen.reason or seen.seen is SchedulerState.STUCK:
         return _imposed(run, State.FAILED, seen.reason or Reason.LAUNCH_FAILURE, seen.message)
     success = seen.exit_code == 0 and not seen.signal
     # Grid Engine and Torque tell a cancel from any other kill only by who asked for it.
@@ -143,7 +145,7 @@ _STOPPED = "the script exited with 0, but only after it was told to stop"
 _NO_RECORD = "but the job left no record of how"
 
 
-def _forgotten(run: Run, cancelling: bool, cancel_taken: bool, waited: bool) -> Outcome | None:
+def _forgotten(run: Progress, cancelling: bool, cancel_taken: bool, waited: bool) -> Outcome | None:
     exit = run.exit
     if exit and exit.undisturbed:
         return _own_end(exit)
@@ -158,7 +160,7 @@ def _forgotten(run: Run, cancelling: bool, cancel_taken: bool, waited: bool) -> 
     return _own_end(exit)
 
 
-def never_started(run: Run, seen: Sighting | None, cancelling: bool) -> Outcome | None:
+def never_started(run: Progress, seen: SchedulerRow | None, cancelling: bool) -> Outcome | None:
     """The outcome of a run that the scheduler calls failed, should its mark show that it never began.
 
     With no start there is no record to wait for, so a failure need not sit out the grace period.
@@ -168,7 +170,7 @@ def never_started(run: Run, seen: Sighting | None, cancelling: bool) -> Outcome 
     return _ended(run, seen, cancelling, waited=True)
 
 
-def array_outcome(job: Tracked, tasks: Collection[Task]) -> Outcome:
+def array_outcome(job: JobRecord, tasks: Collection[Task]) -> Outcome:
     """How an array ended, once all its tasks have."""
     for state in (State.CANCELLED,) * job.cancelling + (State.FAILED, State.LOST, State.CANCELLED):
         ended = [task for task in tasks if task.state is state]

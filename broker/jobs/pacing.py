@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from broker.backoff import Backoff
-from broker.jobs.model import Tracked
+from broker.jobs.model import JobRecord
 
 
-class Budget:
+class TokenBucket:
     """A token bucket for scheduler queries. A query that must be made borrows, and waits for its turn."""
 
     BURST = 8
@@ -36,7 +36,7 @@ class Budget:
 class PollTimes:
     """When to poll: at every interval, sooner with news to confirm, and at leisure after a submit."""
 
-    def __init__(self, interval: float, budget: Budget, now: float) -> None:
+    def __init__(self, interval: float, budget: TokenBucket, now: float) -> None:
         self._interval, self._budget = interval, budget
         self._urgent, self._leisure = Backoff(0.25, interval), Backoff(1, interval)
         self._due, self._spare_due = now, math.inf
@@ -70,26 +70,26 @@ class PollTimes:
     def wait(self, now: float) -> float:
         return min(
             max(self._due - now, self._budget.until(self._tokens, now)),
-            max(self._spare_due - now, self._budget.until(Budget.SPARE, now)),
+            max(self._spare_due - now, self._budget.until(TokenBucket.SPARE, now)),
         )
 
 
-class Turns:
+class RoundRobinQueue:
     """A line per tenant, served in turn, so that one tenant's burst does not starve another."""
 
     def __init__(self) -> None:
-        self.lines: dict[str, deque[Tracked]] = {}
+        self.lines: dict[str, deque[JobRecord]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self.lines.values()))
 
-    def push(self, job: Tracked) -> None:
+    def push(self, job: JobRecord) -> None:
         self.lines.setdefault(job.tenant, deque()).append(job)
 
-    def push_front(self, job: Tracked) -> None:
+    def push_front(self, job: JobRecord) -> None:
         self.lines.setdefault(job.tenant, deque()).appendleft(job)
 
-    def pop(self, tenant: str | None = None) -> Tracked:
+    def pop(self, tenant: str | None = None) -> JobRecord:
         tenant = tenant or next(iter(self.lines))
         line = self.lines.pop(tenant)
         job = line.popleft()
@@ -98,15 +98,15 @@ class Turns:
         return job
 
 
-class _Bay:
+class _DeferredGroup:
     def __init__(self, now: float, longest: float) -> None:
-        self.jobs: deque[Tracked] = deque()
+        self.jobs: deque[JobRecord] = deque()
         self.backoff = Backoff(1, longest)
         self.due = now + self.backoff.next()
         self.passes = 0
 
 
-class Parking:
+class DeferredJobs:
     """Jobs that the scheduler turned away for now, grouped by its words.
 
     One job of a group probes at each back-off step, and each success lets two more go. So a submit limit
@@ -115,25 +115,25 @@ class Parking:
 
     def __init__(self, longest: float) -> None:
         self._longest = longest
-        self._bays: dict[str, _Bay] = {}
+        self._groups: dict[str, _DeferredGroup] = {}
 
     @staticmethod
     def _cause(message: str | None) -> str:
         return re.sub(r"\d+", "", message or "")
 
-    def park(self, job: Tracked, now: float) -> None:
-        self._bays.setdefault(self._cause(job.message), _Bay(now, self._longest)).jobs.append(job)
+    def park(self, job: JobRecord, now: float) -> None:
+        self._groups.setdefault(self._cause(job.message), _DeferredGroup(now, self._longest)).jobs.append(job)
 
     def passed(self, message: str | None) -> None:
         """A job that had been turned away with these words has now been taken."""
-        if bay := self._bays.get(self._cause(message)):
+        if bay := self._groups.get(self._cause(message)):
             bay.passes += 2
             bay.backoff.reset()
 
-    def release(self, now: float) -> Iterator[Tracked]:
-        for cause, bay in list(self._bays.items()):
+    def release(self, now: float) -> Iterator[JobRecord]:
+        for cause, bay in list(self._groups.items()):
             if now >= bay.due + self._longest and not bay.jobs:
-                del self._bays[cause]
+                del self._groups[cause]
             if bay.jobs and (bay.passes or now >= bay.due):
                 count, bay.passes, bay.due = max(1, bay.passes), 0, now + bay.backoff.next()
                 while count and bay.jobs:
@@ -142,4 +142,4 @@ class Parking:
                     yield job
 
     def due(self) -> float | None:
-        return min((bay.due for bay in self._bays.values() if bay.jobs), default=None)
+        return min((bay.due for bay in self._groups.values() if bay.jobs), default=None)

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from broker.jobs import polls, submissions
-from broker.jobs.evidence import Accepted, Deferred, Note, Receipt, Unclear
-from broker.jobs.model import BROKER, PLANNER, UID_LENGTH, Outcome, Phase, Run, Task, Tracked
+from broker.jobs.evidence import Accepted, Deferred, SubmitResult, Unclear, WrapperRecord
+from broker.jobs.model import BROKER, PLANNER, UID_LENGTH, JobRecord, Outcome, Phase, Progress, Task
 from broker.jobs.outcomes import array_outcome
 from broker.jobs.results import End, Result
-from broker.jobs.table import Book
+from broker.jobs.table import JobTable
 from broker.jobs.transitions import TRANSITIONS
 from broker.messages.events import JobState, TaskState
 from broker.messages.job import Job
@@ -32,9 +32,9 @@ _STARTED = (State.RUNNING, State.SUSPENDED)
 _START_OF_2025 = 1_735_689_600
 
 
-def uid_for(store_id: str, tenant: str, job_id: str) -> str:
+def uid_for(database_id: str, tenant: str, job_id: str) -> str:
     """The same for a repeated request, which so finds its folder although the store has forgotten it."""
-    return hashlib.sha256(f"{store_id}/{tenant}/{job_id}".encode()).hexdigest()[:UID_LENGTH]
+    return hashlib.sha256(f"{database_id}/{tenant}/{job_id}".encode()).hexdigest()[:UID_LENGTH]
 
 
 def uid_in(event_key: str) -> str:
@@ -52,8 +52,8 @@ def read_summary(text: str | None) -> tuple[str, bool]:
     return (text.partition(" ")[0], text.endswith(" outputs")) if text else ("", True)
 
 
-def job_of_event(event: JobState | TaskState, uid: str, has_outputs: bool) -> Tracked:
-    return Tracked(
+def job_of_event(event: JobState | TaskState, uid: str, has_outputs: bool) -> JobRecord:
+    return JobRecord(
         uid=uid,
         tenant=event.tenant,
         job_id=event.job_id,
@@ -66,8 +66,8 @@ def job_of_event(event: JobState | TaskState, uid: str, has_outputs: bool) -> Tr
     )
 
 
-def job_of_result(result: Result, uid: str) -> Tracked:
-    return Tracked(
+def job_of_result(result: Result, uid: str) -> JobRecord:
+    return JobRecord(
         uid=uid,
         tenant=result.tenant,
         job_id=result.job_id,
@@ -80,7 +80,7 @@ def job_of_result(result: Result, uid: str) -> Tracked:
     )
 
 
-def replay(job: Tracked, run: Run, event: JobState | TaskState) -> None:
+def replay(job: JobRecord, run: Progress, event: JobState | TaskState) -> None:
     """Put the job or task where the event says that it stood."""
     run.state, run.seq, run.previous, run.attempt = event.state, event.seq, event.previous, event.attempt
     run.time, run.message, run.usage = event.time.timestamp(), event.message, event.usage
@@ -109,9 +109,9 @@ class Finding(Struct, omit_defaults=True):
 
 
 class Folder(Struct):
-    receipts: dict[int, Receipt] = {}  # by try
+    receipts: dict[int, SubmitResult] = {}  # by try
     mark: str | None = None
-    notes: list[Note] = []
+    notes: list[WrapperRecord] = []
     result: Result | None = None
     closed: bool = False
 
@@ -134,110 +134,115 @@ class Folder(Struct):
         )
 
 
-def is_behind(job: Tracked, folder: Folder) -> bool:
+def is_behind(job: JobRecord, folder: Folder) -> bool:
     """A try is stored before it is claimed, and a final state before the folder is closed."""
     return folder.finding.tries > job.tries or (folder.closed and not job.state.final)
 
 
-def skip_seqs(book: Book, job: Tracked) -> None:
+def skip_seqs(table: JobTable, job: JobRecord) -> None:
     """Pass any `seq` that subscribers may have seen. Following the clock, it passes an earlier skip too."""
-    for run in {id(run): run for run in (job, *book.runs(job))}.values():
+    for run in {id(run): run for run in (job, *table.runs(job))}.values():
         if not run.state.final:
-            run.seq = max(run.seq, int(book.clock()) - _START_OF_2025)
-            book.touch(job, run)
+            run.seq = max(run.seq, int(table.clock()) - _START_OF_2025)
+            table.touch(job, run)
 
 
-def start_afresh(book: Book, job: Tracked, named_cluster: str | None) -> None:
+def start_afresh(table: JobTable, job: JobRecord, named_cluster: str | None) -> None:
     """No spool has a try that can have made a job, so the planner takes it as if it had just arrived."""
     job.cluster = named_cluster
     job.placement = job.placed_queue = job.paths = job.numbering = job.record = job.sent_at = None
     job.staged, job.indexes, job.message, job.workdir_root = False, [], None, None
-    book.hand_over(job, PLANNER)
+    table.hand_over(job, PLANNER)
 
 
 def resume(
-    book: Book, job: Tracked, folder: Folder, indexes: Sequence[int], time_limit: float, journal_gap: bool
+    table: JobTable,
+    job: JobRecord,
+    folder: Folder,
+    indexes: Sequence[int],
+    time_limit: float,
+    journal_gap: bool,
 ) -> None:
     """Go on with a job at the site that has its folder. `indexes` are those of its tasks, if it has any."""
     job.tries, job.staged = max(job.tries, *folder.receipts, 1), True
     if not job.state.final:
         job.message = None
-        book.set_admitted(job, True)
+        table.set_admitted(job, True)
     if any(isinstance(one, Unclear) for one in folder.receipts.values()):
-        submissions.doubt(book, job, time_limit)
+        submissions.doubt(table, job, time_limit)
     # The mark's holder is the job that ran, even if another was being followed.
     job.native_id, job.mark = folder.native_id or job.native_id, folder.mark or job.mark
     if job.native_id:
-        _add_tasks(book, job, [*indexes, *(folder.result.ends_by_task() if folder.result else ())])
+        _add_tasks(table, job, [*indexes, *(folder.result.ends_by_task() if folder.result else ())])
     else:
         job.indexes = list(indexes)
     if job.state.final:
-        book.set_phase(job, Phase.CLOSING)
+        table.set_phase(job, Phase.CLOSING)
     elif folder.result:
-        _finish(book, job, folder.result, journal_gap)
+        _finish(table, job, folder.result, journal_gap)
     else:
         if journal_gap:
-            skip_seqs(book, job)
-        _follow(book, job, folder)
+            skip_seqs(table, job)
+        _follow(table, job, folder)
 
 
-def _add_tasks(book: Book, job: Tracked, indexes: Sequence[int]) -> None:
+def _add_tasks(table: JobTable, job: JobRecord, indexes: Sequence[int]) -> None:
     """The store has only those tasks that it had before, and those that the journal told of."""
-    tasks = book.tasks.get(job.pk, {})
+    tasks = table.tasks.get(job.pk, {})
     if tasks or indexes:
-        tasks = book.tasks[job.pk] = tasks | book.add_tasks(job, sorted(set(indexes) - tasks.keys()))
+        tasks = table.tasks[job.pk] = tasks | table.add_tasks(job, sorted(set(indexes) - tasks.keys()))
         for index in tasks.keys() & job.dropped:
             tasks[index].cancelling = True
         job.counts = dict(Counter(task.state.value for task in tasks.values()))
         job.indexes, job.dropped = [], []
 
 
-def _follow(book: Book, job: Tracked, folder: Folder) -> None:
+def _follow(table: JobTable, job: JobRecord, folder: Folder) -> None:
     if job.mark == BROKER:
         job.cancelling = True  # it was being ended, and can no longer start
     if job.native_id is None:
         # Sending a try again fetches its receipt. A try that the store never finished goes out only now.
-        book.set_phase(job, Phase.SENDING)
+        table.set_phase(job, Phase.SENDING)
         return
     if job.outcome:
-        book.set_phase(job, Phase.COLLECTING)
+        table.set_phase(job, Phase.COLLECTING)
         return
-    book.set_phase(job, Phase.LIVE)
+    table.set_phase(job, Phase.LIVE)
     if job.state in _UNSENT:
-        book.move(job, job, State.HELD if job.sent_held else State.QUEUED)
-    take_records(book, job, folder)
-    if (tasks := book.tasks.get(job.pk)) and not book.runs(job):
-        book.end(job, job, array_outcome(job, tasks.values()))
+        table.move(job, job, State.HELD if job.sent_held else State.QUEUED)
+    take_records(table, job, folder)
+    if (tasks := table.tasks.get(job.pk)) and not table.runs(job):
+        table.end(job, job, array_outcome(job, tasks.values()))
 
 
-def take_records(book: Book, job: Tracked, folder: Folder) -> None:
-    book.stir(job)
-    polls.take_notes(book, folder.notes)
+def take_records(table: JobTable, job: JobRecord, folder: Folder) -> None:
+    table.stir(job)
+    polls.apply_records(table, folder.notes)
 
 
-def _finish(book: Book, job: Tracked, result: Result, journal_gap: bool) -> None:
-    job.outputs, tasks = result.outputs, book.tasks.get(job.pk, {})
+def _finish(table: JobTable, job: JobRecord, result: Result, journal_gap: bool) -> None:
+    job.outputs, tasks = result.outputs, table.tasks.get(job.pk, {})
     if not journal_gap:
-        _approach(book, job, job, result.end)
+        _approach(table, job, job, result.end)
     for index, end in result.ends_by_task().items():
         if not tasks[index].state.final:
-            _end(book, job, tasks[index], end, journal_gap)
-    book.set_phase(job, Phase.CLOSING)
-    _end(book, job, job, result.end, journal_gap)
+            _end(table, job, tasks[index], end, journal_gap)
+    table.set_phase(job, Phase.CLOSING)
+    _end(table, job, job, result.end, journal_gap)
 
 
-def _approach(book: Book, job: Tracked, run: Run, end: End) -> None:
+def _approach(table: JobTable, job: JobRecord, run: Progress, end: End) -> None:
     """Announce the states that must have come before this end."""
     if job.native_id and run.state in _UNSENT:
-        book.move(job, run, State.QUEUED)
+        table.move(job, run, State.QUEUED)
     ran = end.start or end.outcome.state not in TRANSITIONS[run.state]
     if ran and run.state in (State.QUEUED, State.HELD):
-        book.move(job, run, State.RUNNING)
+        table.move(job, run, State.RUNNING)
 
 
-def _end(book: Book, job: Tracked, run: Run, end: End, journal_gap: bool) -> None:
+def _end(table: JobTable, job: JobRecord, run: Progress, end: End, journal_gap: bool) -> None:
     if not journal_gap:
-        _approach(book, job, run, end)
+        _approach(table, job, run, end)
     else:
         # The end gets the `seq` that it had, so whoever heard of it the first time drops it now.
         if isinstance(run, Task):
@@ -247,4 +252,4 @@ def _end(book: Book, job: Tracked, run: Run, end: End, journal_gap: bool) -> Non
             job.counts = dict(+counts)
         run.state, run.seq = end.previous, max(run.seq, end.seq - 1)
     run.outcome, run.attempt, run.start = end.outcome, end.attempt, end.start
-    book.move(job, run, end.outcome.state, end.outcome.message)
+    table.move(job, run, end.outcome.state, end.outcome.message)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from broker.jobs.model import Numbering, Outcome, Paths, Run, Task, Tracked
+from broker.jobs.model import JobRecord, Numbering, Outcome, Paths, Progress, Task
 from broker.messages.files import Collected
 from broker.messages.states import State
 
@@ -36,12 +36,12 @@ class Result(Struct, kw_only=True, omit_defaults=True):
         return {index: end for end, indexes in self.tasks for index in indexes}
 
 
-def _end(run: Run) -> End:
+def _end(run: Progress) -> End:
     assert run.outcome
     return End(run.outcome, run.previous or State.ACCEPTED, run.seq, run.attempt, run.start)
 
 
-def of(job: Tracked, tasks: Iterable[Task], digest: str) -> Result:
+def of(job: JobRecord, tasks: Iterable[Task], digest: str) -> Result:
     alike: dict[End, list[int]] = {}
     for task in tasks:
         if task.outcome:

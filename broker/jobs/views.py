@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from broker.jobs.model import Run, Task, Tracked
+from broker.jobs.model import JobRecord, Progress, Task
 from broker.messages.events import JobState, TaskState
 from broker.messages.files import Collected
 from broker.messages.records import Record
@@ -19,7 +19,7 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def about(job: Tracked, time: float) -> dict[str, Any]:
+def about(job: JobRecord, time: float) -> dict[str, Any]:
     """The fields that every message about a job has."""
     return {
         "tenant": job.tenant,
@@ -31,7 +31,7 @@ def about(job: Tracked, time: float) -> dict[str, Any]:
     }
 
 
-def _standing(job: Tracked, run: Run) -> dict[str, Any]:
+def _standing(job: JobRecord, run: Progress) -> dict[str, Any]:
     fields = about(job, run.time)
     fields.update(seq=run.seq, state=run.state, previous=run.previous, attempt=run.attempt)
     fields.update(message=run.message, usage=run.usage)
@@ -44,7 +44,7 @@ def summary(outputs: Collected | None) -> Collected | None:
     return outputs and replace(outputs, files=outputs.files[:FILES_IN_EVENT])
 
 
-def event(job: Tracked, run: Run) -> JobState | TaskState:
+def event(job: JobRecord, run: Progress) -> JobState | TaskState:
     if isinstance(run, Task):
         return TaskState(index=run.index, **_standing(job, run))
     counts = job.counts and dict(job.counts)
@@ -63,7 +63,7 @@ class _Unknown:
         return f"{{{self.name}}}"
 
 
-def _path(template: str, job: Tracked, task: Task | None) -> str:
+def _path(template: str, job: JobRecord, task: Task | None) -> str:
     values: dict[str, object] = {name: _Unknown(name) for name in ("id", "array_id", "index", "node", "user")}
     if job.native_id:
         values["array_id"] = int(job.native_id) if job.native_id.isdigit() else job.native_id
@@ -74,7 +74,7 @@ def _path(template: str, job: Tracked, task: Task | None) -> str:
     return template.format(**values)
 
 
-def _record(run: Run) -> Record | None:
+def _record(run: Progress) -> Record | None:
     """The scheduler's record, with the wrapper's times where the scheduler gave none."""
     if not run.started_at or run.start == run.requeued:
         return run.record
@@ -84,7 +84,7 @@ def _record(run: Run) -> Record | None:
     return replace(record, started_at=started, ended_at=ended, pending_reason=None, expected_start=None)
 
 
-def status(job: Tracked, task: Task | None = None) -> JobStatus:
+def status(job: JobRecord, task: Task | None = None) -> JobStatus:
     run = task or job
     reply = JobStatus(
         name=job.name or job.job_id,

@@ -10,22 +10,22 @@ from msgspec.structs import replace
 
 from broker.messages.inventory import Node
 from broker.placement.inventory import IN_SERVICE, Inventory
-from broker.placement.requirements import CPUS, GPUS, MEMORY, Option, Part, slots_in
+from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Option, slots_in
 
 # Stands for an amount that is not known, or that the scheduler does not count. It stops no job.
 UNKNOWN = math.inf
 
-Room = tuple[float, ...]  # an amount for each of a kind's resources, CPUs first
+FreeResources = tuple[float, ...]  # an amount for each of a kind's resources, CPUs first
 
 
 def _known(amount: float | None) -> float:
     return UNKNOWN if amount is None else amount
 
 
-class Kind:
+class NodeGroup:
     """Nodes that differ only in how much of them is free."""
 
-    def __init__(self, sample: Node, total: Room) -> None:
+    def __init__(self, sample: Node, total: FreeResources) -> None:
         self.sample = sample
         self.places = {name: place for place, name in enumerate((CPUS, MEMORY, GPUS, *sample.resources))}
         self.total = total
@@ -33,8 +33,8 @@ class Kind:
         # A node that has never reported may turn out to have anything that nodes report.
         self.silent = sample.state in ("down", "unknown") and sample.memory_bytes is None
         self.count = 0
-        self.listed: Counter[Room] = Counter()
-        self.free: Counter[Room] = Counter()
+        self.listed: Counter[FreeResources] = Counter()
+        self.free: Counter[FreeResources] = Counter()
 
     def serves(self, option: Option) -> bool:
         node = self.sample
@@ -42,7 +42,7 @@ class Kind:
             return False
         return any(queue in node.queues and queue not in node.closed_queues for queue in option.queues)
 
-    def _open_slots(self, part: Part) -> list[int]:
+    def _open_slots(self, part: Chunk) -> list[int]:
         queues = (q for q in part.pool if q in self.sample.queues and q not in self.sample.closed_queues)
         return [self.places[slots_in(queue)] for queue in queues]
 
@@ -55,7 +55,7 @@ class Kind:
             return True
         return any(fnmatchcase(feature, pattern.lower()) for pattern in patterns for feature in self.features)
 
-    def holds(self, part: Part) -> int:
+    def holds(self, part: Chunk) -> int:
         """How many pieces an empty node could have."""
         left = {name: self.has(name) - amount for name, amount in part.per_node}
         if any(amount < 0 for amount in left.values()):
@@ -67,7 +67,7 @@ class Kind:
             fits.append(sum(self.has(slots_in(queue)) for queue in part.pool) / dict(part.each)[CPUS])
         return int(min([1 if part.apart else part.count, *fits]))
 
-    def rooms(self, part: Part) -> Iterator[tuple[Room, int, int]]:
+    def rooms(self, part: Chunk) -> Iterator[tuple[FreeResources, int, int]]:
         """Each free room that takes a piece, with how many nodes have it and how many pieces it takes."""
         each, once = dict(part.each), dict(part.per_node)
         needs = [(self.places[name], each.get(name, 0), once.get(name, 0)) for name in each | once]
@@ -88,7 +88,7 @@ class Kind:
             else:
                 yield room, nodes, int(pieces)
 
-    def after(self, room: Room, part: Part, pieces: int) -> Room:
+    def after(self, room: FreeResources, part: Chunk, pieces: int) -> FreeResources:
         left = list(room)
         for name, amount in part.each:
             left[self.places[name]] -= amount * pieces
@@ -102,7 +102,7 @@ class Kind:
             left[0] = 0
         return tuple(left)
 
-    def shift(self, before: Room, after: Room, nodes: int) -> None:
+    def shift(self, before: FreeResources, after: FreeResources, nodes: int) -> None:
         # Full nodes are left out, so that a busy cluster is quick to search.
         for room, change in ((before, -nodes), (after, nodes)):
             if room[0] > 0:
@@ -111,8 +111,8 @@ class Kind:
                     del self.free[room]
 
 
-def _kinds(nodes: Iterable[Node]) -> list[Kind]:
-    kinds: dict[object, Kind] = {}
+def _kinds(nodes: Iterable[Node]) -> list[NodeGroup]:
+    kinds: dict[object, NodeGroup] = {}
     for node in nodes:
         more = node.resources.values()
         total = tuple(map(_known, (node.cpus, node.memory_bytes, node.gpus, *(c.total for c in more))))
@@ -125,7 +125,7 @@ def _kinds(nodes: Iterable[Node]) -> list[Kind]:
             tuple(node.queues),
             tuple(node.closed_queues.items()),
         )
-        kind = kinds.get(key) or kinds.setdefault(key, Kind(node, total))
+        kind = kinds.get(key) or kinds.setdefault(key, NodeGroup(node, total))
         kind.count += 1
         free = (node.free_cpus, node.free_memory_bytes, node.free_gpus, *(c.free for c in more))
         if node.state in ("free", "partly_used", "reserved"):
@@ -149,19 +149,19 @@ def _named(nodes: Iterable[Node], patterns: Sequence[str]) -> Iterator[Node]:
             yield node
 
 
-Move = tuple[Kind, Room, Room, int]
+Move = tuple[NodeGroup, FreeResources, FreeResources, int]
 
 
-class Floor:
+class ClusterCapacity:
     """What is free on a cluster: its listing, less what has been booked since."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
         self.queues = {queue.name: queue for queue in inventory.queues}
         self._kinds = _kinds(inventory.nodes)
-        self._selections: dict[object, list[Kind]] = {}
-        self._apart: dict[object, list[Kind]] = {}
-        self._suited: dict[object, list[Kind]] = {}
+        self._selections: dict[object, list[NodeGroup]] = {}
+        self._apart: dict[object, list[NodeGroup]] = {}
+        self._suited: dict[object, list[NodeGroup]] = {}
         self.shared: dict[str, float] = {}
         self._no_room: set[Option] = set()  # room only shrinks, so these need no second search
         self.clear()
@@ -173,7 +173,7 @@ class Floor:
         self.shared = {name: _known(capacity.free) for name, capacity in self.inventory.shared.items()}
         self._no_room.clear()
 
-    def kinds(self, option: Option, part: Part | None = None) -> list[Kind]:
+    def kinds(self, option: Option, part: Chunk | None = None) -> list[NodeGroup]:
         """The nodes of the option's queues; with `part`, those that it names."""
         hosts, not_hosts = (part.hosts, part.not_hosts) if part else ((), frozenset())
         key = option.queue, option.also, hosts, not_hosts
@@ -189,13 +189,13 @@ class Floor:
             self._selections[key] = [kind for kind in kinds if not queues.isdisjoint(kind.sample.queues)]
         return self._selections[key]
 
-    def featured(self, option: Option, part: Part) -> list[Kind]:
+    def featured(self, option: Option, part: Chunk) -> list[NodeGroup]:
         key = option.queue, option.also, part.hosts, part.not_hosts, part.features
         if key not in self._suited:
             self._suited[key] = [k for k in self.kinds(option, part) if all(map(k.offers, part.features))]
         return self._suited[key]
 
-    def usable(self, option: Option, part: Part) -> Iterator[Kind]:
+    def usable(self, option: Option, part: Chunk) -> Iterator[NodeGroup]:
         """The nodes in service that could hold a piece."""
         return (kind for kind in self.featured(option, part) if kind.serves(option) and kind.holds(part))
 
@@ -208,7 +208,7 @@ class Floor:
         _undo(moves or [])
         return moves is not None
 
-    def book(self, option: Option, copies: int = 1) -> None:
+    def table(self, option: Option, copies: int = 1) -> None:
         """Take room for as many copies of the job as there is room for."""
         at_once = copies if _stackable(option) else 1
         while copies and at_once:
@@ -237,8 +237,8 @@ class Floor:
             moves += found
         return moves
 
-    def _find(self, option: Option, part: Part) -> list[Move] | None:
-        rooms: Iterable[tuple[Kind, Room, int, int]] = (
+    def _find(self, option: Option, part: Chunk) -> list[Move] | None:
+        rooms: Iterable[tuple[NodeGroup, FreeResources, int, int]] = (
             (kind, *room) for kind in self.usable(option, part) for room in kind.rooms(part)
         )
         if part.max_nodes and not part.apart:

@@ -12,18 +12,18 @@ from broker.messages.records import Record
 from broker.messages.states import Refusal
 from broker.placement.feasibility import Fit
 from broker.placement.inventory import Inventory, Listing, Summary
-from broker.placement.ranking import Account, Candidate, unmet
-from broker.placement.requirements import Demand
+from broker.placement.ranking import Candidate, SiteLoad, unmet
+from broker.placement.requirements import Requirements
 
 # What a job asks of a site. Raises a Refusal if the site's scheduler cannot take it.
-Weigh = Callable[[Site, Job, Inventory | None], Demand]
+Weigh = Callable[[Site, Job, Inventory | None], Requirements]
 
 _PREFIXES = {"slurm": "#SBATCH", "pbs": "#PBS", "torque": "#PBS", "sge": "#$"}
 _FIRST_COMMAND = re.compile(r"^[ \t]*+[^#\s]", re.MULTILINE)
 _DIRECTIVE = re.compile(r"^(#SBATCH|#PBS|#\$)[ \t]*-[A-Za-z-]", re.MULTILINE)
 
 
-class News(Struct, kw_only=True):
+class SiteSnapshot(Struct, kw_only=True):
     """One site, as the store has it."""
 
     summary: Summary
@@ -32,14 +32,14 @@ class News(Struct, kw_only=True):
     listing: Listing | None = None  # left out if the reader has it already
 
 
-class Outlook:
+class ClusterView:
     """`trust` gives the greatest age at which a site's settings may still rule a job out."""
 
     def __init__(self, config: Config, weigh: Weigh, trust: Callable[[Site], float]) -> None:
         self._config, self._weigh, self._trust = config, weigh, trust
         self._sites: dict[str, list[Site]] = {}
-        self.news: dict[str, News] = {}
-        self.accounts: dict[str, Account] = {}
+        self.news: dict[str, SiteSnapshot] = {}
+        self.accounts: dict[str, SiteLoad] = {}
 
     def sites(self, tenant: str) -> list[Site]:
         if tenant not in self._sites:
@@ -54,7 +54,7 @@ class Outlook:
         """The time of each listing in hand."""
         return {name: self.news[name].summary.time for name in self.accounts}
 
-    def learn(self, news: Mapping[str, News]) -> set[str]:
+    def learn(self, news: Mapping[str, SiteSnapshot]) -> set[str]:
         """Returns the sites on which a verdict may now differ."""
         changed = set()
         for name, new in news.items():
@@ -62,7 +62,7 @@ class Outlook:
             if new.listing and name in self.accounts:
                 self.accounts[name].relist(new.listing.inventory, new.listing.shown)
             elif new.listing:
-                self.accounts[name] = Account(new.listing.inventory, new.listing.shown)
+                self.accounts[name] = SiteLoad(new.listing.inventory, new.listing.shown)
             if (
                 new.listing
                 or not old

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from broker.messages import units
 from broker.messages.inventory import Queue, When
-from broker.placement.capacity import UNKNOWN, Floor, Kind
-from broker.placement.requirements import CPUS, GPUS, MEMORY, Demand, Option, Part, number, words
+from broker.placement.capacity import UNKNOWN, ClusterCapacity, NodeGroup
+from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Option, Requirements, number, words
 
 RANK: dict[When, int] = {"now": 0, "later": 1, "never": 2}
 
@@ -63,14 +63,14 @@ class Fit(Struct, frozen=True):
         return "; ".join(filter(None, (self.cause, *lines)))
 
 
-class Judge:
+class FeasibilityChecker:
     """Gives verdicts on one listing, and remembers those that no booking can change."""
 
-    def __init__(self, floor: Floor) -> None:
+    def __init__(self, floor: ClusterCapacity) -> None:
         self.floor = floor
         self._fixed: dict[Option, Finding | None] = {}
 
-    def fit(self, demand: Demand, detours: bool = False) -> Fit:
+    def fit(self, demand: Requirements, detours: bool = False) -> Fit:
         """With `detours`, a job that its own queues can never start may be given another."""
         if demand.barred:
             return Fit("never", cause=demand.barred)
@@ -143,7 +143,7 @@ class Judge:
         listed = sum(kind.count for kind in self.floor.kinds(option))
         return listed > 0 and listed >= (queue.nodes or 0)
 
-    def _too_big(self, option: Option, part: Part) -> str | None:
+    def _too_big(self, option: Option, part: Chunk) -> str | None:
         named = self.floor.kinds(option, part)
         if not named:
             return f"has no node {' or '.join(part.hosts)}" if part.hosts else "all its nodes are excluded"
@@ -206,7 +206,7 @@ def over_limit(option: Option, queue: Queue) -> str | None:
     return None
 
 
-def _most_pieces(kinds: Sequence[Kind], part: Part) -> int:
+def _most_pieces(kinds: Sequence[NodeGroup], part: Chunk) -> int:
     pieces, nodes = 0, part.max_nodes or UNKNOWN
     for holds, count in sorted(((kind.holds(part), kind.count) for kind in kinds), reverse=True):
         used = int(min(count, nodes))
@@ -214,7 +214,7 @@ def _most_pieces(kinds: Sequence[Kind], part: Part) -> int:
     return pieces
 
 
-def _enough(kinds: Sequence[Kind], part: Part) -> bool:
+def _enough(kinds: Sequence[NodeGroup], part: Chunk) -> bool:
     """Whether these nodes could hold the part if they were empty."""
     able = sum(kind.count for kind in kinds if kind.holds(part))
     return able >= part.fewest_nodes and _most_pieces(kinds, part) >= part.count

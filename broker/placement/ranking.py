@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence, Set
 
 from msgspec import Struct
 
-from broker.placement.capacity import UNKNOWN, Floor
-from broker.placement.feasibility import RANK, Fit, Judge
+from broker.placement.capacity import UNKNOWN, ClusterCapacity
+from broker.placement.feasibility import RANK, FeasibilityChecker, Fit
 from broker.placement.inventory import Inventory
-from broker.placement.requirements import CPUS, GPUS, Demand, Option
+from broker.placement.requirements import CPUS, GPUS, Option, Requirements
 
 # Only ratios of time limits matter. This stands in until some job has given one.
 _USUAL_SECONDS = 3600
@@ -22,7 +22,7 @@ class Sent(Struct, frozen=True):
     copies: int
 
 
-class Account:
+class SiteLoad:
     """One site: its latest listing, and the jobs sent there that the listing cannot show."""
 
     def __init__(self, inventory: Inventory, shown: Sequence[int] = ()) -> None:
@@ -34,8 +34,8 @@ class Account:
     def relist(self, inventory: Inventory, shown: Sequence[int]) -> None:
         """Start from a newer listing, which takes in the jobs `shown`."""
         self._shown = set(shown)
-        self.floor = Floor(inventory)
-        self.judge = Judge(self.floor)
+        self.floor = ClusterCapacity(inventory)
+        self.judge = FeasibilityChecker(self.floor)
         self._sizes: dict[object, dict[str, tuple[float, float]]] = {}
         self._drift = 0
         for pk in shown:
@@ -57,11 +57,11 @@ class Account:
         """The job takes no room."""
         self._shown.add(pk)
 
-    def book(self, pk: int, option: Option, copies: int) -> None:
+    def table(self, pk: int, option: Option, copies: int) -> None:
         self.release(pk)
         self._sent[pk] = sent = Sent(option, copies)
         self._count(sent, 1)
-        self.floor.book(option, copies)
+        self.floor.table(option, copies)
 
     def release(self, pk: int) -> None:
         """The job has ended or gone elsewhere. Its room is free from the next `reconcile`."""
@@ -73,7 +73,7 @@ class Account:
         self._drift = 0
         self.floor.clear()
         for sent in self._sent.values():
-            self.floor.book(sent.option, sent.copies)
+            self.floor.table(sent.option, sent.copies)
 
     def _count(self, sent: Sent, sign: int) -> None:
         walltime = sent.option.walltime
@@ -122,8 +122,8 @@ class Candidate(Struct, kw_only=True):
 
     cluster: str
     site: str
-    account: Account | None = None  # None until it has been listed
-    demand: Demand | None = None
+    account: SiteLoad | None = None  # None until it has been listed
+    demand: Requirements | None = None
     refusal: str | None = None  # its scheduler cannot do what the job asks
     down: str | None = None
     outdated: bool = False  # the listing is too old to rule a job out
@@ -189,7 +189,7 @@ class Placer:
             self._blind[candidate.site] += 1
             return Chosen(candidate.cluster, candidate.site, why)
         option = fit.best.option
-        candidate.account.book(pk, option, candidate.demand.copies)
+        candidate.account.table(pk, option, candidate.demand.copies)
         candidate.account.open_jobs += 1
         if option.detour:
             return Chosen(

@@ -24,7 +24,7 @@ def slots_in(queue: str) -> str:
     return f"slots in {queue}"
 
 
-class Part(Struct, frozen=True, kw_only=True, cache_hash=True):
+class Chunk(Struct, frozen=True, kw_only=True, cache_hash=True):
     """Some like pieces of a job, such as tasks, chunks or slots. No piece spans nodes."""
 
     count: int = 1
@@ -64,7 +64,7 @@ class Option(Struct, frozen=True, kw_only=True, cache_hash=True):
     """The job as it would be in one queue."""
 
     queue: str
-    parts: tuple[Part, ...] = ()
+    parts: tuple[Chunk, ...] = ()
     walltime: int | None = None
     nodes: int | None = None  # as the queue's limits count them, if not as the parts do
     most_nodes: int | None = None  # if the request sets a ceiling
@@ -84,18 +84,18 @@ class Option(Struct, frozen=True, kw_only=True, cache_hash=True):
         return sum(part.total(resource) for part in self.parts)
 
 
-class Wish(Struct, frozen=True):
+class Preference(Struct, frozen=True):
     """A soft preference: it is met if the job could start as soon with it as without."""
 
     words: str
     options: tuple[Option, ...]
 
 
-class Demand(Struct, frozen=True, kw_only=True, cache_hash=True):
+class Requirements(Struct, frozen=True, kw_only=True, cache_hash=True):
     options: tuple[Option, ...] = ()
     barred: str | None = None  # holds for every queue
     unclear: str | None = None  # why the listing cannot tell
-    wishes: tuple[Wish, ...] = ()
+    wishes: tuple[Preference, ...] = ()
     copies: int = 1  # the tasks of an array that may run at once
     held: bool = False
 

@@ -15,12 +15,12 @@ import structlog
 
 from broker import metrics, tracing
 from broker.database import commits, jobs, restores, serials, wakeups
-from broker.database.engine import Database, StoreUnavailable
+from broker.database.engine import Database, DatabaseUnavailable
 from broker.database.leases import Lease
-from broker.database.wakeups import Bell
-from broker.jobs.lifecycle import Journal
-from broker.jobs.model import Phase, Run, Task, Tracked
-from broker.jobs.table import Book
+from broker.database.wakeups import Wakeup
+from broker.jobs.lifecycle import ChangeSet
+from broker.jobs.model import JobRecord, Phase, Progress, Task
+from broker.jobs.table import JobTable
 from broker.messages.events import JobState
 from broker.messages.states import State
 
@@ -30,7 +30,7 @@ PAGE = 1000
 _LEAVING = (Phase.DONE, Phase.NEW)
 
 
-class Ledger(Book):
+class PersistentJobTable(JobTable):
     def __init__(self, database: Database, lease: Lease, written: serials.Written) -> None:
         super().__init__(time.time)
         self.database, self.lease = database, lease
@@ -40,12 +40,12 @@ class Ledger(Book):
         self.spooled = 0
         self.spooled_at: float | None = None  # as the holders before this one left it
         self.verified = False
-        self.changed = Bell()
+        self.changed = Wakeup()
         self._lock = asyncio.Lock()
         self._in_doubt = False
-        self._listeners: defaultdict[Phase, list[Callable[[Tracked], None]]] = defaultdict(list)
+        self._listeners: defaultdict[Phase, list[Callable[[JobRecord], None]]] = defaultdict(list)
 
-    def on(self, listener: Callable[[Tracked], None], *phases: Phase) -> None:
+    def on(self, listener: Callable[[JobRecord], None], *phases: Phase) -> None:
         """Call `listener` for each job that enters one of the phases, or is loaded in it.
 
         The change may be half done, so the listener should only take note.
@@ -53,26 +53,26 @@ class Ledger(Book):
         for phase in phases:
             self._listeners[phase].append(listener)
 
-    def has(self, job: Tracked, *phases: Phase) -> bool:
+    def has(self, job: JobRecord, *phases: Phase) -> bool:
         """Whether a job that was noted a while ago is still here, in one of these phases."""
         return self.jobs.get(job.pk) is job and job.phase in phases
 
-    def add(self, job: Tracked, tasks: dict[int, Task] | None = None) -> None:
+    def add(self, job: JobRecord, tasks: dict[int, Task] | None = None) -> None:
         super().add(job, tasks)
         if job.phase is not Phase.NEW:
             self._tell(job)
 
-    def set_phase(self, job: Tracked, phase: Phase) -> None:
+    def set_phase(self, job: JobRecord, phase: Phase) -> None:
         super().set_phase(job, phase)
         self._tell(job)
 
-    def _tell(self, job: Tracked) -> None:
+    def _tell(self, job: JobRecord) -> None:
         for listener in self._listeners[job.phase]:
             listener(job)
 
-    def touch(self, job: Tracked, run: Run | None = None) -> None:
+    def touch(self, job: JobRecord, run: Progress | None = None) -> None:
         super().touch(job, run)
-        self.changed.ring()
+        self.changed.notify()
 
     async def load(self) -> None:
         """Take up every job that an earlier holder had begun."""
@@ -106,10 +106,10 @@ class Ledger(Book):
 
     async def _commit(self, fence: bool) -> None:
         if self._in_doubt:
-            raise StoreUnavailable("an earlier commit did not finish")
+            raise DatabaseUnavailable("an earlier commit did not finish")
         if not self.journal and not fence:
             return
-        journal, self.journal = self.journal, Journal()
+        journal, self.journal = self.journal, ChangeSet()
         leaving = [job for job in journal.jobs.values() if job.phase in _LEAVING]
         self._in_doubt = True
         serial = await self.database.write(self._write, commits.Commit(journal))
@@ -130,15 +130,15 @@ class Ledger(Book):
 
 async def after_replay(database: Database, stop: asyncio.Event) -> restores.Recovery | None:
     """No job is loaded while a restored store lacks what has been announced. None if `stop` is set first."""
-    with database.wakeups.listen(wakeups.RESTORE) as bell:
+    with database.wakeups.listen(wakeups.RESTORE) as wakeup:
         while (recovery := await database.read(restores.state)).replaying:
-            await bell.wait(1)
+            await wakeup.wait(1)
             if stop.is_set():
                 return None
     return recovery
 
 
-def _report(journal: Journal) -> None:
+def _report(journal: ChangeSet) -> None:
     for job, state, start, end in journal.stays:
         failed = job.state in (State.FAILED, State.REJECTED, State.LOST) and end == job.time
         about = {"tenant": job.tenant, "job": job.job_id, "cluster": job.cluster, "native_id": job.native_id}

@@ -11,12 +11,12 @@ from msgspec import Struct
 
 from broker.config import Site
 from broker.executors import launch_plan
-from broker.executors.interface import TAG_LENGTH, Executor, Output, SchedulerError
-from broker.jobs.evidence import Deferred, Mark, Receipt, Unclear
-from broker.jobs.model import UID_LENGTH, Tracked
+from broker.executors.interface import TAG_LENGTH, CommandResult, Executor, SchedulerError
+from broker.jobs.evidence import Deferred, RunLock, SubmitResult, Unclear
+from broker.jobs.model import UID_LENGTH, JobRecord
 from broker.spool import launch, records
-from broker.ssh.login import LinkError
-from broker.ssh.pool import Link
+from broker.ssh.login import SshError
+from broker.ssh.pool import ShellPool
 from broker.ssh.shell import KILLED, Answer, Shell, remote_code, remote_file
 
 # How long a script may take to reach the login node. Far shorter than claims are kept.
@@ -26,18 +26,18 @@ _NAMES_PER_COMMAND = 500
 _FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
 
 
-class SpoolError(LinkError):
+class SpoolError(SshError):
     """The spool cannot be read, so nothing may be concluded from what seems to be missing there."""
 
 
-class Try(Struct):
-    job: Tracked
+class Submission(Struct):
+    job: JobRecord
     number: int
-    plan: launch_plan.Plan
+    plan: launch_plan.LaunchPlan
 
 
 class Submitted(Struct):
-    receipts: dict[str, Receipt]  # by uid; a job with none was not touched
+    receipts: dict[str, SubmitResult]  # by uid; a job with none was not touched
     unwritable: bool
 
 
@@ -53,7 +53,7 @@ def _calls(function: str, names: Sequence[str]) -> list[str]:
 
 class Spool:
     def __init__(
-        self, site: Site, link: Link, executor: Executor, store_id: str, namespace: str, epoch: int
+        self, site: Site, link: ShellPool, executor: Executor, database_id: str, namespace: str, epoch: int
     ) -> None:
         self.link = link
         self._site, self._executor, self._namespace, self._epoch = site, executor, namespace, epoch
@@ -62,7 +62,7 @@ class Spool:
         # Gives the lines that leave evidence for a restored database. It is told which records are to go.
         self.evidence: Callable[[Sequence[str]], list[str]] = lambda _: []
         # Two sites may share a home and even a scheduler, so folders and tags are a site's own.
-        self._folder = f"{store_id}-{site.name}"
+        self._folder = f"{database_id}-{site.name}"
         digest = hashlib.sha256(self._folder.encode()).hexdigest()
         self.prefix = f"h-{digest}"[: TAG_LENGTH - UID_LENGTH - 1] + "-"
 
@@ -71,12 +71,12 @@ class Spool:
         """Known once the link has had a shell."""
         return f"{self.link.account.absolute(self._site.settings.spool)}/{self._folder}"
 
-    def tag(self, job: Tracked) -> str:
+    def tag(self, job: JobRecord) -> str:
         return self.prefix + job.uid
 
-    def place(self, job: Tracked) -> launch_plan.Place:
+    def place(self, job: JobRecord) -> launch_plan.JobLocation:
         root = job.workdir_root or self._site.settings.workdir_root
-        return launch_plan.Place(
+        return launch_plan.JobLocation(
             job_id=job.job_id,
             tag=self.tag(job),
             folder=f"{self.path}/jobs/{job.uid}",
@@ -94,7 +94,7 @@ class Spool:
 
     def _checked(self, answer: Answer) -> Answer:
         if answer.of("fenced"):
-            raise LinkError("another worker has taken over this site")
+            raise SshError("another worker has taken over this site")
         for frame in answer.of("unreadable"):
             raise self._unreadable(frame.text)
         return answer
@@ -110,10 +110,10 @@ class Spool:
                 await shell.run(self._script([*lines, "say done"]), self._site.settings.query_timeout)
             )
         if not answer.of("done"):
-            raise LinkError(f"a command on the login node did not finish (status {answer.status})")
+            raise SshError(f"a command on the login node did not finish (status {answer.status})")
         return answer
 
-    async def run(self, line: str, *, fenced: bool = False) -> Output:
+    async def run(self, line: str, *, fenced: bool = False) -> CommandResult:
         """Run a scheduler command."""
         limit = self._site.settings.query_timeout
         lines = [*["fence"] * fenced, f"run {quote(line)}", "say done"]
@@ -123,13 +123,13 @@ class Spool:
             cause = f"no answer within {limit:g} s" if answer.status == KILLED else "the command was cut off"
             raise SchedulerError(f"{line.strip()[:60]}: {cause}")
         (out,), (err,) = answer.of("out"), answer.of("err")
-        return Output(int(err.fields[0]), out.text, err.text)
+        return CommandResult(int(err.fields[0]), out.text, err.text)
 
-    async def act(self, line: str) -> Output:
+    async def act(self, line: str) -> CommandResult:
         """Run a scheduler command that changes something, unless the lease has moved on."""
         return await self.run(line, fenced=True)
 
-    async def submit(self, shell: Shell, tries: Sequence[Try]) -> Submitted:
+    async def submit(self, shell: Shell, tries: Sequence[Submission]) -> Submitted:
         wrapper_text = remote_file("spool/scripts/wrapper.sh")
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
         retries = self._executor.submit_retries
@@ -164,11 +164,11 @@ class Spool:
         if not answer.of("done") and not unwritable:
             if not reached:
                 shell.close()  # a new one reads the cluster's clock again
-                raise LinkError(f"the batch expired or was cut off before it began (status {answer.status})")
+                raise SshError(f"the batch expired or was cut off before it began (status {answer.status})")
             receipts.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
         return Submitted(receipts, unwritable)
 
-    def _making_directories(self, tries: Sequence[Try]) -> list[str]:
+    def _making_directories(self, tries: Sequence[Submission]) -> list[str]:
         """A default working directory and the tenant's above it are private. Others follow the umask."""
         defaults, others = [], []
         for one in tries:
@@ -213,7 +213,7 @@ class Spool:
         scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
         await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs])
 
-    async def marks(self, wanted: Mapping[str, str | None]) -> dict[str, Mark]:
+    async def marks(self, wanted: Mapping[str, str | None]) -> dict[str, RunLock]:
         """Take each uid's mark for the given holder if it is free; with None, only look.
 
         A mark that could not be taken is left out.
@@ -229,7 +229,7 @@ class Spool:
             uid, holder, started, closed = frame.fields
             if holder != "-" or wanted[uid] is None:
                 tasks = frozenset(map(int, frame.text.split()))
-                marks[uid] = Mark(None if holder == "-" else holder, started == "1", closed == "1", tasks)
+                marks[uid] = RunLock(None if holder == "-" else holder, started == "1", closed == "1", tasks)
         return marks
 
     async def copy_logs(self, runs: Iterable[tuple[str, int | None]]) -> None:

@@ -10,7 +10,7 @@ from shlex import join
 import msgspec
 
 from broker.executors.interface import Executor
-from broker.jobs.evidence import Exit, Note
+from broker.jobs.evidence import Exit, WrapperRecord
 from broker.jobs.model import UID_LENGTH
 from broker.jobs.restoring import Folder
 from broker.jobs.results import Result
@@ -97,7 +97,7 @@ async def add_discarded_records(spool: Spool, found: Mapping[str, Folder]) -> No
         index = int(task.removeprefix("index.")) if "." in task else None
         exit = _reported_exit(frame.text)
         if (uid, index, int(start), bool(exit)) not in kept:
-            found[uid].notes.append(Note(uid, found[uid].mark or "", index, int(start), 0, exit))
+            found[uid].notes.append(WrapperRecord(uid, found[uid].mark or "", index, int(start), 0, exit))
 
 
 def _reported_exit(report: str) -> Exit | None:

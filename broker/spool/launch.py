@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from shlex import quote
 from string import Formatter
 
-from broker.executors.interface import JobShell, Submission
-from broker.executors.launch_plan import Plan
+from broker.executors.interface import JobShell, SubmitCommand
+from broker.executors.launch_plan import LaunchPlan
 from broker.jobs.model import Numbering
 
 # As the kernel reads it: a program, and at most one argument.
@@ -40,7 +40,7 @@ def _index(numbering: Numbering, shell: JobShell) -> str:
     return f"$(({numbering.offset} + {numbering.scale} * {shell.index}))"
 
 
-def _into_directories(plan: Plan) -> list[str]:
+def _into_directories(plan: LaunchPlan) -> list[str]:
     """Only the node can tell whether a path names a directory."""
     name = quote(plan.order.name.replace("/", "_").replace("\n", "_"))
     letters = {"stdout": "o", "stderr": "o" if plan.order.directives.join else "e"}
@@ -60,12 +60,12 @@ def _exports(env: Mapping[str, str]) -> tuple[list[str], str]:
     return lines, f"/usr/bin/env -S {quote(' '.join(renames))}" if reserved else ""
 
 
-def batch_name(plan: Plan, number: int) -> str:
+def batch_name(plan: LaunchPlan, number: int) -> str:
     """A script that submits itself again needs its file for later legs. Any other is removed with the job."""
     return f"{'kept' if _ASKS_FOR_PATH.search(plan.order.job.script) else 'script'}.{number}.sh"
 
 
-def launch_file(plan: Plan, shell: JobShell, number: int, dropped: Sequence[int] = ()) -> str:
+def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequence[int] = ()) -> str:
     """What the wrapper reads. The job's variables are set here alone, so no command line shows them."""
     job, order = plan.order.job, plan.order
     shebang = _SHEBANG.match(job.script)
@@ -117,7 +117,7 @@ def launch_file(plan: Plan, shell: JobShell, number: int, dropped: Sequence[int]
     )
 
 
-def batch_script(plan: Plan, submission: Submission, wrapper: str, number: int) -> str:
+def batch_script(plan: LaunchPlan, submission: SubmitCommand, wrapper: str, number: int) -> str:
     """What the scheduler is given. With none of the user's script, only the header can be a directive.
 
     dash would drop the login's exported functions, and `bash -p` hands them on untouched. The last two lines

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from shlex import join
 
-from broker.jobs.model import Tracked
+from broker.jobs.model import JobRecord
 from broker.spool.directory import Spool
 
 _LINE = re.compile(r"^(\d+\.\d+) (\w+)(?:/try\.\d+)?$", re.MULTILINE)
 
 
-async def read(spool: Spool, jobs: Sequence[Tracked]) -> dict[str, float]:
+async def read(spool: Spool, jobs: Sequence[JobRecord]) -> dict[str, float]:
     """By uid, and by the login node's clock. A receipt that is not there is left out."""
     if not jobs:
         return {}

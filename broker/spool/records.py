@@ -2,8 +2,8 @@
 
 import re
 
-from broker.executors.interface import Executor, Output
-from broker.jobs.evidence import Deferred, Exit, Note, Receipt, Rejected, Unclear
+from broker.executors.interface import CommandResult, Executor
+from broker.jobs.evidence import Deferred, Exit, Rejected, SubmitResult, Unclear, WrapperRecord
 
 _RECORD = re.compile(r"(\w+),([^,]+),(\d*),(\d{1,6}),(\d+)(?:,(\d+),(\w+),([01]))?", re.ASCII)
 _LAUNCH_ERRORS = {
@@ -17,16 +17,16 @@ _LAUNCH_ERRORS = {
 _NO_ROOM = re.compile("No space left|quota exceeded|Stale file handle|Input/output error", re.IGNORECASE)
 
 
-def note(name: str) -> Note | None:
+def note(name: str) -> WrapperRecord | None:
     match = _RECORD.fullmatch(name)
     if not match:
         return None
     uid, native_id, index, start, time, code, how, stopped = match.groups()
     exit = code and Exit(int(code), int(time), how == "killed", stopped == "1", _LAUNCH_ERRORS.get(how))
-    return Note(uid, native_id, int(index) if index else None, int(start), int(time), exit or None)
+    return WrapperRecord(uid, native_id, int(index) if index else None, int(start), int(time), exit or None)
 
 
-def receipt(executor: Executor, uid: str, text: str) -> Receipt:
+def receipt(executor: Executor, uid: str, text: str) -> SubmitResult:
     stdout, begun, rest = text.rpartition(f"\n{uid} status ")
     status, _, rest = rest.partition("\n")
     stderr = rest.removesuffix(f"\n{uid} end\n")
@@ -35,7 +35,7 @@ def receipt(executor: Executor, uid: str, text: str) -> Receipt:
     if status == "workdir":
         message = f"cannot make the working directory: {stderr}"
         return Deferred(message) if _NO_ROOM.search(stderr) else Rejected(message)
-    output = Output(int(status), stdout, stderr)
+    output = CommandResult(int(status), stdout, stderr)
     if output.status == 127 and not stdout and "not found" in stderr:
         return Deferred(f"{output.words}; does the cluster need a `setup` line?", down=True)
     return executor.receipt(output)

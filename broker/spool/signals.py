@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from shlex import join
 
-from broker.executors.interface import Run
+from broker.executors.interface import RunCommand
 from broker.messages.states import Code, Refusal
 from broker.spool.directory import suffix
 from broker.ssh.shell import remote_code
@@ -20,7 +20,7 @@ def by_file(uid: str, index: int | None, start: int, signal: str) -> str:
     return join(["post", uid, f"signals{suffix(index)}.{start}", signal])
 
 
-async def send(run: Run, uid: str, request: int, lines: Sequence[str]) -> None:
+async def send(run: RunCommand, uid: str, request: int, lines: Sequence[str]) -> None:
     """Run a line for each running task, unless they have been run for this request before.
 
     Raises a Refusal unless the signal is known to have been sent.

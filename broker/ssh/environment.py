@@ -7,19 +7,19 @@ from shlex import quote
 
 from msgspec import Struct
 
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 from broker.ssh.shell import Shell, remote_code, start_command
 
 
-class SetupError(LinkError):
+class SetupError(SshError):
     """SSH works, but the cluster's `setup` line failed or the login node lacks something."""
 
 
-class ProfileError(LinkError):
+class ProfileError(SshError):
     """The login's own shell ended, or did not answer, before it had read its profile."""
 
 
-class Account(Struct, frozen=True):
+class LoginInfo(Struct, frozen=True):
     """What a shell told about the login."""
 
     user: str
@@ -67,14 +67,14 @@ async def read_profile(shell: Shell, time_limit: float, *, guarded: bool) -> str
     answer = await shell.configure('say home; printf %s "$HOME"', time_limit, then=log_in)
     try:
         await shell.converse(typed, word, time_limit)
-    except LinkError as error:
+    except SshError as error:
         raise ProfileError(str(error)) from None
     return answer.of("home")[0].text
 
 
 async def prepare(
     shell: Shell, setup: str | None, prelude: str, time_limit: float, home: str | None
-) -> Account:
+) -> LoginInfo:
     """Run the cluster's `setup` and the executor's prelude. `home` is what `read_profile` returned."""
     script = (
         f"hb_setup={quote(setup or '')} hb_prelude={quote(prelude)}\n{remote_code('ssh/scripts/prepare.sh')}"
@@ -89,7 +89,7 @@ async def prepare(
     if answer.of("lacking"):
         raise SetupError("the login node has no `timeout` command; put GNU coreutils on the PATH in `setup`")
     variables = (item.partition("=") for item in answer.of("variables")[0].text.split("\0"))
-    return Account(
+    return LoginInfo(
         user=" ".join(user),
         # A profile that changes HOME must not move the spool, since shells without it would look elsewhere.
         home=home if home and account.text == before.text else account.text,

@@ -15,7 +15,7 @@ from broker.ssh import hops
 CONNECT_TIMEOUT = 20
 
 
-class LinkError(Exception):
+class SshError(Exception):
     """The site cannot be reached, or a command's outcome is unknown."""
 
 
@@ -42,7 +42,7 @@ class Login:
                 and time.monotonic() < self._retry_at
                 and self._versions == self._file_versions()
             ):
-                raise LinkError(self._failure)
+                raise SshError(self._failure)
             # Even connections that die as soon as they are made do not make a stream of logins.
             await asyncio.sleep(self._last_login + 1 - time.monotonic())
             try:
@@ -60,9 +60,9 @@ class Login:
             self._outages.reset()
             return connection
 
-    def _failed(self, cause: str, backoff: Backoff) -> LinkError:
+    def _failed(self, cause: str, backoff: Backoff) -> SshError:
         self._failure, self._retry_at = cause, time.monotonic() + backoff.next()
-        return LinkError(cause)
+        return SshError(cause)
 
     def _options(self) -> dict[str, Any]:
         """Read afresh for each login. What the cluster's table leaves out comes from the ssh config."""

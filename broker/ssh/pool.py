@@ -10,9 +10,9 @@ import asyncssh
 from broker.backoff import Backoff
 from broker.config import Cluster
 from broker.ssh import environment
-from broker.ssh.environment import Account as Account
+from broker.ssh.environment import LoginInfo as LoginInfo
 from broker.ssh.environment import SetupError as SetupError
-from broker.ssh.login import LinkError, Login
+from broker.ssh.login import Login, SshError
 from broker.ssh.shell import Shell, start_command
 
 # sshd allows ten sessions on a connection by default.
@@ -22,7 +22,7 @@ SHELL_LIFETIME = 900
 _CHANNEL_PATIENCE = 30
 
 
-class Link:
+class ShellPool:
     def __init__(self, cluster: Cluster, prelude: str) -> None:
         self.login = Login(cluster)
         self.profile_problem: str | None = None  # why the login's profile could not be read, the last time
@@ -33,15 +33,15 @@ class Link:
         self._idle: list[Shell] = []
         self._opening: set[asyncio.Task[None]] = set()
         self._waiting: list[asyncio.Future[None]] = []
-        self._account: Account | None = None
+        self._account: LoginInfo | None = None
         self._setup_failures = Backoff(2, 60)
-        self._setup_failure: tuple[float, LinkError] | None = None
+        self._setup_failure: tuple[float, SshError] | None = None
         self._guard_profile = False
         self._profile_failures = Backoff(2, 300)
         self._profile_retry_at = 0.0
 
     @property
-    def account(self) -> Account:
+    def account(self) -> LoginInfo:
         """Known once a shell has been opened."""
         assert self._account
         return self._account
@@ -118,9 +118,9 @@ class Link:
 
     def _opened(self, task: asyncio.Task[None]) -> None:
         self._opening.discard(task)
-        error = LinkError("the connection was closed") if task.cancelled() else task.exception()
+        error = SshError("the connection was closed") if task.cancelled() else task.exception()
         self._wake_waiting(error)
-        if error and not isinstance(error, LinkError) and not self._waiting:
+        if error and not isinstance(error, SshError) and not self._waiting:
             raise error  # nobody else will hear of it, and the event loop logs it
 
     async def _add_shell(self) -> None:
@@ -131,7 +131,7 @@ class Link:
             except asyncssh.ChannelOpenError as error:
                 # sshd's limit may be lower than ours, and it frees closed sessions late.
                 if time.monotonic() > deadline:
-                    raise LinkError(f"sshd opens no more sessions: {error.reason}") from None
+                    raise SshError(f"sshd opens no more sessions: {error.reason}") from None
             await asyncio.sleep(backoff.next())
             if not self._waiting:
                 return None
@@ -145,7 +145,7 @@ class Link:
             account = await environment.prepare(
                 shell, cluster.setup, self._prelude, cluster.query_timeout, home
             )
-        except LinkError as error:
+        except SshError as error:
             shell.close()
             failure = SetupError(f"{error}; {shell.profile_problem}") if shell.profile_problem else error
             self._setup_failure = time.monotonic() + self._setup_failures.next(), failure
@@ -164,7 +164,7 @@ class Link:
                     home = await environment.read_profile(shell, self._cluster.query_timeout, guarded=guarded)
                 except environment.ProfileError as error:
                     if self._connection is None or self._connection.is_closed():
-                        raise LinkError(str(error)) from None
+                        raise SshError(str(error)) from None
                     causes.append(str(error))
                 else:
                     self._guard_profile, self.profile_problem = guarded, None
@@ -191,6 +191,6 @@ class Link:
             raise
         except (OSError, asyncssh.Error) as error:
             connection.abort()
-            raise LinkError(f"cannot open a session: {str(error) or 'timed out'}") from None
+            raise SshError(f"cannot open a session: {str(error) or 'timed out'}") from None
         assert isinstance(shell, Shell)
         return shell

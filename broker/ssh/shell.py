@@ -13,7 +13,7 @@ from shlex import quote
 import asyncssh
 from msgspec import Struct
 
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 # Beyond the remote time limit, for the script to travel and the answer to come back.
 _SLACK = 15
@@ -95,7 +95,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         self.usable = False
         if self._answered and not self._answered.done():
             cause = exc or self._errors.decode(errors="replace").strip() or "no cause given"
-            self._answered.set_exception(LinkError(f"the connection or its shell was closed: {cause}"))
+            self._answered.set_exception(SshError(f"the connection or its shell was closed: {cause}"))
 
     def close(self) -> None:
         self.usable = False
@@ -121,7 +121,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         """Write to whatever reads the channel, and return all that is printed up to the text `end`."""
         if not self.usable:
             cause = self._errors.decode(errors="replace").strip()
-            raise LinkError(f"the connection was closed{f': {cause}' if cause else ''}")
+            raise SshError(f"the connection was closed{f': {cause}' if cause else ''}")
         self._end = end.encode()
         self._answered = asyncio.get_running_loop().create_future()
         try:
@@ -131,7 +131,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         except BaseException as error:
             self.close()  # whatever it prints from now on belongs to nobody
             if isinstance(error, OSError):
-                raise LinkError(f"the login node gave no answer: {str(error) or 'timed out'}") from None
+                raise SshError(f"the login node gave no answer: {str(error) or 'timed out'}") from None
             raise
         received, self._received = self._received, bytearray()
         return bytes(received)

@@ -15,7 +15,7 @@ from broker import metrics
 from broker.amqp.connection import FAULTS
 from broker.config import Config, ConfigError
 from broker.database import leases, outbox, reports, sites
-from broker.database.engine import Database, StoreUnavailable
+from broker.database.engine import Database, DatabaseUnavailable
 from broker.jobs.model import PLANNER, Phase
 from broker.messages.states import State
 
@@ -71,7 +71,7 @@ async def serve(
 
 async def _or_none(read: Callable[[], Awaitable[T]], skip: bool = False) -> T | None:
     if not skip:
-        with suppress(StoreUnavailable, *FAULTS):
+        with suppress(DatabaseUnavailable, *FAULTS):
             async with asyncio.timeout(_SCRAPE_TIMEOUT):
                 return await read()
     return None

@@ -14,7 +14,7 @@ from broker.config import Config
 from broker.consumers import expiry
 from broker.database import retention
 from broker.database.engine import Database
-from broker.worker.supervision import pause, persist
+from broker.worker.supervision import pause, retry
 
 log = structlog.get_logger()
 
@@ -25,7 +25,7 @@ _DAY = 86400
 async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
     async with asyncio.TaskGroup() as group:
         # This one waits out its own faults, so that the store is trimmed while RabbitMQ is away.
-        letters = group.create_task(persist("dead letters", partial(_expire_letters, config, stop), stop))
+        letters = group.create_task(retry("dead letters", partial(_expire_letters, config, stop), stop))
         await _trim_store(config, database, stop)
         letters.cancel()
 

@@ -12,7 +12,7 @@ import structlog
 from broker import metrics
 from broker.amqp.connection import FAULTS
 from broker.database import leases, restores, serials, wakeups
-from broker.database.engine import Database, StoreUnavailable
+from broker.database.engine import Database, DatabaseUnavailable
 from broker.database.leases import Lease
 from broker.jobs import restoring
 from broker.worker import supervision
@@ -32,7 +32,7 @@ _WHILE_LOCKED = 0.25
 Service = Callable[[Lease, asyncio.Event], Awaitable[None]]
 
 
-class _Tenure:
+class _LeasedService:
     def __init__(self, lease: Lease, service: Service) -> None:
         self.lease, self._stop = lease, asyncio.Event()
         self.cut_off = False
@@ -51,7 +51,7 @@ class _Tenure:
         asyncio.get_running_loop().call_later(patience, self.task.cancel)
 
 
-class Keeper:
+class LeaseManager:
     """Each group of services is spread over the workers by itself. `given_up` hears of each lost lease."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Keeper:
         self._database, self._written, self._given_up = database, written, given_up
         self._groups = [list(group) for group in groups]
         self._services = {name: service for group in groups for name, service in group.items()}
-        self._tenures: dict[str, _Tenure] = {}
+        self._tenures: dict[str, _LeasedService] = {}
         self._held: set[str] = set()
         self._left_to_others: dict[str, float] = {}
         self._failed = True
@@ -80,18 +80,18 @@ class Keeper:
     async def run(self) -> None:
         if self._database.alone():  # a restart need not wait out its own leases
             await self._database.write(leases.retire, None)
-        with self._database.wakeups.listen(wakeups.LEASES) as self._bell:
+        with self._database.wakeups.listen(wakeups.LEASES) as self._wakeup:
             try:
                 while True:
                     rest: float = RENEWAL
                     try:
                         async with asyncio.timeout(LIFETIME):
                             rest = await self._round()
-                    except (StoreUnavailable, TimeoutError) as error:
+                    except (DatabaseUnavailable, TimeoutError) as error:
                         if not self._failed:
                             supervision.report("leases", error)
                         self._failed = True
-                    await self._bell.wait(rest)
+                    await self._wakeup.wait(rest)
             finally:
                 if self._expiry:
                     self._expiry.cancel()
@@ -123,8 +123,8 @@ class Keeper:
                 tenure.task.cancel()
         for name, lease in held.items():
             if name not in self._tenures:
-                self._tenures[name] = _Tenure(lease, self._services[name])
-                self._tenures[name].task.add_done_callback(lambda _: self._bell.ring())
+                self._tenures[name] = _LeasedService(lease, self._services[name])
+                self._tenures[name].task.add_done_callback(lambda _: self._wakeup.notify())
         for name in holdings.surplus:
             self._tenures[name].stop(_HANDOVER)
         self._note_held(held.keys())
@@ -162,6 +162,6 @@ class Keeper:
                 tenure.stop(seconds)
             if tasks := [tenure.task for tenure in tenures if tenure]:
                 await asyncio.wait(tasks, timeout=seconds + 0.1)
-        with suppress(StoreUnavailable, TimeoutError):  # the leases run out by themselves
+        with suppress(DatabaseUnavailable, TimeoutError):  # the leases run out by themselves
             async with asyncio.timeout(2):
                 await self._database.write(leases.retire, self.name)

@@ -15,7 +15,7 @@ from broker.consumers.intake import Intake
 from broker.database import schema, serials, spools, sql, tables
 from broker.database.engine import open_database
 from broker.executors import launch_plan
-from broker.executors.requirements_cache import Scales
+from broker.executors.requirements_cache import RequirementsCache
 from broker.jobs import homes
 from broker.jobs.model import PLANNER
 from broker.services.planner import service as planner
@@ -23,8 +23,8 @@ from broker.services.site import service
 from broker.services.site.context import Access
 from broker.staging.stores import settings
 from broker.worker import http, janitor
-from broker.worker.lease_manager import Keeper, Service
-from broker.worker.supervision import FATAL, causes, persist
+from broker.worker.lease_manager import LeaseManager, Service
+from broker.worker.supervision import FATAL, causes, retry
 
 log = structlog.get_logger()
 
@@ -40,15 +40,15 @@ class Worker:
         self._database = open_database(config.database_url)
         self._access = {site.name: Access(site) for site in config.sites()}
         handlers = queries.handlers(config, self._database)
-        handlers |= clusters.handlers(config, self._database, Scales())
+        handlers |= clusters.handlers(config, self._database, RequirementsCache())
         handlers["logs"] = logs.handler(config, self._database)
         self._intake = Intake(
             config,
             self._database,
-            lambda site, job: launch_plan.vet(self._access[site.name].executor, job),
+            lambda site, job: launch_plan.validate(self._access[site.name].executor, job),
             handlers,
         )
-        self._keeper: Keeper | None = None
+        self._keeper: LeaseManager | None = None
         self._written: serials.Written = {}
         self._migrated = False
         self.stop = asyncio.Event()
@@ -56,8 +56,8 @@ class Worker:
     async def run(self) -> None:
         try:
             async with http.serve(self._config, self._database, self._missing, self._intake.depths):
-                if store_id := await self._until_stopped():
-                    await self._work(store_id)
+                if database_id := await self._until_stopped():
+                    await self._work(database_id)
         finally:
             for access in self._access.values():
                 access.link.close()
@@ -73,7 +73,7 @@ class Worker:
 
     async def _until_stopped(self) -> str | None:
         """Join the namespace, unless told to stop first."""
-        joining = asyncio.create_task(persist("start", self._join, self.stop))
+        joining = asyncio.create_task(retry("start", self._join, self.stop))
         stopped = asyncio.create_task(self.stop.wait())
         await asyncio.wait([joining, stopped], return_when=asyncio.FIRST_COMPLETED)
         stopped.cancel()
@@ -82,10 +82,10 @@ class Worker:
     async def _join(self) -> str:
         """No site is touched before the namespace is known to be this store's."""
         self._migrated = False
-        store_id = await self._database.write(schema.migrate)
+        database_id = await self._database.write(schema.migrate)
         self._migrated = True
         async with connection.connect(self._config.amqp_url, "hpc-broker start") as link:
-            await topology.claim(link, topology.Names(self._config.namespace), store_id)
+            await topology.claim(link, topology.Names(self._config.namespace), database_id)
             await replay.catch_up(self._config, self._database, link)
         # Spools remember signals by their request's id, also after a restore too small to leave any sign.
         await self._database.write(sql.skip_ids, tables.controls)
@@ -94,12 +94,12 @@ class Worker:
                 f"{homes.stranded(site, jobs)}. {homes.remedy(site)}" for site, jobs in stranded.items()
             )
             raise ConfigError(" ".join(reasons))
-        return store_id
+        return database_id
 
-    def _services(self, store_id: str) -> list[dict[str, Service]]:
+    def _services(self, database_id: str) -> list[dict[str, Service]]:
         config, database = self._config, self._database
         sites: dict[str, Service] = {
-            name: partial(service.serve, config, self._stores, access, database, self._written, store_id)
+            name: partial(service.serve, config, self._stores, access, database, self._written, database_id)
             for name, access in self._access.items()
         }
         singles: dict[str, Service] = {
@@ -113,10 +113,10 @@ class Worker:
         if access := self._access.get(lease):
             access.link.close()
 
-    async def _work(self, store_id: str) -> None:
+    async def _work(self, database_id: str) -> None:
         stop = self.stop
-        keeper = self._keeper = Keeper(
-            self._database, self._written, self._services(store_id), self._given_up
+        keeper = self._keeper = LeaseManager(
+            self._database, self._written, self._services(database_id), self._given_up
         )
         log.info(
             "worker started",
@@ -126,9 +126,9 @@ class Worker:
             store=self._database.address,
         )
         async with asyncio.TaskGroup() as group:
-            listening = group.create_task(persist("wake-ups", self._database.listen, stop))
-            keeping = group.create_task(persist("leases", keeper.run, stop))
-            consuming = group.create_task(persist("intake", partial(self._intake.run, store_id, stop), stop))
+            listening = group.create_task(retry("wake-ups", self._database.listen, stop))
+            keeping = group.create_task(retry("leases", keeper.run, stop))
+            consuming = group.create_task(retry("intake", partial(self._intake.run, database_id, stop), stop))
             await stop.wait()
             log.info("worker stopping", worker=keeper.name)
             keeping.cancel()

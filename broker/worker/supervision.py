@@ -9,10 +9,10 @@ from typing import TypeVar
 import structlog
 
 from broker.amqp.connection import FAULTS
-from broker.amqp.topology import OtherStore
+from broker.amqp.topology import OtherDatabase
 from broker.backoff import Backoff
 from broker.config import ConfigError
-from broker.database.engine import StoreUnavailable
+from broker.database.engine import DatabaseUnavailable
 from broker.database.leases import LeaseLost
 from broker.database.schema import Unusable
 from broker.database.serials import WentBack
@@ -21,8 +21,8 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 # No wait would mend these.
-FATAL = (OtherStore, Unusable, ConfigError)
-_EXPECTED = (StoreUnavailable, LeaseLost, WentBack, *FAULTS)
+FATAL = (OtherDatabase, Unusable, ConfigError)
+_EXPECTED = (DatabaseUnavailable, LeaseLost, WentBack, *FAULTS)
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -52,7 +52,7 @@ async def pause(seconds: float, stop: asyncio.Event) -> None:
             await stop.wait()
 
 
-async def persist(service: str, attempt: Callable[[], Awaitable[T]], stop: asyncio.Event) -> T | None:
+async def retry(service: str, attempt: Callable[[], Awaitable[T]], stop: asyncio.Event) -> T | None:
     """Try until it returns. None if `stop` is set first."""
     backoff = Backoff(0.25, 5)
     while not stop.is_set():

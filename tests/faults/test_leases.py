@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from broker.consumers.relay import LEASE as RELAY
-from broker.jobs.pacing import Budget
+from broker.jobs.pacing import TokenBucket
 from tests.faults.bench import Bench
 from tests.support import until
 
@@ -81,7 +81,7 @@ async def load_does_not_grow_with_workers(servers):
                 await bench.ran_once(*[await bench.job() for _ in range(4)])
         made = Counter(calls.read_text().split())
         assert made.pop("sbatch") == 12
-        assert 0 < made.total() <= Budget.BURST + time.monotonic() - began
+        assert 0 < made.total() <= TokenBucket.BURST + time.monotonic() - began
         assert bench.wires["alpha"].connections == 1
 
 

@@ -4,7 +4,17 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from broker.jobs.evidence import Accepted, Deferred, Exit, Mark, Note, Rejected, Seen, Sighting, Unclear
+from broker.jobs.evidence import (
+    Accepted,
+    Deferred,
+    Exit,
+    Rejected,
+    RunLock,
+    SchedulerRow,
+    SchedulerState,
+    Unclear,
+    WrapperRecord,
+)
 from broker.jobs.model import BROKER
 from broker.messages.records import Record
 from broker.messages.states import Reason
@@ -32,7 +42,7 @@ class Piece:
     uid: str
     native_id: str
     index: int | None
-    seen: Seen
+    seen: SchedulerState
     code: int | None = None
     signal: int | None = None
     reason: Reason | None = None
@@ -45,10 +55,10 @@ class Piece:
 
     @property
     def over(self):
-        return self.seen in (Seen.ENDED, Seen.CANCELLED)
+        return self.seen in (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
     def row(self):
-        return Sighting(
+        return SchedulerRow(
             native_id=self.native_id,
             tag=PREFIX + self.uid,
             seen=self.seen,
@@ -134,7 +144,7 @@ class Cluster:
 
     def _mark(self, uid):
         began = {index for (owner, index), truth in self.truth.items() if owner == uid and truth.ran_in}
-        return Mark(self._marks.get(uid), None in began, uid in self._closed, frozenset(began - {None}))
+        return RunLock(self._marks.get(uid), None in began, uid in self._closed, frozenset(began - {None}))
 
     def close(self, uid):
         self._closed.add(uid)
@@ -153,14 +163,14 @@ class Cluster:
             p for p in self.pieces if p.native_id == native_id and index in (None, p.index) and not p.over
         ]
         for piece in found:
-            running = piece.seen is Seen.RUNNING
+            running = piece.seen is SchedulerState.RUNNING
             if running:
                 self._stop(piece, "cancelled", None if self.abrupt else CAUGHT)
             if self.abrupt:
                 piece.accounted = running
                 self._end(piece, signal=9)
             else:
-                piece.seen = Seen.CANCELLED
+                piece.seen = SchedulerState.CANCELLED
         return bool(found)
 
     # What the scheduler and the jobs do by themselves.
@@ -168,7 +178,7 @@ class Cluster:
     def land(self, order):
         uid, indexes, held = order
         self._ids += 1
-        seen = Seen.HELD if held else Seen.QUEUED
+        seen = SchedulerState.HELD if held else SchedulerState.QUEUED
         self.pieces += [Piece(uid, str(self._ids), index, seen) for index in indexes or [None]]
         return str(self._ids)
 
@@ -176,7 +186,7 @@ class Cluster:
         if piece.uid in self._closed or self._marks.setdefault(piece.uid, piece.native_id) != piece.native_id:
             self._end(piece, code=REFUSED)
             return
-        piece.seen = Seen.RUNNING
+        piece.seen = SchedulerState.RUNNING
         self.truth[piece.key].ran_in.append(piece.native_id)
         self.truth[piece.key].end = None
         self._record(piece)
@@ -189,7 +199,7 @@ class Cluster:
     def requeue(self, piece, exit):
         self._stop(piece, "requeued", exit)
         self.truth[piece.key].requeues += 1
-        piece.seen = Seen.QUEUED
+        piece.seen = SchedulerState.QUEUED
 
     def fail_node(self, piece):
         self._stop(piece, "node failed", None)
@@ -205,7 +215,9 @@ class Cluster:
                 piece.listed = piece.accounted = False
         self.wait(MAX_AGE + 1)
         record = Record(submitted_at=datetime.fromtimestamp(self.now, UTC))
-        self.strangers[native_id] = Sighting(native_id=native_id, tag=None, seen=Seen.HELD, record=record)
+        self.strangers[native_id] = SchedulerRow(
+            native_id=native_id, tag=None, seen=SchedulerState.HELD, record=record
+        )
 
     def _stop(self, piece, why, exit):
         self.truth[piece.key].end = why
@@ -213,12 +225,12 @@ class Cluster:
             self._record(piece, exit)
 
     def _end(self, piece, code=None, signal=None, reason=None):
-        piece.seen, piece.code, piece.signal, piece.reason = Seen.ENDED, code, signal, reason
+        piece.seen, piece.code, piece.signal, piece.reason = SchedulerState.ENDED, code, signal, reason
         piece.listed = not self.abrupt
 
     def _record(self, piece, exit=None):
         start = len(self.truth[piece.key].ran_in)
-        self.lagging.append(Note(piece.uid, piece.native_id, piece.index, start, self.now, exit))
+        self.lagging.append(WrapperRecord(piece.uid, piece.native_id, piece.index, start, self.now, exit))
 
     def gave_up_on(self, uid):
         return self._marks.get(uid) == BROKER

@@ -7,9 +7,9 @@ from contextlib import suppress
 from copy import deepcopy
 
 from broker.jobs import cancels, control, identity, polls, submissions
-from broker.jobs.lifecycle import Journal
+from broker.jobs.lifecycle import ChangeSet
 from broker.jobs.model import BROKER, Numbering, Paths, Phase
-from broker.jobs.table import Book
+from broker.jobs.table import JobTable
 from broker.messages.events import JobState, TaskState
 from broker.services.site.listings import MAX_AGE
 from tests.model.cluster import GRACE, PREFIX, TIME_LIMIT, Fenced
@@ -37,13 +37,13 @@ class Holder:
     def __init__(self, store, cluster):
         store.epoch += 1
         self._store, self._cluster, self._epoch = store, cluster, store.epoch
-        self.book = Book(lambda: cluster.now)
-        self._evidence = identity.Evidence(self.book, PREFIX)
+        self.table = JobTable(lambda: cluster.now)
+        self._evidence = identity.RowMatcher(self.table, PREFIX)
         self.alive = True
         self._under_way = {}
         for pk, job in store.jobs.items():
             if job.phase not in (Phase.NEW, Phase.DONE):
-                self.book.add(deepcopy(job), deepcopy(store.tasks.get(pk)))
+                self.table.add(deepcopy(job), deepcopy(store.tasks.get(pk)))
 
     def step(self, duty, behaviour="works", cut=False):
         """Go on to the duty's next await, and return whether it is at its end."""
@@ -64,10 +64,10 @@ class Holder:
         return True
 
     def _commit(self, fence=False):
-        store, journal = self._store, self.book.journal
+        store, journal = self._store, self.table.journal
         if (journal or fence) and store.epoch != self._epoch:
             raise LeaseLost
-        self.book.journal = Journal()
+        self.table.journal = ChangeSet()
         store.jobs |= deepcopy(journal.jobs)
         for (pk, index), task in journal.tasks.items():
             store.tasks.setdefault(pk, {})[index] = deepcopy(task)
@@ -97,31 +97,31 @@ class Holder:
 
     def _keep(self):
         """Commit, take in new jobs and requests, and seal what has ended."""
-        book, store = self.book, self._store
+        table, store = self.table, self._store
         self._commit(fence=True)
-        ended = [job.uid for job in book.in_phase[Phase.CLOSING].values()]
+        ended = [job.uid for job in table.in_phase[Phase.CLOSING].values()]
         for job in store.jobs.values():
             if job.phase is Phase.NEW:
-                book.add(job := deepcopy(job))
-                book.set_phase(job, Phase.READY)
+                table.add(job := deepcopy(job))
+                table.set_phase(job, Phase.READY)
         for id, (pk, request) in store.controls.items():
-            if job := book.jobs.get(pk):
-                control.apply(book, job, request)
-            book.journal.controls_done.append(id)
+            if job := table.jobs.get(pk):
+                control.apply(table, job, request)
+            table.journal.controls_done.append(id)
         yield
         for uid in ended:
             self._cluster.close(uid)
 
     def _dispatch(self):
-        book = self.book
-        jobs = [job for job in book.jobs.values() if submissions.sendable(job)]
+        table = self.table
+        jobs = [job for job in table.jobs.values() if submissions.sendable(job)]
         unsent = {job.pk for job in jobs if job.phase is Phase.READY}
         for job in jobs:
             if job.pk in unsent:
                 indexes, job.sent_held = self._store.specs[job.uid]
                 job.paths, job.indexes = Paths("/", "/out", "/err"), list(indexes)
                 job.numbering = Numbering() if indexes else None
-            submissions.begin(book, job)
+            submissions.begin(table, job)
         opened = [(job, job.tries) for job in jobs]
         if not opened:
             return
@@ -131,13 +131,13 @@ class Holder:
         for job, number in opened:
             if submissions.is_open(job, number):
                 fresh = job.pk in unsent
-                if outcome := submissions.take_receipt(
-                    book, job, receipts.get(job.uid), TIME_LIMIT, fresh=fresh
+                if outcome := submissions.apply_result(
+                    table, job, receipts.get(job.uid), TIME_LIMIT, fresh=fresh
                 ):
                     endings.append((job, outcome))
         marks = yield from self._marks({job.uid: BROKER for job, _ in endings if submissions.may_exist(job)})
         for job, outcome in endings:
-            submissions.give_up(book, job, outcome, marks.get(job.uid))
+            submissions.give_up(table, job, outcome, marks.get(job.uid))
 
     def _submit(self, opened):
         """A command that takes long leaves the rest of its batch untouched."""
@@ -148,49 +148,51 @@ class Holder:
         }
 
     def _cancel(self):
-        book = self.book
-        jobs = [j for j in book.jobs.values() if j.phase in cancels.UNFINISHED and cancels.under_way(book, j)]
+        table = self.table
+        jobs = [
+            j for j in table.jobs.values() if j.phase in cancels.UNFINISHED and cancels.under_way(table, j)
+        ]
         if not jobs:
             return
         self._commit()
-        marks = yield from self._marks(cancels.marks_wanted(jobs))
+        marks = yield from self._marks(cancels.locks_wanted(jobs))
         for job in jobs:
             if mark := marks.get(job.uid):
-                submissions.take_mark(book, job, mark)
+                submissions.apply_lock(table, job, mark)
         with suppress(Cut, Fenced):
             queue, listed = yield from self._remote(self._list)
             shown = [job for job in jobs if any(not row.over for row in identity.shown(job, queue))]
-            targets = [(*target, job) for job in shown for target in cancels.targets(book, job)]
+            targets = [(*target, job) for job in shown for target in cancels.targets(table, job)]
             for native_id, _, run, job in (yield from self._remote(self._remove, targets, listed)):
-                cancels.taken(book, job, run, native_id)
+                cancels.taken(table, job, run, native_id)
         for job in jobs:
-            cancels.end_if_unstarted(book, job, TIME_LIMIT)
+            cancels.end_if_unstarted(table, job, TIME_LIMIT)
 
     def _watch(self):
-        book, cluster = self.book, self._cluster
+        table, cluster = self.table, self._cluster
         if notes := list(cluster.inbox):
             yield
-            polls.take_notes(book, notes)
+            polls.apply_records(table, notes)
             self._commit(fence=True)
             yield
             cluster.inbox[:] = [note for note in cluster.inbox if note not in notes]
-        poll, began = book.begin_poll(), cluster.now
+        poll, began = table.begin_poll(), cluster.now
         yield
         queue, listed = self._list()
         yield
-        history, absent = {}, polls.absent(book, poll, queue)
+        history, absent = {}, polls.absent(table, poll, queue)
         if any(needed for _, needed in absent):
             history = polls.group(cluster.history({job.uid: job.native_id for job, _ in absent}), PREFIX)
             try:
                 yield
             except Cut:
                 history = None
-        polls.take_notes(book, polls.fits_poll(book, cluster.inbox, queue))
-        findings = polls.take_poll(book, poll, began, queue, history, GRACE)
-        marks = yield from self._marks(polls.marks_wanted(book, findings))
+        polls.apply_records(table, polls.records_consistent_with_poll(table, cluster.inbox, queue))
+        findings = polls.apply_poll(table, poll, began, queue, history, GRACE)
+        marks = yield from self._marks(polls.locks_wanted(table, findings))
         for ending in findings.endings:
-            polls.conclude(book, ending, marks.get(ending.job.uid))
-        polls.let_go(book, poll, queue)
+            polls.conclude(table, ending, marks.get(ending.job.uid))
+        polls.let_go(table, poll, queue)
         if losers := polls.losers(queue, marks):
             self._commit()
             yield from self._remote(self._remove, [(loser,) for loser in losers], listed)

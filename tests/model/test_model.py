@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from broker.jobs.evidence import Seen
+from broker.jobs.evidence import SchedulerState
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.messages.requests import Cancel
 from broker.messages.states import State
 from tests.model.cluster import CAUGHT, GRACE, KILLED, LAG, SUBMITS, TIME_LIMIT, Cluster
@@ -54,7 +54,7 @@ class Site(RuleBasedStateMachine):
         for indexes, held in jobs:
             pk = next(self.ids)
             uid = f"j{pk}"
-            job = Tracked(
+            job = JobRecord(
                 pk=pk,
                 uid=uid,
                 tenant="t",
@@ -145,13 +145,13 @@ class Site(RuleBasedStateMachine):
 
     @action(which=range(6), shown=EITHER)
     def a_job_starts(self, which, shown):
-        for piece in pick(self.cluster.where(Seen.QUEUED), which):
+        for piece in pick(self.cluster.where(SchedulerState.QUEUED), which):
             self.cluster.start(piece)
             self.show_records(shown)
 
     @action(which=range(6), how=[0, 3, "node", None, CAUGHT, KILLED], shown=EITHER)
     def a_job_stops(self, which, how, shown):
-        for piece in pick(self.cluster.where(Seen.RUNNING), which):
+        for piece in pick(self.cluster.where(SchedulerState.RUNNING), which):
             if how == "node":
                 self.cluster.fail_node(piece)
             elif isinstance(how, int):
@@ -162,7 +162,7 @@ class Site(RuleBasedStateMachine):
 
     @action(which=range(6), code=[0, 3])
     def a_job_runs_unseen(self, which, code):
-        for piece in pick(self.cluster.where(Seen.QUEUED), which):
+        for piece in pick(self.cluster.where(SchedulerState.QUEUED), which):
             self.cluster.start(piece)
             if not piece.over:
                 self.cluster.finish(piece, code)
@@ -178,14 +178,14 @@ class Site(RuleBasedStateMachine):
 
     @action(which=range(6))
     def the_scheduler_forgets_a_job(self, which):
-        for piece in pick(self.cluster.where(Seen.ENDED, Seen.CANCELLED), which):
+        for piece in pick(self.cluster.where(SchedulerState.ENDED, SchedulerState.CANCELLED), which):
             piece.listed = False
 
     @action(which=range(6), wanted=("no", "no", "no", "yes"))
     def an_id_goes_to_a_stranger(self, which, wanted):
-        for piece in pick(self.cluster.where(Seen.QUEUED, Seen.HELD, Seen.RUNNING), which) * (
-            wanted == "yes"
-        ):
+        for piece in pick(
+            self.cluster.where(SchedulerState.QUEUED, SchedulerState.HELD, SchedulerState.RUNNING), which
+        ) * (wanted == "yes"):
             self.cluster.give_away(piece.native_id)
             reached["a reused id"] += 1
 
@@ -257,14 +257,16 @@ class Site(RuleBasedStateMachine):
             if round == 2:
                 while cluster.late:
                     cluster.land(cluster.late.pop())
-            for piece in cluster.where(Seen.RUNNING):
+            for piece in cluster.where(SchedulerState.RUNNING):
                 cluster.finish(piece, 0)
-            for piece in cluster.where(Seen.QUEUED, Seen.HELD):
+            for piece in cluster.where(SchedulerState.QUEUED, SchedulerState.HELD):
                 job = self.store.jobs[int(piece.uid[1:])]
-                if piece.seen is Seen.QUEUED:
+                if piece.seen is SchedulerState.QUEUED:
                     cluster.start(piece)
                 elif job.native_id == piece.native_id and job.outcome is None:
-                    piece.seen = Seen.QUEUED  # its owner releases it; the broker must remove any other
+                    piece.seen = (
+                        SchedulerState.QUEUED
+                    )  # its owner releases it; the broker must remove any other
             cluster.wait(LAG)
             self.no_script_runs_twice()
             self.final_states_are_true()

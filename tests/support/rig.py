@@ -16,7 +16,7 @@ from broker import Client, config
 from broker.amqp import topology
 from broker.amqp.connection import FAULTS
 from broker.executors.registry import executor_for
-from broker.ssh.pool import Link
+from broker.ssh.pool import ShellPool
 from tests.support.events import EventLog
 from tests.support.waiting import until
 from tests.support.worker import Worker
@@ -136,7 +136,7 @@ class Rig:
         cluster = cluster or self.cluster
         if cluster not in self._links:
             settings = config.parse(self.settings).clusters[cluster]
-            self._links[cluster] = Link(settings, executor_for(settings).prelude)
+            self._links[cluster] = ShellPool(settings, executor_for(settings).prelude)
         async with self._links[cluster].shell() as shell:
             answer = await shell.run(f"cd; run {shlex.quote(command)}", 60)
         (out,), (err,) = answer.of("out"), answer.of("err")

@@ -10,7 +10,7 @@ from pathlib import Path
 from broker.amqp import codec
 from broker.cli.arguments import local_files, values
 from broker.cli.arguments.flags import Fields, merged
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 from broker.messages.job import MAX_SCRIPT_BYTES, Job
 from broker.messages.requests import Submit
 from broker.messages.states import Refusal
@@ -39,7 +39,7 @@ def read(paths: Sequence[Path], fields: Fields, base_id: str) -> tuple[dict[str,
             requests = list(_requests(path, text))
         elif not text.lstrip().startswith("#!") and path.suffix != paths[0].suffix:
             # As in `submit run.sh data.txt`, which would run the data.
-            raise Mistake(
+            raise UsageError(
                 f"{path}: every file named is run as a job, and this one has no `#!` line; "
                 "give each argument with --arg, and each file to send with --input"
             )
@@ -49,11 +49,11 @@ def read(paths: Sequence[Path], fields: Fields, base_id: str) -> tuple[dict[str,
             job_id = base_id if len(paths) == 1 else base_id + suffix
             requests = [(str(path), {"job_id": job_id, "job": {"script": text}})]
         if not requests:
-            raise Mistake(f"{path}: there is no job in it")
+            raise UsageError(f"{path}: there is no job in it")
         for place, request in requests:
             submit = checked(place, request, fields)
             if jobs.setdefault(submit.job_id, submit.job) != submit.job:
-                raise Mistake(f"{place}: another job here already has the id {submit.job_id!r}")
+                raise UsageError(f"{place}: another job here already has the id {submit.job_id!r}")
     return jobs, bool(stems)
 
 
@@ -71,9 +71,9 @@ def _requests(path: Path, text: str) -> Iterator[tuple[str, object]]:
             value, end = values.JSON.raw_decode(text, start)
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, column {error.colno}"
-            raise Mistake(f"{path}:{line}: this is not JSON: {error.msg} ({where})") from None
+            raise UsageError(f"{path}:{line}: this is not JSON: {error.msg} ({where})") from None
         except (ValueError, RecursionError) as error:
-            raise Mistake(f"{path}:{line}: {error}") from None
+            raise UsageError(f"{path}:{line}: {error}") from None
         if isinstance(value, list):
             yield from ((f"{path}:{line}, item {n}", item) for n, item in enumerate(value, start=1))
         else:
@@ -82,14 +82,16 @@ def _requests(path: Path, text: str) -> Iterator[tuple[str, object]]:
 
 def checked(place: str, request: object, fields: Fields) -> Submit:
     if not isinstance(request, dict) or not isinstance(request.get("job"), dict):
-        raise Mistake(f'{place}: a line looks like {{"job_id": "run-1", "job": {{"script": "echo hello"}}}}')
+        raise UsageError(
+            f'{place}: a line looks like {{"job_id": "run-1", "job": {{"script": "echo hello"}}}}'
+        )
     try:
         body = codec.encode({"type": "submit", **request, "job": merged(request["job"], fields)})
         submit = codec.decode_request(body)
     except Refusal as refusal:
-        raise Mistake(f"{place}: {refusal.message}") from None
+        raise UsageError(f"{place}: {refusal.message}") from None
     except UnicodeEncodeError:
-        raise Mistake(f"{place}: the job has a value or a file name that is not UTF-8 text") from None
+        raise UsageError(f"{place}: the job has a value or a file name that is not UTF-8 text") from None
     if not isinstance(submit, Submit):
-        raise Mistake(f"{place}: only `submit` requests belong here")
+        raise UsageError(f"{place}: only `submit` requests belong here")
     return submit

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from broker.cli.arguments import local_files, values
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 
 Fields = dict[str, Any]
 
@@ -97,7 +97,7 @@ class JobFlags:
     def fields(self) -> Fields:
         inherited = [name for name in self.env if "=" not in name]
         if missing := [name for name in inherited if name not in os.environ]:
-            raise Mistake(f"--env {missing[0]}: there is no such variable here; give KEY=VALUE")
+            raise UsageError(f"--env {missing[0]}: there is no such variable here; give KEY=VALUE")
         env = dict(pair.split("=", 1) for pair in self.env if "=" in pair)
         parents = (parent.partition(":") for parent in values.items(self.after))
         fields = given(
@@ -121,7 +121,7 @@ class JobFlags:
             priority=self.priority,
         )
         if not all(values.items(self.after)):
-            raise Mistake("--after needs a job id")
+            raise UsageError("--after needs a job id")
         for path, text in values.pairs("--set", self.set).items():
             fields = merged(fields, _nested(path, text))
         return fields
@@ -151,12 +151,12 @@ class FileFlags:
 
     def fields(self) -> Fields:
         if self.output_prefix and not self.output:
-            raise Mistake("--output-prefix needs --output")
+            raise UsageError("--output-prefix needs --output")
         inputs = [*local_files.inputs(self.input), *map(_fetched, self.fetch)]
         paths: set[str] = set()
         for path in (entry["path"] for entry in inputs):
             if path in paths:
-                raise Mistake(f"two inputs would both become {path!r} in the working directory")
+                raise UsageError(f"two inputs would both become {path!r} in the working directory")
             paths.add(path)
         return given(
             inputs=inputs,
@@ -200,7 +200,7 @@ def _nested(path: str, text: str) -> Fields:
 def _fetched(given: str) -> Fields:
     match = _FETCH.fullmatch(given)
     if not match:
-        raise Mistake(f"--fetch takes [PATH=]STORE:KEY, such as results:case7/mesh/, not {given!r}")
+        raise UsageError(f"--fetch takes [PATH=]STORE:KEY, such as results:case7/mesh/, not {given!r}")
     key = match["key"]
     path = match["path"] or key.rstrip("/").rpartition("/")[2]
     if key.endswith("/"):
@@ -211,7 +211,7 @@ def _fetched(given: str) -> Fields:
 def _collected(output: str, prefix: str | None) -> Fields:
     store, _, glob = output.partition(":")
     if not glob:
-        raise Mistake(
+        raise UsageError(
             f"--output takes STORE:GLOB, such as 'results:out/*.nc', not {output!r}; "
             "--stdout names the file for standard output"
         )

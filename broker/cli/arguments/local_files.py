@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 from broker.staging.files import printable
 
 STDIN = Path("-")
@@ -19,12 +19,12 @@ MAX_INPUT_FILES = 10_000
 def read_text(path: Path, limit: int) -> str:
     data = _read(path, limit)
     if len(data) > limit:
-        raise Mistake(f"{path}: it is over the limit of {limit // 1024**2} MiB")
+        raise UsageError(f"{path}: it is over the limit of {limit // 1024**2} MiB")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Mistake(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+        raise UsageError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
 
 
 def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
@@ -34,14 +34,14 @@ def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
     try:
         for count, (path, name) in enumerate(files, start=1):
             if printable(name) != name:
-                raise Mistake(
+                raise UsageError(
                     f"{printable(str(path))}: a request cannot carry a name with a control character or "
                     "a byte that is not UTF-8; rename it, or pack it with tar"
                 )
             data = b"" if path.is_dir() else _read(path, room)
             room -= len(data)
             if room < 0 or count > MAX_INPUT_FILES:
-                raise Mistake(
+                raise UsageError(
                     f"{path}: --input carries at most {MAX_INPUT_BYTES // 1024**2} MiB and "
                     f"{MAX_INPUT_FILES:,} files in all; put more in a store, and use --fetch"
                 )
@@ -51,7 +51,7 @@ def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
             executable = bool(path.stat().st_mode & stat.S_IXUSR)
             yield {"path": name, "base64": base64.b64encode(data).decode(), "executable": executable}
     except OSError as error:
-        raise Mistake(f"{error.filename}: {error.strerror}") from None
+        raise UsageError(f"{error.filename}: {error.strerror}") from None
 
 
 def _files(path: Path, name: str) -> Iterator[tuple[Path, str]]:
@@ -62,7 +62,7 @@ def _files(path: Path, name: str) -> Iterator[tuple[Path, str]]:
     for child in children:
         # A link could bring in files that the user never meant to send, and a pipe would never end.
         if child.is_symlink() or not (child.is_file() or child.is_dir()):
-            raise Mistake(f"{child}: a folder given to --input may hold only plain files and folders")
+            raise UsageError(f"{child}: a folder given to --input may hold only plain files and folders")
         yield from _files(child, f"{name}/{child.name}")
 
 
@@ -74,4 +74,4 @@ def _read(path: Path, limit: int) -> bytes:
         with path.open("rb") as file:
             return file.read(limit + 1)
     except OSError as error:
-        raise Mistake(f"{path}: {error.strerror}") from None
+        raise UsageError(f"{path}: {error.strerror}") from None

@@ -20,7 +20,7 @@ _STATUSES: dict[str, int] = {Code.INVALID: MISTAKE, Code.UNAVAILABLE: os.EX_UNAV
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, for programs.")]
 
 
-class Mistake(Exception):
+class UsageError(Exception):
     """Something that the user must mend in the command, or in a file that it names."""
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 from broker.messages import units
 from broker.messages.job import MAX_TASKS
 from broker.messages.states import State
@@ -33,9 +33,9 @@ def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
     for pair in given:
         key, equals, value = pair.partition("=")
         if not key or not equals:
-            raise Mistake(f"{option} takes KEY=VALUE, not {pair!r}")
+            raise UsageError(f"{option} takes KEY=VALUE, not {pair!r}")
         if found.setdefault(key, value) != value:
-            raise Mistake(f"{option} has two values for {key!r}")
+            raise UsageError(f"{option} has two values for {key!r}")
     return found
 
 
@@ -48,7 +48,7 @@ def items(given: Iterable[str]) -> list[str]:
 def states(given: Iterable[str]) -> list[State]:
     names = [name.lower().replace("canceled", "cancelled") for name in items(given)]
     if unknown := [name for name in names if name not in list(State)]:
-        raise Mistake(f"--state takes {', '.join(State)}, not {unknown[0]!r}")
+        raise UsageError(f"--state takes {', '.join(State)}, not {unknown[0]!r}")
     return [State(name) for name in names]
 
 
@@ -66,7 +66,7 @@ def moment(option: str, given: str | None, *, ahead: bool = False) -> datetime |
             return datetime.now(UTC) + timedelta(seconds=units.parse_duration(given)) * (1 if ahead else -1)
     except ValueError:
         pass
-    raise Mistake(f"{option} takes a time such as 2027-01-05T09:30, or a span such as 2h, not {given!r}")
+    raise UsageError(f"{option} takes a time such as 2027-01-05T09:30, or a span such as 2h, not {given!r}")
 
 
 def seconds(option: str, given: str | None) -> float | None:
@@ -75,7 +75,7 @@ def seconds(option: str, given: str | None) -> float | None:
     try:
         return units.parse_duration(f"{given}s" if given.replace(".", "").isdigit() else given)
     except ValueError:
-        raise Mistake(f"{option} takes seconds, or a span such as 1h30m, not {given!r}") from None
+        raise UsageError(f"{option} takes seconds, or a span such as 1h30m, not {given!r}") from None
 
 
 def indexes(given: Iterable[str]) -> list[int]:
@@ -83,10 +83,10 @@ def indexes(given: Iterable[str]) -> list[int]:
     for item in items(given):
         chosen = _range(item)
         if not chosen:
-            raise Mistake(f"--index takes numbers and ranges such as 3,7-9, not {item!r}")
+            raise UsageError(f"--index takes numbers and ranges such as 3,7-9, not {item!r}")
         found.update(chosen[: MAX_TASKS + 1])
         if len(found) > MAX_TASKS:
-            raise Mistake(f"--index takes at most {MAX_TASKS:,} tasks")
+            raise UsageError(f"--index takes at most {MAX_TASKS:,} tasks")
     return sorted(found)
 
 
@@ -94,7 +94,7 @@ def array(given: str) -> dict[str, int]:
     span, percent, throttle = given.strip().partition("%")
     chosen = _range(span)
     if not chosen or (percent and not re.fullmatch(r"[0-9]{1,10}", throttle)):
-        raise Mistake(f"--array takes START-END[:STEP][%MAX_RUNNING], such as 0-99%10, not {given!r}")
+        raise UsageError(f"--array takes START-END[:STEP][%MAX_RUNNING], such as 0-99%10, not {given!r}")
     fields = {"start": chosen.start, "end": chosen.stop - 1, "step": chosen.step}
     return fields | ({"max_running": int(throttle)} if percent else {})
 

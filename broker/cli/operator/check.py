@@ -42,15 +42,15 @@ async def check(
     """
     settings = options.settings()
     if unknown := [name for name in clusters if name not in settings.clusters]:
-        raise options.Mistake(
+        raise options.UsageError(
             f"there is no cluster {unknown[0]!r}; there is {', '.join(settings.clusters) or 'none'}"
         )
     if (queue or account) and not job:
-        raise options.Mistake("--queue and --account are for --job")
+        raise options.UsageError("--queue and --account are for --job")
     trial = Trial(queue, account, values.seconds("--wait", wait) or 0) if job else None
     log_format.quieten_libraries()
 
-    store_id = asyncio.create_task(servers.store(store := Report("store"), settings))
+    database_id = asyncio.create_task(servers.store(store := Report("store"), settings))
     rabbitmq, jobs, files, rest = (
         Report("RabbitMQ"),
         Report("jobs"),
@@ -61,9 +61,9 @@ async def check(
         SiteCheck(settings, site) for site in settings.sites() if not clusters or site.cluster in clusters
     ]
     steps: list[tuple[Report, Awaitable[object]]] = [
-        (store, store_id),
-        (rabbitmq, asyncio.create_task(servers.rabbitmq(rabbitmq, settings, store_id))),
-        (jobs, asyncio.create_task(unfinished_jobs.run(jobs, settings, store_id, clusters))),
+        (store, database_id),
+        (rabbitmq, asyncio.create_task(servers.rabbitmq(rabbitmq, settings, database_id))),
+        (jobs, asyncio.create_task(unfinished_jobs.run(jobs, settings, database_id, clusters))),
         (files, asyncio.create_task(servers.file_stores(files, settings))),
         *((site.report, asyncio.create_task(site.run(trial))) for site in sites),
     ]

@@ -102,4 +102,4 @@ async def purge(*ids: str, every: Every = False) -> None:
 
 def _check_choice(ids: Collection[str], every: bool) -> None:
     if bool(ids) == every:
-        raise options.Mistake("give either the ids that `dead-letters list` shows, or --all")
+        raise options.UsageError("give either the ids that `dead-letters list` shows, or --all")

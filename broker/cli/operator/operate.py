@@ -17,7 +17,7 @@ from broker.cli.render import output
 from broker.config import Config, ConfigError
 from broker.consumers import replay
 from broker.database import copy, giving_up, schema
-from broker.database.engine import Database, Sqlite, StoreUnavailable, open_database
+from broker.database.engine import Database, DatabaseUnavailable, Sqlite, open_database
 from broker.jobs import homes
 from broker.messages.states import Code, Refusal
 from broker.worker import log_format, main, memory
@@ -56,7 +56,7 @@ async def copy_store(target: Annotated[str, Parameter(env_var="HPC_BROKER_TARGET
     config.check_database_url("TARGET", target)
     async with _database(options.settings().database_url) as old, _database(target) as new:
         if not isinstance(old, Sqlite) or isinstance(new, Sqlite):
-            raise options.Mistake("this copies from SQLite, in `database_url`, to a postgresql:// URL")
+            raise options.UsageError("this copies from SQLite, in `database_url`, to a postgresql:// URL")
         counts = await copy.copy(old, new)
     output.say(f"Copied {counts['jobs']:,} jobs and {counts['events']:,} events to {new.address}.")
     output.say("Set `database_url` to it and start the workers. No worker will start on the old file.")
@@ -71,10 +71,10 @@ async def adopt() -> None:
     settings = options.settings()
     names = topology.Names(settings.namespace)
     async with rabbitmq(settings) as link, _database(settings.database_url) as database:
-        store_id = await database.write(schema.migrate)
+        database_id = await database.write(schema.migrate)
         try:
-            await topology.claim(link, names, store_id)
-        except topology.OtherStore:
+            await topology.claim(link, names, database_id)
+        except topology.OtherDatabase:
             if workers := await topology.workers(link, names):
                 raise Refusal(
                     Code.CONFLICT,
@@ -83,7 +83,7 @@ async def adopt() -> None:
                 ) from None
             await journal.delete(link, names)  # or the old store's events would pass for lost ones
             await topology.disown(link, names)
-            await topology.claim(link, names, store_id)
+            await topology.claim(link, names, database_id)
     output.say(f"Namespace {names.namespace} belongs to {database.address}.")
 
 
@@ -102,8 +102,8 @@ async def give_up(site: str, /, *, yes: bool = False) -> None:
     """
     settings = options.settings()
     async with rabbitmq(settings) as link, _database(settings.database_url) as database:
-        store_id = await database.write(schema.migrate)
-        await topology.claim(link, topology.Names(settings.namespace), store_id)
+        database_id = await database.write(schema.migrate)
+        await topology.claim(link, topology.Names(settings.namespace), database_id)
         await replay.catch_up(settings, database, link)  # a job that has ended must not get a second end
         jobs = await database.read(giving_up.affected, settings, site)
         if not jobs and site not in (one.name for one in settings.sites()):
@@ -133,7 +133,7 @@ def permissions(*, producer: tuple[str, ...] = (), json: options.Json = False) -
     """
     settings = options.settings()
     if producer and settings.tenants:
-        raise options.Mistake("--producer: the settings have tenants, so list the login in `amqp_users`")
+        raise options.UsageError("--producer: the settings have tenants, so list the login in `amqp_users`")
     users = {name: tenant.amqp_users for name, tenant in settings.tenants.items()}
     users = users or {config.DEFAULT_TENANT: list(producer)}
     own, vhost = connection.login(settings.amqp_url), connection.vhost(settings.amqp_url)
@@ -177,7 +177,7 @@ async def _database(url: str) -> AsyncIterator[Database]:
 def _store_faults() -> Iterator[None]:
     try:
         yield
-    except StoreUnavailable as error:
+    except DatabaseUnavailable as error:
         raise Refusal(Code.UNAVAILABLE, str(error)) from None
-    except (schema.Unusable, copy.CannotCopy, topology.OtherStore) as error:
+    except (schema.Unusable, copy.CannotCopy, topology.OtherDatabase) as error:
         raise Refusal(Code.CONFLICT, str(error)) from None

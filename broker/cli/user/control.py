@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from broker.cli.arguments import flags, options, values
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 from broker.cli.render import describe, output
 from broker.cli.user import waiting
 from broker.messages.events import JobStanding, JobState, JobUpdated, Refused
@@ -55,9 +55,9 @@ async def cancel(
     """
     labels, indexes = values.pairs("--label", label), values.indexes(index) if index else None
     if bool(job_ids) == bool(labels):
-        raise Mistake("give either job ids or --label")
+        raise UsageError("give either job ids or --label")
     if indexes and (labels or wait):
-        raise Mistake("--index goes with neither --label nor --wait")
+        raise UsageError("--index goes with neither --label nor --wait")
     async with options.connect() as client:
         if not labels:
             answers = await _ask({job: client.cancel(job, indexes=indexes) for job in dict.fromkeys(job_ids)})
@@ -135,13 +135,13 @@ async def update(
     """
     changes = flags.given(queue=queue, qos=qos) | resources.fields()
     if not changes:
-        raise Mistake("say what to change, such as --walltime 2h")
+        raise UsageError("say what to change, such as --walltime 2h")
     return await _control("update", job_ids, {"changes": changes}, wait, json)
 
 
 async def _control(kind: str, job_ids: Sequence[str], fields: flags.Fields, wait: bool, json: bool) -> int:
     if not job_ids:
-        raise Mistake(f"give the ids of the jobs to {kind}")
+        raise UsageError(f"give the ids of the jobs to {kind}")
     request_ids = {job_id: secrets.token_hex(12) for job_id in job_ids}
     async with options.connect() as client, client.events(job_ids, tasks=False) as events:
         send = getattr(client, kind)

@@ -31,7 +31,7 @@ async def status(
         One task of an array instead.
     """
     if not job_ids:
-        raise options.Mistake("give a job id; `hpc-broker list` shows the jobs")
+        raise options.UsageError("give a job id; `hpc-broker list` shows the jobs")
     async with options.connect() as client:
         asked = (client.get(job_id, index=index) for job_id in job_ids)
         answers = await asyncio.gather(*asked, return_exceptions=True)

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from broker.cli.arguments import drafts, options, values
 from broker.cli.arguments.flags import FileFlags, JobFlags, ResourceFlags, merged
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 from broker.cli.render import describe, output
 from broker.cli.render.progress import progress
 from broker.cli.user import waiting
@@ -49,16 +49,16 @@ async def submit(
     """
     limit, wait = values.seconds("--timeout", timeout), wait or follow
     if not scripts:
-        raise Mistake("give a script, a JSON Lines file, or `-` for standard input")
+        raise UsageError("give a script, a JSON Lines file, or `-` for standard input")
     if limit and not wait:
-        raise Mistake("--timeout needs --wait; a job's own time limit is --walltime")
+        raise UsageError("--timeout needs --wait; a job's own time limit is --walltime")
     base_id = drafts.new_id(scripts) if id is None else id
     fields = merged(job.fields(), resources.fields() | files.fields())
     jobs, based = drafts.read(scripts, fields, base_id)
     if id and not based:
-        raise Mistake("--id is for scripts; each line of a JSON Lines file has its own `job_id`")
+        raise UsageError("--id is for scripts; each line of a JSON Lines file has its own `job_id`")
     if follow and (json or len(jobs) > 1 or any(one.array for one in jobs.values())):
-        raise Mistake("--follow shows one job's output, so it takes neither several, an array nor --json")
+        raise UsageError("--follow shows one job's output, so it takes neither several, an array nor --json")
     async with options.connect() as client:
         again = f"repeat the command with `--id {base_id}`" if based and not id else "repeat the command"
         accepted = await _send(client, jobs, again)
@@ -124,9 +124,11 @@ async def explain(
     elif subject == "-" or "." in subject or "/" in subject or Path(subject).is_file():
         about, *others = drafts.read([Path(subject)], fields, "x")[0].values()
         if others:
-            raise Mistake(f"{subject}: explain takes one job, and this has {len(others) + 1:,}")
+            raise UsageError(f"{subject}: explain takes one job, and this has {len(others) + 1:,}")
     elif fields:
-        raise Mistake(f"there is no file {subject!r}, and a submitted job takes no options that describe one")
+        raise UsageError(
+            f"there is no file {subject!r}, and a submitted job takes no options that describe one"
+        )
     else:
         about = subject
     async with options.connect() as client:

@@ -47,7 +47,7 @@ async def usage(
         Print CSV, for spreadsheets.
     """
     if csv and json:
-        raise options.Mistake("give --csv or --json, not both")
+        raise options.UsageError("give --csv or --json, not both")
     parts = (group.partition(":") for group in values.items(by))
     groups = list(dict.fromkeys(kind.lower() + colon + key for kind, colon, key in parts))
     labels = values.pairs("--label", label)

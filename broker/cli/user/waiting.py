@@ -39,12 +39,12 @@ async def wait(
     """
     labels, limit = values.pairs("--label", label), values.seconds("--timeout", timeout)
     if bool(job_ids) == bool(labels):
-        raise options.Mistake("give either job ids or --label")
+        raise options.UsageError("give either job ids or --label")
     async with options.connect() as client:
         if labels:
             job_ids = tuple(job.job_id for job in reversed(await client.list(labels=labels)))
             if not job_ids:
-                raise options.Mistake(f"no job has the labels {describe.pairs(labels)}")
+                raise options.UsageError(f"no job has the labels {describe.pairs(labels)}")
         return await until_ended(client, job_ids, timeout=limit, json=json)
 
 

@@ -5,30 +5,30 @@ from functools import lru_cache
 
 from broker.executors import unreadable
 from broker.executors.interface import (
+    AccountingQuery,
+    CommandResult,
     Directives,
-    Order,
-    Output,
-    Receipt,
-    Run,
+    RunCommand,
     SchedulerError,
-    Sought,
-    Submission,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
     Target,
 )
 from broker.executors.pbs import qstat, qsub, select, states
 from broker.executors.pbs_family import attributes, kill_messages
 from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.job import Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Reason
 
 
-def _dropped(native_id: str, tag: str) -> Sighting:
-    return Sighting(
+def _dropped(native_id: str, tag: str) -> SchedulerRow:
+    return SchedulerRow(
         native_id=native_id,
         tag=tag,
-        seen=Seen.ENDED,
+        seen=SchedulerState.ENDED,
         reason=Reason.LAUNCH_FAILURE,
         message="PBS gave the job an id, but has no record of it, not even in its history: "
         "a routing queue drops a job that none of its destinations accepts",
@@ -37,7 +37,7 @@ def _dropped(native_id: str, tag: str) -> Sighting:
 
 
 @lru_cache(maxsize=1)
-def _live_jobs(output: Output) -> Mapping[str, attributes.Attributes]:
+def _live_jobs(output: CommandResult) -> Mapping[str, attributes.Attributes]:
     return qstat.parse(output).jobs
 
 
@@ -50,20 +50,20 @@ class Pbs(PbsFamily):
     def directives(self, script: str) -> Directives:
         return qsub.read(script)
 
-    def submission(self, order: Order) -> Submission:
+    def submission(self, order: SubmitSpec) -> SubmitCommand:
         return qsub.submission(order)
 
-    def receipt(self, output: Output) -> Receipt:
+    def receipt(self, output: CommandResult) -> SubmitResult:
         return qsub.receipt(output)
 
-    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+    async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
         listing = await self._list(run, qstat.command(known, qstat.LIVE), set(known))
         rows = states.sightings(listing.jobs, prefix, set(known))
         # Without history a finished task is listed, but not how it ended. Left out, it is looked up below.
         return [row for row in rows if listing.history or not row.unless_started]
 
-    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         ids = {job.native_id: job.tag for job in sought if job.native_id}
         doubts = [job.since for job in sought if not job.native_id]
         # Without -E qstat follows a job to the server that it was moved to, which is the only way to find it
@@ -84,12 +84,14 @@ class Pbs(PbsFamily):
             *(row for row in rows if not row.unless_started),
         ]
 
-    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+    async def usage(
+        self, run: RunCommand, sought: Sequence[AccountingQuery]
+    ) -> Mapping[Target, Usage] | None:
         ids = {job.native_id: None for job in sought if job.native_id}
         listing = await self._list(run, qstat.command(ids), ids)
         return usage_of(owned(states.sightings(listing.jobs, "", ids), sought)) if listing.history else None
 
-    async def _list(self, run: Run, command: str, known: Container[str]) -> qstat.Listing:
+    async def _list(self, run: RunCommand, command: str, known: Container[str]) -> qstat.Listing:
         listing = qstat.parse(await run(command))
         # The first server shows a moved job as M for good, and then as a success however it ended.
         moved = [
@@ -113,7 +115,7 @@ class Pbs(PbsFamily):
                 listing.jobs |= there
         return listing
 
-    async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
+    async def _attributes(self, run: RunCommand, native_id: str) -> attributes.Attributes | None:
         return _live_jobs(await run(qstat.command([], qstat.LIVE, "-E"))).get(native_id)
 
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:

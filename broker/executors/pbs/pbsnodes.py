@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from broker.executors import unreadable
-from broker.executors.interface import Run
-from broker.executors.inventory_reader import Surveyor, ask, count, number
-from broker.executors.launch_plan import Plan
+from broker.executors.interface import RunCommand
+from broker.executors.inventory_reader import InventoryReader, ask, count, number
+from broker.executors.launch_plan import LaunchPlan
 from broker.executors.pbs import select
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family import queues as family
 from broker.messages.inventory import Capacity, Node
 from broker.placement.inventory import Attributes, Inventory, occupancy
-from broker.placement.requirements import CPUS, GPUS, MEMORY, Demand, Part, amounts
+from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Requirements, amounts
 
 # With no nodes at all, as in a cloud at rest, pbsnodes fails.
 _NODES = (
@@ -31,12 +31,12 @@ _AMOUNT = re.compile(r"\d+[kmgtp]?[bw]?|@.+", re.IGNORECASE)
 _PARSERS = {prefix + name: _AMOUNT.fullmatch for prefix in (_AVAILABLE, _ASSIGNED) for name in _OWN}
 
 
-class PbsSurveyor(Surveyor):
-    async def listing(self, run: Run, thorough: bool) -> Inventory:
+class PbsInventoryReader(InventoryReader):
+    async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         answers = await ask(run, family.QUEUES) | await ask(run, {"nodes": _NODES})
         return await asyncio.to_thread(read, answers)
 
-    def demand(self, plan: Plan, inventory: Inventory) -> Demand:
+    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         reported = inventory.setting("reported")
         return family.demand(plan.submission.argv, inventory, partial(_parts, reported))
 
@@ -124,7 +124,7 @@ def _node(name: str, vnodes: Sequence[Attributes]) -> Node:
     )
 
 
-def _parts(reported: Attributes, asked: Attributes, settings: Attributes) -> Iterator[Part]:
+def _parts(reported: Attributes, asked: Attributes, settings: Attributes) -> Iterator[Chunk]:
     place = (asked.get("place") or settings.get("resources_default.place", "")).split(":")
     prefix = "default_chunk."
     defaults = {key[len(prefix) :].lower(): it for key, it in settings.items() if key.startswith(prefix)}
@@ -139,7 +139,7 @@ def _parts(reported: Attributes, asked: Attributes, settings: Attributes) -> Ite
                 spellings = [text.strip("'\""), *(["True"] if text.lower() in ("t", "y") else [])]
                 features.append(tuple(f"{name}={it}" for it in spellings))
         if copies:
-            yield Part(
+            yield Chunk(
                 count=copies,
                 each=amounts(each),
                 apart="scatter" in place or ("nodes" in asked and "place" not in asked),

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from broker.executors.interface import Output, SchedulerError
+from broker.executors.interface import CommandResult, SchedulerError
 from broker.executors.pbs_family.executor import complete
 
 _KEPT = (
@@ -58,7 +58,7 @@ def command(ids: Iterable[str], selection: str | None = None, options: str = "-E
     )
 
 
-def parse(output: Output) -> Listing:
+def parse(output: CommandResult) -> Listing:
     complete(output.stderr, _HARMLESS)
     preamble, begun, text = f"\n{output.stdout}".partition("\nhistory ")
     whole = begun and text.endswith("\nend\n") and "xargs:" not in output.stderr

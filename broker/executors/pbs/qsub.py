@@ -2,7 +2,15 @@
 
 import re
 
-from broker.executors.interface import Directives, Indexes, Numbering, Order, Output, Receipt, Submission
+from broker.executors.interface import (
+    CommandResult,
+    Directives,
+    Indexes,
+    Numbering,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
+)
 from broker.executors.pbs import select
 from broker.executors.pbs_family import directives, layout, qsub
 from broker.messages.fields import MAX_INDEX
@@ -53,7 +61,7 @@ def _indexes(text: str) -> Indexes:
     return Indexes(values, int(match[4]) if match[4] else None)
 
 
-def submission(order: Order) -> Submission:
+def submission(order: SubmitSpec) -> SubmitCommand:
     job, section = order.job, order.job.pbs or PbsOptions()
     if job.qos:
         raise Refusal(
@@ -83,7 +91,7 @@ def submission(order: Order) -> Submission:
         for name in {"min_walltime", "max_walltime"} - set(section.resources):
             resources.pop(name, None)  # with these the scheduler would choose the limit
     launch = qsub.launch(order, ".$PBS_ARRAY_INDEX")
-    return Submission(argv=command.argv(resources), numbering=numbering, launch=launch)
+    return SubmitCommand(argv=command.argv(resources), numbering=numbering, launch=launch)
 
 
 def _range(array: Indexes) -> tuple[str, Numbering]:
@@ -97,5 +105,5 @@ def _range(array: Indexes) -> tuple[str, Numbering]:
     return f"{first}-{last}:{step}", numbering
 
 
-def receipt(output: Output) -> Receipt:
+def receipt(output: CommandResult) -> SubmitResult:
     return qsub.receipt(output, _NEVER, _LATER, _OWN_REFUSAL)

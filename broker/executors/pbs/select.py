@@ -9,7 +9,7 @@ from broker.messages.job import Resources
 from broker.messages.pbs import PbsChunk, PbsPlacement
 from broker.messages.states import Code, Refusal
 
-Chunk = tuple[int, dict[str, str]]
+SelectChunk = tuple[int, dict[str, str]]
 
 # Outside `select` these are totals for the job, and qsub refuses them beside it.
 _TOTALS = ("ncpus", "mpiprocs", "mem", "vmem", "ngpus")
@@ -41,7 +41,7 @@ def overlaid(given: Mapping[str, str], wanted: Resources, typed: list[PbsChunk])
     return _with_place(_selecting(resources, chunks), {"arrangement": arrangement})
 
 
-def _selecting(resources: Mapping[str, str], chunks: list[Chunk]) -> dict[str, str]:
+def _selecting(resources: Mapping[str, str], chunks: list[SelectChunk]) -> dict[str, str]:
     rest = {name: value for name, value in resources.items() if name not in ("nodes", *_TOTALS, *_PER_CHUNK)}
     rest["select"] = "+".join(
         ":".join([str(count), *(f"{name}={value}" for name, value in (chunk or {"ncpus": "1"}).items())])
@@ -98,7 +98,7 @@ def _only_tasks(given: Mapping[str, str], wanted: Resources) -> bool:
     return not any(name in given for name in ("nodes", "mem", "vmem", "ngpus", *_PER_CHUNK))
 
 
-def chunks_of(given: Mapping[str, str]) -> list[Chunk]:
+def chunks_of(given: Mapping[str, str]) -> list[SelectChunk]:
     """What a resource list asks for, in any of the three ways to write it."""
     if "select" in given:
         return [_chunk(text, old=False) for text in given["select"].split("+")]
@@ -113,7 +113,7 @@ def chunks_of(given: Mapping[str, str]) -> list[Chunk]:
     return chunks
 
 
-def _chunk(text: str, old: bool) -> Chunk:
+def _chunk(text: str, old: bool) -> SelectChunk:
     count = 1
     chunk: dict[str, str] = {}
     for position, part in enumerate(_PART.findall(text)):
@@ -129,7 +129,7 @@ def _chunk(text: str, old: bool) -> Chunk:
     return count, chunk
 
 
-def _reshaped(chunks: list[Chunk], wanted: Resources) -> list[Chunk]:
+def _reshaped(chunks: list[SelectChunk], wanted: Resources) -> list[SelectChunk]:
     if not (wanted.nodes or wanted.tasks):
         return [
             (count, _shaped(chunk, wanted.tasks_per_node, wanted.cpus_per_task)) for count, chunk in chunks
@@ -170,7 +170,7 @@ def _equip(chunk: dict[str, str], wanted: Resources) -> None:
         chunk.pop("ngpus", None)  # a site without GPUs does not know the name
 
 
-def _typed(typed: PbsChunk, wanted: Resources) -> Chunk:
+def _typed(typed: PbsChunk, wanted: Resources) -> SelectChunk:
     tasks = wanted.tasks_per_node if typed.mpiprocs is None else typed.mpiprocs
     chunk = _shaped({}, tasks, typed.ompthreads or wanted.cpus_per_task)
     _equip(chunk, wanted)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family.attributes import Attributes, integer
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.job import MAX_TASKS
 from broker.messages.records import Record
 from broker.messages.states import Reason
@@ -29,7 +29,7 @@ _ENDINGS: attributes.Endings = {
 _RANGE = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?", re.ASCII)
 
 
-def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str]) -> Iterator[Sighting]:
+def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str]) -> Iterator[SchedulerRow]:
     """Those of `jobs` whose tag starts with `prefix`, and those whose id is known, whatever they carry."""
     tags: dict[str, str | None] = {}
     for name, job in jobs.items():
@@ -42,7 +42,7 @@ def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str
         if target.native_id not in known and not (tag and tag.startswith(prefix)):
             continue
         attributes.check(name, job, _PARSERS)
-        row = Sighting(native_id=target.native_id, tag=tag, seen=Seen.BUSY)
+        row = SchedulerRow(native_id=target.native_id, tag=tag, seen=SchedulerState.BUSY)
         if target.index is not None:
             row.indexes = (target.index,)
             yield _job(row, job) if "array_index" in job else _bare_task(row, job, whole)
@@ -52,34 +52,34 @@ def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str
             yield from _waiting_tasks(row, job)
 
 
-def _job(row: Sighting, job: Attributes) -> Sighting:
+def _job(row: SchedulerRow, job: Attributes) -> SchedulerRow:
     row.record = _record(job)
     if job.get("job_state") not in _OVER:
         row.seen = attributes.live(job)
-        if row.seen is Seen.HELD:
+        if row.seen is SchedulerState.HELD:
             row.message = job.get("comment")
             if "s" in job.get("Hold_Types", "") and "too many failed attempts" in job.get("comment", ""):
-                row.seen, row.reason = Seen.STUCK, Reason.LAUNCH_FAILURE
+                row.seen, row.reason = SchedulerState.STUCK, Reason.LAUNCH_FAILURE
         return row
     row.message, row.usage = job.get("comment"), attributes.usage(job, row.record)
     status = integer(job.get("Exit_status"))
     if job.get("substate") == _DELETED:
-        row.seen = Seen.CANCELLED
+        row.seen = SchedulerState.CANCELLED
     elif status is not None:
         attributes.end(row, status, _ENDINGS)
     elif "stime" in job or "Exit_status" in job:
-        row.seen = Seen.ENDED
+        row.seen = SchedulerState.ENDED
     # Never started, though the substate may be that of success.
     elif "after" in job.get("depend", ""):
-        row.seen, row.reason = Seen.ENDED, Reason.DEPENDENCY
+        row.seen, row.reason = SchedulerState.ENDED, Reason.DEPENDENCY
         row.message = f"PBS removed the job, since {job['depend']} can never be met"
     else:
-        row.seen, row.reason = Seen.ENDED, Reason.LAUNCH_FAILURE
+        row.seen, row.reason = SchedulerState.ENDED, Reason.LAUNCH_FAILURE
         row.message = row.message or "PBS ended the job without starting it"
     return row
 
 
-def _waiting_tasks(row: Sighting, array: Attributes) -> Iterator[Sighting]:
+def _waiting_tasks(row: SchedulerRow, array: Attributes) -> Iterator[SchedulerRow]:
     """An array's own record stands for its queued tasks alone: its exit status says nothing reliable."""
     remaining = array.get("array_indices_remaining", "")
     if remaining == "-" or array.get("job_state") in _OVER:
@@ -93,7 +93,7 @@ def _waiting_tasks(row: Sighting, array: Attributes) -> Iterator[Sighting]:
     yield _job(row, array)
 
 
-def _bare_task(row: Sighting, task: Attributes, array: Attributes) -> Sighting:
+def _bare_task(row: SchedulerRow, task: Attributes, array: Attributes) -> SchedulerRow:
     """A task of which the server has no record, and for which it prints the array's attributes."""
     if row.tag is None:
         row.record = Record(submitted_at=_time(array.get("ctime")))  # which tells whose it is
@@ -102,7 +102,11 @@ def _bare_task(row: Sighting, task: Attributes, array: Attributes) -> Sighting:
     if array.get("job_state") in _OVER and "stime" not in array:
         return _job(row, {name: value for name, value in array.items() if name != "Exit_status"})
     # Deleted while queued; or it ran, and its record went for want of history or with a qdel of the array.
-    row.seen, row.unless_started, row.message = Seen.CANCELLED, True, "the task was deleted before it started"
+    row.seen, row.unless_started, row.message = (
+        SchedulerState.CANCELLED,
+        True,
+        "the task was deleted before it started",
+    )
     return row
 
 

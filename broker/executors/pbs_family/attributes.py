@@ -6,7 +6,7 @@ from datetime import datetime
 
 from broker.executors import unreadable
 from broker.executors.interface import TAG_LENGTH, Target
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.states import Reason
 
@@ -23,7 +23,13 @@ _CLOCK = re.compile(r"(?:(?:(\d{1,12}):)?(\d{1,12}):)?(\d{1,12})(?:\.\d*)?", re.
 _INTEGER = re.compile(r"-?\d{1,18}", re.ASCII)
 _KNOWN_STATE = re.compile("[BCEFHMQRSTUWX]")
 _WAITING = ("Q", "H", "W")
-_STATES = {"Q": Seen.QUEUED, "W": Seen.QUEUED, "R": Seen.RUNNING, "S": Seen.SUSPENDED, "U": Seen.SUSPENDED}
+_STATES = {
+    "Q": SchedulerState.QUEUED,
+    "W": SchedulerState.QUEUED,
+    "R": SchedulerState.RUNNING,
+    "S": SchedulerState.SUSPENDED,
+    "U": SchedulerState.SUSPENDED,
+}
 
 
 def target(job_id: str) -> Target:
@@ -75,16 +81,16 @@ def check(name: str, job: Attributes, own: Mapping[str, Callable[[str], object]]
     unreadable.check("qstat", row, {**parsers, **own})
 
 
-def live(job: Attributes) -> Seen:
+def live(job: Attributes) -> SchedulerState:
     """The state of a job that is not over. A stale exit status from an earlier attempt plays no part."""
     state = job.get("job_state", "")
     if state != "H":
-        return _STATES.get(state, Seen.BUSY)
+        return _STATES.get(state, SchedulerState.BUSY)
     # The server's own holds, for a dependency (s, a) or an array's throttle (l), lift by themselves.
     holds = set(job.get("Hold_Types", "u")) - set("nal")
     if "after" in job.get("depend", ""):
         holds.discard("s")
-    return Seen.HELD if holds else Seen.QUEUED
+    return SchedulerState.HELD if holds else SchedulerState.QUEUED
 
 
 def pending_reason(job: Attributes) -> str | None:
@@ -93,14 +99,14 @@ def pending_reason(job: Attributes) -> str | None:
         return None
     if state == "W":
         return "waiting for its start time"
-    if state == "H" and live(job) is Seen.QUEUED:
+    if state == "H" and live(job) is SchedulerState.QUEUED:
         return "waiting for the array's slot limit" if "l" in holds else f"waiting for {job.get('depend')}"
     return comment
 
 
-def end(row: Sighting, status: int, endings: Endings) -> None:
+def end(row: SchedulerRow, status: int, endings: Endings) -> None:
     """Fill in what the exit status of a finished job says."""
-    row.seen = Seen.ENDED
+    row.seen = SchedulerState.ENDED
     if status < 0:
         row.reason, cause = endings.get(status, (Reason.LAUNCH_FAILURE, "the job could not be run"))
         row.message = f"{cause} (exit status {status})" + (f": {row.message}" if row.message else "")

@@ -7,10 +7,18 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from broker.executors.interface import Executor, JobShell, Run, SchedulerError, Sought, Submission, Target
+from broker.executors.interface import (
+    AccountingQuery,
+    Executor,
+    JobShell,
+    RunCommand,
+    SchedulerError,
+    SubmitCommand,
+    Target,
+)
 from broker.executors.owners import Owners
 from broker.executors.pbs_family import attributes, layout, qalter, qsub
-from broker.jobs.evidence import Sighting
+from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
@@ -30,7 +38,7 @@ def job_shell(index_variable: str) -> JobShell:
     )
 
 
-def owned(rows: Iterable[Sighting], sought: Sequence[Sought]) -> list[Sighting]:
+def owned(rows: Iterable[SchedulerRow], sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
     """The rows that are those of the sought jobs, each with its job's tag."""
     owners = Owners(sought)
     return [
@@ -40,7 +48,7 @@ def owned(rows: Iterable[Sighting], sought: Sequence[Sought]) -> list[Sighting]:
     ]
 
 
-def usage_of(rows: Iterable[Sighting]) -> dict[Target, Usage]:
+def usage_of(rows: Iterable[SchedulerRow]) -> dict[Target, Usage]:
     return {
         Target(row.native_id, row.indexes[0] if row.indexes else None): row.usage for row in rows if row.usage
     }
@@ -54,7 +62,7 @@ class PbsFamily(Executor):
     before_cancelling_tasks: ClassVar[str | None] = None
 
     @abstractmethod
-    async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
+    async def _attributes(self, run: RunCommand, native_id: str) -> attributes.Attributes | None:
         """Those of a job that has not ended; for an array, what its waiting tasks have.
 
         The command is the same for every job, so that many updates can share one query.
@@ -64,11 +72,11 @@ class PbsFamily(Executor):
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
         """The resource list `now` of `job`, with `wanted` laid over it."""
 
-    def for_wrappers(self, submission: Submission) -> Submission:
+    def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return qsub.for_wrappers(submission)
 
     async def control(
-        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+        self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
     ) -> Mapping[Target, str]:
         if not targets:
             return {}
@@ -77,7 +85,7 @@ class PbsFamily(Executor):
         return await qalter.each(run, 'qhold "$id"' if action == "hold" else self.release_command, targets)
 
     async def update(
-        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+        self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
         if changes.qos:
             raise Refusal(Code.UNSUPPORTED, f"changes.qos: {self.title} has no quality of service")
@@ -100,7 +108,7 @@ class PbsFamily(Executor):
         changed = {name: value for name, value in resources.items() if now.get(name) != value}
         await qalter.alter(run, native_id, found, changed, queue)
 
-    async def version(self, run: Run) -> str | None:
+    async def version(self, run: RunCommand) -> str | None:
         output = await run("qstat --version")
         found = re.search(self.version_pattern, f"{output.stdout}\n{output.stderr}", re.MULTILINE)
         return f"{self.title} {found[1]}" if found else None

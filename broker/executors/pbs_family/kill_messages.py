@@ -8,8 +8,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from broker.executors.interface import Sought
-from broker.jobs.evidence import Seen, Sighting
+from broker.executors.interface import AccountingQuery
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.states import Reason
 
 _MARK = "=>> PBS: job killed: "
@@ -20,7 +20,7 @@ _REASONS = {
 }
 
 
-def command(sought: Sequence[Sought]) -> str:
+def command(sought: Sequence[AccountingQuery]) -> str:
     """Prints the kills. It always succeeds, since a missing log proves nothing."""
     folders = shlex.join(job.log_dir for job in sought if job.native_id)
     search = f"find \"$@\" -name '*.log*' -size +0 -exec grep -a '^{_MARK}' /dev/null {{}} +"
@@ -28,13 +28,13 @@ def command(sought: Sequence[Sought]) -> str:
     return f'(cd "$spool" && {listed}) 2>/dev/null || :' if folders else ":"
 
 
-def kills(text: str, sought: Sequence[Sought]) -> list[Sighting]:
+def kills(text: str, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
     ids = {job.tag: job.native_id for job in sought if job.native_id}
     return [
-        Sighting(
+        SchedulerRow(
             native_id=ids[tag],
             tag=tag,
-            seen=Seen.ENDED,
+            seen=SchedulerState.ENDED,
             indexes=(int(index),) if index else None,
             reason=_REASONS.get(limit, Reason.SIGNAL),
             message=f"job killed: {words[:200]}",

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from broker.executors.interface import Output, Run, SchedulerError, Target
+from broker.executors.interface import CommandResult, RunCommand, SchedulerError, Target
 from broker.executors.pbs_family import attributes, qsub
 from broker.messages.states import Code, Refusal
 
@@ -12,13 +12,13 @@ _ID = re.compile(r"\d+(?:\[\d*\])?(?:\.[\w.:-]+)?$")
 _UNKNOWN_JOB = 153
 
 
-def _reached(output: Output) -> Output:
+def _reached(output: CommandResult) -> CommandResult:
     if qsub.away(output.stderr + output.stdout) or output.status in (126, 127):
         raise SchedulerError(output.words)
     return output
 
 
-async def cancel(run: Run, targets: Sequence[Target], for_tasks: str | None) -> dict[Target, str]:
+async def cancel(run: RunCommand, targets: Sequence[Target], for_tasks: str | None) -> dict[Target, str]:
     """qdel acts on the ids that it can, and ends a line of complaint with each of the others.
 
     `for_tasks` is a command to give single tasks to first.
@@ -42,7 +42,7 @@ async def cancel(run: Run, targets: Sequence[Target], for_tasks: str | None) -> 
     return refused
 
 
-async def each(run: Run, command: str, targets: Sequence[Target]) -> dict[Target, str]:
+async def each(run: RunCommand, command: str, targets: Sequence[Target]) -> dict[Target, str]:
     """Run `command` with `$id` set to each job: qhold and qrls do not always say which job they refuse."""
     ids = {attributes.job_id(target): target for target in targets}
     output = await run(
@@ -54,19 +54,19 @@ async def each(run: Run, command: str, targets: Sequence[Target]) -> dict[Target
     for line in output.stdout.split("\n"):
         name, code, said = (*line.split(" ", 2), "", "")[:3]
         if code.isdigit() and (target := ids.pop(name, None)) and code != "0":
-            refused[target] = _words(_reached(Output(int(code), "", said)))
+            refused[target] = _words(_reached(CommandResult(int(code), "", said)))
     if ids:
         raise SchedulerError(output.words)
     return refused
 
 
-def _words(output: Output) -> str:
+def _words(output: CommandResult) -> str:
     silent = output.status == _UNKNOWN_JOB and not output.stderr.strip()
     return "Unknown Job Id" if silent else qsub.words(output)
 
 
 async def alter(
-    run: Run, native_id: str, now: Mapping[str, str], resources: Mapping[str, str], queue: str | None
+    run: RunCommand, native_id: str, now: Mapping[str, str], resources: Mapping[str, str], queue: str | None
 ) -> None:
     """Set some resources and move the job, or leave it as it was. `now` are its present attributes."""
 

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from broker.executors.interface import (
     Accepted,
+    CommandResult,
     Deferred,
-    Order,
-    Output,
-    Receipt,
     Rejected,
-    Submission,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
     Unclear,
     is_plain,
 )
@@ -48,7 +48,7 @@ def resource_flags(resources: Mapping[str, str]) -> list[str]:
     return [word for item in items for word in ("-l", item)]
 
 
-def command(order: Order, mail_letters: Mapping[str, str], log_suffix: str = "") -> Command:
+def command(order: SubmitSpec, mail_letters: Mapping[str, str], log_suffix: str = "") -> Command:
     job, options = order.job, order.directives.options
     flags = {flag: next(iter(value), None) for flag, *value in options if flag not in ("-l", "-W", "-v")}
     attributes = directives.listed(order.directives, "-W")
@@ -79,12 +79,12 @@ def command(order: Order, mail_letters: Mapping[str, str], log_suffix: str = "")
     return Command(flags, attributes)
 
 
-def launch(order: Order, task_suffix: str) -> list[str]:
+def launch(order: SubmitSpec, task_suffix: str) -> list[str]:
     """Tells the wrapper where the scheduler's own output will be delivered."""
     return [f'hb_log="$hb_dir/{order.tag}.log{task_suffix if order.array else ""}"']
 
 
-def for_wrappers(submission: Submission) -> Submission:
+def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
     """Quotes and backslashes stay on the command line, since the two qsubs read them differently."""
     argv, header = submission.argv[:1], []
     for word in submission.argv[1:]:
@@ -108,11 +108,13 @@ def away(text: str) -> bool:
     return bool(_AWAY.search(text))
 
 
-def words(output: Output) -> str:
-    return Output(output.status, output.stdout, _USAGE.sub("", output.stderr)).words
+def words(output: CommandResult) -> str:
+    return CommandResult(output.status, output.stdout, _USAGE.sub("", output.stderr)).words
 
 
-def receipt(output: Output, never: Collection[int], later: Collection[int], refusal: str) -> Receipt:
+def receipt(
+    output: CommandResult, never: Collection[int], later: Collection[int], refusal: str
+) -> SubmitResult:
     """`never` and `later` are exit codes. `refusal` matches what qsub says when it stops by itself."""
     ids = _ID.findall(output.stdout)
     # Submit filters may print around the id, and a number of theirs has no server in it.

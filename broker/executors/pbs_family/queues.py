@@ -15,7 +15,7 @@ from broker.messages import units
 from broker.messages.inventory import Capacity, Node, NodeState, Queue
 from broker.placement.feasibility import over_limit
 from broker.placement.inventory import Attributes, Inventory
-from broker.placement.requirements import CPUS, MEMORY, Demand, Option, Part, amounts, number, words
+from broker.placement.requirements import CPUS, MEMORY, Chunk, Option, Requirements, amounts, number, words
 
 QUEUES = {"server": "qstat -B -f", "queues": "qstat -Q -f", "login": 'echo "$me"; id -Gn || :'}
 
@@ -156,8 +156,8 @@ def _allowed(fields: Attributes, login: Sequence[str]) -> bool:
 
 
 def demand(
-    argv: Sequence[str], listing: Inventory, parts: Callable[[Attributes, Attributes], Iterator[Part]]
-) -> Demand:
+    argv: Sequence[str], listing: Inventory, parts: Callable[[Attributes, Attributes], Iterator[Chunk]]
+) -> Requirements:
     """`parts` lays out a job's resource list, given the settings of its queue."""
     pairs = list(pairwise(argv))
     asked = {name: value for name, _, value in (it.partition("=") for flag, it in pairs if flag == "-l")}
@@ -214,7 +214,7 @@ def demand(
         options += [replace(option(name, False), detour=True) for name in others if name not in reached]
     elif re.fullmatch(r"[RSM]\d+", named):
         options = [replace(it, reserved=True) for it in options]
-    return Demand(options=tuple(options))
+    return Requirements(options=tuple(options))
 
 
 def _under_minimum(option: Option, settings: Attributes, asked: Attributes) -> str | None:

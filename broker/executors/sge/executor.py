@@ -9,20 +9,20 @@ from typing import Literal
 from broker.config import Cluster
 from broker.executors import unreadable
 from broker.executors.interface import (
+    AccountingQuery,
+    CommandResult,
     Directives,
     Executor,
     JobShell,
-    Order,
-    Output,
-    Receipt,
-    Run,
+    RunCommand,
     SchedulerError,
-    Sought,
-    Submission,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
     Target,
 )
 from broker.executors.sge import directives, qacct, qalter, qstat, qsub, values
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
@@ -53,16 +53,16 @@ class GridEngine(Executor):
     def directives(self, script: str) -> Directives:
         return directives.read(script)
 
-    def submission(self, order: Order) -> Submission:
+    def submission(self, order: SubmitSpec) -> SubmitCommand:
         return qsub.submission(order, self.cluster.sge)
 
-    def for_wrappers(self, submission: Submission) -> Submission:
+    def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return qsub.for_wrappers(submission)
 
-    def receipt(self, output: Output) -> Receipt:
+    def receipt(self, output: CommandResult) -> SubmitResult:
         return qsub.receipt(output)
 
-    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+    async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         followed = set(known)
         listed = qstat.polled(await run(qstat.poll(prefix, "prs")))
         rows = []
@@ -79,14 +79,16 @@ class GridEngine(Executor):
         found = [qstat.sighting(row, tag, self.cluster.sge, self._details.get(row.id)) for row, tag in rows]
         # `-hold_jid` shows as a hold too, but such a job is only waiting its turn.
         if waiting := [
-            each for each in found if each.seen is Seen.HELD and each.record and each.record.pending_reason
+            each
+            for each in found
+            if each.seen is SchedulerState.HELD and each.record and each.record.pending_reason
         ]:
             held = {row.id for row in qstat.rows(await run(qstat.command("hu")))}
             for each in waiting:
-                each.seen = Seen.HELD if each.native_id in held else Seen.QUEUED
+                each.seen = SchedulerState.HELD if each.native_id in held else SchedulerState.QUEUED
         return found
 
-    async def _describe(self, run: Run, rows: list[qstat.Row]) -> None:
+    async def _describe(self, run: RunCommand, rows: list[qstat.Row]) -> None:
         """Ask why jobs are stuck at once, and for other details at most every second poll."""
         old = self._details
         # The name tells a job from an earlier one with the same id.
@@ -94,26 +96,26 @@ class GridEngine(Executor):
             row.id for row in rows if row.id in old and qstat.tag(old[row.id].name) == qstat.tag(row.name)
         ]
         self._details = details = {id: old[id] for id in kept}
-        wanted = [row.id for row in rows if qstat.seen(row.state) is Seen.STUCK]
+        wanted = [row.id for row in rows if qstat.seen(row.state) is SchedulerState.STUCK]
         wanted = [id for id in wanted if id not in details or not details[id].error]
         if time.monotonic() - self._described_at >= 2 * self.cluster.poll_interval:
             wanted += [row.id for row in rows if row.id not in details]
-            wanted += [row.id for row in rows if qstat.seen(row.state) is Seen.QUEUED]
+            wanted += [row.id for row in rows if qstat.seen(row.state) is SchedulerState.QUEUED]
         if ids := list(dict.fromkeys(wanted))[:MAX_DESCRIBED]:
             self._described_at = time.monotonic()
             details |= qstat.details((await run(f"{values.PLAIN} qstat -j {','.join(ids)}")).stdout)
 
-    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         ends = await self._ends(run, sought)
         if ends is None:
             return []
         # Whatever was sent to a node gets an entry in the end, so one without was deleted while it waited.
         ended = {(end.tag, end.native_id) for end in ends if end.indexes is None}
         return ends + [
-            Sighting(
+            SchedulerRow(
                 native_id=each.native_id,
                 tag=each.tag,
-                seen=Seen.CANCELLED,
+                seen=SchedulerState.CANCELLED,
                 message="deleted from the queue before it started",
                 unless_started=True,
             )
@@ -121,7 +123,9 @@ class GridEngine(Executor):
             if each.native_id and (each.tag, each.native_id) not in ended
         ]
 
-    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+    async def usage(
+        self, run: RunCommand, sought: Sequence[AccountingQuery]
+    ) -> Mapping[Target, Usage] | None:
         ends = await self._ends(run, sought)
         if ends is None:
             # The file is also missing until a new cell's first job has ended.
@@ -133,7 +137,7 @@ class GridEngine(Executor):
             if end.usage
         }
 
-    async def _ends(self, run: Run, sought: Sequence[Sought]) -> list[Sighting] | None:
+    async def _ends(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow] | None:
         if not sought:
             return []
         by_number = self._renamed is not False and any(each.submitted for each in sought)
@@ -143,12 +147,12 @@ class GridEngine(Executor):
         return list(qacct.sightings(entries, sought, self.cluster.sge))
 
     async def control(
-        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+        self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
     ) -> Mapping[Target, str]:
         return qalter.refusals(await run(qalter.command(action, targets)), targets) if targets else {}
 
     async def update(
-        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+        self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
         rows = qstat.by_id(await (query or run)(qstat.command("prs"))).get(native_id)
         if not rows:
@@ -156,7 +160,7 @@ class GridEngine(Executor):
         if argv := qalter.alteration(rows, job, changes, self.cluster.sge):
             qalter.check_altered(await run(f"LC_ALL=C {shlex.join(argv)}"))
 
-    async def version(self, run: Run) -> str | None:
+    async def version(self, run: RunCommand) -> str | None:
         # PBS has a qstat too, but no qconf.
         output = await run("qconf -help")
         lines = output.stdout.strip().splitlines()

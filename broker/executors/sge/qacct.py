@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 from broker.config import GridEngineNames
 from broker.executors import unreadable
-from broker.executors.interface import TAG_LENGTH, Output, SchedulerError, Sought
+from broker.executors.interface import TAG_LENGTH, AccountingQuery, CommandResult, SchedulerError
 from broker.executors.owners import Owners
 from broker.executors.sge import qstat, values
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.states import Reason
 
@@ -54,7 +54,7 @@ _SIGNALLED = frozenset({17, 100})
 _BLOCK = 512
 
 
-def command(sought: Sequence[Sought], *, by_number: bool) -> str:
+def command(sought: Sequence[AccountingQuery], *, by_number: bool) -> str:
     """`by_number` also finds jobs that have been renamed, but reads all the login's recent ones."""
     tags = {job.tag for job in sought}
     if by_number:
@@ -74,7 +74,7 @@ def command(sought: Sequence[Sought], *, by_number: bool) -> str:
     )
 
 
-def entries(output: Output) -> list[Entry] | None:
+def entries(output: CommandResult) -> list[Entry] | None:
     """In the order written. None if the login node has no accounting file, or none yet."""
     body, ended, status = output.stdout.rpartition("qacct ended ")
     if output.status or not ended:
@@ -91,7 +91,9 @@ def entries(output: Output) -> list[Entry] | None:
     return [dict(line.partition(" ")[::2] for line in block.splitlines()) for block in blocks]
 
 
-def sightings(found: list[Entry], sought: Sequence[Sought], names: GridEngineNames) -> Iterator[Sighting]:
+def sightings(
+    found: list[Entry], sought: Sequence[AccountingQuery], names: GridEngineNames
+) -> Iterator[SchedulerRow]:
     """The end of each job and task whose last attempt is over for good."""
     attempts: dict[tuple[str, str, int | None], list[Entry]] = {}
     owners = Owners(sought)
@@ -117,21 +119,21 @@ def sightings(found: list[Entry], sought: Sequence[Sought], names: GridEngineNam
         record = _record(entry, names)
         record.restarts = sum(values.integer(all_entries[at].get("failed")) in (24, 25) for at in own[:-1])
         parts = all_entries[own[-2] + 1 if len(own) > 1 else 0 :]
-        sighting = Sighting(
+        sighting = SchedulerRow(
             native_id=native_id,
             tag=tag,
-            seen=Seen.ENDED,
+            seen=SchedulerState.ENDED,
             indexes=[task] if task else None,
             record=record,
             usage=_usage(entry, parts, record) if record.started_at else None,
         )
         _judge(sighting, entry, failed, status)
         if deleted and failed and not sighting.reason:
-            sighting.seen, sighting.message = Seen.CANCELLED, f"deleted by {entry['deleted_by']}"
+            sighting.seen, sighting.message = SchedulerState.CANCELLED, f"deleted by {entry['deleted_by']}"
         yield sighting
 
 
-def _judge(sighting: Sighting, entry: Entry, failed: int, status: int) -> None:
+def _judge(sighting: SchedulerRow, entry: Entry, failed: int, status: int) -> None:
     # Success needs both fields to be zero.
     sighting.exit_code = status if status or not failed else None
     if failed:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from broker.config import GridEngineNames
-from broker.executors.interface import Output, SchedulerError, Target
+from broker.executors.interface import CommandResult, SchedulerError, Target
 from broker.executors.sge import qstat, qsub, resources, values
 from broker.messages.job import Changes, Job
 from broker.messages.states import Code, Refusal
@@ -41,7 +41,7 @@ def _words(targets: Sequence[Target]) -> Iterator[str]:
         yield from (f"{native_id}.{index}" for index in sorted(indexes))
 
 
-def refusals(output: Output, targets: Sequence[Target]) -> dict[Target, str]:
+def refusals(output: CommandResult, targets: Sequence[Target]) -> dict[Target, str]:
     if output.status or _AWAY.search(output.stdout):
         raise SchedulerError(re.sub(r"\n?ended \d+", "", output.words))
     said: dict[Target, str] = {}
@@ -101,7 +101,7 @@ def _chosen(job: Job, names: GridEngineNames) -> tuple[str | None, str] | None:
     return layout.environment, layout.count
 
 
-def check_altered(output: Output) -> None:
+def check_altered(output: CommandResult) -> None:
     said = f"{output.stdout}\n{output.stderr}".strip()
     if _AWAY.search(said) or output.status >= 124:
         raise SchedulerError(said[-2000:] or output.words)

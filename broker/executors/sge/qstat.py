@@ -14,10 +14,10 @@ from msgspec import Struct
 
 from broker.config import GridEngineNames
 from broker.executors import unreadable
-from broker.executors.interface import TAG_LENGTH, Output, SchedulerError
+from broker.executors.interface import TAG_LENGTH, CommandResult, SchedulerError
 from broker.executors.inventory_reader import count
 from broker.executors.sge import values
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Record
 
 _FIELD = re.compile(r'<(\w+)(?: name="([^"<>]*)")?[^<>]*>([^<]*)</\1>')
@@ -80,7 +80,7 @@ def poll(prefix: str, states: str) -> str:
     )
 
 
-def polled(output: Output) -> list[Row]:
+def polled(output: CommandResult) -> list[Row]:
     shown, filtered, everything = output.stdout.partition(_FILTERED)
     if not filtered:
         return list(rows(output))
@@ -96,7 +96,7 @@ def polled(output: Output) -> list[Row]:
     return [*hidden, *_rows(shown)] if shown.rstrip().endswith("</job_info>") else hidden
 
 
-def rows(output: Output) -> Iterator[Row]:
+def rows(output: CommandResult) -> Iterator[Row]:
     if (
         output.status
         or "<job_info" not in output.stdout
@@ -107,7 +107,7 @@ def rows(output: Output) -> Iterator[Row]:
 
 
 @lru_cache(maxsize=1)
-def by_id(output: Output) -> dict[str, list[Row]]:
+def by_id(output: CommandResult) -> dict[str, list[Row]]:
     """Many updates share one listing, which is read once."""
     found: dict[str, list[Row]] = {}
     for row in rows(output):
@@ -135,15 +135,21 @@ def _rows(xml: str) -> Iterator[Row]:
         yield row
 
 
-def seen(state: str) -> Seen:
+def seen(state: str) -> SchedulerState:
     """The state is a set of letters, and the first of these that it holds decides."""
     if not _STATE_LETTERS.fullmatch(state) or "d" in state:
-        return Seen.BUSY
+        return SchedulerState.BUSY
     if "q" in state:
-        return Seen.STUCK if "E" in state else Seen.HELD if "h" in state else Seen.QUEUED
+        return (
+            SchedulerState.STUCK
+            if "E" in state
+            else SchedulerState.HELD
+            if "h" in state
+            else SchedulerState.QUEUED
+        )
     if not set(state).isdisjoint("sSTNP"):
-        return Seen.SUSPENDED
-    return Seen.RUNNING if "r" in state else Seen.BUSY
+        return SchedulerState.SUSPENDED
+    return SchedulerState.RUNNING if "r" in state else SchedulerState.BUSY
 
 
 def tag(name: str) -> str | None:
@@ -151,19 +157,19 @@ def tag(name: str) -> str | None:
     return match[0] if (match := _TAG.match(name)) else None
 
 
-def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details | None) -> Sighting:
+def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details | None) -> SchedulerRow:
     details = details or Details()
-    found = Sighting(native_id=row.id if row.id.isdecimal() else "", tag=tag, seen=seen(row.state))
+    found = SchedulerRow(native_id=row.id if row.id.isdecimal() else "", tag=tag, seen=seen(row.state))
     if not row.hidden:
         _check(row)
     if not row.state:
         if details.error:
-            found.seen, found.message = Seen.STUCK, details.error
+            found.seen, found.message = SchedulerState.STUCK, details.error
         return found
     if tasks := row.fields.get("tasks"):
         found.indexes = _tasks(tasks)
         if found.indexes is None:
-            found.seen = Seen.BUSY
+            found.seen = SchedulerState.BUSY
     queue, _, node = row.fields.get("queue_name", "").partition("@")
     found.record = record = Record(
         native_state=row.state or None,
@@ -178,11 +184,11 @@ def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details
     describe_limits(record, values.integer(row.fields.get("slots")), row.hard, row.environment is None, names)
     if row.environment and row.environment[0] == names.parallel_environment:
         record.node_count = 1
-    if found.seen is Seen.STUCK:
+    if found.seen is SchedulerState.STUCK:
         found.message = details.error or f"Grid Engine put the job in state {row.state}"
-    elif found.seen is Seen.QUEUED:
+    elif found.seen is SchedulerState.QUEUED:
         record.pending_reason = details.why_pending
-    elif found.seen is Seen.HELD and (parents := row.fields.get("predecessor_jobs")):
+    elif found.seen is SchedulerState.HELD and (parents := row.fields.get("predecessor_jobs")):
         record.pending_reason = f"waits for job {parents}"
     return found
 

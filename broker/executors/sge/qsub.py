@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from broker.config import GridEngineNames
 from broker.executors.interface import (
     Accepted,
+    CommandResult,
     Deferred,
     Indexes,
     Numbering,
-    Order,
-    Output,
-    Receipt,
     Rejected,
-    Submission,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
     Unclear,
     is_plain,
 )
@@ -50,7 +50,7 @@ _USAGE_ERRORS = (2, 4, 5, 7, 14)
 _TRY_AGAIN = 25
 
 
-def submission(order: Order, names: GridEngineNames) -> Submission:
+def submission(order: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
     job, section = order.job, order.job.sge or SgeOptions()
     resources.refuse_foreign(job)
     chosen = _single_options(job, section)
@@ -109,10 +109,10 @@ def submission(order: Order, names: GridEngineNames) -> Submission:
         flags += ["-q", ",".join(queues[scope])] if queues[scope] else []
         argv += [scope, *flags] if flags else []
     commands, launch = start.commands(shell), start.launch(order, name)
-    return Submission(argv=argv, numbering=numbering, log=_LOG, commands=commands, launch=launch)
+    return SubmitCommand(argv=argv, numbering=numbering, log=_LOG, commands=commands, launch=launch)
 
 
-def for_wrappers(submission: Submission) -> Submission:
+def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
     """Each option gets a line of its own, because qsub lets a quoted word run to the end of its line."""
     if "-clear" in submission.argv:  # it would drop the directives
         return submission
@@ -181,7 +181,7 @@ def _array(array: Indexes, throttle: int | None) -> tuple[list[str], Numbering]:
     return flags, Numbering(offset=-shift)
 
 
-def receipt(output: Output) -> Receipt:
+def receipt(output: CommandResult) -> SubmitResult:
     # Warnings come before the id, and a site's verification script may add lines of its own.
     ids = [match for line in output.stdout.splitlines() if (match := _ID.fullmatch(line.strip()))]
     if _DRY_RUN.search(output.stdout):

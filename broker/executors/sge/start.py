@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from shlex import quote
 
-from broker.executors.interface import Order
+from broker.executors.interface import SubmitSpec
 
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "csh", "tcsh")
 _SHEBANG = re.compile(r"#![ \t]*(?:\S*/env[ \t]+)?(\S+)")
@@ -21,12 +21,12 @@ def _is_shell(path: str) -> bool:
     return PurePosixPath(path).name in _SHELLS
 
 
-def _first_line(order: Order) -> str | None:
+def _first_line(order: SubmitSpec) -> str | None:
     match = _SHEBANG.match(order.job.script)
     return match[1] if match else None
 
 
-def batch_shell(order: Order) -> str:
+def batch_shell(order: SubmitSpec) -> str:
     """The shell that reads the batch script, which decides whose profile the job reads."""
     if order.directives.shell and not _is_shell(order.directives.shell):
         return "/usr/bin/env"  # like that program it reads no profile, and it obeys the batch script's `#!`
@@ -40,7 +40,7 @@ def commands(shell: str) -> list[str]:
     return [_EXPORT_FUNCTIONS] if PurePosixPath(shell).name == "bash" else []
 
 
-def launch(order: Order, name: str) -> list[str]:
+def launch(order: SubmitSpec, name: str) -> list[str]:
     """Grid Engine's variables would show the broker's tag and its spool."""
     lines = [
         f"export JOB_NAME={name} REQUEST={name} REQNAME={name}",

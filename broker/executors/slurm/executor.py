@@ -8,20 +8,20 @@ from typing import Literal
 
 from broker.config import Cluster
 from broker.executors.interface import (
+    AccountingQuery,
+    CommandResult,
     Directives,
     Executor,
     JobShell,
-    Order,
-    Output,
-    Receipt,
-    Run,
-    Sought,
-    Submission,
+    RunCommand,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
     Target,
 )
 from broker.executors.slurm import sacct, scancel, scontrol, squeue, usage
 from broker.executors.slurm.sbatch import command, directives, results
-from broker.jobs.evidence import Sighting
+from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
 
@@ -71,28 +71,30 @@ class Slurm(Executor):
     def apply_login(self, found: Directives, variables: Mapping[str, str]) -> None:
         directives.apply_login(found, variables)
 
-    def for_wrappers(self, submission: Submission) -> Submission:
+    def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return command.for_wrappers(submission)
 
-    def submission(self, order: Order) -> Submission:
+    def submission(self, order: SubmitSpec) -> SubmitCommand:
         return command.submission(order)
 
-    def receipt(self, output: Output) -> Receipt:
+    def receipt(self, output: CommandResult) -> SubmitResult:
         return results.read(output)
 
-    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+    async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         return squeue.read(await run(squeue.command(self.fence)), self.fence, prefix, known)
 
-    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         attempts = await self._attempts(run, sought, sacct.HISTORY, steps=False)
         return sacct.sightings(attempts or [], sought)
 
-    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+    async def usage(
+        self, run: RunCommand, sought: Sequence[AccountingQuery]
+    ) -> Mapping[Target, Usage] | None:
         attempts = await self._attempts(run, sought, usage.FIELDS, steps=True)
         return None if attempts is None else usage.read(attempts)
 
     async def _attempts(
-        self, run: Run, sought: Sequence[Sought], fields: Sequence[str], *, steps: bool
+        self, run: RunCommand, sought: Sequence[AccountingQuery], fields: Sequence[str], *, steps: bool
     ) -> list[sacct.Attempt] | None:
         if time.monotonic() < self._no_accounting_until:
             return None
@@ -110,16 +112,16 @@ class Slurm(Executor):
         return sacct.attempts(output, fields, self.fence, sought)
 
     async def control(
-        self, run: Run, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
+        self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
     ) -> Mapping[Target, str]:
         return scancel.refusals(await run(scancel.command(action, targets)), targets) if targets else {}
 
     async def update(
-        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+        self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
         await scontrol.apply(run, query or run, native_id, job, changes)
 
-    async def version(self, run: Run) -> str | None:
+    async def version(self, run: RunCommand) -> str | None:
         output = await run("sbatch --version")
         match = re.search(r"^slurm\S* (\d\S*)", output.stdout, re.MULTILINE | re.IGNORECASE)
         return f"Slurm {match[1]}" if match and not output.status else None

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from broker.executors import unreadable
-from broker.executors.interface import Output, SchedulerError, Sought
+from broker.executors.interface import AccountingQuery, CommandResult, SchedulerError
 from broker.executors.owners import Owners
 from broker.executors.slurm import indexes, states, tags, values
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Record
 
 Row = dict[str, str]
@@ -45,7 +45,7 @@ class Attempt(Struct):
 
 
 def command(
-    sought: Sequence[Sought], fields: Sequence[str], fence: str, *, steps: bool, window: int | None
+    sought: Sequence[AccountingQuery], fields: Sequence[str], fence: str, *, steps: bool, window: int | None
 ) -> str:
     sacct = (
         f"{values.FORMATS} sacct --parsable --delimiter={shlex.quote(fence)} --noconvert --duplicates"
@@ -77,15 +77,17 @@ def _search(sacct: str, since: int, window: int | None) -> str:
     )
 
 
-def is_too_wide(output: Output) -> bool:
+def is_too_wide(output: CommandResult) -> bool:
     return _TOO_WIDE.search(output.stderr) is not None
 
 
-def is_off(output: Output) -> bool:
+def is_off(output: CommandResult) -> bool:
     return output.status != 0 and "accounting storage is disabled" in output.stderr
 
 
-def attempts(output: Output, fields: Sequence[str], fence: str, sought: Sequence[Sought]) -> list[Attempt]:
+def attempts(
+    output: CommandResult, fields: Sequence[str], fence: str, sought: Sequence[AccountingQuery]
+) -> list[Attempt]:
     """The latest attempt of everything sought. Ranges of tasks come first, without tasks that have a row."""
     owners = Owners(sought)
     doubtful = {job.tag for job in sought if job.native_id is None}
@@ -120,7 +122,7 @@ def attempts(output: Output, fields: Sequence[str], fence: str, sought: Sequence
     return _without_overlap(list(latest.values()))
 
 
-def _rows(output: Output, fields: Sequence[str], fence: str) -> Iterator[Row]:
+def _rows(output: CommandResult, fields: Sequence[str], fence: str) -> Iterator[Row]:
     if output.status or is_too_wide(output) or _DATABASE_FAULT.search(output.stderr):
         raise SchedulerError(f"sacct: {output.words}")
     *cells, tail = output.stdout.split(fence)
@@ -178,10 +180,10 @@ def _without_overlap(found: list[Attempt]) -> list[Attempt]:
     return sorted(kept, key=lambda attempt: attempt.component)
 
 
-def sightings(found: Sequence[Attempt], sought: Sequence[Sought]) -> list[Sighting]:
+def sightings(found: Sequence[Attempt], sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
     doubtful = {job.tag for job in sought if job.native_id is None}
-    result: list[Sighting] = []
-    leaders: dict[tuple[str, str | None], Sighting] = {}
+    result: list[SchedulerRow] = []
+    leaders: dict[tuple[str, str | None], SchedulerRow] = {}
     for attempt in found:
         sighting = _sighting(attempt)
         if attempt.component:
@@ -194,21 +196,34 @@ def sightings(found: Sequence[Attempt], sought: Sequence[Sought]) -> list[Sighti
             # It proves that the job was made. For a known job that has left the queue such a row is
             # stale, possibly for ever, and would keep the job's own records from deciding.
             result.append(
-                Sighting(native_id=attempt.native_id, tag=attempt.tag, seen=Seen.BUSY, indexes=attempt.tasks)
+                SchedulerRow(
+                    native_id=attempt.native_id,
+                    tag=attempt.tag,
+                    seen=SchedulerState.BUSY,
+                    indexes=attempt.tasks,
+                )
             )
     # A waiting task that is cancelled on its own vanishes from squeue and never gets a row here.
     arrays = {(attempt.native_id, attempt.tag) for attempt in found if attempt.tasks is not None}
     return result + [
-        Sighting(native_id=native_id, tag=tag, seen=Seen.CANCELLED, message=_VANISHED, unless_started=True)
+        SchedulerRow(
+            native_id=native_id,
+            tag=tag,
+            seen=SchedulerState.CANCELLED,
+            message=_VANISHED,
+            unless_started=True,
+        )
         for native_id, tag in arrays
         if tag not in doubtful
     ]
 
 
-def _sighting(attempt: Attempt) -> Sighting:
+def _sighting(attempt: Attempt) -> SchedulerRow:
     row = attempt.row
     if not _is_readable(row):
-        return Sighting(native_id=attempt.native_id, tag=attempt.tag, seen=Seen.BUSY, indexes=attempt.tasks)
+        return SchedulerRow(
+            native_id=attempt.native_id, tag=attempt.tag, seen=SchedulerState.BUSY, indexes=attempt.tasks
+        )
     nodes = values.text(row["NodeList"])
     cpus, gpus, memory = values.allocation(row["AllocTRES"] or row["ReqTRES"])
     walltime = values.seconds(row["Timelimit"])

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from broker.executors.interface import Output, SchedulerError, Target
+from broker.executors.interface import CommandResult, SchedulerError, Target
 from broker.executors.slurm import indexes
 from broker.ssh.shell import remote_code
 
@@ -64,7 +64,7 @@ def name(native_id: str, tasks: Sequence[int] | None) -> str:
     )
 
 
-def refusals(output: Output, targets: Sequence[Target]) -> dict[Target, str]:
+def refusals(output: CommandResult, targets: Sequence[Target]) -> dict[Target, str]:
     if _AWAY.search(output.stderr):
         raise SchedulerError(output.words)
     whole: dict[str, str] = {}

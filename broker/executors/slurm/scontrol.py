@@ -12,10 +12,10 @@ from functools import lru_cache
 from msgspec import Struct
 
 from broker.executors import unreadable
-from broker.executors.interface import Run, SchedulerError, Target
+from broker.executors.interface import RunCommand, SchedulerError, Target
 from broker.executors.slurm import indexes, scancel, states, values
 from broker.executors.slurm.sbatch import directives, flags, options
-from broker.jobs.evidence import Seen
+from broker.jobs.evidence import SchedulerState
 from broker.messages import units
 from broker.messages.job import Changes, Job
 from broker.messages.slurm import SlurmOptions
@@ -57,7 +57,7 @@ class _Part(Struct):
     settings: Settings
 
 
-async def apply(run: Run, query: Run, native_id: str, job: Job, changes: Changes) -> None:
+async def apply(run: RunCommand, query: RunCommand, native_id: str, job: Job, changes: Changes) -> None:
     for field in changes.named():
         if field in _NO_KEY:
             raise Refusal(Code.UNSUPPORTED, f"`changes.{field}`: Slurm cannot change it after submission")
@@ -138,7 +138,7 @@ def _command(name: str, settings: Settings) -> str:
     return shlex.join(["scontrol", "update", f"JobId={name}", *(f"{k}={v}" for k, v in settings.items())])
 
 
-async def _send(run: Run, native_id: str, name: str, settings: Settings) -> str | None:
+async def _send(run: RunCommand, native_id: str, name: str, settings: Settings) -> str | None:
     output = await run(_command(name, settings))
     if (
         "Invalid" in output.stderr
@@ -149,7 +149,9 @@ async def _send(run: Run, native_id: str, name: str, settings: Settings) -> str 
     return scancel.refusals(output, [Target(native_id)]).get(Target(native_id))
 
 
-async def _restore(run: Run, query: Run, native_id: str, before: list[_Part], wanted: Settings) -> list[str]:
+async def _restore(
+    run: RunCommand, query: RunCommand, native_id: str, before: list[_Part], wanted: Settings
+) -> list[str]:
     """Put back what a refused update changed, and name the keys for which that failed."""
 
     def changed(parts: list[_Part]) -> list[tuple[str, Settings]]:
@@ -180,7 +182,7 @@ def _rows_by_id(listing: str) -> Mapping[str, list[list[str]]]:
     return dict(rows)
 
 
-async def _parts(query: Run, native_id: str) -> list[_Part]:
+async def _parts(query: RunCommand, native_id: str) -> list[_Part]:
     """The job's unfinished parts, pending ones first."""
     layout = ",".join(f"{field}:|" for field in _FIELDS)
     output = await query(
@@ -198,7 +200,7 @@ async def _parts(query: Run, native_id: str) -> list[_Part]:
             raise Refusal(Code.UNSUPPORTED, "`changes`: a job with `#SBATCH hetjob` cannot be updated")
         if states.is_over(state) or state == "COMPLETING":
             continue
-        pending = states.seen(state) in (Seen.QUEUED, Seen.HELD)
+        pending = states.seen(state) in (SchedulerState.QUEUED, SchedulerState.HELD)
         least = values.amount(nodes.partition("-")[0]) or 1
         most = max(values.amount(max_nodes) or 0, least) if pending else least
         settings = dict(zip(_SHOWN, shown, strict=True)) | {"NumNodes": f"{least}-{most}"}

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from broker.executors import unreadable
-from broker.executors.interface import Output, SchedulerError
+from broker.executors.interface import CommandResult, SchedulerError
 from broker.executors.slurm import indexes, states, tags, values
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Record
 
 _FIELDS = (
@@ -26,9 +26,9 @@ def command(fence: str) -> str:
     return f'{values.FORMATS} squeue --user="$me" --all --states=all --Format={shlex.quote(layout)}'
 
 
-def read(output: Output, fence: str, prefix: str, known: Sequence[str]) -> list[Sighting]:
+def read(output: CommandResult, fence: str, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
     followed = set(known)
-    rows: list[tuple[Sighting, bool]] = []
+    rows: list[tuple[SchedulerRow, bool]] = []
     components = []
     for row, log_path, input_path, comment in _rows(output, fence):
         fields = row.lstrip().split(_GAP, len(_FIELDS) - 1)
@@ -40,7 +40,7 @@ def read(output: Output, fence: str, prefix: str, known: Sequence[str]) -> list[
         except ValueError:
             unreadable.report("squeue", "|".join(fields))
             native_id = fields[0] if fields[0].isdecimal() else ""
-            rows.append((Sighting(native_id=native_id, tag=tag, seen=Seen.BUSY), False))
+            rows.append((SchedulerRow(native_id=native_id, tag=tag, seen=SchedulerState.BUSY), False))
             continue
         if fields[1].isdecimal() and fields[1] not in ("0", fields[0]):
             components.append((fields[1], sighting))
@@ -58,7 +58,7 @@ def read(output: Output, fence: str, prefix: str, known: Sequence[str]) -> list[
     return found
 
 
-def _rows(output: Output, fence: str) -> Iterator[list[str]]:
+def _rows(output: CommandResult, fence: str) -> Iterator[list[str]]:
     if output.status:
         raise SchedulerError(f"squeue: {output.words}")
     *pieces, tail = output.stdout.split(fence)
@@ -69,7 +69,7 @@ def _rows(output: Output, fence: str) -> Iterator[list[str]]:
         yield pieces[start : start + _PIECES_PER_ROW]
 
 
-def _sighting(fields: list[str], tag: str | None) -> Sighting:
+def _sighting(fields: list[str], tag: str | None) -> SchedulerRow:
     """Raises ValueError if a field that decides the job's state or identity cannot be read."""
     (
         native_id, _, tasks, state, status, priority, submitted, eligible, start, end, nodes, node_count,
@@ -101,9 +101,9 @@ def _sighting(fields: list[str], tag: str | None) -> Sighting:
     )
     sighting = states.sighting(native_id, tag, record, why, *values.exit_status(status))
     # Until they have happened, squeue's start and end are estimates.
-    if sighting.seen is Seen.QUEUED:
+    if sighting.seen is SchedulerState.QUEUED:
         record.expected_start = values.time(start)
-    elif record.nodes and sighting.seen not in (Seen.HELD, Seen.STUCK):
+    elif record.nodes and sighting.seen not in (SchedulerState.HELD, SchedulerState.STUCK):
         record.started_at = values.time(start)
     if sighting.over:
         record.ended_at = values.time(end)

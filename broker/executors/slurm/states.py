@@ -1,7 +1,7 @@
 """What Slurm's job states mean, for squeue and sacct alike."""
 
 from broker.executors.slurm import values
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Record
 from broker.messages.states import Reason
 
@@ -9,18 +9,18 @@ from broker.messages.states import Reason
 REVOKED = "REVOKED"
 _PASSING = ("COMPLETING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "RESIZING", "SIGNALING", "STAGE_OUT")
 _SEEN = {
-    **dict.fromkeys((*_PASSING, REVOKED), Seen.BUSY),
-    "PENDING": Seen.QUEUED,
-    "EXPEDITING": Seen.QUEUED,  # It has been requeued, ahead of every other job.
-    "REQUEUE_HOLD": Seen.HELD,
-    "RESV_DEL_HOLD": Seen.HELD,
-    "SPECIAL_EXIT": Seen.HELD,
-    "RUNNING": Seen.RUNNING,
-    "SUSPENDED": Seen.SUSPENDED,
-    "STOPPED": Seen.SUSPENDED,
-    "CANCELLED": Seen.CANCELLED,
-    "COMPLETED": Seen.ENDED,
-    "FAILED": Seen.ENDED,
+    **dict.fromkeys((*_PASSING, REVOKED), SchedulerState.BUSY),
+    "PENDING": SchedulerState.QUEUED,
+    "EXPEDITING": SchedulerState.QUEUED,  # It has been requeued, ahead of every other job.
+    "REQUEUE_HOLD": SchedulerState.HELD,
+    "RESV_DEL_HOLD": SchedulerState.HELD,
+    "SPECIAL_EXIT": SchedulerState.HELD,
+    "RUNNING": SchedulerState.RUNNING,
+    "SUSPENDED": SchedulerState.SUSPENDED,
+    "STOPPED": SchedulerState.SUSPENDED,
+    "CANCELLED": SchedulerState.CANCELLED,
+    "COMPLETED": SchedulerState.ENDED,
+    "FAILED": SchedulerState.ENDED,
 }
 # Their exit status often reads as success, so it is never passed on.
 _FAULTS = {
@@ -35,8 +35,10 @@ _NEVER_SATISFIED = "DependencyNeverSatisfied"
 _LAST_SIGNAL = 31  # Slurm puts its own error numbers where the signal goes
 
 
-def seen(state: str) -> Seen:
-    return Seen.ENDED if state in _FAULTS else _SEEN.get(state.partition(" ")[0], Seen.BUSY)
+def seen(state: str) -> SchedulerState:
+    return (
+        SchedulerState.ENDED if state in _FAULTS else _SEEN.get(state.partition(" ")[0], SchedulerState.BUSY)
+    )
 
 
 def is_known(state: str) -> bool:
@@ -44,24 +46,26 @@ def is_known(state: str) -> bool:
 
 
 def is_over(state: str) -> bool:
-    return seen(state) in (Seen.ENDED, Seen.CANCELLED)
+    return seen(state) in (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
 
-def sighting(native_id: str, tag: str | None, record: Record, why: str, code: int, signal: int) -> Sighting:
+def sighting(
+    native_id: str, tag: str | None, record: Record, why: str, code: int, signal: int
+) -> SchedulerRow:
     """Judge a row by its record, Slurm's `Reason` and the two halves of its exit status."""
     state = record.native_state or ""
-    found = Sighting(native_id=native_id, tag=tag, seen=seen(state), record=record, direct=True)
-    if found.seen in (Seen.QUEUED, Seen.HELD):
+    found = SchedulerRow(native_id=native_id, tag=tag, seen=seen(state), record=record, direct=True)
+    if found.seen in (SchedulerState.QUEUED, SchedulerState.HELD):
         record.pending_reason = values.text(why)
         if why == _NEVER_SATISFIED:
-            found.seen, found.reason, found.message = Seen.STUCK, Reason.DEPENDENCY, why
+            found.seen, found.reason, found.message = SchedulerState.STUCK, Reason.DEPENDENCY, why
         elif record.priority == 0 or why.startswith("JobHeld"):
-            found.seen = Seen.HELD
-    elif found.seen is Seen.CANCELLED:
+            found.seen = SchedulerState.HELD
+    elif found.seen is SchedulerState.CANCELLED:
         found.message = state
     elif state == "COMPLETED":
         found.exit_code = code
-    elif found.seen is Seen.ENDED:
+    elif found.seen is SchedulerState.ENDED:
         found.message = f"{state} ({why})" if values.text(why) else state
         if state in _FAULTS:
             found.reason = _FAULTS[state]
@@ -74,20 +78,20 @@ def sighting(native_id: str, tag: str | None, record: Record, why: str, code: in
     return found
 
 
-def _state(sighting: Sighting) -> str | None:
+def _state(sighting: SchedulerRow) -> str | None:
     return sighting.record.native_state if sighting.record else None
 
 
-def is_revoked(sighting: Sighting) -> bool:
+def is_revoked(sighting: SchedulerRow) -> bool:
     return _state(sighting) == REVOKED
 
 
-def add_component(leader: Sighting, other: Sighting) -> None:
+def add_component(leader: SchedulerRow, other: SchedulerRow) -> None:
     """Fold a further component of a heterogeneous job into the first, which runs the script."""
-    if leader.seen is Seen.QUEUED and other.seen in (Seen.HELD, Seen.STUCK):
+    if leader.seen is SchedulerState.QUEUED and other.seen in (SchedulerState.HELD, SchedulerState.STUCK):
         leader.seen, leader.reason, leader.message = other.seen, other.reason, other.message
     elif leader.over and leader.exit_code != 0 and not leader.reason and _state(other) in _FAULTS:
-        leader.seen, leader.reason, leader.message = Seen.ENDED, other.reason, other.message
+        leader.seen, leader.reason, leader.message = SchedulerState.ENDED, other.reason, other.message
     if (whole := leader.record) and (part := other.record):
         whole.nodes = ",".join(filter(None, (whole.nodes, part.nodes))) or None
         for field in ("node_count", "cpus", "gpus", "memory_bytes"):

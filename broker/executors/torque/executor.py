@@ -5,18 +5,27 @@ from functools import lru_cache
 
 import msgspec
 
-from broker.executors.interface import Directives, Order, Output, Receipt, Run, Sought, Submission, Target
+from broker.executors.interface import (
+    AccountingQuery,
+    CommandResult,
+    Directives,
+    RunCommand,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
+    Target,
+)
 from broker.executors.pbs_family import attributes, kill_messages, layout
 from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
 from broker.executors.torque import nodes, qstat, qsub, states
-from broker.jobs.evidence import Sighting
+from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
 
 
 @lru_cache(maxsize=1)
-def _live_jobs(output: Output) -> Mapping[str, attributes.Attributes]:
+def _live_jobs(output: CommandResult) -> Mapping[str, attributes.Attributes]:
     # Tasks start in order, so the last of an array is the likeliest still to wait.
     jobs = (job for job in map(qstat.attributes, qstat.records(output)) if job.get("job_state") != "C")
     return {attributes.target(job.get("Job_Id", "")).native_id: job for job in jobs}
@@ -35,35 +44,37 @@ class Torque(PbsFamily):
     def directives(self, script: str) -> Directives:
         return qsub.read(script)
 
-    def submission(self, order: Order) -> Submission:
+    def submission(self, order: SubmitSpec) -> SubmitCommand:
         return qsub.submission(order)
 
-    def receipt(self, output: Output) -> Receipt:
+    def receipt(self, output: CommandResult) -> SubmitResult:
         return qsub.receipt(output)
 
-    async def queue(self, run: Run, prefix: str, known: Sequence[str]) -> list[Sighting]:
+    async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         return list(states.sightings(qstat.records(await run(qstat.MINE)), prefix, set(known)))
 
-    async def history(self, run: Run, sought: Sequence[Sought]) -> list[Sighting]:
+    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         """A finished job stays in the queue for `keep_completed`, and then only its log is left."""
         if not any(job.native_id for job in sought):
             return []
         return kill_messages.kills((await run(kill_messages.command(sought))).stdout, sought)
 
-    async def usage(self, run: Run, sought: Sequence[Sought]) -> Mapping[Target, Usage] | None:
+    async def usage(
+        self, run: RunCommand, sought: Sequence[AccountingQuery]
+    ) -> Mapping[Target, Usage] | None:
         rows = owned(await self.queue(run, "", [job.native_id for job in sought if job.native_id]), sought)
         # What has left the queue never comes back, so there is nothing to wait for.
         return usage_of(rows) if rows else None
 
     async def update(
-        self, run: Run, native_id: str, job: Job, changes: Changes, query: Run | None = None
+        self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
         if changes.queue and "[]" in native_id:
             # qmove exits 0, and leaves every task where it was.
             raise Refusal(Code.UNSUPPORTED, "changes.queue: Torque cannot move an array")
         await super().update(run, native_id, job, changes, query)
 
-    async def _attributes(self, run: Run, native_id: str) -> attributes.Attributes | None:
+    async def _attributes(self, run: RunCommand, native_id: str) -> attributes.Attributes | None:
         return _live_jobs(await run(qstat.MINE)).get(native_id)
 
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:

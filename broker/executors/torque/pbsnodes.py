@@ -8,15 +8,15 @@ from functools import partial
 from html import unescape
 
 from broker.executors import unreadable
-from broker.executors.interface import Run, SchedulerError
-from broker.executors.inventory_reader import Surveyor, ask, count, number
-from broker.executors.launch_plan import Plan
+from broker.executors.interface import RunCommand, SchedulerError
+from broker.executors.inventory_reader import InventoryReader, ask, count, number
+from broker.executors.launch_plan import LaunchPlan
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family import queues as family
 from broker.executors.torque import nodes as node_requests
 from broker.messages.inventory import Capacity, Node
 from broker.placement.inventory import Attributes, Inventory, occupancy
-from broker.placement.requirements import CPUS, GPUS, MEMORY, Demand, Part, amounts
+from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Requirements, amounts
 
 # With no nodes at all, pbsnodes fails.
 _NODES = (
@@ -35,15 +35,15 @@ _GPU_MODES = ("exclusive_thread", "exclusive_process", "exclusive", "shared", "d
 _MICS = "mics"
 
 
-class TorqueSurveyor(Surveyor):
-    async def listing(self, run: Run, thorough: bool) -> Inventory:
+class TorqueInventoryReader(InventoryReader):
+    async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         answers = await ask(run, family.QUEUES) | await ask(run, {"nodes": _NODES})
         records = answers["nodes"].split("<Node>")
         if any("<gpus>" in it and "<jobs>" in it and "<gpu_status>" not in it for it in records):
             answers |= await ask(run, {}, {"gpus": _GPUS})
         return await asyncio.to_thread(read, answers)
 
-    def demand(self, plan: Plan, inventory: Inventory) -> Demand:
+    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         argv, properties = plan.submission.argv, inventory.setting("properties")
         return family.demand(argv, inventory, partial(_parts, properties, "-n" in argv))
 
@@ -121,9 +121,9 @@ def _distinct(devices: str, key: str) -> str | None:
 
 def _parts(
     properties: Attributes, exclusive: bool, asked: Attributes, settings: Attributes
-) -> Iterator[Part]:
+) -> Iterator[Chunk]:
     if "nodes" not in asked and (loose := count(asked.get("procs"))):
-        yield Part(count=loose, each=((CPUS, 1),), exclusive=exclusive)
+        yield Chunk(count=loose, each=((CPUS, 1),), exclusive=exclusive)
         return
     usual = f"1:ppn={asked['ncpus']}" if "ncpus" in asked else settings.get("resources_default.nodes", "1")
     requests = node_requests.parse(asked.get("nodes") or usual)
@@ -138,7 +138,7 @@ def _parts(
         if named and request.head in properties:
             wanted, named = [request.head, *wanted], False
         counted = {GPUS: count(request.numbers.get("gpus")), _MICS: count(request.numbers.get("mics"))}
-        yield Part(
+        yield Chunk(
             count=request.count,
             each=amounts({CPUS: cpus, MEMORY: memory, **counted}),
             # A site that sets `resources_available.nodect` lets `nodes` count processors.

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from html import unescape
 
 from broker.executors import unreadable
-from broker.executors.interface import Output, SchedulerError
+from broker.executors.interface import CommandResult, SchedulerError
 from broker.executors.pbs_family.executor import complete
 
 # -t prints each task of an array in place of the array.
@@ -20,7 +20,7 @@ _GROUPS = ("Resource_List", "resources_used")
 _UNKNOWN_JOB = 153
 
 
-def records(output: Output) -> Iterator[str]:
+def records(output: CommandResult) -> Iterator[str]:
     complete(output.stderr, "Unknown Job Id")
     text = output.stdout
     if output.status not in (0, _UNKNOWN_JOB) or (output.status and "Unknown Job Id" not in output.stderr):

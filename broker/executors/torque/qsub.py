@@ -3,7 +3,15 @@
 import re
 from itertools import groupby, pairwise
 
-from broker.executors.interface import Directives, Indexes, Numbering, Order, Output, Receipt, Submission
+from broker.executors.interface import (
+    CommandResult,
+    Directives,
+    Indexes,
+    Numbering,
+    SubmitCommand,
+    SubmitResult,
+    SubmitSpec,
+)
 from broker.executors.pbs_family import directives, layout, qsub
 from broker.executors.torque import nodes
 from broker.messages.states import Code, Refusal
@@ -82,7 +90,7 @@ def _indexes(text: str) -> Indexes:
     return Indexes(even if evenly else values, int(match[2]) if match[2] else None)
 
 
-def submission(order: Order) -> Submission:
+def submission(order: SubmitSpec) -> SubmitCommand:
     job, section = order.job, order.job.torque or TorqueOptions()
     for field, resource in (("qos", "qos"), ("reservation", "advres")):
         if getattr(job, field):
@@ -102,7 +110,7 @@ def submission(order: Order) -> Submission:
     # Each -L adds a request, so none replaces another.
     argv += [word for option in order.directives.options if option[0] == "-L" for word in option]
     _check_quoting(argv)
-    return Submission(argv=argv, numbering=numbering, launch=qsub.launch(order, "-$PBS_ARRAYID"))
+    return SubmitCommand(argv=argv, numbering=numbering, launch=qsub.launch(order, "-$PBS_ARRAYID"))
 
 
 def _array(array: Indexes) -> tuple[str, Numbering]:
@@ -131,5 +139,5 @@ def _check_quoting(argv: list[str]) -> None:
             raise Refusal(Code.UNSUPPORTED, f"{field}: Torque's qsub cannot safely carry {value[:80]!r}")
 
 
-def receipt(output: Output) -> Receipt:
+def receipt(output: CommandResult) -> SubmitResult:
     return qsub.receipt(output, _NEVER, _LATER, _OWN_REFUSAL)

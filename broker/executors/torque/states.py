@@ -8,7 +8,7 @@ from broker.executors.interface import SchedulerError
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family.attributes import Attributes, integer
 from broker.executors.torque import nodes, qstat
-from broker.jobs.evidence import Seen, Sighting
+from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Record
 from broker.messages.states import Reason
 
@@ -23,7 +23,7 @@ _ENDINGS: attributes.Endings = {
 }
 
 
-def sightings(records: Iterable[str], prefix: str, known: Collection[str]) -> Iterator[Sighting]:
+def sightings(records: Iterable[str], prefix: str, known: Collection[str]) -> Iterator[SchedulerRow]:
     """Those of `records` whose tag starts with `prefix`, and those whose id is known, whatever they carry."""
     for record in records:
         job = qstat.attributes(record)
@@ -39,12 +39,12 @@ def sightings(records: Iterable[str], prefix: str, known: Collection[str]) -> It
             continue
         attributes.check(name, job, _PARSERS)
         indexes = None if target.index is None else (target.index,)
-        row = Sighting(native_id=target.native_id, tag=tag, seen=Seen.BUSY, indexes=indexes)
+        row = SchedulerRow(native_id=target.native_id, tag=tag, seen=SchedulerState.BUSY, indexes=indexes)
         # An array shows as itself only until its tasks are made, and its state is then not theirs.
         yield row if indexes is None and "[]" in target.native_id else _job(row, job)
 
 
-def _job(row: Sighting, job: Attributes) -> Sighting:
+def _job(row: SchedulerRow, job: Attributes) -> SchedulerRow:
     row.record = _record(job)
     if job.get("job_state") != "C":
         row.seen = attributes.live(job)
@@ -52,11 +52,11 @@ def _job(row: Sighting, job: Attributes) -> Sighting:
     status, comment = integer(job.get("exit_status")), job.get("comment", "")
     row.usage = attributes.usage(job, row.record)
     if "result of dependency" in comment:
-        row.seen, row.reason, row.message = Seen.ENDED, Reason.DEPENDENCY, comment
+        row.seen, row.reason, row.message = SchedulerState.ENDED, Reason.DEPENDENCY, comment
     elif status is None and job.get("exit_status"):
-        row.seen = Seen.ENDED  # the status cannot be read, so only the job's own record can say how
+        row.seen = SchedulerState.ENDED  # the status cannot be read, so only the job's own record can say how
     elif status is None or status == _DELETED or _deleted_after_rerun(job):
-        row.seen, row.message = Seen.CANCELLED, "the job was deleted"
+        row.seen, row.message = SchedulerState.CANCELLED, "the job was deleted"
     else:
         attributes.end(row, status, _ENDINGS)
     return row

@@ -5,15 +5,15 @@ from collections.abc import Collection, Sequence
 
 from broker.config import Config, Site
 from broker.database import inventories, jobs, spools, sql, wakeups
-from broker.database.wakeups import BACKSTOP, Bell
-from broker.executors.requirements_cache import Scales
-from broker.jobs.model import Outcome, Phase, Tracked
+from broker.database.wakeups import BACKSTOP, Wakeup
+from broker.executors.requirements_cache import RequirementsCache
+from broker.jobs.model import JobRecord, Outcome, Phase
 from broker.messages.job import Job
 from broker.messages.states import Refusal, State
-from broker.placement.cluster_view import Outlook
+from broker.placement.cluster_view import ClusterView
 from broker.placement.ranking import Candidate, Chosen, Impossible, Placer, urgency
 from broker.services.planner.requests import as_it_stands, pages, with_specs
-from broker.services.table import Ledger
+from broker.services.table import PersistentJobTable
 
 # While jobs are being placed, a listing older than this is asked for again.
 _FRESH_SECONDS = 30
@@ -29,45 +29,45 @@ _ADOPTED_AT_ONCE = 1000
 
 
 class Placing:
-    def __init__(self, config: Config, ledger: Ledger) -> None:
-        self._ledger, self._database = ledger, ledger.database
-        self._weigh = Scales()
-        self.outlook = Outlook(config, self._weigh, lambda _: _TRUSTED_SECONDS)
+    def __init__(self, config: Config, table: PersistentJobTable) -> None:
+        self._table, self._database = table, table.database
+        self._weigh = RequirementsCache()
+        self.outlook = ClusterView(config, self._weigh, lambda _: _TRUSTED_SECONDS)
         self._placer = Placer()
         self._began = time.time()
-        self._ready: list[Tracked] = []
+        self._ready: list[JobRecord] = []
         # With the sites whose news may decide it, and how many updates it had.
-        self._undecided: dict[int, tuple[Tracked, set[str], int]] = {}
-        self._early: list[Tracked] = []
+        self._undecided: dict[int, tuple[JobRecord, set[str], int]] = {}
+        self._early: list[JobRecord] = []
         self._unlooked = {site.name for site in config.sites()}
         self._wanted: set[str] = set()
         self._asked: dict[str, float] = {}
         self._reconcile_at: dict[str, float] = {}
-        self._bell = Bell()
+        self._wakeup = Wakeup()
 
-    def offer(self, job: Tracked) -> None:
+    def offer(self, job: JobRecord) -> None:
         if job.cluster is None:
             self._ready.append(job)
-            self._bell.ring()
+            self._wakeup.notify()
         elif site := next((it for it in self.outlook.sites(job.tenant) if it.cluster == job.cluster), None):
             self._hand_over(job, site.name)
         else:
-            self._ledger.move(job, job, State.WAITING, f"the tenant no longer has the cluster {job.cluster}")
+            self._table.move(job, job, State.WAITING, f"the tenant no longer has the cluster {job.cluster}")
 
-    def _hand_over(self, job: Tracked, site: str) -> None:
-        self._ledger.move(job, job, job.state)
-        self._ledger.hand_over(job, site)
+    def _hand_over(self, job: JobRecord, site: str) -> None:
+        self._table.move(job, job, job.state)
+        self._table.hand_over(job, site)
 
     async def run(self) -> None:
-        with self._database.wakeups.listen(inventories.LISTED, wakeups.HEALTH) as self._bell:
+        with self._database.wakeups.listen(inventories.LISTED, wakeups.HEALTH) as self._wakeup:
             while True:
                 await self._learn({name for _, names, _ in self._undecided.values() for name in names})
                 ready, self._ready, self._early = [*self._early, *self._ready], [], []
-                async for page in with_specs(self._ledger, ready, Phase.PLANNING):
+                async for page in with_specs(self._table, ready, Phase.PLANNING):
                     await self._place(page)
                 await self._ask_for_listings()
                 if not self._ready:
-                    await self._bell.wait(1 if self._early else BACKSTOP if self._undecided else None)
+                    await self._wakeup.wait(1 if self._early else BACKSTOP if self._undecided else None)
 
     async def _learn(self, names: Collection[str]) -> None:
         changed = set()
@@ -76,12 +76,12 @@ class Placing:
                 await self._database.read(inventories.news, names, self.outlook.listed)
             )
         for job, theirs, updates in list(self._undecided.values()):
-            gone = not self._ledger.has(job, Phase.PLANNING)
+            gone = not self._table.has(job, Phase.PLANNING)
             if gone or len(job.changes) != updates or not changed.isdisjoint(theirs):
                 del self._undecided[job.pk]
                 self._ready += [] if gone else [job]
 
-    async def _place(self, page: Sequence[tuple[Tracked, Job]]) -> None:
+    async def _place(self, page: Sequence[tuple[JobRecord, Job]]) -> None:
         choices = {job.pk: self.outlook.matching(job.tenant, spec) for job, spec in page}
         await self._learn({site.name for sites in choices.values() for site in sites})
         # With one cluster to choose from, its load does not matter.
@@ -94,9 +94,9 @@ class Placing:
         now = time.time()
         if now > self._began + _LOOK_PATIENCE:
             self._unlooked.clear()
-        weighed: list[tuple[Tracked, list[Candidate]]] = []
+        weighed: list[tuple[JobRecord, list[Candidate]]] = []
         for job, spec in page:
-            if not self._ledger.has(job, Phase.PLANNING):
+            if not self._table.has(job, Phase.PLANNING):
                 continue
             if not choices[job.pk]:
                 self._reject(job, _no_match(self.outlook.unmatched(job.tenant, spec)))
@@ -113,7 +113,7 @@ class Placing:
         lacking = age is None or age > 2 * site.settings.inventory_interval + _FRESH_SECONDS
         return lacking and now < self._began + _START_PATIENCE and not (news.down or news.summary.error)
 
-    def _decide(self, job: Tracked, candidates: Sequence[Candidate]) -> None:
+    def _decide(self, job: JobRecord, candidates: Sequence[Candidate]) -> None:
         decision = self._placer.place(job.pk, candidates)
         if isinstance(decision, Chosen):
             job.cluster, job.placement, job.placed_queue = decision.cluster, decision.why, decision.queue
@@ -125,10 +125,10 @@ class Placing:
             stale = {inventories.wanted(it.site, True) for it in candidates if it.outdated and not it.down}
             self._wanted |= stale
             # Confirming a listing takes moments, and is not worth an event.
-            self._ledger.move(job, job, job.state if stale else State.WAITING, decision.why)
+            self._table.move(job, job, job.state if stale else State.WAITING, decision.why)
 
-    def _reject(self, job: Tracked, why: str) -> None:
-        self._ledger.end(job, job, Outcome(State.REJECTED, message=why))
+    def _reject(self, job: JobRecord, why: str) -> None:
+        self._table.end(job, job, Outcome(State.REJECTED, message=why))
 
     async def _count_load(self, site: Site) -> None:
         """Book the site's jobs that its listing does not show, whoever chose their cluster."""
@@ -137,7 +137,7 @@ class Placing:
             self._wanted.add(inventories.wanted(site.name, False))
         if account is None or began < self._reconcile_at.get(site.name, 0):
             return
-        await self._ledger.flush()  # or what was just sent there would seem to have left
+        await self._table.flush()  # or what was just sent there would seem to have left
         unknown = account.reconcile(await self._database.read(inventories.open_jobs, site.name))
         for page in pages(await self._database.read(jobs.by_pk, unknown[:_ADOPTED_AT_ONCE])):
             specs = await self._database.read(jobs.requests, [job.pk for job in page])
@@ -147,7 +147,7 @@ class Placing:
                 except (Refusal, KeyError):
                     demand = None
                 if demand and not demand.held and (best := account.judge.fit(demand).best):
-                    account.book(job.pk, best.option, demand.copies)
+                    account.table(job.pk, best.option, demand.copies)
                 else:
                     account.ignore(job.pk)
         # However many jobs a site has, counting them takes a bounded share of the time.

@@ -5,17 +5,17 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from msgspec.structs import replace
 
 from broker.database import jobs
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.messages.job import Job
-from broker.services.table import Ledger
+from broker.services.table import PersistentJobTable
 
 # Few enough that weighing them all keeps the event loop for a fraction of a second.
 PAGE_JOBS = 250
 PAGE_BYTES = 16 * 1024**2
 
 
-def pages(wanted: Iterable[Tracked]) -> Iterator[list[Tracked]]:
-    page: list[Tracked] = []
+def pages(wanted: Iterable[JobRecord]) -> Iterator[list[JobRecord]]:
+    page: list[JobRecord] = []
     weight = 0
     for job in wanted:
         page.append(job)
@@ -28,15 +28,15 @@ def pages(wanted: Iterable[Tracked]) -> Iterator[list[Tracked]]:
 
 
 async def with_specs(
-    ledger: Ledger, wanted: Iterable[Tracked], phase: Phase
-) -> AsyncIterator[list[tuple[Tracked, Job]]]:
+    table: PersistentJobTable, wanted: Iterable[JobRecord], phase: Phase
+) -> AsyncIterator[list[tuple[JobRecord, Job]]]:
     """Pages of those that are still in the phase, each with its request as submitted."""
     for page in pages(wanted):
-        specs = await ledger.database.read(jobs.requests, [job.pk for job in page])
-        yield [(job, specs[job.pk]) for job in page if ledger.has(job, phase)]
+        specs = await table.database.read(jobs.requests, [job.pk for job in page])
+        yield [(job, specs[job.pk]) for job in page if table.has(job, phase)]
 
 
-def as_it_stands(job: Tracked, spec: Job) -> Job:
+def as_it_stands(job: JobRecord, spec: Job) -> Job:
     """With its updates, and with a hold or release that came before it was submitted."""
     request = job.current(spec)
     return request if job.hold is None else replace(request, hold=job.hold)

@@ -13,9 +13,9 @@ from broker.database.engine import Database
 from broker.database.leases import Lease
 from broker.jobs import restoring
 from broker.jobs.control import CANCELLED
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.jobs.restoring import LOST_REQUEST, Finding
-from broker.jobs.table import Book
+from broker.jobs.table import JobTable
 from broker.messages.job import Job
 from broker.services.planner.requests import PAGE_JOBS, pages
 
@@ -27,7 +27,7 @@ _SEND_AGAIN = "the store was restored, and lacks this job's request; send the re
 async def run(config: Config, database: Database, lease: Lease, number: int) -> None:
     weighed: dict[int, tuple[bool, bool]] = {}
     awaited: set[str] | None = None
-    with database.wakeups.listen(wakeups.RESTORE) as bell:
+    with database.wakeups.listen(wakeups.RESTORE) as wakeup:
         while True:
             began = time.monotonic()
             before, awaited = awaited, await database.read(_unreported, config)
@@ -43,7 +43,7 @@ async def run(config: Config, database: Database, lease: Lease, number: int) -> 
             weighed = set_aside
             # However many jobs wait for a site that is down, listing them takes a bounded share of the time.
             await asyncio.sleep(4 * listing)
-            await bell.wait()
+            await wakeup.wait()
 
 
 def _unreported(db: sa.Connection, config: Config) -> set[str]:
@@ -52,7 +52,7 @@ def _unreported(db: sa.Connection, config: Config) -> set[str]:
 
 def _weigh(db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], awaited: set[str]) -> None:
     journal_gap = restores.state(db, "update").journal_gap
-    book = Book(time.time)
+    table = JobTable(time.time)
     found = jobs.by_pk(db, list(restores.among_set_aside(db, pks)))
     findings = restores.findings(db, [job.uid for job in found])
     cancelled = controls.cancelled(db, pks)
@@ -60,21 +60,23 @@ def _weigh(db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], 
         specs = jobs.requests(db, [job.pk for job in page])
         for job in page:
             job.phase = Phase.RESTORED  # setting it aside wrote the column alone
-            book.add(job)
-            _decide(book, config, job, specs[job.pk], findings.get(job.uid, {}), awaited, job.pk in cancelled)
+            table.add(job)
+            _decide(
+                table, config, job, specs[job.pk], findings.get(job.uid, {}), awaited, job.pk in cancelled
+            )
             if journal_gap and job.phase is Phase.NEW:
-                restoring.skip_seqs(book, job)
-    commits.write(db, lease, commits.Commit(book.journal))
+                restoring.skip_seqs(table, job)
+    commits.write(db, lease, commits.Commit(table.journal))
     restores.drop_findings(db, [job.uid for job in found if job.phase is not Phase.RESTORED])
-    if book.in_phase[Phase.RETURNED]:
+    if table.in_phase[Phase.RETURNED]:
         sql.wake(db, wakeups.RESTORE)
     sql.wake(db, wakeups.EVERY_SITE)  # for control requests about jobs that have ended
 
 
 def _decide(
-    book: Book,
+    table: JobTable,
     config: Config,
-    job: Tracked,
+    job: JobRecord,
     spec: Job,
     findings: Mapping[str, Finding],
     awaited: Collection[str],
@@ -90,30 +92,30 @@ def _decide(
     possible = [site] if site else _candidates(config, job, spec)
     if missing := sorted(name for name in possible if name in awaited or name not in sites):
         _wait(
-            book, job, f"the store was restored; waiting to hear from {', '.join(missing)} what became of it"
+            table, job, f"the store was restored; waiting to hear from {', '.join(missing)} what became of it"
         )
         return
     finished = job.state.final or any(one.finished for one in findings.values())
     # Without its request, a job can be followed only if it is under way and its end is all there is to do.
     if lost and not finished and (site is None or job.has_outputs or job.counts):
         if cancelled and not (site or findings):
-            book.end(job, job, CANCELLED)
+            table.end(job, job, CANCELLED)
         else:
-            _wait(book, job, _SEND_AGAIN)
+            _wait(table, job, _SEND_AGAIN)
     elif site := site or next((name for name, one in findings.items() if one.possible), None):
         job.site = site
         job.cluster = sites[site].cluster if site in sites else job.cluster
-        book.set_phase(job, Phase.RETURNED)
+        table.set_phase(job, Phase.RETURNED)
     elif job.state.final:
-        book.set_phase(job, Phase.DONE)
+        table.set_phase(job, Phase.DONE)
     elif job.cancelling:
-        book.end(job, job, CANCELLED)
+        table.end(job, job, CANCELLED)
     else:
         job.tries = max([job.tries, *(one.tries for one in findings.values())])
-        restoring.start_afresh(book, job, spec.cluster)
+        restoring.start_afresh(table, job, spec.cluster)
 
 
-def _candidates(config: Config, job: Tracked, spec: Job) -> list[str]:
+def _candidates(config: Config, job: JobRecord, spec: Job) -> list[str]:
     """The sites that the job could have gone to."""
     return [
         site.name
@@ -122,6 +124,6 @@ def _candidates(config: Config, job: Tracked, spec: Job) -> list[str]:
     ]
 
 
-def _wait(book: Book, job: Tracked, why: str) -> None:
+def _wait(table: JobTable, job: JobRecord, why: str) -> None:
     if not job.state.final:
-        book.move(job, job, job.state, why)
+        table.move(job, job, job.state, why)

@@ -10,45 +10,45 @@ from broker.database.engine import Database
 from broker.database.jobs import Key
 from broker.database.leases import Lease
 from broker.database.serials import Written
-from broker.database.wakeups import BACKSTOP, Bell
+from broker.database.wakeups import BACKSTOP, Wakeup
 from broker.executors import launch_plan
 from broker.executors.registry import executor_for
 from broker.jobs.dependencies import Graph
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.messages.job import Job
 from broker.messages.states import Refusal, State
-from broker.services.arrivals import Mailbox
+from broker.services.arrivals import Arrivals
 from broker.services.planner import restored
 from broker.services.planner.placing import Placing
 from broker.services.planner.requests import with_specs
-from broker.services.table import Ledger, after_replay
+from broker.services.table import PersistentJobTable, after_replay
 
 
 class Dependencies:
     """Gives each job to `placing` once its parents have ended as it asks."""
 
-    def __init__(self, config: Config, ledger: Ledger, placing: Placing) -> None:
-        self._ledger, self._database, self._placing = ledger, ledger.database, placing
+    def __init__(self, config: Config, table: PersistentJobTable, placing: Placing) -> None:
+        self._table, self._database, self._placing = table, table.database, placing
         self._graph = Graph(config.arrival_window)
         self._period = min(BACKSTOP, config.arrival_window / 4)
         # A parent may have lain in RabbitMQ while no worker ran, so waits count from now at the earliest.
         self._began = time.time()
-        self._arrived: list[Tracked] = []
-        self._ended: list[Tracked] = []
-        self._waiting: dict[Key, Tracked] = {}
-        self._bell = Bell()
-        ledger.on(self._note, Phase.PLANNING, Phase.DONE)
+        self._arrived: list[JobRecord] = []
+        self._ended: list[JobRecord] = []
+        self._waiting: dict[Key, JobRecord] = {}
+        self._wakeup = Wakeup()
+        table.on(self._note, Phase.PLANNING, Phase.DONE)
 
-    def _note(self, job: Tracked) -> None:
+    def _note(self, job: JobRecord) -> None:
         (self._arrived if job.phase is Phase.PLANNING else self._ended).append(job)
-        self._bell.ring()
+        self._wakeup.notify()
 
     async def run(self) -> None:
         due = 0.0
-        with self._database.wakeups.listen(wakeups.ENDINGS) as self._bell:
+        with self._database.wakeups.listen(wakeups.ENDINGS) as self._wakeup:
             while True:
                 arrived, self._arrived = self._arrived, []
-                async for page in with_specs(self._ledger, arrived, Phase.PLANNING):
+                async for page in with_specs(self._table, arrived, Phase.PLANNING):
                     await self._admit(page)
                 periodic = time.monotonic() >= due
                 # While no job waits, endings are only swept away, and that need not follow every one.
@@ -59,9 +59,9 @@ class Dependencies:
                     self._graph.reject_cycles(surely=True)
                     due = time.monotonic() + self._period
                 self._settle()
-                await self._bell.wait(max(0, due - time.monotonic()))
+                await self._wakeup.wait(max(0, due - time.monotonic()))
 
-    async def _admit(self, page: list[tuple[Tracked, Job]]) -> None:
+    async def _admit(self, page: list[tuple[JobRecord, Job]]) -> None:
         parents: set[Key] = set()
         for job, spec in page:
             if spec.after:
@@ -75,8 +75,8 @@ class Dependencies:
         self._graph.reject_cycles(surely=False)
         self._settle()
         for job, _ in page:
-            if _key(job) in self._graph and self._ledger.has(job, Phase.PLANNING):
-                self._ledger.move(job, job, State.WAITING, self._graph.awaited(_key(job)))
+            if _key(job) in self._graph and self._table.has(job, Phase.PLANNING):
+                self._table.move(job, job, State.WAITING, self._graph.awaited(_key(job)))
 
     async def _look_up(self, parents: Collection[Key]) -> None:
         if parents:
@@ -86,7 +86,7 @@ class Dependencies:
     async def _read_endings(self) -> None:
         more = await self._database.read(endings.any_waiting)
         while more:
-            page = await self._database.write(endings.take, self._ledger.lease)
+            page = await self._database.write(endings.take, self._table.lease)
             for key, state in page.items():
                 self._graph.seen(key, state)
             more = len(page) == endings.PAGE
@@ -104,23 +104,23 @@ class Dependencies:
             self._graph.seen(_key(over), over.state)
         for key, outcome in self._graph.settled():
             job = self._waiting.pop(key, None)
-            if job and self._ledger.has(job, Phase.PLANNING):
+            if job and self._table.has(job, Phase.PLANNING):
                 if outcome:
-                    self._ledger.end(job, job, outcome)
+                    self._table.end(job, job, outcome)
                 else:
                     self._placing.offer(job)
 
 
-def _key(job: Tracked) -> Key:
+def _key(job: JobRecord) -> Key:
     return job.tenant, job.job_id
 
 
-def _vet(placing: Placing, job: Tracked, request: Job) -> Collection[int] | None:
+def _validate(placing: Placing, job: JobRecord, request: Job) -> Collection[int] | None:
     """A change is good if some cluster in question can take the job with it."""
     refusals = []
     for site in placing.outlook.matching(job.tenant, request):
         try:
-            return launch_plan.vet(executor_for(site.settings), request)
+            return launch_plan.validate(executor_for(site.settings), request)
         except Refusal as refusal:
             refusals.append(refusal)
     if refusals:
@@ -133,17 +133,17 @@ async def serve(
 ) -> None:
     if not (recovery := await after_replay(database, stop)):
         return
-    ledger = Ledger(database, lease, written)
-    placing = Placing(config, ledger)
-    dependencies = Dependencies(config, ledger, placing)
-    mailbox = Mailbox(ledger, Phase.PLANNING, lambda job, request: _vet(placing, job, request))
-    await ledger.load()
+    table = PersistentJobTable(database, lease, written)
+    placing = Placing(config, table)
+    dependencies = Dependencies(config, table, placing)
+    arrivals = Arrivals(table, Phase.PLANNING, lambda job, request: _validate(placing, job, request))
+    await table.load()
     async with asyncio.TaskGroup() as group:
-        duties = (ledger.keep, mailbox.receive, mailbox.follow_moves, dependencies.run, placing.run)
+        duties = (table.keep, arrivals.receive, arrivals.follow_moves, dependencies.run, placing.run)
         tasks = [group.create_task(duty()) for duty in duties]
         if recovery.number:
             tasks.append(group.create_task(restored.run(config, database, lease, recovery.number)))
         await stop.wait()
-        await ledger.flush()
+        await table.flush()
         for task in tasks:
             task.cancel()

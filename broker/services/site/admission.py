@@ -5,9 +5,9 @@ from collections.abc import Callable
 from itertools import islice
 
 from broker.database import jobs, wakeups
-from broker.database.wakeups import BACKSTOP, Bell
-from broker.jobs.model import Phase, Tracked
-from broker.jobs.pacing import Turns
+from broker.database.wakeups import BACKSTOP, Wakeup
+from broker.jobs.model import JobRecord, Phase
+from broker.jobs.pacing import RoundRobinQueue
 from broker.services.site.context import Context
 
 _AT_ONCE = 500
@@ -16,40 +16,40 @@ _AT_ONCE = 500
 class Admission:
     """Gives each job to `admitted` once there is room for it, with tenants taking turns."""
 
-    def __init__(self, context: Context, admitted: Callable[[Tracked], None]) -> None:
-        self._context, self._ledger, self._admitted = context, context.ledger, admitted
+    def __init__(self, context: Context, admitted: Callable[[JobRecord], None]) -> None:
+        self._context, self._table, self._admitted = context, context.table, admitted
         self._tenant_limits = {
             name: tenant.max_active_jobs
             for name, tenant in context.config.tenants.items()
             if tenant.max_active_jobs
         }
-        self._waiting = Turns()
-        self._bell = Bell()
+        self._waiting = RoundRobinQueue()
+        self._wakeup = Wakeup()
 
-    def offer(self, job: Tracked) -> None:
+    def offer(self, job: JobRecord) -> None:
         if job.admitted:
             self._admitted(job)
         elif self._context.settings.max_active_jobs or job.tenant in self._tenant_limits:
             self._waiting.push(job)
-            self._bell.ring()
+            self._wakeup.notify()
         else:
             self._admit(job)
 
     async def run(self) -> None:
-        ledger = self._ledger
+        table = self._table
         # Room is made by an end on any site, or by a job that goes elsewhere.
-        with ledger.database.wakeups.listen(wakeups.ENDINGS) as self._bell:
-            ledger.on(lambda _: self._bell.ring(), Phase.NEW)
+        with table.database.wakeups.listen(wakeups.ENDINGS) as self._wakeup:
+            table.on(lambda _: self._wakeup.notify(), Phase.NEW)
             while True:
                 self._context.health.hold_back(await self._round())
-                await self._bell.wait(BACKSTOP if self._waiting else None)
+                await self._wakeup.wait(BACKSTOP if self._waiting else None)
 
     async def _round(self) -> dict[str, str]:
         """Admit all that there is room for, and return why each tenant's other jobs wait."""
         limit = self._context.settings.max_active_jobs
         full: dict[str, str] = {}
         while tenants := [name for name in self._waiting.lines if name not in full]:
-            room = (limit or math.inf) - self._ledger.active
+            room = (limit or math.inf) - self._table.active
             if room <= 0:
                 return dict.fromkeys(tenants, f"the site has its limit of {limit} active jobs") | full
             tenant = tenants[0]
@@ -59,25 +59,25 @@ class Admission:
 
     async def _admit_from(self, tenant: str, most: int) -> bool:
         """Returns False if the tenant's own limit stood in the way."""
-        ledger = self._ledger
+        table = self._table
         first = list(islice(self._waiting.lines[tenant], most))
-        wanted = [job.pk for job in first if ledger.has(job, Phase.READY)]
+        wanted = [job.pk for job in first if table.has(job, Phase.READY)]
         if wanted and tenant in self._tenant_limits:
             # A commit made before the jobs know of their admission would undo it in the store.
-            async with ledger.settled():
-                chosen = await ledger.database.write(jobs.admit, tenant, self._tenant_limits[tenant], wanted)
+            async with table.settled():
+                chosen = await table.database.write(jobs.admit, tenant, self._tenant_limits[tenant], wanted)
                 return self._take(tenant, first, set(chosen))
         return self._take(tenant, first, set(wanted))
 
-    def _take(self, tenant: str, first: list[Tracked], chosen: set[int]) -> bool:
+    def _take(self, tenant: str, first: list[JobRecord], chosen: set[int]) -> bool:
         for job in first:
-            if self._ledger.has(job, Phase.READY):
+            if self._table.has(job, Phase.READY):
                 if job.pk not in chosen:
                     return False
                 self._admit(job)
             self._waiting.pop(tenant)
         return True
 
-    def _admit(self, job: Tracked) -> None:
-        self._ledger.set_admitted(job, True)
+    def _admit(self, job: JobRecord) -> None:
+        self._table.set_admitted(job, True)
         self._admitted(job)

@@ -9,28 +9,30 @@ import structlog
 
 from broker import metrics
 from broker.config import Config, Site
-from broker.database.wakeups import Bell
+from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan
-from broker.executors.interface import Output, Sought
+from broker.executors.interface import AccountingQuery, CommandResult
 from broker.executors.registry import executor_for
-from broker.jobs.identity import CLOCK_SLACK, Evidence
-from broker.jobs.model import Phase, Tracked
-from broker.jobs.pacing import Budget, PollTimes
-from broker.services.arrivals import Mailbox
+from broker.jobs.identity import CLOCK_SLACK, RowMatcher
+from broker.jobs.model import JobRecord, Phase
+from broker.jobs.pacing import PollTimes, TokenBucket
+from broker.services.arrivals import Arrivals
 from broker.services.site.health import Health
 from broker.services.site.listings import Listings
 from broker.services.site.unreadable import Unreadable
-from broker.services.table import Ledger
+from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
-from broker.ssh.login import LinkError
-from broker.ssh.pool import Link
+from broker.ssh.login import SshError
+from broker.ssh.pool import ShellPool
 
 _IN_SPOOL = (Phase.LIVE, Phase.DOUBT, Phase.COLLECTING)
 
 
-def sought(spool: Spool, evidence: Evidence, job: Tracked) -> Sought:
+def sought(spool: Spool, evidence: RowMatcher, job: JobRecord) -> AccountingQuery:
     since = (job.sent_at or job.accepted_at) - CLOCK_SLACK
-    return Sought(spool.tag(job), job.native_id, since, f"jobs/{job.uid}", evidence.submitted_between(job))
+    return AccountingQuery(
+        spool.tag(job), job.native_id, since, f"jobs/{job.uid}", evidence.submitted_between(job)
+    )
 
 
 class Access:
@@ -39,33 +41,33 @@ class Access:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.executor = executor_for(site.settings)
-        self.link = Link(site.settings, self.executor.prelude)
-        self.budget = Budget(site.settings.queries_per_minute, time.monotonic())
+        self.link = ShellPool(site.settings, self.executor.prelude)
+        self.budget = TokenBucket(site.settings.queries_per_minute, time.monotonic())
 
 
 class Context:
-    def __init__(self, config: Config, access: Access, ledger: Ledger, store_id: str) -> None:
-        self.config, self.ledger, self.database = config, ledger, ledger.database
+    def __init__(self, config: Config, access: Access, table: PersistentJobTable, database_id: str) -> None:
+        self.config, self.table, self.database = config, table, table.database
         self.site, self.settings = access.site, access.site.settings
         self.executor, self.link, self.budget = access.executor, access.link, access.budget
         self.spool = Spool(
-            self.site, self.link, self.executor, store_id, config.namespace, ledger.lease.epoch
+            self.site, self.link, self.executor, database_id, config.namespace, table.lease.epoch
         )
-        self.spool.in_use = lambda: any(ledger.in_phase[phase] for phase in _IN_SPOOL)
+        self.spool.in_use = lambda: any(table.in_phase[phase] for phase in _IN_SPOOL)
         self.log = structlog.get_logger(cluster=self.site.cluster, site=self.site.name)
-        self.health = Health(self.site, ledger, self.spool)
+        self.health = Health(self.site, table, self.spool)
         self.reading = Unreadable(self.site, self.health).reading
-        self.evidence = Evidence(ledger, self.spool.prefix)
+        self.evidence = RowMatcher(table, self.spool.prefix)
         self.listings = Listings(self.poll_now)
-        self.mailbox = Mailbox(ledger, Phase.READY, lambda _, job: launch_plan.vet(self.executor, job))
+        self.arrivals = Arrivals(table, Phase.READY, lambda _, job: launch_plan.validate(self.executor, job))
         self.poll_times = PollTimes(self.settings.poll_interval, self.budget, time.monotonic())
-        self.watch_bell = Bell()
-        self.polled = Bell()
+        self.poller_wakeup = Wakeup()
+        self.polled = Wakeup()
         self.stopping = False
-        self._in_hand = 0
-        self._finished = Bell()
+        self._in_flight = 0
+        self._finished = Wakeup()
 
-    async def query(self, line: str) -> Output:
+    async def query(self, line: str) -> CommandResult:
         """Ask the scheduler, within the site's budget."""
         await self.wait_for_query()
         return await self.spool.run(line)
@@ -77,7 +79,7 @@ class Context:
         await asyncio.sleep(self.budget.take(time.monotonic()))
         metrics.SCHEDULER_CALLS.labels(self.site.name, "query").inc()
 
-    async def act(self, line: str) -> Output:
+    async def act(self, line: str) -> CommandResult:
         """Have the scheduler change something, unless the lease has moved on."""
         metrics.SCHEDULER_CALLS.labels(self.site.name, "control").inc()
         return await self.spool.act(line)
@@ -85,35 +87,35 @@ class Context:
     async def spare_budget(self, patience: float) -> None:
         """Wait until a query would delay no poll, but no longer than `patience`."""
         deadline = time.monotonic() + patience
-        while (now := time.monotonic()) < deadline and (wait := self.budget.until(Budget.SPARE, now)):
+        while (now := time.monotonic()) < deadline and (wait := self.budget.until(TokenBucket.SPARE, now)):
             await asyncio.sleep(min(wait + 0.01, deadline - now))
 
     def poll_now(self) -> None:
         self.poll_times.hurry(time.monotonic())
-        self.watch_bell.ring()
+        self.poller_wakeup.notify()
 
-    def sought(self, job: Tracked) -> Sought:
+    def sought(self, job: JobRecord) -> AccountingQuery:
         return sought(self.spool, self.evidence, job)
 
-    def setback(self, action: str, error: Exception) -> None:
+    def report_error(self, action: str, error: Exception) -> None:
         """Note a fault that the duty will wait out."""
         if self.health.cause is None:
             self.log.warning(f"could not {action}", cause=str(error))
-        if isinstance(error, LinkError):
+        if isinstance(error, SshError):
             self.health.suspect()
 
     @contextmanager
-    def in_hand(self) -> Iterator[None]:
+    def in_flight(self) -> Iterator[None]:
         """Marks work that a stopping worker waits for."""
-        self._in_hand += 1
+        self._in_flight += 1
         try:
             yield
         finally:
-            self._in_hand -= 1
-            self._finished.ring()
+            self._in_flight -= 1
+            self._finished.notify()
 
     async def drain(self) -> None:
         self.stopping = True
-        while self._in_hand:
+        while self._in_flight:
             await self._finished.wait(None)
-        await self.ledger.flush()
+        await self.table.flush()

@@ -6,50 +6,50 @@ import time
 from broker.backoff import Backoff
 from broker.database import jobs as job_rows
 from broker.database import retention
-from broker.database.wakeups import Bell
+from broker.database.wakeups import Wakeup
 from broker.executors.interface import SchedulerError, Target
 from broker.jobs import results, usage, views
-from broker.jobs.model import Phase, Run, Task, Tracked
+from broker.jobs.model import JobRecord, Phase, Progress, Task
 from broker.messages.events import JobUsage
 from broker.messages.records import Usage
 from broker.services.site.context import Context
 from broker.spool import folders
 from broker.spool.directory import EXPIRY
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 _AT_ONCE = 2000
 # Accounting that has not told by then never will.
 USAGE_PATIENCE = 600
 
 
-class Closing:
+class Finalizer:
     def __init__(self, context: Context) -> None:
-        self._context, self._ledger = context, context.ledger
-        self._jobs = self._ledger.in_phase[Phase.CLOSING]
-        self._unsealed: dict[int, Tracked] = {}
-        self._unmeasured = Bell()
+        self._context, self._table = context, context.table
+        self._jobs = self._table.in_phase[Phase.CLOSING]
+        self._unsealed: dict[int, JobRecord] = {}
+        self._unmeasured = Wakeup()
         self._usage_pauses = Backoff(1, 2 * context.settings.poll_interval)
-        self._ledger.on(self._note, Phase.CLOSING)
+        self._table.on(self._note, Phase.CLOSING)
 
-    def _note(self, job: Tracked) -> None:
+    def _note(self, job: JobRecord) -> None:
         self._unsealed[job.pk] = job
         self._usage_pauses.reset()
-        self._context.polled.ring()
-        self._unmeasured.ring()
+        self._context.polled.notify()
+        self._unmeasured.notify()
 
     async def seal(self) -> None:
         """Keep finished jobs from starting again, and let go of those that nothing more is owed."""
-        context, ledger = self._context, self._ledger
+        context, table = self._context, self._table
         while True:
             if not self._unsealed:
                 await context.polled.wait(None)
             if jobs := list(self._unsealed.values())[:_AT_ONCE]:
-                await ledger.flush()
+                await table.flush()
                 try:
                     unwritten = await self._keep_results(jobs)
                     await context.spool.tidy([], [(job.uid, None) for job in jobs])
-                except LinkError as error:
-                    context.setback("seal finished jobs", error)
+                except SshError as error:
+                    context.report_error("seal finished jobs", error)
                     await asyncio.sleep(min(5, context.settings.poll_interval))
                     continue
                 for job in jobs:
@@ -60,14 +60,14 @@ class Closing:
                     await asyncio.sleep(min(5, context.settings.poll_interval))
             for job in list(self._jobs.values()):
                 gone = job.gone_polls or not (job.native_id or job.doubted)
-                settled = job.pk not in self._unsealed and ledger.clock() >= (job.doubt_until or 0)
+                settled = job.pk not in self._unsealed and table.clock() >= (job.doubt_until or 0)
                 if gone and settled and (job.measured or not self._ran(job)):
-                    ledger.set_phase(job, Phase.DONE)
+                    table.set_phase(job, Phase.DONE)
 
-    async def _keep_results(self, jobs: list[Tracked]) -> set[str]:
+    async def _keep_results(self, jobs: list[JobRecord]) -> set[str]:
         """Returns the uids of those that the spool would not take."""
         digests = await self._context.database.read(job_rows.digests, [job.pk for job in jobs])
-        tasks = self._ledger.tasks
+        tasks = self._table.tasks
         ended = {job.uid: results.of(job, tasks.get(job.pk, {}).values(), digests[job.pk]) for job in jobs}
         return await folders.keep_results(self._context.spool, ended)
 
@@ -91,39 +91,39 @@ class Closing:
                     answer = await context.executor.usage(
                         context.query, [context.sought(job) for job in jobs]
                     )
-            except (LinkError, SchedulerError) as error:
-                context.setback("read usage", error)
+            except (SshError, SchedulerError) as error:
+                context.report_error("read usage", error)
                 continue
             found = dict(answer or {})
             for job in jobs:
                 self._take_usage(job, found)
-                if answer is None or self._ledger.clock() > job.time + USAGE_PATIENCE:
+                if answer is None or self._table.clock() > job.time + USAGE_PATIENCE:
                     self._announce(job)
 
-    def _awaiting_usage(self) -> list[Tracked]:
+    def _awaiting_usage(self) -> list[JobRecord]:
         return [job for job in self._jobs.values() if not job.measured and self._ran(job)]
 
-    def _ran(self, job: Tracked) -> list[Run]:
-        tasks = self._ledger.tasks.get(job.pk)
+    def _ran(self, job: JobRecord) -> list[Progress]:
+        tasks = self._table.tasks.get(job.pk)
         return [run for run in (tasks.values() if tasks else (job,)) if run.start]
 
-    def _take_usage(self, job: Tracked, found: dict[Target, Usage]) -> None:
+    def _take_usage(self, job: JobRecord, found: dict[Target, Usage]) -> None:
         for run in self._ran(job):
             index = job.numbering.native(run.index) if job.numbering and isinstance(run, Task) else None
             if told := found.get(Target(job.native_id or "", index)):
                 run.usage = told
-                self._ledger.touch(job, run)
+                self._table.touch(job, run)
 
-    def _announce(self, job: Tracked) -> None:
-        ledger = self._ledger
+    def _announce(self, job: JobRecord) -> None:
+        table = self._table
         if job.numbering and (known := [run.usage for run in self._ran(job) if run.usage]):
             job.usage = usage.of_array(known)
         job.measured = True
-        ledger.touch(job)
+        table.touch(job)
         if job.usage:
-            ledger.journal.measured.append(job)
-            ledger.announce(JobUsage(usage=job.usage, **views.about(job, ledger.clock())), job)
-        self._context.polled.ring()
+            table.journal.measured.append(job)
+            table.announce(JobUsage(usage=job.usage, **views.about(job, table.clock())), job)
+        self._context.polled.notify()
 
     async def sweep(self) -> None:
         context, database = self._context, self._context.database
@@ -136,16 +136,16 @@ class Closing:
                 while jobs := await database.read(retention.to_sweep, context.site.name, before):
                     if not await context.spool.sweep([job.uid for job in jobs]):
                         break
-                    await database.write(retention.mark_swept, self._ledger.lease, [job.pk for job in jobs])
+                    await database.write(retention.mark_swept, self._table.lease, [job.pk for job in jobs])
                 if time.time() > strays_due:
                     strays_due = time.time() + min(86400, keep)  # it looks at every folder, so it is rare
                     await self._sweep_strays(time.time() - before)
-            except LinkError as error:
-                context.setback("sweep the spool", error)
+            except SshError as error:
+                context.report_error("sweep the spool", error)
 
     async def _sweep_strays(self, age: float) -> None:
         """Remove the folders that the store does not lead to, such as those of jobs that went elsewhere."""
         old = await self._context.spool.untouched(age)
         for start in range(0, len(old), retention.BATCH):
-            strays = [uid for uid in old[start : start + retention.BATCH] if uid not in self._ledger.by_uid]
+            strays = [uid for uid in old[start : start + retention.BATCH] if uid not in self._table.by_uid]
             await self._context.spool.sweep(strays)

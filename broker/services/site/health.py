@@ -13,12 +13,12 @@ from broker.backoff import Backoff
 from broker.config import Site
 from broker.database import sites
 from broker.database.sites import SiteStatus
-from broker.database.wakeups import Bell
+from broker.database.wakeups import Wakeup
 from broker.jobs import views
 from broker.messages.events import ClusterHealth
-from broker.services.table import Ledger
+from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 # In the order in which one explains the next.
 Source = Literal["ssh", "spool", "poll", "submit"]
@@ -29,13 +29,13 @@ _PROBE_INTERVAL = 10
 
 
 class Health:
-    def __init__(self, site: Site, ledger: Ledger, spool: Spool) -> None:
-        self._site, self._ledger, self._spool = site, ledger, spool
+    def __init__(self, site: Site, table: PersistentJobTable, spool: Spool) -> None:
+        self._site, self._table, self._spool = site, table, spool
         self._problems: dict[Source, str] = {}
         self._unheard: set[Source] = {"ssh", "poll"}
         self._held_back: dict[str, str] = {}
         self._warning: str | None = None
-        self._changed, self._suspected = Bell(), asyncio.Event()
+        self._changed, self._suspected = Wakeup(), asyncio.Event()
         self.down_since: float | None = None  # on the monotonic clock
         self.on_change: list[Callable[[Source, str | None], None]] = []
 
@@ -59,7 +59,7 @@ class Health:
         if problem or had or source in self._unheard:
             self._unheard.discard(source)
             self.down_since = (self.down_since or time.monotonic()) if self._problems else None
-            self._changed.ring()
+            self._changed.notify()
         if had != bool(problem):
             for listener in self.on_change:
                 listener(source, problem)
@@ -68,13 +68,13 @@ class Health:
         """Say why each of these tenants' jobs wait, although the site is up."""
         if reasons != self._held_back:
             self._held_back = reasons
-            self._changed.ring()
+            self._changed.notify()
 
     def warn(self, warning: str | None) -> None:
         """Say what is amiss, although it does not keep the site from working."""
         if warning != self._warning:
             self._warning = warning
-            self._changed.ring()
+            self._changed.notify()
 
     def suspect(self) -> None:
         """One cut command does not make a site down, but it is worth a look."""
@@ -86,7 +86,7 @@ class Health:
         while True:
             try:
                 spool_problem = await self._spool.probe(_ROOM_TO_RECOVER if self.problem("spool") else 1)
-            except LinkError as error:
+            except SshError as error:
                 self.tell("ssh", str(error))
             else:
                 self.tell("spool", spool_problem)
@@ -112,7 +112,7 @@ class Health:
                 return
 
     async def report(self) -> None:
-        database, lease = self._ledger.database, self._ledger.lease
+        database, lease = self._table.database, self._table.lease
         stored = (await database.read(sites.statuses)).get(lease.name, SiteStatus())
         while True:
             await self._changed.wait(None)

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from broker.config import Site
-from broker.executors.interface import Executor, Run
+from broker.executors.interface import Executor, RunCommand
 from broker.jobs import homes, submissions
 from broker.jobs.homes import Home
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.spool import folders, records
 from broker.spool.directory import Spool
 
 _SAMPLE = 500
 
 
-def sent(jobs: Sequence[Tracked]) -> list[Tracked]:
+def sent(jobs: Sequence[JobRecord]) -> list[JobRecord]:
     """The unfinished ones that the cluster may have."""
     return [job for job in jobs if not job.state.final and submissions.may_exist(job)]
 
@@ -41,7 +41,12 @@ def current(site: Site, spool: Spool) -> Home:
 
 
 async def problem(
-    site: Site, spool: Spool, executor: Executor, query: Run, recorded: Home | None, jobs: Sequence[Tracked]
+    site: Site,
+    spool: Spool,
+    executor: Executor,
+    query: RunCommand,
+    recorded: Home | None,
+    jobs: Sequence[JobRecord],
 ) -> str | None:
     """Why the `sent` jobs cannot be followed from here. Another login node of their cluster will do.
 
@@ -67,7 +72,9 @@ async def problem(
     return f"{homes.named(jobs)} {was}cannot be found at {here}"
 
 
-async def _same_scheduler(spool: Spool, executor: Executor, query: Run, submitted: Sequence[Tracked]) -> bool:
+async def _same_scheduler(
+    spool: Spool, executor: Executor, query: RunCommand, submitted: Sequence[JobRecord]
+) -> bool:
     """Two clusters may share a file system, so the folders do not prove it."""
     rows = await executor.queue(query, spool.prefix, [job.native_id or "" for job in submitted])
     if any(row.tag and row.tag.startswith(spool.prefix) for row in rows):

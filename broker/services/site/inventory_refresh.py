@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from broker.backoff import Backoff
 from broker.database import inventories
-from broker.database.wakeups import Bell
-from broker.executors.interface import Output, SchedulerError
-from broker.executors.requirements_cache import Survey
+from broker.database.wakeups import Wakeup
+from broker.executors.interface import CommandResult, SchedulerError
+from broker.executors.requirements_cache import ClusterInventory
 from broker.jobs.model import Phase
 from broker.messages.inventory import Verdict
 from broker.messages.replies import Explanation
 from broker.messages.requests import Explain
 from broker.placement.inventory import SETTINGS_INTERVAL, Inventory, Listing, Summary, totals
 from broker.services.site.context import Context
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 # A listing takes three queries at most. Listings are this many apart, so most of the budget is for polls.
 _QUERIES_APART = 9
@@ -25,20 +25,20 @@ _QUERIES_APART = 9
 _PATIENCE, _PATIENCE_IF_WANTED = 30, 3
 
 
-class Lister:
+class InventoryRefresher:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.survey = Survey(context.settings)
+        self.survey = ClusterInventory(context.settings)
         self.summary = Summary()
         self.inventory: Inventory | None = None
         self._gap = _QUERIES_APART * context.budget.interval
         self._wanted: set[bool] = set()  # whether thorough
-        self._bell = Bell()
-        context.health.on_change.append(lambda *_: self._bell.ring())
+        self._wakeup = Wakeup()
+        context.health.on_change.append(lambda *_: self._wakeup.notify())
 
     def want(self, thorough: bool) -> None:
         self._wanted.add(thorough)
-        self._bell.ring()
+        self._wakeup.notify()
 
     async def run(self) -> None:
         context = self._context
@@ -51,9 +51,9 @@ class Lister:
 
     async def _listen(self, thorough: bool) -> None:
         context = self._context
-        with context.database.wakeups.listen(inventories.wanted(context.site.name, thorough)) as bell:
+        with context.database.wakeups.listen(inventories.wanted(context.site.name, thorough)) as wakeup:
             while True:
-                await bell.wait(None)
+                await wakeup.wait(None)
                 self.want(thorough)
 
     async def _keep_fresh(self) -> None:
@@ -61,10 +61,10 @@ class Lister:
         failures, retry_at = Backoff(self._gap, max(self._gap, context.settings.inventory_interval)), 0.0
         while True:
             if context.health.problem("ssh"):
-                await self._bell.wait(None)
+                await self._wakeup.wait(None)
                 retry_at = 0
             elif (wait := max(self._due(), retry_at) - time.time()) > 0:
-                await self._bell.wait(wait)
+                await self._wakeup.wait(wait)
             elif await self._list():
                 failures.reset()
             else:
@@ -77,26 +77,26 @@ class Lister:
         return last + max(self._gap, 0 if self._wanted else self._context.settings.inventory_interval)
 
     async def _list(self) -> bool:
-        context, database, lease = self._context, self._context.database, self._context.ledger.lease
+        context, database, lease = self._context, self._context.database, self._context.table.lease
         thorough = True in self._wanted or time.time() >= self.summary.settings_time + SETTINGS_INTERVAL
         shown: list[int] | None = None
         began = time.time()
 
-        async def run(line: str) -> Output:
+        async def run(line: str) -> CommandResult:
             nonlocal shown
             await context.spare_budget(
                 _PATIENCE_IF_WANTED if self._wanted or not self.inventory else _PATIENCE
             )
             if shown is None:
-                shown = list(context.ledger.in_phase[Phase.LIVE])
+                shown = list(context.table.in_phase[Phase.LIVE])
             return await context.query(line)
 
         try:
             with context.reading("inventory"):
                 inventory = await self.survey.listing(run, thorough)
-        except (LinkError, SchedulerError) as error:
+        except (SshError, SchedulerError) as error:
             if str(error) != self.summary.error:
-                context.setback("list the cluster", error)
+                context.report_error("list the cluster", error)
                 self.summary = replace(self.summary, error=str(error))
                 await database.write(inventories.put_failure, lease, self.summary)
             return False
@@ -118,7 +118,7 @@ class Lister:
         assert request.job
         context = self._context
 
-        async def run(line: str) -> Output:
+        async def run(line: str) -> CommandResult:
             # Anyone may ask for these, so they never borrow from polls. The question times out instead.
             await context.spare_budget(math.inf)
             return await context.query(line)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from broker.executors.interface import Executor, Output, Run
+from broker.executors.interface import CommandResult, Executor, RunCommand
 from broker.jobs import identity
-from broker.jobs.evidence import Sighting
-from broker.jobs.model import Tracked
+from broker.jobs.evidence import SchedulerRow
+from broker.jobs.model import JobRecord
 from broker.jobs.polls import Rows
 from broker.spool import receipt_times
 from broker.spool.directory import Spool
@@ -32,22 +32,22 @@ class Listing(Struct, frozen=True):
     def fresh(self) -> bool:
         return time.monotonic() - self.answered <= MAX_AGE
 
-    def shown(self, job: Tracked) -> list[Sighting]:
+    def shown(self, job: JobRecord) -> list[SchedulerRow]:
         return identity.shown(job, self.queue)
 
 
 async def make(
     executor: Executor,
     spool: Spool,
-    run: Run,
-    evidence: identity.Evidence,
+    run: RunCommand,
+    evidence: identity.RowMatcher,
     known: Sequence[str],
     grace: float,
 ) -> Listing:
     """Ask the scheduler for its queue, and tell whose each row is."""
     asked, answered = time.monotonic(), 0.0
 
-    async def query(line: str) -> Output:
+    async def query(line: str) -> CommandResult:
         nonlocal answered
         output = await run(line)
         answered = answered or time.monotonic()  # any further query only adds details

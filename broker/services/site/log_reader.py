@@ -6,17 +6,17 @@ import time
 import sqlalchemy as sa
 
 from broker.database import jobs
-from broker.database.wakeups import Bell
+from broker.database.wakeups import Wakeup
 from broker.jobs import log_pieces
 from broker.jobs.log_pieces import Span
-from broker.jobs.model import Run, Tracked
+from broker.jobs.model import JobRecord, Progress
 from broker.messages.replies import Log
 from broker.messages.requests import MAX_LOG_BYTES, Logs
 from broker.messages.states import Code, Refusal
 from broker.services.site.context import Context
 from broker.spool import job_output as remote
 from broker.spool.job_output import Wanted
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 # How far back from the end `lines` reaches.
 MAX_TAIL_BYTES = 16 * 1024**2
@@ -29,7 +29,7 @@ class Reader:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._waiting: dict[Wanted, list[asyncio.Future[Span | None]]] = {}
-        self._bell = Bell()
+        self._wakeup = Wakeup()
 
     async def answer(self, tenant: str, request: Logs) -> Log:
         context = self._context
@@ -44,7 +44,7 @@ class Reader:
             )
         return log_pieces.piece(span, ended=run.outcome is not None)
 
-    async def _last_lines(self, job: Tracked, request: Logs, lines: int) -> Span | None:
+    async def _last_lines(self, job: JobRecord, request: Logs, lines: int) -> Span | None:
         tail = await self._read(job, request, None, _FIRST_LOOK)
         while tail:
             start = log_pieces.start_of_last(lines, tail.data)
@@ -59,33 +59,33 @@ class Reader:
             tail = Span(earlier.offset, earlier.data + tail.data, tail.size)
         return None
 
-    async def _read(self, job: Tracked, request: Logs, offset: int | None, length: int) -> Span | None:
+    async def _read(self, job: JobRecord, request: Logs, offset: int | None, length: int) -> Span | None:
         if problem := self._context.health.problem("ssh"):
-            raise LinkError(problem)
+            raise SshError(problem)
         future: asyncio.Future[Span | None] = asyncio.get_running_loop().create_future()
         wanted = Wanted(job.uid, request.index, request.stream, offset, length)
         self._waiting.setdefault(wanted, []).append(future)
-        self._bell.ring()
+        self._wakeup.notify()
         return await future
 
     async def run(self) -> None:
         """What gathers during one call makes up the next, and equal questions are asked once."""
         while True:
             if not (batch := self._next_batch()):
-                await self._bell.wait(None)
+                await self._wakeup.wait(None)
                 continue
             spans, failure = {}, None
             try:
                 spans = await remote.read(self._context.spool, list(batch))
-            except LinkError as error:
-                self._context.setback("read logs", error)
+            except SshError as error:
+                self._context.report_error("read logs", error)
                 failure = str(error)
             for wanted, futures in batch.items():
                 for future in futures:
                     if future.done():
                         continue
                     if failure:
-                        future.set_exception(LinkError(failure))
+                        future.set_exception(SshError(failure))
                     else:
                         future.set_result(spans.get(wanted))
 
@@ -99,7 +99,7 @@ class Reader:
         return batch
 
 
-def _find(db: sa.Connection, tenant: str, request: Logs) -> tuple[Tracked, Run]:
+def _find(db: sa.Connection, tenant: str, request: Logs) -> tuple[JobRecord, Progress]:
     job = jobs.find(db, [(tenant, request.job_id)])[tenant, request.job_id]
     task = None if request.index is None else jobs.task(db, job.pk, request.index)
     return job, task or job

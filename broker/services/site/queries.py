@@ -9,7 +9,7 @@ from broker.executors.interface import SchedulerError
 from broker.messages.replies import Error, Reply
 from broker.messages.states import Code, Refusal
 from broker.services.site.context import Context
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 # Given the tenant and its request. May raise a Refusal.
 Handler = Callable[[str, Any], Awaitable[Reply]]
@@ -18,7 +18,7 @@ Handler = Callable[[str, Any], Awaitable[Reply]]
 async def run(context: Context, handlers: Mapping[str, Handler]) -> None:
     """`handlers` go by the request's type."""
     database, site = context.database, context.site.name
-    in_hand: set[str] = set()
+    in_flight: set[str] = set()
 
     async def answer(id: str, question: asks.Question) -> None:
         reply: Reply
@@ -27,15 +27,15 @@ async def run(context: Context, handlers: Mapping[str, Handler]) -> None:
                 reply = await handlers[question.request.type](question.tenant, question.request)
         except Refusal as refusal:
             reply = Error(code=refusal.code, message=refusal.message)
-        except (LinkError, SchedulerError, TimeoutError) as error:
+        except (SshError, SchedulerError, TimeoutError) as error:
             reply = Error(code=Code.UNAVAILABLE, message=f"{site}: {str(error) or 'no answer in time'}")
         await database.write(asks.answer, site, id, reply)
-        in_hand.discard(id)
+        in_flight.discard(id)
 
-    with database.wakeups.listen(wakeups.asks(site)) as bell:
+    with database.wakeups.listen(wakeups.asks(site)) as wakeup:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for id, question in (await database.read(asks.unanswered, site, set(in_hand))).items():
-                    in_hand.add(id)
+                for id, question in (await database.read(asks.unanswered, site, set(in_flight))).items():
+                    in_flight.add(id)
                     tasks.create_task(answer(id, question))
-                await bell.wait()
+                await wakeup.wait()

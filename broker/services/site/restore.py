@@ -18,7 +18,7 @@ from broker.database.spools import SpoolRecord
 from broker.executors import launch_plan
 from broker.executors.interface import SchedulerError
 from broker.jobs import homes, restoring
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.jobs.restoring import Folder
 from broker.messages.job import Job
 from broker.messages.states import Refusal
@@ -26,7 +26,7 @@ from broker.services.planner.requests import PAGE_JOBS, pages
 from broker.services.site import home
 from broker.services.site.context import Context
 from broker.spool import folders, records
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 from broker.ssh.shell import SOFT_LIMIT
 
 T = TypeVar("T")
@@ -41,33 +41,33 @@ class Reconciling:
     """`ready` is set once the spool is known to be the right one, and the store to have all that it holds."""
 
     def __init__(self, context: Context, recovery: Recovery, record: SpoolRecord) -> None:
-        self._context, self._ledger, self._database = context, context.ledger, context.database
+        self._context, self._table, self._database = context, context.table, context.database
         self._recovery, self._record, self._spool = recovery, record, context.spool
         self.ready = asyncio.Event()
-        self._spool.evidence = lambda stored: folders.evidence(self._ledger.spooled, stored)
+        self._spool.evidence = lambda stored: folders.evidence(self._table.spooled, stored)
         if record.home and recovery.reconciling and record.reconciled != recovery.number:
             # Its jobs are set aside, so the ledger cannot tell that a missing spool must not be made anew.
             in_use = self._spool.in_use
             self._spool.in_use = lambda: in_use() or not self.ready.is_set()
 
     async def run(self) -> None:
-        context, ledger, recovery, record = self._context, self._ledger, self._recovery, self._record
+        context, table, recovery, record = self._context, self._table, self._recovery, self._record
         await self._retry("look at the spool", self._find_home)
         state = await self._retry("look at the spool", lambda: folders.state(self._spool))
-        if max(state.epochs, default=0) > ledger.lease.epoch:
-            raise LeaseLost(ledger.lease.name)  # epochs follow the clock, so a later one will pass it
+        if max(state.epochs, default=0) > table.lease.epoch:
+            raise LeaseLost(table.lease.name)  # epochs follow the clock, so a later one will pass it
         if recovery.reconciling and record.reconciled != recovery.number:
             await self._retry("reconcile the spool", lambda: self._report(state.busy))
-        elif state.serial > ledger.spooled or await self._folders_are_ahead(state):
-            await self._database.write(_notice, ledger.lease)
+        elif state.serial > table.spooled or await self._folders_are_ahead(state):
+            await self._database.write(_notice, table.lease)
             metrics.RESTORES.inc()
             context.log.warning(restoring.NOTICED, cause="it lacks what has been done in the spool")
-            raise LeaseLost(ledger.lease.name)
-        record.home, record.looked = home.current(context.site, self._spool), ledger.lease.epoch
+            raise LeaseLost(table.lease.name)
+        record.home, record.looked = home.current(context.site, self._spool), table.lease.epoch
         record.reconciled = recovery.number
-        async with ledger.settled():
-            ledger.spooled = await self._database.write(_save, ledger.lease, record, state.serial)
-            ledger.verified = True
+        async with table.settled():
+            table.spooled = await self._database.write(_save, table.lease, record, state.serial)
+            table.verified = True
         self.ready.set()
         if recovery.number:
             await self._take_returned()
@@ -77,8 +77,8 @@ class Reconciling:
         while True:
             try:
                 return await attempt()
-            except (LinkError, SchedulerError) as error:
-                self._context.setback(action, error)
+            except (SshError, SchedulerError) as error:
+                self._context.report_error(action, error)
                 # The probe names most causes. For any other, the site must not just stay silent.
                 if health.cause is None and time.monotonic() > began + _PATIENCE:
                     health.tell("poll", f"cannot {action}: {error}")
@@ -87,9 +87,9 @@ class Reconciling:
 
     async def _looked(self) -> None:
         """Let the planner go on without this site."""
-        if self._record.looked != self._ledger.lease.epoch:
-            self._record.looked = self._ledger.lease.epoch
-            await self._database.write(spools.save, self._ledger.lease, self._record)
+        if self._record.looked != self._table.lease.epoch:
+            self._record.looked = self._table.lease.epoch
+            await self._database.write(spools.save, self._table.lease, self._record)
 
     async def _find_home(self) -> None:
         context, site, recorded = self._context, self._context.site, self._record.home
@@ -126,45 +126,45 @@ class Reconciling:
         if busy:
             # A batch that passed the fence just before goes on claiming tries for this long.
             await asyncio.sleep(min(SOFT_LIMIT, context.settings.submit_timeout / 2) + 0.5)
-        since = self._ledger.spooled_at
+        since = self._table.spooled_at
         recent = await folders.changed(self._spool, since and time.time() - since + _CLOCK_SLACK)
         uids = sorted(recent | await self._database.read(restores.uids_set_aside))
         for start in range(0, len(uids), _FOLDERS_PER_CALL):
             found = await folders.read(self._spool, context.executor, uids[start : start + _FOLDERS_PER_CALL])
-            await self._database.write(_store_folders, self._ledger.lease, found)
+            await self._database.write(_store_folders, self._table.lease, found)
         context.log.info("spool reconciled", folders=len(uids), seconds=round(time.time() - began, 1))
 
     async def _take_returned(self) -> None:
-        database, name = self._database, self._ledger.lease.name
-        with database.wakeups.listen(wakeups.RESTORE) as bell:
+        database, name = self._database, self._table.lease.name
+        with database.wakeups.listen(wakeups.RESTORE) as wakeup:
             while True:
                 returned = await database.read(restores.returned_to, name, PAGE_JOBS)
                 for page in pages(returned):
                     await self._resume(page)
                 if not returned:
-                    await bell.wait()
+                    await wakeup.wait()
 
-    async def _resume(self, page: list[Tracked]) -> None:
-        context, ledger = self._context, self._ledger
+    async def _resume(self, page: list[JobRecord]) -> None:
+        context, table = self._context, self._table
         specs = await self._database.read(jobs.requests, [job.pk for job in page])
         tasks = {job.pk: await self._database.read(jobs.tasks_of, job.pk) for job in page if job.counts}
         found = await self._read(page)
         for job in page:
             folder = found.get(job.uid, Folder())
             indexes = self._plan(job, specs[job.pk], folder)
-            ledger.add(job, tasks.get(job.pk))
+            table.add(job, tasks.get(job.pk))
             time_limit = context.settings.submit_timeout
-            restoring.resume(ledger, job, folder, indexes, time_limit, self._recovery.journal_gap)
+            restoring.resume(table, job, folder, indexes, time_limit, self._recovery.journal_gap)
         # A record that left the inbox meanwhile was ignored, since its job was not here yet.
         live = [job for job in page if job.phase is Phase.LIVE]
         found = await self._read(live)
         for job in live:
-            restoring.take_records(ledger, job, found.get(job.uid, Folder()))
-        await ledger.flush()
-        await self._database.write(sql.wake, wakeups.site(ledger.lease.name))  # for their control requests
+            restoring.take_records(table, job, found.get(job.uid, Folder()))
+        await table.flush()
+        await self._database.write(sql.wake, wakeups.site(table.lease.name))  # for their control requests
         context.poll_now()
 
-    async def _read(self, page: Collection[Tracked]) -> dict[str, Folder]:
+    async def _read(self, page: Collection[JobRecord]) -> dict[str, Folder]:
         async def attempt() -> dict[str, Folder]:
             # The inbox comes first, because records move from there to the folders.
             waiting = [note for note in map(records.note, await self._spool.inbox()) if note]
@@ -177,7 +177,7 @@ class Reconciling:
 
         return await self._retry("read jobs' folders", attempt) if page else {}
 
-    def _plan(self, job: Tracked, spec: Job, folder: Folder) -> list[int]:
+    def _plan(self, job: JobRecord, spec: Job, folder: Folder) -> list[int]:
         """Work out again what was settled when the job was sent. Returns the indexes, if it is an array."""
         context, indexes = self._context, job.indexes
         if spec != restoring.LOST_REQUEST:

@@ -6,18 +6,18 @@ spool, so that a duplicate cannot touch the job's output, and the lines are copi
 
 from collections.abc import Iterator, Sequence
 
-from broker.jobs.model import Phase, Run, Task, Tracked
+from broker.jobs.model import JobRecord, Phase, Progress, Task
 from broker.jobs.polls import Ending
 from broker.messages.states import State
 from broker.services.site.context import Context
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 _PER_CALL = 500
 
 _Key = tuple[str, int | None]
 
 
-def _key(job: Tracked, run: Run) -> _Key:
+def _key(job: JobRecord, run: Progress) -> _Key:
     return job.uid, run.index if isinstance(run, Task) else None
 
 
@@ -39,13 +39,13 @@ class SchedulerLogs:
         try:
             for start in range(0, len(wanted), _PER_CALL):
                 await self._context.spool.copy_logs(wanted[start : start + _PER_CALL])
-        except LinkError as error:  # a final state does not wait for them
-            self._context.setback("copy the scheduler's lines", error)
+        except SshError as error:  # a final state does not wait for them
+            self._context.report_error("copy the scheduler's lines", error)
         else:
             self._requeues = requeues
 
     def _requeued(self) -> Iterator[tuple[_Key, int]]:
-        ledger = self._context.ledger
-        for job in ledger.in_phase[Phase.LIVE].values():
+        table = self._context.table
+        for job in table.in_phase[Phase.LIVE].values():
             if job.start or job.state is State.RUNNING:
-                yield from ((_key(job, run), run.requeued) for run in ledger.runs(job) if run.requeued)
+                yield from ((_key(job, run), run.requeued) for run in table.runs(job) if run.requeued)

@@ -14,18 +14,18 @@ from broker.jobs import homes, submissions
 from broker.jobs.homes import Home
 from broker.jobs.model import Phase
 from broker.services.site import controller, home, log_reader, queries
-from broker.services.site.cancel import Cancel
+from broker.services.site.cancel import Canceller
 from broker.services.site.context import Access, Context
-from broker.services.site.finalizer import Closing
-from broker.services.site.inventory_refresh import Lister
-from broker.services.site.poller import Watch
+from broker.services.site.finalizer import Finalizer
+from broker.services.site.inventory_refresh import InventoryRefresher
+from broker.services.site.poller import Poller
 from broker.services.site.restore import Reconciling
 from broker.services.site.stuck import Stuck
-from broker.services.site.submitter import Dispatch
+from broker.services.site.submitter import Submitter
 from broker.services.site.transfers.inputs import Staging
 from broker.services.site.transfers.outputs import Collecting
 from broker.services.site.transfers.runner import Transfers
-from broker.services.table import Ledger, after_replay
+from broker.services.table import PersistentJobTable, after_replay
 from broker.staging.stores.interface import FileStore
 
 Duty = Callable[[], Coroutine[None, None, None]]
@@ -35,12 +35,12 @@ def _duties(
     context: Context, stores: Mapping[str, FileStore], reconciling: Reconciling, recorded: Home | None
 ) -> list[Duty]:
     """Made before the jobs are loaded, so that each duty hears of those that concern it."""
-    dispatch, closing = Dispatch(context), Closing(context)
+    dispatch, closing = Submitter(context), Finalizer(context)
     transfers = Transfers(context, stores)
     transfers.serve(Phase.STAGING, Staging(context, transfers).stage)
     transfers.serve(Phase.COLLECTING, Collecting(context, transfers).collect)
     reader = log_reader.Reader(context)
-    lister = Lister(context)
+    lister = InventoryRefresher(context)
     handlers: dict[str, queries.Handler] = {"explain": lister.dry_run, "logs": reader.answer}
 
     async def when_ready(duty: Duty) -> None:
@@ -48,7 +48,7 @@ def _duties(
         await duty()
 
     async def transfer() -> None:
-        collecting = context.ledger.in_phase[Phase.COLLECTING]
+        collecting = context.table.in_phase[Phase.COLLECTING]
         if home.login_changed(context.site, recorded) or (collecting and recorded is None):
             await reconciling.ready.wait()
         await transfers.run()
@@ -56,17 +56,17 @@ def _duties(
     # These would draw wrong conclusions from the wrong spool, or from a store that is behind it.
     on_the_spool: list[Duty] = [
         dispatch.begin_sending,
-        Watch(context).run,
-        Cancel(context).run,
+        Poller(context).run,
+        Canceller(context).run,
         lambda: controller.run(context),
         closing.seal,
         closing.measure,
         closing.sweep,
     ]
     return [
-        context.ledger.keep,
-        context.mailbox.receive,
-        context.mailbox.follow_moves,
+        context.table.keep,
+        context.arrivals.receive,
+        context.arrivals.follow_moves,
         context.health.probe,
         context.health.report,
         reconciling.run,
@@ -87,7 +87,7 @@ async def serve(
     access: Access,
     database: Database,
     written: Written,
-    store_id: str,
+    database_id: str,
     lease: Lease,
     stop: asyncio.Event,
 ) -> None:
@@ -101,12 +101,12 @@ async def serve(
         if unreported or any(map(submissions.may_exist, await database.read(spools.open_jobs, lease.name))):
             access = copy.copy(access)
             access.site = home.with_recorded_spool(access.site, recorded)
-    context = Context(config, access, Ledger(database, lease, written), store_id)
+    context = Context(config, access, PersistentJobTable(database, lease, written), database_id)
     reconciling = Reconciling(context, recovery, record)
     duties = _duties(context, stores, reconciling, recorded)
     if context.settings.spool != wanted:
         duties.append(partial(_leave_old_spool, context, reconciling, wanted, stop))
-    await context.ledger.load()
+    await context.table.load()
     _stage_again_if_moved(context, recorded)
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(duty()) for duty in duties]
@@ -119,10 +119,10 @@ async def serve(
 def _stage_again_if_moved(context: Context, recorded: Home | None) -> None:
     """Inputs may have gone to another login, and the first release did not record where it put them."""
     moved = home.login_changed(context.site, recorded)
-    for job in context.ledger.in_phase[Phase.READY].values():
+    for job in context.table.in_phase[Phase.READY].values():
         if job.staged and (moved or job.workdir_root is None) and not submissions.may_exist(job):
             job.staged = False
-            context.ledger.touch(job)
+            context.table.touch(job)
 
 
 async def _leave_old_spool(
@@ -130,7 +130,7 @@ async def _leave_old_spool(
 ) -> None:
     """End the service once the old spool has no job, so that it starts again with the new one."""
     await reconciling.ready.wait()
-    jobs = context.ledger.jobs.values()
+    jobs = context.table.jobs.values()
     context.log.warning(
         "the old spool stays in use until it has no job",
         spool=context.settings.spool,

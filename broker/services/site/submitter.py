@@ -5,16 +5,16 @@ import math
 import time
 
 from broker.backoff import Backoff
-from broker.database.wakeups import Bell
+from broker.database.wakeups import Wakeup
 from broker.jobs import submissions
-from broker.jobs.evidence import Accepted, Deferred, Receipt
-from broker.jobs.model import Phase, Tracked
-from broker.jobs.pacing import Parking, Turns
+from broker.jobs.evidence import Accepted, Deferred, SubmitResult
+from broker.jobs.model import JobRecord, Phase
+from broker.jobs.pacing import DeferredJobs, RoundRobinQueue
 from broker.services.site import batch
 from broker.services.site.admission import Admission
 from broker.services.site.context import Context
 from broker.services.site.health import Source
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 
 BATCH_JOBS = 50
 BATCH_BYTES = 8 * 1024**2
@@ -24,24 +24,24 @@ _LEAST_SHARE = 8
 _WITHDRAW_AFTER = 5
 
 
-class Dispatch:
+class Submitter:
     def __init__(self, context: Context) -> None:
-        self._context, self._ledger = context, context.ledger
-        self._bell = Bell()
-        self._ready = Turns()
-        self._parking = Parking(2 * context.settings.poll_interval)
-        self._held: dict[int, Tracked] = {}  # in a line, parked or in a batch
-        self._noted: list[Tracked] = []
-        self._movable: dict[int, Tracked] = {}
+        self._context, self._table = context, context.table
+        self._wakeup = Wakeup()
+        self._ready = RoundRobinQueue()
+        self._deferred = DeferredJobs(2 * context.settings.poll_interval)
+        self._held: dict[int, JobRecord] = {}  # in a line, parked or in a batch
+        self._noted: list[JobRecord] = []
+        self._movable: dict[int, JobRecord] = {}
         self._batches = 0
         self._sending = False
         # While the site turns everything away, one job at a time tries it.
         self._resume_at: float | None = None
         self._pauses = Backoff(0.5, context.settings.poll_interval)
         self.admission = Admission(context, self._admitted)
-        self._ledger.on(self._note, Phase.READY, Phase.SENDING)
-        self._ledger.on(self._note_movable, Phase.STAGING)
-        self._ledger.on(self._forget, Phase.NEW, Phase.DONE, Phase.CLOSING, Phase.LIVE)
+        self._table.on(self._note, Phase.READY, Phase.SENDING)
+        self._table.on(self._note_movable, Phase.STAGING)
+        self._table.on(self._forget, Phase.NEW, Phase.DONE, Phase.CLOSING, Phase.LIVE)
         context.health.on_change.append(self._health_changed)
 
     async def run(self) -> None:
@@ -51,62 +51,62 @@ class Dispatch:
                 noted, self._noted = self._noted, []
                 for job in noted:
                     self._file(job)
-                for job in self._parking.release(now):
+                for job in self._deferred.release(now):
                     self._ready.push_front(job)
                 self._withdraw(now)
                 while jobs := self._next_batch(now):
                     self._batches += 1
                     batches.create_task(self._send(jobs))
-                await self._bell.wait(self._rest(now))
+                await self._wakeup.wait(self._rest(now))
 
     async def begin_sending(self) -> None:
         """Until this is called, jobs are only admitted, staged and withdrawn."""
         self._sending = True
-        self._bell.ring()
+        self._wakeup.notify()
 
-    def _note(self, job: Tracked) -> None:
+    def _note(self, job: JobRecord) -> None:
         if self._held.get(job.pk) is not job:
             self._held[job.pk] = job
             self._noted.append(job)
-            self._bell.ring()
+            self._wakeup.notify()
 
-    def _note_movable(self, job: Tracked) -> None:
+    def _note_movable(self, job: JobRecord) -> None:
         if job.placement:
             self._movable[job.pk] = job
 
-    def _forget(self, job: Tracked) -> None:
+    def _forget(self, job: JobRecord) -> None:
         self._held.pop(job.pk, None)
         self._movable.pop(job.pk, None)
 
-    def _sendable(self, job: Tracked) -> bool:
-        return self._ledger.has(job, Phase.READY, Phase.SENDING) and not job.cancelling
+    def _sendable(self, job: JobRecord) -> bool:
+        return self._table.has(job, Phase.READY, Phase.SENDING) and not job.cancelling
 
-    def _file(self, job: Tracked) -> None:
+    def _file(self, job: JobRecord) -> None:
         if self._sendable(job):
             self._note_movable(job)
             self.admission.offer(job)
 
-    def _admitted(self, job: Tracked) -> None:
+    def _admitted(self, job: JobRecord) -> None:
         if job.has_inputs and not job.staged:
             del self._held[job.pk]
-            self._ledger.set_phase(job, Phase.STAGING)
+            self._table.set_phase(job, Phase.STAGING)
         else:
             self._ready.push(job)
-            self._bell.ring()
+            self._wakeup.notify()
 
     def _health_changed(self, source: Source, problem: str | None) -> None:
         if problem is None and source != "submit" and self._resume_at:
             self._resume_at = time.monotonic()
-        self._bell.ring()
+        self._wakeup.notify()
 
     def _withdraw(self, now: float) -> None:
         health = self._context.health
         if health.cause and now >= (health.down_since or now) + _WITHDRAW_AFTER:
             for job in list(self._movable.values()):
                 if submissions.can_withdraw(job) or job.phase is Phase.STAGING:
-                    submissions.withdraw(self._ledger, job, health.cause)
+                    submissions.withdraw(self._table, job, health.cause)
 
-    def _next_batch(self, now: float) -> list[Tracked]:
+    def _next_batch(self, now: float) -> list[JobRecord]:
         health = self._context.health
         channels = self._context.settings.submit_channels
         if not self._sending:
@@ -118,7 +118,7 @@ class Dispatch:
         # Batches shrink towards the end of a burst, so that the channels finish together.
         share = max(_LEAST_SHARE, math.ceil(len(self._ready) / channels))
         size = 1 if self._resume_at else min(BATCH_JOBS, share)
-        jobs: list[Tracked] = []
+        jobs: list[JobRecord] = []
         weight = 0
         while self._ready.lines and len(jobs) < size and weight < BATCH_BYTES:
             if self._sendable(job := self._ready.pop()):
@@ -129,38 +129,38 @@ class Dispatch:
         return jobs
 
     def _rest(self, now: float) -> float | None:
-        times = [self._parking.due(), self._resume_at]
+        times = [self._deferred.due(), self._resume_at]
         if self._movable and self._context.health.cause:
             times.append(now + 1)
         return min((at - now for at in times if at and at > now), default=None)
 
-    async def _send(self, jobs: list[Tracked]) -> None:
+    async def _send(self, jobs: list[JobRecord]) -> None:
         context = self._context
         messages = {job.pk: job.message for job in jobs}
-        receipts: dict[int, Receipt] = {}
+        receipts: dict[int, SubmitResult] = {}
         try:
-            with context.in_hand():
+            with context.in_flight():
                 receipts, unwritable = await batch.send(context, [job for job in jobs if self._sendable(job)])
-        except LinkError as error:
-            context.setback("submit", error)
+        except SshError as error:
+            context.report_error("submit", error)
             self._pause()
         else:
             self._weigh(receipts, unwritable)
         for job in reversed(jobs):
             receipt = receipts.get(job.pk)
             if isinstance(receipt, Accepted):
-                self._parking.passed(messages[job.pk])
+                self._deferred.passed(messages[job.pk])
             if not self._sendable(job):
                 if self._held.get(job.pk) is job:
                     del self._held[job.pk]
             elif isinstance(receipt, Deferred) and not receipt.down:
-                self._parking.park(job, time.monotonic())
+                self._deferred.park(job, time.monotonic())
             else:
                 self._ready.push_front(job)
         self._batches -= 1
-        self._bell.ring()
+        self._wakeup.notify()
 
-    def _weigh(self, receipts: dict[int, Receipt], unwritable: bool) -> None:
+    def _weigh(self, receipts: dict[int, SubmitResult], unwritable: bool) -> None:
         health = self._context.health
         down = next((r.message for r in receipts.values() if isinstance(r, Deferred) and r.down), None)
         if unwritable:

@@ -99,7 +99,7 @@ class Sftp:
             await file.close()
 
 
-class TransferLink:
+class TransferConnection:
     def __init__(self, login: Login, idle: float = IDLE) -> None:
         self._login, self._idle = login, idle
         self._sftp: Sftp | None = None

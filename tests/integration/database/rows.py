@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from broker.database import commits, jobs, leases, outbox, tables
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import Outcome, Phase, Tracked
+from broker.jobs.model import JobRecord, Outcome, Phase
 from broker.messages.job import Job
 from broker.messages.states import State
 
@@ -21,7 +21,7 @@ def job(job_id, at=1000.0, **fields):
         "site": "alpha",
         "cluster": "alpha",
     }
-    return Tracked(uid=secrets.token_hex(8), job_id=job_id, accepted_at=at, time=at, **defaults | fields)
+    return JobRecord(uid=secrets.token_hex(8), job_id=job_id, accepted_at=at, time=at, **defaults | fields)
 
 
 def add(db, new, announced=True):

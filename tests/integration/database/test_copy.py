@@ -3,7 +3,7 @@
 import pytest
 
 from broker.database import controls, copy, leases, schema, tables
-from broker.database.engine import StoreUnavailable
+from broker.database.engine import DatabaseUnavailable
 from broker.messages.requests import Hold
 from tests.integration.database import rows
 from tests.support import GATE
@@ -66,7 +66,7 @@ async def test_an_interrupted_copy_leaves_neither_store_usable_until_it_is_finis
         "CREATE CONSTRAINT TRIGGER at_commit AFTER UPDATE ON identity INITIALLY DEFERRED "
         "FOR EACH ROW EXECUTE FUNCTION die()",
     )
-    with pytest.raises(StoreUnavailable):
+    with pytest.raises(DatabaseUnavailable):
         await copy.copy(source, target)
     with pytest.raises(schema.Unusable, match="was interrupted; run it again"):
         await (worker := opened(old)).write(schema.migrate)

@@ -14,14 +14,14 @@ from broker.jobs.model import Phase
 from broker.messages.records import Usage
 from broker.messages.requests import Cancel, Hold
 from broker.messages.states import State
-from broker.worker.supervision import persist
+from broker.worker.supervision import retry
 from tests.integration.database import rows
 
 
 async def test_workers_that_start_together_migrate_once_and_agree_on_the_id(url, opened):
     async def start(database):
         # As a worker does. SQLite does not wait for a lock while a new file is switched to its journal mode.
-        return await persist("start", lambda: database.write(schema.migrate), asyncio.Event())
+        return await retry("start", lambda: database.write(schema.migrate), asyncio.Event())
 
     databases = [opened(url) for _ in range(5)]
     ids = await asyncio.gather(*map(start, databases))
@@ -144,9 +144,9 @@ async def test_a_commit_on_postgres_wakes_other_workers(servers, opened):
     url = servers.new_postgres_url()
     writer, listener = opened(url), opened(url)
     await writer.write(schema.migrate)
-    with listener.wakeups.listen(wakeups.site("alpha")) as bell:
+    with listener.wakeups.listen(wakeups.site("alpha")) as wakeup:
         listening = asyncio.create_task(listener.listen())
-        await asyncio.wait_for(bell.wait(None), 20)  # for what it may have missed
+        await asyncio.wait_for(wakeup.wait(None), 20)  # for what it may have missed
         await writer.write(rows.add, [rows.job("j")])
-        await asyncio.wait_for(bell.wait(None), 20)
+        await asyncio.wait_for(wakeup.wait(None), 20)
     listening.cancel()

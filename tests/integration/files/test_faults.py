@@ -15,7 +15,7 @@ from broker.ssh.login import Login
 from broker.staging import files
 from broker.staging.files import Fault
 from broker.staging.sftp import outputs, uploads
-from broker.staging.sftp.connection import TransferLink
+from broker.staging.sftp.connection import TransferConnection
 from broker.staging.sftp.inputs import landing
 from broker.staging.stores.settings import open_store
 from sandbox.relay import Relay
@@ -163,7 +163,7 @@ async def test_a_cluster_that_goes_away_in_mid_transfer(rig, servers, bucket, wi
 
 @pytest.fixture
 async def link(servers):
-    link = TransferLink(Login(config.Cluster(**servers.table("slurm"))), idle=0.2)
+    link = TransferConnection(Login(config.Cluster(**servers.table("slurm"))), idle=0.2)
     yield link
     link.abort()
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 
 from broker.cli.arguments import local_files
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 from tests.support import Rig
 
 NAMES = [
@@ -118,7 +118,7 @@ def test_a_local_folder_is_sent_whole(ends):
 def test_a_local_name_that_no_request_can_hold_is_refused(tmp_path, name, shown):
     (tmp_path / name).touch()
 
-    with pytest.raises(Mistake, match=shown):
+    with pytest.raises(UsageError, match=shown):
         list(local_files.inputs([tmp_path]))
 
 

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from broker.database import schema
-from broker.database.engine import StoreUnavailable, open_database
+from broker.database.engine import DatabaseUnavailable, open_database
 from broker.database.postgres_url import PostgresUrl
 from sandbox import ports
 from sandbox.postgres import Postgres
@@ -59,7 +59,7 @@ async def outcome(url):
     encrypted = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
     try:
         return await database.read(lambda db: db.exec_driver_sql(encrypted).scalar())
-    except StoreUnavailable as error:
+    except DatabaseUnavailable as error:
         return str(error)
     finally:
         await database.close()

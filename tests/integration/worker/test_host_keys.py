@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from broker.config import Cluster
-from broker.ssh.login import LinkError, Login
+from broker.ssh.login import Login, SshError
 from sandbox.relay import Relay
 from tests.support import until
 
@@ -99,7 +99,7 @@ async def test_what_openssh_accepts_is_accepted_by_the_same_route(site, case):
 async def test_what_openssh_refuses_is_refused(site, case):
     text, host = REFUSED[case]
     for named in (False, True):
-        with pytest.raises(LinkError, match=f"the host key of {host} is unknown or has changed"):
+        with pytest.raises(SshError, match=f"the host key of {host} is unknown or has changed"):
             await site.login(text, named).connect()
 
     assert "Host key verification failed" in (await site.ssh()).stderr
@@ -116,7 +116,7 @@ async def test_the_config_cannot_turn_the_check_off_as_it_can_for_openssh(site):
     login = site.login(f"{CHAIN}Host first\n StrictHostKeyChecking no\n UserKnownHostsFile /dev/null\n")
     assert (await site.ssh()).returncode == 0
 
-    with pytest.raises(LinkError, match=r"the host key of first .* name that in `UserKnownHostsFile`"):
+    with pytest.raises(SshError, match=r"the host key of first .* name that in `UserKnownHostsFile`"):
         await login.connect()
 
 
@@ -131,14 +131,14 @@ async def test_a_block_for_the_canonical_name_counts(site, monkeypatch):
 
     async with await site.login(text + "{right}\n").connect():
         pass
-    with pytest.raises(LinkError, match="the host key of target"):
+    with pytest.raises(SshError, match="the host key of target"):
         await site.login(text + "none\n").connect()
 
 
 async def test_a_key_added_for_a_jump_host_is_tried_at_once_and_closing_ends_every_hop(site):
     login = site.login(f"{CHAIN}Host second\n{WRONG}")
     for _ in range(2):
-        with pytest.raises(LinkError, match=f"add it to {site.wrong}"):
+        with pytest.raises(SshError, match=f"add it to {site.wrong}"):
             await login.connect()
     assert site.relays["first"].connections == 1
 
@@ -148,9 +148,9 @@ async def test_a_key_added_for_a_jump_host_is_tried_at_once_and_closing_ends_eve
 
 
 async def test_a_loop_of_jump_hosts_and_a_binary_revocation_list_are_named(site, tmp_path):
-    with pytest.raises(LinkError, match="`ProxyJump` goes round in a loop"):
+    with pytest.raises(SshError, match="`ProxyJump` goes round in a loop"):
         await site.login("Host *\n ProxyJump first\n").connect()
     subprocess.run(["ssh-keygen", "-qkf", tmp_path / "list", site.host_key], check=True)
-    with pytest.raises(LinkError, match="binary revocation list"):
+    with pytest.raises(SshError, match="binary revocation list"):
         await site.login(f"RevokedHostKeys {tmp_path}/list\n").connect()
     assert site.relays["first"].connections == 0

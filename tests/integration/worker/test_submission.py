@@ -149,20 +149,20 @@ async def test_sigterm_finishes_the_batch_in_hand_and_a_restart_picks_up_every_j
     running = await r.submit(RUN + GATE)
     await r.events.reaches(running, "running")
     with account.shim("sbatch", f'touch ~/signs/in; {WAIT}; exec "$REAL" "$@"'):
-        in_hand = await r.submit(RUN, hold=True)
+        in_flight = await r.submit(RUN, hold=True)
         await until(sign(account, "in").exists)
         r.worker.process.terminate()
         await until(lambda: r.worker.entries("worker stopping"))
         sign(account, "go").touch()
         assert await r.worker.exited() == 0
-    await r.events.reaches(in_hand, "held")
+    await r.events.reaches(in_flight, "held")
     await r.publish(
         "default.submit", {"type": "submit", "job_id": "late", "job": {"cluster": "slurm", "script": RUN}}
     )
     await r.start_worker()
-    await r.client.release(in_hand)
+    await r.client.release(in_flight)
     await r.open_gate(running)
 
-    for job_id in (running, in_hand, "late"):
+    for job_id in (running, in_flight, "late"):
         end = await r.end(job_id)
         assert (end.state, await r.read(end, "runs")) == ("completed", f"{end.native_id}\n")

@@ -10,7 +10,7 @@ import pytest
 from broker import After, Array, Input, Job, Output, Resources
 from broker.cli.arguments import drafts, values
 from broker.cli.arguments.flags import FileFlags, JobFlags, ResourceFlags
-from broker.cli.arguments.options import Mistake
+from broker.cli.arguments.options import UsageError
 
 SCRIPT = "#!/bin/bash\necho größe\n"
 LINES = [{"job_id": f"j{n}", "job": {"script": SCRIPT, "labels": {"n": f"a\u2028{n}"}}} for n in (1, 2)]
@@ -115,7 +115,7 @@ GOOD = '{"job_id": "a", "job": {"script": "true"}}\n\n'
     ],
 )
 def test_a_bad_file_is_told_with_its_place(files, message):
-    with pytest.raises(Mistake, match=re.escape(message)):
+    with pytest.raises(UsageError, match=re.escape(message)):
         read(files)
 
 
@@ -127,13 +127,13 @@ def test_inputs_that_would_surprise_are_refused():
     with Path("huge").open("wb") as huge:
         huge.truncate(2**30)
     for names, message in (("a/same b/same", "both become"), ("b", "only plain"), ("huge", "at most 8 MiB")):
-        with pytest.raises(Mistake, match=message):
+        with pytest.raises(UsageError, match=message):
             FileFlags(input=tuple(map(Path, names.split()))).fields()
 
 
 def test_an_empty_shell_variable_never_widens_a_command():
     for attempt in (JobFlags(after=("",)).fields, lambda: values.indexes([""]), lambda: values.states([""])):
-        with pytest.raises(Mistake):
+        with pytest.raises(UsageError):
             attempt()
 
 
@@ -142,8 +142,8 @@ def test_indexes_and_times():
     assert values.moment("--since", "2027-01-05t10:00+02:00") == datetime(2027, 1, 5, 8, tzinfo=UTC)
     assert abs(datetime.now(UTC) - values.moment("--since", "2H") - timedelta(hours=2)).total_seconds() < 5
     for ambiguous in ("09:30:00", "01/02/2027", "5"):
-        with pytest.raises(Mistake, match="--since takes"):
+        with pytest.raises(UsageError, match="--since takes"):
             values.moment("--since", ambiguous)
     for wrong in ("9-7", "0-2000000000", "1-5:0"):
-        with pytest.raises(Mistake, match="--index takes"):
+        with pytest.raises(UsageError, match="--index takes"):
             values.indexes([wrong])

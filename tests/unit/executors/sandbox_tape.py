@@ -17,11 +17,11 @@ import msgspec
 
 from broker.config import Cluster, GridEngineNames
 from broker.executors import launch_plan
-from broker.executors.interface import Accepted, Output, Sought, Target
+from broker.executors.interface import Accepted, AccountingQuery, CommandResult, Target
 from broker.executors.sge import GridEngine
 from broker.executors.slurm import Slurm
 from broker.messages.job import Changes, Job
-from broker.ssh.pool import Account
+from broker.ssh.pool import LoginInfo
 from sandbox import Sandbox
 
 PREFIX = "h-0a1b2c3d-"
@@ -41,19 +41,19 @@ def executor(scheduler, names=SITE_NAMES):
 
 
 def plan(executor, script="true", *, tag=TAG, folder=FOLDER, **fields):
-    place = launch_plan.Place(
+    place = launch_plan.JobLocation(
         job_id="job",
         tag=tag,
         folder=folder,
         default_workdir=FOLDER,
-        absolute=Account("me", "/home/me", 0).absolute,
+        absolute=LoginInfo("me", "/home/me", 0).absolute,
     )
     return launch_plan.plan(executor, msgspec.convert({"script": script, **fields}, Job), place)
 
 
 def answering(*outputs):
     """A `Run` that gives these outputs in turn. Text stands for a success that printed it."""
-    left = [Output(0, each, "") if isinstance(each, str) else each for each in outputs]
+    left = [CommandResult(0, each, "") if isinstance(each, str) else each for each in outputs]
 
     async def run(command):
         return left.pop(0)
@@ -64,7 +64,9 @@ def answering(*outputs):
 def captured(scheduler, name):
     """Single commands that were run by hand on a real scheduler, by case."""
     cases = json.loads((Path(__file__).parent / scheduler / "recordings" / f"{name}.json").read_text())
-    return {case: Output(each["status"], each["stdout"], each["stderr"]) for case, each in cases.items()}
+    return {
+        case: CommandResult(each["status"], each["stdout"], each["stderr"]) for case, each in cases.items()
+    }
 
 
 def by_index(rows):
@@ -108,7 +110,7 @@ class Tape:
             self._steps.append(self._record(command))
         step = self._steps[-1] if self.live else self._steps.pop(0)
         assert command == step["command"], "the command has changed, so record again"
-        self.outputs.append(Output(step["status"], "\n".join(step["stdout"]), step["stderr"]))
+        self.outputs.append(CommandResult(step["status"], "\n".join(step["stdout"]), step["stderr"]))
         return self.outputs[-1]
 
     def _record(self, command):
@@ -173,7 +175,7 @@ class Tape:
         return self._grouped(await self.rows())
 
     def sought(self):
-        return [Sought(self.tag(native_id), native_id, 0) for native_id in self.plans]
+        return [AccountingQuery(self.tag(native_id), native_id, 0) for native_id in self.plans]
 
     async def history(self):
         return self._grouped(await self.executor.history(self.run, self.sought()))

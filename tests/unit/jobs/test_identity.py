@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from broker.executors.interface import Sought
+from broker.executors.interface import AccountingQuery
 from broker.executors.owners import Owners
 from broker.jobs import identity
-from broker.jobs.evidence import Exit, Seen, Sighting
-from broker.jobs.model import Phase, Tracked
-from broker.jobs.table import Book
+from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState
+from broker.jobs.model import JobRecord, Phase
+from broker.jobs.table import JobTable
 from broker.messages.records import Record
 from broker.messages.states import State
 
@@ -22,23 +22,23 @@ def at(seconds):
 
 def row(tag=None, submitted=None, started=None, restarts=0, native_id="7"):
     record = Record(submitted_at=at(submitted), started_at=at(started), restarts=restarts)
-    return Sighting(native_id=native_id, tag=tag, seen=Seen.RUNNING, record=record)
+    return SchedulerRow(native_id=native_id, tag=tag, seen=SchedulerState.RUNNING, record=record)
 
 
 def whose(*rows, now=1000, **known):
     """Job `a` has the id 7, and its submit command returned one second after it was sent."""
-    book = Book(lambda: SENT + now)
-    job = Tracked(
+    table = JobTable(lambda: SENT + now)
+    job = JobRecord(
         uid="a", tenant="t", job_id="j", site="s", state=State.QUEUED, phase=Phase.LIVE,
         accepted_at=SENT, sent_at=SENT, native_id="7", **known,
     )  # fmt: skip
-    book.add(job)
-    evidence = identity.Evidence(book, "h-")
+    table.add(job)
+    evidence = identity.RowMatcher(table, "h-")
     evidence.receipts = {job.uid: SENT + 1 for job in evidence.receipts_wanted(rows)}
     queue = evidence.attribute(rows, SENT + now, GRACE)
     if identity.shown(job, queue):
         return "ours"
-    assert all((row.seen, row.record) == (Seen.BUSY, None) for row in queue.get("a", ()))
+    assert all((row.seen, row.record) == (SchedulerState.BUSY, None) for row in queue.get("a", ()))
     return "unsure" if "a" in queue else "other"
 
 
@@ -70,7 +70,7 @@ STOPPED = SEEN | STARTED | {"exit": Exit(143, SENT + 700, told_to_stop=True)}
         (row(submitted=703, restarts=1), SEEN | STARTED, "unsure"),
         (row(submitted=690), STOPPED, "other"),
         # Rows that could not be read.
-        (Sighting(native_id="7", tag=None, seen=Seen.BUSY), SEEN, "unsure"),
+        (SchedulerRow(native_id="7", tag=None, seen=SchedulerState.BUSY), SEEN, "unsure"),
         (row("h-a", native_id=""), {}, "unsure"),
     ],
 )
@@ -85,7 +85,13 @@ def test_one_task_vouches_for_its_whole_array():
 
 
 def test_accounting_needs_more_than_an_id():
-    owners = Owners([Sought("a", "7", 0, "", (SENT, SENT + 3)), Sought("b", "8", 0), Sought("c", None, 0)])
+    owners = Owners(
+        [
+            AccountingQuery("a", "7", 0, "", (SENT, SENT + 3)),
+            AccountingQuery("b", "8", 0),
+            AccountingQuery("c", None, 0),
+        ]
+    )
     assert [owners.tag("7", tag, at(1)) for tag in ("a", "b", "c", "z", None)] == ["a", None, "c", None, "a"]
     assert [owners.tag("7", None, at(seconds)) for seconds in (-1, 4, None)] == [None] * 3
     assert owners.tag("8", None, at(1)) is None

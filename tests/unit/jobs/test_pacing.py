@@ -1,28 +1,28 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker.jobs.model import Phase, Tracked
-from broker.jobs.pacing import Budget, Parking, PollTimes, Turns
+from broker.jobs.model import JobRecord, Phase
+from broker.jobs.pacing import DeferredJobs, PollTimes, RoundRobinQueue, TokenBucket
 from broker.messages.states import State
 
 
 def job(tenant="t", message=None):
     fields = {"uid": "u", "job_id": "j", "accepted_at": 0, "site": "s"}
-    return Tracked(tenant=tenant, message=message, state=State.WAITING, phase=Phase.READY, **fields)
+    return JobRecord(tenant=tenant, message=message, state=State.WAITING, phase=Phase.READY, **fields)
 
 
 @given(st.lists(st.floats(0, 20), min_size=1, max_size=200))
 def test_no_minute_holds_more_than_the_budget_and_its_burst(gaps):
-    budget, now, used = Budget(12, 0), 0.0, []
+    budget, now, used = TokenBucket(12, 0), 0.0, []
     for gap in gaps:
         now += gap
         used.append(now + budget.take(now))
 
-    assert max(sum(start <= at < start + 59.9 for at in used) for start in used) <= 12 + Budget.BURST
+    assert max(sum(start <= at < start + 59.9 for at in used) for start in used) <= 12 + TokenBucket.BURST
 
 
 def test_polls_at_leisure_leave_tokens_for_a_job_that_ends():
-    budget = Budget(12, 0)
+    budget = TokenBucket(12, 0)
     times, now = PollTimes(30, budget, 0), 0.0
     for _ in range(50):
         times.look_soon(now)
@@ -36,7 +36,7 @@ def test_polls_at_leisure_leave_tokens_for_a_job_that_ends():
 
 
 def test_tenants_take_turns():
-    turns = Turns()
+    turns = RoundRobinQueue()
     for tenant in "aaaabbc":
         turns.push(job(tenant))
 
@@ -44,7 +44,7 @@ def test_tenants_take_turns():
 
 
 def test_a_limit_costs_few_tries_however_many_jobs_wait_and_each_success_lets_two_go():
-    parking, tried = Parking(60), 0
+    parking, tried = DeferredJobs(60), 0
     for number in range(1000):
         parking.park(job(message=f"limit hit by {number}"), 0)
     for now in range(600):

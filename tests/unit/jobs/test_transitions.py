@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker.jobs import outcomes, submissions
-from broker.jobs.evidence import Exit, Note, Seen, Sighting
-from broker.jobs.model import Phase, Tracked
-from broker.jobs.table import Book
+from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState, WrapperRecord
+from broker.jobs.model import JobRecord, Phase
+from broker.jobs.table import JobTable
 from broker.jobs.transitions import TRANSITIONS, IllegalTransition
 from broker.messages.states import FINAL_STATES, Reason, State
 
@@ -24,13 +24,13 @@ def reachable(start, avoiding=()):
 
 
 def accepted(clock=lambda: 0.0):
-    book = Book(clock)
-    job = Tracked(
+    table = JobTable(clock)
+    job = JobRecord(
         uid="u", tenant="t", job_id="j", accepted_at=0, state=State.ACCEPTED, phase=Phase.READY, site="s"
     )
-    book.add(job)
-    book.accept(job)
-    return book, job
+    table.add(job)
+    table.accept(job)
+    return table, job
 
 
 def test_the_ground_rules_hold():
@@ -43,15 +43,15 @@ def test_the_ground_rules_hold():
 
 @given(st.lists(st.sampled_from(State), max_size=20))
 def test_only_legal_moves_are_announced_and_they_are_numbered_without_gaps(states):
-    book, job = accepted()
+    table, job = accepted()
     for state in states:
         if state is job.state or state in TRANSITIONS[job.state]:
-            book.move(job, job, state)
+            table.move(job, job, state)
         else:
             with pytest.raises(IllegalTransition):
-                book.move(job, job, state)
+                table.move(job, job, state)
 
-    events = [event for _, event in book.journal.events]
+    events = [event for _, event in table.journal.events]
     assert [event.seq for event in events] == list(range(1, job.seq + 1))
     assert all(later.previous is earlier.state is not later.state for earlier, later in pairwise(events))
 
@@ -60,13 +60,13 @@ exits = st.builds(Exit, st.sampled_from([0, 3]), st.just(0), told_to_stop=st.boo
     Exit(137, 0, True)
 )
 notes = st.builds(
-    Note, st.just("u"), st.just("1"), st.none(), st.integers(1, 3), st.just(0), st.none() | exits
+    WrapperRecord, st.just("u"), st.just("1"), st.none(), st.integers(1, 3), st.just(0), st.none() | exits
 )
 sightings = st.builds(
-    Sighting,
+    SchedulerRow,
     native_id=st.just("1"),
     tag=st.none(),
-    seen=st.sampled_from(Seen),
+    seen=st.sampled_from(SchedulerState),
     exit_code=st.sampled_from([None, 0, 3]),
     signal=st.sampled_from([None, 9]),
     reason=st.sampled_from([None, None, Reason.TIME_LIMIT]),
@@ -77,23 +77,25 @@ sightings = st.builds(
 @given(st.lists(notes | sightings | st.sampled_from([None, "cancel", "wait"]), max_size=15))
 def test_any_evidence_in_any_order_invents_no_success(evidence):
     now = [0.0]
-    book, job = accepted(lambda: now[0])
-    submissions.adopt(book, job, "1")
+    table, job = accepted(lambda: now[0])
+    submissions.adopt(table, job, "1")
     for item in evidence:
         if item == "cancel":
             job.cancelling = True
         elif item == "wait":
             now[0] += 200
-        elif isinstance(item, Note):
-            outcomes.note(book, job, job, item)
-        elif outcome := outcomes.sighting(book, job, job, item, grace=120):
-            book.end(job, job, outcome)
+        elif isinstance(item, WrapperRecord):
+            outcomes.apply_record(table, job, job, item)
+        elif outcome := outcomes.apply_row(table, job, job, item, grace=120):
+            table.end(job, job, outcome)
             break
 
     if job.state is State.COMPLETED:
-        latest = [note.exit for note in evidence if isinstance(note, Note) and note.start == job.start]
+        latest = [
+            note.exit for note in evidence if isinstance(note, WrapperRecord) and note.start == job.start
+        ]
         assert any(exit and exit.code == 0 for exit in latest)
-        assert item is None or (item.seen is Seen.ENDED and not item.reason)
+        assert item is None or (item.seen is SchedulerState.ENDED and not item.reason)
         assert item is not None or not job.exit.told_to_stop
     elif job.outcome:
         assert job.outcome.exit_code != 0

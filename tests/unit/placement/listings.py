@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 
 from broker import config
-from broker.executors.interface import Output
-from broker.executors.requirements_cache import Scales, Survey
+from broker.executors.interface import CommandResult
+from broker.executors.requirements_cache import ClusterInventory, RequirementsCache
 from broker.messages.job import Job
-from broker.placement.capacity import Floor
-from broker.placement.cluster_view import News, Outlook
-from broker.placement.feasibility import Judge
+from broker.placement.capacity import ClusterCapacity
+from broker.placement.cluster_view import ClusterView, SiteSnapshot
+from broker.placement.feasibility import FeasibilityChecker
 from broker.placement.inventory import Listing, Summary
 
 RECORDINGS = Path(__file__).parent / "recordings"
@@ -25,7 +25,7 @@ def job(*directives, **fields):
 
 def survey(scheduler, **settings):
     table = {"scheduler": scheduler, "host": "login", **settings}
-    return Survey(config.parse({"clusters": {"alpha": table}}).clusters["alpha"])
+    return ClusterInventory(config.parse({"clusters": {"alpha": table}}).clusters["alpha"])
 
 
 def answering(answers):
@@ -33,7 +33,7 @@ def answering(answers):
 
     async def run(line):
         names = re.findall(r"#hb# (\S+) %s", line)
-        return Output(
+        return CommandResult(
             0, "".join(f"{answers.get(it, '')}\n#hb# {it} {int(it not in answers)}\n" for it in names), ""
         )
 
@@ -45,7 +45,9 @@ def recorded(name):
 
 
 def fit(scheduler, inventory, request, **settings):
-    return Judge(Floor(inventory)).fit(survey(scheduler, **settings).weigh(request, inventory))
+    return FeasibilityChecker(ClusterCapacity(inventory)).fit(
+        survey(scheduler, **settings).weigh(request, inventory)
+    )
 
 
 def slurm_node(name, cpus=8, used=0, gpus=0, state="IDLE", partitions="batch", memory_used=0, more=""):
@@ -80,11 +82,11 @@ async def slurm(nodes, **more):
 def outlook(clusters, **settings):
     """`clusters` has each one's inventory, or its whole News. `settings` has more of its table."""
     tables = {name: {"scheduler": "slurm", "host": name, **settings.get(name, {})} for name in clusters}
-    found = Outlook(config.parse({"clusters": tables}), Scales(), lambda _: 60)
-    found.learn({name: it if isinstance(it, News) else news(it) for name, it in clusters.items()})
+    found = ClusterView(config.parse({"clusters": tables}), RequirementsCache(), lambda _: 60)
+    found.learn({name: it if isinstance(it, SiteSnapshot) else news(it) for name, it in clusters.items()})
     return found
 
 
 def news(inventory, age=0, shown=(), error=None, **more):
     summary = Summary(time=NOW - age, settings_time=NOW - age, error=error)
-    return News(summary=summary, listing=Listing(inventory, list(shown)), **more)
+    return SiteSnapshot(summary=summary, listing=Listing(inventory, list(shown)), **more)

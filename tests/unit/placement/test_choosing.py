@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker.messages.inventory import Node, Queue
-from broker.placement.capacity import Floor
-from broker.placement.cluster_view import News
-from broker.placement.feasibility import Judge
+from broker.placement.capacity import ClusterCapacity
+from broker.placement.cluster_view import SiteSnapshot
+from broker.placement.feasibility import FeasibilityChecker
 from broker.placement.inventory import Inventory, Summary, occupancy
 from broker.placement.ranking import Chosen, Impossible, Placer, Undecided
-from broker.placement.requirements import CPUS, GPUS, Option, Part, amounts
+from broker.placement.requirements import CPUS, GPUS, Chunk, Option, amounts
 from tests.unit.placement.listings import NOW, job, news, outlook, slurm, slurm_node
 
 GPU_JOB = job(resources={"gpus": 1})
@@ -78,7 +78,7 @@ async def test_only_a_recent_listing_rejects():
         (news(plain, age=61, error="no route", down="no route"), Undecided),
         # With no listing to be had, the scheduler decides.
         (news(plain, age=61, error="scontrol: not found"), Chosen),
-        (News(summary=Summary()), Chosen),
+        (SiteSnapshot(summary=Summary()), Chosen),
     ]:
         assert isinstance(place(outlook({"a": state}), GPU_JOB)[0], decision), state
 
@@ -102,7 +102,7 @@ async def test_another_queue_is_named_only_if_the_default_can_never_do_and_it_is
 
 
 async def test_clusters_with_no_listing_take_turns():
-    view = outlook({name: News(summary=Summary(error="refused")) for name in "ab"})
+    view = outlook({name: SiteSnapshot(summary=Summary(error="refused")) for name in "ab"})
     assert clusters(view, *[job()] * 4) == ["a", "b", "a", "b"]
 
 
@@ -140,7 +140,7 @@ def test_a_verdict_agrees_with_a_search_of_every_layout(machines, size, shape):
         )
         for n, (total, free, devices) in enumerate(machines)
     ]
-    part = Part(
+    part = Chunk(
         count=count,
         each=((CPUS, cpus),),
         per_node=amounts({GPUS: gpus}),
@@ -148,9 +148,9 @@ def test_a_verdict_agrees_with_a_search_of_every_layout(machines, size, shape):
         min_nodes=least,
         max_nodes=None if spare is None or apart else least + spare,
     )
-    floor = Floor(Inventory(nodes=nodes, queues=[Queue(name="q", state="open", native_state="")]))
+    floor = ClusterCapacity(Inventory(nodes=nodes, queues=[Queue(name="q", state="open", native_state="")]))
     now = _fits([(node.free_cpus, node.gpus) for node in nodes], part)
     ever = _fits([(node.cpus, node.gpus) for node in nodes], part)
-    assert Judge(floor).finding(Option(queue="q", parts=(part,))).when == (
+    assert FeasibilityChecker(floor).finding(Option(queue="q", parts=(part,))).when == (
         "now" if now else "later" if ever else "never"
     )

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from broker.executors.interface import Output, SchedulerError
+from broker.executors.interface import CommandResult, SchedulerError
 from broker.executors.slurm.inventory.notation import MAX_HOSTS, generic_resources, hosts
 from broker.placement.inventory import totals
 from broker.placement.ranking import Chosen
@@ -22,7 +22,7 @@ async def replay(name, damage=lambda output: output):
     async def run(line):
         step = tape.pop(0)
         assert line == step.pop("command")
-        return damage(Output(**step))
+        return damage(CommandResult(**step))
 
     return await survey(SCHEDULERS[name]).listing(run)
 
@@ -97,9 +97,9 @@ async def test_a_cluster_with_access_lists_and_a_node_that_never_reported(name):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda output: Output(0, "", ""),
-        lambda output: Output(0, output.stdout[: len(output.stdout) // 2], ""),
-        lambda output: Output(1, "", "cannot connect to server"),
+        lambda output: CommandResult(0, "", ""),
+        lambda output: CommandResult(0, output.stdout[: len(output.stdout) // 2], ""),
+        lambda output: CommandResult(1, "", "cannot connect to server"),
     ],
 )
 async def test_a_failed_listing_is_no_empty_cluster(name, damage):

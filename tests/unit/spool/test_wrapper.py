@@ -36,7 +36,7 @@ def run(shell, home, job):
     folder = home / "jobs/uid"
     for path in (folder, home / "inbox", home / job.workdir):
         path.mkdir(parents=True, exist_ok=True)
-    place = launch_plan.Place(
+    place = launch_plan.JobLocation(
         job_id="j",
         tag="t-".ljust(TAG_LENGTH, "0"),
         folder=str(folder),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from broker.jobs import log_pieces
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import Outcome, Phase, Tracked
+from broker.jobs.model import JobRecord, Outcome, Phase
 from broker.messages.files import Input, Output, StoredFile
 from broker.messages.states import Refusal, State
 from broker.staging import files
@@ -25,7 +25,7 @@ def takes(glob, path):
 
 
 def job(**fields):
-    return Tracked(uid="u", tenant="t", job_id="j", accepted_at=0, phase=Phase.LIVE, site="s", **fields)
+    return JobRecord(uid="u", tenant="t", job_id="j", accepted_at=0, phase=Phase.LIVE, site="s", **fields)
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,15 @@ from msgspec import Struct
 
 from broker.config import Cluster, GridEngineNames
 from broker.executors import unreadable
-from broker.executors.interface import Accepted, Deferred, Rejected, Run, SchedulerError
-from broker.executors.inventory_reader import DryRun, Surveyor, ask, count, number
-from broker.executors.launch_plan import Plan
+from broker.executors.interface import Accepted, Deferred, Rejected, RunCommand, SchedulerError
+from broker.executors.inventory_reader import DryRun, InventoryReader, ask, count, number
+from broker.executors.launch_plan import LaunchPlan
 from broker.executors.sge import qsub, values
 from broker.executors.sge.inventory import qconf, requirements
 from broker.executors.sge.inventory.qconf import LIMITS, LOAD_VALUES, Complexes, Settings, assignments
 from broker.messages.inventory import Capacity, Node, NodeState, ParallelEnvironment, Queue, QueueState
 from broker.placement.inventory import Inventory, occupancy
-from broker.placement.requirements import Demand, slots_in
+from broker.placement.requirements import Requirements, slots_in
 
 # qhost describes a job once for each of its slots, in eight lines. Its number is enough.
 _HOSTS = (
@@ -64,14 +64,14 @@ class Host(Struct, gc=False):
         return {name: value for name, level, source, value in self.resources if level + source == "hc"}
 
 
-class GridEngineSurveyor(Surveyor):
+class GridEngineInventoryReader(InventoryReader):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._settings: dict[str, str] = {}
         self._capacities: dict[str, dict[str, str]] = {}  # of each host's consumables
         self._doubted: dict[str, None] = {}  # hosts whose capacities were learnt before the last settings
 
-    async def listing(self, run: Run, thorough: bool) -> Inventory:
+    async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         text = (await ask(run, {"hosts": _HOSTS})).get("hosts", "")
         if not text.rstrip().endswith("</qhost>"):
             raise SchedulerError(_complaint(text) or "qhost gave no complete answer")
@@ -109,10 +109,10 @@ class GridEngineSurveyor(Surveyor):
                 busy.append(host.name)
         return busy[:_HOSTS_PER_LISTING]
 
-    def demand(self, plan: Plan, inventory: Inventory) -> Demand:
+    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return requirements.read(plan.submission.argv, inventory, self.cluster.sge)
 
-    async def dry_run(self, run: Run, plan: Plan) -> DryRun:
+    async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun:
         """`-w p` checks against the cell as it is, and `-w v` against the cell with no jobs."""
         words = ""
         for level in "pv":

@@ -16,10 +16,10 @@ from broker.placement.inventory import Attributes, Inventory
 from broker.placement.requirements import (
     CPUS,
     MEMORY,
-    Demand,
+    Chunk,
     Option,
-    Part,
-    Wish,
+    Preference,
+    Requirements,
     amounts,
     number,
     slots_in,
@@ -48,13 +48,13 @@ class Layout(Struct, frozen=True):
     max_nodes: int | None = None
 
 
-def read(argv: Sequence[str], inventory: Inventory, names: GridEngineNames) -> Demand:
+def read(argv: Sequence[str], inventory: Inventory, names: GridEngineNames) -> Requirements:
     hard, soft = _requests(argv)
     cell = Cell(inventory, names)
     if barred := cell.refusal(hard, soft):
-        return Demand(barred=barred)
+        return Requirements(barred=barred)
     if "-ar" in hard.options:
-        return Demand(unclear="it runs in an advance reservation, which the listing does not show")
+        return Requirements(unclear="it runs in an advance reservation, which the listing does not show")
     wanted = [
         (f"-l {name}={value}", replace(hard, resources=hard.resources | {name: value}))
         for name, value in soft.resources.items()
@@ -63,8 +63,8 @@ def read(argv: Sequence[str], inventory: Inventory, names: GridEngineNames) -> D
         wanted.append((f"-q {','.join(soft.queues)}", replace(hard, queues=soft.queues)))
     if size := values.size(hard.resources.get(names.memory_resource)):
         wanted.append(("nodes that have as much memory as it may use", replace(hard, physical=size)))
-    wishes = tuple(Wish(said, cell.options(request)) for said, request in wanted)
-    return Demand(options=cell.options(hard), wishes=wishes)
+    wishes = tuple(Preference(said, cell.options(request)) for said, request in wanted)
+    return Requirements(options=cell.options(hard), wishes=wishes)
 
 
 def _requests(argv: Sequence[str]) -> tuple[Request, Request]:
@@ -228,7 +228,7 @@ class Cell:
         key = complexes.key(name)
         return f"needs {words(key, amount)}; the limit is {number(key, most)}"
 
-    def _part(self, request: Request, layout: Layout, queue: str, variants: Sequence[Attributes]) -> Part:
+    def _part(self, request: Request, layout: Layout, queue: str, variants: Sequence[Attributes]) -> Chunk:
         complexes = self._complexes
         each: dict[str, float] = {CPUS: layout.slots, slots_in(queue): layout.slots}
         per_node: dict[str, float] = {}
@@ -258,7 +258,7 @@ class Cell:
                 each[complexes.key(name)] = amount * layout.slots
             elif fields["consumable"] == "HOST" or layout.max_nodes or layout.pieces == 1:
                 per_node[complexes.key(name)] = amount
-        return Part(
+        return Chunk(
             count=layout.pieces,
             each=amounts(each),
             per_node=amounts(per_node),

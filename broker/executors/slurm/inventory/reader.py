@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping
 
 from broker.config import Cluster
 from broker.executors import unreadable
-from broker.executors.interface import Deferred, Output, Rejected, Run, SchedulerError
-from broker.executors.inventory_reader import DryRun, Surveyor, ask, count, number
-from broker.executors.launch_plan import Plan
+from broker.executors.interface import CommandResult, Deferred, Rejected, RunCommand, SchedulerError
+from broker.executors.inventory_reader import DryRun, InventoryReader, ask, count, number
+from broker.executors.launch_plan import LaunchPlan
 from broker.executors.slurm import states, values
 from broker.executors.slurm.inventory import limits, requirements
 from broker.executors.slurm.inventory.notation import generic_resources, hosts, pairs
 from broker.executors.slurm.sbatch import command, results
 from broker.messages.inventory import Capacity, Node, NodeState, Queue, QueueState
 from broker.placement.inventory import Attributes, Inventory, occupancy
-from broker.placement.requirements import Demand
+from broker.placement.requirements import Requirements
 
 # -d adds the generic resources in use. Without -o, free text has lines of its own.
 _NODES = {"nodes": "scontrol -a -d show node", "partitions": "scontrol -a -o show partition"}
@@ -43,22 +43,22 @@ _WAITS_FOR_ROOM = ("None", "Resources", "Priority", "Nodes required", "ReqNodeNo
 MIB = 1024**2
 
 
-class SlurmSurveyor(Surveyor):
+class SlurmInventoryReader(InventoryReader):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._settings: dict[str, str] = {}
 
-    async def listing(self, run: Run, thorough: bool) -> Inventory:
+    async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         if thorough or not self._settings:
             self._settings = await ask(run, limits.NEEDED, limits.OPTIONAL)
         answers = self._settings | await ask(run, _NODES, _EXTRAS)
         answers |= await ask(run, _JOBS, limits.usage_commands(self._settings))
         return await asyncio.to_thread(read, answers)
 
-    def demand(self, plan: Plan, inventory: Inventory) -> Demand:
+    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return requirements.read(plan.submission, inventory)
 
-    async def dry_run(self, run: Run, plan: Plan) -> DryRun:
+    async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun:
         submission = command.for_wrappers(plan.submission)
         script = shlex.join(["printf", r"%s\n", "#!/bin/sh", *submission.header, "exit 0"])
         # A site's wrapper around sbatch may want a file.
@@ -69,7 +69,7 @@ class SlurmSurveyor(Surveyor):
         if not output.status:
             return DryRun("now", output.words)
         words = output.stderr.replace("allocation failure:", "sbatch: error: Batch job submission failed:")
-        match results.read(Output(output.status, "", words)):
+        match results.read(CommandResult(output.status, "", words)):
             case Rejected():
                 return DryRun("never", output.words)
             case Deferred(down=False):

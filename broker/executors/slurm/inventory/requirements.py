@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from broker.executors.interface import Submission
+from broker.executors.interface import SubmitCommand
 from broker.executors.inventory_reader import count
 from broker.executors.slurm import values
 from broker.executors.slurm.inventory.access import Access
@@ -17,10 +17,10 @@ from broker.placement.requirements import (
     CPUS,
     GPUS,
     MEMORY,
-    Demand,
+    Chunk,
     Option,
-    Part,
-    Wish,
+    Preference,
+    Requirements,
     amounts,
     number,
     words,
@@ -36,12 +36,12 @@ _DEFAULT_MEMORY = {"DefMemPerCPU": "mem-per-cpu", "DefMemPerNode": "mem"}
 Flags = Mapping[str, str]
 
 
-def read(submission: Submission, inventory: Inventory) -> Demand:
+def read(submission: SubmitCommand, inventory: Inventory) -> Requirements:
     flags = _flags(submission, inventory.setting("login"))
     reservation = inventory.setting("reservation", flags.get("reservation", ""))
     named = flags.get("partition") or values.text(reservation.get("PartitionName", ""))
     if barred := _barred(flags, inventory):
-        return Demand(barred=barred)
+        return Requirements(barred=barred)
     own = named.split(",") if named else [queue.name for queue in inventory.queues if queue.default]
     others = (
         [] if named else [queue.name for queue in inventory.queues if queue.allowed and not queue.default]
@@ -52,11 +52,11 @@ def read(submission: Submission, inventory: Inventory) -> Demand:
 
     wishes = []
     if prefer := flags.get("prefer"):
-        wishes.append(Wish(f"--prefer={prefer}", offers({**flags, "constraint": prefer})))
-    return Demand(options=offers(flags), wishes=tuple(wishes))
+        wishes.append(Preference(f"--prefer={prefer}", offers({**flags, "constraint": prefer})))
+    return Requirements(options=offers(flags), wishes=tuple(wishes))
 
 
-def _flags(submission: Submission, login: Attributes) -> dict[str, str]:
+def _flags(submission: SubmitCommand, login: Attributes) -> dict[str, str]:
     """The command line wins over the environment, and that over directives."""
     lines = (line.removeprefix("#SBATCH") for line in submission.header if line.startswith("#SBATCH"))
     # Of a heterogeneous job only the first component is weighed.
@@ -125,7 +125,7 @@ def _default_memory(flags: Flags, partition: Attributes, config: Attributes) -> 
     return {}
 
 
-def _parts(flags: Flags, partition: Attributes, config: Attributes) -> Iterator[Part]:
+def _parts(flags: Flags, partition: Attributes, config: Attributes) -> Iterator[Chunk]:
     low, dash, high = flags.get("nodes", "").partition("-")
     least = count(low)
     most = count(high) if dash else least
@@ -148,7 +148,7 @@ def _parts(flags: Flags, partition: Attributes, config: Attributes) -> Iterator[
     per_node[MEMORY] += _bytes(flags.get("mem"))
     if "overcommit" in flags:
         tasks, together, each = nodes, 1, {CPUS: 1}
-    part = Part(
+    part = Chunk(
         count=tasks // together,
         each=amounts(each),
         per_node=amounts(per_node),
@@ -167,7 +167,7 @@ def _parts(flags: Flags, partition: Attributes, config: Attributes) -> Iterator[
     )
     yield part
     if not (per_task or GPUS in per_node) and (in_all := _gpus(flags.get("gpus"))).get(GPUS):
-        yield Part(
+        yield Chunk(
             count=int(in_all[GPUS]),
             each=tuple((name, 1) for name, amount in in_all.items() if amount == in_all[GPUS]),
             max_nodes=part.max_nodes,
@@ -177,7 +177,7 @@ def _parts(flags: Flags, partition: Attributes, config: Attributes) -> Iterator[
         )
 
 
-def _over_node_limit(part: Part, partition: Attributes, config: Attributes) -> str | None:
+def _over_node_limit(part: Chunk, partition: Attributes, config: Attributes) -> str | None:
     memory = count(partition.get("MaxMemPerNode")) or count(config.get("MaxMemPerNode"))
     for name, most in ((CPUS, count(partition.get("MaxCPUsPerNode"))), (MEMORY, memory and memory * _MIB)):
         if most and (needed := part.on_one_node.get(name, 0)) > most:

@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from broker.executors.interface import Indexes, Order, Submission, is_plain
+from broker.executors.interface import Indexes, SubmitCommand, SubmitSpec, is_plain
 from broker.executors.slurm import indexes, tags
 from broker.executors.slurm.sbatch import flags, options
 from broker.executors.slurm.sbatch.directives import SEPARATOR
@@ -34,7 +34,7 @@ _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 _NEED_GPUS = ("gpu-bind", "gpu-freq", "cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu", "gres-flags")
 
 
-def submission(order: Order) -> Submission:
+def submission(order: SubmitSpec) -> SubmitCommand:
     job, directives = order.job, order.directives.options
     scripted = dict(map(options.split, directives))
     if SEPARATOR in directives and order.array:
@@ -63,10 +63,10 @@ def submission(order: Order) -> Submission:
         f"export SLURM_OPEN_MODE={open_mode}" if open_mode in ("a", "t") else "unset SLURM_OPEN_MODE",
         f"hb_append={'1' * (open_mode == 'a')} hb_log_id={'$SLURM_JOB_ID' if order.array else ''}",
     ]
-    return Submission(argv=argv, header=header, log=log, launch=launch)
+    return SubmitCommand(argv=argv, header=header, log=log, launch=launch)
 
 
-def for_wrappers(submission: Submission) -> Submission:
+def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
     """A directive cannot hold a line break, and loses to a variable such as SBATCH_ACCOUNT."""
     first = 1 + len(tags.flags("", ""))
     moved = [word for word in submission.argv[first:] if not is_plain(word) and word.isprintable()]
@@ -147,7 +147,7 @@ def _array(array: Indexes, written: str | None) -> str:
     return text
 
 
-def _comment(order: Order, scripted: dict[str, str]) -> str | None:
+def _comment(order: SubmitSpec, scripted: dict[str, str]) -> str | None:
     own = order.job.slurm.comment if order.job.slurm else None
     comment = scripted.get("comment") if own is None else own
     if comment and len(comment.encode()) > _MAX_TEXT_BYTES:

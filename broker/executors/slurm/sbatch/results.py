@@ -2,7 +2,7 @@
 
 import re
 
-from broker.executors.interface import Accepted, Deferred, Output, Receipt, Rejected, Unclear
+from broker.executors.interface import Accepted, CommandResult, Deferred, Rejected, SubmitResult, Unclear
 
 _ID = re.compile(r"^(?:Submitted batch job )?([0-9]+)(?:;\S+| on cluster \S+)?[ \t\r]*$", re.MULTILINE)
 # The controller's answer, or the lack of one. Other lines may quote the user's text.
@@ -57,7 +57,7 @@ _BAD_OPTION = re.compile(
 )
 
 
-def read(output: Output) -> Receipt:
+def read(output: CommandResult) -> SubmitResult:
     ids = set(_ID.findall(output.stdout))
     if output.status == 0 and len(ids) == 1:
         return Accepted(ids.pop())
@@ -78,7 +78,7 @@ def read(output: Output) -> Receipt:
     return Rejected(output.words) if _BAD_OPTION.search(output.stderr) else Unclear(output.words)
 
 
-def _answered(answer: str, output: Output) -> Receipt:
+def _answered(answer: str, output: CommandResult) -> SubmitResult:
     if _AWAY.search(answer):
         return Deferred(output.words, down=True)
     if answer.startswith(_POLICY):

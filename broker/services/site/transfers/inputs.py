@@ -9,7 +9,7 @@ from msgspec import Struct
 from broker import metrics
 from broker.database import leases
 from broker.executors import launch_plan
-from broker.jobs.model import Outcome, Phase, Tracked
+from broker.jobs.model import JobRecord, Outcome, Phase
 from broker.messages.files import Input
 from broker.messages.job import Job
 from broker.messages.states import Reason, Refusal, State
@@ -32,10 +32,10 @@ class _File(Struct, frozen=True):
         return not isinstance(self.source, bytes) and self.source[1].size > LIGHT_BYTES
 
 
-class _Survey:
+class _InputListing:
     """What the inputs come to. All are looked up before any is copied, so a missing one is told early."""
 
-    def __init__(self, transfers: Transfers, job: Tracked, request: Job) -> None:
+    def __init__(self, transfers: Transfers, job: JobRecord, request: Job) -> None:
         self._transfers, self._job, self._inputs = transfers, job, request.inputs
         self._parents = {parent.job_id for parent in request.after}
         self._found: dict[int, list[_File]] = {}
@@ -89,37 +89,37 @@ class _Survey:
 
 class Staging:
     def __init__(self, context: Context, transfers: Transfers) -> None:
-        self._context, self._ledger, self._transfers = context, context.ledger, transfers
+        self._context, self._table, self._transfers = context, context.table, transfers
         self._meeting, self._met = asyncio.Lock(), False
 
-    async def stage(self, job: Tracked) -> None:
-        ledger = self._ledger
+    async def stage(self, job: JobRecord) -> None:
+        table = self._table
         job.workdir_root = self._context.settings.workdir_root
-        ledger.move(job, job, State.STAGING)
+        table.move(job, job, State.STAGING)
         done: set[str] = set()
         try:
             error = await self._transfers.persist(job, partial(self._attempt, job, done), done)
         except Refusal as refusal:  # the cluster's settings have changed since the job was accepted
-            ledger.end(job, job, Outcome(State.REJECTED, message=refusal.message))
+            table.end(job, job, Outcome(State.REJECTED, message=refusal.message))
             return
         if error:
-            ledger.end(job, job, Outcome(State.FAILED, reason=Reason.STAGING.value, message=error))
+            table.end(job, job, Outcome(State.FAILED, reason=Reason.STAGING.value, message=error))
         else:
             job.staged, job.message = True, None
-            ledger.set_phase(job, Phase.READY)
+            table.set_phase(job, Phase.READY)
 
-    async def _attempt(self, job: Tracked, done: set[str]) -> None:
+    async def _attempt(self, job: JobRecord, done: set[str]) -> None:
         async with AsyncExitStack() as stack:
             place, heavy = await self._begin(job, done, stack)
             await each(heavy, partial(self._copy, place, done), HEAVY_AT_ONCE)
 
     async def _begin(
-        self, job: Tracked, done: set[str], stack: AsyncExitStack
+        self, job: JobRecord, done: set[str], stack: AsyncExitStack
     ) -> tuple[Landing, list[_File]]:
         """Do all but the heavy files, and return those."""
         transfers = self._transfers
         async with transfers.turn(job, lambda request: (item.store for item in request.inputs)) as request:
-            survey = _Survey(transfers, job, request)
+            survey = _InputListing(transfers, job, request)
             wanted = await survey.run()
             folders = files.folders_for(wanted, survey.empty_folders)
             workdir, default = await self._workdirs(job, request)
@@ -135,9 +135,9 @@ class Staging:
         return place, [file for file in left if file.heavy]
 
     async def _check_lease(self) -> None:
-        await asyncio.shield(self._context.database.write(leases.fence, self._ledger.lease))
+        await asyncio.shield(self._context.database.write(leases.fence, self._table.lease))
 
-    async def _workdirs(self, job: Tracked, request: Job) -> tuple[str, str]:
+    async def _workdirs(self, job: JobRecord, request: Job) -> tuple[str, str]:
         """The job's working directory, and the one that it would have by default."""
         context = self._context
         async with self._meeting:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from broker import metrics
 from broker.database import outputs
 from broker.jobs import views
-from broker.jobs.model import Phase, Tracked
+from broker.jobs.model import JobRecord, Phase
 from broker.messages.files import Collected, Output, StoredFile
 from broker.messages.states import State
 from broker.services.site.context import Context
@@ -34,7 +34,7 @@ class _Upload(Struct, frozen=True, gc=False):
 class _Collection:
     """One job's outputs. A file that fails does not keep the others from being stored."""
 
-    def __init__(self, transfers: Transfers, job: Tracked) -> None:
+    def __init__(self, transfers: Transfers, job: JobRecord) -> None:
         self._transfers, self._job = transfers, job
         self.stored: dict[_Target, StoredFile] = {}
         self._folders: set[_Target] = set()  # the empty ones that are stored
@@ -134,27 +134,27 @@ class _Collection:
 
 class Collecting:
     def __init__(self, context: Context, transfers: Transfers) -> None:
-        self._context, self._ledger, self._transfers = context, context.ledger, transfers
+        self._context, self._table, self._transfers = context, context.table, transfers
         self._workdirs = Workdirs(context, transfers)
 
-    async def collect(self, job: Tracked) -> None:
-        ledger = self._ledger
+    async def collect(self, job: JobRecord) -> None:
+        table = self._table
         # With a list, an earlier lease holder had stored everything, and may have removed the files since.
         resumed = job.outputs is not None
         if job.outputs is None:
             job.outputs = await self._store(job)
-            ledger.touch(job)
+            table.touch(job)
         assert job.outcome
         remark = None
         if not job.outputs.error and (await self._transfers.request(job)).remove_workdir:
-            await ledger.flush(fence=True)
+            await table.flush(fence=True)
             if why := await self._workdirs.remove(job, resumed=resumed):
                 remark = f"the working directory was kept: {why}"
         job.outcome = outcome = files.after_collection(job.outcome, job.outputs, remark)
-        ledger.set_phase(job, Phase.CLOSING)
-        ledger.move(job, job, outcome.state, outcome.message)
+        table.set_phase(job, Phase.CLOSING)
+        table.move(job, job, outcome.state, outcome.message)
 
-    async def _store(self, job: Tracked) -> Collected:
+    async def _store(self, job: JobRecord) -> Collected:
         collection = _Collection(self._transfers, job)
         error = await self._transfers.persist(job, collection.attempt, collection.stored)
         if not error and collection.remove_workdir:
@@ -163,7 +163,7 @@ class Collecting:
             collection.stored.values(), key=lambda file: (not file.instead_of, file.store, file.key)
         )
         if len(stored) > views.FILES_IN_EVENT:
-            await self._context.database.write(outputs.put, self._ledger.lease, job.pk, files.listing(stored))
+            await self._context.database.write(outputs.put, self._table.lease, job.pk, files.listing(stored))
         return Collected(
             count=len(stored),
             size=sum(file.size for file in stored),

@@ -8,17 +8,17 @@ from contextlib import asynccontextmanager
 
 from broker.backoff import Backoff
 from broker.database import jobs
-from broker.database.wakeups import Bell
-from broker.jobs.model import Phase, Tracked
+from broker.database.wakeups import Wakeup
+from broker.jobs.model import JobRecord, Phase
 from broker.messages.job import Job
 from broker.services.site.context import Context
 from broker.services.site.health import Source
-from broker.ssh.login import LinkError
+from broker.ssh.login import SshError
 from broker.staging.files import Fault
-from broker.staging.sftp.connection import LIGHT_BYTES, TransferLink
+from broker.staging.sftp.connection import LIGHT_BYTES, TransferConnection
 from broker.staging.stores.interface import FileStore
 
-Work = Callable[[Tracked], Coroutine[None, None, None]]
+Work = Callable[[JobRecord], Coroutine[None, None, None]]
 
 LIGHT_AT_ONCE = 32
 HEAVY_AT_ONCE = 2
@@ -31,12 +31,12 @@ class Transfers:
     """Turns and lanes are each store's own, so that one that hangs holds up only the jobs that use it."""
 
     def __init__(self, context: Context, stores: Mapping[str, FileStore]) -> None:
-        self._context, self._ledger, self._stores = context, context.ledger, stores
-        self.link = TransferLink(context.link.login)
+        self._context, self._table, self._stores = context, context.table, stores
+        self.link = TransferConnection(context.link.login)
         self._work: dict[Phase, Work] = {}
-        self._noted: dict[int, Tracked] = {}
+        self._noted: dict[int, JobRecord] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._reading = asyncio.Lock()
         self._turns: defaultdict[frozenset[str | None], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_JOBS_AT_ONCE)
@@ -45,7 +45,7 @@ class Transfers:
             lambda: [(most, asyncio.Semaphore(width)) for most, width in _LANES]
         )
         self._reachable = asyncio.Event()
-        self._ledger.on(self._note, *Phase)
+        self._table.on(self._note, *Phase)
         context.health.on_change.append(self._health_changed)
 
     def serve(self, phase: Phase, work: Work) -> None:
@@ -58,29 +58,29 @@ class Transfers:
                 while True:
                     noted, self._noted = self._noted, {}
                     for job in noted.values():
-                        if self._ledger.has(job, *self._work):
+                        if self._table.has(job, *self._work):
                             self._tasks[job.pk] = group.create_task(self._work[job.phase](job))
-                    await self._bell.wait(None)
+                    await self._wakeup.wait(None)
             finally:
                 self.link.abort()  # so that no task waits for the cluster on its way out
 
-    def _note(self, job: Tracked) -> None:
+    def _note(self, job: JobRecord) -> None:
         if (task := self._tasks.pop(job.pk, None)) and task is not asyncio.current_task():
             task.cancel()
         if job.phase in self._work:
             self._noted[job.pk] = job
-            self._bell.ring()
+            self._wakeup.notify()
 
     def _health_changed(self, source: Source, problem: str | None) -> None:
         if source == "ssh":
             (self._reachable.clear if problem else self._reachable.set)()
 
-    def store(self, job: Tracked, name: str) -> FileStore:
+    def store(self, job: JobRecord, name: str) -> FileStore:
         if store := self._stores.get(f"{job.tenant}/{name}"):
             return store
         raise Fault(f"the tenant no longer has the store {name}")
 
-    def tenant_folder(self, job: Tracked, name: str) -> str:
+    def tenant_folder(self, job: JobRecord, name: str) -> str:
         """What comes before the job's id in its default prefix."""
         table = self._context.config.stores.get(name)
         return table.folder_of(job.tenant) if table else ""
@@ -89,19 +89,21 @@ class Transfers:
         return next(lane for most, lane in self._lanes[store] if size <= most)
 
     @asynccontextmanager
-    async def turn(self, job: Tracked, stores: Callable[[Job], Iterable[str | None]]) -> AsyncIterator[Job]:
+    async def turn(self, job: JobRecord, stores: Callable[[Job], Iterable[str | None]]) -> AsyncIterator[Job]:
         """For listing, and for light files. A request may be large, so it is not kept while the job waits."""
         async with self._reading:
             turns = self._turns[frozenset(stores(await self.request(job)))]
         async with turns:
             yield await self.request(job)
 
-    async def request(self, job: Tracked) -> Job:
+    async def request(self, job: JobRecord) -> Job:
         # A job's cancel should not cost the database a connection.
         found = await asyncio.shield(self._context.database.read(jobs.requests, [job.pk]))
         return job.current(found[job.pk])
 
-    async def persist(self, job: Tracked, attempt: Callable[[], Awaitable[None]], done: Sized) -> str | None:
+    async def persist(
+        self, job: JobRecord, attempt: Callable[[], Awaitable[None]], done: Sized
+    ) -> str | None:
         """Try until it works, and return why not if it is given up. Patience lasts while `done` grows.
 
         A site that cannot be reached is waited for without limit, as it is for submissions.
@@ -118,7 +120,7 @@ class Transfers:
             try:
                 await attempt()
                 return None
-            except (Fault, LinkError) as error:
+            except (Fault, SshError) as error:
                 if isinstance(error, Fault) and not error.passing:
                     return str(error)
                 cause = str(error)
@@ -134,8 +136,8 @@ class Transfers:
             spent += pause + min(time.monotonic() - began, patience / 8)
             await asyncio.sleep(pause)
 
-    def _say(self, job: Tracked, message: str | None) -> bool:
+    def _say(self, job: JobRecord, message: str | None) -> bool:
         """Tell `get` why the job waits. Returns whether that is news."""
         news = message != job.message
-        self._ledger.move(job, job, job.state, message)
+        self._table.move(job, job, job.state, message)
         return news

@@ -5,7 +5,7 @@ import posixpath
 from functools import partial
 from shlex import join
 
-from broker.jobs.model import Tracked
+from broker.jobs.model import JobRecord
 from broker.messages.states import State
 from broker.services.site.context import Context
 from broker.services.site.transfers.runner import Transfers
@@ -27,7 +27,7 @@ class Workdirs:
         self._context, self._transfers = context, transfers
         self._removing = asyncio.Lock()  # it takes a shell, and may keep it for long
 
-    async def remove(self, job: Tracked, *, resumed: bool) -> str | None:
+    async def remove(self, job: JobRecord, *, resumed: bool) -> str | None:
         """Returns why it was not removed. `resumed` means that another worker stored the outputs."""
         assert job.outcome and job.outputs
         if job.outputs.unmatched:
@@ -38,7 +38,7 @@ class Workdirs:
             return "a lost task may still be using it"
         return await self._transfers.persist(job, partial(self._attempt, job, resumed), ())
 
-    async def _attempt(self, job: Tracked, resumed: bool) -> None:
+    async def _attempt(self, job: JobRecord, resumed: bool) -> None:
         spool = self._context.spool
         assert job.paths and job.outputs
         # The store's URL may have changed since, and then these keys lead nowhere.
@@ -55,7 +55,7 @@ class Workdirs:
         if not answer.of("removed"):
             raise Fault(answer.of("errors")[0].text.strip()[:300])
 
-    async def _save_logs(self, job: Tracked, workdir: str) -> None:
+    async def _save_logs(self, job: JobRecord, workdir: str) -> None:
         """Raises a Fault unless every log is in the spool, among the stored outputs, or somewhere else."""
         answer = await self._call("save_logs", job.uid, workdir, str(KEPT_LOG_BYTES))
         globs = Globs([item.glob for item in (await self._transfers.request(job)).outputs])
@@ -63,7 +63,7 @@ class Workdirs:
             path = posixpath.normpath(frame.text)
             if path.startswith("../") or not globs.takes(path):
                 raise Fault(f"the log {path} {_WHY_NOT_SAVED[frame.fields[0]]}, and is not among the outputs")
-        tasks = self._context.ledger.tasks.get(job.pk)
+        tasks = self._context.table.tasks.get(job.pk)
         started = sum(1 for run in (tasks.values() if tasks else (job,)) if run.start)
         if int(answer.of("runs")[0].fields[0]) < started:
             raise Fault("the spool no longer says where the job's logs are")

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from broker.executors.interface import Rejected
-from broker.jobs.evidence import Exit, Seen
+from broker.jobs.evidence import Exit, SchedulerState
 from tests.unit.executors.pbs_family.judge import outcome
 from tests.unit.executors.pbs_family.tape import by_index, played
 
@@ -68,9 +68,9 @@ async def test_without_history_running_jobs_still_show(site):
         array = await site.submit('[ "$PBS_ARRAY_INDEX" = 1 ] && sleep 600; exit 4', array={"end": 1})
         await site.until(
             lambda rows: (
-                [row.seen for row in rows[job]] == [Seen.RUNNING]
+                [row.seen for row in rows[job]] == [SchedulerState.RUNNING]
                 and not rows[done]
-                and [(row.indexes, row.seen) for row in rows[array]] == [((1,), Seen.RUNNING)]
+                and [(row.indexes, row.seen) for row in rows[array]] == [((1,), SchedulerState.RUNNING)]
             )
         )
         tasks = by_index(await site.executor.history(site.run, site.sought(array)))
@@ -99,7 +99,7 @@ async def test_a_large_waiting_array_is_one_row(site):
     highest = await site.submit(array={"start": 2**31 - 2, "end": 2**31 - 2}, hold=True)
     numbering = site.executor.submission(site.last).numbering
     rows = await site.poll()
-    assert [(row.seen, row.indexes) for row in rows[array]] == [(Seen.HELD, range(1, 10_001))]
+    assert [(row.seen, row.indexes) for row in rows[array]] == [(SchedulerState.HELD, range(1, 10_001))]
     assert [(i, numbering.index(i)) for i in by_index(rows[highest])] == [(0, 2**31 - 2)]
     receipt = await site.offer(array={"end": 10_000})
     assert isinstance(receipt, Rejected) and "size limit" in receipt.message

@@ -24,7 +24,7 @@ import msgspec
 
 from broker import config
 from broker.executors import unreadable
-from broker.executors.interface import Accepted, Indexes, Order, Output, Sought, Target
+from broker.executors.interface import Accepted, AccountingQuery, CommandResult, Indexes, SubmitSpec, Target
 from broker.executors.pbs import Pbs
 from broker.executors.torque import Torque
 from broker.messages.job import Changes, Job
@@ -43,7 +43,7 @@ def order(executor, tag=PREFIX + "0" * 20, script="true", **fields):
     """A request, weighed against its directives."""
     job = msgspec.convert({"script": script, **fields}, Job)
     directives = executor.directives(job.script)
-    return Order(
+    return SubmitSpec(
         job=job,
         directives=directives,
         tag=tag,
@@ -85,7 +85,7 @@ class Site:
             return output
         step = self.steps.pop(0)
         assert command == step["command"], "the command has changed, so record again"
-        return Output(step["status"], "\n".join(step["stdout"]), step["stderr"])
+        return CommandResult(step["status"], "\n".join(step["stdout"]), step["stderr"])
 
     async def _ssh(self, command):
         at = self.live
@@ -180,7 +180,7 @@ class Site:
         return dict(line.strip().split(" = ", 1) for line in text.split("\n") if " = " in line)
 
     def sought(self, *native_ids):
-        return [Sought(self.orders[native_id].tag, native_id, 0, "logs") for native_id in native_ids]
+        return [AccountingQuery(self.orders[native_id].tag, native_id, 0, "logs") for native_id in native_ids]
 
     async def empty(self):
         if self.live:
@@ -195,7 +195,7 @@ async def _call(argv, text=""):
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, stderr=pipe)
     stdout, stderr = await process.communicate(text.encode())
-    return Output(process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+    return CommandResult(process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
 
 
 @asynccontextmanager

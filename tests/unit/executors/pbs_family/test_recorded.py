@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from broker.executors.interface import Deferred, Rejected, SchedulerError, Sought, Target
-from broker.jobs.evidence import Exit, Seen
+from broker.executors.interface import AccountingQuery, Deferred, Rejected, SchedulerError, Target
+from broker.jobs.evidence import Exit, SchedulerState
 from broker.messages.states import Refusal
 from tests.unit.executors.pbs_family.judge import outcome
 from tests.unit.executors.pbs_family.tape import LOG_DIR, PREFIX, by_index, executor, played
@@ -134,7 +134,9 @@ async def test_cancelling_an_array_keeps_finished_tasks_as_they_were(site):
     script = f'[ "{site.executor.job_shell.index}" = 0 ] || sleep 600'
     array = await site.submit(script, array={"end": 2, "max_running": 1})
     untouched = await site.submit(array={"end": 1}, hold=True)
-    await site.until(lambda rows: (task := by_index(rows[array]).get(1)) and task.seen is Seen.RUNNING)
+    await site.until(
+        lambda rows: (task := by_index(rows[array]).get(1)) and task.seen is SchedulerState.RUNNING
+    )
     assert await site.control("cancel", array, untouched) == {}
     rows = await site.until(lambda rows: all(row.over for row in rows[array] + rows[untouched]))
     tasks = by_index(rows[array])
@@ -291,7 +293,7 @@ async def test_jobs_in_doubt_are_found_by_tag(site):
     tags = {site.orders[job].tag: job for job in jobs}
     rows = await site.executor.queue(site.run, PREFIX, [])
     rows += await site.executor.history(
-        site.run, [Sought(tag, None, since) for tag in [*tags, PREFIX + "f" * 20]]
+        site.run, [AccountingQuery(tag, None, since) for tag in [*tags, PREFIX + "f" * 20]]
     )
     assert {row.tag: row.native_id for row in rows} == tags
     assert await site.executor.queue(site.run, "b-other-", []) == []
@@ -311,7 +313,7 @@ async def test_jobs_made_by_hand_neither_spoil_nor_forge_rows(site):
     )
     assert made.stdout.count("\n") == 2
     rows = await site.poll()
-    assert [(row.seen, row.exit_code) for row in rows[job]] == [(Seen.ENDED, 0)]
+    assert [(row.seen, row.exit_code) for row in rows[job]] == [(SchedulerState.ENDED, 0)]
 
 
 async def test_each_knows_its_own_commands(site):

@@ -9,11 +9,11 @@ import pytest
 from broker.executors import unreadable
 from broker.executors.interface import (
     Accepted,
+    AccountingQuery,
+    CommandResult,
     Deferred,
-    Output,
     Rejected,
     SchedulerError,
-    Sought,
     Target,
     Unclear,
 )
@@ -60,9 +60,9 @@ def test_a_passing_refusal_is_tried_again(case, down):
     [
         SAID["qmaster_frozen_qsub"],
         SAID["account_space"],
-        Output(0, "", ""),
-        Output(3, "12\n", ""),
-        Output(1, "", "new words"),
+        CommandResult(0, "", ""),
+        CommandResult(3, "12\n", ""),
+        CommandResult(1, "", "new words"),
     ],
 )
 def test_whatever_may_have_made_a_job_is_in_doubt(output):
@@ -128,7 +128,7 @@ async def test_a_listing_in_an_unknown_form_never_looks_empty(names):
 
 
 @pytest.mark.parametrize(
-    "listing", ["", LISTING[:3000], LISTING[: LISTING.rindex("<job_list")], Output(1, LISTING, "")]
+    "listing", ["", LISTING[:3000], LISTING[: LISTING.rindex("<job_list")], CommandResult(1, LISTING, "")]
 )
 async def test_a_listing_cut_short_is_no_answer(listing):
     with pytest.raises(SchedulerError):
@@ -164,7 +164,7 @@ def qacct(tmp_path):
             done = subprocess.run(
                 ["sh", "-c", script], cwd=tmp_path, env={"PATH": os.defpath}, capture_output=True, text=True
             )
-            return Output(done.returncode, done.stdout, done.stderr)
+            return CommandResult(done.returncode, done.stdout, done.stderr)
 
         return run
 
@@ -172,7 +172,7 @@ def qacct(tmp_path):
 
 
 async def end(run):
-    (row,) = await executor("sge").history(run, [Sought(TAG, "7", 0)])
+    (row,) = await executor("sge").history(run, [AccountingQuery(TAG, "7", 0)])
     return row
 
 
@@ -229,13 +229,13 @@ async def test_a_renamed_job_is_told_from_others_with_its_id_by_its_submit_time(
         for second in (10, 20, 30)
     )
     submitted = datetime(2020, 6, 11, 13, 22, 20, tzinfo=UTC).timestamp()
-    sought = [Sought(TAG, "7", submitted - 120, "", (submitted - 2, submitted + 2))]
+    sought = [AccountingQuery(TAG, "7", submitted - 120, "", (submitted - 2, submitted + 2))]
     (row,) = await executor("sge").history(qacct(text), sought)
     assert (row.tag, row.exit_code) == (TAG, 20)
 
 
 async def test_accounting_that_lags_or_fails(qacct):
-    sge, sought = executor("sge"), [Sought(TAG, "7", 0)]
+    sge, sought = executor("sge"), [AccountingQuery(TAG, "7", 0)]
     assert await sge.usage(qacct(f"error: job name {TAG}.* not found\n", 1), sought) == {}
     assert (await sge.usage(qacct(entry()), sought)).keys() == {Target("7")}
     assert await sge.history(qacct("no jobs running since startup\n", 1), sought) == []

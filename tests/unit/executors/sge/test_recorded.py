@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from broker.executors.interface import Deferred, SchedulerError, Sought, Target
+from broker.executors.interface import AccountingQuery, Deferred, SchedulerError, Target
 from broker.messages.states import Refusal
 from tests.unit.executors.sandbox_tape import FOLDER, TAG, Tape, by_index, recording_on
 
@@ -62,9 +62,9 @@ async def test_each_way_of_ending(site):
     (row,) = (await site.history())[waiting]
     assert (row.seen, row.unless_started) == ("cancelled", True)
 
-    doubts = [Sought(site.tag(three), None, 0), Sought(TAG, None, 0)]
+    doubts = [AccountingQuery(site.tag(three), None, 0), AccountingQuery(TAG, None, 0)]
     assert [row.native_id for row in await site.executor.history(site.run, doubts)] == [three]
-    (row,) = await site.executor.history(site.run, [Sought(TAG, fine, 0)])
+    (row,) = await site.executor.history(site.run, [AccountingQuery(TAG, fine, 0)])
     assert row.exit_code is None, "the id was another job's"
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from broker.config import Cluster
-from broker.executors.interface import Sought
-from broker.executors.slurm.inventory.reader import SlurmSurveyor
+from broker.executors.interface import AccountingQuery
+from broker.executors.slurm.inventory.reader import SlurmInventoryReader
 from tests.unit.executors.sandbox_tape import TAG
 
 
@@ -14,12 +14,14 @@ def cluster_options():
 
 
 async def test_a_site_without_accounting_is_asked_once(site):
-    sought = [Sought(TAG, "1", 0)]
+    sought = [AccountingQuery(TAG, "1", 0)]
     assert await site.executor.history(site.run, sought) == []
     assert await site.executor.usage(site.run, sought) is None
     assert len(site.outputs) == 1
 
 
 async def test_a_site_without_accounting_is_listed(site):
-    inventory = await SlurmSurveyor(Cluster(scheduler="slurm", host="login")).listing(site.run, thorough=True)
+    inventory = await SlurmInventoryReader(Cluster(scheduler="slurm", host="login")).listing(
+        site.run, thorough=True
+    )
     assert [(node.name, node.state) for node in inventory.nodes] == [("n1", "free")]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.executors.interface import Deferred, Output, Unclear
+from broker.executors.interface import CommandResult, Deferred, Unclear
 from tests.unit.executors.sandbox_tape import executor
 
 FAILED = "sbatch: error: Batch job submission failed:"
@@ -13,11 +13,11 @@ read = executor("slurm").receipt
 @pytest.mark.parametrize(
     "output",
     [
-        Output(0, "4\n5\n", ""),
-        Output(3, "4\n", ""),
-        Output(137, "", ""),
-        Output(1, "", f"{FAILED} Words of a later version\n"),
-        Output(75, "4\n", "sbatch: error: Slurm job queue full, sleeping and retrying\n"),
+        CommandResult(0, "4\n5\n", ""),
+        CommandResult(3, "4\n", ""),
+        CommandResult(137, "", ""),
+        CommandResult(1, "", f"{FAILED} Words of a later version\n"),
+        CommandResult(75, "4\n", "sbatch: error: Slurm job queue full, sleeping and retrying\n"),
     ],
 )
 def test_whatever_may_have_made_a_job_is_in_doubt(output):
@@ -35,4 +35,4 @@ def test_whatever_may_have_made_a_job_is_in_doubt(output):
     ],
 )
 def test_each_limit_on_submissions_in_slurms_source_is_waited_out(limit):
-    assert isinstance(read(Output(1, "", f"sbatch: error: {limit}\n{POLICY}")), Deferred)
+    assert isinstance(read(CommandResult(1, "", f"sbatch: error: {limit}\n{POLICY}")), Deferred)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from broker.executors.interface import Deferred, Output, SchedulerError, Sought, Target
+from broker.executors.interface import AccountingQuery, CommandResult, Deferred, SchedulerError, Target
 from broker.messages.states import Refusal
 from tests.unit.executors.sandbox_tape import PREFIX, TAG, answering, by_index
 
@@ -145,7 +145,7 @@ async def test_damaged_answers(site):
     assert site.complaints("x|N/A|N/A|FAILED") == ["squeue"]
     assert await queue(re.sub(r"\b1\d{9}\b", "today", polled)) == {first: "busy", second: "busy"}
     assert site.complaints("|today|") == ["squeue", "squeue"]
-    for broken in ("", polled[:-20], polled[:-200], Output(1, polled, "error")):
+    for broken in ("", polled[:-20], polled[:-200], CommandResult(1, polled, "error")):
         with pytest.raises(SchedulerError):
             await queue(broken)
     assert site.complaints() == ["squeue"] * 3
@@ -161,7 +161,7 @@ async def test_damaged_answers(site):
     assert site.complaints("?|FAILED|") == ["sacct"]
     for broken in ("", accounted[:-20], unreadable):
         with pytest.raises(SchedulerError):
-            await site.executor.history(answering(broken), [Sought(site.tag(first), None, 0)])
+            await site.executor.history(answering(broken), [AccountingQuery(site.tag(first), None, 0)])
     assert site.complaints() == ["sacct"] * 3
 
 
@@ -198,7 +198,7 @@ async def test_a_followed_id_is_listed_even_without_a_tag(site):
 async def test_the_version_has_been_tried(site):
     version = await site.executor.version(site.run)
     assert version.startswith(f"Slurm {site.version}.") and version.startswith(site.executor.tried_versions)
-    assert await site.executor.version(answering(Output(127, "", "sh: 1: sbatch: not found"))) is None
+    assert await site.executor.version(answering(CommandResult(127, "", "sh: 1: sbatch: not found"))) is None
 
 
 async def test_accounting_finds_a_job_by_tag_and_not_by_a_reused_id(site):
@@ -206,10 +206,10 @@ async def test_accounting_finds_a_job_by_tag_and_not_by_a_reused_id(site):
     await site.control("cancel", never_eligible)
     await site.accounted(ran, never_eligible)
 
-    doubts = [Sought(tag, None, 0) for tag in (site.tag(ran), site.tag(never_eligible), TAG)]
+    doubts = [AccountingQuery(tag, None, 0) for tag in (site.tag(ran), site.tag(never_eligible), TAG)]
     rows = await site.executor.history(site.run, doubts)
     assert {row.tag: row.native_id for row in rows} == {site.tag(job): job for job in (ran, never_eligible)}
-    assert await site.executor.history(site.run, [Sought(TAG, ran, 0)]) == []
+    assert await site.executor.history(site.run, [AccountingQuery(TAG, ran, 0)]) == []
 
 
 async def test_an_array(site):
@@ -248,7 +248,7 @@ async def test_a_signal_reaches_a_task_once_while_others_wait(site):
     async def signal(target):
         return await site.run(shlex.join(site.executor.signal_command(target, "USR1")))
 
-    assert await signal(Target(job, 0)) == Output(0, "", "")
+    assert await signal(Target(job, 0)) == CommandResult(0, "", "")
     # Left alone, scancel would send it again after five seconds.
     assert (await site.run("sleep 7; cat signals")).stdout == "got\n"
     for other, words in ((waiting, "transitional state"), (ended, "Invalid job id|already completing")):

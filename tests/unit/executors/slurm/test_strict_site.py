@@ -7,8 +7,16 @@ from pathlib import Path
 import pytest
 
 from broker.config import Cluster
-from broker.executors.interface import Accepted, Deferred, Output, Rejected, SchedulerError, Sought, Unclear
-from broker.executors.slurm.inventory.reader import SlurmSurveyor
+from broker.executors.interface import (
+    Accepted,
+    AccountingQuery,
+    CommandResult,
+    Deferred,
+    Rejected,
+    SchedulerError,
+    Unclear,
+)
+from broker.executors.slurm.inventory.reader import SlurmInventoryReader
 from broker.ssh.shell import remote_code
 from sandbox import keeper
 from tests.unit.executors.sandbox_tape import PREFIX, TAG, answering, by_index, plan
@@ -100,7 +108,7 @@ async def test_a_full_controller_is_a_reason_to_wait(site):
     # These are the words with which sbatch gives up after two minutes.
     answer = await site.run(f"sbatch --test-only --wrap=true {too_many}")
     words = answer.stderr.replace("allocation failure", "sbatch: error: Batch job submission failed")
-    assert isinstance(site.executor.receipt(Output(1, "", words)), Deferred)
+    assert isinstance(site.executor.receipt(CommandResult(1, "", words)), Deferred)
 
 
 async def test_whatever_may_have_made_a_job_is_in_doubt(site):
@@ -118,7 +126,7 @@ async def test_whatever_may_have_made_a_job_is_in_doubt(site):
             keeper.send(site.live.pids["slurmctld"], signal.SIGCONT)
     assert isinstance(receipt, Unclear)
     # A site's plugin may repeat the user's text ahead of the controller's answer.
-    echoed = Output(1, "", f"sbatch: error: Invalid partition name\n{words}")
+    echoed = CommandResult(1, "", f"sbatch: error: Invalid partition name\n{words}")
     assert isinstance(site.executor.receipt(echoed), Unclear)
 
 
@@ -142,7 +150,7 @@ async def test_a_search_wider_than_accounting_allows_is_made_in_parts(site):
     since = int((await site.run("date +%s")).stdout) - 5 * 86400
     for _ in range(2):
         asked = len(site.outputs)
-        (row,) = await site.executor.history(site.run, [Sought(site.tag(job), None, since)])
+        (row,) = await site.executor.history(site.run, [AccountingQuery(site.tag(job), None, since)])
         assert (row.native_id, row.seen) == (job, "ended")
     assert any("Too wide" in output.stderr for output in site.outputs[:asked])
     assert len(site.outputs) == asked + 1
@@ -166,7 +174,7 @@ async def test_the_listing_and_the_dry_run(site):
     needs = {"gpus": 1, "cpus_per_task": 2, "memory": "1G"}
     job = await site.submit("#SBATCH -L matlab:3\nsleep 600", resources=needs)
     await site.seen(running=[job])
-    surveyor = SlurmSurveyor(Cluster(scheduler="slurm", host="login"))
+    surveyor = SlurmInventoryReader(Cluster(scheduler="slurm", host="login"))
     inventory = await surveyor.listing(site.run, thorough=True)
     listing = site.outputs[-3:]
 
@@ -219,6 +227,6 @@ async def test_a_dead_database_is_no_answer(site):
         site.live.daemons.stop("slurmdbd")
     for ask in (site.executor.history, site.executor.usage):
         with pytest.raises(SchedulerError, match="Connection refused"):
-            await ask(site.run, [Sought(TAG, "1", 0)])
+            await ask(site.run, [AccountingQuery(TAG, "1", 0)])
     receipt, words = await sbatch(site, "--hold -M lab")
     assert receipt == Deferred(words, down=True)
