@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from more_itertools import chunked
 from sqlalchemy.dialects import postgresql, sqlite
 
 T = TypeVar("T")
@@ -81,4 +82,4 @@ def wake(db: sa.Connection, *topics: str) -> None:
 
 
 def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _CHUNK] for start in range(0, len(items), _CHUNK))
+    return chunked(items, _CHUNK)

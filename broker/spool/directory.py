@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from shlex import join, quote
 
+from more_itertools import chunked
 from msgspec import Struct
 
 from broker.config import Site
@@ -47,8 +48,7 @@ def suffix(index: int | None) -> str:
 
 
 def _calls(function: str, names: Sequence[str]) -> list[str]:
-    steps = range(0, len(names), _NAMES_PER_COMMAND)
-    return [join([function, *names[start : start + _NAMES_PER_COMMAND]]) for start in steps]
+    return [join([function, *some]) for some in chunked(names, _NAMES_PER_COMMAND)]
 
 
 class Spool:

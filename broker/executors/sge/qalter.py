@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from more_itertools import chunked
+
 from broker.config import GridEngineNames
 from broker.executors.interface import CommandResult, SchedulerError, Target
 from broker.executors.sge import qstat, qsub, resources, values
@@ -24,8 +26,7 @@ _SLOT_FIELDS = {
 
 
 def command(action: str, targets: Sequence[Target]) -> str:
-    words = list(_words(targets))
-    calls = (shlex.join(words[at : at + _PER_CALL]) for at in range(0, len(words), _PER_CALL))
+    calls = map(shlex.join, chunked(_words(targets), _PER_CALL))
     # A call that something kills must not pass for one that had nothing to say.
     return "; ".join(f'LC_ALL=C {_COMMANDS[action]} {ids} 2>&1; echo "ended $?"' for ids in calls)
 

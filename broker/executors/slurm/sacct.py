@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from more_itertools import chunked
 from msgspec import Struct
 
 from broker.executors import unreadable
@@ -52,10 +53,7 @@ def command(
         f' --format={",".join(fields)} ${{SLURM_CLUSTERS:+"--clusters=$SLURM_CLUSTERS"}}'
     ) + ("" if steps else " --allocations")
     ids = list(dict.fromkeys(job.native_id for job in sought if job.native_id))
-    queries = [
-        f"{sacct} --jobs={shlex.quote(','.join(ids[start : start + _IDS_PER_COMMAND]))}"
-        for start in range(0, len(ids), _IDS_PER_COMMAND)
-    ]
+    queries = [f"{sacct} --jobs={shlex.quote(','.join(some))}" for some in chunked(ids, _IDS_PER_COMMAND)]
     if doubtful := [job.since for job in sought if job.native_id is None]:
         queries.append(_search(sacct, max(int(min(doubtful)), 1_000_000), window))
     return " && ".join(queries)
@@ -129,8 +127,8 @@ def _rows(output: CommandResult, fields: Sequence[str], fence: str) -> Iterator[
     if not cells or len(cells) % len(fields) or tail.strip():
         unreadable.report("sacct", output.stdout[-300:])
         raise SchedulerError("sacct: its answer is incomplete")
-    for start in range(0, len(cells), len(fields)):
-        row = dict(zip(fields, cells[start : start + len(fields)], strict=True))
+    for values in chunked(cells, len(fields)):
+        row = dict(zip(fields, values, strict=True))
         row["JobID"] = row["JobID"].rpartition("\n")[2]
         if row["JobID"] != "JobID":
             yield row

@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+from more_itertools import chunked
+
 from broker.executors.interface import CommandResult, SchedulerError, Target
 from broker.executors.slurm import indexes
 from broker.ssh.shell import remote_code
@@ -41,7 +43,7 @@ _KILL = "send --batch 26 && { send --full CONT 2>/dev/null || :; }"
 
 
 def command(action: str, targets: Sequence[Target]) -> str:
-    chunks = (targets[start : start + _PER_COMMAND] for start in range(0, len(targets), _PER_COMMAND))
+    chunks = chunked(targets, _PER_COMMAND)
     return "; ".join(f"{_COMMANDS[action]} {shlex.join(_names(chunk))}" for chunk in chunks)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 import structlog
+from more_itertools import chunked
 
 from broker.config import Config
 from broker.database import commits, controls, jobs, restores, spools, sql, wakeups
@@ -38,8 +39,8 @@ async def run(config: Config, database: Database, lease: Lease, number: int) -> 
             set_aside = await database.read(restores.set_aside)
             listing = time.monotonic() - began
             news = sorted(pk for pk, facts in set_aside.items() if weighed.get(pk) != facts)
-            for start in range(0, len(news), PAGE_JOBS):
-                await database.write(_weigh, config, lease, news[start : start + PAGE_JOBS], awaited)
+            for page in chunked(news, PAGE_JOBS):
+                await database.write(_weigh, config, lease, page, awaited)
             weighed = set_aside
             # However many jobs wait for a site that is down, listing them takes a bounded share of the time.
             await asyncio.sleep(4 * listing)

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from more_itertools import chunked
+
 from broker.backoff import Backoff
 from broker.database import jobs as job_rows
 from broker.database import retention
@@ -146,6 +148,6 @@ class Finalizer:
     async def _sweep_strays(self, age: float) -> None:
         """Remove the folders that the store does not lead to, such as those of jobs that went elsewhere."""
         old = await self._context.spool.untouched(age)
-        for start in range(0, len(old), retention.BATCH):
-            strays = [uid for uid in old[start : start + retention.BATCH] if uid not in self._table.by_uid]
+        for some in chunked(old, retention.BATCH):
+            strays = [uid for uid in some if uid not in self._table.by_uid]
             await self._context.spool.sweep(strays)

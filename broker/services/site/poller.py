@@ -6,6 +6,8 @@ One loop does both, so that no record is weighed against a poll that is older th
 import time
 from contextlib import suppress
 
+from more_itertools import chunked
+
 from broker.executors.interface import SchedulerError, Target
 from broker.jobs import polls
 from broker.jobs.evidence import RunLock, WrapperRecord
@@ -146,8 +148,8 @@ class Poller:
             }.items()
         )
         with suppress(SshError):  # a verdict does not wait for them
-            for start in range(0, len(failed), _TAILS_PER_CALL):
-                tails = await self._spool.stderr_tails(dict(failed[start : start + _TAILS_PER_CALL]))
+            for some in chunked(failed, _TAILS_PER_CALL):
+                tails = await self._spool.stderr_tails(dict(some))
                 for uid, tail in tails.items():
                     if job := self._table.by_uid.get(uid):
                         job.stderr_tail = tail or None

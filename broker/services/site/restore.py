@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 import sqlalchemy as sa
+from more_itertools import chunked
 
 from broker import metrics
 from broker.backoff import Backoff
@@ -110,9 +111,7 @@ class Reconciling:
         if self._record.home or not state.epochs:
             return False
         unfinished = {job.uid: job for job in await self._database.read(spools.unfinished)}
-        uids = list(unfinished)
-        for start in range(0, len(uids), _FOLDERS_PER_CALL):
-            some = uids[start : start + _FOLDERS_PER_CALL]
+        for some in chunked(list(unfinished), _FOLDERS_PER_CALL):
             read = partial(folders.read, self._spool, self._context.executor, some)
             found = await self._retry("look at the spool", read)
             if any(restoring.is_behind(unfinished[uid], folder) for uid, folder in found.items()):
@@ -129,8 +128,8 @@ class Reconciling:
         since = self._table.spooled_at
         recent = await folders.changed(self._spool, since and time.time() - since + _CLOCK_SLACK)
         uids = sorted(recent | await self._database.read(restores.uids_set_aside))
-        for start in range(0, len(uids), _FOLDERS_PER_CALL):
-            found = await folders.read(self._spool, context.executor, uids[start : start + _FOLDERS_PER_CALL])
+        for some in chunked(uids, _FOLDERS_PER_CALL):
+            found = await folders.read(self._spool, context.executor, some)
             await self._database.write(_store_folders, self._table.lease, found)
         context.log.info("spool reconciled", folders=len(uids), seconds=round(time.time() - began, 1))
 

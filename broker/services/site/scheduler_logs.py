@@ -6,6 +6,8 @@ spool, so that a duplicate cannot touch the job's output, and the lines are copi
 
 from collections.abc import Iterator, Sequence
 
+from more_itertools import chunked
+
 from broker.jobs.model import JobRecord, Phase, Progress, Task
 from broker.jobs.polls import Ending
 from broker.messages.states import State
@@ -37,8 +39,8 @@ class SchedulerLogs:
             if ending.run.start and (ending.run is ending.job or ending.outcome.state is not State.COMPLETED)
         ]
         try:
-            for start in range(0, len(wanted), _PER_CALL):
-                await self._context.spool.copy_logs(wanted[start : start + _PER_CALL])
+            for some in chunked(wanted, _PER_CALL):
+                await self._context.spool.copy_logs(some)
         except SshError as error:  # a final state does not wait for them
             self._context.report_error("copy the scheduler's lines", error)
         else:

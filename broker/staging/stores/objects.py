@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
+from more_itertools import chunked
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, S3Store
 
@@ -80,8 +81,7 @@ class ObjectStore(FileStore):
                         yield Entry(meta["path"], meta["size"])
                     else:
                         empty.append(meta["path"])
-                for start in range(0, len(empty), _LOOKUPS_AT_ONCE):
-                    some = empty[start : start + _LOOKUPS_AT_ONCE]
+                for some in chunked(empty, _LOOKUPS_AT_ONCE):
                     for entry in await asyncio.gather(*map(self._file_or_folder, some)):
                         if entry.key != folder:
                             yield entry
