@@ -110,6 +110,9 @@ async def reused_ids_are_left_alone(servers, scheduler):
             for job_id, kind in (kinds | {"last": None}).items():
                 await bench.job(job_id=job_id, gated=True, hold=kind != "signal")
                 ids[job_id] = (await bench.events.reaches(job_id, "held", "running"))["native_id"]
+            if scheduler == "slurm":
+                # Before a poll has shown its submit time, a stranger that starts soon after may be this job.
+                await bench.status_when("bare-signal", lambda job: job.record and job.record.submitted_at)
         await bench.worker.stop()
         last = time.time()
         await asyncio.to_thread(lose_state, cluster)
@@ -133,7 +136,10 @@ async def reused_ids_are_left_alone(servers, scheduler):
         assert (ends[newer].state, ends[newer].exit_code) == ("failed", 7)
         for job_id in ids:
             end, kind = await bench.client.get(job_id), kinds.get(job_id)
-            if kind == "signal":
+            if scheduler == "slurm" and end.message == "CANCELLED":
+                # Slurm 24.11 enters the jobs that it has lost in accounting as cancelled.
+                assert end.state == "cancelled" and end.exit_code != 0, job_id
+            elif kind == "signal":
                 assert end.state in ("failed", "lost")
             else:
                 # Grid Engine's accounting shows that such a job never started, and so was deleted.
