@@ -127,8 +127,8 @@ def _rows(output: CommandResult, fields: Sequence[str], fence: str) -> Iterator[
     if not cells or len(cells) % len(fields) or tail.strip():
         unreadable.report("sacct", output.stdout[-300:])
         raise SchedulerError("sacct: its answer is incomplete")
-    for values in chunked(cells, len(fields)):
-        row = dict(zip(fields, values, strict=True))
+    for line in chunked(cells, len(fields)):
+        row = dict(zip(fields, line, strict=True))
         row["JobID"] = row["JobID"].rpartition("\n")[2]
         if row["JobID"] != "JobID":
             yield row
