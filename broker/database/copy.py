@@ -84,7 +84,7 @@ def _fill(
                 db.execute(sa.insert(table), rows)
             _continue_ids(db, old, table)
             db.exec_driver_sql(f"ANALYZE {table.name}")
-        db.execute(sa.update(identity).values(database_id=database_id))
+        db.execute(sa.update(identity).values(store_id=database_id))
         with _transaction(old):
             old.execute(sa.update(identity).values(moved_to=address))
     return {table.name: _count(db, table) for table in copied}

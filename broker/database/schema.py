@@ -46,7 +46,7 @@ def migrate(db: sa.Connection) -> str:
     if (existing := database_id(db)) is not None:
         return existing
     fresh = secrets.token_hex(8)
-    db.execute(sa.insert(tables.identity).values(database_id=fresh))
+    db.execute(sa.insert(tables.identity).values(store_id=fresh))
     return fresh
 
 
@@ -57,7 +57,7 @@ def database_id(db: sa.Connection) -> str | None:
         raise Unusable(f"the store has been copied to {row.moved_to}; set `database_url` to that")
     if row and row.moved_to:
         raise Unusable(f"`hpc-broker store copy` to {row.moved_to} was interrupted; run it again")
-    return row.database_id if row else None
+    return row.store_id if row else None
 
 
 def rehearse(db: sa.Connection) -> tuple[str | None, str]:
