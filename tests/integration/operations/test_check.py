@@ -184,7 +184,7 @@ async def test_each_fault_of_the_servers_is_named_with_its_remedy(check, servers
         none
         | {
             ("RabbitMQ", "queues"): ["hpc-broker permissions"],
-            ("store", "jobs"): ["2 unfinished jobs on alpha"],
+            ("jobs", "site"): ["alpha for 2 unfinished jobs", "hpc-broker give-up alpha"],
         },
     )
 
