@@ -56,7 +56,8 @@ class Directives(Struct, kw_only=True):
     """What a script's leading directives ask for.
 
     The wrapper changes directory and opens the files, so that a duplicate cannot truncate them. Paths are
-    `str.format` templates over {id}, {array_id}, {index}, {name}, {node} and {user}; numbers take `:04`.
+    `str.format` templates over {id}, {array_id}, {full_id}, {index}, {name}, {node} and {user}; numbers
+    take `:04`.
     """
 
     options: list[list[str]] = []  # each directive that is left to the scheduler, as its words
@@ -69,6 +70,7 @@ class Directives(Struct, kw_only=True):
     append: bool = False
     shell: str | None = None  # the interpreter that a directive names
     into_directories: bool = False  # an output path may name a directory, for files such as NAME.oID.TASK
+    task_suffix: str = ""  # a template that is added to these output paths if the job is an array
     hold: bool = False
     array: Indexes | None = None
     env: dict[str, str] = {}  # for the wrapper to set, below the request's own
@@ -132,6 +134,7 @@ class JobShell(Struct, frozen=True, kw_only=True):
 
     native_id: str  # gives exactly the id in `Accepted` and `SchedulerRow`; no comma or slash
     own_id: str  # the {id} of output paths
+    full_id: str = "$hb_id"  # their {full_id}, which on PBS is `7.server`, or `7[3].server` for a task
     index: str  # the native array index
     submit_dir_variable: str  # set to the working directory, for scripts that `cd` to it
     reserved_exits: tuple[int, ...] = ()  # codes that mean something to the scheduler; it is given 1 instead

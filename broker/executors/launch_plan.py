@@ -58,10 +58,12 @@ def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = N
         return posixpath.join(_literal(workdir), template)
 
     stem = f"{place.job_id}.{{index}}" if array else place.job_id
-    stdout = _requested(job.stdout, array) or directives.stdout or f"{stem}.out"
-    stderr = (
-        _requested(job.stderr, array) or (stdout if directives.join else directives.stderr) or f"{stem}.err"
+    stdout, stderr = (
+        path + directives.task_suffix if array and path and path != "/dev/null" else path
+        for path in (directives.stdout, directives.stderr)
     )
+    stdout = _requested(job.stdout, array) or stdout or f"{stem}.out"
+    stderr = _requested(job.stderr, array) or (stdout if directives.join else stderr) or f"{stem}.err"
     stdin = _requested(job.stdin, array, shared=True) or directives.stdin or "/dev/null"
     held = next((choice for choice in (hold, job.hold) if choice is not None), directives.hold)
     order = SubmitSpec(

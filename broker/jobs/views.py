@@ -64,11 +64,18 @@ class _Unknown:
 
 
 def _path(template: str, job: JobRecord, task: Task | None) -> str:
-    values: dict[str, object] = {name: _Unknown(name) for name in ("id", "array_id", "index", "node", "user")}
+    fields = ("id", "array_id", "full_id", "index", "node", "user")
+    values: dict[str, object] = {name: _Unknown(name) for name in fields}
     if job.native_id:
         values["array_id"] = int(job.native_id) if job.native_id.isdigit() else job.native_id
+        # The ids of PBS are `7.server`, or `7[].server` for an array, whose tasks all have the number 7.
+        number, brackets, _ = job.native_id.partition(".")[0].partition("[]")
+        if job.numbering is None or brackets:
+            values["id"] = int(number) if number.isdigit() else number
         if job.numbering is None:
-            values["id"] = values["array_id"]
+            values["full_id"] = job.native_id
+        elif task:
+            values["full_id"] = job.native_id.replace("[]", f"[{job.numbering.native(task.index)}]")
     if task:
         values["index"] = task.index
     return template.format(**values)

@@ -21,6 +21,7 @@ def _shell_word(template: str, shell: JobShell) -> str:
     values = {
         "id": shell.own_id,
         "array_id": "$hb_id",
+        "full_id": shell.full_id,
         "index": "${hb_index:-0}",
         "node": "$(uname -n | cut -d. -f1)",
         "user": "$(id -un)",
@@ -85,6 +86,7 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
         "log": plan.submission.log and f"$hb_dir/{plan.submission.log}",
         "log_id": "",
         "append": "1" * order.directives.append,
+        "umask": "",
         "reserved": quote(" ".join(map(str, shell.reserved_exits))),
         "by_file": "1" * shell.signals_by_file,
     }

@@ -12,7 +12,7 @@ from broker.executors.interface import (
     SubmitSpec,
 )
 from broker.executors.pbs import select
-from broker.executors.pbs_family import directives, layout, qsub
+from broker.executors.pbs_family import directives, layout, qsub, start
 from broker.messages.fields import MAX_INDEX
 from broker.messages.job import MAX_TASKS
 from broker.messages.pbs import PbsOptions
@@ -45,10 +45,9 @@ def read(script: str) -> Directives:
     if (text := directives.take(found, "-J")) is not None:
         found.array = _indexes(text)
     fields = {"^array_index^": "{index}"}
-    for stream, letter in (("stdout", "o"), ("stderr", "e")):
+    for stream, ending in (("stdout", "OU"), ("stderr", "ER")):
         if (path := getattr(found, stream)) is not None:
-            path = directives.template(path, letter, fields)
-            setattr(found, stream, path + ".{index}" if found.array and path.endswith("{id}") else path)
+            setattr(found, stream, directives.template(path, f"{{full_id}}.{ending}", fields))
     return found
 
 
@@ -90,7 +89,7 @@ def submission(order: SubmitSpec) -> SubmitCommand:
     if job.resources.walltime and "max_walltime" not in section.resources:
         for name in {"min_walltime", "max_walltime"} - set(section.resources):
             resources.pop(name, None)  # with these the scheduler would choose the limit
-    launch = qsub.launch(order, ".$PBS_ARRAY_INDEX")
+    launch = start.launch(order, ".$PBS_ARRAY_INDEX", '"$PBS_JOBID.OU"', '"$PBS_JOBID.ER"')
     return SubmitCommand(argv=command.argv(resources), numbering=numbering, launch=launch)
 
 

@@ -108,13 +108,16 @@ def listed(found: Directives, flag: str) -> dict[str, str]:
     return {(name.lower() if flag == "-l" else name).strip(): value.strip() for name, _, value in items}
 
 
-def template(path: str, letter: str, fields: Mapping[str, str]) -> str:
-    """An -o or -e path as a template. `fields` maps what the scheduler would expand to its replacement."""
+def template(path: str, usual_name: str, fields: Mapping[str, str]) -> str:
+    """An -o or -e path as a template. `fields` maps what the scheduler would expand to its replacement.
+
+    `usual_name` is that of the file which the scheduler makes when it is given a directory.
+    """
     path = _HOST.sub("", path).replace("{", "{{").replace("}", "}}")
     for text, field in fields.items():
         path = path.replace(text, field)
     if path in ("", ".", "..") or path.endswith(("/", "/.", "/..")):
-        return str(PurePosixPath(path, f"{{name}}.{letter}{{id}}"))
+        return str(PurePosixPath(path, usual_name))
     return path
 
 

@@ -31,6 +31,7 @@ def job_shell(index_variable: str) -> JobShell:
     return JobShell(
         native_id=f"{_SEQUENCE}${{{index_variable}:+[]}}{_SERVER}",
         own_id=_SEQUENCE,
+        full_id="$PBS_JOBID",
         index=f"${{{index_variable}-}}",
         submit_dir_variable="PBS_O_WORKDIR",
         # qsig reaches every process of the job, and the login shell above the script dies of it.

@@ -13,7 +13,9 @@ from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.states import Reason
 
 _MARK = "=>> PBS: job killed: "
-_KILL = re.compile(rf"/([\w-]+)\.log(?:[.-](\d{{1,10}}))?:{_MARK}((\w+) .*exceeded limit.*)$", re.MULTILINE)
+_KILL = re.compile(
+    rf"/([\w-]+)(?:\.err)?\.log(?:[.-](\d{{1,10}}))?:{_MARK}((\w+) .*exceeded limit.*)$", re.MULTILINE
+)
 _REASONS = {
     **dict.fromkeys(("walltime", "cput", "pcput"), Reason.TIME_LIMIT),
     **dict.fromkeys(("mem", "vmem", "pvmem"), Reason.OUT_OF_MEMORY),

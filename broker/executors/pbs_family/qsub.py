@@ -48,6 +48,10 @@ def resource_flags(resources: Mapping[str, str]) -> list[str]:
     return [word for item in items for word in ("-l", item)]
 
 
+def job_name(order: SubmitSpec) -> str:
+    return _UNSAFE_IN_NAME.sub("_", order.name)[:200] or "_"
+
+
 def command(order: SubmitSpec, mail_letters: Mapping[str, str], log_suffix: str = "") -> Command:
     job, options = order.job, order.directives.options
     flags = {flag: next(iter(value), None) for flag, *value in options if flag not in ("-l", "-W", "-v")}
@@ -56,8 +60,9 @@ def command(order: SubmitSpec, mail_letters: Mapping[str, str], log_suffix: str 
         flags["-v"] = ",".join(names)
     # The tag is the name of the scheduler's own output file. Unlike a variable, that is not handed down to
     # the jobs that a script submits with `qsub -V`, which would then look like duplicates.
-    log = f"{order.log_dir}/{order.tag}.log{log_suffix}"
-    flags |= {"-N": _UNSAFE_IN_NAME.sub("_", order.name)[:200] or "_", "-j": "oe", "-o": log, "-e": log}
+    out, err = (f"{order.log_dir}/{order.tag}{kind}.log{log_suffix}" for kind in ("", ".err"))
+    # The two are kept apart, so that a profile's greeting is not passed on among the job's errors.
+    flags |= {"-N": job_name(order), "-j": "n", "-o": out, "-e": err}
     if order.hold:
         flags["-h"] = None
     if job.queue:
@@ -77,11 +82,6 @@ def command(order: SubmitSpec, mail_letters: Mapping[str, str], log_suffix: str 
         flags.pop("-a", None)
         attributes["Execution_Time"] = str(int(job.start_at.timestamp()))
     return Command(flags, attributes)
-
-
-def launch(order: SubmitSpec, task_suffix: str) -> list[str]:
-    """Tells the wrapper where the scheduler's own output will be delivered."""
-    return [f'hb_log="$hb_dir/{order.tag}.log{task_suffix if order.array else ""}"']
 
 
 def for_wrappers(submission: SubmitCommand) -> SubmitCommand:

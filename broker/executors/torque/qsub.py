@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby, pairwise
+from shlex import quote
 
 from broker.executors.interface import (
     CommandResult,
@@ -12,7 +13,7 @@ from broker.executors.interface import (
     SubmitResult,
     SubmitSpec,
 )
-from broker.executors.pbs_family import directives, layout, qsub
+from broker.executors.pbs_family import directives, layout, qsub, start
 from broker.executors.torque import nodes
 from broker.messages.states import Code, Refusal
 from broker.messages.torque import TorqueOptions
@@ -34,7 +35,7 @@ _GRAMMAR = directives.Grammar(
 )
 _ARRAY = re.compile(r"(\d{1,5}(?:-\d{1,5})?(?:,\d{1,5}(?:-\d{1,5})?)*)(?:%([1-9]\d{0,6}))?", re.ASCII)
 _MAIL = {"begin": "b", "end": "e", "fail": "af"}
-_EXPANDED = {"PBS_JOBID": "{array_id}", "PBS_JOBNAME": "{name}", "PBS_ARRAYID": "{index}", "USER": "{user}"}
+_EXPANDED = {"PBS_JOBID": "{full_id}", "PBS_JOBNAME": "{name}", "PBS_ARRAYID": "{index}", "USER": "{user}"}
 _PATH_FIELDS = {form % name: field for name, field in _EXPANDED.items() for form in ("${{%s}}", "$%s")}
 _HOME = re.compile(r"^(?:\$HOME|\$\{\{HOME\}\})/")
 _SUBMIT_DIR = re.compile(r"^(?:\$PBS_O_WORKDIR|\$\{\{PBS_O_WORKDIR\}\})/")
@@ -64,11 +65,13 @@ def read(script: str) -> Directives:
         found.array = _indexes(text)
     for stream, letter in (("stdout", "o"), ("stderr", "e")):
         if (path := getattr(found, stream)) is not None:
-            path = _HOME.sub("~/", _SUBMIT_DIR.sub("./", directives.template(path, letter, _PATH_FIELDS)))
+            path = directives.template(path, f"{{name}}.{letter}{{id}}", _PATH_FIELDS)
+            path = _HOME.sub("~/", _SUBMIT_DIR.sub("./", path))
             if "$" in path:
                 known = ", ".join(f"${name}" for name in (*_EXPANDED, "HOME", "PBS_O_WORKDIR"))
                 raise directives.refuse(f"-{letter} {getattr(found, stream)}", f"a path may use only {known}")
-            setattr(found, stream, path + "-{index}" if found.array and path != "/dev/null" else path)
+            setattr(found, stream, path)
+    found.task_suffix = "-{index}"
     return found
 
 
@@ -110,7 +113,17 @@ def submission(order: SubmitSpec) -> SubmitCommand:
     # Each -L adds a request, so none replaces another.
     argv += [word for option in order.directives.options if option[0] == "-L" for word in option]
     _check_quoting(argv)
-    return SubmitCommand(argv=argv, numbering=numbering, launch=qsub.launch(order, "-$PBS_ARRAYID"))
+    return SubmitCommand(argv=argv, numbering=numbering, launch=_launch(order))
+
+
+def _launch(order: SubmitSpec) -> list[str]:
+    task = "-$PBS_ARRAYID" if order.array else ""
+    name = quote(order.name.replace("/", "_").replace("\n", "_"))
+    stdout, stderr = (f'{name}".{letter}${{hb_id%%[!0-9]*}}{task}"' for letter in "oe")
+    lines = start.launch(order, task, stdout, stderr, "-$hb_index" if order.array else "")
+    if order.name == order.directives.name != qsub.job_name(order):
+        lines.append(f'export PBS_JOBNAME={quote(order.name)}"{task}"')
+    return lines
 
 
 def _array(array: Indexes) -> tuple[str, Numbering]:

@@ -69,6 +69,7 @@ hb_finish() {
 # hb_open FILE: make it ready for appending. A requeued job keeps what its earlier attempts wrote.
 hb_open() {
     [ -d "${1%/*}/" ] || mkdir -p -- "${1%/*}"
+    [ -z "$hb_umask" ] || (umask "$hb_umask" && true >>"$1") || return
     if [ "$hb_start" = 1 ] && [ -z "$hb_append" ]; then true >"$1"; else true >>"$1"; fi
 }
 

@@ -1,7 +1,7 @@
 """Job scripts in the manner of centres' guides.
 
 `{options}` becomes the scheduler's directives, `{probe}` the lines that record the script's surroundings, and
-`{index}` and `{submit_dir}` the scheduler's own variables.
+`{index}` and `{submit_dir}` the scheduler's own variables. `{array}` is the directive for two tasks alone.
 """
 
 from typing import NamedTuple
@@ -17,10 +17,17 @@ class Script(NamedTuple):
     prints: str = ""  # what a bash login must see, so that two runs that fail alike do not pass
     every_shell: bool = False  # it is also run from tcsh and zsh logins
     tasks: int = 0
+    files: tuple[str, ...] = ()  # empty ones that are there before it is submitted
 
 
 def bash(body, first="#!/bin/bash", directives="", **more):
     return Script(f"{first}\n{{options}}\n{directives}\n{{probe}}\n{body}\n", **more)
+
+
+def with_logs(directives, only=PBS, **more):
+    """It chooses its own output files, and a directory named `logs` is there for them."""
+    text = f'#!/bin/bash\n#PBS -N sample\n{directives}\n{{probe}}\necho "out ${{index}}"\necho err >&2\n'
+    return Script(text, only, files=("logs/keep",), **more)
 
 
 SCRIPTS = {
@@ -112,11 +119,38 @@ SCRIPTS = {
     "job_name": bash('echo "$JOB_NAME" >"$JOB_NAME.txt"\necho "$JOB_NAME"', only=SGE, prints="sample"),
     "own_output": bash('echo more >>"$SGE_STDOUT_PATH"', only=SGE, prints="more"),
     "whole_environment": bash(
-        'echo "${FROM_RC-}"', directives="#$ -V\n#PBS -V", only=(*SGE, *PBS), prints="rc"
+        'echo "${FROM_RC-}"', directives="#$ -V\n#PBS -V", only=(*SGE, "torque"), prints="rc"
     ),
+    # The qsub of OpenPBS 23.06.06 takes -V and then sends no variables.
+    "whole_environment_if_sent": bash('echo "${FROM_RC-}"', directives="#PBS -V", only=("pbs",)),
     "slots": bash('echo "$NSLOTS slots"', directives="#$ -pe smp 2", only=SGE, prints="2 slots"),
     "variables": bash(
         'echo "$SAMPLE"', directives="#$ -v SAMPLE=a1\n#PBS -v SAMPLE=a1", only=(*SGE, *PBS), prints="a1"
     ),
     "node_file": bash('wc -l <"$PBS_NODEFILE"', only=PBS, prints="1"),
+    "chunks": bash(
+        'echo "$(wc -l <"$PBS_NODEFILE") ranks of $OMP_NUM_THREADS"',
+        directives="#PBS -l select=2:ncpus=4:mpiprocs=2:ompthreads=2:mem=1gb,walltime=0:10:00",
+        only=("pbs",),
+        prints="4 ranks of 2",
+    ),
+    "nodes_and_limits": bash(
+        'echo "$PBS_NP on $PBS_NUM_NODES"',
+        directives="#PBS -l nodes=2:ppn=2,walltime=0:10:00,pvmem=2gb,file=1gb",
+        only=("torque",),
+        prints="4 on 2",
+    ),
+    "routed": bash(
+        'echo "$PBS_O_QUEUE"', directives="#PBS -q route -l walltime=5:00", only=PBS, prints="route"
+    ),
+    "odd_name": bash('echo "$PBS_JOBNAME"', directives="#PBS -N t=300:a", only=("torque",), prints="t=300:a"),
+    "named_shell": bash('echo "$SHELL"', directives="#PBS -S /bin/sh", only=PBS, every_shell=True),
+    "shared_output": bash("echo ours", directives="#PBS -W umask=022", only=PBS, prints="ours"),
+    "joined_output": with_logs("#PBS -j oe -o logs/all.txt"),
+    "output_in_a_directory": with_logs("#PBS -o logs/ -e logs"),
+    "joined_in_a_directory": with_logs("#PBS -j oe -o logs"),
+    "tasks_in_a_directory": with_logs("{array}\n#PBS -o logs/ -e logs", tasks=2),
+    "output_by_index": with_logs("{array}\n#PBS -j oe -o logs/task^array_index^", ("pbs",), tasks=2),
+    "output_by_id": with_logs("#PBS -o logs/$PBS_JOBID.out -e logs/$PBS_JOBNAME.err", ("torque",)),
+    "tasks_by_id": with_logs("{array}\n#PBS -j oe -o logs/$PBS_JOBID.out", ("torque",), tasks=2),
 }

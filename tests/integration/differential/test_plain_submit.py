@@ -12,12 +12,13 @@ import shlex
 import tarfile
 import tomllib
 from pathlib import Path, PurePosixPath
+from signal import SIGQUIT
 from typing import NamedTuple
 
 import pytest
 
 from tests.integration.differential import login
-from tests.integration.differential.scripts import SCRIPTS
+from tests.integration.differential.scripts import PBS, SCRIPTS
 from tests.support import Rig, until
 
 # Every remaining difference in what a script finds, with its reason. docs/scripts.md has the same list.
@@ -28,13 +29,19 @@ DIFFERENCES = {
     "`SSH_TTY`, `TERM`, `LINES`, `COLUMNS` and where `module` prints": "The broker's login has no terminal.",
     "On Grid Engine, all the profile's functions are exported": "A second shell runs the script.",
     "On Grid Engine, the output files follow the profile's umask": "The wrapper opens them, after it.",
+    "On PBS and Torque, standard input is `/dev/null`, not an empty pipe": "The pipe is the login shell's.",
+    "On PBS and Torque, standard output lacks what the profile, a prologue or an epilogue prints": (
+        "It stays in the scheduler's log in the spool. Their errors follow the script's own."
+    ),
+    "On OpenPBS, the script does not ignore `SIGQUIT`": "A `signal` request must be able to reach it.",
 }
 ALLOWED = re.compile("|".join(re.findall(r"`([A-Z_]+)`", " ".join(DIFFERENCES))))
 # These differ between any two submissions.
 VOLATILE = re.compile(
     r"SSH_(CLIENT|CONNECTION|ORIGINAL_COMMAND)|SLURM_(TASK_PID|JOB_(START|END)_TIME|(JOB_)?NODELIST|TOPOLOGY_ADDR)"
-    r"|SLURMD_NODENAME|HOSTNAME|PBS_(JOBCOOKIE|TASKNUM|MOMPORT)|SLURM_(ARRAY_)?JOB_?ID|REMOTEHOST"
+    r"|SLURMD_NODENAME|HOST(NAME)?|PBS_(JOBCOOKIE|TASKNUM|MOMPORT)|SLURM_(ARRAY_)?JOB_?ID|REMOTEHOST"
 )
+LOGIN_TALK = re.compile(r"(?m)^(Welcome\. Your quota|Warning: no access to tty|Thus no job control).*\n")
 
 
 class Dialect(NamedTuple):
@@ -108,6 +115,7 @@ def text_for(scheduler, script):
     if scheduler in ("slurm", "sge"):
         probe = probe.partition("\n")[2]  # they start in the directory of submission
     text = script.text.replace("{options}", "\n".join(options)).replace("{probe}", probe)
+    text = text.replace("{array}", dialect.array.partition(" -o")[0])
     text = text.replace("{task}", ".${index}" * bool(script.tasks))
     return text.replace("{index}", dialect.index).replace("{submit_dir}", dialect.submit_dir)
 
@@ -117,8 +125,20 @@ class Result(NamedTuple):
     files: dict
 
 
-def comparable(name, data, workdir, native_id):
+def without_what_pbs_adds(name, text):
+    if name.startswith("directory_and_input"):
+        return re.sub(r"pipe:\[\d+\]", "/dev/null", text)
+    if name.startswith("descriptors"):
+        return re.sub(r"(?m)^\d\d+\n", "", text)  # the node's daemon leaks those of other jobs
+    if name.startswith("status"):
+        return re.sub(r"(?<=SigIgn:\t)\w+", lambda mask: f"{int(mask[0], 16) & ~(1 << SIGQUIT - 1):x}", text)
+    return text if name == "err.txt" else LOGIN_TALK.sub("", text)
+
+
+def comparable(name, data, workdir, native_id, scheduler):
     text = data.decode(errors="replace").replace(workdir, "WORKDIR")
+    if scheduler in PBS:
+        text = without_what_pbs_adds(name, text)
     if name.startswith("functions"):
         return text.replace("declare -fx", "declare -f")
     if not name.startswith("environment"):
@@ -138,9 +158,13 @@ def comparable(name, data, workdir, native_id):
 
 async def result(rig, workdir, native_id, exit_code):
     archive = base64.b64decode(await rig.sh(f"tar -C {shlex.quote(workdir)} -cf - . | base64"))
+    number, scheduler = re.match(r"\d+", native_id)[0], rig.settings["clusters"]["site"]["scheduler"]
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         files = {
-            name: (oct(entry.mode), comparable(name, tar.extractfile(entry).read(), workdir, native_id))
+            re.sub(rf"(?<=[/oe]){number}(?=[-.[]|$)", "ID", name): (
+                oct(entry.mode),
+                comparable(name, tar.extractfile(entry).read(), workdir, native_id, scheduler),
+            )
             for entry in tar
             if entry.isfile() and (name := entry.name.removeprefix("./"))
         }
@@ -154,13 +178,20 @@ async def run_both_ways(rig, table, scripts):
     texts = {name: text_for(scheduler, script) for name, script in scripts.items()}
     await login.write_files(
         rig,
-        {f"{root}/{way}/{name}/job.sh": text for name, text in texts.items() for way in ("plain", "broker")},
+        {
+            f"{root}/{way}/{name}/{path}": content
+            for name, text in texts.items()
+            for way in ("plain", "broker")
+            for path, content in {"job.sh": text, **dict.fromkeys(scripts[name].files, "")}.items()
+        },
     )
 
     async def through_the_broker(name):
         workdir = f"{root}/broker/{name}"
         end = await rig.run(texts[name], 120, workdir=workdir, args=scripts[name].args)
         assert end.exit_code is not None, end
+        if not scripts[name].tasks:
+            await rig.sh(f"ls {shlex.join([end.stdout, end.stderr])}")  # the status names the real files
         return await result(rig, workdir, end.native_id, end.exit_code)
 
     async def by_hand(name):

@@ -8,7 +8,7 @@ then the default).
     RECORD_CONFIG=cluster.toml RECORD_ADMIN=PREFIX RECORD_SERVER=COMMAND pytest PATHS -k on_pbs
 
 PREFIX runs a command as the scheduler's administrator; `COMMAND stop` and `COMMAND start` control its server.
-In the committed recordings, the paths of homes and of the installation have been shortened.
+In the committed recordings, the paths of the installation have been shortened.
 """
 
 import asyncio
