@@ -110,7 +110,7 @@ async def cylc(peers, table, home):
 
 async def distant(box, options):
     if not options.peers:
-        raise SystemExit("distant needs --peers: see docs/performance.md")
+        raise SystemExit("distant needs --peers: see docs/reference/performance.md")
     cluster, figures = box.slurm, {"hpc-broker": [], "AiiDA": [], "Cylc": []}
     with Relay(cluster.sshd.port, delay=ROUND_TRIP / 2) as relay, tempfile.NamedTemporaryFile("w") as hosts:
         hosts.write(cluster.sshd.known_hosts.read_text().replace(f":{cluster.sshd.port}", f":{relay.port}"))

@@ -1,4 +1,4 @@
-# Needs two secrets in its namespace, hpc-broker-urls and hpc-broker-ssh: see docs/deploying.md.
+# Needs two secrets in its namespace, hpc-broker-urls and hpc-broker-ssh: see docs/how-to/deploy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

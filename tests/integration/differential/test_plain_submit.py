@@ -21,7 +21,7 @@ from tests.integration.differential import login
 from tests.integration.differential.scripts import PBS, SCRIPTS
 from tests.support import Rig, until
 
-# Every remaining difference in what a script finds, with its reason. docs/scripts.md has the same list.
+# Every remaining difference in what a script finds, with its reason. The manual has the same list.
 DIFFERENCES = {
     "`$0` and `JOB_SCRIPT`": "The script is in the broker's spool, not the scheduler's.",
     "`HPC_JOB_ID`, `HPC_JOB_NAME` and `HPC_ARRAY_INDEX`": "The broker adds them.",
@@ -283,5 +283,5 @@ def test_each_script_does_what_it_was_written_for(runs):
 
 
 def test_the_manual_lists_the_same_differences():
-    manual = (Path(__file__).parents[3] / "docs/scripts.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/scripts.md").read_text()
     assert [row for row in DIFFERENCES.items() if "| {} | {} |".format(*row) not in manual] == []

@@ -43,7 +43,9 @@ def test_every_key_is_listed_with_its_default(heading):
         for field in fields
         if not {field.type, *getattr(field.type, "__args__", ())} & {*SECTIONS.values()}
     ]
-    assert table("configuration.md", heading) == {field.name: documented_default(field) for field in own}
+    assert table("reference/configuration.md", heading) == {
+        field.name: documented_default(field) for field in own
+    }
 
 
 def test_every_metric_is_listed_with_its_labels():
@@ -54,10 +56,12 @@ def test_every_metric_is_listed_with_its_labels():
         for metric in vars(metrics).values()
         if isinstance(metric, MetricWrapperBase)
     }
-    assert table("operating.md", "Metrics") == declared
+    assert table("reference/operations.md", "Metrics") == declared
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "first-cluster.md", "security.md"])
+@pytest.mark.parametrize(
+    "page", ["reference/configuration.md", "how-to/connect-a-cluster.md", "explanation/security.md"]
+)
 def test_the_example_settings_are_valid(page):
     (example,) = re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     config.parse(tomllib.loads(example))
@@ -69,5 +73,5 @@ async def test_the_example_permissions_are_what_is_printed(tmp_path):
     )
     assert (
         f"$ hpc-broker permissions\n{(await command(file, 'permissions')).out}```"
-        in (DOCS / "security.md").read_text()
+        in (DOCS / "explanation/security.md").read_text()
     )

@@ -105,7 +105,7 @@ def test_the_tables_and_the_reference_leave_no_field_out():
     requests = [
         request for table in (SHOWN, IN_THE_JOB, ON_THE_COMMAND_LINE, REFUSED) for request, _ in table
     ]
-    reference = (Path(__file__).parents[3] / "docs/schedulers/slurm.md").read_text()
+    reference = (Path(__file__).parents[3] / "docs/reference/schedulers/slurm.md").read_text()
     for section, struct in (("slurm", SlurmOptions), ("resources", Resources)):
         fields = set(struct.__struct_fields__)
         assert {field for request in requests for field in request.get(section, ())} == fields

@@ -3,7 +3,7 @@ from pathlib import Path
 from broker.jobs.transitions import TRANSITIONS
 from broker.messages.states import State
 
-PAGE = Path(__file__).parents[3] / "docs/architecture.md"
+PAGE = Path(__file__).parents[3] / "docs/explanation/architecture.md"
 
 
 def diagram():
