@@ -4,11 +4,11 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 DEFAULT_TENANT = "default"
 # In a store's URL, this stands for the tenant's name.
@@ -29,20 +29,8 @@ class Section(Struct, forbid_unknown_fields=True, frozen=True):
     pass
 
 
-class GridEngineNames(Section, kw_only=True, frozen=True):
-    """What a Grid Engine site calls the things that other schedulers have built in."""
-
-    parallel_environment: str = "smp"  # slots on one node
-    # May hold `{slots_per_node}`, for sites with an environment per allocation rule: "mpi-{slots_per_node}".
-    multi_node_environment: str | None = None
-    memory_resource: str = "h_vmem"  # per slot
-    gpu_resource: str | None = None
-    gpus_per: Literal["slot", "job", "host"] = "slot"  # the resource's `consumable` column: YES, JOB or HOST
-    exclusive_resource: str | None = None
-
-
 class Cluster(Section, kw_only=True, frozen=True):
-    scheduler: Literal["slurm", "pbs", "torque", "sge"]
+    scheduler: str  # the name of an entry point; see executors/registry.py
     host: Annotated[str, Meta(min_length=1)]
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     user: str | None = None
@@ -63,7 +51,12 @@ class Cluster(Section, kw_only=True, frozen=True):
     submit_channels: Annotated[int, Meta(ge=1, le=6)] = 4
     max_active_jobs: Positive | None = None
     tenants_trust_each_other: bool = False
-    sge: GridEngineNames = field(default_factory=GridEngineNames)
+    # The tables that belong to schedulers, by key. In the file they stand directly under the cluster.
+    sections: dict[str, dict[str, Any]] = {}
+
+    def section(self, key: str, kind: type[T]) -> T:
+        """A scheduler's own table, or its defaults if the file has none. Raises a ConfigError."""
+        return _convert(self.sections.get(key, {}), kind, key)
 
 
 class FileStore(Section, kw_only=True, frozen=True):
@@ -163,12 +156,12 @@ def load(path: Path | None = None) -> Config:
 
 
 def parse(table: dict[str, Any]) -> Config:
+    clusters = _convert(table.get("clusters", {}), dict[str, Any], "clusters")
+    table = table | {"clusters": {name: _cluster_fields(section) for name, section in clusters.items()}}
     # msgspec leaves dictionary keys out of its error paths, so named sections are tried one by one.
     for group, kind in (("clusters", Cluster), ("stores", FileStore), ("tenants", Tenant)):
         for name, section in _convert(table.get(group, {}), dict[str, Any], group).items():
             _check_name(f"{group}.{name}", name)
-            if isinstance(section, dict) and isinstance(section.get("scheduler"), str):
-                section["scheduler"] = section["scheduler"].lower()
             _convert(section, kind, f"{group}.{name}")
     config = _convert(table, Config, "")
     _check_name("namespace", config.namespace)
@@ -181,6 +174,18 @@ def parse(table: dict[str, Any]) -> Config:
     _check_tenants(config)
     _check_stores(config)
     return config
+
+
+def _cluster_fields(table: object) -> object:
+    """Gather the tables that `Cluster` has no field for into `sections`, for the schedulers to check."""
+    if not isinstance(table, dict):
+        return table
+    known = {*Cluster.__struct_fields__} - {"sections"}
+    sections = {key: value for key, value in table.items() if key not in known and isinstance(value, dict)}
+    fields = {key: value for key, value in table.items() if key not in sections}
+    if isinstance(fields.get("scheduler"), str):
+        fields["scheduler"] = fields["scheduler"].lower()
+    return {"sections": sections} | fields
 
 
 def check_database_url(key: str, url: str) -> None:
@@ -218,8 +223,6 @@ def _convert(value: object, kind: type[T], key: str) -> T:
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$")
         where = (key + path.rstrip("`")).lstrip(".")
-        if where.endswith(".scheduler"):
-            cause += "; use slurm, pbs, torque or sge"
         raise ConfigError(f"{where}: {cause}" if where else cause) from None
 
 

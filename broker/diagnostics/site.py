@@ -13,7 +13,7 @@ from broker.diagnostics.trial_job import SHARED, UNREADABLE_REMEDY, JobCheck
 from broker.diagnostics.trial_job import Trial as Trial
 from broker.executors import unreadable
 from broker.executors.interface import Executor, SchedulerError
-from broker.executors.registry import EXECUTORS, executor_for
+from broker.executors.registry import executor_for, loadable
 from broker.spool.directory import Spool
 from broker.ssh.login import SshError
 from broker.ssh.pool import SetupError, ShellPool
@@ -82,9 +82,9 @@ class SiteCheck:
             self.report.ok("scheduler", f"{version} answers")
             self._version(version)
             return True
-        for kind in (kind for kind in EXECUTORS if kind != name):
+        for kind in (kind for kind, it in loadable().items() if kind != name and it.detectable):
             other, its_problem = await self._ask(executor_for(replace(self._settings, scheduler=kind)))
-            # Slurm ships imitations of other schedulers' commands, so being installed proves little.
+            # Some schedulers ship imitations of others' commands, so being installed proves little.
             if other and not (version and its_problem):
                 remedy = f'Set {self._key}.scheduler = "{kind}".'
                 self.report.fail("scheduler", f"the settings say {name}, but this is {other}", remedy)

@@ -139,6 +139,7 @@ class JobShell(Struct, frozen=True, kw_only=True):
     submit_dir_variable: str  # set to the working directory, for scripts that `cd` to it
     reserved_exits: tuple[int, ...] = ()  # codes that mean something to the scheduler; it is given 1 instead
     signals_by_file: bool = False  # it cannot signal the script alone, so the wrapper watches the spool
+    path_commands: tuple[str, ...] = ()  # those that can tell a job the path from which it was submitted
     after_update: str = ""  # lines of sh that mend the environment of a job that has been updated
 
 
@@ -150,8 +151,8 @@ class Executor(ABC):
     job_shell: ClassVar[JobShell]
     # How the answers of `version` begin for the releases that have passed the conformance suite.
     tried_versions: ClassVar[tuple[str, ...]] = ()
-    # The submit command sleeps and asks again when the scheduler is full. See remote/retries.sh.
-    submit_retries: ClassVar[bool] = False
+    # POSIX sh that sets $hb_through to the command or function through which the submit command is run.
+    submit_prelude: ClassVar[str] = "hb_through=exec"
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster

@@ -42,6 +42,16 @@ class InventoryReader(ABC):
         return None
 
 
+class NoInventory(InventoryReader):
+    """Stands in where a scheduler cannot be listed. No job is ruled out there, and none is expected soon."""
+
+    async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
+        return Inventory(nodes=[], queues=[])
+
+    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+        return Requirements(unclear="this scheduler does not list its nodes")
+
+
 async def ask(
     run: RunCommand, needed: Mapping[str, str], optional: Mapping[str, str] | None = None
 ) -> dict[str, str]:

@@ -1,47 +1,29 @@
 """Listing a cluster, and weighing jobs against the listing, whichever scheduler it has."""
 
-import re
-
 from msgspec.structs import replace
 
 from broker.config import Cluster, Site
-from broker.executors import launch_plan
+from broker.executors import launch_plan, registry
 from broker.executors.interface import RunCommand, SchedulerError
-from broker.executors.inventory_reader import DryRun, InventoryReader
-from broker.executors.pbs.pbsnodes import PbsInventoryReader
-from broker.executors.registry import executor_for
-from broker.executors.sge.inventory.reader import GridEngineInventoryReader
-from broker.executors.slurm.inventory.reader import SlurmInventoryReader
-from broker.executors.torque.pbsnodes import TorqueInventoryReader
+from broker.executors.inventory_reader import DryRun, NoInventory
 from broker.messages.job import Job
 from broker.placement.inventory import Inventory
 from broker.placement.requirements import Requirements
 
-SURVEYORS: dict[str, type[InventoryReader]] = {
-    "slurm": SlurmInventoryReader,
-    "pbs": PbsInventoryReader,
-    "torque": TorqueInventoryReader,
-    "sge": GridEngineInventoryReader,
-}
 _REMEMBERED = 4096
-# Pending reasons with which Slurm and PBS say that waiting will not help.
-_HOPELESS = re.compile(
-    r"Partition(?:Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(?:Account|QOS)|(?:Account|QOS)NotAllowed"
-    r"|(?:QOS|Assoc)(?:Max\w*Per(?:Job|Node)|Min)|Can Never Run"
-)
 
 
 class ClusterInventory:
     def __init__(self, cluster: Cluster) -> None:
-        self._executor = executor_for(cluster)
-        self._surveyor = SURVEYORS[cluster.scheduler](cluster)
+        self._executor = registry.executor_for(cluster)
+        self._surveyor = registry.scheduler(cluster.scheduler).inventory_reader(cluster)
         self._weighed_on: Inventory | None = None
         self._demands: dict[object, Requirements] = {}
 
     async def listing(self, run: RunCommand, thorough: bool = True) -> Inventory:
         """Raises SchedulerError unless the listing is whole."""
         inventory = await self._surveyor.listing(run, thorough)
-        if not inventory.queues:
+        if not inventory.queues and not isinstance(self._surveyor, NoInventory):
             raise SchedulerError("the scheduler lists no queue")
         return inventory
 
@@ -64,12 +46,8 @@ class ClusterInventory:
 
     async def dry_run(self, run: RunCommand, job: Job) -> DryRun | None:
         """Submits nothing. None if the scheduler has no such check."""
-        # Slurm checks nothing about a held job.
+        # The hold is dropped, because a scheduler may check nothing about a held job.
         return await self._surveyor.dry_run(run, launch_plan.trial(self._executor, replace(job, hold=False)))
-
-
-def hopeless(pending_reason: str | None) -> bool:
-    return bool(pending_reason and _HOPELESS.match(pending_reason))
 
 
 class RequirementsCache:
@@ -82,3 +60,6 @@ class RequirementsCache:
         if site.name not in self._surveys:
             self._surveys[site.name] = ClusterInventory(site.settings)
         return self._surveys[site.name].weigh(job, inventory)
+
+    def directive_prefix(self, site: Site) -> str | None:
+        return registry.scheduler(site.settings.scheduler).directive_prefix

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -15,12 +16,16 @@ from broker.placement.inventory import Inventory, Listing, Summary
 from broker.placement.ranking import Candidate, SiteLoad, unmet
 from broker.placement.requirements import Requirements
 
-# What a job asks of a site. Raises a Refusal if the site's scheduler cannot take it.
-Weigh = Callable[[Site, Job, Inventory | None], Requirements]
-
-_PREFIXES = {"slurm": "#SBATCH", "pbs": "#PBS", "torque": "#PBS", "sge": "#$"}
 _FIRST_COMMAND = re.compile(r"^[ \t]*+[^#\s]", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^(#SBATCH|#PBS|#\$)[ \t]*-[A-Za-z-]", re.MULTILINE)
+
+
+class Weigh(Protocol):
+    """What placement needs to know from a site's scheduler."""
+
+    def __call__(self, site: Site, job: Job, inventory: Inventory | None) -> Requirements:
+        """What the job asks of the site. Raises a Refusal if the site's scheduler cannot take it."""
+
+    def directive_prefix(self, site: Site) -> str | None: ...
 
 
 class SiteSnapshot(Struct, kw_only=True):
@@ -79,7 +84,8 @@ class ClusterView:
     def candidates(self, tenant: str, job: Job, now: float) -> list[Candidate]:
         """One for each matching cluster."""
         sites = self.matching(tenant, job)
-        ignoring = _ignoring(sites, job.script) if len(sites) > 1 else {}
+        prefixes = {site.name: self._weigh.directive_prefix(site) for site in sites}
+        ignoring = _ignoring(prefixes, job.script)
         return [
             Candidate(cluster=site.cluster, site=site.name, refusal=ignoring[site.name])
             if site.name in ignoring
@@ -123,13 +129,20 @@ def _unsuited(site: Site, job: Job) -> str | None:
     return f"does not have the label {', '.join(missing)}" if missing else None
 
 
-def _ignoring(sites: list[Site], script: str) -> dict[str, str]:
+def _ignoring(prefixes: Mapping[str, str | None], script: str) -> dict[str, str]:
     """The sites that would ignore the script's directives, if there are others that would read them."""
+    distinct = set(prefixes.values())
+    if len(distinct) < 2:
+        return {}
     command = _FIRST_COMMAND.search(script)
-    used = set(_DIRECTIVE.findall(script, 0, command.start() if command else len(script)))
-    deaf = [site.name for site in sites if _PREFIXES[site.settings.scheduler] not in used]
+    header = script[: command.start()] if command else script
+    used = [
+        prefix
+        for prefix in distinct
+        if prefix and re.search(rf"^{re.escape(prefix)}[ \t]*-[A-Za-z-]", header, re.MULTILINE)
+    ]
     why = f"it would ignore the script's {' and '.join(sorted(used))} directives"
-    return dict.fromkeys(deaf, why) if len(deaf) < len(sites) else {}
+    return {site: why for site, prefix in prefixes.items() if used and prefix not in used}
 
 
 def _deferred(held: bool, start_at: datetime | None, now: float) -> str | None:

@@ -132,13 +132,10 @@ class Spool:
     async def submit(self, shell: Shell, tries: Sequence[Submission]) -> Submitted:
         wrapper_text = remote_file("spool/scripts/wrapper.sh")
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
-        retries = self._executor.submit_retries
         lines = [
             f"hb_expiry={int(self.link.account.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
             f"hb_wrapper_text={quote(wrapper_text)}",
-            f"{remote_code('spool/scripts/retries.sh')}hb_through=without_retries"
-            if retries
-            else "hb_through=exec",
+            self._executor.submit_prelude,
             remote_code("spool/scripts/submit.sh"),
             *self._making_directories(tries),
             *self.evidence(()),
@@ -149,7 +146,11 @@ class Spool:
                 *(one.job.uid, str(one.number), plan.paths.workdir, plan.order.job.script),
                 launch.launch_file(plan, self._executor.job_shell, one.number, one.job.dropped),
                 launch.batch_script(plan, submission, wrapper, one.number),
-                *(launch.batch_name(plan, one.number), submission.log, *submission.argv),
+                *(
+                    launch.batch_name(plan, self._executor.job_shell, one.number),
+                    submission.log,
+                    *submission.argv,
+                ),
             ]
             lines += [f"say next {one.job.uid}", join(["submit", *arguments])]
         script = self._script([*lines, "say done"], submitting=True)

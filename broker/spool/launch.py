@@ -11,8 +11,6 @@ from broker.jobs.model import Numbering
 
 # As the kernel reads it: a program, and at most one argument.
 _SHEBANG = re.compile(r"#![ \t]*(\S+)[ \t]*([^\n]*)")
-# The commands that can tell a job the path from which it was submitted.
-_ASKS_FOR_PATH = re.compile(r"\b(?:scontrol|squeue|qstat)\b")
 # bash refuses to set these, or keeps its own value.
 _RESERVED = re.compile(r"E?UID|PPID|GROUPS|RANDOM|SECONDS|LINENO|SHELLOPTS|BASH(?:OPTS|PID|_VERSINFO)")
 
@@ -61,9 +59,12 @@ def _exports(env: Mapping[str, str]) -> tuple[list[str], str]:
     return lines, f"/usr/bin/env -S {quote(' '.join(renames))}" if reserved else ""
 
 
-def batch_name(plan: LaunchPlan, number: int) -> str:
+def batch_name(plan: LaunchPlan, shell: JobShell, number: int) -> str:
     """A script that submits itself again needs its file for later legs. Any other is removed with the job."""
-    return f"{'kept' if _ASKS_FOR_PATH.search(plan.order.job.script) else 'script'}.{number}.sh"
+    asks = shell.path_commands and re.search(
+        rf"\b(?:{'|'.join(shell.path_commands)})\b", plan.order.job.script
+    )
+    return f"{'kept' if asks else 'script'}.{number}.sh"
 
 
 def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequence[int] = ()) -> str:
@@ -76,7 +77,7 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
         "index": _index(plan.submission.numbering, shell) if order.array else "",
         "dropped": quote("".join(f" {index} " for index in dropped)),
         "size": len(job.script.encode()),
-        "batch": batch_name(plan, number),
+        "batch": batch_name(plan, shell, number),
         "interpreter": quote(interpreter),
         "option": quote(option),
         "workdir": quote(plan.paths.workdir),

@@ -14,7 +14,7 @@ from broker.consumers import relay, replay
 from broker.consumers.intake import Intake
 from broker.database import schema, serials, spools, sql, tables
 from broker.database.engine import open_database
-from broker.executors import launch_plan
+from broker.executors import launch_plan, registry
 from broker.executors.requirements_cache import RequirementsCache
 from broker.jobs import homes
 from broker.jobs.model import PLANNER
@@ -35,6 +35,7 @@ DRAIN_IN_POOL = 0.8
 
 class Worker:
     def __init__(self, config: Config) -> None:
+        registry.check_settings(config)
         self._config = config
         self._stores = settings.open_all(config)
         self._database = open_database(config.database_url)

@@ -10,6 +10,7 @@ from broker.config import Config
 from broker.diagnostics import servers, unfinished_jobs
 from broker.diagnostics.findings import Finding, Report
 from broker.diagnostics.site import SiteCheck, Trial
+from broker.executors import registry
 from broker.worker import log_format
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
@@ -41,6 +42,7 @@ async def check(
         How long that job may take, with its wait in the queue.
     """
     settings = options.settings()
+    registry.check_settings(settings)
     if unknown := [name for name in clusters if name not in settings.clusters]:
         raise options.UsageError(
             f"there is no cluster {unknown[0]!r}; there is {', '.join(settings.clusters) or 'none'}"

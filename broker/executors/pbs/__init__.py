@@ -1,5 +1,16 @@
 """OpenPBS and PBS Pro."""
 
-from broker.executors.pbs.executor import Pbs
+import re
 
-__all__ = ["Pbs"]
+from broker.executors.pbs.executor import Pbs
+from broker.executors.pbs.pbsnodes import PbsInventoryReader
+from broker.executors.plugin import Scheduler
+
+__all__ = ["SCHEDULER", "Pbs"]
+
+SCHEDULER = Scheduler(
+    executor=Pbs,
+    directive_prefix="#PBS",
+    inventory_reader=PbsInventoryReader,
+    hopeless_reasons=re.compile("Can Never Run"),
+)

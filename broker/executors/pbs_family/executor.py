@@ -34,6 +34,7 @@ def job_shell(index_variable: str) -> JobShell:
         full_id="$PBS_JOBID",
         index=f"${{{index_variable}-}}",
         submit_dir_variable="PBS_O_WORKDIR",
+        path_commands=("qstat",),
         # qsig reaches every process of the job, and the login shell above the script dies of it.
         signals_by_file=True,
     )

@@ -22,6 +22,7 @@ from broker.executors.interface import (
     Target,
 )
 from broker.executors.sge import directives, qacct, qalter, qstat, qsub, values
+from broker.executors.sge.settings import GridEngineNames
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
@@ -39,12 +40,14 @@ class GridEngine(Executor):
         own_id="$JOB_ID",
         index="$SGE_TASK_ID",
         submit_dir_variable="SGE_O_WORKDIR",
+        path_commands=("qstat",),
         reserved_exits=(99, 100),  # run the job again; park it in Eqw
         signals_by_file=True,
     )
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
+        self._names = cluster.section("sge", GridEngineNames)
         self._details: dict[str, qstat.Details] = {}
         self._described_at = time.monotonic()
         # Whether jobs lose their tag here, which is not known until a poll has met one.
@@ -54,7 +57,7 @@ class GridEngine(Executor):
         return directives.read(script)
 
     def submission(self, order: SubmitSpec) -> SubmitCommand:
-        return qsub.submission(order, self.cluster.sge)
+        return qsub.submission(order, self._names)
 
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return qsub.for_wrappers(submission)
@@ -76,7 +79,7 @@ class GridEngine(Executor):
                 rows.append((row, tag))
                 self._renamed = self._renamed or tag is None
         await self._describe(run, [row for row, tag in rows if tag and row.id.isdecimal()])
-        found = [qstat.sighting(row, tag, self.cluster.sge, self._details.get(row.id)) for row, tag in rows]
+        found = [qstat.sighting(row, tag, self._names, self._details.get(row.id)) for row, tag in rows]
         # `-hold_jid` shows as a hold too, but such a job is only waiting its turn.
         if waiting := [
             each
@@ -144,7 +147,7 @@ class GridEngine(Executor):
         entries = qacct.entries(await run(qacct.command(sought, by_number=by_number)))
         if entries is None:
             return None
-        return list(qacct.sightings(entries, sought, self.cluster.sge))
+        return list(qacct.sightings(entries, sought, self._names))
 
     async def control(
         self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
@@ -157,7 +160,7 @@ class GridEngine(Executor):
         rows = qstat.by_id(await (query or run)(qstat.command("prs"))).get(native_id)
         if not rows:
             raise Refusal(Code.CONFLICT, f"job {native_id} is no longer in the queue")
-        if argv := qalter.alteration(rows, job, changes, self.cluster.sge):
+        if argv := qalter.alteration(rows, job, changes, self._names):
             qalter.check_altered(await run(f"LC_ALL=C {shlex.join(argv)}"))
 
     async def version(self, run: RunCommand) -> str | None:

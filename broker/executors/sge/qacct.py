@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from broker.config import GridEngineNames
 from broker.executors import unreadable
 from broker.executors.interface import TAG_LENGTH, AccountingQuery, CommandResult, SchedulerError
 from broker.executors.owners import Owners
 from broker.executors.sge import qstat, values
+from broker.executors.sge.settings import GridEngineNames
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.states import Reason

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from more_itertools import chunked
 
-from broker.config import GridEngineNames
 from broker.executors.interface import CommandResult, SchedulerError, Target
 from broker.executors.sge import qstat, qsub, resources, values
+from broker.executors.sge.settings import GridEngineNames
 from broker.messages.job import Changes, Job
 from broker.messages.states import Code, Refusal
 

@@ -12,11 +12,11 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from broker.config import GridEngineNames
 from broker.executors import unreadable
 from broker.executors.interface import TAG_LENGTH, CommandResult, SchedulerError
 from broker.executors.inventory_reader import count
 from broker.executors.sge import values
+from broker.executors.sge.settings import GridEngineNames
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Record
 

@@ -5,7 +5,6 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
-from broker.config import GridEngineNames
 from broker.executors.interface import (
     Accepted,
     CommandResult,
@@ -20,6 +19,7 @@ from broker.executors.interface import (
     is_plain,
 )
 from broker.executors.sge import resources, start, values
+from broker.executors.sge.settings import GridEngineNames
 from broker.messages.job import Job
 from broker.messages.sge import SgeOptions
 from broker.messages.states import Code, Refusal

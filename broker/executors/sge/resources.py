@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from broker.config import GridEngineNames
 from broker.executors.sge import values
+from broker.executors.sge.settings import GridEngineNames
 from broker.messages import units
 from broker.messages.job import Job
 from broker.messages.states import Code, Refusal

@@ -24,6 +24,7 @@ from broker.executors.slurm.sbatch import command, directives, results
 from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
+from broker.ssh.shell import remote_code
 
 _RECHECK_ACCOUNTING_SECONDS = 3600
 
@@ -48,7 +49,7 @@ case ${SLURM_CLUSTERS-} in all | *,*) unset SLURM_CLUSTERS ;; esac
 
 class Slurm(Executor):
     tried_versions = ("Slurm 22.05.", "Slurm 24.11.", "Slurm 26.05.")
-    submit_retries = True
+    submit_prelude = f"{remote_code('executors/slurm/retries.sh')}hb_through=without_retries"
     prelude = _PRELUDE
     query_prelude = _QUERY_PRELUDE
     job_shell = JobShell(
@@ -56,6 +57,7 @@ class Slurm(Executor):
         own_id="$SLURM_JOB_ID",
         index="${SLURM_ARRAY_TASK_ID-}",
         submit_dir_variable="SLURM_SUBMIT_DIR",
+        path_commands=("scontrol", "squeue", "qstat"),  # Slurm ships an imitation of qstat
         after_update=scontrol.IN_THE_JOB,
     )
 

@@ -105,4 +105,4 @@ def signal_command(target: Target, signal: str) -> list[str]:
     scope = "--full" if signal in ("STOP", "CONT") else "--batch"
     send = _KILL if signal == "KILL" else shlex.join(["send", scope, signal])
     job = name(target.native_id, None if target.index is None else [target.index])
-    return ["sh", "-c", remote_code("spool/scripts/retries.sh") + _SEND + send, "sh", job]
+    return ["sh", "-c", remote_code("executors/slurm/retries.sh") + _SEND + send, "sh", job]

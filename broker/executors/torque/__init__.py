@@ -1,5 +1,16 @@
 """Torque."""
 
-from broker.executors.torque.executor import Torque
+import re
 
-__all__ = ["Torque"]
+from broker.executors.plugin import Scheduler
+from broker.executors.torque.executor import Torque
+from broker.executors.torque.pbsnodes import TorqueInventoryReader
+
+__all__ = ["SCHEDULER", "Torque"]
+
+SCHEDULER = Scheduler(
+    executor=Torque,
+    directive_prefix="#PBS",
+    inventory_reader=TorqueInventoryReader,
+    hopeless_reasons=re.compile("Can Never Run"),
+)

@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 
 from broker.database.wakeups import Wakeup
-from broker.executors import requirements_cache
+from broker.executors import registry
 from broker.jobs import views
 from broker.jobs.model import JobRecord, Phase
 from broker.messages.events import JobStuck
@@ -63,10 +63,15 @@ class Stuck:
             )
 
     def _grounds(self, job: JobRecord) -> object:
-        return self._shape, len(job.changes), _schedulers_word(job), job.record and job.record.queue
+        return (
+            self._shape,
+            len(job.changes),
+            _schedulers_word(job, self._context.settings.scheduler),
+            job.record and job.record.queue,
+        )
 
     def _check(self, job: JobRecord, request: Job) -> None:
-        theirs, ours = _schedulers_word(job), self._mismatch(job, request)
+        theirs, ours = _schedulers_word(job, self._context.settings.scheduler), self._mismatch(job, request)
         if ours and not theirs and self._lister.summary.settings_time < job.time - _TRUSTED_SECONDS:
             self._lister.want(thorough=True)
             return
@@ -92,9 +97,10 @@ class Stuck:
         return [fit.summary] if fit.when == "never" and where_expected(fit, job.record) else []
 
 
-def _schedulers_word(job: JobRecord) -> str | None:
+def _schedulers_word(job: JobRecord, scheduler: str) -> str | None:
     reason = job.record and job.record.pending_reason
-    return reason if reason and requirements_cache.hopeless(reason) else None
+    hopeless = registry.scheduler(scheduler).hopeless_reasons
+    return reason if reason and hopeless and hopeless.match(reason) else None
 
 
 def _shape(inventory: Inventory) -> int:

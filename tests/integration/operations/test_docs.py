@@ -10,13 +10,14 @@ import pytest
 from prometheus_client.metrics import MetricWrapperBase
 
 from broker import config, metrics
+from broker.executors.sge.settings import GridEngineNames
 from tests.support.commands import command, write_config
 
 DOCS = Path(__file__).parents[3] / "docs"
 SECTIONS = {
     "Top level": config.Config,
     "`[clusters.NAME]`": config.Cluster,
-    "`[clusters.NAME.sge]`": config.GridEngineNames,
+    "`[clusters.NAME.sge]`": GridEngineNames,
     "`[stores.NAME]`": config.FileStore,
     "`[tenants.NAME]`": config.Tenant,
     "`[tenants.NAME.logins.CLUSTER]`": config.Login,
@@ -41,7 +42,8 @@ def test_every_key_is_listed_with_its_default(heading):
     own = [
         field
         for field in fields
-        if not {field.type, *getattr(field.type, "__args__", ())} & {*SECTIONS.values()}
+        if field.name != "sections"
+        and not {field.type, *getattr(field.type, "__args__", ())} & {*SECTIONS.values()}
     ]
     assert table("reference/configuration.md", heading) == {
         field.name: documented_default(field) for field in own

@@ -14,11 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict
 
-from broker.config import Cluster, GridEngineNames
+from broker.config import Cluster
 from broker.executors import launch_plan
 from broker.executors.interface import Accepted, AccountingQuery, CommandResult, Target
 from broker.executors.sge import GridEngine
+from broker.executors.sge.settings import GridEngineNames
 from broker.executors.slurm import Slurm
 from broker.messages.job import Changes, Job
 from broker.ssh.pool import LoginInfo
@@ -32,7 +34,7 @@ SITE_NAMES = GridEngineNames(multi_node_environment="mpi", gpu_resource="gpu")
 
 def executor(scheduler, names=SITE_NAMES):
     # With so short an interval, Grid Engine is asked for details at every poll.
-    cluster = Cluster(scheduler=scheduler, host="login", poll_interval=1e-9, sge=names)
+    cluster = Cluster(scheduler=scheduler, host="login", poll_interval=1e-9, sections={"sge": asdict(names)})
     if scheduler == "sge":
         return GridEngine(cluster)
     slurm = Slurm(cluster)

@@ -1,13 +1,15 @@
 import pytest
 
 from broker import config
+from broker.executors import registry
 
 CLUSTER = '[clusters.alpha]\nscheduler = "slurm"\nhost = "login"\n'
 
 
 def load(tmp_path, text):
     (tmp_path / "broker.toml").write_bytes(text.encode())
-    return config.load(tmp_path / "broker.toml")
+    registry.check_settings(settings := config.load(tmp_path / "broker.toml"))
+    return settings
 
 
 def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
@@ -21,7 +23,10 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
     [
         (CLUSTER + "port = 'ssh'", r"clusters\.alpha\.port"),
         (CLUSTER + "pol_interval = 3", r"clusters\.alpha: .*pol_interval"),
-        (CLUSTER.replace("slurm", "lsf"), r"clusters\.alpha\.scheduler: .*use slurm, pbs"),
+        (CLUSTER.replace("slurm", "lsf"), r"clusters\.alpha\.scheduler: .*use one of .*pbs, sge, slurm"),
+        (CLUSTER + "lables = {a = 'b'}", r"clusters\.alpha: .*lables"),
+        (CLUSTER + "sge = {gpus_per = 'rack'}", r"clusters\.alpha\.sge\.gpus_per"),
+        (CLUSTER + "sections = {sge = {}}", r"clusters\.alpha: .*sections"),
         (CLUSTER.replace("alpha", '"a.b"'), r"clusters\.a\.b"),
         (CLUSTER + "[tenants.x]\namqp_users = ['x']\nclusters = ['beta']", r"tenants\.x\.clusters"),
         ("amqp_url = 'localhost'", "amqp_url"),

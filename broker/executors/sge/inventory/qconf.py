@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from broker.config import GridEngineNames
 from broker.executors import unreadable
 from broker.executors.inventory_reader import number
 from broker.executors.sge import values
+from broker.executors.sge.settings import GridEngineNames
 from broker.messages.inventory import Capacity
 from broker.placement.inventory import Attributes
 from broker.placement.requirements import GPUS

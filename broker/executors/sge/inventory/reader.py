@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
-from broker.config import Cluster, GridEngineNames
+from broker.config import Cluster
 from broker.executors import unreadable
 from broker.executors.interface import Accepted, Deferred, Rejected, RunCommand, SchedulerError
 from broker.executors.inventory_reader import DryRun, InventoryReader, ask, count, number
@@ -18,6 +18,7 @@ from broker.executors.launch_plan import LaunchPlan
 from broker.executors.sge import qsub, values
 from broker.executors.sge.inventory import qconf, requirements
 from broker.executors.sge.inventory.qconf import LIMITS, LOAD_VALUES, Complexes, Settings, assignments
+from broker.executors.sge.settings import GridEngineNames
 from broker.messages.inventory import Capacity, Node, NodeState, ParallelEnvironment, Queue, QueueState
 from broker.placement.inventory import Inventory, occupancy
 from broker.placement.requirements import Requirements, slots_in
@@ -67,6 +68,7 @@ class Host(Struct, gc=False):
 class GridEngineInventoryReader(InventoryReader):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
+        self._names = cluster.section("sge", GridEngineNames)
         self._settings: dict[str, str] = {}
         self._capacities: dict[str, dict[str, str]] = {}  # of each host's consumables
         self._doubted: dict[str, None] = {}  # hosts whose capacities were learnt before the last settings
@@ -94,7 +96,7 @@ class GridEngineInventoryReader(InventoryReader):
             self._doubted.pop(name, None)
         # A capacity that may have been raised since must not rule a job out.
         sure = {name: it for name, it in self._capacities.items() if name not in self._doubted}
-        return await asyncio.to_thread(read, hosts, answers, sure, self.cluster.sge)
+        return await asyncio.to_thread(read, hosts, answers, sure, self._names)
 
     def _learn(self, hosts: Sequence[Host]) -> list[str]:
         """qhost shows only what is left, which on an idle host is all. Returns the hosts to ask about."""
@@ -110,7 +112,7 @@ class GridEngineInventoryReader(InventoryReader):
         return busy[:_HOSTS_PER_LISTING]
 
     def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
-        return requirements.read(plan.submission.argv, inventory, self.cluster.sge)
+        return requirements.read(plan.submission.argv, inventory, self._names)
 
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun:
         """`-w p` checks against the cell as it is, and `-w v` against the cell with no jobs."""

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.config import GridEngineNames
 from broker.executors.inventory_reader import count
 from broker.executors.sge import values
 from broker.executors.sge.inventory import qconf as qconf
+from broker.executors.sge.settings import GridEngineNames
 from broker.messages import units
 from broker.placement.inventory import Attributes, Inventory
 from broker.placement.requirements import (

@@ -18,7 +18,7 @@ _LATER = re.compile(
     r"|I/O error writing script|MaxJobCount limit reached|Required ports are in use|Rate limit exceeded"
     r"|Licenses currently unavailable|Max powered up nodes reached"
 )
-# The controller is full or busy, and sbatch means to ask again. remote/retries.sh stops it at that point.
+# The controller is full or busy, and sbatch means to ask again. retries.sh stops it at that point.
 _RETRYING = re.compile(r"^\S*sbatch: .*, (?:sleeping and )?retrying$", re.MULTILINE)
 _STOPPED_IN_TIME = 75
 _POLICY = "Job violates accounting/QOS policy"

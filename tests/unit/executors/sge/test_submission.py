@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from broker.config import GridEngineNames
+from broker.executors.sge.settings import GridEngineNames
 from broker.messages.states import Refusal
 from tests.unit.executors.sandbox_tape import FOLDER, SITE_NAMES, TAG, executor, plan
 

@@ -99,7 +99,7 @@ async def test_a_heterogeneous_job_that_exceeds_the_submit_limit_only_as_a_whole
 async def test_a_full_controller_is_a_reason_to_wait(site):
     too_many = "--hold --array=1-200"
     receipt, _ = await sbatch(
-        site, too_many, launcher=f"{remote_code('spool/scripts/retries.sh')}without_retries "
+        site, too_many, launcher=f"{remote_code('executors/slurm/retries.sh')}without_retries "
     )
     assert isinstance(receipt, Deferred) and "full" in receipt.message and not receipt.down
     # Stopped at any later time, sbatch may have been in the middle of another request.
