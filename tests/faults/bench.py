@@ -10,6 +10,15 @@ import asyncpg
 from tests.faults.wires import Wire
 from tests.support import GATE, QUICK, Rig, until
 
+# Lines for a shim of sbatch or qsub. The real command reads its script file, the last argument, before it
+# talks to the scheduler, so a submission that lands late carries what the file held at the start.
+READS_ITS_SCRIPT = """copy=$(mktemp "$HOME/submitted.XXXXXX") left=$#
+for word; do
+    shift
+    left=$((left - 1))
+    [ "$left" -gt 0 ] || { cat "$word" >"$copy"; word=$copy; }
+    set -- "$@" "$word"
+done"""
 _logins = itertools.count()
 _HOLDERS = """
 SELECT leases.name, holder FROM leases JOIN workers ON workers.name = holder

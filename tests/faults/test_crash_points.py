@@ -7,7 +7,7 @@ import secrets
 
 import pytest
 
-from tests.faults.bench import Bench, script
+from tests.faults.bench import READS_ITS_SCRIPT, Bench, script
 from tests.support import until
 
 SUBMIT_TIMEOUT = 4
@@ -154,9 +154,10 @@ async def test_killed_when_sbatch_has_made_the_job_but_left_no_receipt(bench, jo
 
 async def test_killed_when_sbatch_is_at_work_and_lands_after_the_next_try(bench, job_id):
     """Both jobs are in the scheduler at once, and the later one must not run the script."""
-    late = f"""script=$(cat) submits="$HOME/{job_id}.submits"; export script submits
+    late = f"""{READS_ITS_SCRIPT}
+export submits="$HOME/{job_id}.submits"
 setsid sh -c 'touch "$HOME/{{id}}.held"; until [ -s "$HOME/{{id}}.runs" ]; do sleep 0.1; done
-    echo "$script" | "$@" >"$HOME/{{id}}.late"; printf x >>"$submits"' sh "$REAL" "$@" \\
+    "$@" >"$HOME/{{id}}.late"; printf x >>"$submits"' sh "$REAL" "$@" \\
     </dev/null >/dev/null 2>&1 &
 sleep 60"""
     with bench.account.shim("sbatch", counting(job_id, late)):
@@ -168,6 +169,7 @@ sleep 60"""
         try:
             landed = bench.account.home / f"{job_id}.late"
             duplicate = await until(lambda: landed.exists() and landed.read_text().strip())
+            assert duplicate.isdigit()
 
             async def over():
                 left = [line.split()[0] for line in await bench.in_scheduler()]
@@ -178,6 +180,23 @@ sleep 60"""
             bench.worker.resume()
             bench.release(job_id)
         await finishes(bench, job_id, submits=2)
+
+
+async def test_a_sites_sbatch_that_tries_again_after_the_start_runs_nothing_twice(servers, job_id):
+    """The file that it submits again must still be the one that checks the run-once mark."""
+    again = f"""{HELD}; real "$@" >/dev/null; until [ -s "$HOME/{job_id}.runs" ]; do sleep 0.1; done
+second=$(real "$@"); while squeue -h -j "$second" | grep -q .; do sleep 0.2; done
+echo "$second"; touch "$HOME/{job_id}.over\""""
+    async with Bench(servers) as bench:
+        with bench.account.shim("sbatch", counting(job_id, again)):
+            await publish(bench, job_id, script=f'#!/bin/sh\necho run >>"$HOME/{job_id}.runs"\n')
+            await held_in(bench, job_id)
+            bench.worker.pause()  # or it might remove the duplicate before it starts
+            bench.release(job_id)
+            await until((bench.account.home / f"{job_id}.over").exists, "the second job to end")
+            assert bench.runs(job_id) == 1
+            bench.worker.resume()
+            await finishes(bench, job_id, submits=2)
 
 
 async def test_killed_when_the_exit_is_stored_but_the_scheduler_has_not_confirmed_it(bench, job_id):

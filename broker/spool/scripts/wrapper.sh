@@ -85,7 +85,11 @@ hb_interpreter=$(command -v "$hb_interpreter")
 [ -x "$hb_interpreter" ] || hb_finish "$hb_refused" interpreter
 chmod u+x "$hb_dir/script.$hb_try"
 # The scheduler has its own copy of the batch script, and shows this path to a job that asks where it came from.
-ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch" 2>/dev/null
+# Until the receipt is whole, a site's submit command may read that file again, and it must not find a script
+# that runs without the mark. Only a script that may ask for its path waits for the receipt.
+case $hb_batch in kept.*) hb_wait=60 ;; *) hb_wait=0 ;; esac
+hb_insist "$hb_wait" grep -q "^${hb_dir##*/} end\$" "$hb_dir/try.$hb_try" &&
+    ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch" 2>/dev/null
 # From here on the shell's remarks are about its own helpers, and must not pass for the scheduler's.
 exec 2>/dev/null
 
