@@ -136,17 +136,35 @@ async def reused_ids_are_left_alone(servers, scheduler):
         assert (ends[newer].state, ends[newer].exit_code) == ("failed", 7)
         for job_id in ids:
             end, kind = await bench.client.get(job_id), kinds.get(job_id)
-            if scheduler == "slurm" and end.message == "CANCELLED":
-                # Slurm 24.11 enters the jobs that it has lost in accounting as cancelled.
-                assert end.state == "cancelled" and end.exit_code != 0, job_id
-            elif kind == "signal":
+            if kind == "signal":
                 assert end.state in ("failed", "lost")
             else:
-                # Grid Engine's accounting shows that such a job never started, and so was deleted.
-                state = "cancelled" if kind == "cancel" or scheduler == "sge" else "lost"
-                assert (end.state, end.exit_code, end.usage) == (state, None, None), job_id
+                # Accounting shows that such a job never started. Slurm's may close its row only later.
+                assert end.state == "cancelled" or (end.state, scheduler) == ("lost", "slurm"), job_id
+                assert end.state == "cancelled" or kind != "cancel", job_id
+                assert (end.exit_code, end.usage) == (None, None), job_id
         listing = await by_hand(bench, "squeue -h" if scheduler == "slurm" else "qstat | tail -n +3")
         assert len(listing.splitlines()) == len(kinds)
+
+
+async def a_job_that_ends_before_slurm_loses_its_state_keeps_its_result(servers):
+    """Accounting then calls it cancelled."""
+    async with private("slurm") as cluster, Bench(servers, cluster=cluster, database="sqlite") as bench:
+        job_id = await bench.job(gated=True)
+        native_id = (await bench.events.reaches(job_id, "running"))["native_id"]
+
+        async def accounted(state):
+            return await by_hand(bench, f"sacct -nXP -o State -j {native_id}") == state
+
+        await until(lambda: accounted("RUNNING"), "accounting to hear of the start", 60, 0.5)
+        await bench.worker.stop()
+        await asyncio.to_thread(cluster.stop_controller)
+        bench.release(job_id)
+        await until(lambda: list(bench.account.home.glob(".hpc-broker/*/inbox/*,exited,*")), "its end")
+        await asyncio.to_thread(lose_state, cluster)
+        await until(lambda: accounted("CANCELLED"), "accounting to close its row", 60, 0.5)
+        await bench.start_worker()
+        await bench.ran_once(job_id)
 
 
 async def jobs_without_their_tag_are_followed(servers, scheduler):
@@ -250,6 +268,7 @@ def scenario(function, *arguments):
         *(scenario(reused_ids_are_left_alone, name) for name in REWRITES),
         *(scenario(jobs_without_their_tag_are_followed, name) for name in REWRITES),
         *(scenario(many_requests_share_the_default_budget, name) for name in REWRITES),
+        scenario(a_job_that_ends_before_slurm_loses_its_state_keeps_its_result),
         scenario(a_signal_is_sent_once_or_called_uncertain),
     ],
     indirect=True,

@@ -249,4 +249,7 @@ def _sighting(attempt: Attempt) -> SchedulerRow:
     )
     record.native_state = row["State"].partition(" ")[0]
     sighting.indexes = attempt.tasks
+    # A cancel names who asked for it. Without a name, this is also how accounting closes every open row when
+    # the controller has lost its state, which says nothing of how a script that had started came to its end.
+    sighting.unless_started = row["State"] == "CANCELLED"
     return sighting
