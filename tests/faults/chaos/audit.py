@@ -1,6 +1,7 @@
 """Holding what the broker announced against what the jobs themselves wrote."""
 
 from collections import Counter
+from signal import SIGKILL, SIGTERM
 
 from broker.messages.states import FINAL_STATES
 from tests.faults.chaos.workload import FOR_EVER
@@ -12,15 +13,15 @@ def read_ledgers(texts):
     return Counter((word, job_id, None if index == "-" else int(index)) for word, job_id, index in lines)
 
 
-def breaches(order, events, ledger):
-    """Every way in which the order's events are not the truth."""
+def breaches(order, events, ledger, wiped):
+    """Every way in which the order's events are not the truth. `wiped` says that its scheduler lost it."""
     for index in dict.fromkeys([None, *order.indexes]):
         changes = events.changes(order.job_id, index)
         began, ended = (ledger[word, order.job_id, index] for word in ("began", "ended"))
         if order.tasks and index is None:
             found = _of_array(order, changes, events)
         else:
-            found = _of_run(order, changes, began, ended)
+            found = _of_run(order, changes, began, ended, wiped)
         if index is not None and not changes and not began and order.cancel_after is not None:
             found = []  # the array was cancelled before it had tasks
         story = [(event["state"], event.get("exit_code"), event.get("message")) for event in changes]
@@ -34,7 +35,7 @@ def _of_events(changes):
         yield "it has not exactly one final state, at the end"
 
 
-def _of_run(order, changes, began, ended):
+def _of_run(order, changes, began, ended, wiped):
     yield from _of_events(changes)
     if began > 1:
         yield "it ran twice"
@@ -46,8 +47,15 @@ def _of_run(order, changes, began, ended):
     else:
         expected = ("failed" if order.code else "completed", order.code)
         true = ended and order.seconds != FOR_EVER and (last["state"], last.get("exit_code")) == expected
-    if not true:
+    if not true and not (wiped and _tells_of_a_wipe(order, last, began)):
         yield "its final state is not true"
+
+
+def _tells_of_a_wipe(order, last, began):
+    """A wipe kills what runs and drops what waits, which accounting may record as a cancel."""
+    if last["state"] == "failed":
+        return last.get("signal") in (SIGKILL, SIGTERM)
+    return last["state"] == "lost" or (last["state"] == "cancelled" and not began)
 
 
 def _of_array(order, changes, events):

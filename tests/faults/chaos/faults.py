@@ -6,19 +6,24 @@ import signal
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from itertools import count, cycle
 
 from broker.consumers.relay import LEASE as RELAY
+from tests.faults.bench import READS_ITS_SCRIPT
+from tests.faults.chaos import wipes, workload
 from tests.faults.chaos.stage import SUBMIT_TIMEOUT
 from tests.faults.chaos.workload import CLUSTERS
+from tests.support import until
 
 LINKS = ("rabbitmq", "postgres", *CLUSTERS)
+_ON_CLUSTERS = ("restart_sshd", "mislead", "wipe", "fill_spool", "hide_spool")
 KINDS = [
     *[("worker", "kill")] * 4,
     *[("worker", "pause")] * 2,
     ("worker", "stop"),
     *((link, action) for link in LINKS for action in ("cut", "freeze", "strand")),
     *((server, "restart") for server in LINKS),
-    *((cluster, action) for cluster in CLUSTERS for action in ("restart_sshd", "mislead")),
+    *((cluster, action) for cluster in CLUSTERS for action in _ON_CLUSTERS),
 ]
 _SUBMIT = {
     "slurm": (
@@ -32,24 +37,25 @@ _SUBMIT = {
 }
 # It fails, but makes the job: at once, or after the broker has given up looking and has tried again.
 _MISLEADING = """
-script=$(cat)
 case $(($$ % 2)) in
-0) printf '%s\\n' "$script" | "$REAL" "$@" >/dev/null 2>&1 ;;
-1) setsid sh -c 'sleep {delay}; printf "%s\\n" "$0" | "$@"' "$script" "$REAL" "$@" \\
-    </dev/null >/dev/null 2>&1 & ;;
+0) "$REAL" "$@" >>"$HOME/{landings}" 2>/dev/null ;;
+1) setsid sh -c 'sleep {delay}; exec "$@"' sh "$REAL" "$@" </dev/null >>"$HOME/{landings}" 2>/dev/null & ;;
 esac
 echo '{words}' >&2
 exit 1
 """
+# The file in which that shim notes the id of each job that it made.
+LANDINGS = "chaos-landings"
 LATEST_LANDING = SUBMIT_TIMEOUT + 4
+MOST_STRANGERS = 30
 
 
-def deal(random, count):
+def deal(random, number):
     """Whole shuffled decks, so that a run of one deck has every kind."""
     faults = []
-    while len(faults) < count:
+    while len(faults) < number:
         faults += random.sample(KINDS, len(KINDS))
-    return faults[:count]
+    return faults[:number]
 
 
 class Faults:
@@ -57,11 +63,18 @@ class Faults:
         self._stage, self._longest = stage, longest
         self._busy = defaultdict(asyncio.Lock)
         self.done = Counter()
-        self.last_landing = 0  # no late submission comes after this
+        self.last_landing = dict.fromkeys(CLUSTERS, 0)  # no late submission comes after this
+        servers = stage.servers
+        self.sites = {name: wipes.Site(servers.cluster(name), servers.account(name)) for name in CLUSTERS}
+        self.targets = []  # the orders that faults placed for themselves
+        self.wiped = set()  # the ids of the jobs that a scheduler had when it was wiped
+        self.reused_ids = 0
+        self.breaches = []
+        self._numbers = count()
 
     async def inject(self, target, action, random):
         seconds = random.uniform(0.5, self._longest)
-        if action in ("restart", "restart_sshd", "mislead"):
+        if action in ("restart", *_ON_CLUSTERS):
             subject, lock = target, target
         else:
             # A worker's link to a cluster carries something only while it holds that lease.
@@ -116,10 +129,58 @@ class Faults:
 
     async def mislead(self, name, seconds, random):
         command, words = _SUBMIT[name]
-        script = _MISLEADING.format(words=words, delay=random.randint(SUBMIT_TIMEOUT - 1, LATEST_LANDING))
-        with self._stage.servers.account(name).shim(command, script):
+        delay = random.randint(SUBMIT_TIMEOUT - 1, LATEST_LANDING)
+        script = READS_ITS_SCRIPT + _MISLEADING.format(words=words, delay=delay, landings=LANDINGS)
+        account = self._stage.servers.account(name)
+        before = len(list(account.home.glob("submitted.*")))
+        with account.shim(command, script):
+            # One job at least meets it.
+            self.targets.append(order := workload.plain(name, f"misled-{next(self._numbers)}"))
+            await workload.send(self._stage.client, order)
+            await until(lambda: len(list(account.home.glob("submitted.*"))) > before, "a submission", 300)
             await asyncio.sleep(min(seconds, SUBMIT_TIMEOUT))
-        self.last_landing = time.monotonic() + LATEST_LANDING + 1
+        self.last_landing[name] = time.monotonic() + LATEST_LANDING + 1
+
+    async def wipe(self, name, *_):
+        """While logins are closed, strangers take the old ids. Then controls for the old jobs arrive."""
+        stage, site = self._stage, self.sites[name]
+        targets = workload.targets(name, next(self._numbers))
+        self.targets += targets.values()
+        native_ids = await asyncio.gather(*(workload.place(stage, order) for order in targets.values()))
+        # Each stranger is in a state that the control for its id would change.
+        states = {id: workload.CONTROLS[kind] for id, kind in zip(native_ids, targets, strict=True)}
+        await asyncio.sleep(self.last_landing[name] - time.monotonic())
+        await asyncio.to_thread(site.cluster.sshd.stop)
+        self.breaches += await asyncio.to_thread(site.dismiss)
+        jobs = await asyncio.to_thread(site.jobs)
+        assert {order.job_id for order in targets.values()} <= set(jobs.values()), jobs
+        self.wiped.update(jobs.values())
+        await asyncio.to_thread(site.wipe, min(states))
+        # Any ids that are left go to the broker's own next jobs.
+        for _, state in zip(range(MOST_STRANGERS), cycle(("held", "queued"))):
+            if (id := min(states) + len(site.strangers)) > max(jobs):
+                break
+            assert await asyncio.to_thread(site.admit, states.get(id, state)) == id
+            self.reused_ids += id in jobs
+        await asyncio.gather(*(workload.control(stage.client, *target) for target in targets.items()))
+        await asyncio.to_thread(site.cluster.sshd.start)
+
+    async def fill_spool(self, name, seconds, _):
+        """No file can be made, renamed or removed in it."""
+        await self._restrict(name, "find . -type d -exec chmod u{}w {{}} +", seconds)
+
+    async def hide_spool(self, name, seconds, random):
+        """A folder of it cannot be listed, though jobs can still leave their records."""
+        folders = random.choice(("*/inbox", "*/jobs", "*/inbox */jobs */epochs"))
+        await self._restrict(name, f"chmod u{{}}r {folders}", seconds)
+
+    async def _restrict(self, name, line, seconds):
+        def change(sign):
+            self.sites[name].account.run(f"cd .hpc-broker && {line.format(sign)}", check=True)
+
+        home = self.sites[name].account.home
+        await until(lambda: list(home.glob(".hpc-broker/*/epochs/*")), "the spool to be made", 180)
+        await _outage(lambda: change("-"), seconds, lambda: change("+"))
 
 
 async def _outage(stop, seconds, start):

@@ -64,6 +64,10 @@ class _Run:
                         group.create_task(self._faults.inject(target, action, Random(self._random.random())))
                     await asyncio.sleep(gap / len(share))
             await self._wait_until_open(0)
+        self._orders += self._faults.targets
+        self._open.update(order.job_id for order in self._faults.targets)
+        self._progressed = time.monotonic()
+        await self._wait_until_open(0)
         seconds = time.monotonic() - self._began
         return Report(await self._audit(), self._figures(seconds))
 
@@ -89,13 +93,16 @@ class _Run:
         def left():
             return "".join(accounts[name].run(command, check=True).stdout for name, command in _QUEUE.items())
 
-        await asyncio.sleep(self._faults.last_landing - time.monotonic())
+        await asyncio.sleep(max(self._faults.last_landing.values()) - time.monotonic())
+        found, wiped = self._faults.breaches, self._faults.wiped
+        for site in self._faults.sites.values():
+            found += await asyncio.to_thread(site.dismiss)
+        self._landings = sum(len(a.run(f"cat {faults.LANDINGS}").stdout.split()) for a in accounts.values())
         await until(lambda: not left(), "the schedulers to be empty", 120, 1)
         texts = [account.run(f"cat {workload.LEDGER}", check=True).stdout for account in accounts.values()]
         self._ledger = audit.read_ledgers(texts)
-        found = [
-            breach for order in self._orders for breach in audit.breaches(order, stage.events, self._ledger)
-        ]
+        for order in self._orders:
+            found += audit.breaches(order, stage.events, self._ledger, order.job_id in wiped)
         stored = stage.box.postgres.sql(
             "SELECT job_id, state FROM jobs", stage.settings["database_url"].rpartition("/")[2]
         )
@@ -107,7 +114,7 @@ class _Run:
         return found + [
             f"refused: {event}"
             for event in stage.events.matching(type="refused")
-            if event["code"] != "not_found"
+            if event["code"] != "not_found" and not (event["code"] == "conflict" and event["job_id"] in wiped)
         ]
 
     def _figures(self, seconds):
@@ -122,6 +129,9 @@ class _Run:
             "cancels": sum(order.cancel_after is not None for order in orders),
             "faults": self._faults.done.total(),
             "faults by kind": dict(sorted(self._faults.done.items())),
+            "jobs made by a submit that failed": self._landings,
+            "jobs wiped": len(self._faults.wiped.intersection(order.job_id for order in orders)),
+            "ids taken by strangers": self._faults.reused_ids,
             "leases taken": log["lease taken"],
             "final states": dict(Counter(events.states(order.job_id)[-1] for order in orders)),
             "scripts begun": len(starts),

@@ -8,8 +8,10 @@ from tests.faults.chaos.run import run
 
 @pytest.mark.timeout(600)
 async def test_every_promise_holds_through_every_kind_of_fault():
-    report = await run(jobs=6 * len(KINDS), fault_count=len(KINDS), seed=1, longest=12, gap=1.5)
+    report = await run(jobs=4 * len(KINDS), fault_count=len(KINDS), seed=1, longest=12, gap=1)
     print(report.figures)
-    assert not report.breaches
+    assert not report.breaches, "\n".join(report.breaches)
     assert len(report.figures["faults by kind"]) == len(set(KINDS))
-    assert report.figures["final states"].keys() == {"completed", "failed", "cancelled"}
+    assert report.figures["final states"].keys() >= {"completed", "failed", "cancelled"}
+    assert report.figures["ids taken by strangers"] > 0
+    assert report.figures["jobs made by a submit that failed"] > 0

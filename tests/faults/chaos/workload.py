@@ -10,6 +10,8 @@ LEDGER = "chaos-ledger"
 CLUSTERS = ("slurm", "sge")
 # Longer than any run, so such a job ends only if its cancel works.
 FOR_EVER = 86400
+# Each kind of control, with a state in which a job would show its effect.
+CONTROLS = {"cancel": "running", "signal": "running", "release": "held", "hold": "queued", "update": "held"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Order:
     hold: bool  # it is released, unless it is cancelled
     cancel_after: float | None  # seconds from the first submit, which the cancel may overtake
     repeats: tuple[float, ...]  # likewise, for duplicates of the submit
+    postponed: bool = False  # it stays queued
 
     @property
     def indexes(self):
@@ -31,9 +34,10 @@ class Order:
     def job(self):
         note = f'echo "{{}} $HPC_JOB_ID ${{{{HPC_ARRAY_INDEX:--}}}}" >>"$HOME/{LEDGER}"'.format
         pause = f"sleep {self.seconds}\n" if self.seconds else ""
+        later = "#SBATCH --begin=now+1day\n#$ -a 206801010000\n" if self.postponed else ""
         job = {
             "cluster": self.cluster,
-            "script": f"#!/bin/sh\n{note('began')}\n{pause}{note('ended')}\nexit {self.code}\n",
+            "script": f"#!/bin/sh\n{later}{note('began')}\n{pause}{note('ended')}\nexit {self.code}\n",
             "hold": self.hold,
         }
         return job | ({"array": {"start": 0, "end": self.tasks - 1}} if self.tasks else {})
@@ -53,6 +57,40 @@ def draw(random, number):
     )
 
 
+def plain(cluster, job_id):
+    return Order(job_id, cluster, seconds=0, code=0, tasks=0, hold=False, cancel_after=None, repeats=())
+
+
+def targets(cluster, number):
+    """For each kind of control, an order that stays in the state for it until its scheduler is wiped."""
+    return {
+        kind: Order(
+            job_id=f"target-{number}-{kind}",
+            cluster=cluster,
+            seconds=FOR_EVER,
+            code=0,
+            tasks=0,
+            hold=state == "held",
+            cancel_after=0 if kind == "cancel" else None,
+            repeats=(),
+            postponed=state == "queued",
+        )
+        for kind, state in CONTROLS.items()
+    }
+
+
+async def place(stage, order):
+    """Submit one of `targets`, wait until it is in its state, and return its native id."""
+    await _answered(lambda: stage.client.submit(order.job_id, order.job))
+    state = "held" if order.hold else "queued" if order.postponed else "running"
+    return int((await stage.events.reaches(order.job_id, state, timeout=300))["native_id"])
+
+
+async def control(client, kind, order):
+    arguments = {"signal": ["USR1"], "update": [{"resources": {"walltime": "5m"}}]}.get(kind, [])
+    await _answered(lambda: getattr(client, kind)(order.job_id, *arguments, request_id=kind))
+
+
 async def send(client, order):
     """Returns once every request of the order has been answered."""
 
@@ -65,10 +103,16 @@ async def send(client, order):
         except Refusal as refusal:  # it came first, and is remembered
             assert refusal.code == Code.NOT_FOUND, refusal
 
+    async def release():
+        try:
+            await client.release(order.job_id, request_id="release")
+        except Refusal as refusal:  # it has ended, and the audit will ask why
+            assert refusal.code == Code.CONFLICT, refusal
+
     async def first():
         await _answered(submit)
         if order.hold and order.cancel_after is None:
-            await _answered(lambda: client.release(order.job_id, request_id="release"), after=1)
+            await _answered(release, after=1)
 
     steps = [first(), *(_answered(submit, after) for after in order.repeats)]
     if order.cancel_after is not None:
