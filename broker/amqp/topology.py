@@ -1,5 +1,8 @@
 """The exchanges and queues of one namespace."""
 
+import hashlib
+import re
+
 import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection
 from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
@@ -43,6 +46,18 @@ class Names(Struct, frozen=True):
 
     def queue(self, lane: str) -> str:
         return f"{self.namespace}.{lane}"
+
+    def site_queue(self, site: str, epoch: int) -> str:
+        """No tenant's name has a colon, so this is never taken for a tenant's queue.
+
+        A login's name may hold characters that a queue's may not. The digest keeps such sites apart.
+        """
+        readable, digest = re.sub(r"[^A-Za-z0-9@_-]", "_", site)[:48], hashlib.sha256(site.encode())
+        return f"{self.namespace}.site:{readable}:{digest.hexdigest()[:16]}:{epoch}"
+
+    def worker_queue(self, token: str) -> str:
+        """Where a worker gets the replies of sites."""
+        return f"{self.namespace}.worker:{token}"
 
     def tenant_prefix(self, tenant: str) -> str:
         """How the names of a tenant's own queues begin."""

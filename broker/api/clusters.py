@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from broker.api import queries, submits
+from broker.api.calls import Caller, Sites
 from broker.config import Config, Site
-from broker.database import asks, endings, inventories, jobs, sites
+from broker.database import endings, inventories, jobs, sites
 from broker.database.engine import Database
 from broker.jobs import views
 from broker.jobs.dependencies import some
@@ -30,11 +31,11 @@ _UNFINISHED = [state.value for state in State if not state.final]
 _WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
 
 
-def handlers(config: Config, database: Database, weigh: Weigh) -> dict[str, queries.Handler]:
+def handlers(config: Config, database: Database, holders: Sites, weigh: Weigh) -> dict[str, queries.Handler]:
     return {
-        "clusters": lambda tenant, request: database.read(_clusters, config, tenant, request),
-        "nodes": lambda tenant, request: database.read(_nodes, config, tenant, request),
-        "explain": Explainer(config, database, weigh).explain,
+        "clusters": lambda caller, request: database.read(_clusters, config, caller.tenant, request),
+        "nodes": lambda caller, request: database.read(_nodes, config, caller.tenant, request),
+        "explain": Explainer(config, database, holders, weigh).explain,
     }
 
 
@@ -89,8 +90,8 @@ def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -
 
 
 class Explainer:
-    def __init__(self, config: Config, database: Database, weigh: Weigh) -> None:
-        self._config, self._database = config, database
+    def __init__(self, config: Config, database: Database, holders: Sites, weigh: Weigh) -> None:
+        self._config, self._database, self._holders = config, database, holders
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
         # Older than this, the site has missed its turn to read them.
         self._outlook = ClusterView(
@@ -98,7 +99,8 @@ class Explainer:
         )
         self._reading = asyncio.Lock()
 
-    async def explain(self, tenant: str, request: Explain) -> Explanation:
+    async def explain(self, caller: Caller, request: Explain) -> Explanation:
+        tenant = caller.tenant
         if request.job:
             submits.check_rights(self._config, tenant, request.job)
             return Explanation(clusters=await self._verdicts(tenant, request.job, request.confirm))
@@ -187,10 +189,9 @@ class Explainer:
         if fit.best and fit.best.option.detour:
             job = replace(job, queue=fit.best.option.queue)
         try:
-            reply = await asks.ask(self._database, site.name, asks.Question(tenant, Explain(job=job)))
+            reply = await self._holders.ask(site.name, tenant, Explain(job=job), Explanation)
         except Refusal as refusal:
             return replace(verdict, dry_run=f"not run: {refusal.message}")
-        assert isinstance(reply, Explanation)
         theirs = reply.clusters[0]
         verdict.dry_run = theirs.dry_run
         # A dry run passes some jobs that never start, and fails some that only wait for a node to come back.

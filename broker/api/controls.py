@@ -1,18 +1,17 @@
 """Recording control requests for the lease holder of each job's site."""
 
-import hashlib
 import time
 from collections.abc import Sequence
 
 import sqlalchemy as sa
 from msgspec.structs import replace
 
+from broker.api.calls import Command, error
 from broker.config import Config
-from broker.consumers.delivery import Delivery
 from broker.database import controls, jobs, reports, sql, wakeups
 from broker.jobs import control, views
 from broker.jobs.model import PLANNER, JobRecord
-from broker.messages.replies import Jobs
+from broker.messages.replies import Jobs, Reply
 from broker.messages.requests import Cancel, Control
 from broker.messages.states import Code, Refusal
 
@@ -21,51 +20,48 @@ _LISTED = 100
 Key = tuple[str, str]
 
 
-def fingerprint(delivery: Delivery) -> Key:
-    """What stands in for a `request_id`, until RabbitMQ can no longer deliver the message again."""
-    properties = delivery.properties
-    named = repr((properties.message_id, properties.correlation_id, properties.timestamp)).encode()
-    return delivery.tenant, hashlib.sha256(named + delivery.message.body).hexdigest()
+def _key(command: Command, request: Control) -> Key | None:
+    """What a repeat of the request is recognised by."""
+    if request.request_id is not None:
+        return command.caller.tenant, f"{request.type} {request.job_id} {request.request_id}"
+    return (command.caller.tenant, command.delivery_key) if command.delivery_key else None
 
 
-def _key(delivery: Delivery, request: Control) -> Key:
-    if request.request_id is None:
-        return fingerprint(delivery)
-    return delivery.tenant, f"{request.type} {request.job_id} {request.request_id}"
-
-
-def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Delivery, Control]]) -> None:
-    """Store the requests in their order, and give each envelope its reply."""
+def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Command, Control]]) -> list[Reply]:
+    """Store the requests in their order, and return their replies."""
     now = time.time()
-    found = jobs.find(
-        db, {(delivery.tenant, request.job_id) for delivery, request in batch if request.job_id}
-    )
-    fresh = controls.first_sight(db, now, {_key(*pair) for pair in batch})
-    taken: set[Key] = set()
+    found = jobs.find(db, {(one.caller.tenant, request.job_id) for one, request in batch if request.job_id})
+    keys = [_key(*pair) for pair in batch]
+    new_keys = controls.first_sight(db, now, set(filter(None, keys)))
+    used_keys: set[Key | None] = set()
     recorded: list[tuple[str, str, Control, str | None]] = []
-    for delivery, request in batch:
-        key, tenant = _key(delivery, request), delivery.tenant
+    replies: list[Reply] = []
+    for (command, request), key in zip(batch, keys, strict=True):
+        tenant = command.caller.tenant
         if request.request_id is None:
-            repeat = key not in fresh and bool(delivery.message.redelivered)
+            repeat = command.redelivered and key is not None and key not in new_keys
         else:
-            repeat = key not in fresh or key in taken
+            repeat = key not in new_keys or key in used_keys
+        reply: Reply
         try:
             if request.job_id is None:
                 assert isinstance(request, Cancel)
-                chosen = _cancel_labelled(db, delivery, request)
-                orders: list[Control] = [Cancel(job_id=job.job_id) for job in chosen]
+                reply, chosen = _cancel_labelled(db, tenant, request)
+                per_job: list[Control] = [Cancel(job_id=job.job_id) for job in chosen]
             else:
-                chosen = _control_one(delivery, request, found.get((tenant, request.job_id)), repeat, config)
-                orders = [request]
+                reply, chosen = _control_one(request, found.get((tenant, request.job_id)), repeat, config)
+                per_job = [request]
         except Refusal as refusal:
-            delivery.refuse(refusal)
+            replies.append(error(refusal))
             continue
-        taken.add(key)
+        replies.append(reply)
+        used_keys.add(key)
         if not repeat:
-            recorded += [(tenant, order.job_id or "", order, delivery.traceparent) for order in orders]
+            recorded += [(tenant, one.job_id or "", one, command.traceparent) for one in per_job]
             sql.wake(db, *(map(_topic, chosen) if chosen else [wakeups.EVERY_SITE]))
-    controls.forget(db, fresh - taken)  # a refused request may be sent again under its id
+    controls.forget(db, new_keys - used_keys)  # A refused request may be sent again under its id.
     controls.add(db, now, recorded)
+    return replies
 
 
 def _topic(job: JobRecord) -> str:
@@ -76,24 +72,23 @@ def _topic(job: JobRecord) -> str:
 
 
 def _control_one(
-    delivery: Delivery, request: Control, job: JobRecord | None, repeat: bool, config: Config
-) -> list[JobRecord]:
+    request: Control, job: JobRecord | None, repeat: bool, config: Config
+) -> tuple[Reply, list[JobRecord]]:
+    """Return the reply and the jobs concerned. Raises a Refusal if the request is not to be recorded."""
     if job is None:
         missing = f"there is no job {request.job_id}"
         if not isinstance(request, Cancel) or request.if_seq:
             raise Refusal(Code.NOT_FOUND, missing)
         wait = f"if it comes within {config.arrival_window:g} s, it will be cancelled"
-        delivery.refuse(Refusal(Code.NOT_FOUND, f"{missing}; {wait}"))
-        return []
+        return error(Refusal(Code.NOT_FOUND, f"{missing}; {wait}")), []
     if not repeat:
         control.check(job, request)
-    delivery.reply = status = views.status(job)
+    status = views.status(job)
     status.cancel_requested |= isinstance(request, Cancel) and not request.indexes and not job.outcome
-    return [job]
+    return status, [job]
 
 
-def _cancel_labelled(db: sa.Connection, delivery: Delivery, request: Cancel) -> list[JobRecord]:
-    chosen = reports.unfinished(db, delivery.tenant, request.labels)
+def _cancel_labelled(db: sa.Connection, tenant: str, request: Cancel) -> tuple[Reply, list[JobRecord]]:
+    chosen = reports.unfinished(db, tenant, request.labels)
     listed = [replace(views.status(job), cancel_requested=True) for job in chosen[:_LISTED]]
-    delivery.reply = Jobs(jobs=listed, matched=len(chosen))
-    return chosen
+    return Jobs(jobs=listed, matched=len(chosen)), chosen

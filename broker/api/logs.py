@@ -3,8 +3,9 @@
 import sqlalchemy as sa
 
 from broker.api import queries
+from broker.api.calls import Caller, Sites
 from broker.config import Config
-from broker.database import asks, sites
+from broker.database import sites
 from broker.database.engine import Database
 from broker.jobs import log_pieces
 from broker.messages.replies import Log, Reply
@@ -12,14 +13,14 @@ from broker.messages.requests import Logs
 from broker.messages.states import Code, Refusal
 
 
-def handler(config: Config, database: Database) -> queries.Handler:
+def handler(config: Config, database: Database, holders: Sites) -> queries.Handler:
     known_sites = {site.name for site in config.sites()}
 
-    async def answer(tenant: str, request: Logs) -> Reply:
-        found = await database.read(_answer_or_site, known_sites, tenant, request)
+    async def answer(caller: Caller, request: Logs) -> Reply:
+        found = await database.read(_answer_or_site, known_sites, caller.tenant, request)
         if isinstance(found, Log):
             return found
-        return await asks.ask(database, found, asks.Question(tenant, request))
+        return await holders.ask(found, caller.tenant, request, Log)
 
     return answer
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import sqlalchemy as sa
 
+from broker.api.calls import Caller
 from broker.config import Config
 from broker.database import jobs, outbox, outputs, reports, sites
 from broker.database.engine import Database
@@ -16,8 +17,8 @@ from broker.messages.replies import Events, Jobs, JobStatus, Reply, UsageReport
 from broker.messages.requests import Get, History, List, SumUsage
 from broker.messages.states import Code, Refusal
 
-# Given the tenant and its request. May raise a Refusal.
-Handler = Callable[[str, Any], Awaitable[Reply]]
+# Takes the caller and the request, and returns the reply or raises a Refusal.
+Handler = Callable[[Caller, Any], Awaitable[Reply]]
 
 # A page ends early rather than come near RabbitMQ's limit on a message.
 PAGE_BYTES = 4 * 1024**2
@@ -29,10 +30,10 @@ _UNSENT = (Phase.NEW, Phase.READY, Phase.SENDING)
 def handlers(config: Config, database: Database) -> dict[str, Handler]:
     known_sites = {site.name for site in config.sites()} | {PLANNER}
     return {
-        "get": lambda tenant, request: database.read(_get, known_sites, tenant, request),
-        "list": lambda tenant, request: database.read(_list, known_sites, tenant, request),
-        "history": lambda tenant, request: database.read(_history, tenant, request),
-        "usage": lambda tenant, request: database.read(_usage, tenant, request),
+        "get": lambda caller, request: database.read(_get, known_sites, caller.tenant, request),
+        "list": lambda caller, request: database.read(_list, known_sites, caller.tenant, request),
+        "history": lambda caller, request: database.read(_history, caller.tenant, request),
+        "usage": lambda caller, request: database.read(_usage, caller.tenant, request),
     }
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 import sqlalchemy as sa
 
+from broker.api.calls import Command, error
 from broker.config import Config, Site
-from broker.consumers.delivery import Delivery
 from broker.database import jobs, outbox, restores, schema, sql, wakeups
 from broker.jobs import restoring, views
 from broker.jobs.lifecycle import Lifecycle
 from broker.jobs.model import PLANNER, JobRecord, Phase
 from broker.messages.job import Job
+from broker.messages.replies import Reply
 from broker.messages.requests import Submit
 from broker.messages.states import Code, Refusal, State
 
@@ -40,24 +41,24 @@ def check_rights(config: Config, tenant_name: str, job: Job) -> None:
 
 
 def record(
-    db: sa.Connection, config: Config, validate: Validator, batch: Sequence[tuple[Delivery, Submit]]
-) -> None:
-    """Store the new jobs with their first events, and give each envelope its reply."""
+    db: sa.Connection, config: Config, validate: Validator, batch: Sequence[tuple[Command, Submit]]
+) -> list[Reply]:
+    """Store the new jobs with their first events, and return the replies."""
     life, now = Lifecycle(time.time), time.time()
     # The lock keeps a restore from being noticed, and its jobs set aside, until these are among them.
     recovery, database_id = restores.state(db, "share"), schema.database_id(db) or ""
     arrivals: dict[jobs.Key, jobs.Arrival] = {}
-    refusals: dict[Delivery, Refusal] = {}
+    refusals: dict[int, Refusal] = {}  # by position in the batch
     digests = [request.job.digest() for _, request in batch]
-    for position, ((delivery, request), digest) in enumerate(zip(batch, digests, strict=True)):
-        key = delivery.tenant, request.job_id
+    for position, ((command, request), digest) in enumerate(zip(batch, digests, strict=True)):
+        key = command.caller.tenant, request.job_id
         if key in arrivals:
             continue
         try:
             # A microsecond apart, so that jobs are sent and listed in the order in which they came.
-            job = _track(config, validate, delivery, request, database_id, now + position / 1e6)
+            job = _new_job(config, validate, command, request, database_id, now + position / 1e6)
         except Refusal as refusal:
-            refusals[delivery] = refusal
+            refusals[position] = refusal
         else:
             life.accept(job)
             arrivals[key] = jobs.Arrival(job, request.job, digest)
@@ -72,23 +73,25 @@ def record(
         db, [row | {"request": text} for row, text in zip(outbox.rows(accepted), summaries, strict=True)]
     )
 
-    repeats = {(delivery.tenant, request.job_id) for delivery, request in batch} - added.keys()
+    repeats = {(command.caller.tenant, request.job_id) for command, request in batch} - added.keys()
     known = jobs.find_with_digests(db, repeats) | {
         key: (job, arrivals[key].digest) for key, job in added.items()
     }
     supplied = []
-    for (delivery, request), digest in zip(batch, digests, strict=True):
-        key = delivery.tenant, request.job_id
+    replies: list[Reply] = []
+    for position, ((command, request), digest) in enumerate(zip(batch, digests, strict=True)):
+        key = command.caller.tenant, request.job_id
         # A repeat gets its job even if the settings would refuse it by now.
         # The digest is empty if a restore has lost it.
         if key in known and known[key][1] in (digest, ""):
-            delivery.reply = views.status(known[key][0])
+            replies.append(views.status(known[key][0]))
             if recovery.number and key not in added:
                 supplied.append(jobs.Arrival(known[key][0], request.job, digest))
         else:
             conflict = Refusal(Code.CONFLICT, f"`job_id` {request.job_id} is taken by a different job")
-            delivery.refuse(refusals.get(delivery, conflict))
+            replies.append(error(refusals.get(position, conflict)))
     restores.supply_requests(db, supplied)
+    return replies
 
 
 def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[JobRecord]) -> None:
@@ -100,25 +103,25 @@ def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[Job
             sql.wake(db, wakeups.RESTORE)
 
 
-def _track(
-    config: Config, validate: Validator, delivery: Delivery, request: Submit, database_id: str, now: float
+def _new_job(
+    config: Config, validate: Validator, command: Command, request: Submit, database_id: str, now: float
 ) -> JobRecord:
     spec, site = request.job, None
-    check_rights(config, delivery.tenant, spec)
+    check_rights(config, command.caller.tenant, spec)
     if spec.cluster:
-        site = config.site(delivery.tenant, spec.cluster)
+        site = config.site(command.caller.tenant, spec.cluster)
         validate(site, spec)
     return JobRecord(
-        uid=restoring.uid_for(database_id, delivery.tenant, request.job_id),
-        tenant=delivery.tenant,
+        uid=restoring.uid_for(database_id, command.caller.tenant, request.job_id),
+        tenant=command.caller.tenant,
         job_id=request.job_id,
         name=spec.name,
         labels=spec.labels,
         accepted_at=now,
-        traceparent=delivery.traceparent,
+        traceparent=command.traceparent,
         has_inputs=bool(spec.inputs),
         has_outputs=bool(spec.outputs),
-        weight=len(delivery.message.body),
+        weight=command.size,
         state=State.ACCEPTED,
         phase=Phase.NEW,
         site=site.name if site and not spec.after else PLANNER,

@@ -1,5 +1,6 @@
 """One delivery: who sent it, whether they may, and what it asks."""
 
+import hashlib
 import re
 import time
 from typing import Any
@@ -11,10 +12,11 @@ from broker.amqp import codec
 from broker.amqp.connection import login
 from broker.amqp.tolerance import FAULT_HEADER
 from broker.amqp.topology import LANES, Names
+from broker.api.calls import INTERNAL_ERROR, Caller, Command, Unreadable, error
 from broker.config import Config
 from broker.consumers import reply_addresses
 from broker.messages.replies import Error, Reply
-from broker.messages.requests import Request
+from broker.messages.requests import Control, Request, Submit
 from broker.messages.states import Code, Refusal
 
 # On a dead letter, and on its replay: the `user_id` that it came with.
@@ -60,12 +62,46 @@ class Delivery:
         value = self.headers.get("traceparent")
         return value if isinstance(value, str) and _TRACEPARENT.fullmatch(value) else None
 
-    def refuse(self, refusal: Refusal) -> None:
-        self.reply = Error(code=refusal.code, message=refusal.message)
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.tenant, self.user)
+
+    def command(self) -> Command | None:
+        """What the API is to record, if anything. A stranger's request must not cause a tenant's events."""
+        if not self.trusted or self.lane == "query":
+            return None
+        request: Submit | Control | Unreadable
+        if isinstance(self.request, Submit | Control):
+            request = self.request
+        else:
+            assert isinstance(self.reply, Error)
+            request = Unreadable(self.kind, codec.named_job(self.message.body, self.encoding), self.reply)
+        needs_key = isinstance(request, Control) and request.request_id is None
+        return Command(
+            self.caller,
+            request,
+            size=len(self.message.body),
+            traceparent=self.traceparent,
+            correlation_id=short(self.properties.correlation_id),
+            delivery_key=self._fingerprint() if needs_key else None,
+            redelivered=bool(self.message.redelivered),
+        )
+
+    def _fingerprint(self) -> str:
+        properties = self.properties
+        named = repr((properties.message_id, properties.correlation_id, properties.timestamp)).encode()
+        return hashlib.sha256(named + self.message.body).hexdigest()
+
+    def set_reply(self, reply: Reply) -> None:
+        """A request on which the broker failed is kept, so that an operator can replay it after a fix."""
+        if reply is INTERNAL_ERROR:
+            self.dead = True
+            reply = Error(code=Code.UNAVAILABLE, message=f"{reply.message}; it is among the dead letters")
+        self.reply = reply
 
 
 class Authenticator:
-    """Opens envelopes. One that is refused here has its reply, and no request."""
+    """Checks who sent a delivery and decodes it. If it is refused here, it gets a reply and no request."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._names = config, Names(config.namespace)
@@ -76,7 +112,7 @@ class Authenticator:
             self._admit(delivery)
             delivery.request = self._read(delivery)
         except Refusal as refusal:
-            delivery.refuse(refusal)
+            delivery.reply = error(refusal)
             delivery.dead = True
 
     def _admit(self, delivery: Delivery) -> None:

@@ -5,40 +5,30 @@ Any fault ends the connection, which hands the deliveries back untouched. Nothin
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import aclosing
-from typing import Any
 
 from aio_pika.abc import AbstractConnection
 
 from broker.amqp import connection, topology
-from broker.api import controls, queries, submits
-from broker.api.recorder import Recorder, give_up
+from broker.api.calls import Command
+from broker.api.service import Api
 from broker.config import Config
 from broker.consumers.batch_consumer import BatchConsumer
 from broker.consumers.delivery import Authenticator, Delivery
 from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.sender import Sender
-from broker.database import controls as control_rows
-from broker.database.engine import Database, DatabaseUnavailable
-from broker.messages.requests import ControlBase
-from broker.messages.states import Code, Refusal
+from broker.database.engine import Database
+from broker.messages.requests import Query
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
 
 
 class Intake:
-    def __init__(
-        self,
-        config: Config,
-        database: Database,
-        validate: submits.Validator,
-        handlers: Mapping[str, queries.Handler],
-    ) -> None:
-        self._config, self._database, self._handlers = config, database, handlers
-        self._names, self._gate = topology.Names(config.namespace), Authenticator(config)
-        self._recorder = Recorder(config, database, validate)
+    def __init__(self, config: Config, database: Database, api: Api) -> None:
+        self._config, self._database, self._api = config, database, api
+        self._names, self._authenticator = topology.Names(config.namespace), Authenticator(config)
         self._link: AbstractConnection | None = None
 
     @property
@@ -94,25 +84,33 @@ class Intake:
                 task.cancel()
 
     async def _record(self, lane: BatchConsumer) -> None:
-        fingerprints: dict[controls.Key, float] = {}
+        delivery_keys: dict[tuple[str, str], float] = {}  # each with the time when it can be forgotten
         await lane.begin()
         while not lane.closed:
-            if batch := await lane.take(_ACK_SETTLES if fingerprints else None):
+            commands: list[Command] = []
+            if batch := await lane.take(_ACK_SETTLES if delivery_keys else None):
                 for delivery in batch:
-                    self._gate.open(delivery)
-                await self._recorder.record(batch)
+                    self._authenticator.open(delivery)
+                commands = await self._execute(batch)
                 await self._sender.finish(batch)
                 await lane.channel.basic_ack(batch[-1].message.delivery_tag or 0, multiple=True)
             now = time.monotonic()
-            for delivery in batch:
-                if isinstance(delivery.request, ControlBase) and delivery.request.request_id is None:
-                    fingerprints[controls.fingerprint(delivery)] = now + _ACK_SETTLES
-            if settled := [key for key, until in fingerprints.items() if until <= now]:
-                await self._database.write(control_rows.forget, settled)
-                fingerprints = {key: until for key, until in fingerprints.items() if until > now}
+            for command in commands:
+                if command.delivery_key:
+                    delivery_keys[command.caller.tenant, command.delivery_key] = now + _ACK_SETTLES
+            if settled := [key for key, until in delivery_keys.items() if until <= now]:
+                await self._api.forget_deliveries(settled)
+                delivery_keys = {key: until for key, until in delivery_keys.items() if until > now}
+
+    async def _execute(self, batch: Sequence[Delivery]) -> list[Command]:
+        commands = {delivery: command for delivery in batch if (command := delivery.command())}
+        replies = await self._api.execute(list(commands.values()))
+        for delivery, reply in zip(commands, replies, strict=True):
+            delivery.set_reply(reply)
+        return list(commands.values())
 
     async def _answer_queries(self, lane: BatchConsumer) -> None:
-        """Each in a task of its own, since one that needs a cluster may take a while."""
+        """Each query gets a task of its own, since one that needs a cluster may take a while."""
         await lane.begin()
         async with asyncio.TaskGroup() as group:
             while not lane.closed:
@@ -120,22 +118,10 @@ class Intake:
                     group.create_task(self._answer(delivery))
 
     async def _answer(self, delivery: Delivery) -> None:
-        self._gate.open(delivery)
-        if delivery.lane != "query":
-            await self._recorder.record([delivery])  # its routing key was unknown
-        elif delivery.request and delivery.reply_to:
-            try:
-                delivery.reply = await self._handler(delivery)
-            except Refusal as refusal:
-                delivery.refuse(refusal)
-            except DatabaseUnavailable:
-                raise
-            except Exception:
-                give_up(delivery)
+        self._authenticator.open(delivery)
+        if not isinstance(delivery.request, Query):
+            await self._execute([delivery])  # Requests with an unknown routing key come to this queue too.
+        elif delivery.reply_to:
+            delivery.set_reply(await self._api.query(delivery.caller, delivery.request))
         await self._sender.finish([delivery])
         await delivery.message.channel.basic_ack(delivery.message.delivery_tag or 0, wait=False)
-
-    def _handler(self, delivery: Delivery) -> Any:
-        if delivery.kind not in self._handlers:
-            raise Refusal(Code.UNSUPPORTED, f"this worker does not answer {delivery.kind} requests")
-        return self._handlers[delivery.kind](delivery.tenant, delivery.request)

@@ -14,7 +14,7 @@ from broker.database.tables import identity
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 8 * 1024**2
 # These describe processes, which do not move.
-_LEFT_BEHIND = (identity, tables.workers, tables.asks)
+_LEFT_BEHIND = (identity, tables.workers)
 
 
 class CannotCopy(Exception):

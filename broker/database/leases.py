@@ -126,3 +126,8 @@ def holders(db: sa.Connection) -> dict[str, str]:
     """The live holder of each lease that has one."""
     alive = sa.select(leases.c.name, leases.c.holder).join(workers, workers.c.name == leases.c.holder)
     return {row.name: row.holder for row in db.execute(alive.where(workers.c.expires > sql.now(db)))}
+
+
+def epoch(db: sa.Connection, name: str) -> int | None:
+    """The epoch of the lease's present or last holder."""
+    return db.execute(sa.select(leases.c.epoch).where(leases.c.name == name)).scalar()

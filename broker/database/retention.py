@@ -7,7 +7,6 @@ import sqlalchemy as sa
 from broker.database import jobs as job_rows
 from broker.database import leases, sql, tables
 from broker.database.tables import (
-    asks,
     controls,
     costs,
     events,
@@ -56,7 +55,6 @@ def drop_strays(db: sa.Connection, now: float, arrival_window: float) -> None:
     """Remove cancels whose job never came, and what dead workers left."""
     arrived = sa.exists().where(jobs.c.tenant == controls.c.tenant, jobs.c.job_id == controls.c.job_id)
     db.execute(sa.delete(controls).where(controls.c.time < now - arrival_window, ~arrived))
-    db.execute(sa.delete(asks).where(asks.c.time < now - 600))
     db.execute(sa.delete(workers).where(workers.c.expires < sql.now(db) - 600))
 
 

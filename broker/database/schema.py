@@ -67,7 +67,7 @@ def rehearse(db: sa.Connection) -> tuple[str | None, str]:
     with db.begin_nested() as attempt:
         if empty:
             upgrade(db)
-        db.execute(sa.delete(tables.asks).where(sa.false()))
+        db.execute(sa.delete(tables.workers).where(sa.false()))
         found = database_id(db)
         attempt.rollback()
     return found, f"{'PostgreSQL' if sql.on_postgres(db) else 'SQLite'} {version}"

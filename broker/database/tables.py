@@ -247,14 +247,3 @@ node_states = sa.Table(
     sa.Column("cluster", sa.Text, primary_key=True),
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
-
-# Queries that need SSH, on their way to the site's lease holder and back.
-asks = sa.Table(
-    "asks",
-    metadata,
-    sa.Column("id", sa.Text, primary_key=True),
-    sa.Column("site", sa.Text, nullable=False),
-    sa.Column("time", sa.Double, nullable=False),
-    sa.Column("question", sa.LargeBinary, nullable=False),
-    sa.Column("answer", sa.LargeBinary),
-)

@@ -9,7 +9,6 @@ OUTBOX = "outbox"
 LEASES = "leases"
 ENDINGS = "endings"
 EVERY_SITE = "every-site"
-ANSWERS = "answers"
 HEALTH = "health"
 RESTORE = "restore"
 
@@ -19,10 +18,6 @@ BACKSTOP = 10.0
 
 def site(name: str) -> str:
     return f"site:{name}"
-
-
-def asks(name: str) -> str:
-    return f"asks:{name}"
 
 
 class Wakeup:

@@ -8,11 +8,12 @@ from functools import partial
 import structlog
 
 from broker.amqp import connection, topology
-from broker.api import clusters, logs, queries
+from broker.amqp.site_queues import SiteQueues
+from broker.api.service import Api
 from broker.config import Config, ConfigError
 from broker.consumers import relay, replay
 from broker.consumers.intake import Intake
-from broker.database import schema, serials, spools, sql, tables
+from broker.database import leases, schema, serials, spools, sql, tables
 from broker.database.engine import open_database
 from broker.executors import launch_plan, registry
 from broker.executors.requirements_cache import RequirementsCache
@@ -40,15 +41,15 @@ class Worker:
         self._stores = settings.open_all(config)
         self._database = open_database(config.database_url)
         self._access = {site.name: Access(site) for site in config.sites()}
-        handlers = queries.handlers(config, self._database)
-        handlers |= clusters.handlers(config, self._database, RequirementsCache())
-        handlers["logs"] = logs.handler(config, self._database)
-        self._intake = Intake(
+        self._site_queues = SiteQueues(config, lambda site: self._database.read(leases.epoch, site))
+        api = Api(
             config,
             self._database,
+            self._site_queues,
             lambda site, job: launch_plan.validate(self._access[site.name].executor, job),
-            handlers,
+            RequirementsCache(),
         )
+        self._intake = Intake(config, self._database, api)
         self._keeper: LeaseManager | None = None
         self._written: serials.Written = {}
         self._migrated = False
@@ -100,7 +101,16 @@ class Worker:
     def _services(self, database_id: str) -> list[dict[str, Service]]:
         config, database = self._config, self._database
         sites: dict[str, Service] = {
-            name: partial(service.serve, config, self._stores, access, database, self._written, database_id)
+            name: partial(
+                service.serve,
+                config,
+                self._stores,
+                self._site_queues,
+                access,
+                database,
+                self._written,
+                database_id,
+            )
             for name, access in self._access.items()
         }
         singles: dict[str, Service] = {
@@ -128,6 +138,7 @@ class Worker:
         )
         async with asyncio.TaskGroup() as group:
             listening = group.create_task(retry("wake-ups", self._database.listen, stop))
+            site_queues = group.create_task(retry("site queues", self._site_queues.run, stop))
             keeping = group.create_task(retry("leases", keeper.run, stop))
             consuming = group.create_task(retry("intake", partial(self._intake.run, database_id, stop), stop))
             await stop.wait()
@@ -138,6 +149,7 @@ class Worker:
             await asyncio.wait([consuming], timeout=patience / 8)
             await keeper.hand_back(relay.LEASE, patience)
             consuming.cancel()
+            site_queues.cancel()
             listening.cancel()
         log.info("worker stopped", worker=keeper.name)
 

@@ -1,41 +1,29 @@
 """Answering the queries that need SSH, whichever worker received them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from functools import partial
 
-from broker.database import asks, wakeups
+from msgspec import Struct
+
+from broker.amqp.site_queues import Handler, Handlers, SiteQueues
+from broker.database.engine import DatabaseUnavailable
 from broker.executors.interface import SchedulerError
-from broker.messages.replies import Error, Reply
 from broker.messages.states import Code, Refusal
 from broker.services.site.context import Context
 from broker.ssh.login import SshError
 
-# Given the tenant and its request. May raise a Refusal.
-Handler = Callable[[str, Any], Awaitable[Reply]]
 
+async def run(context: Context, queues: SiteQueues, handlers: Handlers) -> None:
+    """Serve the site's queue until cancelled."""
+    site = context.site.name
 
-async def run(context: Context, handlers: Mapping[str, Handler]) -> None:
-    """`handlers` go by the request's type."""
-    database, site = context.database, context.site.name
-    in_flight: set[str] = set()
-
-    async def answer(id: str, question: asks.Question) -> None:
-        reply: Reply
+    async def answer(handler: Handler, tenant: str, message: Struct) -> Struct:
         try:
-            async with asyncio.timeout(asks.TIMEOUT):
-                reply = await handlers[question.request.type](question.tenant, question.request)
-        except Refusal as refusal:
-            reply = Error(code=refusal.code, message=refusal.message)
-        except (SshError, SchedulerError, TimeoutError) as error:
-            reply = Error(code=Code.UNAVAILABLE, message=f"{site}: {str(error) or 'no answer in time'}")
-        await database.write(asks.answer, site, id, reply)
-        in_flight.discard(id)
+            return await handler(tenant, message)
+        except (SshError, SchedulerError, DatabaseUnavailable) as error:
+            cause = "the database cannot be reached" if isinstance(error, DatabaseUnavailable) else error
+            raise Refusal(Code.UNAVAILABLE, f"{site}: {cause}") from None
 
-    with database.wakeups.listen(wakeups.asks(site)) as wakeup:
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                for id, question in (await database.read(asks.unanswered, site, set(in_flight))).items():
-                    in_flight.add(id)
-                    tasks.create_task(answer(id, question))
-                await wakeup.wait()
+    guarded = {kind: partial(answer, handler) for kind, handler in handlers.items()}
+    with queues.serving(site, context.table.lease.epoch, guarded):
+        await asyncio.Future()

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 
+from broker.amqp.site_queues import Handlers, SiteQueues
 from broker.config import Config
 from broker.database import spools
 from broker.database.engine import Database
@@ -13,6 +14,7 @@ from broker.database.serials import Written
 from broker.jobs import homes, submissions
 from broker.jobs.homes import Home
 from broker.jobs.model import Phase
+from broker.messages.requests import Explain, Logs
 from broker.services.site import controller, home, log_reader, queries
 from broker.services.site.cancel import Canceller
 from broker.services.site.context import Access, Context
@@ -32,7 +34,11 @@ Duty = Callable[[], Coroutine[None, None, None]]
 
 
 def _duties(
-    context: Context, stores: Mapping[str, FileStore], reconciling: Reconciling, recorded: Home | None
+    context: Context,
+    stores: Mapping[str, FileStore],
+    queues: SiteQueues,
+    reconciling: Reconciling,
+    recorded: Home | None,
 ) -> list[Duty]:
     """Made before the jobs are loaded, so that each duty hears of those that concern it."""
     dispatch, closing = Submitter(context), Finalizer(context)
@@ -41,7 +47,7 @@ def _duties(
     transfers.serve(Phase.COLLECTING, Collecting(context, transfers).collect)
     reader = log_reader.Reader(context)
     lister = InventoryRefresher(context)
-    handlers: dict[str, queries.Handler] = {"explain": lister.dry_run, "logs": reader.answer}
+    handlers: Handlers = {Explain: lister.dry_run, Logs: reader.answer}
 
     async def when_ready(duty: Duty) -> None:
         await reconciling.ready.wait()
@@ -77,13 +83,14 @@ def _duties(
         Stuck(context, lister).run,
         reader.run,
         transfer,
-        lambda: queries.run(context, handlers),
+        lambda: queries.run(context, queues, handlers),
     ]
 
 
 async def serve(
     config: Config,
     stores: Mapping[str, FileStore],
+    queues: SiteQueues,
     access: Access,
     database: Database,
     written: Written,
@@ -103,7 +110,7 @@ async def serve(
             access.site = home.with_recorded_spool(access.site, recorded)
     context = Context(config, access, PersistentJobTable(database, lease, written), database_id)
     reconciling = Reconciling(context, recovery, record)
-    duties = _duties(context, stores, reconciling, recorded)
+    duties = _duties(context, stores, queues, reconciling, recorded)
     if context.settings.spool != wanted:
         duties.append(partial(_leave_old_spool, context, reconciling, wanted, stop))
     await context.table.load()

@@ -145,6 +145,8 @@ async def test_rabbitmq_keeps_a_tenant_from_all_that_is_not_its_own(world):
         *(lambda c, queue=queue: take(c, queue) for queue in (names.queue("submit"), names.dead)),
         lambda c: c.declare_queue(f"{names.tenant_prefix('physics')}events", exclusive=True),
         lambda c: c.exchange_delete(names.store),
+        lambda c: c.declare_queue(names.site_queue("alpha", 1), exclusive=True),
+        lambda c: c.default_exchange.publish(aio_pika.Message(b""), names.site_queue("alpha", 1)),
         lambda c: send(c, names.requests, "physics.submit", submit("x")),
         lambda c: send(c, names.events, "phys.job.completed.alpha.x", {}),
         lambda c: send(c, names.dead, "phys.submit", submit("x")),

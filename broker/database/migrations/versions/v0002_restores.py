@@ -16,6 +16,7 @@ def _partial_index(name: str, columns: list[str], condition: str) -> None:
 
 
 def upgrade() -> None:
+    op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
     _partial_index("jobs_by_end", ["tenant", "state", "ended", "id"], "ended IS NOT NULL")
     _partial_index("jobs_restored", ["id"], "phase IN ('restored', 'returned')")
     op.add_column("events", sa.Column("request", sa.Text()))

@@ -1,0 +1,54 @@
+"""What a front, such as the AMQP consumers, hands to the API."""
+
+from typing import Protocol, TypeVar
+
+from msgspec import Struct
+
+from broker.messages.replies import Error
+from broker.messages.requests import Control, Submit
+from broker.messages.states import Code, Refusal
+
+T = TypeVar("T", bound=Struct)
+
+# The reply to a request on which the broker's own code raised. The cause is in the log.
+INTERNAL_ERROR = Error(code=Code.UNAVAILABLE, message="the broker failed on this request")
+
+
+class Caller(Struct, frozen=True):
+    """Who sent a request. The front has already checked that they may act for the tenant."""
+
+    tenant: str
+    user: str | None = None
+
+
+class Unreadable(Struct, frozen=True):
+    """Stands for a request that could not be decoded, so that its refusal is announced like any other."""
+
+    type: str
+    job_id: str | None
+    error: Error
+
+
+class Command(Struct, frozen=True):
+    """A request that changes something, with what the transport knows about it."""
+
+    caller: Caller
+    request: Submit | Control | Unreadable
+    size: int = 0  # of the encoded request, in bytes
+    traceparent: str | None = None
+    correlation_id: str | None = None
+    # A transport that may deliver a message twice gives each a key. If a control request has no
+    # `request_id`, it is ignored when it is redelivered and its key is already known.
+    delivery_key: str | None = None
+    redelivered: bool = False
+
+
+class Sites(Protocol):
+    """Reaches the worker that holds a site's lease, which alone may use the site's SSH connection."""
+
+    async def ask(self, site: str, tenant: str, message: Struct, reply_type: type[T]) -> T:
+        """Raises a Refusal if the holder refuses, or does not answer in time."""
+
+
+def error(refusal: Refusal) -> Error:
+    return Error(code=refusal.code, message=refusal.message)

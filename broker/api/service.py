@@ -1,0 +1,52 @@
+"""The one object through which every front reaches the broker."""
+
+from collections.abc import Collection, Sequence
+
+import structlog
+
+from broker.api import clusters, logs, queries, submits
+from broker.api.calls import INTERNAL_ERROR, Caller, Command, Sites, error
+from broker.api.recorder import Recorder
+from broker.config import Config
+from broker.database import controls
+from broker.database.engine import Database, DatabaseUnavailable
+from broker.messages.replies import Reply
+from broker.messages.requests import Query
+from broker.messages.states import Refusal
+from broker.placement.cluster_view import Weigh
+
+log = structlog.get_logger()
+
+
+class Api:
+    """A refusal is returned as an `Error` reply. The only exception raised is DatabaseUnavailable."""
+
+    def __init__(
+        self, config: Config, database: Database, sites: Sites, validate: submits.Validator, weigh: Weigh
+    ) -> None:
+        self._database = database
+        self._recorder = Recorder(config, database, validate)
+        self._handlers = {
+            **queries.handlers(config, database),
+            **clusters.handlers(config, database, sites, weigh),
+            "logs": logs.handler(config, database, sites),
+        }
+
+    async def execute(self, commands: Sequence[Command]) -> list[Reply]:
+        """Record submits and control requests in one transaction, and return their replies in order."""
+        return await self._recorder.record(commands)
+
+    async def forget_deliveries(self, keys: Collection[tuple[str, str]]) -> None:
+        """Drop these delivery keys, each with its tenant, once their messages cannot come again."""
+        await self._database.write(controls.forget, keys)
+
+    async def query(self, caller: Caller, request: Query) -> Reply:
+        try:
+            return await self._handlers[request.type](caller, request)
+        except Refusal as refusal:
+            return error(refusal)
+        except DatabaseUnavailable:
+            raise
+        except Exception:
+            log.exception("could not handle a request", tenant=caller.tenant, type=request.type)
+            return INTERNAL_ERROR
