@@ -14,7 +14,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from broker.amqp import connection, topology
-from broker.amqp.publisher import Publisher
+from broker.amqp.internals import Publisher
 from sandbox import ports
 from tests.support import Worker, until
 from tests.support.rig import toml

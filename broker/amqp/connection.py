@@ -17,8 +17,6 @@ from aiormq.exceptions import (
 )
 from yarl import URL
 
-from broker.amqp import tolerance
-
 # What an operation raises when RabbitMQ or the way to it is gone. TimeoutError is an OSError.
 FAULTS = (AMQPError, ChannelInvalidStateError, OSError)
 
@@ -52,7 +50,6 @@ def explain(url: str, error: BaseException) -> str:
 @asynccontextmanager
 async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
     """A plain connection. Whoever loses one starts afresh, since nothing in flight can be trusted."""
-    tolerance.install()
     target = URL(url)
     target = target.update_query({"heartbeat": HEARTBEAT, "name": name, **target.query})
     try:

@@ -3,8 +3,9 @@
 import asyncio
 
 from aiormq import Channel
-from aiormq.abc import DeliveredMessage, FrameType
+from aiormq.abc import DeliveredMessage
 
+from broker.amqp import internals
 from broker.consumers.delivery import Delivery
 from broker.database.wakeups import Wakeup
 
@@ -24,14 +25,7 @@ class BatchConsumer:
         self._bytes = 0
         self._room = asyncio.Event()
         self._room.set()
-        # RabbitMQ limits deliveries by count alone. While this waits, aiormq leaves the socket unread.
-        next_frame = channel._get_frame
-
-        async def when_there_is_room() -> FrameType:
-            await self._room.wait()
-            return await next_frame()
-
-        channel._get_frame = when_there_is_room  # type: ignore[method-assign]
+        internals.read_only_while(channel, self._room)
 
     async def begin(self) -> None:
         """For the task that will `take`: a full lane holds up all else on its connection."""

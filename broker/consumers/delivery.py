@@ -10,7 +10,7 @@ from pamqp.commands import Basic
 
 from broker.amqp import codec
 from broker.amqp.connection import login
-from broker.amqp.tolerance import FAULT_HEADER
+from broker.amqp.internals import FAULT_HEADER
 from broker.amqp.topology import LANES, Names
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Unreadable, error
 from broker.config import Config

@@ -14,7 +14,7 @@ from aiormq.exceptions import DeliveryError
 
 from broker import metrics
 from broker.amqp import connection, journal, topology
-from broker.amqp.publisher import Publisher
+from broker.amqp.internals import Publisher
 from broker.config import Config
 from broker.consumers import replay
 from broker.database import outbox, serials, wakeups

@@ -7,7 +7,7 @@ from functools import partial
 
 import structlog
 
-from broker.amqp import connection, topology
+from broker.amqp import connection, internals, topology
 from broker.amqp.site_queues import SiteQueues
 from broker.api.service import Api
 from broker.config import Config, ConfigError
@@ -156,6 +156,7 @@ class Worker:
 
 async def run(config: Config) -> None:
     """Raises a ConfigError for what an operator must mend."""
+    internals.tolerate_undecodable_properties()
     worker = Worker(config)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, worker.stop.set)

@@ -11,7 +11,7 @@ from aio_pika.abc import AbstractConnection
 from cyclopts import App, Parameter
 
 from broker import config, tracing
-from broker.amqp import connection, journal, permits, topology
+from broker.amqp import connection, internals, journal, permits, topology
 from broker.cli.arguments import options
 from broker.cli.render import output
 from broker.config import Config, ConfigError
@@ -154,6 +154,7 @@ def permissions(*, producer: tuple[str, ...] = (), json: options.Json = False) -
 async def rabbitmq(settings: Config) -> AsyncIterator[AbstractConnection]:
     """A connection whose faults end the command with a message."""
     log_format.quieten_libraries()
+    internals.tolerate_undecodable_properties()
     try:
         async with connection.connect(settings.amqp_url, "hpc-broker operator") as link:
             yield link

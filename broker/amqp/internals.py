@@ -1,0 +1,127 @@
+"""Everything that relies on the internals of aiormq or pamqp. Check it before raising their upper bounds."""
+
+import asyncio
+import functools
+from collections.abc import Mapping
+from contextlib import suppress
+from struct import pack
+from typing import Any
+
+from aiormq import Channel
+from aiormq.abc import ChannelFrame, FrameType
+from aiormq.exceptions import ChannelInvalidStateError
+from pamqp import commands, decode
+
+from broker.amqp import codec
+
+# The header under which a consumer finds which properties could not be decoded.
+FAULT_HEADER = "x-hpc-undecodable"
+
+# From AMQP 0-9-1.
+_METHOD, _HEADER, _BODY = 1, 2, 3
+_BASIC, _PUBLISH = 60, 40
+_CONTENT_TYPE, _HEADERS, _DELIVERY_MODE, _MESSAGE_ID = 0x8000, 0x2000, 0x1000, 0x0080
+_PERSISTENT = b"\x02"
+
+
+def _short(text: str) -> bytes:
+    data = text.encode()
+    return pack("B", len(data)) + data
+
+
+def _long(data: bytes) -> bytes:
+    return pack(">I", len(data)) + data
+
+
+class Publisher:
+    """Publishes many small JSON messages, persistent and confirmed, on a channel that nothing else uses.
+
+    aiormq encodes field by field and makes a system call for each message. This packs the frames directly
+    and writes all those of one turn of the event loop at once, which takes about a third of the CPU time.
+    """
+
+    def __init__(self, channel: Channel, exchange: str) -> None:
+        self._channel = channel
+        self._method = pack(">HHH", _BASIC, _PUBLISH, 0) + _short(exchange)
+        self._content_type = _short(codec.JSON)
+        self._frames: list[bytes] = []
+
+    async def publish(
+        self, routing_key: str, message_id: str, headers: Mapping[str, str], body: bytes
+    ) -> None:
+        """Return when RabbitMQ confirms the message. Raises DeliveryError if it refuses."""
+        channel = self._channel
+        if channel.is_closed:
+            raise ChannelInvalidStateError("the channel is closed")
+        table = b"".join([_short(name) + b"S" + _long(value.encode()) for name, value in headers.items()])
+        header = pack(">HHQH", _BASIC, 0, len(body), _CONTENT_TYPE | _HEADERS | _DELIVERY_MODE | _MESSAGE_ID)
+        most = channel.max_content_size
+        frames = [
+            (_METHOD, self._method + _short(routing_key) + b"\0"),
+            (_HEADER, header + self._content_type + _long(table) + _PERSISTENT + _short(message_id)),
+            *((_BODY, body[start : start + most]) for start in range(0, len(body), most)),
+        ]
+        if not self._frames:
+            channel.create_task(self._write())
+        self._frames += [pack(">BH", kind, channel.number) + _long(data) + b"\xce" for kind, data in frames]
+        channel.delivery_tag += 1
+        channel.confirmations[channel.delivery_tag] = confirmed = channel.create_future()
+        await confirmed
+
+    async def _write(self) -> None:
+        with suppress(ChannelInvalidStateError):  # Closing the channel has failed the confirms already.
+            async with self._channel.lock:
+                frames, self._frames = self._frames, []
+                await self._channel.write_queue.put(ChannelFrame(b"".join(frames), should_close=False))
+
+
+def read_only_while(channel: Channel, allowed: asyncio.Event) -> None:
+    """Stop reading the channel's frames while the event is clear. That pauses its whole connection.
+
+    RabbitMQ limits unacknowledged deliveries by their number alone, so this is how to limit their bytes.
+    """
+    next_frame = channel._get_frame
+
+    async def when_allowed() -> FrameType:
+        await allowed.wait()
+        return await next_frame()
+
+    channel._get_frame = when_allowed  # type: ignore[method-assign]
+
+
+@functools.cache
+def tolerate_undecodable_properties() -> None:
+    """Keep a message with undecodable properties from closing the connection that receives it.
+
+    pamqp decodes properties while it reads the socket, so an error there would close the connection before
+    any consumer runs, and again at each redelivery. This patches pamqp for the whole process. Only the
+    broker's own programs may call it, and never the client library.
+    """
+
+    def short_string(value: bytes) -> tuple[int, str]:
+        end = value[0] + 1
+        return end, value[1:end].decode(errors="replace")
+
+    def unmarshal(self: commands.Basic.Properties, flags: int, data: bytes) -> None:
+        faults = []
+        for name in self.__slots__:
+            if not flags & self.flags[name]:
+                continue
+            kind = getattr(type(self), "_" + name)
+            try:
+                used, value = decode.by_type(data, kind)
+                setattr(self, name, value)
+            except Exception as error:
+                # Step over it, so that `reply_to` and `user_id` are still read.
+                faults.append(f"`{name}` ({type(error).__name__})")
+                used = 4 + int.from_bytes(data[:4]) if kind == "table" else 8
+            data = data[used:]
+        if self.delivery_mode not in (None, 1, 2):
+            faults.append(f"`delivery_mode` ({self.delivery_mode})")
+            self.delivery_mode = 2
+        if faults:
+            self.headers = {**(self.headers or {}), FAULT_HEADER: ", ".join(faults)}
+
+    methods: dict[str, Any] = decode.METHODS
+    methods["shortstr"] = short_string
+    commands.Basic.Properties.unmarshal = unmarshal  # type: ignore[method-assign, assignment]
