@@ -29,15 +29,17 @@ TRANSFERRED = Counter(
 )
 EVENTS_PUBLISHED = Counter("hpc_broker_events_published", "Events that RabbitMQ confirmed.")
 DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests put among the dead letters.")
-RESTORES = Counter("hpc_broker_restores", "Times that this worker found the store to have gone back in time.")
+RESTORES = Counter(
+    "hpc_broker_restores", "Times that this worker found the database to have gone back in time."
+)
 LEASES = Gauge("hpc_broker_leases", "Leases that this worker holds.")
-READY = Gauge("hpc_broker_ready", "Whether this worker reaches RabbitMQ and the store.")
+READY = Gauge("hpc_broker_ready", "Whether this worker reaches RabbitMQ and the database.")
 
 # Of the whole namespace, read at each scrape: take the highest over the pool.
 JOBS = Gauge("hpc_broker_jobs", "Unfinished jobs.", ["cluster", "state"])
 JOBS_IN_DOUBT = Gauge("hpc_broker_jobs_in_doubt", "Jobs whose submission is being looked into.", ["cluster"])
 JOBS_RESTORED = Gauge(
-    "hpc_broker_jobs_restored", "Jobs that wait to be reconciled after a restore of the store."
+    "hpc_broker_jobs_restored", "Jobs that wait to be reconciled after a restore of the database."
 )
 JOBS_UNFOLLOWED = Gauge(
     "hpc_broker_jobs_unfollowed", "Unfinished jobs on sites that are not in the settings."

@@ -1,7 +1,7 @@
 """The journal: a stream in RabbitMQ that holds a copy of each change of state that was announced.
 
-It is bound to the events exchange, so one confirm covers the subscribers' copies and this one. A store that
-has been restored learns from it exactly what subscribers have been told.
+It is bound to the events exchange, so one confirm covers the subscribers' copies and this one. A database
+that has been restored learns from it exactly what subscribers have been told.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ _ARGUMENTS: FieldTable = {
 
 
 class Marker(NamedTuple):
-    """A message that stands for a position. The token tells a stream from one that has replaced it."""
+    """A message that stands for a position. Its token shows whether the stream has been replaced."""
 
     offset: int
     token: str
@@ -46,16 +46,16 @@ def name(names: Names) -> str:
     return f"{names.namespace}.journal"
 
 
-async def declare(link: AbstractConnection, names: Names) -> None:
-    async with link.channel() as channel:
+async def declare(amqp: AbstractConnection, names: Names) -> None:
+    async with amqp.channel() as channel:
         await channel.declare_exchange(names.events, aio_pika.ExchangeType.TOPIC, durable=True)
         stream = await channel.declare_queue(name(names), durable=True, arguments=_ARGUMENTS)
         for key in ("*.job.#", "*.task.#"):
             await stream.bind(names.events, key)
 
 
-async def delete(link: AbstractConnection, names: Names) -> None:
-    async with link.channel() as channel:
+async def delete(amqp: AbstractConnection, names: Names) -> None:
+    async with amqp.channel() as channel:
         await channel.queue_delete(name(names))
 
 
@@ -68,13 +68,13 @@ class _Reader:
         async with asyncio.timeout(TIMEOUT):
             message = await self.delivered.get()
         if (message.delivery_tag or 0) % PAGE == 0:
-            await message.ack(multiple=True)  # this only asks for more: a stream keeps what has been read
+            await message.ack(multiple=True)  # This only asks for more. A stream keeps what was read.
         return message
 
 
 @asynccontextmanager
-async def _reading(link: AbstractConnection, names: Names, start: int | str) -> AsyncIterator[_Reader]:
-    async with link.channel() as channel:
+async def _reading(amqp: AbstractConnection, names: Names, start: int | str) -> AsyncIterator[_Reader]:
+    async with amqp.channel() as channel:
         reader = _Reader(channel)
         await channel.set_qos(prefetch_count=2 * PAGE)
         stream = await channel.get_queue(name(names), ensure=False)
@@ -86,10 +86,10 @@ def _offset(message: AbstractIncomingMessage) -> int:
     return cast(int, message.headers["x-stream-offset"])
 
 
-async def mark(link: AbstractConnection, names: Names) -> Marker:
+async def mark(amqp: AbstractConnection, names: Names) -> Marker:
     """Append a marker. AMQP has no other way to tell where a stream ends."""
     token = secrets.token_hex(8)
-    async with _reading(link, names, "next") as reader:
+    async with _reading(amqp, names, "next") as reader:
         marker = aio_pika.Message(b"", message_id=token, delivery_mode=aio_pika.DeliveryMode.PERSISTENT)
         await reader.channel.default_exchange.publish(marker, name(names), timeout=TIMEOUT)
         while (message := await reader.next()).message_id != token:
@@ -97,20 +97,20 @@ async def mark(link: AbstractConnection, names: Names) -> Marker:
         return Marker(_offset(message), token)
 
 
-async def holds(link: AbstractConnection, names: Names, marker: Marker, end: Marker) -> bool:
+async def holds(amqp: AbstractConnection, names: Names, marker: Marker, end: Marker) -> bool:
     """Whether the stream still reaches back to this marker."""
     if marker.offset > end.offset:
         return False
-    async with _reading(link, names, marker.offset) as reader:
+    async with _reading(amqp, names, marker.offset) as reader:
         return (await reader.next()).message_id == marker.token
 
 
 async def read(
-    link: AbstractConnection, names: Names, start: int, end: Marker
+    amqp: AbstractConnection, names: Names, start: int, end: Marker
 ) -> AsyncGenerator[list[Entry]]:
     """Pages of the events from that offset, or from the oldest that is left, up to the marker."""
     page: list[Entry] = []
-    async with _reading(link, names, start) as reader:
+    async with _reading(amqp, names, start) as reader:
         while _offset(message := await reader.next()) < end.offset:
             if message.body and message.message_id:
                 request = cast(str | None, message.headers.get(REQUEST))

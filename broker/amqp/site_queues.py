@@ -53,11 +53,11 @@ class SiteQueues:
 
     async def run(self) -> None:
         """Keep the connection and the queues until cancelled. Raises if the connection fails."""
-        async with connection.connect(self._config.amqp_url, "hpc-broker sites") as link:
-            channel = await connection.open_channel(link)
+        async with connection.connect(self._config.amqp_url, "hpc-broker sites") as amqp:
+            channel = await connection.open_channel(amqp)
             self._reply_queue = self._names.worker_queue(secrets.token_hex(8))
             await _consume(channel, self._reply_queue, self._on_reply)
-            consuming = await connection.open_channel(link, confirms=False)
+            consuming = await connection.open_channel(amqp, confirms=False)
             self._channel = channel
             try:
                 async with asyncio.TaskGroup() as group:

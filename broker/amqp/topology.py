@@ -9,7 +9,7 @@ from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
 from msgspec import Struct
 from pamqp.common import FieldTable
 
-# A queue for each, so that a cancel never waits behind a burst of submits.
+# The request types of each queue. They are kept apart so that a cancel never waits behind a burst of submits.
 LANES = {
     "submit": ("submit",),
     "control": ("cancel", "hold", "release", "signal", "update"),
@@ -42,6 +42,7 @@ class Names(Struct, frozen=True):
 
     @property
     def store(self) -> str:
+        """The exchange that records which database the namespace belongs to."""
         return f"{self.namespace}.store"
 
     def queue(self, lane: str) -> str:
@@ -65,7 +66,7 @@ class Names(Struct, frozen=True):
 
 
 class OtherDatabase(Exception):
-    """The namespace belongs to another store."""
+    """The namespace belongs to another database."""
 
 
 async def declare(channel: AbstractChannel, names: Names) -> None:
@@ -91,12 +92,12 @@ async def declare(channel: AbstractChannel, names: Names) -> None:
         queue = await channel.declare_queue(names.queue(lane), durable=True, arguments=arguments)
         for kind in kinds:
             await queue.bind(requests, f"*.{kind}")
-    # A worker takes what has an unknown routing key too, to tell its sender so.
+    # Requests with an unknown routing key reach a worker too, so that it can tell their senders.
     await (await channel.get_queue(names.queue("query"))).bind(unrouted)
 
 
 async def claim(connection: AbstractConnection, names: Names, database_id: str) -> None:
-    """Record that the namespace is this store's, or raise OtherStore.
+    """Record that the namespace is this database's, or raise OtherDatabase.
 
     The id is an argument of an unused exchange: declaring it is an atomic, durable compare-and-set.
     """
@@ -110,14 +111,14 @@ async def claim(connection: AbstractConnection, names: Names, database_id: str) 
             )
         except ChannelPreconditionFailed:
             raise OtherDatabase(
-                f"namespace {names.namespace!r} belongs to another store, and two stores could each run the "
-                "same request. Point database_url at the store that the other workers use. If that store is "
-                "really gone, stop every worker and run `hpc-broker store adopt`."
+                f"namespace {names.namespace!r} belongs to another database, and two databases could each "
+                "run the same request. Point database_url at the database that the other workers use. If "
+                "that database is really gone, stop every worker and run `hpc-broker store adopt`."
             ) from None
 
 
 async def claimed(connection: AbstractConnection, names: Names) -> bool:
-    """Whether the namespace belongs to any store."""
+    """Whether the namespace belongs to any database."""
     async with connection.channel() as channel:
         try:
             await channel.declare_exchange(names.store, passive=True)
@@ -137,6 +138,6 @@ async def workers(connection: AbstractConnection, names: Names) -> int:
 
 
 async def disown(connection: AbstractConnection, names: Names) -> None:
-    """Forget which store the namespace belongs to."""
+    """Forget which database the namespace belongs to."""
     async with connection.channel() as channel:
         await channel.exchange_delete(names.store)

@@ -93,8 +93,8 @@ class Explainer:
     def __init__(self, config: Config, database: Database, holders: Sites, weigh: Weigh) -> None:
         self._config, self._database, self._holders = config, database, holders
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
-        # Older than this, the site has missed its turn to read them.
-        self._outlook = ClusterView(
+        # An inventory counts as stale once its site has missed a few refreshes.
+        self._view = ClusterView(
             config, weigh, lambda site: SETTINGS_INTERVAL + 3 * site.settings.inventory_interval
         )
         self._reading = asyncio.Lock()
@@ -105,16 +105,15 @@ class Explainer:
             submits.check_rights(self._config, tenant, request.job)
             return Explanation(clusters=await self._verdicts(tenant, request.job, request.confirm))
         assert request.job_id
-        job, spec, message = await self._database.read(self._why, tenant, request.job_id)
+        job, spec, message = await self._database.read(self._waiting_job, tenant, request.job_id)
         if spec is None:
             return Explanation(clusters=[], message=message)
         verdicts = await self._verdicts(tenant, spec, request.confirm, job)
         for verdict in verdicts:
             if job.stuck and job.state is State.QUEUED:
                 verdict.verdict = "never"
-            elif (
-                verdict.verdict == "now" and message
-            ):  # the listing shows room, and that is not what it lacks
+            elif verdict.verdict == "now" and message:
+                # The cluster has room, so the job waits for another reason.
                 verdict.verdict = "later"
                 verdict.reasons.insert(0, message)
         own = next(
@@ -126,7 +125,9 @@ class Explainer:
             )
         return Explanation(clusters=verdicts, message=message or "it is on its way to the scheduler")
 
-    def _why(self, db: sa.Connection, tenant: str, job_id: str) -> tuple[JobRecord, Job | None, str | None]:
+    def _waiting_job(
+        self, db: sa.Connection, tenant: str, job_id: str
+    ) -> tuple[JobRecord, Job | None, str | None]:
         """The job, its request if it has yet to start, and what is known to keep it waiting."""
         job, _ = queries.find(db, tenant, job_id)
         if job.state not in _WAITING:
@@ -142,39 +143,39 @@ class Explainer:
                 names = (f"{key[1]} ({states.get(key, 'not submitted yet')})" for key in awaited)
                 return job, spec, f"waits for {some(names, len(awaited))}"
         reason = job.record and job.record.pending_reason
-        theirs = f"the scheduler says: {reason}" if reason else None
+        from_scheduler = f"the scheduler says: {reason}" if reason else None
         if job.state is State.HELD:
-            return job, spec, "the job is held" + f"; {theirs}" * bool(theirs)
+            return job, spec, "the job is held" + f"; {from_scheduler}" * bool(from_scheduler)
         if job.state is State.QUEUED:
-            return job, spec, job.stuck or theirs
+            return job, spec, job.stuck or from_scheduler
         if job.state is State.STAGING:
             return job, spec, job.message or "its inputs are being staged"
-        return job, spec, queries.hindrance(job, self._known_sites, sites.statuses(db)) or job.message
+        return job, spec, queries.site_obstacle(job, self._known_sites, sites.statuses(db)) or job.message
 
     async def _verdicts(
         self, tenant: str, job: Job, confirm: bool, known: JobRecord | None = None
     ) -> list[Verdict]:
-        outlook = self._outlook
-        matching = {site.name: site for site in outlook.matching(tenant, job)}
-        async with self._reading:  # or a slow read could put an older listing over a newer one
-            outlook.learn(await self._database.read(inventories.news, matching, outlook.listed))
+        view = self._view
+        matching = {site.name: site for site in view.matching(tenant, job)}
+        async with self._reading:  # Without the lock, a slow read could overwrite a newer inventory.
+            view.learn(await self._database.read(inventories.news, matching, view.listed))
         now = time.time()
-        weighed = []
-        for candidate in outlook.candidates(tenant, job, now):
+        pending = []
+        for candidate in view.candidates(tenant, job, now):
             fit = candidate.fit()
             if known and not where_expected(fit, known.record):
                 fit = Fit("later", cause="the site has put the job in another queue")
-            weighed.append(self._verdict(tenant, matching[candidate.site], job, candidate, fit, confirm))
-        verdicts = list(await asyncio.gather(*weighed))
+            pending.append(self._verdict(tenant, matching[candidate.site], job, candidate, fit, confirm))
+        verdicts = list(await asyncio.gather(*pending))
         if job.cluster is None:
-            unmatched = outlook.unmatched(tenant, job).items()
+            unmatched = view.unmatched(tenant, job).items()
             verdicts += [Verdict(cluster=name, verdict="never", reasons=[why]) for name, why in unmatched]
         return sorted(verdicts, key=lambda it: (RANK[it.verdict], len(it.unmet), it.cluster))
 
     async def _verdict(
         self, tenant: str, site: Site, job: Job, candidate: Candidate, fit: Fit, confirm: bool
     ) -> Verdict:
-        listed = self._outlook.news[site.name].summary.time
+        listed = self._view.news[site.name].summary.time
         verdict = Verdict(
             cluster=site.cluster,
             verdict=fit.when,
@@ -192,10 +193,10 @@ class Explainer:
             reply = await self._holders.ask(site.name, tenant, Explain(job=job), Explanation)
         except Refusal as refusal:
             return replace(verdict, dry_run=f"not run: {refusal.message}")
-        theirs = reply.clusters[0]
-        verdict.dry_run = theirs.dry_run
+        from_scheduler = reply.clusters[0]
+        verdict.dry_run = from_scheduler.dry_run
         # A dry run passes some jobs that never start, and fails some that only wait for a node to come back.
-        if RANK[theirs.verdict] > RANK[fit.when] and not (fit.best and fit.best.blocked):
-            verdict.verdict = theirs.verdict
-            verdict.reasons.insert(0, f"the scheduler's dry run says: {theirs.dry_run}")
+        if RANK[from_scheduler.verdict] > RANK[fit.when] and not (fit.best and fit.best.blocked):
+            verdict.verdict = from_scheduler.verdict
+            verdict.reasons.insert(0, f"the scheduler's dry run says: {from_scheduler.dry_run}")
         return verdict

@@ -65,7 +65,7 @@ def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Command, Con
 
 
 def _topic(job: JobRecord) -> str:
-    """A job that may be on its way to another site, like one that is yet to come, could turn up anywhere."""
+    """Whom to wake. A job that the planner places may be moving between sites, so all are woken for it."""
     if job.site == PLANNER or job.placement:
         return wakeups.EVERY_SITE
     return wakeups.site(job.site)

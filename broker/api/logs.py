@@ -1,4 +1,4 @@
-"""Answering `logs`: from the store where that will do, and otherwise through the job's site."""
+"""Answering `logs`: from the database where that will do, and otherwise through the job's site."""
 
 import sqlalchemy as sa
 

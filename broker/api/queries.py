@@ -1,4 +1,4 @@
-"""Answering queries from the store."""
+"""Answering queries from the database."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Annotated, Any
@@ -52,7 +52,7 @@ def find(
     raise Refusal(Code.NOT_FOUND, f"job {job_id} has no task {index}{later}")
 
 
-def hindrance(job: JobRecord, known_sites: set[str], statuses: Mapping[str, SiteStatus]) -> str | None:
+def site_obstacle(job: JobRecord, known_sites: set[str], statuses: Mapping[str, SiteStatus]) -> str | None:
     """What keeps a job from being submitted, where that is the site's doing and not the job's own."""
     if job.outcome:
         return None
@@ -70,7 +70,7 @@ def _statuses(db: sa.Connection, known_sites: set[str], found: list[JobRecord]) 
     statuses = sites.statuses(db) if any(job.phase in _UNSENT for job in found) else {}
     replies = [views.status(job) for job in found]
     for job, reply in zip(found, replies, strict=True):
-        reply.message = hindrance(job, known_sites, statuses) or reply.message
+        reply.message = site_obstacle(job, known_sites, statuses) or reply.message
     return replies
 
 

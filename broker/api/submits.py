@@ -1,4 +1,4 @@
-"""Recording submits. An equal job under a known id is that job, and another is a conflict."""
+"""Recording submits. Under a known id, an equal job is a repeat and a different job is a conflict."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -45,7 +45,7 @@ def record(
 ) -> list[Reply]:
     """Store the new jobs with their first events, and return the replies."""
     life, now = Lifecycle(time.time), time.time()
-    # The lock keeps a restore from being noticed, and its jobs set aside, until these are among them.
+    # Handling a restore sets all jobs aside. The shared lock makes that wait until these are committed.
     recovery, database_id = restores.state(db, "share"), schema.database_id(db) or ""
     arrivals: dict[jobs.Key, jobs.Arrival] = {}
     refusals: dict[int, Refusal] = {}  # by position in the batch
@@ -55,7 +55,7 @@ def record(
         if key in arrivals:
             continue
         try:
-            # A microsecond apart, so that jobs are sent and listed in the order in which they came.
+            # Jobs are accepted a microsecond apart, so that they are sent and listed in the order they came.
             job = _new_job(config, validate, command, request, database_id, now + position / 1e6)
         except Refusal as refusal:
             refusals[position] = refusal

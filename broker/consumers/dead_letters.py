@@ -46,7 +46,7 @@ def dead_letter_properties(delivery: Delivery, cause: str, own_login: str) -> Ba
 
 
 def dated(message: DeliveredMessage, letter: DeadLetter, own_login: str) -> Basic.Properties:
-    """For a copy with the present time. The workers' `user_id` on it must not make it fit to replay."""
+    """Properties for a copy with the present time. If the original cannot be replayed, nor can it."""
     exchange = None if letter.obstacle else letter.exchange
     return _stamped(replay_properties(message, letter, own_login), letter.cause, exchange, letter.routing_key)
 
@@ -64,12 +64,12 @@ def _stamped(
 
 
 def replay_properties(message: DeliveredMessage, letter: DeadLetter, own_login: str) -> Basic.Properties:
-    """A worker judges it as the request of whoever first sent it."""
+    """Properties with which a worker treats the request as coming from its original sender."""
     return _carried(Delivery(message), own_login, letter.user)
 
 
 def _carried(delivery: Delivery, own_login: str, user: str | None) -> Basic.Properties:
-    """Properties are chosen, not copied: some could not be sent, and others would route or expire it."""
+    """Copy only the safe properties. Some others could not be sent, or would reroute or expire the copy."""
     original = delivery.properties
     headers: FieldTable = {USER_HEADER: user or ""}
     if delivery.traceparent:

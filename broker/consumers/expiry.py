@@ -19,28 +19,28 @@ _LOOK_AHEAD = 100
 _CLOCK_SKEW = 60
 
 
-class Pile:
+class DeadLetterQueue:
     """Letters that are not acknowledged go back, in their order, when the connection closes."""
 
     def __init__(self, channel: AbstractChannel, names: topology.Names, login: str, size: int) -> None:
         self._channel, self._names, self._login = channel, names, login
-        self.size = size  # at the start, so that a replayed letter that dies again is not met twice
-        self.unfound: set[str] = set()
+        self.size = size  # It is read once, so that a replayed letter that fails again is not met twice.
+        self.missing: set[str] = set()
 
     async def take(
         self, ids: Collection[str] = (), limit: int | None = None
     ) -> AsyncIterator[tuple[DeadLetter, DeliveredMessage]]:
         """The letters with these ids, or all."""
-        self.unfound = {id.lower() for id in ids}
+        self.missing = {id.lower() for id in ids}
         for _ in range(min(self.size, limit or self.size)):
             message = await self._channel.basic_get(self._names.dead)
             if isinstance(message.delivery, Basic.GetEmpty):
                 return
             letter = dead_letters.read(message, self._login, self._names.requests)
-            if not ids or letter.id in self.unfound:
-                self.unfound.discard(letter.id)
+            if not ids or letter.id in self.missing:
+                self.missing.discard(letter.id)
                 yield letter, message
-                if ids and not self.unfound:
+                if ids and not self.missing:
                     return
 
     async def remove(self, message: DeliveredMessage) -> None:
@@ -87,9 +87,11 @@ class Pile:
 
 
 @asynccontextmanager
-async def opened(link: AbstractConnection, names: topology.Names, login: str) -> AsyncIterator[Pile]:
+async def opened(
+    amqp: AbstractConnection, names: topology.Names, login: str
+) -> AsyncIterator[DeadLetterQueue]:
     """Raises ChannelNotFoundEntity if no worker has declared the queue."""
-    channel = await connection.open_channel(link)
+    channel = await connection.open_channel(amqp)
     size = (await channel.queue_declare(names.dead, passive=True)).message_count or 0
-    yield Pile(channel, names, login, size)
+    yield DeadLetterQueue(channel, names, login, size)
     await channel.queue_declare(names.dead, passive=True)  # its answer shows that the acks arrived

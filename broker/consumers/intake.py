@@ -29,17 +29,17 @@ class Intake:
     def __init__(self, config: Config, database: Database, api: Api) -> None:
         self._config, self._database, self._api = config, database, api
         self._names, self._authenticator = topology.Names(config.namespace), Authenticator(config)
-        self._link: AbstractConnection | None = None
+        self._amqp: AbstractConnection | None = None
 
     @property
     def consuming(self) -> bool:
-        return self._link is not None
+        return self._amqp is not None
 
     async def depths(self) -> dict[str, int]:
         """How many messages wait in each of the broker's queues."""
-        if self._link is None:
+        if self._amqp is None:
             return {}
-        async with self._link.channel(publisher_confirms=False) as channel:
+        async with self._amqp.channel(publisher_confirms=False) as channel:
             names = {lane: self._names.queue(lane) for lane in topology.LANES} | {"dead": self._names.dead}
             return {
                 lane: (await channel.declare_queue(name, passive=True)).declaration_result.message_count or 0
@@ -72,11 +72,11 @@ class Intake:
             watchers = [group.create_task(connection.fail_on_close(channel)) for channel in channels]
             querying = group.create_task(self._answer_queries(lanes["query"]))
             recording = [group.create_task(self._record(lanes[name])) for name in ("submit", "control")]
-            self._link = inbound
+            self._amqp = inbound
             try:
                 await stop.wait()
             finally:
-                self._link = None
+                self._amqp = None
                 for lane in lanes.values():
                     lane.close()
             await asyncio.wait(recording)

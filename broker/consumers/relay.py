@@ -37,11 +37,11 @@ _CHECKPOINT_EVERY = 10
 async def run(config: Config, database: Database, written: serials.Written, stop: asyncio.Event) -> None:
     """Once `stop` is set, publish what is waiting and return."""
     names = topology.Names(config.namespace)
-    async with connection.connect(config.amqp_url, "hpc-broker relay") as link:
-        await topology.declare(await link.channel(), names)
+    async with connection.connect(config.amqp_url, "hpc-broker relay") as amqp:
+        await topology.declare(await amqp.channel(), names)
         written[LEASE] = (await database.write(serials.begin, LEASE, written.get(LEASE, 0))).value
-        await replay.catch_up(config, database, link)
-        channel = await connection.open_channel(link)
+        await replay.catch_up(config, database, amqp)
+        channel = await connection.open_channel(amqp)
         with database.wakeups.listen(wakeups.OUTBOX) as wakeup:
             async with asyncio.TaskGroup() as group:
                 helpers = [
@@ -49,7 +49,7 @@ async def run(config: Config, database: Database, written: serials.Written, stop
                     group.create_task(stop.wait()),
                 ]
                 helpers[1].add_done_callback(lambda _: wakeup.notify())
-                await _relay(database, written, link, Publisher(channel, names.events), names, wakeup, stop)
+                await _relay(database, written, amqp, Publisher(channel, names.events), names, wakeup, stop)
                 for helper in helpers:
                     helper.cancel()
 
@@ -57,7 +57,7 @@ async def run(config: Config, database: Database, written: serials.Written, stop
 async def _relay(
     database: Database,
     written: serials.Written,
-    link: AbstractConnection,
+    amqp: AbstractConnection,
     publisher: Publisher,
     names: topology.Names,
     wakeup: wakeups.Wakeup,
@@ -84,7 +84,7 @@ async def _relay(
     while True:
         stopping = stop.is_set()
         if checkpoint_at <= time.monotonic():
-            await database.write(replay_rows.checkpoint, await journal.mark(link, names), dict(written))
+            await database.write(replay_rows.checkpoint, await journal.mark(amqp, names), dict(written))
             checkpoint_at = math.inf
         events = await database.read(_checked, outbox.unsent, dict(written))
         if (await send(events)).refused:
@@ -103,7 +103,7 @@ async def _relay(
 def _checked(
     db: sa.Connection, read: Callable[[sa.Connection, int], list[Outgoing]], written: serials.Written
 ) -> list[Outgoing]:
-    """What a store writes after an unnoticed restore may contradict what has been announced."""
+    """What a database writes after an unnoticed restore may contradict what has been announced."""
     if events := read(db, BATCH):
         serials.check(db, written)
     return events

@@ -1,4 +1,4 @@
-"""Comparing the store with the journal in RabbitMQ, and replaying what a restore has taken from it."""
+"""Comparing the database with the journal in RabbitMQ, and replaying what a restore has taken from it."""
 
 from contextlib import aclosing, suppress
 from functools import partial
@@ -21,20 +21,20 @@ log = structlog.get_logger()
 _EVENTS = msgspec.json.Decoder(JobState | TaskState)
 
 
-async def catch_up(config: Config, database: Database, link: AbstractConnection) -> None:
-    """Return once the store has every change of state that the journal holds."""
-    await journal.declare(link, topology.Names(config.namespace))
-    while not await _compare(config, database, link):
+async def catch_up(config: Config, database: Database, amqp: AbstractConnection) -> None:
+    """Return once the database has every change of state that the journal holds."""
+    await journal.declare(amqp, topology.Names(config.namespace))
+    while not await _compare(config, database, amqp):
         pass
 
 
-async def _compare(config: Config, database: Database, link: AbstractConnection) -> bool:
+async def _compare(config: Config, database: Database, amqp: AbstractConnection) -> bool:
     names = topology.Names(config.namespace)
     recovery = await database.read(restores.state)
-    end = await journal.mark(link, names)
+    end = await journal.mark(amqp, names)
     last = recovery.checkpoint and journal.Marker(*recovery.checkpoint)
-    unbroken = last is not None and await journal.holds(link, names, last, end)
-    async with aclosing(journal.read(link, names, last.offset if last and unbroken else 0, end)) as pages:
+    unbroken = last is not None and await journal.holds(amqp, names, last, end)
+    async with aclosing(journal.read(amqp, names, last.offset if last and unbroken else 0, end)) as pages:
         async for entries in pages:
             if number := await database.write(replay.apply, _decoded(entries), partial(_site_of, config)):
                 recovery.number = number

@@ -56,8 +56,8 @@ class Sender:
     async def _reply(self, delivery: Delivery, last: bool) -> None:
         body, properties = _encoded_reply(delivery)
         address = delivery.reply_to or ""
-        if self._direct.untried(address):
-            await self._direct.try_out(address, body, properties)
+        if self._direct.is_new(address):
+            await self._direct.send_first(address, body, properties)
         else:
             await self._replies.basic_publish(body, routing_key=address, properties=properties, wait=last)
 

@@ -1,4 +1,4 @@
-"""Moving a SQLite store into PostgreSQL, so that at no moment can workers use both."""
+"""Moving a SQLite database into PostgreSQL, so that at no moment can workers use both."""
 
 import os
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ async def copy(source: Sqlite, target: Database) -> dict[str, int]:
             schema.upgrade(old)
             database_id, moved_to, finished = old.execute(sa.select(identity)).one()
         if finished:
-            raise CannotCopy(f"this store has been copied to {moved_to} already, and is out of date")
+            raise CannotCopy(f"this database has been copied to {moved_to} already, and is out of date")
         if moved_to not in (None, target.address):
             raise CannotCopy(f"a copy to {moved_to} was interrupted; run that one again")
         counts = await target.write(_fill, old, database_id, target.address, moved_to is not None)
@@ -44,7 +44,7 @@ async def copy(source: Sqlite, target: Database) -> dict[str, int]:
 def _exclusively(path: str) -> Iterator[sa.Connection]:
     """In WAL mode every open connection holds a lock, so this fails even beside an idle or paused worker."""
     if not os.path.isfile(path):
-        raise CannotCopy(f"there is no store at {path}")
+        raise CannotCopy(f"there is no database at {path}")
     engine = sa.create_engine(
         sa.URL.create("sqlite", database=path),
         connect_args={"timeout": 1, "isolation_level": None},

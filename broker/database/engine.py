@@ -1,4 +1,4 @@
-"""Running store functions on SQLite or PostgreSQL, each call as one transaction."""
+"""Running database functions on SQLite or PostgreSQL, each call as one transaction."""
 
 import asyncio
 import fcntl
@@ -84,8 +84,8 @@ class Database(ABC):
             cause = getattr(error, "orig", error)
             # Bad data or a bad statement would fail again after any wait. 42501 is a missing privilege.
             state = getattr(cause, "sqlstate", None) or ""
-            ours = state[:2] in ("22", "23", "42", "54") and state != "42501"
-            if ours or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
+            our_bug = state[:2] in ("22", "23", "42", "54") and state != "42501"
+            if our_bug or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
                 raise
             raise DatabaseUnavailable(f"{self.address}: {str(cause) or type(cause).__name__}") from None
 
@@ -100,18 +100,18 @@ class Database(ABC):
 
     @abstractmethod
     async def listen(self) -> None:
-        """Pass on other workers' wake-ups, until cancelled or StoreUnavailable."""
+        """Pass on other workers' wake-ups, until cancelled or DatabaseUnavailable."""
 
     @abstractmethod
     def alone(self) -> bool:
-        """Join the store's workers, and tell whether it is certain that no other is alive."""
+        """Join the database's workers, and tell whether it is certain that no other is alive."""
 
     @abstractmethod
     async def close(self) -> None: ...
 
 
 class Sqlite(Database):
-    """Whole transactions run in threads: one hop each, where an async driver makes several per statement."""
+    """Each transaction runs whole in a thread. An async driver would switch threads for every statement."""
 
     def __init__(self, url: sa.URL) -> None:
         super().__init__(url.set(query={}).render_as_string())
@@ -119,8 +119,8 @@ class Sqlite(Database):
         self._engine = sa.create_engine(
             "sqlite://", creator=self._connect, poolclass=sa.QueuePool, hide_parameters=True
         )
-        self._writer = ThreadPoolExecutor(1, "store-write")
-        self._readers = ThreadPoolExecutor(3, "store-read")
+        self._writer = ThreadPoolExecutor(1, "database-write")
+        self._readers = ThreadPoolExecutor(3, "database-read")
         self._lock: int | None = None
 
     def _connect(self) -> sqlite3.Connection:
@@ -146,7 +146,7 @@ class Sqlite(Database):
         return await asyncio.wrap_future(self._writer.submit(self._transaction, "BEGIN IMMEDIATE", work))
 
     def _notify(self, db: sa.Connection, topics: set[str]) -> None:
-        """SQLite is for one worker. A second one is safe, but hears nothing and works by the backstop."""
+        """SQLite is for one worker. A second one is safe, but has to find new work by polling."""
 
     async def listen(self) -> None:
         await asyncio.Future()
@@ -226,7 +226,7 @@ class Postgres(Database):
         if sender == self._sender:
             return
         if not topics:
-            self.wakeups.ring_all()
+            self.wakeups.notify_all()
         for topic in topics:
             self.wakeups.notify(topic)
 
@@ -235,7 +235,7 @@ class Postgres(Database):
             connection = await self._connect()
             try:
                 await connection.add_listener(_CHANNEL, self._heard)
-                self.wakeups.ring_all()  # for whatever was missed while nobody listened
+                self.wakeups.notify_all()  # for whatever was missed while nobody listened
                 while True:
                     await asyncio.sleep(BACKSTOP / 2)
                     await connection.execute("SELECT 1", timeout=_CONNECT_TIMEOUT)

@@ -107,7 +107,7 @@ def _change(db: sa.Connection, lease: Lease, **values: object) -> bool:
 
 
 def interrupt(db: sa.Connection, name: str) -> Lease:
-    """Give the lease a new epoch, so that its holder starts again from the store."""
+    """Give the lease a new epoch, so that its holder starts again from the database."""
     now = int(sql.now(db))
     later = sa.case((leases.c.epoch < now, now), else_=leases.c.epoch + 1)
     insert = sql.insert(db, leases).values(name=name, epoch=now)

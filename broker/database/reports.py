@@ -109,7 +109,7 @@ def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Positio
 
 
 def _seconds(time: datetime | None, default: float = 0) -> float:
-    """The least stored time that is shown as this one. Replies round to microseconds, and the store does not.
+    """The least stored time that replies, which round to microseconds, would show as this one.
 
     Without this, a job could be missing from a list that starts at the very time which its status gives.
     """

@@ -1,4 +1,4 @@
-"""Bringing a store up to this release's schema."""
+"""Bringing a database up to this release's schema."""
 
 import secrets
 from pathlib import Path
@@ -13,7 +13,7 @@ from broker.database import sql, tables
 
 
 class Unusable(Exception):
-    """A later release has migrated the store, or it has moved."""
+    """A later release has migrated the database, or it has moved."""
 
 
 def _config(db: sa.Connection) -> Config:
@@ -23,12 +23,12 @@ def _config(db: sa.Connection) -> Config:
 
 
 def revision(db: sa.Connection) -> str | None:
-    """The store's revision, or None for an empty one. Raises Unusable."""
+    """The database's revision, or None for an empty one. Raises Unusable."""
     current = MigrationContext.configure(db).get_current_revision()
     known = {script.revision for script in ScriptDirectory.from_config(_config(db)).walk_revisions()}
     if current is not None and current not in known:
         raise Unusable(
-            f"the store has schema {current}, which is newer than this release; upgrade hpc-broker"
+            f"the database has schema {current}, which is newer than this release; upgrade hpc-broker"
         )
     return current
 
@@ -41,7 +41,7 @@ def upgrade(db: sa.Connection) -> None:
 
 
 def migrate(db: sa.Connection) -> str:
-    """Upgrade, and return the store's id."""
+    """Upgrade, and return the database's id."""
     upgrade(db)
     if (existing := database_id(db)) is not None:
         return existing
@@ -51,17 +51,17 @@ def migrate(db: sa.Connection) -> str:
 
 
 def database_id(db: sa.Connection) -> str | None:
-    """Raises Unusable if the store has moved."""
+    """Raises Unusable if the database has moved."""
     row = db.execute(sa.select(tables.identity)).first()
     if row and row.move_finished:
-        raise Unusable(f"the store has been copied to {row.moved_to}; set `database_url` to that")
+        raise Unusable(f"the database has been copied to {row.moved_to}; set `database_url` to that")
     if row and row.moved_to:
         raise Unusable(f"`hpc-broker store copy` to {row.moved_to} was interrupted; run it again")
     return row.store_id if row else None
 
 
 def rehearse(db: sa.Connection) -> tuple[str | None, str]:
-    """Try what a starting worker would need, and undo it. Returns the store's id, and the kind of server."""
+    """Try what a starting worker would need, and undo it. Returns the database's id and version."""
     version = ".".join(map(str, db.dialect.server_version_info or ()))
     empty = revision(db) is None
     with db.begin_nested() as attempt:

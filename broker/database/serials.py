@@ -1,4 +1,4 @@
-"""Counting each lease's writes, so that a store which has lost some can be told from one that has not."""
+"""Counting each lease's writes, so that a database which has lost some can be told from one that has not."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ Written = dict[str, int]
 
 
 class WentBack(Exception):
-    """The store lacks something that it had committed."""
+    """The database lacks something that it had committed."""
 
 
 class Serial(Struct):

@@ -77,7 +77,7 @@ def skip_ids(db: sa.Connection, table: sa.Table) -> None:
 
 
 def wake(db: sa.Connection, *topics: str) -> None:
-    """Ring these topics on every worker, once this transaction has committed."""
+    """Notify these topics on every worker, once this transaction has committed."""
     db.info["topics"].update(topics)
 
 

@@ -1,4 +1,4 @@
-"""Telling a service that the store has something for it."""
+"""Telling a service that the database has something for it."""
 
 import asyncio
 from collections import defaultdict
@@ -21,40 +21,40 @@ def site(name: str) -> str:
 
 
 class Wakeup:
-    """Rings that come while its service is at work are remembered, and count as one."""
+    """Notifications that come while the service is busy are remembered, and count as one."""
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._notified = asyncio.Event()
 
     def notify(self) -> None:
-        self._rung.set()
+        self._notified.set()
 
     async def wait(self, timeout: float | None = BACKSTOP) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await self._rung.wait()
-        self._rung.clear()
+                await self._notified.wait()
+        self._notified.clear()
 
 
 class Wakeups:
     def __init__(self) -> None:
-        self._bells: defaultdict[str, set[Wakeup]] = defaultdict(set)
+        self._listeners: defaultdict[str, set[Wakeup]] = defaultdict(set)
 
     @contextmanager
     def listen(self, *topics: str) -> Iterator[Wakeup]:
         wakeup = Wakeup()
         for topic in topics:
-            self._bells[topic].add(wakeup)
+            self._listeners[topic].add(wakeup)
         try:
             yield wakeup
         finally:
             for topic in topics:
-                self._bells[topic].discard(wakeup)
+                self._listeners[topic].discard(wakeup)
 
     def notify(self, topic: str) -> None:
-        for wakeup in self._bells.get(topic, ()):
+        for wakeup in self._listeners.get(topic, ()):
             wakeup.notify()
 
-    def ring_all(self) -> None:
-        for topic in self._bells:
+    def notify_all(self) -> None:
+        for topic in self._listeners:
             self.notify(topic)

@@ -1,4 +1,4 @@
-"""Checking the store, RabbitMQ and the file stores."""
+"""Checking the database, RabbitMQ and the file stores."""
 
 import asyncio
 import os
@@ -19,18 +19,18 @@ from broker.staging.stores.settings import open_all, open_store
 from broker.staging.stores.sharing import Overlap
 
 _LOCAL = (None, "localhost", "127.0.0.1", "::1")
-_PATIENCE = 30
-# The store's id; None if no worker has set it up, and False if it could not be read.
-StoreId = str | None | Literal[False]
+_TIMEOUT = 30
+# The database's id; None if no worker has set it up, and False if it could not be read.
+DatabaseId = str | None | Literal[False]
 
 
-async def store(report: Report, settings: Config) -> StoreId:
-    """Leaves the store as it is: a newer schema would shut the running workers out."""
+async def check_database(report: Report, settings: Config) -> DatabaseId:
+    """Leaves the database as it is: a newer schema would shut the running workers out."""
     database = open_database(settings.database_url)
     try:
         if isinstance(database, Sqlite) and not os.path.exists(database.path):
             return _new_file(report, database.path)
-        return await _existing_store(report, database)
+        return await _existing_database(report, database)
     except DatabaseUnavailable as error:
         remedy = "Check `database_url`, that the database exists, and that this login may write to it."
         report.fail("connection", str(error), remedy)
@@ -41,7 +41,7 @@ async def store(report: Report, settings: Config) -> StoreId:
     return False
 
 
-def _new_file(report: Report, path: str) -> StoreId:
+def _new_file(report: Report, path: str) -> DatabaseId:
     folder = os.path.dirname(os.path.abspath(path))
     if not os.access(folder, os.W_OK | os.X_OK):
         report.fail(
@@ -52,7 +52,7 @@ def _new_file(report: Report, path: str) -> StoreId:
     return None
 
 
-async def _existing_store(report: Report, database: Database) -> StoreId:
+async def _existing_database(report: Report, database: Database) -> DatabaseId:
     database_id, version = await database.write(schema.rehearse)
     report.ok("connection", f"{version} at {database.address}")
     if isinstance(database, Postgres) and database.url.remote and not database.url.verified:
@@ -62,24 +62,24 @@ async def _existing_store(report: Report, database: Database) -> StoreId:
         report.ok("schema", "empty; the first worker will set it up")
         return None
     counts = await database.read(reports.unfinished_by_site)
-    report.ok("schema", f"store {database_id}, with {sum(counts.values()):,} unfinished jobs")
+    report.ok("schema", f"database {database_id}, with {sum(counts.values()):,} unfinished jobs")
     return database_id
 
 
-async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[StoreId]) -> None:
+async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[DatabaseId]) -> None:
     url, names = settings.amqp_url, topology.Names(settings.namespace)
     try:
-        async with asyncio.timeout(_PATIENCE), connection.connect(url, "hpc-broker check") as link:
-            assert link.transport
-            version = link.transport.connection.server_properties.get("version")
+        async with asyncio.timeout(_TIMEOUT), connection.connect(url, "hpc-broker check") as amqp:
+            assert amqp.transport
+            version = amqp.transport.connection.server_properties.get("version")
             report.ok("connection", f"RabbitMQ {version!s} at {connection.address(url)}")
             parts = URL(url)
             verified = parts.scheme == "amqps" and parts.query.get("no_verify_ssl", "0") == "0"
             if parts.host not in _LOCAL and not verified:
                 remedy = "Use amqps:// in `amqp_url`, with ?cafile=FILE for a private authority."
                 report.warn("TLS", "the server's identity is not verified", remedy)
-            await _queues(report, link, names)
-            await _owner(report, link, names, await database_id)
+            await _queues(report, amqp, names)
+            await _owner(report, amqp, names, await database_id)
     except ChannelAccessRefused as error:
         report.fail("queues", str(error.args[-1]), "Apply what `hpc-broker permissions` prints.")
     except ChannelPreconditionFailed as error:
@@ -91,31 +91,31 @@ async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[Stor
         report.fail("connection", connection.explain(url, error), remedy)
 
 
-async def _queues(report: Report, link: AbstractConnection, names: topology.Names) -> None:
-    async with link.channel() as channel:
+async def _queues(report: Report, amqp: AbstractConnection, names: topology.Names) -> None:
+    async with amqp.channel() as channel:
         await topology.declare(channel, names)
         dead = (await channel.declare_queue(names.dead, passive=True)).declaration_result.message_count
-    workers = await topology.workers(link, names)
+    workers = await topology.workers(amqp, names)
     report.ok("queues", f"namespace {names.namespace}; workers running: {workers}")
     if dead:
         report.warn("queues", f"dead letters: {dead:,}", "See `hpc-broker dead-letters list`.")
 
 
 async def _owner(
-    report: Report, link: AbstractConnection, names: topology.Names, database_id: StoreId
+    report: Report, amqp: AbstractConnection, names: topology.Names, database_id: DatabaseId
 ) -> None:
-    if database_id is False or not await topology.claimed(link, names):
+    if database_id is False or not await topology.claimed(amqp, names):
         return
     try:
-        await topology.claim(link, names, database_id or "none")
+        await topology.claim(amqp, names, database_id or "none")
     except topology.OtherDatabase:
         report.fail(
-            "store",
-            "the namespace belongs to another store, so no worker will start with these settings",
-            "Point `database_url` at that store or, if it is gone for good, run `hpc-broker store adopt`.",
+            "database",
+            "the namespace belongs to another database, so no worker will start with these settings",
+            "Point `database_url` at that database or, if it is gone for good, run `hpc-broker store adopt`.",
         )
     else:
-        report.ok("store", "the namespace belongs to this store")
+        report.ok("database", "the namespace belongs to this database")
 
 
 async def file_stores(report: Report, settings: Config) -> None:
@@ -138,10 +138,10 @@ async def file_stores(report: Report, settings: Config) -> None:
 async def _file_store(report: Report, label: str, name: str, table: FileStore, tenant: str) -> None:
     remedy = f"Check the `url` and `options` of [stores.{name}]."
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             read_only = await open_store(name, table, tenant).probe()
     except (ConfigError, Fault, TimeoutError) as error:
-        report.fail(label, str(error) or f"no answer within {_PATIENCE} s", remedy)
+        report.fail(label, str(error) or f"no answer within {_TIMEOUT} s", remedy)
     else:
         if read_only:
             report.warn(label, read_only, "It will do for inputs, but not for outputs.")

@@ -10,7 +10,7 @@ from broker.config import Config, Site
 from broker.database import restores, spools, tables
 from broker.database.engine import DatabaseUnavailable, open_database
 from broker.diagnostics.findings import Report
-from broker.diagnostics.servers import StoreId
+from broker.diagnostics.servers import DatabaseId
 from broker.executors.interface import SchedulerError
 from broker.jobs import homes
 from broker.jobs.homes import Home
@@ -21,8 +21,10 @@ from broker.spool.directory import Spool
 from broker.ssh.login import SshError
 
 
-async def run(report: Report, settings: Config, store: Awaitable[StoreId], clusters: Collection[str]) -> None:
-    if not (database_id := await store):
+async def run(
+    report: Report, settings: Config, checked: Awaitable[DatabaseId], clusters: Collection[str]
+) -> None:
+    if not (database_id := await checked):
         return
     database = open_database(settings.database_url)
     try:
@@ -32,7 +34,7 @@ async def run(report: Report, settings: Config, store: Awaitable[StoreId], clust
         sites = [site for site in settings.sites() if not clusters or site.cluster in clusters]
         sent = [(site, home.sent(await database.read(spools.open_jobs, site.name))) for site in sites]
     except DatabaseUnavailable as error:
-        report.fail("store", str(error), "Run the check again.")
+        report.fail("database", str(error), "Run the check again.")
         return
     finally:
         await database.close()
@@ -40,7 +42,7 @@ async def run(report: Report, settings: Config, store: Awaitable[StoreId], clust
         remedy = (
             f"Jobs that could have run there wait. If it is gone for good, run `hpc-broker give-up {name}`."
         )
-        report.warn("restore", f"the store was restored, and {name} has yet to be reconciled", remedy)
+        report.warn("restore", f"the database was restored, and {name} has yet to be reconciled", remedy)
     await asyncio.gather(
         *(
             _site(report, settings, database_id, site, recorded.get(site.name), jobs)
@@ -51,7 +53,7 @@ async def run(report: Report, settings: Config, store: Awaitable[StoreId], clust
 
 
 def _recorded(db: sa.Connection, settings: Config) -> tuple[dict[str, Home | None], list[str]]:
-    """Where jobs live, and the sites that a restore waits for. A check does not migrate the store."""
+    """Where jobs live, and the sites that a restore waits for. A check does not migrate the database."""
     if not sa.inspect(db).has_table(tables.spools.name):
         return {}, []
     found = {name: record.home for name, record in spools.records(db).items()}

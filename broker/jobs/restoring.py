@@ -22,7 +22,7 @@ from broker.messages.events import JobState, TaskState
 from broker.messages.job import Job
 from broker.messages.states import State
 
-NOTICED = "the store has gone back in time; reconciling its jobs"
+NOTICED = "the database has gone back in time; reconciling its jobs"
 # Stands in for the request of a job that the backup lacks, until the request is repeated. It is never sent.
 LOST_REQUEST = Job(script="exit 97 # The request was lost when the store was restored.")
 

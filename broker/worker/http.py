@@ -41,11 +41,11 @@ async def serve(
         return web.Response(text="ok\n")
 
     async def scrape(_: web.Request) -> web.Response:
-        census, queues = await asyncio.gather(
-            _or_none(lambda: database.read(_census), skip="the store" in missing()), _or_none(depths)
+        counts, queues = await asyncio.gather(
+            _or_none(lambda: database.read(_read_counts), skip="the database" in missing()), _or_none(depths)
         )
         metrics.READY.set(not missing())
-        _set_store_gauges(config, census)
+        _set_database_gauges(config, counts)
         _set_queue_gauges(queues or {})
         headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
         return web.Response(body=prometheus_client.generate_latest(), headers=headers)
@@ -77,16 +77,16 @@ async def _or_none(read: Callable[[], Awaitable[T]], skip: bool = False) -> T | 
     return None
 
 
-class _Census(NamedTuple):
+class _Counts(NamedTuple):
     jobs: list[tuple[str, str | None, str, str, int]]
     sites_up: set[str]
     backlog: tuple[int, float | None]
     by_site: dict[str, int]
 
 
-def _census(db: sa.Connection) -> _Census:
+def _read_counts(db: sa.Connection) -> _Counts:
     up = {name for name, status in sites.statuses(db).items() if status.health == "up"}
-    return _Census(
+    return _Counts(
         reports.open_counts(db),
         up & leases.holders(db).keys(),
         outbox.backlog(db),
@@ -94,11 +94,11 @@ def _census(db: sa.Connection) -> _Census:
     )
 
 
-def _set_store_gauges(config: Config, census: _Census | None) -> None:
-    """What cannot be read is left out or NaN. An old value would outvote the workers that can read it."""
+def _set_database_gauges(config: Config, counts: _Counts | None) -> None:
+    """What cannot be read is left out or NaN. A stale value could hide other workers' true ones."""
     for gauge in (metrics.JOBS, metrics.JOBS_IN_DOUBT, metrics.SITE_UP):
         gauge.clear()
-    if census is None:
+    if counts is None:
         for gauge in (
             metrics.OUTBOX_BACKLOG,
             metrics.OUTBOX_AGE,
@@ -108,20 +108,20 @@ def _set_store_gauges(config: Config, census: _Census | None) -> None:
             gauge.set(math.nan)
         return
     for site in config.sites():
-        metrics.SITE_UP.labels(site.cluster, site.name).set(site.name in census.sites_up)
+        metrics.SITE_UP.labels(site.cluster, site.name).set(site.name in counts.sites_up)
         metrics.JOBS_IN_DOUBT.labels(site.cluster)
-        # From zero, or `increase` misses the first end, and a graph shows a gap for an idle cluster.
+        # Each series starts at zero. Otherwise `increase` would miss its first job, and graphs show gaps.
         for state in State:
             (metrics.JOBS_ENDED if state.final else metrics.JOBS).labels(site.cluster, state)
-    for _, cluster, word, phase, count in census.jobs:
-        metrics.JOBS.labels(cluster or "", word).inc(count)
+    for _, cluster, state_name, phase, count in counts.jobs:
+        metrics.JOBS.labels(cluster or "", state_name).inc(count)
         if phase == Phase.DOUBT:
             metrics.JOBS_IN_DOUBT.labels(cluster or "").inc(count)
     restored = (Phase.RESTORED, Phase.RETURNED)
-    metrics.JOBS_RESTORED.set(sum(count for *_, phase, count in census.jobs if phase in restored))
+    metrics.JOBS_RESTORED.set(sum(count for *_, phase, count in counts.jobs if phase in restored))
     served = {PLANNER, *(site.name for site in config.sites())}
-    metrics.JOBS_UNFOLLOWED.set(sum(count for name, count in census.by_site.items() if name not in served))
-    unsent, oldest = census.backlog
+    metrics.JOBS_UNFOLLOWED.set(sum(count for name, count in counts.by_site.items() if name not in served))
+    unsent, oldest = counts.backlog
     metrics.OUTBOX_BACKLOG.set(unsent)
     metrics.OUTBOX_AGE.set(max(0, time.time() - oldest) if oldest else 0)
 

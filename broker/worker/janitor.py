@@ -1,4 +1,4 @@
-"""Keeps the store and the dead letters bounded."""
+"""Keeps the database and the dead letters bounded."""
 
 import asyncio
 import math
@@ -24,13 +24,13 @@ _DAY = 86400
 
 async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
     async with asyncio.TaskGroup() as group:
-        # This one waits out its own faults, so that the store is trimmed while RabbitMQ is away.
+        # This one waits out its own faults, so that the database is trimmed while RabbitMQ is away.
         letters = group.create_task(retry("dead letters", partial(_expire_letters, config, stop), stop))
-        await _trim_store(config, database, stop)
+        await _trim_database(config, database, stop)
         letters.cancel()
 
 
-async def _trim_store(config: Config, database: Database, stop: asyncio.Event) -> None:
+async def _trim_database(config: Config, database: Database, stop: asyncio.Event) -> None:
     keep = config.retention_days * _DAY
     while not stop.is_set():
         await database.write(retention.drop_strays, time.time(), config.arrival_window)
@@ -46,12 +46,12 @@ async def _expire_letters(config: Config, stop: asyncio.Event) -> None:
         oldest = math.inf
         with suppress(ChannelNotFoundEntity):  # the first worker is still declaring the queue
             async with (
-                connection.connect(url, "hpc-broker retention") as link,
-                expiry.opened(link, names, connection.login(url)) as pile,
+                connection.connect(url, "hpc-broker retention") as amqp,
+                expiry.opened(amqp, names, connection.login(url)) as queue,
             ):
-                removed, oldest = await pile.expire(time.time() - keep)
+                removed, oldest = await queue.expire(time.time() - keep)
             if removed:
                 log.info("dead letters expired", count=removed)
-        # Looks are few, because each one counts towards the delivery limit of the letters that it sees.
+        # The queue is read rarely, because each read counts towards the delivery limit of its messages.
         due = max(oldest + keep - time.time(), min(keep / 10, 3600))
         await pause(min(due, keep / 2, _DAY), stop)

@@ -22,20 +22,21 @@ log = structlog.get_logger()
 RENEWAL = 2
 # A killed worker's sites are taken over this long after its last renewal, and at most one renewal later.
 LIFETIME = 10
-# What is in hand gets this long when a lease is given up for a newcomer.
+# Work in flight gets this long when a lease is given up for a newcomer.
 _HANDOVER = 6
 # A worker that lost RabbitMQ leaves the lease that needs it to the others for this long.
-_STAND_BACK = 3
+_LEAVE_TO_OTHERS = 3
+# How soon to try again for a lease whose row was locked.
 _WHILE_LOCKED = 0.25
 
-# Returns soon after the event is set.
+# A service runs under a lease, and returns soon after the event is set.
 Service = Callable[[Lease, asyncio.Event], Awaitable[None]]
 
 
 class _LeasedService:
     def __init__(self, lease: Lease, service: Service) -> None:
         self.lease, self._stop = lease, asyncio.Event()
-        self.cut_off = False
+        self.lost_rabbitmq = False
         self.task = asyncio.create_task(self._serve(service))
 
     async def _serve(self, service: Service) -> None:
@@ -43,16 +44,16 @@ class _LeasedService:
             await service(self.lease, self._stop)
         except Exception as error:
             outage = supervision.report(self.lease.name, error)
-            self.cut_off = any(isinstance(cause, FAULTS) for cause in supervision.causes(error))
+            self.lost_rabbitmq = any(isinstance(cause, FAULTS) for cause in supervision.causes(error))
             await supervision.pause(1 if outage else 5, self._stop)
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         self._stop.set()
-        asyncio.get_running_loop().call_later(patience, self.task.cancel)
+        asyncio.get_running_loop().call_later(timeout, self.task.cancel)
 
 
 class LeaseManager:
-    """Each group of services is spread over the workers by itself. `given_up` hears of each lost lease."""
+    """Each group of services is shared out evenly among workers. `given_up` is told of a lost lease."""
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class LeaseManager:
         self._database, self._written, self._given_up = database, written, given_up
         self._groups = [list(group) for group in groups]
         self._services = {name: service for group in groups for name, service in group.items()}
-        self._tenures: dict[str, _LeasedService] = {}
+        self._running: dict[str, _LeasedService] = {}
         self._held: set[str] = set()
         self._left_to_others: dict[str, float] = {}
         self._failed = True
@@ -74,7 +75,7 @@ class LeaseManager:
         self._expiry: asyncio.TimerHandle | None = None
 
     @property
-    def reaches_store(self) -> bool:
+    def reaches_database(self) -> bool:
         return not self._failed and time.monotonic() - self._renewed < 3 * RENEWAL
 
     async def run(self) -> None:
@@ -97,17 +98,17 @@ class LeaseManager:
                     self._expiry.cancel()
 
     async def _round(self) -> float:
-        """Returns how long to wait for the next."""
+        """Renew the leases, start and stop services to match, and return the seconds to the next round."""
         began = time.monotonic()
         await self._look_for_restore()
         # A service that has ended gets a new epoch, which fences out any commit that it left under way.
-        ended = [tenure for tenure in self._tenures.values() if tenure.task.done()]
-        for tenure in ended:
-            if tenure.cut_off and self.others:
-                self._left_to_others[tenure.lease.name] = began + _STAND_BACK
+        ended = [service for service in self._running.values() if service.task.done()]
+        for service in ended:
+            if service.lost_rabbitmq and self.others:
+                self._left_to_others[service.lease.name] = began + _LEAVE_TO_OTHERS
         groups = [[name for name in g if self._left_to_others.get(name, 0) <= began] for g in self._groups]
         holdings = await self._database.write(
-            leases.renew, self.name, groups, LIFETIME, [tenure.lease for tenure in ended]
+            leases.renew, self.name, groups, LIFETIME, [service.lease for service in ended]
         )
         self._failed, self._renewed, self.others = False, began, holdings.others
         if self._expiry:
@@ -116,22 +117,22 @@ class LeaseManager:
             began + LIFETIME - time.monotonic(), self._expire
         )
         held = {lease.name: lease for lease in holdings.held}
-        for name, tenure in list(self._tenures.items()):
-            if held.get(name) != tenure.lease:
-                if tenure.task.done():
-                    del self._tenures[name]
-                tenure.task.cancel()
+        for name, service in list(self._running.items()):
+            if held.get(name) != service.lease:
+                if service.task.done():
+                    del self._running[name]
+                service.task.cancel()
         for name, lease in held.items():
-            if name not in self._tenures:
-                self._tenures[name] = _LeasedService(lease, self._services[name])
-                self._tenures[name].task.add_done_callback(lambda _: self._wakeup.notify())
+            if name not in self._running:
+                self._running[name] = _LeasedService(lease, self._services[name])
+                self._running[name].task.add_done_callback(lambda _: self._wakeup.notify())
         for name in holdings.surplus:
-            self._tenures[name].stop(_HANDOVER)
-        self._note_held(held.keys())
+            self._running[name].stop(_HANDOVER)
+        self._log_changes(held.keys())
         return _WHILE_LOCKED if holdings.blocked else RENEWAL
 
     async def _look_for_restore(self) -> None:
-        """Before any lease changes hands, since its next holder's writes would cover the loss."""
+        """This comes before any lease changes hands, since the next holder's writes would hide the loss."""
         written = dict(self._written)
         try:
             await self._database.read(serials.check, written)
@@ -141,7 +142,7 @@ class LeaseManager:
                 log.warning(restoring.NOTICED, cause=cause)
             self._written.update(dict.fromkeys(written, 0))
 
-    def _note_held(self, held: Collection[str]) -> None:
+    def _log_changes(self, held: Collection[str]) -> None:
         for name in self._held.symmetric_difference(held):
             log.info("lease taken" if name in held else "lease given up", site=name)
             if name not in held:
@@ -150,17 +151,17 @@ class LeaseManager:
         metrics.LEASES.set(len(held))
 
     def _expire(self) -> None:
-        """Another worker may hold the leases by now. Fences make that safe, but two would double the load."""
-        for tenure in self._tenures.values():
-            tenure.task.cancel()
+        """Stop all services, since another worker may hold the leases by now and the load would double."""
+        for service in self._running.values():
+            service.task.cancel()
 
-    async def hand_back(self, last: str, patience: float) -> None:
-        """Once `run` is cancelled: let the services finish what is in hand, `last` after the others."""
-        others = [tenure for name, tenure in self._tenures.items() if name != last]
-        for tenures, seconds in ((others, patience), ([self._tenures.get(last)], patience / 4)):
-            for tenure in filter(None, tenures):
-                tenure.stop(seconds)
-            if tasks := [tenure.task for tenure in tenures if tenure]:
+    async def hand_back(self, last: str, timeout: float) -> None:
+        """Once `run` is cancelled: let the services finish their work in flight, `last` after the others."""
+        others = [service for name, service in self._running.items() if name != last]
+        for services, seconds in ((others, timeout), ([self._running.get(last)], timeout / 4)):
+            for service in filter(None, services):
+                service.stop(seconds)
+            if tasks := [service.task for service in services if service]:
                 await asyncio.wait(tasks, timeout=seconds + 0.1)
         with suppress(DatabaseUnavailable, TimeoutError):  # the leases run out by themselves
             async with asyncio.timeout(2):

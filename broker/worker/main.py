@@ -29,7 +29,7 @@ from broker.worker.supervision import FATAL, causes, retry
 
 log = structlog.get_logger()
 
-# How long what is in hand may take after SIGTERM. When another worker can go on with it, speed matters more.
+# How long work in flight may take after SIGTERM. If another worker can take it over, stopping soon is better.
 DRAIN_ALONE = 16
 DRAIN_IN_POOL = 0.8
 
@@ -50,7 +50,7 @@ class Worker:
             RequirementsCache(),
         )
         self._intake = Intake(config, self._database, api)
-        self._keeper: LeaseManager | None = None
+        self._leases: LeaseManager | None = None
         self._written: serials.Written = {}
         self._migrated = False
         self.stop = asyncio.Event()
@@ -68,9 +68,9 @@ class Worker:
                     await self._database.close()
 
     def _missing(self) -> list[str]:
-        """Without the store a worker stays away from RabbitMQ on purpose, so it cannot tell how that is."""
-        if not (self._keeper.reaches_store if self._keeper else self._migrated):
-            return ["the store"]
+        """What the worker waits for. Without the database it does not even connect to RabbitMQ."""
+        if not (self._leases.reaches_database if self._leases else self._migrated):
+            return ["the database"]
         return [] if self._intake.consuming else ["RabbitMQ"]
 
     async def _until_stopped(self) -> str | None:
@@ -82,14 +82,14 @@ class Worker:
         return None if joining.cancel() else joining.result()
 
     async def _join(self) -> str:
-        """No site is touched before the namespace is known to be this store's."""
+        """No site is touched before the namespace is known to be this database's."""
         self._migrated = False
         database_id = await self._database.write(schema.migrate)
         self._migrated = True
-        async with connection.connect(self._config.amqp_url, "hpc-broker start") as link:
-            await topology.claim(link, topology.Names(self._config.namespace), database_id)
-            await replay.catch_up(self._config, self._database, link)
-        # Spools remember signals by their request's id, also after a restore too small to leave any sign.
+        async with connection.connect(self._config.amqp_url, "hpc-broker start") as amqp:
+            await topology.claim(amqp, topology.Names(self._config.namespace), database_id)
+            await replay.catch_up(self._config, self._database, amqp)
+        # A spool remembers each signal by the id of its row, so no id may be reused, even after a restore.
         await self._database.write(sql.skip_ids, tables.controls)
         if stranded := await self._database.read(spools.stranded, self._config):
             reasons = (
@@ -126,32 +126,32 @@ class Worker:
 
     async def _work(self, database_id: str) -> None:
         stop = self.stop
-        keeper = self._keeper = LeaseManager(
+        manager = self._leases = LeaseManager(
             self._database, self._written, self._services(database_id), self._given_up
         )
         log.info(
             "worker started",
-            worker=keeper.name,
+            worker=manager.name,
             namespace=self._config.namespace,
             rabbitmq=connection.address(self._config.amqp_url),
-            store=self._database.address,
+            database=self._database.address,
         )
         async with asyncio.TaskGroup() as group:
             listening = group.create_task(retry("wake-ups", self._database.listen, stop))
             site_queues = group.create_task(retry("site queues", self._site_queues.run, stop))
-            keeping = group.create_task(retry("leases", keeper.run, stop))
+            renewing = group.create_task(retry("leases", manager.run, stop))
             consuming = group.create_task(retry("intake", partial(self._intake.run, database_id, stop), stop))
             await stop.wait()
-            log.info("worker stopping", worker=keeper.name)
-            keeping.cancel()
-            patience = DRAIN_IN_POOL if keeper.others else DRAIN_ALONE
+            log.info("worker stopping", worker=manager.name)
+            renewing.cancel()
+            timeout = DRAIN_IN_POOL if manager.others else DRAIN_ALONE
             # A batch that is being stored takes moments, and its events should go out before the relay stops.
-            await asyncio.wait([consuming], timeout=patience / 8)
-            await keeper.hand_back(relay.LEASE, patience)
+            await asyncio.wait([consuming], timeout=timeout / 8)
+            await manager.hand_back(relay.LEASE, timeout)
             consuming.cancel()
             site_queues.cancel()
             listening.cancel()
-        log.info("worker stopped", worker=keeper.name)
+        log.info("worker stopped", worker=manager.name)
 
 
 async def run(config: Config) -> None:

@@ -20,7 +20,7 @@ from broker.database.serials import WentBack
 log = structlog.get_logger()
 
 T = TypeVar("T")
-# No wait would mend these.
+# Waiting would not mend these errors, so they end the worker.
 FATAL = (OtherDatabase, Unusable, ConfigError)
 _EXPECTED = (DatabaseUnavailable, LeaseLost, WentBack, *FAULTS)
 

@@ -9,7 +9,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: No worker is running with both RabbitMQ and the store in reach
+          summary: No worker is running with both RabbitMQ and the database in reach
           description: Jobs run on, but nothing is submitted or announced. A worker's /readyz says what it lacks.
 
       - alert: HpcBrokerWorkerNotReady
@@ -18,7 +18,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} cannot reach RabbitMQ or the store, though other workers can"
+          summary: "{{ $labels.instance }} cannot reach RabbitMQ or the database, though other workers can"
           description: Its /readyz says which.
 
       - alert: HpcBrokerSiteDown
@@ -43,7 +43,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The store has gone back in time
+          summary: The database has gone back in time
           description: After a restore or a failover, workers compare it with the sites' spools before they submit.
 
       - alert: HpcBrokerJobsNotReconciled
@@ -80,7 +80,7 @@ groups:
           severity: warning
         annotations:
           summary: The {{ $labels.queue }} queue has not been empty for ten minutes
-          description: Requests come faster than they are stored. Look at the store's load, then add workers.
+          description: Requests come faster than they are stored. Look at the database's load, then add workers.
 
       - alert: HpcBrokerJobsInDoubt
         expr: max by (cluster) (hpc_broker_jobs_in_doubt) > 0

@@ -24,7 +24,7 @@ async def check(
     wait: str = "5m",
     json: options.Json = False,
 ) -> int:
-    """Try RabbitMQ, the store, the file stores and each login, and say how to mend what fails.
+    """Try RabbitMQ, the database, the file stores and each login, and say how to mend what fails.
 
     It is safe beside running workers. The exit status is 1 if anything failed.
 
@@ -52,7 +52,7 @@ async def check(
     trial = Trial(queue, account, values.seconds("--wait", wait) or 0) if job else None
     log_format.quieten_libraries()
 
-    database_id = asyncio.create_task(servers.store(store := Report("store"), settings))
+    database_id = asyncio.create_task(servers.check_database(database := Report("database"), settings))
     rabbitmq, jobs, files, rest = (
         Report("RabbitMQ"),
         Report("jobs"),
@@ -63,7 +63,7 @@ async def check(
         SiteCheck(settings, site) for site in settings.sites() if not clusters or site.cluster in clusters
     ]
     steps: list[tuple[Report, Awaitable[object]]] = [
-        (store, database_id),
+        (database, database_id),
         (rabbitmq, asyncio.create_task(servers.rabbitmq(rabbitmq, settings, database_id))),
         (jobs, asyncio.create_task(unfinished_jobs.run(jobs, settings, database_id, clusters))),
         (files, asyncio.create_task(servers.file_stores(files, settings))),

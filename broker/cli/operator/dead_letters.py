@@ -20,7 +20,7 @@ Every = Annotated[bool, Parameter(name="--all", help="Every dead letter.")]
 
 
 @asynccontextmanager
-async def _pile() -> AsyncIterator[expiry.Pile]:
+async def _pile() -> AsyncIterator[expiry.DeadLetterQueue]:
     settings = options.settings()
     names = topology.Names(settings.namespace)
     async with operate.rabbitmq(settings) as link:
@@ -29,8 +29,8 @@ async def _pile() -> AsyncIterator[expiry.Pile]:
                 yield pile
         except ChannelNotFoundEntity:
             raise Refusal(Code.NOT_FOUND, f"no worker has run in namespace {names.namespace!r}") from None
-    if pile.unfound:
-        raise Refusal(Code.NOT_FOUND, f"there is no dead letter {', '.join(sorted(pile.unfound))}")
+    if pile.missing:
+        raise Refusal(Code.NOT_FOUND, f"there is no dead letter {', '.join(sorted(pile.missing))}")
 
 
 @app.command(name="list")

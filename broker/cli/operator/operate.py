@@ -1,4 +1,4 @@
-"""The operator's commands that run a worker, look after its store, or set RabbitMQ up for it."""
+"""The operator's commands that run a worker, look after its database, or set RabbitMQ up for it."""
 
 import shlex
 from collections import Counter
@@ -46,7 +46,7 @@ def worker(*, log_level: Literal["debug", "info", "warning", "error"] = "info") 
 
 @store.command(name="copy")
 async def copy_store(target: Annotated[str, Parameter(env_var="HPC_BROKER_TARGET_URL")], /) -> None:
-    """Move the SQLite store into an empty PostgreSQL database, live jobs included. Stop the worker first.
+    """Move the SQLite database into an empty PostgreSQL database, live jobs included. Stop the worker first.
 
     Parameters
     ----------
@@ -64,9 +64,9 @@ async def copy_store(target: Annotated[str, Parameter(env_var="HPC_BROKER_TARGET
 
 @store.command
 async def adopt() -> None:
-    """Give the namespace to the store in `database_url`, when the one that it belonged to is gone for good.
+    """Give the namespace to the database in `database_url`, when its old database is gone for good.
 
-    Jobs that only the old store knew are no longer followed, and a repeat of their requests runs them again.
+    Jobs that only the old database knew are no longer followed. Repeating their requests runs them again.
     """
     settings = options.settings()
     names = topology.Names(settings.namespace)
@@ -78,10 +78,10 @@ async def adopt() -> None:
             if workers := await topology.workers(link, names):
                 raise Refusal(
                     Code.CONFLICT,
-                    f"the old store is not gone: {workers} of its workers are running. Stop them, or point "
-                    "`database_url` at their store",
+                    f"the old database is not gone: {workers} of its workers are running. Stop them, or "
+                    "point `database_url` at their database",
                 ) from None
-            await journal.delete(link, names)  # or the old store's events would pass for lost ones
+            await journal.delete(link, names)  # or the old database's events would pass for lost ones
             await topology.disown(link, names)
             await topology.claim(link, names, database_id)
     output.say(f"Namespace {names.namespace} belongs to {database.address}.")
@@ -168,14 +168,14 @@ async def rabbitmq(settings: Config) -> AsyncIterator[AbstractConnection]:
 async def _database(url: str) -> AsyncIterator[Database]:
     database = open_database(url)
     try:
-        with _store_faults():
+        with _database_faults():
             yield database
     finally:
         await database.close()
 
 
 @contextmanager
-def _store_faults() -> Iterator[None]:
+def _database_faults() -> Iterator[None]:
     try:
         yield
     except DatabaseUnavailable as error:

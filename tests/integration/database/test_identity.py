@@ -19,12 +19,12 @@ async def test_another_store_is_refused_until_it_is_adopted(rig):
     config = r.write_config(database_url=fresh)
     stranger = r.spawn_worker(database_url=fresh)
     assert await stranger.exited(60) == 2
-    assert "belongs to another store" in stranger.log
+    assert "belongs to another database" in stranger.log
     assert "hpc-broker store adopt" in stranger.log
     await until(lambda: consumers(r), "both workers to consume")
     checked = await command(config, "check", "--json")
     assert [(one["subject"], one["check"]) for one in checked.lines if one["result"] != "ok"] == [
-        ("RabbitMQ", "store")
+        ("RabbitMQ", "database")
     ]
 
     refused = await command(config, "store", "adopt")
@@ -34,7 +34,7 @@ async def test_another_store_is_refused_until_it_is_adopted(rig):
     assert await asyncio.gather(*(worker.stop() for worker in r.workers[:2])) == [0, 0]
     assert (await command(config, "store", "adopt")).status == 0
 
-    assert "belongs to another store" in await refusal_to_start(r.config_file)
+    assert "belongs to another database" in await refusal_to_start(r.config_file)
     assert (await command(config, "check")).status == 0
 
     with closing(sqlite3.connect(r.dir / "fresh.db")) as db, db:

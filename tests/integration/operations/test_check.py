@@ -171,7 +171,7 @@ async def test_each_fault_of_the_servers_is_named_with_its_remedy(check, servers
         ),
         (f"amqp://127.0.0.1:{closed}/", f"postgresql://127.0.0.1:{closed}/x", str(closed), str(closed)),
     ):
-        wanted = {("RabbitMQ", "connection"): [amqp_words], ("store", "connection"): [store_words]}
+        wanted = {("RabbitMQ", "connection"): [amqp_words], ("database", "connection"): [store_words]}
         expect(await check(amqp_url=amqp_url, database_url=database_url), none | wanted)
 
     database = open_database(postgres)

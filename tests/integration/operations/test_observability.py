@@ -45,14 +45,14 @@ async def collector(stack, spans):
 @pytest.fixture(scope="module")
 async def world(servers):
     async with AsyncExitStack() as stack:
-        urls = {"RabbitMQ": servers.amqp_url, "the store": servers.new_postgres_url()}
+        urls = {"RabbitMQ": servers.amqp_url, "the database": servers.new_postgres_url()}
         relays = {name: stack.enter_context(Relay(urlsplit(url).port)) for name, url in urls.items()}
         listen, spans = f"{ports.HOST}:{ports.reserve()}", []
         rig = Rig(
             servers,
             {"alpha": servers.table("slurm"), "dead": servers.table("slurm", port=ports.reserve())},
             workers=0,
-            database=relays["the store"].through(urls["the store"]),
+            database=relays["the database"].through(urls["the database"]),
             amqp_url=relays["RabbitMQ"].through(urls["RabbitMQ"]),
             http_listen=listen,
         )
@@ -237,7 +237,7 @@ async def test_each_event_carries_the_trace_of_the_request_that_caused_it(world)
     }
 
 
-@pytest.mark.parametrize("away", ["RabbitMQ", "the store"])
+@pytest.mark.parametrize("away", ["RabbitMQ", "the database"])
 async def test_a_worker_is_alive_but_not_ready_while_a_server_is_away(world, away):
     async def says(answer):
         return await get(world, "/readyz") == answer
