@@ -39,14 +39,15 @@ async def site(request, servers):
 
 
 async def test_a_sites_strict_wrapper_around_qsub_takes_jobs(site):
-    script = "qstat -f \"$PBS_JOBID\" | sed -n 's/^ *Account_Name = //p'"
     resources = {"nodes": 2, "tasks_per_node": 2, "walltime": "5m"}
     end, array = await asyncio.gather(
-        site.run(script, name="my * job", account="a * b", resources=resources),
+        site.run(name="my * job", account="a * b", resources=resources),
         site.run(array={"end": 2, "max_running": 2}),
     )
 
-    assert (await site.read(end), array.state) == ("a * b\n", "completed")
+    assert (end.state, array.state) == ("completed", "completed")
+    end = await site.status_when(end.job_id, lambda job: job.record and job.record.account)
+    assert end.record.account == "a * b"
 
 
 async def test_what_setup_loads_is_there_for_qsub(site):

@@ -129,7 +129,7 @@ def without_what_pbs_adds(name, text):
     if name.startswith("directory_and_input"):
         return re.sub(r"pipe:\[\d+\]", "/dev/null", text)
     if name.startswith("descriptors"):
-        return re.sub(r"(?m)^\d\d+\n", "", text)  # the node's daemon leaks those of other jobs
+        return re.sub(r"(?m)^([5-9]|\d\d+)\n", "", text)  # the node's daemon leaks those of other jobs
     if name.startswith("status"):
         return re.sub(r"(?<=SigIgn:\t)\w+", lambda mask: f"{int(mask[0], 16) & ~(1 << SIGQUIT - 1):x}", text)
     return text if name == "err.txt" else LOGIN_TALK.sub("", text)
