@@ -214,7 +214,7 @@ async def test_the_blocking_client_controls_a_job_even_inside_a_running_loop(sit
 
 
 async def test_the_examples_in_the_manual_run(site):
-    page = Path(__file__).parents[3].joinpath("docs/reference/client.md").read_text()
+    page = Path(__file__).parents[3].joinpath("docs/how-to/submit-from-python.md").read_text()
     environment = {"HPC_BROKER_CONFIG": str(site.config_file)}
 
     async def run(code):

@@ -62,11 +62,12 @@ def test_every_metric_is_listed_with_its_labels():
 
 
 @pytest.mark.parametrize(
-    "page", ["reference/configuration.md", "how-to/connect-a-cluster.md", "explanation/security.md"]
+    "page",
+    [str(page.relative_to(DOCS)) for page in sorted(DOCS.rglob("*.md")) if "```toml" in page.read_text()],
 )
 def test_the_example_settings_are_valid(page):
-    (example,) = re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    config.parse(tomllib.loads(example))
+    for example in re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+        config.parse(tomllib.loads(example))
 
 
 async def test_the_example_permissions_are_what_is_printed(tmp_path):
@@ -75,5 +76,5 @@ async def test_the_example_permissions_are_what_is_printed(tmp_path):
     )
     assert (
         f"$ hpc-broker permissions\n{(await command(file, 'permissions')).out}```"
-        in (DOCS / "explanation/security.md").read_text()
+        in (DOCS / "how-to/set-up-tenants.md").read_text()
     )
