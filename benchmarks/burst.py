@@ -9,7 +9,7 @@ from pathlib import Path
 
 import asyncssh
 
-from benchmarks.stage import SCRIPT, clear, listed, stage, submit
+from benchmarks.harness import SCRIPT, clear, harness, listed, submit
 from sandbox.relay import Relay
 
 JOBS = 1000
@@ -28,18 +28,18 @@ async def rate(cluster, work):
 
 async def broker(box, cluster, table):
     """On a worker that has been at work before, as a running service has."""
-    async with stage(box, table) as s:
-        warm = s.when("held", WARM_UP)
-        await s.publish(
+    async with harness(box, table) as bench:
+        warm = bench.when("held", WARM_UP)
+        await bench.publish(
             submit(f"w{number}", hold=True, labels={"for": "warmth"}) for number in range(WARM_UP)
         )
         await warm
-        gone = s.when("cancelled", WARM_UP)
-        await s.publish([{"type": "cancel", "labels": {"for": "warmth"}}])
+        gone = bench.when("cancelled", WARM_UP)
+        await bench.publish([{"type": "cancel", "labels": {"for": "warmth"}}])
         await gone
         await clear(cluster)
-        done, began = s.when("held", WARM_UP + JOBS), time.time()
-        await s.publish(submit(f"j{number}", hold=True) for number in range(JOBS))
+        done, began = bench.when("held", WARM_UP + JOBS), time.time()
+        await bench.publish(submit(f"j{number}", hold=True) for number in range(JOBS))
         return await done - began
 
 
@@ -53,7 +53,7 @@ async def loops(cluster):
     return time.time() - began
 
 
-async def beside_loops(box, cluster, rounds):
+async def compare_with_loops(box, cluster, rounds):
     figures = {"hpc-broker": [], "four local loops": []}
     for _ in range(rounds):
         figures["four local loops"].append(await rate(cluster, loops(cluster)))
@@ -63,11 +63,11 @@ async def beside_loops(box, cluster, rounds):
 
 
 async def slurm(box, options):
-    return await beside_loops(box, box.slurm, options.rounds)
+    return await compare_with_loops(box, box.slurm, options.rounds)
 
 
 async def gridengine(box, options):
-    return await beside_loops(box, box.gridengine, options.rounds)
+    return await compare_with_loops(box, box.gridengine, options.rounds)
 
 
 async def aiida(peers, table, home):
@@ -89,22 +89,22 @@ async def cylc(peers, table, home):
     """Over one connection that is already open, with job files far shorter than Cylc's own."""
     root = f"{home}/cylc-run/w{time.time_ns()}/log/job"
     login = {"username": table["user"], "client_keys": [table["key"]], "known_hosts": table["known_hosts"]}
-    room = asyncio.Semaphore(4)
+    slots = asyncio.Semaphore(4)
 
-    async def call(link, first):
+    async def call(conn, first):
         names = [f"1/t{number}/01" for number in range(first, first + 100)]
         files = "".join(
             f"#!/bin/sh\n# Job log directory: {name}\n# Job runner: slurm\n"
             f"#SBATCH --hold\necho hello\n#EOF: {name}\n"
             for name in names
         )
-        async with room:
+        async with slots:
             argv = [str(peers / "bin/cylc"), "jobs-submit", "--remote-mode", "--", root, *names]
-            await link.run(shlex.join(argv), input=files, check=True)
+            await conn.run(shlex.join(argv), input=files, check=True)
 
-    async with asyncssh.connect(table["host"], table["port"], **login) as link:
+    async with asyncssh.connect(table["host"], table["port"], **login) as conn:
         began = time.time()
-        await asyncio.gather(*(call(link, first) for first in range(0, JOBS, 100)))
+        await asyncio.gather(*(call(conn, first) for first in range(0, JOBS, 100)))
         return time.time() - began
 
 

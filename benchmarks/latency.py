@@ -6,7 +6,7 @@ from statistics import median
 
 import asyncssh
 
-from benchmarks.stage import SCRIPT, clear, listed, stage, submit
+from benchmarks.harness import SCRIPT, clear, harness, listed, submit
 
 SAMPLES = 15
 BURST = 10_000
@@ -18,19 +18,19 @@ async def one_job(box, options):
     cluster, table = box.slurm, box.slurm.cluster_config()
     login = {"username": table["user"], "client_keys": [table["key"]], "known_hosts": table["known_hosts"]}
     async with (
-        asyncssh.connect(table["host"], table["port"], **login) as link,
-        stage(box, table) as sqlite,
-        stage(box, table, postgres=True) as postgres,
+        asyncssh.connect(table["host"], table["port"], **login) as conn,
+        harness(box, table) as sqlite,
+        harness(box, table, postgres=True) as postgres,
     ):
 
         async def sbatch():
-            await link.run("sbatch --parsable --begin=2100-01-01", input=SCRIPT, check=True)
+            await conn.run("sbatch --parsable --begin=2100-01-01", input=SCRIPT, check=True)
             return time.time()
 
-        async def through(s):
+        async def through(bench):
             job_id = f"j{time.time_ns()}"
-            queued = s.when("queued", job_id=job_id)
-            await s.publish([submit(job_id, start_at=LATER)])
+            queued = bench.when("queued", job_id=job_id)
+            await bench.publish([submit(job_id, start_at=LATER)])
             return await queued
 
         ways = {
@@ -53,14 +53,14 @@ async def one_job(box, options):
 async def job_end(box, options):
     """Seconds from a script's last line to its final event."""
     cluster, seconds = box.slurm, []
-    async with stage(box, cluster.cluster_config()) as s:
+    async with harness(box, cluster.cluster_config()) as bench:
         for number in range(options.rounds):
             await asyncio.sleep(20)  # a lone job: none has just been there
             ended, script = (
-                s.when("completed", number + 1),
+                bench.when("completed", number + 1),
                 f"sleep {3 + number / options.rounds}; date +%s.%N >~/end",
             )
-            await s.publish([submit(f"j{number}", script=script)])
+            await bench.publish([submit(f"j{number}", script=script)])
             seconds.append(await ended - float((cluster.account.home / "end").read_text()))
     return {"hpc-broker": seconds}
 
@@ -69,14 +69,14 @@ async def cancel(box, options):
     """Seconds to the final event of a running job, whose cancel is published behind a burst's last submit."""
     cluster, figures = box.slurm, {"the cancel": [], "the burst": []}
     for _ in range(options.rounds):
-        async with stage(box, cluster.cluster_config()) as s:
-            running = s.when("running", 1)
-            await s.publish([submit("victim", script="sleep 3600")])
+        async with harness(box, cluster.cluster_config()) as bench:
+            running = bench.when("running", 1)
+            await bench.publish([submit("victim", script="sleep 3600")])
             await running
-            cancelled, done, began = s.when("cancelled", 1), s.when("held", BURST), time.time()
-            await s.publish(submit(f"j{number}", hold=True) for number in range(BURST))
+            cancelled, done, began = bench.when("cancelled", 1), bench.when("held", BURST), time.time()
+            await bench.publish(submit(f"j{number}", hold=True) for number in range(BURST))
             sent = time.time()
-            await s.publish([{"type": "cancel", "job_id": "victim"}])
+            await bench.publish([{"type": "cancel", "job_id": "victim"}])
             figures["the cancel"].append(await cancelled - sent)
             figures["the burst"].append(await done - began)
         assert listed(cluster) == BURST

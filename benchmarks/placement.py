@@ -5,7 +5,7 @@ import time
 from itertools import cycle
 from random import Random
 
-from benchmarks.stage import stage, submit
+from benchmarks.harness import harness, submit
 from sandbox import Sandbox
 
 JOBS = 40
@@ -29,10 +29,10 @@ async def measure(box, options):
         await asyncio.to_thread(own.start, "slurm", "gridengine")
         for _ in range(options.rounds):
             for name, clusters in ways.items():
-                async with stage(box, own.slurm.cluster_config(), own.gridengine.cluster_config()) as s:
+                async with harness(box, own.slurm.cluster_config(), own.gridengine.cluster_config()) as bench:
                     await asyncio.sleep(2)  # for its first listings
-                    done, began = s.when("completed", JOBS), time.time()
+                    done, began = bench.when("completed", JOBS), time.time()
                     jobs = enumerate(zip(burst(), cycle(clusters)))
-                    await s.publish(submit(f"j{n}", cluster=cluster, **job) for n, (job, cluster) in jobs)
+                    await bench.publish(submit(f"j{n}", cluster=cluster, **job) for n, (job, cluster) in jobs)
                     figures[name].append(await asyncio.wait_for(done, 300) - began)
     return figures

@@ -96,14 +96,14 @@ async def measure(box, directory, options):
     amounts = {"large": (options.megabytes, "MB/s"), "small": (SMALL_FILES, "files/s")}
     figures = defaultdict(list)
 
-    def note(folder, how, seconds):
+    def record(folder, how, seconds):
         amount, unit = amounts[folder]
         for direction, taken in zip(("in", "out"), seconds, strict=True):
             figures[f"{folder} {direction}, {how} ({unit})"].append(amount / taken)
 
     for _ in range(options.rounds):
         for folder in amounts:
-            note(folder, "sftp", await by_sftp(table, local / folder, directory / "scratch"))
+            record(folder, "sftp", await by_sftp(table, local / folder, directory / "scratch"))
             shutil.rmtree(home / "by-sftp")
         for store in stores:
             # A fresh worker each time, so that its peak memory is this transfer's.
@@ -117,7 +117,7 @@ async def measure(box, directory, options):
                 ):
                     seconds, outputs = await by_broker(rig, store, folder)
                     assert outputs.size == size
-                    note(folder, f"{store} store", seconds)
+                    record(folder, f"{store} store", seconds)
                     if folder == "large":
                         figures[f"memory added, {store} store (MB)"].append(
                             rig.worker.megabytes("VmHWM") - before

@@ -204,13 +204,13 @@ def _check_server_url(key: str, url: str, form: str) -> None:
         address = parts.netloc.rpartition("@")[2]
         # As in libpq, a PostgreSQL URL may list several servers.
         hosts = address.split(",") if parts.scheme.startswith("postgres") else [address]
-        sound = (
+        valid = (
             all(urlsplit(f"//{host}").port != 0 for host in hosts)
             and url.count("@") == parts.netloc.count("@") <= 1
         )
     except ValueError:
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         raise ConfigError(
             f"{key}: must look like {form}, with signs such as `/`, `?`, `#` and `@` inside a part "
             "percent-encoded (`@` is %40)"

@@ -19,7 +19,7 @@ class AboutJob(Open, kw_only=True, tag_field="type"):
     labels: Annotated[dict[str, str], doc("The job's labels.")]
 
 
-class Standing(AboutJob, kw_only=True):
+class StateFields(AboutJob, kw_only=True):
     seq: Annotated[int, doc("The number of this change: from 1, with no gaps. Drop any that you have seen.")]
     state: Annotated[State, doc("The state entered.")]
     previous: Annotated[State | None, doc("The state left.")] = None
@@ -39,17 +39,17 @@ class Standing(AboutJob, kw_only=True):
     usage: Annotated[Usage | None, doc("What it consumed, if accounting has told yet.")] = None
 
 
-class JobStanding(Standing, kw_only=True):
+class JobStateFields(StateFields, kw_only=True):
     placement: Annotated[str | None, doc("Why the broker chose this cluster, if it chose.")] = None
     tasks: Annotated[dict[str, int] | None, doc("How many of an array's tasks are in each state.")] = None
     outputs: Annotated[Collected | None, doc("What was stored when the job ended.")] = None
 
 
-class JobState(JobStanding, kw_only=True, tag="job.state"):
+class JobState(JobStateFields, kw_only=True, tag="job.state"):
     """A job changed state."""
 
 
-class TaskState(Standing, kw_only=True, tag="task.state"):
+class TaskState(StateFields, kw_only=True, tag="task.state"):
     """A task of an array changed state. Each task has its own `seq`."""
 
     index: Annotated[int, doc("The task's index.")]

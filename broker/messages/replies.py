@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from broker.messages.events import JobStanding
+from broker.messages.events import JobStateFields
 from broker.messages.fields import Open, Time, doc
 from broker.messages.inventory import ClusterInfo, Node, Verdict
 from broker.messages.records import Record
@@ -12,7 +12,7 @@ class Base(Open, tag_field="type"):
     pass
 
 
-class JobStatus(JobStanding, kw_only=True, tag="job"):
+class JobStatus(JobStateFields, kw_only=True, tag="job"):
     """A job, or one task of an array, as it stands now."""
 
     index: Annotated[int | None, doc("The task's index, if a task was asked for.")] = None

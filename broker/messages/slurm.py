@@ -53,7 +53,7 @@ NetworkOption = Annotated[
 Resource = Annotated[
     str, _form(r"[A-Za-z][A-Za-z0-9_.-]*(?::[A-Za-z0-9_][A-Za-z0-9_.-]*)?", "a `name` or `name:type`", 128)
 ]
-Sixteen = Annotated[int, Meta(ge=1, le=65533)]  # Slurm keeps these in 16 bits, and wraps larger ones
+SixteenBit = Annotated[int, Meta(ge=1, le=65533)]  # Slurm keeps these in 16 bits, and wraps larger ones
 Interval = Annotated[int, Meta(ge=0, le=65533)]
 MailEvent = Literal[
     "requeue", "invalid_depend", "stage_out", "array_tasks",
@@ -121,18 +121,20 @@ class SlurmOptions(Strict, kw_only=True):
     ] = {}
     gpu_type: Annotated[Word | None, doc("The type of the GPUs in `resources.gpus`.")] = None
 
-    sockets_per_node: Annotated[Sixteen | None, doc("Only nodes with at least so many sockets.")] = None
-    cores_per_socket: Annotated[Sixteen | None, doc("Only nodes with at least so many cores a socket.")] = (
-        None
-    )
-    threads_per_core: Annotated[Sixteen | None, doc("The threads to use on each core.")] = None
-    min_cpus_per_node: Annotated[Sixteen | None, doc("The fewest CPUs on each node.")] = None
+    sockets_per_node: Annotated[SixteenBit | None, doc("Only nodes with at least so many sockets.")] = None
+    cores_per_socket: Annotated[
+        SixteenBit | None, doc("Only nodes with at least so many cores a socket.")
+    ] = None
+    threads_per_core: Annotated[SixteenBit | None, doc("The threads to use on each core.")] = None
+    min_cpus_per_node: Annotated[SixteenBit | None, doc("The fewest CPUs on each node.")] = None
     memory_per_cpu: Annotated[Size | None, doc("Instead of `resources.memory`: memory per CPU.")] = None
     memory_per_gpu: Annotated[Size | None, doc("Instead of `resources.memory`: memory per GPU.")] = None
     tmp_disk: Annotated[Size | None, doc("The least temporary disk on each node.")] = None
 
     distribution: Annotated[Distribution | None, doc("How tasks spread over nodes, sockets, cores.")] = None
-    plane_size: Annotated[Sixteen | None, doc("Instead of `distribution`: blocks of so many tasks.")] = None
+    plane_size: Annotated[SixteenBit | None, doc("Instead of `distribution`: blocks of so many tasks.")] = (
+        None
+    )
     memory_bind: Annotated[Setting | None, doc("How tasks are bound to memory, such as `local`.")] = None
     gpu_bind: Annotated[Setting | None, doc("How tasks are bound to GPUs, such as `closest`.")] = None
     sharing: Annotated[

@@ -16,30 +16,30 @@ MAX_KEY_BYTES = 1024
 # A reply that lists outputs stays well under RabbitMQ's limit on a message.
 MAX_LISTING_BYTES = 10 * 1024**2
 # The start of the name of the folder, in the working directory, that holds unfinished inputs.
-LANDING = ".hpc-broker-staging-"
+STAGING_PREFIX = ".hpc-broker-staging-"
 # The start of the name of a file that is being written to a directory store.
 UNFINISHED = ".hpc-broker-unfinished-"
 # The name of the object that stands for an empty folder in an object store.
 EMPTY_FOLDER = ".hpc-broker-empty-folder"
 
 # Control characters, and what `surrogateescape` makes of bytes that are not UTF-8.
-_UNFIT = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
 _RESERVED = re.compile(rf"(?<![^/])(?={re.escape(UNFINISHED)}|{re.escape(EMPTY_FOLDER)})\.")
 
 
 class Fault(Exception):
     """A transfer failed. Its words are fit for the job's owner to read."""
 
-    def __init__(self, message: str, *, passing: bool = False) -> None:
+    def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(printable(message))
-        self.passing = passing
+        self.transient = transient
 
 
 def parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
-def tidy(*pieces: str) -> str:
+def normalize(*pieces: str) -> str:
     """One relative path, spelt in the one way that stores accept. The top folder is the empty string."""
     return "/".join(parts("/".join(pieces)))
 
@@ -54,19 +54,21 @@ def within(path: str, folder: str) -> bool:
 
 def printable(path: str) -> str:
     """A name from the cluster with `%XX` for each byte that a key or a message cannot hold."""
-    return _UNFIT.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
+    return _UNPRINTABLE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
 
 
-def spelled(key: str, unfit: str = "") -> str:
-    """Like `printable`, but also for the characters in `unfit`, and for the broker's own names."""
-    escapes = {ord(sign): "".join(f"%{byte:02X}" for byte in sign.encode()) for sign in unfit}
+def escaped(key: str, unsupported: str = "") -> str:
+    """Like `printable`, but also for the characters in `unsupported`, and for the broker's own names."""
+    escapes = {
+        ord(character): "".join(f"%{byte:02X}" for byte in character.encode()) for character in unsupported
+    }
     return _RESERVED.sub("%2E", printable(key).translate(escapes))
 
 
 def output_keys(prefix: str, path: str, aside: str) -> tuple[str, str]:
     """A file's key, and its key if it is set aside, which has `aside` after the prefix's last slash."""
     folder, _, start = prefix.rpartition("/")
-    return tidy(prefix + path), tidy(folder, aside, start + path)
+    return normalize(prefix + path), normalize(folder, aside, start + path)
 
 
 def folders_for(files: Collection[str], empty: Iterable[str]) -> list[list[str]]:
@@ -103,13 +105,13 @@ def after_collection(outcome: Outcome, collected: Collected, remark: str | None)
             f"{collected.set_aside} of {collected.count} outputs set aside so as to replace nothing, "
             f"first {first.store}:{first.instead_of} as {first.key}"
         )
-    words = [
+    messages = [
         outcome.message,
         aside,
         error and f"outputs were not stored and are still on the cluster: {error}",
         remark,
     ]
-    outcome = replace(outcome, message="; ".join(filter(None, words)) or None)
+    outcome = replace(outcome, message="; ".join(filter(None, messages)) or None)
     if error and outcome.state is State.COMPLETED:
         return replace(outcome, state=State.FAILED, reason=Reason.STAGING.value)
     return outcome

@@ -12,8 +12,8 @@ Progress = frozenset[tuple[int, int]]
 _DEEP = "**"
 
 
-def _wild(part: str) -> bool:
-    return any(sign in part for sign in "*?[")
+def _has_wildcard(part: str) -> bool:
+    return any(character in part for character in "*?[")
 
 
 def _parts(glob: str) -> list[str]:
@@ -33,16 +33,16 @@ class Globs:
             parts = _parts(glob)
             if not files.names_folder(glob):
                 self._patterns.append((number, [*parts, "*"] if parts[-1] == _DEEP else parts))
-            if files.names_folder(glob) or not _wild(parts[-1]):
+            if files.names_folder(glob) or not _has_wildcard(parts[-1]):
                 self._patterns.append((number, [*parts, _DEEP, "*"]))
-        self.start = self._closed((pattern, 0) for pattern in range(len(self._patterns)))
+        self.start = self._expand((pattern, 0) for pattern in range(len(self._patterns)))
 
     def names(self, progress: Progress) -> set[str] | None:
         """The only names that can match in a folder, or None if it has to be listed."""
         parts = {self._patterns[pattern][1][at] for pattern, at in progress}
-        return None if any(map(_wild, parts)) else parts
+        return None if any(map(_has_wildcard, parts)) else parts
 
-    def taking(self, progress: Progress, name: str) -> set[int]:
+    def matches(self, progress: Progress, name: str) -> set[int]:
         """The numbers of the globs that take a file of this name."""
         return {
             self._patterns[pattern][0]
@@ -56,7 +56,7 @@ class Globs:
 
     def whole(self, progress: Progress) -> Progress:
         """The progress of those globs alone that take everything in a folder."""
-        return self._closed(
+        return self._expand(
             (pattern, at) for pattern, at in progress if self._patterns[pattern][1][at:] == [_DEEP, "*"]
         )
 
@@ -66,7 +66,7 @@ class Globs:
         progress = self.start
         for folder in folders:
             progress = self.enter(progress, folder, link=False)
-        return bool(self.taking(progress, name))
+        return bool(self.matches(progress, name))
 
     def enter(self, progress: Progress, name: str, *, link: bool) -> Progress:
         """Empty if nothing in that folder can match. `**` follows no link, so a walk cannot go in circles."""
@@ -79,7 +79,7 @@ class Globs:
             inside.update(
                 (pattern, at) for pattern, at in progress if self._patterns[pattern][1][at] == _DEEP
             )
-        return self._closed(inside)
+        return self._expand(inside)
 
     def _matching(self, progress: Progress, name: str) -> Iterable[tuple[int, int]]:
         for pattern, at in progress:
@@ -87,7 +87,7 @@ class Globs:
             if part != _DEEP and (name == part or fnmatchcase(name, part)):
                 yield pattern, at
 
-    def _closed(self, positions: Iterable[tuple[int, int]]) -> Progress:
+    def _expand(self, positions: Iterable[tuple[int, int]]) -> Progress:
         """`**` also stands for no folder at all."""
         closed = set()
         for pattern, at in positions:

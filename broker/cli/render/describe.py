@@ -18,7 +18,7 @@ from broker.messages.events import (
     JobUsage,
     NodeChanged,
     Refused,
-    Standing,
+    StateFields,
     TaskState,
 )
 from broker.messages.records import Usage
@@ -99,7 +99,7 @@ def usage(used: Usage | None) -> str:
     return ", ".join(f"{name} {figure}" for name, figure in figures.items() if figure)
 
 
-def detail(run: Standing) -> str:
+def detail(run: StateFields) -> str:
     """What there is to say beside the state."""
     parts = []
     if run.exit_code and str(run.exit_code) not in (run.message or "").split():
@@ -119,7 +119,7 @@ def detail(run: Standing) -> str:
     return "; ".join(dict.fromkeys(filter(None, parts)))
 
 
-def standing(run: Standing) -> Text:
+def standing(run: StateFields) -> Text:
     said = detail(run)
     return Text.assemble(state(run.state), output.text(said and f": {said}"))
 

@@ -12,7 +12,7 @@ from broker.cli.arguments import flags, options, values
 from broker.cli.arguments.options import UsageError
 from broker.cli.render import describe, output
 from broker.cli.user import waiting
-from broker.messages.events import JobStanding, JobState, JobUpdated, Refused
+from broker.messages.events import JobState, JobStateFields, JobUpdated, Refused
 from broker.messages.replies import JobStatus
 from broker.messages.states import Code, Refusal, State
 
@@ -25,7 +25,7 @@ Wait = Annotated[bool, Parameter(negative="--no-wait", help="Wait to hear whethe
 _NO_RESOURCES = flags.ResourceFlags()
 _STARTED = (State.RUNNING, State.SUSPENDED)
 # While a job is like this, an event is still to come: the request's effect, or its refusal.
-_OPEN: dict[str, Callable[[JobStanding], bool]] = {
+_OPEN: dict[str, Callable[[JobStateFields], bool]] = {
     "hold": lambda job: job.state is State.QUEUED or (job.state in _STARTED and not job.tasks),
     "release": lambda job: job.state is State.HELD,
     "signal": lambda job: job.state not in _STARTED,

@@ -18,7 +18,7 @@ from rich.text import Text
 from broker.cli.arguments import options, values
 from broker.cli.render import describe, output
 from broker.cli.user import clusters
-from broker.messages.events import Event, JobState, Standing, TaskState
+from broker.messages.events import Event, JobState, StateFields, TaskState
 from broker.messages.inventory import ClusterInfo
 from broker.messages.states import Refusal, State
 
@@ -49,7 +49,7 @@ class Board:
         if isinstance(event, JobState):
             self.count(event)
 
-    def count(self, job: Standing) -> None:
+    def count(self, job: StateFields) -> None:
         seq, state = self._unfinished.get(job.job_id, (0, None))
         if job.seq <= seq:
             return

@@ -78,7 +78,7 @@ class Sftp:
             if cause == "Failure":  # all that OpenSSH says for most errors
                 cause = "the file system refused; is it full, or the quota used up?"
             message = f"cannot {action} {path} on the cluster: {cause}"
-            raise Fault(message, passing=not isinstance(error, _LASTING)) from None
+            raise Fault(message, transient=not isinstance(error, _LASTING)) from None
 
     @asynccontextmanager
     async def opened(
@@ -132,7 +132,7 @@ class TransferConnection:
     async def _connect(self) -> Sftp:
         retry_at, failure = self._failure
         if time.monotonic() < retry_at:
-            raise Fault(failure, passing=True)
+            raise Fault(failure, transient=True)
         connection = await self._login.connect()
         try:
             async with asyncio.timeout(_START_PATIENCE):
@@ -148,6 +148,6 @@ class TransferConnection:
                 "it must be enabled, and the login's start-up files must print nothing"
             )
             self._failure = time.monotonic() + self._failures.next(), failure
-            raise Fault(failure, passing=True) from None
+            raise Fault(failure, transient=True) from None
         self._failures.reset()
         return Sftp(connection, light, bulk)

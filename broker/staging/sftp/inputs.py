@@ -26,11 +26,11 @@ Source = Callable[[int], Awaitable[bytes | memoryview]]
 
 _PARTS_AT_ONCE = 3
 _FOLDERS_AT_ONCE = 16
-_TIDY_PATIENCE = 10
+_CLEANUP_TIMEOUT = 10
 _PRIVATE = 0o700
 
 
-class Landing:
+class InputWriter:
     def __init__(self, sftp: Sftp, workdir: str, own: str, *, private: bool) -> None:
         self._sftp, self._workdir, self._own = sftp, workdir, own
         self._mode = _PRIVATE if private else 0o777  # less the login's umask
@@ -77,11 +77,11 @@ class Landing:
 
 
 @asynccontextmanager
-async def landing(
+async def input_writer(
     sftp: Sftp, workdir: str, uid: str, check_lease: Callable[[], Awaitable[None]], default: str | None = None
-) -> AsyncIterator[Landing]:
+) -> AsyncIterator[InputWriter]:
     """`default` is the job's default working directory. It is private, and so are the inputs put in it."""
-    client, shared = sftp.light, f"{workdir}/{files.LANDING}{uid}"
+    client, shared = sftp.light, f"{workdir}/{files.STAGING_PREFIX}{uid}"
     own = f"{shared}/{secrets.token_hex(8)}"
     try:
         async with sftp.step("write in", workdir):
@@ -97,10 +97,10 @@ async def landing(
                 with suppress(asyncssh.SFTPNoSuchFile):
                     await client.rename(f"{shared}/{name}", retired := f"{shared}/{secrets.token_hex(8)}")
                     await client.rmtree(retired, ignore_errors=True)
-        yield Landing(sftp, workdir, own, private=workdir == default)
+        yield InputWriter(sftp, workdir, own, private=workdir == default)
     finally:
         with suppress(Fault, TimeoutError):
-            async with asyncio.timeout(_TIDY_PATIENCE), sftp.step("tidy", workdir):
+            async with asyncio.timeout(_CLEANUP_TIMEOUT), sftp.step("tidy", workdir):
                 try:
                     await client.rmdir(own)
                 except asyncssh.SFTPFailure:

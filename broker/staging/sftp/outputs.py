@@ -14,7 +14,7 @@ from broker.staging.globs import Globs, Progress
 from broker.staging.sftp.connection import Sftp, each
 
 _FOLDERS_AT_ONCE = 16
-MOST_REMARKS = 20
+MAX_REPORTED = 20
 
 
 class Found(Struct, frozen=True, gc=False):
@@ -60,15 +60,15 @@ class Search:
             async with self._sftp.step("list", folder.path or "the working directory"):
                 entries = await self._entries(folder)
                 for name, attrs in entries:
-                    await self._weigh(folder, name, attrs)
+                    await self._examine(folder, name, attrs)
                 if folder.path and not entries and (whole := self._globs.whole(folder.progress)):
-                    self._tally()
+                    self._count_one()
                     numbers = tuple(self._globs.numbers(whole))
                     self.found.append(Found(folder.path, folder.source, 0, numbers, empty_folder=True))
         except Fault as fault:
-            if fault.passing or self._count > files.MAX_FILES:
+            if fault.transient or self._count > files.MAX_FILES:
                 raise
-            self.unreadable = [*self.unreadable, fault][:MOST_REMARKS]
+            self.unreadable = [*self.unreadable, fault][:MAX_REPORTED]
 
     async def _entries(self, folder: _Folder) -> list[tuple[str, SFTPAttrs]]:
         client, globs = self._sftp.light, self._globs
@@ -80,45 +80,45 @@ class Search:
             (name, entry.attrs)
             async for entry in client.scandir(folder.source)
             if (name := entry.filename) not in (".", "..")
-            and (folder.path or not name.startswith(files.LANDING))
-            and (globs.taking(folder.progress, name) or globs.enter(folder.progress, name, link=False))
+            and (folder.path or not name.startswith(files.STAGING_PREFIX))
+            and (globs.matches(folder.progress, name) or globs.enter(folder.progress, name, link=False))
         ]
 
-    async def _weigh(self, folder: _Folder, name: str, attrs: SFTPAttrs) -> None:
+    async def _examine(self, folder: _Folder, name: str, attrs: SFTPAttrs) -> None:
         client, globs = self._sftp.light, self._globs
         path, source, above = folder.path + name, f"{folder.source}/{name}", (*folder.above, folder.source)
         link = attrs.type == FILEXFER_TYPE_SYMLINK
-        taking = globs.taking(folder.progress, name)
+        matches = globs.matches(folder.progress, name)
         inside = globs.enter(folder.progress, name, link=link)
         # A folder that is taken whole includes the folders that it links to.
         whole = globs.whole(folder.progress)
-        if link and (taking or inside):
+        if link and (matches or inside):
             try:
                 attrs = await client.stat(source)
                 source = await client.realpath(source)
             except (asyncssh.SFTPNoSuchFile, asyncssh.SFTPPermissionDenied):
-                return self.skip(path, "a link that leads nowhere", taking)
+                return self.skip(path, "a link that leads nowhere", matches)
             is_folder = attrs.type == FILEXFER_TYPE_DIRECTORY
             if not files.within(source, self._top):
-                wanting = globs.numbers(inside | whole) if is_folder else taking
-                return self.skip(path, "a link out of the working directory", wanting)
+                affected = globs.numbers(inside | whole) if is_folder else matches
+                return self.skip(path, "a link out of the working directory", affected)
             if is_folder and source in above:
                 self.skip(path, "a link to a folder that holds it", globs.numbers(whole))
                 inside -= whole
             elif is_folder:
-                self._tally()
+                self._count_one()
                 inside |= whole
         if attrs.type == FILEXFER_TYPE_DIRECTORY:
             if inside:
                 self._next.append(_Folder(f"{path}/", source, inside, above))
-        elif taking and attrs.type == FILEXFER_TYPE_REGULAR:
-            self._tally()
-            self.found.append(Found(path, source, attrs.size or 0, tuple(taking)))
+        elif matches and attrs.type == FILEXFER_TYPE_REGULAR:
+            self._count_one()
+            self.found.append(Found(path, source, attrs.size or 0, tuple(matches)))
         else:
-            self.skip(path, "not a regular file", taking)
+            self.skip(path, "not a regular file", matches)
         return None
 
-    def _tally(self) -> None:
+    def _count_one(self) -> None:
         self._count += 1
         if self._count > files.MAX_FILES:
             raise Fault(f"the globs match over {files.MAX_FILES:,} files; pack them with tar")
@@ -128,5 +128,5 @@ class Search:
         remark = f"{files.printable(path)}: {why}"
         for number in globs:
             self.missed[number] = min(remark, self.missed.get(number, remark))
-        if globs and len(self.skipped) < MOST_REMARKS and remark not in self.skipped:
+        if globs and len(self.skipped) < MAX_REPORTED and remark not in self.skipped:
             self.skipped.append(remark)

@@ -59,13 +59,13 @@ class _Source:
             async with self._sftp.step("read", self._path):
                 data: bytes = await self._file.read(length, offset)
             if len(data) != length:
-                raise Fault(changed, passing=True)
+                raise Fault(changed, transient=True)
             yield data
         if self.size > _READ_BYTES:
             async with self._sftp.step("read", self._path):
                 after = await self._file.stat()
             if (after.size, after.mtime) != (self._before.size, self._before.mtime):
-                raise Fault(changed, passing=True)
+                raise Fault(changed, transient=True)
 
 
 async def _add(source: _Source, store: FileStore, key: str, spare: str) -> bool:
@@ -80,7 +80,7 @@ async def _add(source: _Source, store: FileStore, key: str, spare: str) -> bool:
             if not (entry and await source.equals(store, entry)):
                 return False
     except Fault as fault:
-        if fault.passing:
+        if fault.transient:
             raise
         return False  # the credentials may allow writing but not reading, and the spare key needs no more
     if source.size > PART_BYTES:

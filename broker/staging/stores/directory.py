@@ -24,7 +24,7 @@ T = TypeVar("T")
 _Folder = tuple[str, tuple[str, ...]]
 
 _THREADS = 8
-_LASTING = (
+_PERMANENT = (
     errno.EACCES, errno.EEXIST, errno.EILSEQ, errno.EINVAL, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG,
     errno.ENOENT, errno.ENOTDIR, errno.EPERM,
 )  # fmt: skip
@@ -39,8 +39,8 @@ class DirectoryStore(FileStore):
         # With threads of its own, a mount that hangs holds up nothing else.
         self._threads = ThreadPoolExecutor(_THREADS)
 
-    def spell(self, key: str) -> str:
-        return files.spelled(key)
+    def escape(self, key: str) -> str:
+        return files.escaped(key)
 
     async def find(self, key: str) -> Entry | None:
         def look() -> Entry | None:
@@ -49,13 +49,13 @@ class DirectoryStore(FileStore):
                 return None if entry.folder else entry
             return None
 
-        return await self._do("read", key, look)
+        return await self._in_thread("read", key, look)
 
     async def under(self, folder: str) -> AsyncIterator[Entry]:
         left: list[_Folder] = [(folder, ())]
         while left:
             key, above = left.pop()
-            real, entries = await self._do("list", f"{key}/", self._list, key, above)
+            real, entries = await self._in_thread("list", f"{key}/", self._list, key, above)
             if above and not entries:
                 yield Entry(key, 0, folder=True)
             for entry in entries:
@@ -74,7 +74,7 @@ class DirectoryStore(FileStore):
         with os.scandir(path) as listing:
             shown = (item for item in listing if not item.name.startswith(files.UNFINISHED))
             for item in islice(shown, files.MAX_FILES + 1):  # the caller refuses that many
-                key = files.tidy(folder, item.name)
+                key = files.normalize(folder, item.name)
                 if item.is_symlink() and not self._path(key).exists():
                     raise Fault(f"{self.name}:{key} is a symbolic link that leads nowhere")
                 entries.append(self._entry(key, item.stat()))
@@ -94,7 +94,7 @@ class DirectoryStore(FileStore):
                 data, status = file.read(end - start), os.fstat(file.fileno())
             return memoryview(data), status.st_size, (status.st_ino, status.st_mtime_ns)
 
-        return await self._do("read", key, read)
+        return await self._in_thread("read", key, read)
 
     async def write(self, key: str, content: Content, size: int) -> None:
         await self._put(key, content, _replace)
@@ -120,21 +120,21 @@ class DirectoryStore(FileStore):
                 unfinished.unlink(missing_ok=True)
 
         if isinstance(content, bytes):
-            return await self._do("write", key, lambda: finish(begin(), content))
-        file = await self._do("write", key, begin)
+            return await self._in_thread("write", key, lambda: finish(begin(), content))
+        file = await self._in_thread("write", key, begin)
         try:
             async for piece in content:
-                await self._do("write", key, file.write, piece)
+                await self._in_thread("write", key, file.write, piece)
         except BaseException:
             self._threads.submit(finish, file, None)
             raise
-        return await self._do("write", key, finish, file, b"")
+        return await self._in_thread("write", key, finish, file, b"")
 
     async def make_folder(self, key: str) -> None:
-        await self._do("write", f"{key}/", lambda: self._path(key).mkdir(parents=True, exist_ok=True))
+        await self._in_thread("write", f"{key}/", lambda: self._path(key).mkdir(parents=True, exist_ok=True))
 
     async def remove(self, key: str) -> None:
-        await self._do("remove", key, lambda: self._path(key).unlink(missing_ok=True))
+        await self._in_thread("remove", key, lambda: self._path(key).unlink(missing_ok=True))
 
     async def make_durable(self, keys: Collection[str]) -> None:
         def sync() -> None:
@@ -145,23 +145,25 @@ class DirectoryStore(FileStore):
                 finally:
                     os.close(descriptor)
 
-        await self._do("flush", "", sync)
+        await self._in_thread("flush", "", sync)
 
     async def _try_listing(self) -> None:
-        if await self._do("list", "/", self.root.exists):  # a tenant's own folder is made by its first write
-            await self._do("list", "/", lambda: os.scandir(self.root).close())
+        if await self._in_thread(
+            "list", "/", self.root.exists
+        ):  # a tenant's own folder is made by its first write
+            await self._in_thread("list", "/", lambda: os.scandir(self.root).close())
 
     def _path(self, key: str) -> Path:
         if not files.within(os.path.realpath(self.root / key), str(self.root)):
             raise Fault(f"{self.name}:{key} leads out of the store by a symbolic link")
         return self.root / key
 
-    async def _do(self, action: str, key: str, work: Callable[..., T], *arguments: object) -> T:
+    async def _in_thread(self, action: str, key: str, work: Callable[..., T], *arguments: object) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
         except OSError as error:
             message = f"cannot {action} {self.name}:{key}: {error.strerror}"
-            raise Fault(message, passing=error.errno not in _LASTING) from None
+            raise Fault(message, transient=error.errno not in _PERMANENT) from None
 
 
 def _replace(source: Path, target: Path) -> bool:

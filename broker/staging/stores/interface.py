@@ -25,13 +25,16 @@ def scratch_key() -> str:
 
 
 class FileStore(ABC):
-    """A store as one tenant sees it. Keys are as `files.tidy` spells them. Every method may raise a Fault."""
+    """A file store as one tenant sees it.
+
+    Keys must be in the form that `files.normalize` gives. Every method may raise a Fault.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @abstractmethod
-    def spell(self, key: str) -> str:
+    def escape(self, key: str) -> str:
         """The key with `%XX` for each byte that this store would refuse, change or hide."""
 
     @abstractmethod
@@ -79,7 +82,7 @@ class FileStore(ABC):
         data, size, version = await self._read(entry.key, start, end, entry.size)
         versions.add(version)
         if (size, len(data), len(versions)) != (entry.size, end - start, 1):
-            raise Fault(f"{self.name}:{entry.key} changed while it was being read", passing=True)
+            raise Fault(f"{self.name}:{entry.key} changed while it was being read", transient=True)
         return data
 
     async def probe(self) -> str | None:

@@ -17,14 +17,14 @@ from broker.staging.stores.interface import PART_BYTES, Content, Entry, FileStor
 Backend = S3Store | GCSStore | AzureStore
 
 # S3 takes 10,000 parts.
-_MOST_PARTS = 9_000
+_MAX_PARTS = 9_000
 _PARTS_AT_ONCE = 3
 _LOOKUPS_AT_ONCE = 32
 # The most that S3 copies in one request.
-_MOST_COPIED = 5 * 1024**3
+_MAX_COPY_BYTES = 5 * 1024**3
 # Some servers, SeaweedFS among them, take a backslash for a slash. A listing's XML cannot hold the rest.
-_UNFIT = "\\\ufffe\uffff"
-_LASTING = (
+_UNSUPPORTED = "\\\ufffe\uffff"
+_PERMANENT = (
     FileNotFoundError,
     NotImplementedError,
     ValueError,
@@ -35,8 +35,8 @@ _LASTING = (
     exceptions.UnauthenticatedError,
 )
 # The library has one class for most faults, so the rest is told by its words.
-_LASTING_WORDS = re.compile(r"status code: (4(?!08|09|29)\d\d|501)|are not supported")
-_PASSING_WORDS = re.compile("<Code>(RequestTimeout|ExpiredToken|NoSuchUpload)<")
+_PERMANENT_TEXT = re.compile(r"status code: (4(?!08|09|29)\d\d|501)|are not supported")
+_TRANSIENT_TEXT = re.compile("<Code>(RequestTimeout|ExpiredToken|NoSuchUpload)<")
 
 
 def explain(error: Exception, hidden: Collection[str]) -> str:
@@ -60,18 +60,18 @@ class ObjectStore(FileStore):
         self._refuses: dict[str, bool] = {}
         self._probing = asyncio.Lock()
 
-    def spell(self, key: str) -> str:
-        return files.spelled(key, _UNFIT)
+    def escape(self, key: str) -> str:
+        return files.escaped(key, _UNSUPPORTED)
 
     async def find(self, key: str) -> Entry | None:
-        with self._doing("read", key):
+        with self._operation("read", key):
             try:
                 return Entry(key, (await self.backend.head_async(key))["size"])
             except (FileNotFoundError, exceptions.NotFoundError):
                 return None
 
     async def under(self, folder: str) -> AsyncIterator[Entry]:
-        with self._doing("list", f"{folder}/"):
+        with self._operation("list", f"{folder}/"):
             async for page in self.backend.list(folder or None, chunk_size=1000):
                 empty = []
                 for meta in page:
@@ -98,7 +98,7 @@ class ObjectStore(FileStore):
         return Entry(key, 0, folder=True)
 
     async def _read(self, key: str, start: int, end: int, size: int) -> tuple[memoryview, int, object]:
-        with self._doing("read", key):
+        with self._operation("read", key):
             whole = end - start == size
             result = await self.backend.get_async(key, options={} if whole else {"range": (start, end)})
             meta = result.meta
@@ -106,12 +106,12 @@ class ObjectStore(FileStore):
             return memoryview(data), meta["size"], meta["e_tag"]
 
     async def write(self, key: str, content: Content, size: int) -> None:
-        with self._doing("write", key):
+        with self._operation("write", key):
             await self.backend.put_async(
                 key,
                 content,
                 use_multipart=not isinstance(content, bytes),
-                chunk_size=max(PART_BYTES, size // _MOST_PARTS),
+                chunk_size=max(PART_BYTES, size // _MAX_PARTS),
                 max_concurrency=_PARTS_AT_ONCE,
             )
 
@@ -119,7 +119,7 @@ class ObjectStore(FileStore):
         if isinstance(content, bytes):
             return await self._refuses_to_replace("put") and await self._put_new(key, content)
         # The library puts no condition on an upload in parts, but it does on a copy.
-        if size > _MOST_COPIED or not await self._refuses_to_replace("copy"):
+        if size > _MAX_COPY_BYTES or not await self._refuses_to_replace("copy"):
             return False
         await self.write(spare, content, size)
         try:
@@ -128,13 +128,19 @@ class ObjectStore(FileStore):
             return False
 
     async def _put_new(self, key: str, content: bytes) -> bool:
-        with self._doing("write", key), suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError):
+        with (
+            self._operation("write", key),
+            suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError),
+        ):
             await self.backend.put_async(key, content, mode="create")
             return True
         return False
 
     async def _copy_new(self, source: str, key: str) -> bool:
-        with self._doing("write", key), suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError):
+        with (
+            self._operation("write", key),
+            suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError),
+        ):
             await self.backend.copy_async(source, key, overwrite=False)
             return True
         return False
@@ -152,7 +158,7 @@ class ObjectStore(FileStore):
                     )
                     self._refuses[how] = not await attempt
                 except Fault as fault:
-                    if fault.passing:
+                    if fault.transient:
                         raise
                     self._refuses[how] = False
                 finally:
@@ -166,25 +172,25 @@ class ObjectStore(FileStore):
         await self.write(f"{key}/{files.EMPTY_FOLDER}", b"", 0)
 
     async def remove(self, key: str) -> None:
-        with self._doing("remove", key), suppress(FileNotFoundError, exceptions.NotFoundError):
+        with self._operation("remove", key), suppress(FileNotFoundError, exceptions.NotFoundError):
             await self.backend.delete_async(key)
 
     async def make_durable(self, keys: Collection[str]) -> None:
         """An object store has done this by the time it answers."""
 
     async def _try_listing(self) -> None:
-        with self._doing("list", "/"):
+        with self._operation("list", "/"):
             await anext(aiter(self.backend.list(chunk_size=1)), None)
 
     @contextmanager
-    def _doing(self, action: str, key: str) -> Iterator[None]:
+    def _operation(self, action: str, key: str) -> Iterator[None]:
         if ".." in re.split(r"[/\\]", key):
             raise Fault(f"{self.name}:{key} holds `..` beside a backslash, which could lead out of the store")
         try:
             yield
         except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
-            lasting = isinstance(error, _LASTING) or _LASTING_WORDS.search(str(error))
+            permanent = isinstance(error, _PERMANENT) or _PERMANENT_TEXT.search(str(error))
             raise Fault(
                 f"cannot {action} {self.name}:{key}: {explain(error, self._hidden)}",
-                passing=not lasting or bool(_PASSING_WORDS.search(str(error))),
+                transient=not permanent or bool(_TRANSIENT_TEXT.search(str(error))),
             ) from None

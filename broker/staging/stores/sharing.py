@@ -49,10 +49,10 @@ def _location(store: DirectoryStore | ObjectStore) -> tuple[str | None, tuple[st
     if isinstance(store, DirectoryStore):
         return None, store.root.parts
     backend = store.backend
-    told = {key: str(value) for key, value in backend.config.items()}
-    bucket = (told.get("bucket") or told.get("container_name", "")).lower()
-    server = told.get("account_name")
-    if "bucket" in told and (endpoint := told.get("s3_endpoint") or told.get("endpoint")):
+    options = {key: str(value) for key, value in backend.config.items()}
+    bucket = (options.get("bucket") or options.get("container_name", "")).lower()
+    server = options.get("account_name")
+    if "bucket" in options and (endpoint := options.get("s3_endpoint") or options.get("endpoint")):
         # The scheme and a usual port do not tell servers apart, and nor does the bucket's name in the host's.
         address = urlsplit(endpoint)
         host = (address.hostname or "").removeprefix(f"{bucket}.")

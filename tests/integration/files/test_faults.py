@@ -16,7 +16,7 @@ from broker.staging import files
 from broker.staging.files import Fault
 from broker.staging.sftp import outputs, uploads
 from broker.staging.sftp.connection import TransferConnection
-from broker.staging.sftp.inputs import landing
+from broker.staging.sftp.inputs import input_writer
 from broker.staging.stores.settings import open_store
 from sandbox.relay import Relay
 from tests.faults.wires import Wire
@@ -192,13 +192,13 @@ async def test_a_former_lease_holder_that_wakes_cannot_overwrite_an_input(link, 
     async def has_lost_the_lease():
         raise LeaseLost("site")
 
-    async with link.use() as sftp, landing(sftp, str(folder), "uid", holds_the_lease) as former:
+    async with link.use() as sftp, input_writer(sftp, str(folder), "uid", holds_the_lease) as former:
         late = asyncio.create_task(former.put("state", 5, content(b"input", pause), executable=False))
         await paused.wait()
-        async with landing(sftp, str(folder), "uid", holds_the_lease) as present:
+        async with input_writer(sftp, str(folder), "uid", holds_the_lease) as present:
             with pytest.raises(LeaseLost):
                 await AsyncExitStack().enter_async_context(
-                    landing(sftp, str(folder), "uid", has_lost_the_lease)
+                    input_writer(sftp, str(folder), "uid", has_lost_the_lease)
                 )
             await present.put("state", 5, content(b"input"), executable=False)
         (folder / "state").write_text("the job's work")
@@ -216,7 +216,7 @@ async def test_staging_closes_a_default_tree_that_was_left_open(link, servers):
     account.run("mkdir -p open/tenant/job && chmod 2755 open/tenant open/tenant/job", check=True)
     job = account.home / "open/tenant/job"
 
-    async with link.use() as sftp, landing(sftp, str(job), "uid", holds_the_lease, str(job)):
+    async with link.use() as sftp, input_writer(sftp, str(job), "uid", holds_the_lease, str(job)):
         assert [path.stat().st_mode & 0o7777 for path in (job, *job.parents[:2])] == [0o2700, 0o2700, 0o755]
 
 

@@ -77,8 +77,8 @@ async def test_a_probe_leaves_nothing_behind(bucket, tmp_path):
     assert bucket.keys() == list(folder.iterdir()) == []
 
 
-@pytest.mark.parametrize(("status", "passing"), [(403, False), (400, False), (429, True), (503, True)])
-async def test_what_a_server_echoes_goes_no_further(status, passing):
+@pytest.mark.parametrize(("status", "transient"), [(403, False), (400, False), (429, True), (503, True)])
+async def test_what_a_server_echoes_goes_no_further(status, transient):
     async def echo(reader, writer):
         body = b"<Error><Code>Nope</Code>" + await reader.readuntil(b"\r\n\r\n")
         writer.write(
@@ -99,7 +99,7 @@ async def test_what_a_server_echoes_goes_no_further(status, passing):
         faults = await asyncio.gather(*(opened(table).probe() for table in tables), return_exceptions=True)
 
     for fault in faults:
-        assert fault.passing is passing
+        assert fault.transient is transient
         assert str(fault).startswith(f"cannot list data:/: the store answered {status} ")
         assert not [word for word in ("s3cr3t", "someone", "127.0.0.1") if word in str(fault)]
 
@@ -113,4 +113,4 @@ async def test_the_parts_of_a_file_are_never_of_two_versions(bucket):
 
     with pytest.raises(Fault, match="changed while") as fault:
         await store.read(entry, PART_BYTES, versions)
-    assert fault.value.passing
+    assert fault.value.transient

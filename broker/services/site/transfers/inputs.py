@@ -18,7 +18,7 @@ from broker.services.site.transfers.runner import HEAVY_AT_ONCE, LIGHT_AT_ONCE, 
 from broker.staging import files
 from broker.staging.files import Fault
 from broker.staging.sftp.connection import LIGHT_BYTES, each
-from broker.staging.sftp.inputs import Landing, landing
+from broker.staging.sftp.inputs import InputWriter, input_writer
 from broker.staging.stores.interface import PART_BYTES, Entry, FileStore
 
 
@@ -52,12 +52,12 @@ class _InputListing:
         number, item = numbered
         self._found[number] = []
         if item.empty_folder:
-            self.empty_folders.append(files.tidy(item.path))
+            self.empty_folders.append(files.normalize(item.path))
         elif item.store is None or item.key is None:
-            self._found[number].append(_File(files.tidy(item.path), item.executable, item.content()))
+            self._found[number].append(_File(files.normalize(item.path), item.executable, item.content()))
         else:
             store = self._transfers.store(self._job, item.store)
-            for key in self._keys(item.store, files.tidy(item.key)):
+            for key in self._keys(item.store, files.normalize(item.key)):
                 if await self._take(item, store, key, self._found[number]):
                     return
             raise Fault(f"the input {item.key} is not in the store {store.name}")
@@ -71,7 +71,7 @@ class _InputListing:
         """Add the file or the folder at this key to `found`. Returns whether there is one."""
         if not files.names_folder(item.key or "") and (entry := await store.find(key)):
             name = key.rpartition("/")[2] if files.names_folder(item.path) else ""
-            found.append(_File(files.tidy(item.path, name), item.executable, (store, entry)))
+            found.append(_File(files.normalize(item.path, name), item.executable, (store, entry)))
             return True
         exists = False
         async for entry in store.under(key):
@@ -79,7 +79,7 @@ class _InputListing:
             self._count += 1
             if self._count > files.MAX_FILES:
                 raise Fault(f"the inputs come to over {files.MAX_FILES:,} files; pack them with tar")
-            path = files.tidy(item.path, entry.key.removeprefix(key))
+            path = files.normalize(item.path, entry.key.removeprefix(key))
             if entry.folder:
                 self.empty_folders.append(path)
             else:
@@ -115,7 +115,7 @@ class Staging:
 
     async def _begin(
         self, job: JobRecord, done: set[str], stack: AsyncExitStack
-    ) -> tuple[Landing, list[_File]]:
+    ) -> tuple[InputWriter, list[_File]]:
         """Do all but the heavy files, and return those."""
         transfers = self._transfers
         async with transfers.turn(job, lambda request: (item.store for item in request.inputs)) as request:
@@ -125,7 +125,7 @@ class Staging:
             workdir, default = await self._workdirs(job, request)
             sftp = await stack.enter_async_context(transfers.link.use())
             place = await stack.enter_async_context(
-                landing(sftp, workdir, job.uid, self._check_lease, default)
+                input_writer(sftp, workdir, job.uid, self._check_lease, default)
             )
             await place.make_folders(folders)
             left = [file for path, file in wanted.items() if path not in done]
@@ -149,7 +149,7 @@ class Staging:
             place.default_workdir
         )
 
-    async def _copy(self, place: Landing, done: set[str], file: _File) -> None:
+    async def _copy(self, place: InputWriter, done: set[str], file: _File) -> None:
         source = file.source
         versions: set[object] = set()
 

@@ -18,7 +18,7 @@ from broker.services.site.transfers.workdirs import Workdirs
 from broker.staging import files
 from broker.staging.files import Fault
 from broker.staging.sftp.connection import LIGHT_BYTES, Sftp, each
-from broker.staging.sftp.outputs import MOST_REMARKS, Found, Search
+from broker.staging.sftp.outputs import MAX_REPORTED, Found, Search
 from broker.staging.sftp.uploads import upload
 
 _Target = tuple[str, str]  # a store and a key
@@ -50,8 +50,8 @@ class _Collection:
             sftp, heavy = await self._begin(stack)
             await each(heavy, partial(self._copy, sftp), HEAVY_AT_ONCE)
         if faults := [fault for some in self._faults.values() for fault in some]:
-            first = min(faults, key=lambda fault: (not fault.passing, str(fault)))
-            raise Fault(f"{first}{', among others' if faults[1:] else ''}", passing=first.passing)
+            first = min(faults, key=lambda fault: (not fault.transient, str(fault)))
+            raise Fault(f"{first}{', among others' if faults[1:] else ''}", transient=first.transient)
 
     async def _begin(self, stack: AsyncExitStack) -> tuple[Sftp, list[_Upload]]:
         """Do all but the heavy files, and return those."""
@@ -91,10 +91,10 @@ class _Collection:
                     continue
                 prefix = item.prefix or f"{transfers.tenant_folder(job, item.store)}{job.job_id}/"
                 exact, spare = files.output_keys(prefix, found.path, aside)
-                if (key := store.spell(exact)) != exact:
+                if (key := store.escape(exact)) != exact:
                     search.skip(found.path, f"the store cannot hold this name, so its key is {key}", [number])
                 one = _Upload(
-                    item.store, key, found, None if item.overwrite == "always" else store.spell(spare)
+                    item.store, key, found, None if item.overwrite == "always" else store.escape(spare)
                 )
                 if len(key.encode()) > files.MAX_KEY_BYTES:
                     self._faults[None].append(
@@ -110,7 +110,7 @@ class _Collection:
 
     async def _copy(self, sftp: Sftp, one: _Upload) -> None:
         name, key, found = one.store, one.key, one.found
-        if len(self._faults[name]) >= MOST_REMARKS:
+        if len(self._faults[name]) >= MAX_REPORTED:
             return  # it is the store or the link that is at fault, not the files
         try:
             store = self._transfers.store(self._job, name)

@@ -121,7 +121,7 @@ class Transfers:
                 await attempt()
                 return None
             except (Fault, SshError) as error:
-                if isinstance(error, Fault) and not error.passing:
+                if isinstance(error, Fault) and not error.transient:
                     return str(error)
                 cause = str(error)
             if len(done) > progress:

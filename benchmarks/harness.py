@@ -27,7 +27,7 @@ def submit(job_id, **job):
     return {"type": "submit", "job_id": job_id, "job": {"cluster": "c0", "script": SCRIPT, **job}}
 
 
-class Stage:
+class Harness:
     def __init__(self, directory, settings):
         self.dir, self.settings = directory, settings
         self.names = topology.Names(settings["namespace"])
@@ -75,7 +75,7 @@ class Stage:
 
 
 @asynccontextmanager
-async def stage(box, *clusters, postgres=False, worker=True):
+async def harness(box, *clusters, postgres=False, worker=True):
     """The clusters are called c0, c1 and so on. With `worker`, it starts once they are all up."""
     async with AsyncExitStack() as stack:
         directory = Path(tempfile.mkdtemp(prefix="benchmark-"))
@@ -89,26 +89,26 @@ async def stage(box, *clusters, postgres=False, worker=True):
             "http_listen": f"127.0.0.1:{ports.reserve()}",
             "clusters": {f"c{number}": table for number, table in enumerate(clusters)},
         }
-        this = Stage(directory, settings)
-        link = await stack.enter_async_context(connection.connect(box.rabbitmq.url, "benchmark"))
-        await topology.declare(await link.channel(), this.names)
-        channel = await connection.open_channel(link)
-        this.publisher = Publisher(channel, this.names.requests)
-        for queue in (*map(this.names.queue, topology.LANES), this.names.dead):
+        bench = Harness(directory, settings)
+        conn = await stack.enter_async_context(connection.connect(box.rabbitmq.url, "benchmark"))
+        await topology.declare(await conn.channel(), bench.names)
+        channel = await connection.open_channel(conn)
+        bench.publisher = Publisher(channel, bench.names.requests)
+        for queue in (*map(bench.names.queue, topology.LANES), bench.names.dead):
             stack.push_async_callback(channel.queue_delete, queue)
-        listening = await connection.open_channel(link, confirms=False)
+        listening = await connection.open_channel(conn, confirms=False)
         queue = (await listening.queue_declare(exclusive=True)).queue
-        await listening.queue_bind(queue, this.names.events, "#")
-        await listening.basic_consume(queue, this.deliver, no_ack=True)
+        await listening.queue_bind(queue, bench.names.events, "#")
+        await listening.basic_consume(queue, bench.deliver, no_ack=True)
         try:
             if worker:
-                await this.start_worker()
-                await until(lambda: len(this.worker.entries("site up")) == len(clusters), interval=0.2)
-            yield this
+                await bench.start_worker()
+                await until(lambda: len(bench.worker.entries("site up")) == len(clusters), interval=0.2)
+            yield bench
         finally:
-            if this.worker:
-                await this.worker.stop()
-                assert not this.worker.faults(), this.worker.faults()
+            if bench.worker:
+                await bench.worker.stop()
+                assert not bench.worker.faults(), bench.worker.faults()
 
 
 def listed(cluster):
