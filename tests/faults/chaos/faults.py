@@ -5,12 +5,12 @@ import os
 import signal
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from itertools import count, cycle
 
 from broker.consumers.relay import LEASE as RELAY
 from tests.faults.bench import READS_ITS_SCRIPT
-from tests.faults.chaos import wipes, workload
+from tests.faults.chaos import restores, wipes, workload
 from tests.faults.chaos.stage import SUBMIT_TIMEOUT
 from tests.faults.chaos.workload import CLUSTERS
 from tests.support import until
@@ -23,6 +23,7 @@ KINDS = [
     ("worker", "stop"),
     *((link, action) for link in LINKS for action in ("cut", "freeze", "strand")),
     *((server, "restart") for server in LINKS),
+    ("postgres", "restore"),
     *((cluster, action) for cluster in CLUSTERS for action in _ON_CLUSTERS),
 ]
 _SUBMIT = {
@@ -66,6 +67,8 @@ class Faults:
         self.last_landing = dict.fromkeys(CLUSTERS, 0)  # no late submission comes after this
         servers = stage.servers
         self.sites = {name: wipes.Site(servers.cluster(name), servers.account(name)) for name in CLUSTERS}
+        self.sent = []  # the orders that the producer has begun to send
+        self.repeated = set()  # the ids of those that it sent again after a restore
         self.targets = []  # the orders that faults placed for themselves
         self.wiped = set()  # the ids of the jobs that a scheduler had when it was wiped
         self.reused_ids = 0
@@ -74,7 +77,7 @@ class Faults:
 
     async def inject(self, target, action, random):
         seconds = random.uniform(0.5, self._longest)
-        if action in ("restart", *_ON_CLUSTERS):
+        if action in ("restart", "restore", *_ON_CLUSTERS):
             subject, lock = target, target
         else:
             # A worker's link to a cluster carries something only while it holds that lease.
@@ -121,6 +124,15 @@ class Faults:
             with suppress(ProcessLookupError):
                 os.kill(server.pid, signal.SIGKILL)
         await _outage(server.stop, seconds / 4, server.start)
+
+    async def restore(self, _, seconds, random):
+        """A fault on a cluster does not repeat its own requests, so none runs meanwhile."""
+        async with AsyncExitStack() as stack:
+            for name in CLUSTERS:
+                await stack.enter_async_context(self._busy[name])
+            order = workload.plain(random.choice(CLUSTERS), f"forgotten-{next(self._numbers)}")
+            self.targets.append(order)
+            self.repeated |= await restores.restore(self._stage, self.sent, order, seconds)
 
     async def restart_sshd(self, name, seconds, _):
         """Its sessions die with it, in the middle of a batch or not."""

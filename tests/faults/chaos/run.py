@@ -7,9 +7,10 @@ from collections import Counter
 from dataclasses import dataclass
 from random import Random
 
+from broker.jobs.restoring import NOTICED
 from broker.messages.states import FINAL_STATES
 from sandbox import Sandbox
-from tests.faults.chaos import audit, faults, workload
+from tests.faults.chaos import audit, faults, restores, workload
 from tests.faults.chaos.stage import Stage
 from tests.support import until
 
@@ -56,6 +57,7 @@ class _Run:
                 strike = self._random.randrange(len(share))
                 for position, order in enumerate(share):
                     self._open.add(order.job_id)
+                    self._faults.sent.append(order)
                     group.create_task(workload.send(self._stage.client, order))
                     if position == strike:
                         self._tell(
@@ -114,6 +116,7 @@ class _Run:
         return found + [
             f"refused: {event}"
             for event in stage.events.matching(type="refused")
+            if not restores.is_repeated_release(event, self._faults.repeated)
             if event["code"] != "not_found" and not (event["code"] == "conflict" and event["job_id"] in wiped)
         ]
 
@@ -132,6 +135,7 @@ class _Run:
             "jobs made by a submit that failed": self._landings,
             "jobs wiped": len(self._faults.wiped.intersection(order.job_id for order in orders)),
             "ids taken by strangers": self._faults.reused_ids,
+            "restores noticed": log[NOTICED],
             "leases taken": log["lease taken"],
             "final states": dict(Counter(events.states(order.job_id)[-1] for order in orders)),
             "scripts begun": len(starts),

@@ -13,5 +13,6 @@ async def test_every_promise_holds_through_every_kind_of_fault():
     assert not report.breaches, "\n".join(report.breaches)
     assert len(report.figures["faults by kind"]) == len(set(KINDS))
     assert report.figures["final states"].keys() >= {"completed", "failed", "cancelled"}
+    assert report.figures["restores noticed"] > 0
     assert report.figures["ids taken by strangers"] > 0
     assert report.figures["jobs made by a submit that failed"] > 0

@@ -1,0 +1,45 @@
+"""Sending PostgreSQL back in time under running workers, as a failover to a lagging replica does."""
+
+import asyncio
+import shutil
+import subprocess
+
+from broker.messages.states import FINAL_STATES
+from tests.faults.chaos import workload
+
+
+def copy_data(postgres):
+    postgres.stop()
+    subprocess.run(["cp", "-a", postgres.dir / "data", postgres.dir / "replica"], check=True)
+    postgres.start()
+
+
+def fail_over(postgres):
+    postgres.stop()
+    shutil.rmtree(postgres.dir / "data")
+    (postgres.dir / "replica").rename(postgres.dir / "data")
+    postgres.start()
+
+
+def unfinished(stage, orders):
+    return [order for order in orders if not FINAL_STATES.intersection(stage.events.states(order.job_id))]
+
+
+async def restore(stage, sent, order, seconds):
+    """`order` runs from start to end in the time that is lost. `sent` is the producer's growing list.
+
+    Afterwards the producer repeats what the database may have lost. Returns the ids of those orders.
+    """
+    open_before, count = unfinished(stage, sent), len(sent)
+    await asyncio.to_thread(copy_data, stage.box.postgres)
+    await workload.send(stage.client, order)
+    await asyncio.gather(stage.events.end(order.job_id, timeout=300), asyncio.sleep(seconds))
+    await asyncio.to_thread(fail_over, stage.box.postgres)
+    repeated = [order, *open_before, *sent[count:]]
+    await asyncio.gather(*(workload.send(stage.client, one) for one in repeated))
+    return {one.job_id for one in repeated}
+
+
+def is_repeated_release(refusal, repeated):
+    """The database has forgotten the first one's `request_id`, and the job is no longer held."""
+    return (refusal["request"], refusal["code"]) == ("release", "conflict") and refusal["job_id"] in repeated
