@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sandbox import Sandbox, slurm_releases
+from sandbox.commands import CACHE
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -20,6 +22,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+RELEASE = "e84dcde"
 SANDBOX = "HPC_TEST_SANDBOX"
 FRESH = "HPC_TEST_SANDBOX_IS_FRESH"
 CONTAINERS = "SANDBOX_CONTAINERS"  # set by ./scripts/test --containers
@@ -72,3 +75,22 @@ async def rig(servers):
     """`await rig(...)` starts a Rig, with its arguments, that lasts to the end of the test."""
     async with AsyncExitStack() as stack:
         yield lambda *args, **kwargs: stack.enter_async_context(Rig(servers, *args, **kwargs))
+
+
+@pytest.fixture(scope="session")
+def release():
+    """A folder with the released commit, taken from this repository's history."""
+    folder = CACHE / f"release-{RELEASE}"
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=CACHE.parent, capture_output=True)
+        assert not archive.returncode, f"these tests need a clone with its history: {archive.stderr.decode()}"
+        CACHE.mkdir(exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=CACHE))
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=draft, check=True)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():
+                raise
+            shutil.rmtree(draft)  # Another test process was quicker.
+    return folder

@@ -2,34 +2,16 @@
 
 import asyncio
 import os
-import subprocess
-from pathlib import Path
-
-import pytest
 
 from broker.jobs.restoring import NOTICED
 from tests.faults.restore.backups import back_up, restore
 from tests.support import until
 
-RELEASE = "e84dcde"
 AFTER = [{"job_id": "parent"}]
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """The environment in which a worker is the first release's."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "broker"], cwd=Path(__file__).parents[3], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("this checkout does not have the first release's commit")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return os.environ | {"PYTHONPATH": str(folder), "PYTHONSAFEPATH": "1"}
-
-
 async def start_jobs(r, release):
-    await r.start_worker(release)
+    await r.start_worker(os.environ | {"PYTHONPATH": str(release), "PYTHONSAFEPATH": "1"})
     await r.job("parent", gated=True)
     await r.job("on-beta", gated=True, cluster="beta")
     await r.job("array", code=2, cluster=None, after=AFTER, array={"start": 1, "end": 2})
