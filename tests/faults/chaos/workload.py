@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from broker.client.errors import ClientError
 from broker.messages.states import Code, Refusal
+from tests.support import until
 
 LEDGER = "chaos-ledger"
 CLUSTERS = ("slurm", "sge")
@@ -83,7 +84,17 @@ async def place(stage, order):
     """Submit one of `targets`, wait until it is in its state, and return its native id."""
     await _answered(lambda: stage.client.submit(order.job_id, order.job))
     state = "held" if order.hold else "queued" if order.postponed else "running"
-    return int((await stage.events.reaches(order.job_id, state, timeout=300))["native_id"])
+    event = await stage.events.reaches(order.job_id, state, timeout=300)
+
+    async def polled():
+        record = (await _answered(lambda: stage.client.get(order.job_id))).record
+        return record and record.submitted_at
+
+    # Until a poll has shown its submit time, the broker cannot tell a running job from a stranger that took
+    # its id and started moments later. It then waits for the stranger to end, and ours never do.
+    if state == "running" and order.cluster == "slurm":
+        await until(polled, f"a poll to show {order.job_id}", 300, 0.5)
+    return int(event["native_id"])
 
 
 async def control(client, kind, order):
