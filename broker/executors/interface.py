@@ -152,7 +152,7 @@ class Executor(ABC):
     # How the answers of `version` begin for the releases that have passed the conformance suite.
     tried_versions: ClassVar[tuple[str, ...]] = ()
     # POSIX sh that sets $hb_through to the command or function through which the submit command is run.
-    submit_prelude: ClassVar[str] = "hb_through=exec"
+    submit_prelude: str = "hb_through=exec"
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.support import GATE
 
 LEDGER = 'echo "$HPC_ARRAY_INDEX" >>runs\n'
@@ -56,6 +58,8 @@ async def test_the_throttle_holds_and_outlives_the_cancel_of_a_waiting_task(site
 
 
 async def test_an_array_asked_for_by_a_directive_is_tracked(site):
+    if site.scheduler not in BY_DIRECTIVE:
+        pytest.skip("no directive for an array is known for this scheduler")
     end = await site.run(f"#!/bin/sh\n{BY_DIRECTIVE[site.scheduler]}\n{LEDGER}")
 
     assert (end.state, end.tasks, await runs(site, end)) == ("completed", {"completed": 3}, [1, 2, 3])

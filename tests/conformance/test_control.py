@@ -19,6 +19,11 @@ LATER = {"start_at": datetime.now(UTC) + timedelta(days=1)}
 
 async def by_hand(site, action, job_id):
     command = BY_HAND.get(site.scheduler, BY_HAND["other"])[action]
+    if site.scheduler == "host":
+        # The login may have other spools, and the job's name in its launch file tells which is this one.
+        spool = site.settings["clusters"][site.cluster].get("spool", "~/.hpc-broker")
+        launch = await site.sh(f"grep -l HPC_JOB_ID={job_id} {spool}/*/jobs/*/launch.*")
+        command = f"{launch.partition('/jobs/')[0]}/host/queue {action}"
     await site.sh(f"{command} '{(await site.client.get(job_id)).native_id}'")
 
 

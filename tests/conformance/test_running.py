@@ -7,9 +7,9 @@ import secrets
 import pytest
 
 from broker import Refusal
+from broker.executors import registry
 from tests.support import GATE, until
 
-DIRECTIVE = {"slurm": "#SBATCH", "sge": "#$", "pbs": "#PBS", "torque": "#PBS"}
 AWKWARD = [
     "a,b",
     'it\'s "quoted"',
@@ -119,7 +119,8 @@ async def test_a_working_directory_that_cannot_be_made_is_reported(site):
 
 
 async def test_leading_directives_count_and_the_request_wins(site):
-    mark = DIRECTIVE[site.scheduler]
+    if not (mark := registry.scheduler(site.scheduler).directive_prefix):
+        pytest.skip("this scheduler reads no directives")
     script = f"#!/bin/sh\n{mark} -o directed.txt\ncat <<'END'\n{mark} -q nowhere\nEND\n"
     directed, overruled = await asyncio.gather(site.run(script), site.run(script, stdout="asked.txt"))
 

@@ -5,12 +5,14 @@ from sandbox import slurm_releases
 # Short waits and a large budget, so that tests do not sit out a real site's manners.
 QUICK = {"poll_interval": 2, "queries_per_minute": 600, "grace_period": 4}
 _CLUSTERS = {"slurm": "slurm", "slurm-system": "system_slurm", "sge": "gridengine"}
+# Any machine with sshd can be a host, so it borrows a login node.
+_CLUSTERS["host"] = "slurm"
 
 
 def conformance_sites():
     """Every scheduler, and the machine's own Slurm too where it is older than the one under test."""
     older = slurm_releases.system_version() < slurm_releases.version(slurm_releases.choose())
-    return ["slurm", *(["slurm-system"] if older else []), "sge"]
+    return ["slurm", *(["slurm-system"] if older else []), "sge", "host"]
 
 
 class Servers:
@@ -33,5 +35,10 @@ class Servers:
         return self.cluster(name).sshd.account(self.login + suffix, **options)
 
     def table(self, name, account=None, **settings):
-        """A `[clusters.NAME]` table for "slurm", "slurm-system" or "sge"."""
-        return self.cluster(name).cluster_config(account or self.account(name)) | QUICK | settings
+        """A `[clusters.NAME]` table for "slurm", "slurm-system", "sge" or "host"."""
+        account = account or self.account(name)
+        table = self.cluster(name).cluster_config(account) | QUICK | settings
+        if name == "host":
+            machine = {"cpus": 8, "lock_directory": f"{account.home}/locks"} | settings.get("machine", {})
+            table |= {"scheduler": "host", "machine": machine}
+        return table
