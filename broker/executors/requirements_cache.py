@@ -11,6 +11,8 @@ from broker.placement.inventory import Inventory
 from broker.placement.requirements import Requirements
 
 _REMEMBERED = 4096
+# Each option is compared with each queue, so the work is bounded by leaving longer ones to the scheduler.
+_MAX_OPTION_CHARS = 16 * 1024
 
 
 class ClusterInventory:
@@ -35,6 +37,8 @@ class ClusterInventory:
         if inventory is not self._weighed_on or len(self._demands) > _REMEMBERED:
             self._weighed_on, self._demands = inventory, {}
         key = tuple(plan.submission.argv), tuple(plan.submission.header)
+        if sum(map(len, (*key[0], *key[1]))) > _MAX_OPTION_CHARS:
+            return Requirements(unclear="its options are too long to compare with the cluster's queues")
         if key not in self._demands:
             demand = self._surveyor.demand(plan, inventory)
             if array := plan.order.array:

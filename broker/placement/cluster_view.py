@@ -10,13 +10,12 @@ from msgspec import Struct
 from broker.config import Config, Site
 from broker.messages.job import Job
 from broker.messages.records import Record
+from broker.messages.script_header import header_end
 from broker.messages.states import Refusal
 from broker.placement.feasibility import Fit
 from broker.placement.inventory import Inventory, Listing, Summary
 from broker.placement.ranking import Candidate, SiteLoad, unmet
 from broker.placement.requirements import Requirements
-
-_FIRST_COMMAND = re.compile(r"^[ \t]*+[^#\s]", re.MULTILINE)
 
 
 class Weigh(Protocol):
@@ -134,8 +133,7 @@ def _ignoring(prefixes: Mapping[str, str | None], script: str) -> dict[str, str]
     distinct = set(prefixes.values())
     if len(distinct) < 2:
         return {}
-    command = _FIRST_COMMAND.search(script)
-    header = script[: command.start()] if command else script
+    header = script[: header_end(script)]
     used = [
         prefix
         for prefix in distinct

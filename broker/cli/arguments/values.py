@@ -11,7 +11,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from broker.cli.arguments.options import UsageError
-from broker.messages import units
+from broker.messages import index_ranges, units
 from broker.messages.job import MAX_TASKS
 from broker.messages.states import State
 
@@ -24,8 +24,6 @@ Moment = Annotated[str | None, Parameter(metavar="TIME")]
 JobId = Annotated[str, Parameter(metavar="JOB_ID")]
 
 UNFINISHED = [state for state in State if not state.final]
-
-_RANGE = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?", re.ASCII)
 
 
 def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
@@ -117,5 +115,5 @@ JSON = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_finite, parse_co
 
 
 def _range(given: str) -> range | None:
-    match = _RANGE.fullmatch(given)
-    return match and range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+    ranges = index_ranges.parse(given)
+    return ranges[0] if ranges and len(ranges) == 1 else None

@@ -13,7 +13,7 @@ from broker.executors.interface import (
 )
 from broker.executors.pbs import select
 from broker.executors.pbs_family import directives, layout, qsub, start
-from broker.messages.fields import MAX_INDEX
+from broker.messages import index_ranges
 from broker.messages.job import MAX_TASKS
 from broker.messages.pbs import PbsOptions
 from broker.messages.states import Code, Refusal
@@ -23,7 +23,8 @@ _GRAMMAR = directives.Grammar(
     refused={"-t": "that is Torque's array option; use -J or job.array"},
     ignored=("-f",),
 )
-_RANGE = re.compile(r"(\d{1,10})-(\d{1,10})(?::([1-9]\d{0,9}))?(?:%([1-9]\d{0,6}))?", re.ASCII)
+# Unlike the others, PBS takes one range and no list.
+_ARRAY = re.compile(r"(\d+-[\d:]+)(?:%([1-9]\d{0,6}))?", re.ASCII)
 # With an index near the largest integer, the server takes seconds over every request of every user.
 _MAX_NATIVE_INDEX = 999_999
 _MAIL = {"begin": "b", "end": "e", "fail": "a"}
@@ -52,12 +53,11 @@ def read(script: str) -> Directives:
 
 
 def _indexes(text: str) -> Indexes:
-    match = _RANGE.fullmatch(text)
-    values = range(int(match[1]), int(match[2]) + 1, int(match[3] or 1)) if match else range(0)
-    if not match or not 0 < len(values) <= MAX_TASKS or values[-1] > MAX_INDEX:
+    match = _ARRAY.fullmatch(text)
+    if not match or not (values := index_ranges.expand(match[1], MAX_TASKS)):
         reason = f"must be FIRST-LAST[:STEP][%LIMIT], with at most {MAX_TASKS:,} tasks"
         raise directives.refuse(f"-J {text}", reason, Code.INVALID)
-    return Indexes(values, int(match[4]) if match[4] else None)
+    return Indexes(values, int(match[2]) if match[2] else None)
 
 
 def submission(order: SubmitSpec) -> SubmitCommand:

@@ -1,6 +1,5 @@
 """What OpenPBS's states, substates and exit statuses mean."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -8,6 +7,7 @@ from functools import lru_cache
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family.attributes import Attributes, integer
 from broker.jobs.evidence import SchedulerRow, SchedulerState
+from broker.messages import index_ranges
 from broker.messages.job import MAX_TASKS
 from broker.messages.records import Record
 from broker.messages.states import Reason
@@ -26,7 +26,6 @@ _ENDINGS: attributes.Endings = {
     -28: (Reason.TIME_LIMIT, "the job exceeded its cput"),
     -29: (Reason.TIME_LIMIT, "the job exceeded its walltime"),
 }
-_RANGE = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?", re.ASCII)
 
 
 def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str]) -> Iterator[SchedulerRow]:
@@ -111,14 +110,7 @@ def _bare_task(row: SchedulerRow, task: Attributes, array: Attributes) -> Schedu
 
 
 def _indexes(text: str) -> Sequence[int] | None:
-    ranges = []
-    for part in text.split(","):
-        if not (match := _RANGE.fullmatch(part)):
-            return None
-        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
-    if sum(map(len, ranges)) > MAX_TASKS:
-        return None
-    return ranges[0] if len(ranges) == 1 else [index for part in ranges for index in part]
+    return index_ranges.expand(text, MAX_TASKS)
 
 
 @lru_cache(maxsize=1 << 16)

@@ -8,12 +8,12 @@ from pathlib import PurePosixPath
 from msgspec import Struct
 
 from broker.executors.interface import Directives
+from broker.messages.script_header import header_end
 from broker.messages.states import Code, Refusal
 
 # They end up on a command line, where one argument holds 128 KiB.
 MAX_DIRECTIVE_BYTES = 100 * 1024
 
-_FIRST_COMMAND = re.compile(r"^(?!:)[^\S\n]*+[^#\s]", re.MULTILINE)
 _DIRECTIVE = re.compile(r"^[^\S\n]*+#PBS(?=[\s-])((?>(?:[^\\\n]++|\\[\s\S]?)*))", re.MULTILINE)
 _WORD = re.compile(r"""(?>(?:[^\s'"\\]++|\\.|'[^']*+'|"[^"]*+")+)|\S""")
 _QUOTING = re.compile(r"""\\(.)|'([^']*)'|"([^"]*)\"""")
@@ -125,8 +125,7 @@ def _options(script: str, letters: str) -> Iterator[tuple[str, str]]:
     size, position, end = 0, 0, -1
     while directive := _DIRECTIVE.search(script, position):
         if end < position:  # the first search, or what looked like a command was a directive's second line
-            command = _FIRST_COMMAND.search(script, position)
-            end = command.start() if command else len(script)
+            end = header_end(script, position, comments=":")
         if end < directive.start():
             return
         position = directive.end()

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 from broker.executors.interface import Directives, Indexes
 from broker.executors.sge import values
-from broker.messages.fields import MAX_INDEX
+from broker.messages import index_ranges
 from broker.messages.job import MAX_TASKS
+from broker.messages.script_header import header_end
 from broker.messages.states import Code, Refusal
 
 # Every option becomes an argument of qsub.
 MAX_DIRECTIVE_BYTES = 64 * 1024
 
-_COMMAND = re.compile(r"^[^\S\n]*[^#\s]", re.MULTILINE)
 _DIRECTIVE = re.compile(r"^#\$[ \t]*(-[A-Za-z@].*)", re.MULTILINE)
 _WORD = re.compile(r"""(?:[^\s"'#]|"[^"]*"|'[^']*')+|#.*|\S""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
@@ -51,11 +51,11 @@ _REFUSED = {
 
 def read(script: str) -> Directives:
     found = Directives()
-    throttle = None
+    throttle = tasks = None
     for words in _options(script):
         option, value = words[0], words[-1]
         if option == "-clear":
-            found, throttle = Directives(options=[words]), None
+            found, throttle, tasks = Directives(options=[words]), None, None
         elif option in _REFUSED:
             raise _unsupported(words, _REFUSED[option])
         elif option == "-w" and value in ("v", "p"):
@@ -66,6 +66,8 @@ def read(script: str) -> Directives:
         elif option in ("-hold_jid", "-hold_jid_ad") and not re.fullmatch(r"[0-9,]+", value):
             # The broker's jobs have a tag before their names, and an unknown name holds nothing.
             raise _unsupported(words, "it would not find jobs by name; use `job.after`")
+        elif option == "-t":
+            tasks = words  # the last one wins, so only that one is counted out
         elif option == "-tc":
             if (throttle := values.integer(value)) is None or value != str(throttle):
                 raise _invalid(words, "needs a number")
@@ -77,8 +79,8 @@ def read(script: str) -> Directives:
                 raise _unsupported(words, "give one shell, for all hosts")
         elif option not in _IGNORED:
             _take(found, words)
-    if found.array and throttle:
-        found.array = Indexes(found.array.values, throttle)
+    if tasks:
+        found.array = Indexes(_tasks(tasks), throttle or None)
     return found
 
 
@@ -102,8 +104,6 @@ def _take(found: Directives, words: list[str]) -> None:
         found.join = _yes(words)
     elif option == "-h":
         found.hold = True
-    elif option == "-t":
-        found.array = Indexes(_tasks(words))
     elif option == "-v":
         for name, equals, text in (item.partition("=") for item in value.split(",") if item):
             if not _VARIABLE.fullmatch(name):
@@ -117,9 +117,8 @@ def _take(found: Directives, words: list[str]) -> None:
 
 
 def _options(script: str) -> Iterator[list[str]]:
-    command = _COMMAND.search(script)
     total = 0
-    for line in _DIRECTIVE.finditer(script, 0, command.start() if command else len(script)):
+    for line in _DIRECTIVE.finditer(script, 0, header_end(script)):
         total += len(line[1].encode())
         if total > MAX_DIRECTIVE_BYTES:
             raise Refusal(Code.INVALID, "`job.script`: its `#$` lines are over the limit of 64 KiB in all")
@@ -162,15 +161,11 @@ def _path(words: list[str]) -> str:
 
 
 def _tasks(words: list[str]) -> range:
-    parts = values.ranges(words[1])
-    if not parts or not all(parts) or max(part[-1] for part in parts) > MAX_INDEX:
+    if not (ranges := index_ranges.parse(words[1])):
         raise _invalid(words, "needs a range such as 1-10:2")
-    if sum(map(len, parts)) > MAX_TASKS:
+    if not (tasks := index_ranges.merge(ranges, MAX_TASKS)):
         raise _invalid(words, f"asks for more than {MAX_TASKS:,} tasks")
-    tasks = (
-        parts[0] if len(parts) == 1 else values.as_range(sorted({task for part in parts for task in part}))
-    )
-    if not tasks:
+    if not isinstance(tasks, range):
         raise _invalid(words, "needs evenly spaced tasks")
     return tasks
 

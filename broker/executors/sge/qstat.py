@@ -7,7 +7,7 @@ value is always escaped, so no job can forge a row.
 import html
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from msgspec import Struct
@@ -18,6 +18,8 @@ from broker.executors.inventory_reader import count
 from broker.executors.sge import values
 from broker.executors.sge.settings import GridEngineNames
 from broker.jobs.evidence import SchedulerRow, SchedulerState
+from broker.messages import index_ranges
+from broker.messages.job import MAX_TASKS
 from broker.messages.records import Record
 
 _FIELD = re.compile(r'<(\w+)(?: name="([^"<>]*)")?[^<>]*>([^<]*)</\1>')
@@ -167,7 +169,7 @@ def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details
             found.seen, found.message = SchedulerState.STUCK, details.error
         return found
     if tasks := row.fields.get("tasks"):
-        found.indexes = _tasks(tasks)
+        found.indexes = index_ranges.expand(tasks, MAX_TASKS)
         if found.indexes is None:
             found.seen = SchedulerState.BUSY
     queue, _, node = row.fields.get("queue_name", "").partition("@")
@@ -202,7 +204,7 @@ def _check(row: Row) -> None:
     parsers: dict[str, Callable[[str], object]] = {
         "JB_job_number": count,
         "state": _STATE_LETTERS.fullmatch,
-        "tasks": values.ranges,
+        "tasks": index_ranges.parse,
         "slots": count,
         "JB_submission_time": values.moment,
         "JAT_start_time": values.moment,
@@ -223,13 +225,6 @@ def describe_limits(
             record.gpus = round(gpus * slots)
         elif names.gpus_per == "job" or serial:
             record.gpus = round(gpus)
-
-
-def _tasks(text: str) -> Sequence[int] | None:
-    parts = values.ranges(text)
-    if parts is None:
-        return None
-    return parts[0] if len(parts) == 1 else [task for part in parts for task in part]
 
 
 def details(text: str) -> dict[str, Details]:

@@ -20,6 +20,7 @@ from broker.executors.interface import (
 )
 from broker.executors.sge import resources, start, values
 from broker.executors.sge.settings import GridEngineNames
+from broker.messages import index_ranges
 from broker.messages.job import Job
 from broker.messages.sge import SgeOptions
 from broker.messages.states import Code, Refusal
@@ -170,8 +171,8 @@ def _spelt(section: SgeOptions, kind: str) -> dict[str, str]:
 
 
 def _array(array: Indexes, throttle: int | None) -> tuple[list[str], Numbering]:
-    tasks = values.as_range(array.values)
-    if tasks is None:
+    tasks = index_ranges.compact(array.values)
+    if not isinstance(tasks, range):
         raise resources.unsupported("array", "its tasks must be evenly spaced")
     # Tasks start at 1. Any other array keeps its numbers, so that SGE_TASK_ID is the index too.
     shift = 1 if tasks[0] == 0 else 0

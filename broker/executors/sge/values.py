@@ -1,7 +1,6 @@
 """Times, sizes and lists as the Grid Engines print them. What cannot be read is None."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -12,7 +11,6 @@ _NUMBER = re.compile(r"\d{1,20}(?:\.\d+)?", re.ASCII)
 _INTEGER = re.compile(r"\d{1,18}", re.ASCII)
 _SIZE = re.compile(rf"({_NUMBER.pattern}) ?([kmgtKMGT]?)B?", re.ASCII)
 _CLOCK = re.compile(r"(\d{0,9}):(\d{0,9}):(\d{0,9})", re.ASCII)
-_RANGE = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?", re.ASCII)
 _CTIME = re.compile(r"\w{3} (\w{3}) +(\d+) (\S+) (\d{4})", re.ASCII)
 _AMERICAN = re.compile(r"(\d\d)/(\d\d)/(\d{4}) (\S+)", re.ASCII)
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
@@ -54,25 +52,6 @@ def moment(text: str | None) -> datetime | None:
         # Some versions print the epoch for a job that never started.
         if read.year > 1970:
             return read if read.tzinfo else read.replace(tzinfo=UTC)
-    return None
-
-
-def ranges(text: str) -> list[range] | None:
-    """A task list such as `1,4-10:2`."""
-    found = []
-    for part in text.split(","):
-        if not (match := _RANGE.fullmatch(part)):
-            return None
-        found.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
-    return found
-
-
-def as_range(indexes: Sequence[int]) -> range | None:
-    """Ascending indexes as one range, if they are evenly spaced."""
-    step = indexes[1] - indexes[0] if len(indexes) > 1 else 1
-    even = range(indexes[0], indexes[-1] + 1, step)
-    if isinstance(indexes, range) or (len(even) == len(indexes) and list(even) == list(indexes)):
-        return even
     return None
 
 

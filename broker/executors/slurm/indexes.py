@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from broker.executors.interface import Indexes
-from broker.messages.fields import MAX_INDEX
+from broker.messages import index_ranges
 
-_RUN = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::(\d{1,10}))?)?", re.ASCII)
 # Slurm's own ceiling on MaxArraySize.
 _MOST = 4_000_001
 
@@ -16,28 +15,11 @@ def parse(text: str, most: int = _MOST) -> Indexes:
     listed, percent, throttle = text.replace("[", "").replace("]", "").partition("%")
     if percent and not re.fullmatch(r"[0-9]{1,9}", throttle):
         raise ValueError("`%` needs a number")
-    runs, total = [], 0
-    for piece in listed.split(","):
-        match = _RUN.fullmatch(piece.strip())
-        if not match:
-            raise ValueError("expected indexes such as 0-15:4,20%2")
-        first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
-        if last < first or last > MAX_INDEX or not step:
-            raise ValueError(f"{piece} is not an ascending range of indexes")
-        runs.append(range(first, last + 1, step))
-        total += len(runs[-1])
-        if total > most:
-            raise ValueError(f"an array has at most {most:,} tasks")
-    values = runs[0] if len(runs) == 1 else compact(sorted({index for run in runs for index in run}))
+    if not (ranges := index_ranges.parse(listed)):
+        raise ValueError("expected ascending ranges of indexes, such as 0-15:4,20%2")
+    if not (values := index_ranges.merge(ranges, most)):
+        raise ValueError(f"an array has at most {most:,} tasks")
     return Indexes(values, int(throttle or 0) or None)
-
-
-def compact(values: list[int]) -> Sequence[int]:
-    """Ascending values, as a `range` if they are evenly spaced."""
-    if not values:
-        return values
-    even = range(values[0], values[-1] + 1, values[1] - values[0] if len(values) > 1 else 1)
-    return even if len(even) == len(values) and list(even) == values else values
 
 
 def spell(values: Sequence[int], *, steps: bool = True) -> str:

@@ -12,6 +12,7 @@ from broker.executors.interface import AccountingQuery, CommandResult, Scheduler
 from broker.executors.owners import Owners
 from broker.executors.slurm import indexes, states, tags, values
 from broker.jobs.evidence import SchedulerRow, SchedulerState
+from broker.messages import index_ranges
 from broker.messages.records import Record
 
 Row = dict[str, str]
@@ -171,7 +172,7 @@ def _without_overlap(found: list[Attempt]) -> list[Attempt]:
     singles = [attempt for attempt in found if "[" not in attempt.row["JobID"]]
     own_rows = {(attempt.native_id, attempt.tasks[0]) for attempt in singles if attempt.tasks}
     for attempt in ranges:
-        attempt.tasks = indexes.compact(
+        attempt.tasks = index_ranges.compact(
             [i for i in attempt.tasks or () if (attempt.native_id, i) not in own_rows]
         )
     kept = [attempt for attempt in ranges + singles if attempt.tasks is None or attempt.tasks]

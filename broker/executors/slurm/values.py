@@ -9,7 +9,7 @@ FORMATS = "SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0"
 
 _ABSENT = frozenset({"", "N/A", "n/a", "Unknown", "None", "NONE", "(null)", "None assigned"})
 _DURATION = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+(?:\.\d+)?)", re.ASCII)
-_AMOUNT = re.compile(r"(\d+(?:\.\d+)?)([KMGTP]?)", re.ASCII)
+_AMOUNT = re.compile(r"(\d{1,20}(?:\.\d+)?)([KMGTP]?)", re.ASCII)
 
 
 def text(field: str) -> str | None:

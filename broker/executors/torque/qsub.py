@@ -15,6 +15,7 @@ from broker.executors.interface import (
 )
 from broker.executors.pbs_family import directives, layout, qsub, start
 from broker.executors.torque import nodes
+from broker.messages import index_ranges
 from broker.messages.states import Code, Refusal
 from broker.messages.torque import TorqueOptions
 
@@ -33,7 +34,8 @@ _GRAMMAR = directives.Grammar(
     },
     ignored=("-b",),
 )
-_ARRAY = re.compile(r"(\d{1,5}(?:-\d{1,5})?(?:,\d{1,5}(?:-\d{1,5})?)*)(?:%([1-9]\d{0,6}))?", re.ASCII)
+# Torque has no step.
+_ARRAY = re.compile(r"([\d,-]+)(?:%([1-9]\d{0,6}))?", re.ASCII)
 _MAIL = {"begin": "b", "end": "e", "fail": "af"}
 _EXPANDED = {"PBS_JOBID": "{full_id}", "PBS_JOBNAME": "{name}", "PBS_ARRAYID": "{index}", "USER": "{user}"}
 _PATH_FIELDS = {form % name: field for name, field in _EXPANDED.items() for form in ("${{%s}}", "$%s")}
@@ -77,20 +79,11 @@ def read(script: str) -> Directives:
 
 def _indexes(text: str) -> Indexes:
     match = _ARRAY.fullmatch(text)
-    bounds = (
-        sorted((int(part.split("-")[0]), int(part.split("-")[-1])) for part in match[1].split(","))
-        if match
-        else []
-    )
-    if not match or any(last < first for first, last in bounds):
+    values = index_ranges.expand(match[1], MAX_NATIVE_INDEX + 1) if match else None
+    if not match or not values or values[-1] > MAX_NATIVE_INDEX:
         reason = f"must be indexes or ranges up to {MAX_NATIVE_INDEX}, such as 1-4,7%2"
         raise directives.refuse(f"-t {text}", reason, Code.INVALID)
-    values: list[int] = []
-    for first, last in bounds:
-        values += range(max(first, values[-1] + 1) if values else first, last + 1)
-    even = range(values[0], values[-1] + 1, values[1] - values[0] if len(values) > 1 else 1)
-    evenly = len(even) == len(values) and list(even) == values
-    return Indexes(even if evenly else values, int(match[2]) if match[2] else None)
+    return Indexes(values, int(match[2]) if match[2] else None)
 
 
 def submission(order: SubmitSpec) -> SubmitCommand:

@@ -19,6 +19,7 @@ from broker.executors.sge import qsub, values
 from broker.executors.sge.inventory import qconf, requirements
 from broker.executors.sge.inventory.qconf import LIMITS, LOAD_VALUES, Complexes, Settings, assignments
 from broker.executors.sge.settings import GridEngineNames
+from broker.messages import index_ranges
 from broker.messages.inventory import Capacity, Node, NodeState, ParallelEnvironment, Queue, QueueState
 from broker.placement.inventory import Inventory, occupancy
 from broker.placement.requirements import Requirements, slots_in
@@ -312,11 +313,11 @@ def _count_pending(queues: Sequence[Queue], text: str) -> None:
     for record in text.split("<job_list")[1:]:
         elements = _ELEMENT.findall(record)
         fields = dict(elements)
-        unreadable.check("qstat", fields, {"slots": count, "tasks": values.ranges})
+        unreadable.check("qstat", fields, {"slots": count, "tasks": index_ranges.parse})
         wanted = tuple(value.partition("@")[0] for key, value in elements if key == "hard_req_queue") or (
             "*",
         )
-        tasks = sum(map(len, values.ranges(fields.get("tasks", "1")) or [])) or 1
+        tasks = sum(map(len, index_ranges.parse(fields.get("tasks", "1")) or [])) or 1
         jobs[wanted] += tasks
         if fields.get("state") in ("qw", "Rq"):
             slots[wanted] += tasks * (count(fields.get("slots")) or 1)

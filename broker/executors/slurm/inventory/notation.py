@@ -4,17 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, product
 
 from broker.executors.slurm import values
 
 # More than any cluster has, and few enough that a request cannot exhaust memory.
 MAX_HOSTS = 200_000
 
-_ITEM = re.compile(r"(?:[^,\s\[]|\[[^\]]*\])+")
+_ITEM = re.compile(r"(?:[^,\s\[]|\[[^\[\]]*+\])++")
 _RANGES = re.compile(r"\[([\d,-]+)\]", re.ASCII)
 _RANGE = re.compile(r"(\d{1,12})(?:-(\d{1,12}))?")
 _MAX_DIMENSIONS = 6
+_MAX_NAME = 255
 
 
 def pairs(line: str) -> dict[str, str]:
@@ -27,18 +28,28 @@ def hosts(text: str) -> list[str]:
     return list(islice((name for item in _ITEM.findall(text) for name in _expand(item)), MAX_HOSTS))
 
 
+@lru_cache(maxsize=2)
+def host_set(text: str) -> frozenset[str]:
+    """The same in lower case. A job asks for it once for each partition."""
+    return frozenset(hosts(text.lower()))
+
+
 def _expand(item: str) -> Iterator[str]:
-    group = _RANGES.search(item)
-    if not group or item.count("[") > _MAX_DIMENSIONS:
-        yield item
-        return
-    for first, last in _RANGE.findall(group[1]):
-        ends = sorted((int(first), int(last or first)))
-        for index in range(ends[0], ends[1] + 1):
-            for rest in _expand(item[group.end() :]):
-                yield f"{item[: group.start()]}{index:0{len(first)}}{rest}"
-    if not _RANGE.search(group[1]):
-        yield item
+    pieces = _RANGES.split(item)  # text and the insides of brackets, in turn
+    if len(pieces) > 2 * _MAX_DIMENSIONS + 1 or sum(map(len, pieces[::2])) > _MAX_NAME:
+        return iter([item])
+    choices = [
+        list(islice(_numbers(piece), MAX_HOSTS)) or [f"[{piece[:_MAX_NAME]}]"] if place % 2 else [piece]
+        for place, piece in enumerate(pieces)
+    ]
+    return map("".join, product(*choices))
+
+
+def _numbers(ranges: str) -> Iterator[str]:
+    """Unlike array indexes, these keep their leading zeros and may run backwards."""
+    for first, last in _RANGE.findall(ranges):
+        low, high = sorted((int(first), int(last or first)))
+        yield from (str(number).zfill(len(first)) for number in range(low, high + 1))
 
 
 @lru_cache(maxsize=4096)

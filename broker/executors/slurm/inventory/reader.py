@@ -15,6 +15,7 @@ from broker.executors.slurm import states, values
 from broker.executors.slurm.inventory import limits, requirements
 from broker.executors.slurm.inventory.notation import generic_resources, hosts, pairs
 from broker.executors.slurm.sbatch import command, results
+from broker.messages import index_ranges
 from broker.messages.inventory import Capacity, Node, NodeState, Queue, QueueState
 from broker.placement.inventory import Attributes, Inventory, occupancy
 from broker.placement.requirements import Requirements
@@ -216,15 +217,15 @@ def _queue(name: str, fields: Attributes, groups: list[str]) -> Queue:
 def _count_jobs(queues: Mapping[str, Queue], rows: list[list[str]]) -> None:
     running, pending, wanted = Counter[str](), Counter[str](), Counter[str]()
     for state, partitions, cpus, indexes, _, reason in rows:
-        tasks = sum(_spans(indexes)) or 1
+        # A long list is cut short with dots, and a throttle follows it.
+        listed = indexes.partition("%")[0].strip("[].,-:")
+        tasks = (
+            sum(map(len, index_ranges.parse(listed) or index_ranges.parse(listed.rpartition(",")[0]) or []))
+            or 1
+        )
         for name in partitions.split(","):
             (pending if state == "PENDING" else running)[name] += tasks
             if state == "PENDING" and reason.startswith(_WAITS_FOR_ROOM):
                 wanted[name] += tasks * (values.amount(cpus) or 1)
     for name, queue in queues.items():
         queue.running, queue.pending, queue.pending_cpus = running[name], pending[name], wanted[name]
-
-
-def _spans(indexes: str) -> Iterator[int]:
-    for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", indexes.partition("%")[0]):
-        yield len(range(int(first), int(last or first) + 1, int(step or 1)))

@@ -10,7 +10,7 @@ from broker.executors.interface import SubmitCommand
 from broker.executors.inventory_reader import count
 from broker.executors.slurm import values
 from broker.executors.slurm.inventory.access import Access
-from broker.executors.slurm.inventory.notation import generic_resources, hosts
+from broker.executors.slurm.inventory.notation import generic_resources, host_set, hosts
 from broker.executors.slurm.sbatch import options
 from broker.placement.inventory import Attributes, Inventory
 from broker.placement.requirements import (
@@ -42,13 +42,21 @@ def read(submission: SubmitCommand, inventory: Inventory) -> Requirements:
     named = flags.get("partition") or values.text(reservation.get("PartitionName", ""))
     if barred := _barred(flags, inventory):
         return Requirements(barred=barred)
-    own = named.split(",") if named else [queue.name for queue in inventory.queues if queue.default]
+    own = (
+        list(dict.fromkeys(named.split(",")))
+        if named
+        else [queue.name for queue in inventory.queues if queue.default]
+    )
     others = (
         [] if named else [queue.name for queue in inventory.queues if queue.allowed and not queue.default]
     )
 
     def offers(flags: Flags) -> tuple[Option, ...]:
-        return tuple(_option(flags, name, inventory, name not in own) for name in (*own, *others))
+        listed = {queue.name for queue in inventory.queues}
+        return tuple(
+            _option(flags, name, inventory, name in others) if name in listed else Option(queue=name)
+            for name in (*own, *others)
+        )
 
     wishes = []
     if prefer := flags.get("prefer"):
@@ -163,7 +171,7 @@ def _parts(flags: Flags, partition: Attributes, config: Attributes) -> Iterator[
         or config.get("SelectType") == "select/linear",
         features=_features(flags.get("constraint", "")),
         hosts=tuple(only),
-        not_hosts=frozenset(map(str.lower, hosts(flags.get("exclude", "")))),
+        not_hosts=host_set(flags.get("exclude", "")),
     )
     yield part
     if not (per_task or GPUS in per_node) and (in_all := _gpus(flags.get("gpus"))).get(GPUS):

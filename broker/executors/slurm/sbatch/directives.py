@@ -7,13 +7,13 @@ from broker.executors.interface import Directives
 from broker.executors.slurm import indexes
 from broker.executors.slurm.sbatch import options
 from broker.messages.job import MAX_TASKS
+from broker.messages.script_header import header_end
 from broker.messages.states import Code, Refusal
 
 # Stands in `Directives.options` between the components of a heterogeneous job.
 SEPARATOR = ["hetjob"]
 MAX_DIRECTIVE_BYTES = 256 * 1024
 
-_FIRST_COMMAND = re.compile(r"^[ \t\r\f\v]*+[^#\s]", re.MULTILINE | re.ASCII)
 # Burst buffer plugins read their own lines from the batch script.
 _DIRECTIVE = re.compile(r"^(?:#SBATCH|#SLURM(?=[ \t]+-))(.*)|^#(?:DW|BB|BB_LUA)[ \t].*", re.MULTILINE)
 _SEPARATOR = re.compile(r"\s*(?:hetjob|packjob)(?!\S)", re.IGNORECASE)
@@ -33,11 +33,10 @@ _TEXTS = {"x": "{name}", "N": "{node}", "u": "{user}", "s": "batch", "%": "%"}
 
 
 def read(script: str) -> Directives:
-    command = _FIRST_COMMAND.search(script)
     components: list[list[str]] = [[]]
     burst_buffer = []
     size = 0
-    for line in _DIRECTIVE.finditer(script, 0, command.start() if command else len(script)):
+    for line in _DIRECTIVE.finditer(script, 0, header_end(script, ascii_blanks=True)):
         size += len(line[0])
         if size > MAX_DIRECTIVE_BYTES:
             raise Refusal(Code.INVALID, "job.script: its #SBATCH lines are over the limit of 256 KiB")
@@ -56,6 +55,12 @@ def read(script: str) -> Directives:
             found.options.append(SEPARATOR)
         for option in options.normalise(component):
             _take(found, option, leader=not number)
+    # The last array wins. Counting out the others too would let a short script take minutes.
+    if arrays := [option for option in found.options if options.split(option)[0] == "array"]:
+        try:
+            found.array = indexes.parse(options.split(arrays[-1])[1], MAX_TASKS)
+        except ValueError as error:
+            raise options.invalid(arrays[-1][0], f"cannot be used: {error}") from None
     found.options += burst_buffer
     found.join = found.stdout is not None and found.stderr in (None, found.stdout)
     return found
@@ -87,12 +92,6 @@ def _take(found: Directives, option: list[str], *, leader: bool) -> None:
         raise Refusal(Code.UNSUPPORTED, "job.script: `#SBATCH --export-file` needs a file, not a descriptor")
     if name == "hold":
         found.hold = True
-    elif name == "array":
-        try:
-            found.array = indexes.parse(value, MAX_TASKS)
-        except ValueError as error:
-            raise options.invalid(option[0], f"cannot be used: {error}") from None
-        found.options.append(option)
     elif name in ("job-name", "chdir", *_PATHS):
         # The script runs in the first component, so only that one's settings reach it.
         if leader and name in _PATHS:
