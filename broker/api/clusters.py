@@ -20,7 +20,7 @@ from broker.messages.job import Job
 from broker.messages.replies import Clusters, Explanation, Nodes
 from broker.messages.requests import Explain, ListClusters, ListNodes
 from broker.messages.states import Code, Refusal, State
-from broker.placement.cluster_view import ClusterView, Weigh, where_expected
+from broker.placement.cluster_view import ClusterView, RequirementsSource, where_expected
 from broker.placement.feasibility import RANK, Fit
 from broker.placement.inventory import SETTINGS_INTERVAL
 from broker.placement.ranking import Candidate
@@ -31,7 +31,9 @@ _UNFINISHED = [state.value for state in State if not state.final]
 _WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
 
 
-def handlers(config: Config, database: Database, holders: Sites, weigh: Weigh) -> dict[str, queries.Handler]:
+def handlers(
+    config: Config, database: Database, holders: Sites, weigh: RequirementsSource
+) -> dict[str, queries.Handler]:
     return {
         "clusters": lambda caller, request: database.read(_clusters, config, caller.tenant, request),
         "nodes": lambda caller, request: database.read(_nodes, config, caller.tenant, request),
@@ -90,7 +92,7 @@ def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -
 
 
 class Explainer:
-    def __init__(self, config: Config, database: Database, holders: Sites, weigh: Weigh) -> None:
+    def __init__(self, config: Config, database: Database, holders: Sites, weigh: RequirementsSource) -> None:
         self._config, self._database, self._holders = config, database, holders
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
         # An inventory counts as stale once its site has missed a few refreshes.
@@ -175,7 +177,7 @@ class Explainer:
     async def _verdict(
         self, tenant: str, site: Site, job: Job, candidate: Candidate, fit: Fit, confirm: bool
     ) -> Verdict:
-        listed = self._view.news[site.name].summary.time
+        listed = self._view.snapshots[site.name].summary.time
         verdict = Verdict(
             cluster=site.cluster,
             verdict=fit.when,

@@ -13,7 +13,7 @@ from broker.database.engine import Database, DatabaseUnavailable
 from broker.messages.replies import Reply
 from broker.messages.requests import Query
 from broker.messages.states import Refusal
-from broker.placement.cluster_view import Weigh
+from broker.placement.cluster_view import RequirementsSource
 
 log = structlog.get_logger()
 
@@ -22,7 +22,12 @@ class Api:
     """A refusal is returned as an `Error` reply. The only exception raised is DatabaseUnavailable."""
 
     def __init__(
-        self, config: Config, database: Database, sites: Sites, validate: submits.Validator, weigh: Weigh
+        self,
+        config: Config,
+        database: Database,
+        sites: Sites,
+        validate: submits.Validator,
+        weigh: RequirementsSource,
     ) -> None:
         self._database = database
         self._recorder = Recorder(config, database, validate)

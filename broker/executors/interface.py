@@ -170,11 +170,11 @@ class Executor(ABC):
         return submission
 
     @abstractmethod
-    def submission(self, order: SubmitSpec) -> SubmitCommand:
+    def submission(self, spec: SubmitSpec) -> SubmitCommand:
         """Pure. Raises an `unsupported` Refusal, naming the field, for what this scheduler cannot do."""
 
     @abstractmethod
-    def receipt(self, output: CommandResult) -> SubmitResult:
+    def submit_result(self, output: CommandResult) -> SubmitResult:
         """What the submit command's output means."""
 
     @abstractmethod
@@ -187,7 +187,7 @@ class Executor(ABC):
         """
 
     @abstractmethod
-    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+    async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         """What accounting has on jobs that are not in the queue: the latest attempt of each.
 
         Empty where the site keeps none. Raises SchedulerError if it keeps some but cannot be asked now.
@@ -195,7 +195,7 @@ class Executor(ABC):
 
     @abstractmethod
     async def usage(
-        self, run: RunCommand, sought: Sequence[AccountingQuery]
+        self, run: RunCommand, queries: Sequence[AccountingQuery]
     ) -> Mapping[Target, Usage] | None:
         """What finished jobs and tasks consumed, leaving out those that accounting has not caught up with.
 

@@ -34,7 +34,7 @@ class InventoryReader(ABC):
         """In three queries at most. With `thorough`, the settings are read again. Raises SchedulerError."""
 
     @abstractmethod
-    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+    def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         """Pure. Reads only the plan's command line, header and hold."""
 
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun | None:
@@ -48,7 +48,7 @@ class NoInventory(InventoryReader):
     async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         return Inventory(nodes=[], queues=[])
 
-    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+    def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return Requirements(unclear="this scheduler does not list its nodes")
 
 

@@ -24,7 +24,7 @@ class JobLocation(Struct, frozen=True, kw_only=True):
 
 
 class LaunchPlan(Struct, kw_only=True):
-    order: SubmitSpec
+    spec: SubmitSpec
     submission: SubmitCommand
     job_id: str
     paths: Paths
@@ -50,8 +50,8 @@ def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = N
     def resolve(template: str) -> str:
         template = "".join(
             _literal(text)
-            + ("" if field is None else _literal(name) if field == "name" else _field(field, spec))
-            for text, field, spec, _ in Formatter().parse(template)
+            + ("" if field is None else _literal(name) if field == "name" else _field(field, format_spec))
+            for text, field, format_spec, _ in Formatter().parse(template)
         )
         if template.startswith("~/"):
             return _literal(place.absolute("~")) + template[1:]
@@ -66,7 +66,7 @@ def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = N
     stderr = _requested(job.stderr, array) or (stdout if directives.join else stderr) or f"{stem}.err"
     stdin = _requested(job.stdin, array, shared=True) or directives.stdin or "/dev/null"
     held = next((choice for choice in (hold, job.hold) if choice is not None), directives.hold)
-    order = SubmitSpec(
+    spec = SubmitSpec(
         job=job,
         directives=directives,
         tag=place.tag,
@@ -79,8 +79,8 @@ def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = N
     )
     paths = Paths(workdir, resolve(stdout), resolve(stderr))
     return LaunchPlan(
-        order=order,
-        submission=executor.submission(order),
+        spec=spec,
+        submission=executor.submission(spec),
         job_id=place.job_id,
         paths=paths,
         stdin=resolve(stdin),
@@ -102,7 +102,7 @@ def trial(executor: Executor, job: Job) -> LaunchPlan:
 
 def validate(executor: Executor, job: Job) -> Sequence[int] | None:
     """Raise a Refusal if the scheduler could not take the job. Returns the indexes, if it is an array."""
-    array = trial(executor, job).order.array
+    array = trial(executor, job).spec.array
     return array.values if array else None
 
 
@@ -110,8 +110,8 @@ def _literal(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _field(name: str, spec: str | None) -> str:
-    return f"{{{name}:{spec}}}" if spec else f"{{{name}}}"
+def _field(name: str, format_spec: str | None) -> str:
+    return f"{{{name}:{format_spec}}}" if format_spec else f"{{{name}}}"
 
 
 def _requested(path: str | None, array: Indexes | None, shared: bool = False) -> str | None:

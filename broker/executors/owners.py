@@ -8,10 +8,10 @@ from broker.executors.interface import AccountingQuery
 
 
 class Owners:
-    def __init__(self, sought: Iterable[AccountingQuery]) -> None:
+    def __init__(self, queries: Iterable[AccountingQuery]) -> None:
         self._tagged: set[tuple[str, str | None]] = set()
         self._by_id: defaultdict[str | None, list[AccountingQuery]] = defaultdict(list)
-        for job in sought:
+        for job in queries:
             self._tagged.add((job.tag, job.native_id))
             self._by_id[job.native_id].append(job)
 

@@ -18,52 +18,52 @@ _MAX_OPTION_CHARS = 16 * 1024
 class ClusterInventory:
     def __init__(self, cluster: Cluster) -> None:
         self._executor = registry.executor_for(cluster)
-        self._surveyor = registry.scheduler(cluster.scheduler).inventory_reader(cluster)
-        self._weighed_on: Inventory | None = None
-        self._demands: dict[object, Requirements] = {}
+        self._reader = registry.scheduler(cluster.scheduler).inventory_reader(cluster)
+        self._cached_for: Inventory | None = None
+        self._cache: dict[object, Requirements] = {}
 
     async def listing(self, run: RunCommand, thorough: bool = True) -> Inventory:
         """Raises SchedulerError unless the listing is whole."""
-        inventory = await self._surveyor.listing(run, thorough)
-        if not inventory.queues and not isinstance(self._surveyor, NoInventory):
+        inventory = await self._reader.listing(run, thorough)
+        if not inventory.queues and not isinstance(self._reader, NoInventory):
             raise SchedulerError("the scheduler lists no queue")
         return inventory
 
-    def weigh(self, job: Job, inventory: Inventory | None) -> Requirements:
+    def requirements(self, job: Job, inventory: Inventory | None) -> Requirements:
         """Raises a Refusal if this scheduler cannot take the job, which needs no listing to know."""
         plan = launch_plan.trial(self._executor, replace(job, name="job"))
         if inventory is None:
             return Requirements()
-        if inventory is not self._weighed_on or len(self._demands) > _REMEMBERED:
-            self._weighed_on, self._demands = inventory, {}
+        if inventory is not self._cached_for or len(self._cache) > _REMEMBERED:
+            self._cached_for, self._cache = inventory, {}
         key = tuple(plan.submission.argv), tuple(plan.submission.header)
         if sum(map(len, (*key[0], *key[1]))) > _MAX_OPTION_CHARS:
             return Requirements(unclear="its options are too long to compare with the cluster's queues")
-        if key not in self._demands:
-            demand = self._surveyor.demand(plan, inventory)
-            if array := plan.order.array:
-                demand = replace(
-                    demand, copies=min(len(array.values), array.max_running or len(array.values))
+        if key not in self._cache:
+            requirements = self._reader.requirements(plan, inventory)
+            if array := plan.spec.array:
+                requirements = replace(
+                    requirements, copies=min(len(array.values), array.max_running or len(array.values))
                 )
-            self._demands[key] = replace(demand, held=plan.order.hold)
-        return self._demands[key]
+            self._cache[key] = replace(requirements, held=plan.spec.hold)
+        return self._cache[key]
 
     async def dry_run(self, run: RunCommand, job: Job) -> DryRun | None:
         """Submits nothing. None if the scheduler has no such check."""
         # The hold is dropped, because a scheduler may check nothing about a held job.
-        return await self._surveyor.dry_run(run, launch_plan.trial(self._executor, replace(job, hold=False)))
+        return await self._reader.dry_run(run, launch_plan.trial(self._executor, replace(job, hold=False)))
 
 
 class RequirementsCache:
     """Weighs jobs for any site."""
 
     def __init__(self) -> None:
-        self._surveys: dict[str, ClusterInventory] = {}
+        self._clusters: dict[str, ClusterInventory] = {}
 
     def __call__(self, site: Site, job: Job, inventory: Inventory | None) -> Requirements:
-        if site.name not in self._surveys:
-            self._surveys[site.name] = ClusterInventory(site.settings)
-        return self._surveys[site.name].weigh(job, inventory)
+        if site.name not in self._clusters:
+            self._clusters[site.name] = ClusterInventory(site.settings)
+        return self._clusters[site.name].requirements(job, inventory)
 
     def directive_prefix(self, site: Site) -> str | None:
         return registry.scheduler(site.settings.scheduler).directive_prefix

@@ -111,8 +111,8 @@ class NodeGroup:
                     del self.free[room]
 
 
-def _kinds(nodes: Iterable[Node]) -> list[NodeGroup]:
-    kinds: dict[object, NodeGroup] = {}
+def _groups(nodes: Iterable[Node]) -> list[NodeGroup]:
+    groups: dict[object, NodeGroup] = {}
     for node in nodes:
         more = node.resources.values()
         total = tuple(map(_known, (node.cpus, node.memory_bytes, node.gpus, *(c.total for c in more))))
@@ -125,17 +125,17 @@ def _kinds(nodes: Iterable[Node]) -> list[NodeGroup]:
             tuple(node.queues),
             tuple(node.closed_queues.items()),
         )
-        kind = kinds.get(key) or kinds.setdefault(key, NodeGroup(node, total))
-        kind.count += 1
+        group = groups.get(key) or groups.setdefault(key, NodeGroup(node, total))
+        group.count += 1
         free = (node.free_cpus, node.free_memory_bytes, node.free_gpus, *(c.free for c in more))
         if node.state in ("free", "partly_used", "reserved"):
             room = tuple(whole if left is None else left for whole, left in zip(total, free, strict=True))
             if room[0] > 0:
-                kind.listed[room] += 1
-    for kind in kinds.values():
-        kind.free = kind.listed.copy()
+                group.listed[room] += 1
+    for group in groups.values():
+        group.free = group.listed.copy()
     # Plain nodes first, as schedulers are set up to do, so that small jobs leave the GPU nodes free.
-    return sorted(kinds.values(), key=lambda kind: (kind.has(GPUS), kind.has(CPUS)))
+    return sorted(groups.values(), key=lambda group: (group.has(GPUS), group.has(CPUS)))
 
 
 def _named(nodes: Iterable[Node], patterns: Sequence[str]) -> Iterator[Node]:
@@ -158,7 +158,7 @@ class ClusterCapacity:
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
         self.queues = {queue.name: queue for queue in inventory.queues}
-        self._kinds = _kinds(inventory.nodes)
+        self._groups = _groups(inventory.nodes)
         self._selections: dict[object, list[NodeGroup]] = {}
         self._apart: dict[object, list[NodeGroup]] = {}
         self._suited: dict[object, list[NodeGroup]] = {}
@@ -168,36 +168,36 @@ class ClusterCapacity:
 
     def clear(self) -> None:
         """Forget every booking."""
-        for kind in chain(self._kinds, *self._apart.values()):
-            kind.free = kind.listed.copy()
+        for group in chain(self._groups, *self._apart.values()):
+            group.free = group.listed.copy()
         self.shared = {name: _known(capacity.free) for name, capacity in self.inventory.shared.items()}
         self._no_room.clear()
 
-    def kinds(self, option: Option, part: Chunk | None = None) -> list[NodeGroup]:
+    def groups(self, option: Option, part: Chunk | None = None) -> list[NodeGroup]:
         """The nodes of the option's queues; with `part`, those that it names."""
         hosts, not_hosts = (part.hosts, part.not_hosts) if part else ((), frozenset())
         key = option.queue, option.also, hosts, not_hosts
         if key not in self._selections:
-            kinds = self._kinds
+            groups = self._groups
             if hosts or not_hosts:
                 # Grouped afresh, so what is booked on them is seen only by jobs that name the same nodes.
                 if (hosts, not_hosts) not in self._apart:
                     nodes = (node for node in self.inventory.nodes if node.name.lower() not in not_hosts)
-                    self._apart[hosts, not_hosts] = _kinds(_named(nodes, hosts) if hosts else nodes)
-                kinds = self._apart[hosts, not_hosts]
+                    self._apart[hosts, not_hosts] = _groups(_named(nodes, hosts) if hosts else nodes)
+                groups = self._apart[hosts, not_hosts]
             queues = set(option.queues)
-            self._selections[key] = [kind for kind in kinds if not queues.isdisjoint(kind.sample.queues)]
+            self._selections[key] = [group for group in groups if not queues.isdisjoint(group.sample.queues)]
         return self._selections[key]
 
     def featured(self, option: Option, part: Chunk) -> list[NodeGroup]:
         key = option.queue, option.also, part.hosts, part.not_hosts, part.features
         if key not in self._suited:
-            self._suited[key] = [k for k in self.kinds(option, part) if all(map(k.offers, part.features))]
+            self._suited[key] = [k for k in self.groups(option, part) if all(map(k.offers, part.features))]
         return self._suited[key]
 
     def usable(self, option: Option, part: Chunk) -> Iterator[NodeGroup]:
         """The nodes in service that could hold a piece."""
-        return (kind for kind in self.featured(option, part) if kind.serves(option) and kind.holds(part))
+        return (group for group in self.featured(option, part) if group.serves(option) and group.holds(part))
 
     def short_of(self, option: Option) -> tuple[str, float] | None:
         """A shared resource of which too little is free, and how much is wanted."""
@@ -208,7 +208,7 @@ class ClusterCapacity:
         _undo(moves or [])
         return moves is not None
 
-    def table(self, option: Option, copies: int = 1) -> None:
+    def reserve(self, option: Option, copies: int = 1) -> None:
         """Take room for as many copies of the job as there is room for."""
         at_once = copies if _stackable(option) else 1
         while copies and at_once:
@@ -232,27 +232,27 @@ class ClusterCapacity:
                 _undo(moves)
                 self._no_room.add(option)
                 return None
-            for kind, before, after, nodes in found:
-                kind.shift(before, after, nodes)
+            for group, before, after, nodes in found:
+                group.shift(before, after, nodes)
             moves += found
         return moves
 
     def _find(self, option: Option, part: Chunk) -> list[Move] | None:
         rooms: Iterable[tuple[NodeGroup, FreeResources, int, int]] = (
-            (kind, *room) for kind in self.usable(option, part) for room in kind.rooms(part)
+            (group, *room) for group in self.usable(option, part) for room in group.rooms(part)
         )
         if part.max_nodes and not part.apart:
             rooms = sorted(rooms, key=lambda room: -room[3])
         moves: list[Move] = []
         left, used, fewest = part.count, 0, part.fewest_nodes
-        for kind, room, nodes, most in rooms:
+        for group, room, nodes, most in rooms:
             while nodes and left:
                 # Keep a piece back for each further node that the job must have.
                 pieces = min(most, left - max(0, fewest - used - 1))
                 alike = min(nodes, left if pieces == 1 else max(1, (left - max(0, fewest - used)) // pieces))
                 if part.max_nodes and used + alike > part.max_nodes:
                     return None
-                moves.append((kind, room, kind.after(room, part, pieces), alike))
+                moves.append((group, room, group.after(room, part, pieces), alike))
                 nodes, left, used = nodes - alike, left - pieces * alike, used + alike
             if not left:
                 return moves
@@ -277,5 +277,5 @@ def _stacked(option: Option, copies: int) -> Option:
 
 
 def _undo(moves: Sequence[Move]) -> None:
-    for kind, before, after, nodes in reversed(moves):
-        kind.shift(after, before, nodes)
+    for group, before, after, nodes in reversed(moves):
+        group.shift(after, before, nodes)

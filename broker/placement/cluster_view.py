@@ -18,7 +18,7 @@ from broker.placement.ranking import Candidate, SiteLoad, unmet
 from broker.placement.requirements import Requirements
 
 
-class Weigh(Protocol):
+class RequirementsSource(Protocol):
     """What placement needs to know from a site's scheduler."""
 
     def __call__(self, site: Site, job: Job, inventory: Inventory | None) -> Requirements:
@@ -39,11 +39,11 @@ class SiteSnapshot(Struct, kw_only=True):
 class ClusterView:
     """`trust` gives the greatest age at which a site's settings may still rule a job out."""
 
-    def __init__(self, config: Config, weigh: Weigh, trust: Callable[[Site], float]) -> None:
-        self._config, self._weigh, self._trust = config, weigh, trust
+    def __init__(self, config: Config, source: RequirementsSource, trust: Callable[[Site], float]) -> None:
+        self._config, self._source, self._trust = config, source, trust
         self._sites: dict[str, list[Site]] = {}
-        self.news: dict[str, SiteSnapshot] = {}
-        self.accounts: dict[str, SiteLoad] = {}
+        self.snapshots: dict[str, SiteSnapshot] = {}
+        self.loads: dict[str, SiteLoad] = {}
 
     def sites(self, tenant: str) -> list[Site]:
         if tenant not in self._sites:
@@ -56,34 +56,34 @@ class ClusterView:
     @property
     def listed(self) -> dict[str, float | None]:
         """The time of each listing in hand."""
-        return {name: self.news[name].summary.time for name in self.accounts}
+        return {name: self.snapshots[name].summary.time for name in self.loads}
 
-    def learn(self, news: Mapping[str, SiteSnapshot]) -> set[str]:
+    def learn(self, snapshots: Mapping[str, SiteSnapshot]) -> set[str]:
         """Returns the sites on which a verdict may now differ."""
         changed = set()
-        for name, new in news.items():
-            old = self.news.get(name)
-            if new.listing and name in self.accounts:
-                self.accounts[name].relist(new.listing.inventory, new.listing.shown)
+        for name, new in snapshots.items():
+            old = self.snapshots.get(name)
+            if new.listing and name in self.loads:
+                self.loads[name].relist(new.listing.inventory, new.listing.shown)
             elif new.listing:
-                self.accounts[name] = SiteLoad(new.listing.inventory, new.listing.shown)
+                self.loads[name] = SiteLoad(new.listing.inventory, new.listing.shown)
             if (
                 new.listing
                 or not old
                 or (bool(old.down), old.summary.error) != (bool(new.down), new.summary.error)
             ):
                 changed.add(name)
-            new.listing, self.news[name] = None, new
+            new.listing, self.snapshots[name] = None, new
         return changed
 
     def age(self, site: Site, now: float) -> float | None:
-        time = self.news[site.name].summary.time
+        time = self.snapshots[site.name].summary.time
         return None if time is None else max(0, now - time)
 
     def candidates(self, tenant: str, job: Job, now: float) -> list[Candidate]:
         """One for each matching cluster."""
         sites = self.matching(tenant, job)
-        prefixes = {site.name: self._weigh.directive_prefix(site) for site in sites}
+        prefixes = {site.name: self._source.directive_prefix(site) for site in sites}
         ignoring = _ignoring(prefixes, job.script)
         return [
             Candidate(cluster=site.cluster, site=site.name, refusal=ignoring[site.name])
@@ -97,25 +97,27 @@ class ClusterView:
         return {site.cluster: why for site in self.sites(tenant) if (why := _unsuited(site, job))}
 
     def _candidate(self, site: Site, tenant: str, job: Job, now: float) -> Candidate:
-        news, account = self.news[site.name], self.accounts.get(site.name)
-        outdated = news.summary.settings_time < now - self._trust(site)
-        if outdated and news.summary.error and not news.down:
-            account = None  # no better listing is coming, so the scheduler itself must judge
+        snapshot, load = self.snapshots[site.name], self.loads.get(site.name)
+        outdated = snapshot.summary.settings_time < now - self._trust(site)
+        if outdated and snapshot.summary.error and not snapshot.down:
+            load = None  # no better listing is coming, so the scheduler itself must judge
         try:
-            demand = self._weigh(site, job, account.floor.inventory if account else None)
+            requirements = self._source(site, job, load.capacity.inventory if load else None)
         except Refusal as refusal:
             return Candidate(cluster=site.cluster, site=site.name, refusal=refusal.message)
         limit = site.settings.max_active_jobs
-        full = limit and account and account.open_jobs >= limit
+        full = limit and load and load.open_jobs >= limit
         return Candidate(
             cluster=site.cluster,
             site=site.name,
-            account=account,
-            demand=demand,
-            down=news.down,
+            load=load,
+            requirements=requirements,
+            down=snapshot.down,
             outdated=outdated,
-            limited=f"the site has its limit of {limit} active jobs" if full else news.held_back.get(tenant),
-            deferred=_deferred(demand.held, job.start_at, now),
+            limited=f"the site has its limit of {limit} active jobs"
+            if full
+            else snapshot.held_back.get(tenant),
+            deferred=_deferred(requirements.held, job.start_at, now),
             detours=job.cluster is None,
             unmet_labels=unmet(job.prefer, site.settings.labels),
         )
@@ -155,6 +157,6 @@ def _deferred(held: bool, start_at: datetime | None, now: float) -> str | None:
 
 def where_expected(fit: Fit, record: Record | None) -> bool:
     """False if the site has put the job in a queue that the verdict did not weigh."""
-    weighed = {finding.option.queue for finding in fit.findings}
+    considered = {finding.option.queue for finding in fit.findings}
     queues = record.queue.split(",") if record and record.queue else []
-    return not weighed or all(queue.partition("@")[0] in weighed or "*" in queue for queue in queues)
+    return not considered or all(queue.partition("@")[0] in considered or "*" in queue for queue in queues)

@@ -66,18 +66,18 @@ class Fit(Struct, frozen=True):
 class FeasibilityChecker:
     """Gives verdicts on one listing, and remembers those that no booking can change."""
 
-    def __init__(self, floor: ClusterCapacity) -> None:
-        self.floor = floor
+    def __init__(self, capacity: ClusterCapacity) -> None:
+        self.capacity = capacity
         self._fixed: dict[Option, Finding | None] = {}
 
-    def fit(self, demand: Requirements, detours: bool = False) -> Fit:
+    def fit(self, requirements: Requirements, detours: bool = False) -> Fit:
         """With `detours`, a job that its own queues can never start may be given another."""
-        if demand.barred:
-            return Fit("never", cause=demand.barred)
-        findings = [self.finding(option) for option in demand.options if not option.detour]
+        if requirements.barred:
+            return Fit("never", cause=requirements.barred)
+        findings = [self.finding(option) for option in requirements.options if not option.detour]
         hints = []
         if all(finding.when == "never" for finding in findings):
-            others = [self.finding(option) for option in demand.options if option.detour]
+            others = [self.finding(option) for option in requirements.options if option.detour]
             if detours:
                 findings += others
             else:
@@ -87,17 +87,19 @@ class FeasibilityChecker:
                     if finding.when != "never" and not finding.blocked
                 ]
         if not findings:
-            return Fit("later", cause=demand.unclear or "the listing does not show which queue would take it")
+            return Fit(
+                "later", cause=requirements.unclear or "the listing does not show which queue would take it"
+            )
         best = min(findings, key=lambda finding: finding.rank)
         if best.when == "never":
             hint = f"it would fit if it named the queue {' or '.join(hints)}" if hints else None
             return Fit("never", findings, cause=hint)
         unmet = [
-            wish.words
-            for wish in demand.wishes
+            preference.words
+            for preference in requirements.preferences
             if not any(
                 self.finding(option).rank <= best.rank
-                for option in wish.options
+                for option in preference.options
                 if not option.detour or option.queue == best.option.queue
             )
         ]
@@ -108,15 +110,15 @@ class FeasibilityChecker:
             self._fixed[option] = self._regardless_of_load(option)
         if fixed := self._fixed[option]:
             return fixed
-        if short := self.floor.short_of(option):
-            free = number(short[0], max(0, self.floor.shared[short[0]]))
+        if short := self.capacity.short_of(option):
+            free = number(short[0], max(0, self.capacity.shared[short[0]]))
             return Finding(option, "later", f"needs {words(*short)}; {free} left")
-        if self.floor.has_room(option):
+        if self.capacity.has_room(option):
             return Finding(option, "now", "has room now")
         return Finding(option, "later", f"no room at present for {_size(option)}")
 
     def _regardless_of_load(self, option: Option) -> Finding | None:
-        queue = self.floor.queues.get(option.queue)
+        queue = self.capacity.queues.get(option.queue)
         if queue is None:
             return Finding(option, "never", "there is no such queue")
         if reason := option.barred or self._mismatch(option, queue):
@@ -131,7 +133,7 @@ class FeasibilityChecker:
         if option.limited and (reason := over_limit(option, queue)):
             return reason
         for name, amount in option.shared:
-            capacity = self.floor.inventory.shared.get(name)
+            capacity = self.capacity.inventory.shared.get(name)
             if capacity and capacity.total is not None and capacity.total < amount:
                 return f"needs {words(name, amount)}; there are {number(name, capacity.total)}"
         if not self._shows_every_node(option, queue):
@@ -140,32 +142,36 @@ class FeasibilityChecker:
 
     def _shows_every_node(self, option: Option, queue: Queue) -> bool:
         # Elastic clusters start with no nodes, or hide those that are switched off.
-        listed = sum(kind.count for kind in self.floor.kinds(option))
+        listed = sum(group.count for group in self.capacity.groups(option))
         return listed > 0 and listed >= (queue.nodes or 0)
 
     def _too_big(self, option: Option, part: Chunk) -> str | None:
-        named = self.floor.kinds(option, part)
+        named = self.capacity.groups(option, part)
         if not named:
             return f"has no node {' or '.join(part.hosts)}" if part.hosts else "all its nodes are excluded"
-        kinds = self.floor.featured(option, part)
-        if not kinds:
-            lacking = [group for group in part.features if not any(kind.offers(group) for kind in named)]
-            return "no node has " + " and ".join(" or ".join(group) for group in lacking or part.features)
-        if _enough(kinds, part):
+        groups = self.capacity.featured(option, part)
+        if not groups:
+            lacking = [
+                patterns for patterns in part.features if not any(group.offers(patterns) for group in named)
+            ]
+            return "no node has " + " and ".join(
+                " or ".join(patterns) for patterns in lacking or part.features
+            )
+        if _enough(groups, part):
             return None
-        such = "such " if len(kinds) < len(self.floor.kinds(option)) else ""
+        such = "such " if len(groups) < len(self.capacity.groups(option)) else ""
         on_one = part.on_one_node
         for name, amount in sorted(on_one.items(), key=lambda need: not need[0].startswith("slots")):
-            largest = max(kind.has(name) for kind in kinds)
+            largest = max(group.has(name) for group in groups)
             if largest < amount:
                 has = f"the largest {such}node has {number(name, largest)}"
                 return f"needs {words(name, amount)} per node; {has if largest else f'no {such}node has any'}"
-        able = sum(kind.count for kind in kinds if kind.holds(part))
+        able = sum(group.count for group in groups if group.holds(part))
         if not able or part.max_nodes == 1:
             return f"no one node has {_listed(on_one)}"
         if able < part.fewest_nodes:
             return f"needs {words('nodes', part.fewest_nodes)} with {_listed(on_one)} each; there are {able}"
-        most = _most_pieces(kinds, part)
+        most = _most_pieces(groups, part)
         within = f" on {words('nodes', part.max_nodes)}" if part.max_nodes else ""
         wanted, there = ({name: amount * n for name, amount in part.each} for n in (part.count, most))
         return f"needs {_listed(wanted)}{within}; the nodes can give {_listed(there)}"
@@ -174,13 +180,13 @@ class FeasibilityChecker:
         if queue.state != "open":
             return f"the queue is {_CLOSED[queue.state]}"
         for part in option.parts:
-            if _enough(list(self.floor.usable(option, part)), part):
+            if _enough(list(self.capacity.usable(option, part)), part):
                 continue
             out: Counter[str] = Counter()
-            for kind in self.floor.featured(option, part):
-                if kind.holds(part) and not kind.serves(option):
-                    closed = kind.sample.closed_queues.get(option.queue)
-                    out[_CLOSED[closed] if closed else kind.sample.state] += kind.count
+            for group in self.capacity.featured(option, part):
+                if group.holds(part) and not group.serves(option):
+                    closed = group.sample.closed_queues.get(option.queue)
+                    out[_CLOSED[closed] if closed else group.sample.state] += group.count
             if not out:
                 return "no node that could run it is listed at present"
             states = ", ".join(f"{count} {state}" for state, count in out.items())
@@ -206,18 +212,18 @@ def over_limit(option: Option, queue: Queue) -> str | None:
     return None
 
 
-def _most_pieces(kinds: Sequence[NodeGroup], part: Chunk) -> int:
+def _most_pieces(groups: Sequence[NodeGroup], part: Chunk) -> int:
     pieces, nodes = 0, part.max_nodes or UNKNOWN
-    for holds, count in sorted(((kind.holds(part), kind.count) for kind in kinds), reverse=True):
+    for holds, count in sorted(((group.holds(part), group.count) for group in groups), reverse=True):
         used = int(min(count, nodes))
         pieces, nodes = pieces + holds * used, nodes - used
     return pieces
 
 
-def _enough(kinds: Sequence[NodeGroup], part: Chunk) -> bool:
+def _enough(groups: Sequence[NodeGroup], part: Chunk) -> bool:
     """Whether these nodes could hold the part if they were empty."""
-    able = sum(kind.count for kind in kinds if kind.holds(part))
-    return able >= part.fewest_nodes and _most_pieces(kinds, part) >= part.count
+    able = sum(group.count for group in groups if group.holds(part))
+    return able >= part.fewest_nodes and _most_pieces(groups, part) >= part.count
 
 
 def _listed(amounts: dict[str, float]) -> str:

@@ -34,13 +34,13 @@ class SiteLoad:
     def relist(self, inventory: Inventory, shown: Sequence[int]) -> None:
         """Start from a newer listing, which takes in the jobs `shown`."""
         self._shown = set(shown)
-        self.floor = ClusterCapacity(inventory)
-        self.judge = FeasibilityChecker(self.floor)
+        self.capacity = ClusterCapacity(inventory)
+        self.checker = FeasibilityChecker(self.capacity)
         self._sizes: dict[object, dict[str, tuple[float, float]]] = {}
         self._drift = 0
         for pk in shown:
             self.release(pk)
-        self._rebook()
+        self._reserve_again()
 
     def reconcile(self, open_jobs: Set[int]) -> list[int]:
         """Forget the jobs that the site no longer has. Returns those that it has and that are not counted."""
@@ -50,18 +50,18 @@ class SiteLoad:
         self.open_jobs = len(open_jobs)
         # Booking everything again is the price of grouping nodes, so it waits for a share of the jobs to end.
         if self._drift * 50 > len(self._sent):
-            self._rebook()
+            self._reserve_again()
         return sorted(open_jobs - self._shown - self._sent.keys())
 
     def ignore(self, pk: int) -> None:
         """The job takes no room."""
         self._shown.add(pk)
 
-    def table(self, pk: int, option: Option, copies: int) -> None:
+    def reserve(self, pk: int, option: Option, copies: int) -> None:
         self.release(pk)
         self._sent[pk] = sent = Sent(option, copies)
         self._count(sent, 1)
-        self.floor.table(option, copies)
+        self.capacity.reserve(option, copies)
 
     def release(self, pk: int) -> None:
         """The job has ended or gone elsewhere. Its room is free from the next `reconcile`."""
@@ -69,11 +69,11 @@ class SiteLoad:
             self._count(sent, -1)
             self._drift += 1
 
-    def _rebook(self) -> None:
+    def _reserve_again(self) -> None:
         self._drift = 0
-        self.floor.clear()
+        self.capacity.clear()
         for sent in self._sent.values():
-            self.floor.table(sent.option, sent.copies)
+            self.capacity.reserve(sent.option, sent.copies)
 
     def _count(self, sent: Sent, sign: int) -> None:
         walltime = sent.option.walltime
@@ -85,7 +85,7 @@ class SiteLoad:
         """Seconds that the nodes need for all their work and this job's, if unknown jobs take `usual`."""
         size = self._size(option)
         # Queues that share nodes compete for them.
-        rivals = {queue for kind in self.floor.kinds(option) for queue in kind.sample.queues}
+        rivals = {queue for group in self.capacity.groups(option) for queue in group.sample.queues}
         waits = [0.0]
         for resource, (total, used) in size.items():
             if not (own := option.total(resource)):
@@ -94,7 +94,7 @@ class SiteLoad:
             for queue in rivals:
                 work += self._work[queue, resource, True] + self._work[queue, resource, False] * usual
             if resource == CPUS:
-                queued = self.floor.queues[option.queue]
+                queued = self.capacity.queues[option.queue]
                 work += (
                     (queued.pending if queued.pending_cpus is None else queued.pending_cpus) or 0
                 ) * usual
@@ -105,14 +105,14 @@ class SiteLoad:
         """The CPUs and GPUs in service in the option's queue, and how many the listing shows in use."""
         key = option.queue, option.also
         if key not in self._sizes:
-            kinds = [kind for kind in self.floor.kinds(option) if kind.serves(option)]
+            groups = [group for group in self.capacity.groups(option) if group.serves(option)]
             self._sizes[key] = {}
             for resource in (CPUS, GPUS):
                 total = free = 0.0
-                for kind in kinds:
-                    if kind.has(resource) < UNKNOWN:
-                        total += kind.has(resource) * kind.count
-                        free += sum(room[kind.places[resource]] * n for room, n in kind.listed.items())
+                for group in groups:
+                    if group.has(resource) < UNKNOWN:
+                        total += group.has(resource) * group.count
+                        free += sum(room[group.places[resource]] * n for room, n in group.listed.items())
                 self._sizes[key][resource] = total, max(0, total - free)
         return self._sizes[key]
 
@@ -122,8 +122,8 @@ class Candidate(Struct, kw_only=True):
 
     cluster: str
     site: str
-    account: SiteLoad | None = None  # None until it has been listed
-    demand: Requirements | None = None
+    load: SiteLoad | None = None  # None until it has been listed
+    requirements: Requirements | None = None
     refusal: str | None = None  # its scheduler cannot do what the job asks
     down: str | None = None
     outdated: bool = False  # the listing is too old to rule a job out
@@ -136,14 +136,14 @@ class Candidate(Struct, kw_only=True):
         if self.refusal:
             return Fit("never", cause=self.refusal)
         down = self.down and f"the site cannot be used at present: {self.down}"
-        if self.account is None or self.demand is None:
+        if self.load is None or self.requirements is None:
             return Fit("later", cause=down or "the cluster has not been listed yet", unmet=self.unmet_labels)
-        fit = self.account.judge.fit(self.demand, self.detours)
+        fit = self.load.checker.fit(self.requirements, self.detours)
         if fit.when == "never":
             if not self.outdated:
                 return fit
-            doubts = filter(None, (down, "its listing is out of date", fit.cause))
-            return Fit("later", fit.findings, cause="; ".join(doubts))
+            causes = filter(None, (down, "its listing is out of date", fit.cause))
+            return Fit("later", fit.findings, cause="; ".join(causes))
         cause = down or self.limited or self.deferred or fit.cause
         return Fit(
             "later" if cause else fit.when, fit.findings, fit.best, cause, [*self.unmet_labels, *fit.unmet]
@@ -182,15 +182,15 @@ class Placer:
         ready = [(candidate, fit) for candidate, fit in possible if _may_go(candidate, fit)]
         if not ready:
             return Undecided(f"no cluster can take it at present: {_reasons(possible)}")
-        self._note_walltime(ready[0][1])
+        self._average_walltime(ready[0][1])
         (candidate, fit), *others = sorted(ready, key=lambda pair: self._rank(*pair))
         why = self._why(candidate, fit, others, alone=len(candidates) == 1)
-        if not (candidate.account and candidate.demand and fit.best):
+        if not (candidate.load and candidate.requirements and fit.best):
             self._blind[candidate.site] += 1
             return Chosen(candidate.cluster, candidate.site, why)
         option = fit.best.option
-        candidate.account.table(pk, option, candidate.demand.copies)
-        candidate.account.open_jobs += 1
+        candidate.load.reserve(pk, option, candidate.requirements.copies)
+        candidate.load.open_jobs += 1
         if option.detour:
             return Chosen(
                 candidate.cluster,
@@ -200,14 +200,16 @@ class Placer:
             )
         return Chosen(candidate.cluster, candidate.site, why)
 
-    def _note_walltime(self, fit: Fit) -> None:
+    def _average_walltime(self, fit: Fit) -> None:
         if fit.best and (walltime := fit.best.option.walltime):
             self._usual = walltime if self._usual is None else 0.95 * self._usual + 0.05 * walltime
 
     def _rank(self, candidate: Candidate, fit: Fit) -> tuple[int, bool, int, float]:
-        if not (candidate.account and candidate.demand and fit.best):
+        if not (candidate.load and candidate.requirements and fit.best):
             return RANK[fit.when], True, len(fit.unmet), _BLIND_WAIT + self._blind[candidate.site]
-        wait = candidate.account.wait(fit.best.option, candidate.demand.copies, self._usual or _USUAL_SECONDS)
+        wait = candidate.load.wait(
+            fit.best.option, candidate.requirements.copies, self._usual or _USUAL_SECONDS
+        )
         # A stopped queue or a dead node may stay so for days, which no preference is worth.
         return RANK[fit.when], fit.best.blocked, len(fit.unmet), wait
 
@@ -233,7 +235,7 @@ def _may_go(candidate: Candidate, fit: Fit) -> bool:
         # A queue that the job did not ask for, and that is shut, may be shut for good.
         return not (fit.best.option.detour and fit.best.blocked)
     # One that is ruled out only by an outdated listing is not ruled in by it either.
-    return not (candidate.outdated and candidate.account)
+    return not (candidate.outdated and candidate.load)
 
 
 def urgency(candidates: Sequence[Candidate]) -> int:

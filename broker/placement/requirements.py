@@ -95,7 +95,7 @@ class Requirements(Struct, frozen=True, kw_only=True, cache_hash=True):
     options: tuple[Option, ...] = ()
     barred: str | None = None  # holds for every queue
     unclear: str | None = None  # why the listing cannot tell
-    wishes: tuple[Preference, ...] = ()
+    preferences: tuple[Preference, ...] = ()
     copies: int = 1  # the tasks of an array that may run at once
     held: bool = False
 

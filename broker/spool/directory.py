@@ -143,7 +143,7 @@ class Spool:
         for one in tries:
             plan, submission = one.plan, self._executor.for_wrappers(one.plan.submission)
             arguments = [
-                *(one.job.uid, str(one.number), plan.paths.workdir, plan.order.job.script),
+                *(one.job.uid, str(one.number), plan.paths.workdir, plan.spec.job.script),
                 launch.launch_file(plan, self._executor.job_shell, one.number, one.job.dropped),
                 launch.batch_script(plan, submission, wrapper, one.number),
                 *(
@@ -180,7 +180,7 @@ class Spool:
             if workdir != default:
                 others.append(workdir)
         tenants = sorted(set(map(posixpath.dirname, defaults)))
-        lines = [join(["begin", *(one.plan.order.log_dir for one in tries), *tenants, *defaults])]
+        lines = [join(["begin", *(one.plan.spec.log_dir for one in tries), *tenants, *defaults])]
         if tenants:
             lines.append(join(["chmod", "go=", "--", *tenants]))  # an earlier release may have made them
         if others:

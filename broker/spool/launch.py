@@ -41,8 +41,8 @@ def _index(numbering: Numbering, shell: JobShell) -> str:
 
 def _into_directories(plan: LaunchPlan) -> list[str]:
     """Only the node can tell whether a path names a directory."""
-    name = quote(plan.order.name.replace("/", "_").replace("\n", "_"))
-    letters = {"stdout": "o", "stderr": "o" if plan.order.directives.join else "e"}
+    name = quote(plan.spec.name.replace("/", "_").replace("\n", "_"))
+    letters = {"stdout": "o", "stderr": "o" if plan.spec.directives.join else "e"}
     return [
         f'if [ -d "$hb_{stream}" ] || [ -z "${{hb_{stream}##*/}}" ]; then '
         f'hb_{stream}=${{hb_{stream}%/}}/{name}".{letter}$hb_id${{hb_index:+.$hb_index}}"; fi'
@@ -62,14 +62,14 @@ def _exports(env: Mapping[str, str]) -> tuple[list[str], str]:
 def batch_name(plan: LaunchPlan, shell: JobShell, number: int) -> str:
     """A script that submits itself again needs its file for later legs. Any other is removed with the job."""
     asks = shell.path_commands and re.search(
-        rf"\b(?:{'|'.join(shell.path_commands)})\b", plan.order.job.script
+        rf"\b(?:{'|'.join(shell.path_commands)})\b", plan.spec.job.script
     )
     return f"{'kept' if asks else 'script'}.{number}.sh"
 
 
 def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequence[int] = ()) -> str:
     """What the wrapper reads. The job's variables are set here alone, so no command line shows them."""
-    job, order = plan.order.job, plan.order
+    job, order = plan.spec.job, plan.spec
     shebang = _SHEBANG.match(job.script)
     interpreter, option = (shebang[1], shebang[2].strip()) if shebang else ("bash", "")
     variables = {
@@ -126,7 +126,7 @@ def batch_script(plan: LaunchPlan, submission: SubmitCommand, wrapper: str, numb
     dash would drop the login's exported functions, and `bash -p` hands them on untouched. The last two lines
     are valid in csh as well, since Grid Engine may read the script with any shell.
     """
-    has_bash = plan.order.has_bash
+    has_bash = plan.spec.has_bash
     return "\n".join(
         [
             "#!/bin/bash -p" if has_bash else "#!/bin/sh",
@@ -134,6 +134,6 @@ def batch_script(plan: LaunchPlan, submission: SubmitCommand, wrapper: str, numb
             *submission.commands,
             f"test -r {quote(wrapper)} || exit 97",
             f"exec {'/bin/bash --posix -p' if has_bash else '/bin/sh'} {quote(wrapper)} "
-            f"{quote(plan.order.log_dir)} {number}",
+            f"{quote(plan.spec.log_dir)} {number}",
         ]
     )

@@ -38,4 +38,4 @@ def receipt(executor: Executor, uid: str, text: str) -> SubmitResult:
     output = CommandResult(int(status), stdout, stderr)
     if output.status == 127 and not stdout and "not found" in stderr:
         return Deferred(f"{output.words}; does the cluster need a `setup` line?", down=True)
-    return executor.receipt(output)
+    return executor.submit_result(output)

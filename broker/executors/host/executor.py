@@ -132,17 +132,17 @@ class Host(Executor):
     def directives(self, script: str) -> Directives:
         return Directives()
 
-    def submission(self, order: SubmitSpec) -> SubmitCommand:
-        job, indexes = order.job, order.array.values if order.array else [0]
-        throttle = (order.array and order.array.max_running) or len(indexes)
+    def submission(self, spec: SubmitSpec) -> SubmitCommand:
+        job, indexes = spec.job, spec.array.values if spec.array else [0]
+        throttle = (spec.array and spec.array.max_running) or len(indexes)
         start_at = math.ceil(job.start_at.timestamp()) if job.start_at else 0
-        head = [job.queue or QUEUE, int(order.hold), order.tag, len(indexes), throttle, start_at]
+        head = [job.queue or QUEUE, int(spec.hold), spec.tag, len(indexes), throttle, start_at]
         return SubmitCommand(
             argv=["submit", *map(str, head), *_size_arguments(job)],
             numbering=Numbering(indexes[0], job.array.step if job.array else 1, plain=len(indexes) == 1),
         )
 
-    def receipt(self, output: CommandResult) -> SubmitResult:
+    def submit_result(self, output: CommandResult) -> SubmitResult:
         if submitted := re.search(r"^submitted (\d+)$", output.stdout, re.MULTILINE):
             return Accepted(submitted[1])
         if output.status in (_UNAVAILABLE, _TRY_AGAIN):
@@ -152,14 +152,14 @@ class Host(Executor):
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         return listing.read(await self.call(run, "list"))[1]  # each site has a queue of its own
 
-    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
-        folders = chunked((job.log_dir for job in sought), _MAX_ARGUMENTS)
+    async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+        folders = chunked((job.log_dir for job in queries), _MAX_ARGUMENTS)
         return [row for some in folders for row in listing.read(await self.call(run, "history", *some))[1]]
 
-    async def usage(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> Mapping[Target, Usage]:
+    async def usage(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> Mapping[Target, Usage]:
         return {
             Target(row.native_id, row.indexes[0] if row.indexes else None): row.usage
-            for row in await self.history(run, sought)
+            for row in await self.history(run, queries)
             if row.usage
         }
 
@@ -209,7 +209,7 @@ class HostInventoryReader(InventoryReader):
         )
         return Inventory(nodes=[node], queues=[queue])
 
-    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+    def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         _, queue, *_, cpus, memory, gpus, walltime = plan.submission.argv
         needs = {CPUS: int(cpus) or 1, MEMORY: int(memory) * MIB, GPUS: int(gpus)}
         chunk = Chunk(each=amounts(needs), exclusive=cpus == "0")

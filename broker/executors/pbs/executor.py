@@ -50,46 +50,50 @@ class Pbs(PbsFamily):
     def directives(self, script: str) -> Directives:
         return qsub.read(script)
 
-    def submission(self, order: SubmitSpec) -> SubmitCommand:
-        return qsub.submission(order)
+    def submission(self, spec: SubmitSpec) -> SubmitCommand:
+        return qsub.submission(spec)
 
-    def receipt(self, output: CommandResult) -> SubmitResult:
-        return qsub.receipt(output)
+    def submit_result(self, output: CommandResult) -> SubmitResult:
+        return qsub.submit_result(output)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
         listing = await self._list(run, qstat.command(known, qstat.LIVE), set(known))
-        rows = states.sightings(listing.jobs, prefix, set(known))
+        rows = states.scheduler_rows(listing.jobs, prefix, set(known))
         # Without history a finished task is listed, but not how it ended. Left out, it is looked up below.
         return [row for row in rows if listing.history or not row.unless_started]
 
-    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
-        ids = {job.native_id: job.tag for job in sought if job.native_id}
-        doubts = [job.since for job in sought if not job.native_id]
+    async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+        ids = {job.native_id: job.tag for job in queries if job.native_id}
+        unconfirmed = [job.since for job in queries if not job.native_id]
         # Without -E qstat follows a job to the server that it was moved to, which is the only way to find it
         # where there is no history. It is slow, so it is kept for a few.
-        options = "-t" if len(ids) <= 20 and not doubts else "-E -t"
-        selection = qstat.created_since(min(doubts)) if doubts else None
+        options = "-t" if len(ids) <= 20 and not unconfirmed else "-E -t"
+        selection = qstat.created_since(min(unconfirmed)) if unconfirmed else None
         listing = await self._list(
-            run, f"{kill_messages.command(sought)}; {qstat.command(ids, selection, options)}", ids
+            run, f"{kill_messages.command(queries)}; {qstat.command(ids, selection, options)}", ids
         )
-        rows = owned(states.sightings(listing.jobs, "", ids), sought)
+        rows = owned(states.scheduler_rows(listing.jobs, "", ids), queries)
         rows += [
             _dropped(name, tag) for name, tag in ids.items() if listing.history and name not in listing.jobs
         ]
         # From the weakest evidence to the strongest, since later rows win.
         return [
             *(row for row in rows if row.unless_started),
-            *kill_messages.kills(listing.preamble, sought),
+            *kill_messages.kills(listing.preamble, queries),
             *(row for row in rows if not row.unless_started),
         ]
 
     async def usage(
-        self, run: RunCommand, sought: Sequence[AccountingQuery]
+        self, run: RunCommand, queries: Sequence[AccountingQuery]
     ) -> Mapping[Target, Usage] | None:
-        ids = {job.native_id: None for job in sought if job.native_id}
+        ids = {job.native_id: None for job in queries if job.native_id}
         listing = await self._list(run, qstat.command(ids), ids)
-        return usage_of(owned(states.sightings(listing.jobs, "", ids), sought)) if listing.history else None
+        return (
+            usage_of(owned(states.scheduler_rows(listing.jobs, "", ids), queries))
+            if listing.history
+            else None
+        )
 
     async def _list(self, run: RunCommand, command: str, known: Container[str]) -> qstat.Listing:
         listing = qstat.parse(await run(command))

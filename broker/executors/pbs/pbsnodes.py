@@ -36,9 +36,9 @@ class PbsInventoryReader(InventoryReader):
         answers = await ask(run, family.QUEUES) | await ask(run, {"nodes": _NODES})
         return await asyncio.to_thread(read, answers)
 
-    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+    def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         reported = inventory.setting("reported")
-        return family.demand(plan.submission.argv, inventory, partial(_parts, reported))
+        return family.requirements(plan.submission.argv, inventory, partial(_parts, reported))
 
 
 def read(answers: Mapping[str, str]) -> Inventory:

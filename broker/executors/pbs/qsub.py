@@ -60,14 +60,14 @@ def _indexes(text: str) -> Indexes:
     return Indexes(values, int(match[2]) if match[2] else None)
 
 
-def submission(order: SubmitSpec) -> SubmitCommand:
-    job, section = order.job, order.job.pbs or PbsOptions()
+def submission(spec: SubmitSpec) -> SubmitCommand:
+    job, section = spec.job, spec.job.pbs or PbsOptions()
     if job.qos:
         raise Refusal(
             Code.UNSUPPORTED, "job.qos: PBS has none; if the site has such a resource, use pbs.resources"
         )
     layout.check(job.resources, "PBS", "job.resources")
-    command = qsub.command(order, _MAIL, ".^array_index^" if order.array else "")
+    command = qsub.command(spec, _MAIL, ".^array_index^" if spec.array else "")
     command.flags["-f"] = None  # or qsub leaves a process behind, holding the connection
     if section.project:
         command.flags["-P"] = section.project
@@ -76,20 +76,20 @@ def submission(order: SubmitSpec) -> SubmitCommand:
             raise Refusal(Code.UNSUPPORTED, "job.reservation: on PBS it is a queue, so leave out job.queue")
         command.flags["-q"] = qsub.queue_name(re.split(r"[.\[]", job.reservation)[0], "job.reservation")
     numbering = Numbering()
-    if order.array:
+    if spec.array:
         if command.flags.get("-r") == "n":
             field = "job.requeue" if job.requeue is False else "job.script: `#PBS -r n`"
             raise Refusal(Code.UNSUPPORTED, f"{field}: PBS takes only arrays that it may run again")
-        command.flags["-J"], numbering = _range(order.array)
-        if order.array.max_running:
-            command.attributes["max_run_subjobs"] = str(order.array.max_running)
-    resources = select.overlaid(directives.listed(order.directives, "-l"), job.resources, section.chunks)
+        command.flags["-J"], numbering = _range(spec.array)
+        if spec.array.max_running:
+            command.attributes["max_run_subjobs"] = str(spec.array.max_running)
+    resources = select.overlaid(directives.listed(spec.directives, "-l"), job.resources, section.chunks)
     resources = select.placed(resources, job.exclusive, section.place)
     resources |= {name.lower(): str(value) for name, value in section.resources.items()}
     if job.resources.walltime and "max_walltime" not in section.resources:
         for name in {"min_walltime", "max_walltime"} - set(section.resources):
             resources.pop(name, None)  # with these the scheduler would choose the limit
-    launch = start.launch(order, ".$PBS_ARRAY_INDEX", '"$PBS_JOBID.OU"', '"$PBS_JOBID.ER"')
+    launch = start.launch(spec, ".$PBS_ARRAY_INDEX", '"$PBS_JOBID.OU"', '"$PBS_JOBID.ER"')
     return SubmitCommand(argv=command.argv(resources), numbering=numbering, launch=launch)
 
 
@@ -104,5 +104,5 @@ def _range(array: Indexes) -> tuple[str, Numbering]:
     return f"{first}-{last}:{step}", numbering
 
 
-def receipt(output: CommandResult) -> SubmitResult:
-    return qsub.receipt(output, _NEVER, _LATER, _OWN_REFUSAL)
+def submit_result(output: CommandResult) -> SubmitResult:
+    return qsub.submit_result(output, _NEVER, _LATER, _OWN_REFUSAL)

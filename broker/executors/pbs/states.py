@@ -28,7 +28,9 @@ _ENDINGS: attributes.Endings = {
 }
 
 
-def sightings(jobs: Mapping[str, Attributes], prefix: str, known: Collection[str]) -> Iterator[SchedulerRow]:
+def scheduler_rows(
+    jobs: Mapping[str, Attributes], prefix: str, known: Collection[str]
+) -> Iterator[SchedulerRow]:
     """Those of `jobs` whose tag starts with `prefix`, and those whose id is known, whatever they carry."""
     tags: dict[str, str | None] = {}
     for name, job in jobs.items():

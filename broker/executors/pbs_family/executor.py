@@ -40,9 +40,9 @@ def job_shell(index_variable: str) -> JobShell:
     )
 
 
-def owned(rows: Iterable[SchedulerRow], sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+def owned(rows: Iterable[SchedulerRow], queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
     """The rows that are those of the sought jobs, each with its job's tag."""
-    owners = Owners(sought)
+    owners = Owners(queries)
     return [
         msgspec.structs.replace(row, tag=tag)
         for row in rows

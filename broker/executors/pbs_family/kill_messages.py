@@ -12,9 +12,9 @@ from broker.executors.interface import AccountingQuery
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.states import Reason
 
-_MARK = "=>> PBS: job killed: "
+_PREFIX = "=>> PBS: job killed: "
 _KILL = re.compile(
-    rf"/([\w-]+)(?:\.err)?\.log(?:[.-](\d{{1,10}}))?:{_MARK}((\w+) .*exceeded limit.*)$", re.MULTILINE
+    rf"/([\w-]+)(?:\.err)?\.log(?:[.-](\d{{1,10}}))?:{_PREFIX}((\w+) .*exceeded limit.*)$", re.MULTILINE
 )
 _REASONS = {
     **dict.fromkeys(("walltime", "cput", "pcput"), Reason.TIME_LIMIT),
@@ -22,16 +22,16 @@ _REASONS = {
 }
 
 
-def command(sought: Sequence[AccountingQuery]) -> str:
+def command(queries: Sequence[AccountingQuery]) -> str:
     """Prints the kills. It always succeeds, since a missing log proves nothing."""
-    folders = shlex.join(job.log_dir for job in sought if job.native_id)
-    search = f"find \"$@\" -name '*.log*' -size +0 -exec grep -a '^{_MARK}' /dev/null {{}} +"
+    folders = shlex.join(job.log_dir for job in queries if job.native_id)
+    search = f"find \"$@\" -name '*.log*' -size +0 -exec grep -a '^{_PREFIX}' /dev/null {{}} +"
     listed = f"printf './%s\\n' {folders} | xargs sh -c {shlex.quote(search)} sh"
     return f'(cd "$spool" && {listed}) 2>/dev/null || :' if folders else ":"
 
 
-def kills(text: str, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
-    ids = {job.tag: job.native_id for job in sought if job.native_id}
+def kills(text: str, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+    ids = {job.tag: job.native_id for job in queries if job.native_id}
     return [
         SchedulerRow(
             native_id=ids[tag],

@@ -48,22 +48,22 @@ def resource_flags(resources: Mapping[str, str]) -> list[str]:
     return [word for item in items for word in ("-l", item)]
 
 
-def job_name(order: SubmitSpec) -> str:
-    return _UNSAFE_IN_NAME.sub("_", order.name)[:200] or "_"
+def job_name(spec: SubmitSpec) -> str:
+    return _UNSAFE_IN_NAME.sub("_", spec.name)[:200] or "_"
 
 
-def command(order: SubmitSpec, mail_letters: Mapping[str, str], log_suffix: str = "") -> Command:
-    job, options = order.job, order.directives.options
+def command(spec: SubmitSpec, mail_letters: Mapping[str, str], log_suffix: str = "") -> Command:
+    job, options = spec.job, spec.directives.options
     flags = {flag: next(iter(value), None) for flag, *value in options if flag not in ("-l", "-W", "-v")}
-    attributes = directives.listed(order.directives, "-W")
+    attributes = directives.listed(spec.directives, "-W")
     if names := [option[1] for option in options if option[0] == "-v"]:
         flags["-v"] = ",".join(names)
     # The tag is the name of the scheduler's own output file. Unlike a variable, that is not handed down to
     # the jobs that a script submits with `qsub -V`, which would then look like duplicates.
-    out, err = (f"{order.log_dir}/{order.tag}{kind}.log{log_suffix}" for kind in ("", ".err"))
+    out, err = (f"{spec.log_dir}/{spec.tag}{kind}.log{log_suffix}" for kind in ("", ".err"))
     # The two are kept apart, so that a profile's greeting is not passed on among the job's errors.
-    flags |= {"-N": job_name(order), "-j": "n", "-o": out, "-e": err}
-    if order.hold:
+    flags |= {"-N": job_name(spec), "-j": "n", "-o": out, "-e": err}
+    if spec.hold:
         flags["-h"] = None
     if job.queue:
         flags["-q"] = queue_name(job.queue, "job.queue")
@@ -112,7 +112,7 @@ def words(output: CommandResult) -> str:
     return CommandResult(output.status, output.stdout, _USAGE.sub("", output.stderr)).words
 
 
-def receipt(
+def submit_result(
     output: CommandResult, never: Collection[int], later: Collection[int], refusal: str
 ) -> SubmitResult:
     """`never` and `later` are exit codes. `refusal` matches what qsub says when it stops by itself."""

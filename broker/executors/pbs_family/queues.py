@@ -155,7 +155,7 @@ def _allowed(fields: Attributes, login: Sequence[str]) -> bool:
     return not checks or (any if fields.get("acl_logic_or") == "True" else all)(checks)
 
 
-def demand(
+def requirements(
     argv: Sequence[str], listing: Inventory, parts: Callable[[Attributes, Attributes], Iterator[Chunk]]
 ) -> Requirements:
     """`parts` lays out a job's resource list, given the settings of its queue."""

@@ -9,16 +9,16 @@ _OUTPUT_MODE = (
 )
 
 
-def launch(order: SubmitSpec, task_suffix: str, stdout: str, stderr: str, path_suffix: str = "") -> list[str]:
+def launch(spec: SubmitSpec, task_suffix: str, stdout: str, stderr: str, path_suffix: str = "") -> list[str]:
     """The other arguments are words of sh.
 
     `task_suffix` ends the name of a task's log. `stdout` and `stderr` are the scheduler's names for those
     files in a directory, and `path_suffix` is what has been added to the paths of the directives.
     """
-    lines = [f'hb_log="$hb_dir/{order.tag}.err.log{task_suffix if order.array else ""}"', *_OUTPUT_MODE]
-    if order.directives.stdout or order.directives.stderr:
+    lines = [f'hb_log="$hb_dir/{spec.tag}.err.log{task_suffix if spec.array else ""}"', *_OUTPUT_MODE]
+    if spec.directives.stdout or spec.directives.stderr:
         # Only the node can tell whether a path with no slash at its end names a directory.
-        for stream, name in (("stdout", stdout), ("stderr", stdout if order.directives.join else stderr)):
+        for stream, name in (("stdout", stdout), ("stderr", stdout if spec.directives.join else stderr)):
             path = f'"${{hb_{stream}%{path_suffix}}}"'
             lines.append(f"[ ! -d {path} ] || hb_{stream}={path}/{name}")
     return lines

@@ -56,14 +56,14 @@ class GridEngine(Executor):
     def directives(self, script: str) -> Directives:
         return directives.read(script)
 
-    def submission(self, order: SubmitSpec) -> SubmitCommand:
-        return qsub.submission(order, self._names)
+    def submission(self, spec: SubmitSpec) -> SubmitCommand:
+        return qsub.submission(spec, self._names)
 
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return qsub.for_wrappers(submission)
 
-    def receipt(self, output: CommandResult) -> SubmitResult:
-        return qsub.receipt(output)
+    def submit_result(self, output: CommandResult) -> SubmitResult:
+        return qsub.submit_result(output)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         followed = set(known)
@@ -79,7 +79,7 @@ class GridEngine(Executor):
                 rows.append((row, tag))
                 self._renamed = self._renamed or tag is None
         await self._describe(run, [row for row, tag in rows if tag and row.id.isdecimal()])
-        found = [qstat.sighting(row, tag, self._names, self._details.get(row.id)) for row, tag in rows]
+        found = [qstat.scheduler_row(row, tag, self._names, self._details.get(row.id)) for row, tag in rows]
         # `-hold_jid` shows as a hold too, but such a job is only waiting its turn.
         if waiting := [
             each
@@ -99,17 +99,17 @@ class GridEngine(Executor):
             row.id for row in rows if row.id in old and qstat.tag(old[row.id].name) == qstat.tag(row.name)
         ]
         self._details = details = {id: old[id] for id in kept}
-        wanted = [row.id for row in rows if qstat.seen(row.state) is SchedulerState.STUCK]
+        wanted = [row.id for row in rows if qstat.scheduler_state(row.state) is SchedulerState.STUCK]
         wanted = [id for id in wanted if id not in details or not details[id].error]
         if time.monotonic() - self._described_at >= 2 * self.cluster.poll_interval:
             wanted += [row.id for row in rows if row.id not in details]
-            wanted += [row.id for row in rows if qstat.seen(row.state) is SchedulerState.QUEUED]
+            wanted += [row.id for row in rows if qstat.scheduler_state(row.state) is SchedulerState.QUEUED]
         if ids := list(dict.fromkeys(wanted))[:MAX_DESCRIBED]:
             self._described_at = time.monotonic()
             details |= qstat.details((await run(f"{values.PLAIN} qstat -j {','.join(ids)}")).stdout)
 
-    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
-        ends = await self._ends(run, sought)
+    async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+        ends = await self._ends(run, queries)
         if ends is None:
             return []
         # Whatever was sent to a node gets an entry in the end, so one without was deleted while it waited.
@@ -122,14 +122,14 @@ class GridEngine(Executor):
                 message="deleted from the queue before it started",
                 unless_started=True,
             )
-            for each in sought
+            for each in queries
             if each.native_id and (each.tag, each.native_id) not in ended
         ]
 
     async def usage(
-        self, run: RunCommand, sought: Sequence[AccountingQuery]
+        self, run: RunCommand, queries: Sequence[AccountingQuery]
     ) -> Mapping[Target, Usage] | None:
-        ends = await self._ends(run, sought)
+        ends = await self._ends(run, queries)
         if ends is None:
             # The file is also missing until a new cell's first job has ended.
             settings = await run("command -v qacct >/dev/null || echo accounting=false; qconf -sconf")
@@ -140,14 +140,14 @@ class GridEngine(Executor):
             if end.usage
         }
 
-    async def _ends(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow] | None:
-        if not sought:
+    async def _ends(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow] | None:
+        if not queries:
             return []
-        by_number = self._renamed is not False and any(each.submitted for each in sought)
-        entries = qacct.entries(await run(qacct.command(sought, by_number=by_number)))
+        by_number = self._renamed is not False and any(each.submitted for each in queries)
+        entries = qacct.entries(await run(qacct.command(queries, by_number=by_number)))
         if entries is None:
             return None
-        return list(qacct.sightings(entries, sought, self._names))
+        return list(qacct.scheduler_rows(entries, queries, self._names))
 
     async def control(
         self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]

@@ -54,12 +54,12 @@ _SIGNALLED = frozenset({17, 100})
 _BLOCK = 512
 
 
-def command(sought: Sequence[AccountingQuery], *, by_number: bool) -> str:
+def command(queries: Sequence[AccountingQuery], *, by_number: bool) -> str:
     """`by_number` also finds jobs that have been renamed, but reads all the login's recent ones."""
-    tags = {job.tag for job in sought}
+    tags = {job.tag for job in queries}
     if by_number:
-        since = datetime.fromtimestamp(max(0, min(job.since for job in sought)), UTC)
-        wanted = tags | {job.native_id for job in sought if job.native_id}
+        since = datetime.fromtimestamp(max(0, min(job.since for job in queries)), UTC)
+        wanted = tags | {job.native_id for job in queries if job.native_id}
         selection, program = f"-b {since:%Y%m%d%H%M} -j", _FILTER + _BY_NUMBER
     else:
         # The narrowest single pattern that matches them all spares qacct printing the login's whole past.
@@ -91,12 +91,12 @@ def entries(output: CommandResult) -> list[Entry] | None:
     return [dict(line.partition(" ")[::2] for line in block.splitlines()) for block in blocks]
 
 
-def sightings(
-    found: list[Entry], sought: Sequence[AccountingQuery], names: GridEngineNames
+def scheduler_rows(
+    found: list[Entry], queries: Sequence[AccountingQuery], names: GridEngineNames
 ) -> Iterator[SchedulerRow]:
     """The end of each job and task whose last attempt is over for good."""
     attempts: dict[tuple[str, str, int | None], list[Entry]] = {}
-    owners = Owners(sought)
+    owners = Owners(queries)
     for entry in found:
         native_id, carried = entry.get("jobnumber", ""), qstat.tag(entry.get("jobname", ""))
         needed = ("jobnumber", "failed", "exit_status")
@@ -119,7 +119,7 @@ def sightings(
         record = _record(entry, names)
         record.restarts = sum(values.integer(all_entries[at].get("failed")) in (24, 25) for at in own[:-1])
         parts = all_entries[own[-2] + 1 if len(own) > 1 else 0 :]
-        sighting = SchedulerRow(
+        scheduler_row = SchedulerRow(
             native_id=native_id,
             tag=tag,
             seen=SchedulerState.ENDED,
@@ -127,23 +127,26 @@ def sightings(
             record=record,
             usage=_usage(entry, parts, record) if record.started_at else None,
         )
-        _judge(sighting, entry, failed, status)
-        if deleted and failed and not sighting.reason:
-            sighting.seen, sighting.message = SchedulerState.CANCELLED, f"deleted by {entry['deleted_by']}"
-        yield sighting
+        _judge(scheduler_row, entry, failed, status)
+        if deleted and failed and not scheduler_row.reason:
+            scheduler_row.seen, scheduler_row.message = (
+                SchedulerState.CANCELLED,
+                f"deleted by {entry['deleted_by']}",
+            )
+        yield scheduler_row
 
 
-def _judge(sighting: SchedulerRow, entry: Entry, failed: int, status: int) -> None:
+def _judge(scheduler_row: SchedulerRow, entry: Entry, failed: int, status: int) -> None:
     # Success needs both fields to be zero.
-    sighting.exit_code = status if status or not failed else None
+    scheduler_row.exit_code = status if status or not failed else None
     if failed:
-        sighting.message = f"failed {entry['failed']}"
+        scheduler_row.message = f"failed {entry['failed']}"
     if failed in _SIGNALLED and 128 < status <= 128 + 64:
-        sighting.signal = status - 128
+        scheduler_row.signal = status - 128
     if failed in _NODE_FAILURES or (failed == 100 and not status):
-        sighting.reason = Reason.NODE_FAILURE
+        scheduler_row.reason = Reason.NODE_FAILURE
     elif failed or status:
-        sighting.reason = _limit(entry, failed, status)
+        scheduler_row.reason = _limit(entry, failed, status)
 
 
 def _limit(entry: Entry, failed: int, status: int) -> Reason | None:

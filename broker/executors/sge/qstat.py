@@ -137,7 +137,7 @@ def _rows(xml: str) -> Iterator[Row]:
         yield row
 
 
-def seen(state: str) -> SchedulerState:
+def scheduler_state(state: str) -> SchedulerState:
     """The state is a set of letters, and the first of these that it holds decides."""
     if not _STATE_LETTERS.fullmatch(state) or "d" in state:
         return SchedulerState.BUSY
@@ -159,9 +159,11 @@ def tag(name: str) -> str | None:
     return match[0] if (match := _TAG.match(name)) else None
 
 
-def sighting(row: Row, tag: str | None, names: GridEngineNames, details: Details | None) -> SchedulerRow:
+def scheduler_row(row: Row, tag: str | None, names: GridEngineNames, details: Details | None) -> SchedulerRow:
     details = details or Details()
-    found = SchedulerRow(native_id=row.id if row.id.isdecimal() else "", tag=tag, seen=seen(row.state))
+    found = SchedulerRow(
+        native_id=row.id if row.id.isdecimal() else "", tag=tag, seen=scheduler_state(row.state)
+    )
     if not row.hidden:
         _check(row)
     if not row.state:

@@ -51,8 +51,8 @@ _USAGE_ERRORS = (2, 4, 5, 7, 14)
 _TRY_AGAIN = 25
 
 
-def submission(order: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
-    job, section = order.job, order.job.sge or SgeOptions()
+def submission(spec: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
+    job, section = spec.job, spec.job.sge or SgeOptions()
     resources.refuse_foreign(job)
     chosen = _single_options(job, section)
 
@@ -60,7 +60,7 @@ def submission(order: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
     queues: dict[str, list[str]] = {"-hard": [], "-soft": []}
     scope, throttle, given = "-hard", None, None
     kept: list[list[str]] = []
-    for words in order.directives.options:
+    for words in spec.directives.options:
         option = words[0]
         if option in requests:
             scope = option
@@ -89,27 +89,27 @@ def submission(order: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
             field = "account" if words[0] == "-A" and job.account else "script"
             raise resources.unsupported(field, f"the value of {words[0]} must be ASCII, with no blanks")
 
-    name = _UNSAFE_IN_NAME.sub("_", order.name)[:128]
+    name = _UNSAFE_IN_NAME.sub("_", spec.name)[:128]
     argv = ["qsub", *(word for words in kept for word in words)]
     if job.start_at:
         argv = ["env", "TZ=UTC0", *argv]
         if ["-V"] in kept:
             argv += ["-v", "TZ=:/etc/localtime"]  # or the job would inherit UTC
     # Each is given outright, since an sge_request file may hold another default.
-    shell = start.batch_shell(order)
-    argv += ["-terse", "-b", "n", "-now", "n", "-S", shell, "-N", f"{order.tag}.{name}"]
-    argv += ["-wd", order.log_dir, "-i", "/dev/null", "-o", _LOG, "-j", "y"]
-    if order.hold:
+    shell = start.batch_shell(spec)
+    argv += ["-terse", "-b", "n", "-now", "n", "-S", shell, "-N", f"{spec.tag}.{name}"]
+    argv += ["-wd", spec.log_dir, "-i", "/dev/null", "-o", _LOG, "-j", "y"]
+    if spec.hold:
         argv.append("-h")
     numbering = Numbering()
-    if order.array:
-        flags, numbering = _array(order.array, throttle)
+    if spec.array:
+        flags, numbering = _array(spec.array, throttle)
         argv += flags
     for scope in ("-hard", "-soft"):
         flags = ["-l", values.request_list(requests[scope])] if requests[scope] else []
         flags += ["-q", ",".join(queues[scope])] if queues[scope] else []
         argv += [scope, *flags] if flags else []
-    commands, launch = start.commands(shell), start.launch(order, name)
+    commands, launch = start.commands(shell), start.launch(spec, name)
     return SubmitCommand(argv=argv, numbering=numbering, log=_LOG, commands=commands, launch=launch)
 
 
@@ -182,7 +182,7 @@ def _array(array: Indexes, throttle: int | None) -> tuple[list[str], Numbering]:
     return flags, Numbering(offset=-shift)
 
 
-def receipt(output: CommandResult) -> SubmitResult:
+def submit_result(output: CommandResult) -> SubmitResult:
     # Warnings come before the id, and a site's verification script may add lines of its own.
     ids = [match for line in output.stdout.splitlines() if (match := _ID.fullmatch(line.strip()))]
     if _DRY_RUN.search(output.stdout):

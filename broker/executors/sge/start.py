@@ -21,35 +21,35 @@ def _is_shell(path: str) -> bool:
     return PurePosixPath(path).name in _SHELLS
 
 
-def _first_line(order: SubmitSpec) -> str | None:
-    match = _SHEBANG.match(order.job.script)
+def _first_line(spec: SubmitSpec) -> str | None:
+    match = _SHEBANG.match(spec.job.script)
     return match[1] if match else None
 
 
-def batch_shell(order: SubmitSpec) -> str:
+def batch_shell(spec: SubmitSpec) -> str:
     """The shell that reads the batch script, which decides whose profile the job reads."""
-    if order.directives.shell and not _is_shell(order.directives.shell):
+    if spec.directives.shell and not _is_shell(spec.directives.shell):
         return "/usr/bin/env"  # like that program it reads no profile, and it obeys the batch script's `#!`
-    for path in (order.directives.shell, _first_line(order)):
+    for path in (spec.directives.shell, _first_line(spec)):
         if path and path.startswith("/") and _is_shell(path):
             return path
-    return "/bin/bash" if order.has_bash else "/bin/sh"
+    return "/bin/bash" if spec.has_bash else "/bin/sh"
 
 
 def commands(shell: str) -> list[str]:
     return [_EXPORT_FUNCTIONS] if PurePosixPath(shell).name == "bash" else []
 
 
-def launch(order: SubmitSpec, name: str) -> list[str]:
+def launch(spec: SubmitSpec, name: str) -> list[str]:
     """Grid Engine's variables would show the broker's tag and its spool."""
     lines = [
         f"export JOB_NAME={name} REQUEST={name} REQNAME={name}",
         'export SGE_CWD_PATH="$hb_workdir" JOB_SCRIPT="$hb_dir/script.$hb_try" SGE_STDIN_PATH="$hb_stdin"',
         'export SGE_STDOUT_PATH="$hb_stdout" SGE_STDERR_PATH="$hb_stderr"',
     ]
-    if order.array:
+    if spec.array:
         lines.append("hb_log=")  # the tasks share it, and nothing tells whose a line is
-    shell, first = order.directives.shell, _first_line(order)
+    shell, first = spec.directives.shell, _first_line(spec)
     choice = f"hb_interpreter={quote(shell or '')} hb_option="
     if shell:
         lines.append(f"export SHELL={quote(shell)}")

@@ -76,42 +76,42 @@ class Slurm(Executor):
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return command.for_wrappers(submission)
 
-    def submission(self, order: SubmitSpec) -> SubmitCommand:
-        return command.submission(order)
+    def submission(self, spec: SubmitSpec) -> SubmitCommand:
+        return command.submission(spec)
 
-    def receipt(self, output: CommandResult) -> SubmitResult:
+    def submit_result(self, output: CommandResult) -> SubmitResult:
         return results.read(output)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         return squeue.read(await run(squeue.command(self.fence)), self.fence, prefix, known)
 
-    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
-        attempts = await self._attempts(run, sought, sacct.HISTORY, steps=False)
-        return sacct.sightings(attempts or [], sought)
+    async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+        attempts = await self._attempts(run, queries, sacct.HISTORY, steps=False)
+        return sacct.scheduler_rows(attempts or [], queries)
 
     async def usage(
-        self, run: RunCommand, sought: Sequence[AccountingQuery]
+        self, run: RunCommand, queries: Sequence[AccountingQuery]
     ) -> Mapping[Target, Usage] | None:
-        attempts = await self._attempts(run, sought, usage.FIELDS, steps=True)
+        attempts = await self._attempts(run, queries, usage.FIELDS, steps=True)
         return None if attempts is None else usage.read(attempts)
 
     async def _attempts(
-        self, run: RunCommand, sought: Sequence[AccountingQuery], fields: Sequence[str], *, steps: bool
+        self, run: RunCommand, queries: Sequence[AccountingQuery], fields: Sequence[str], *, steps: bool
     ) -> list[sacct.Attempt] | None:
         if time.monotonic() < self._no_accounting_until:
             return None
-        if not sought:
+        if not queries:
             return []
-        searching = any(job.native_id is None for job in sought)
+        searching = any(job.native_id is None for job in queries)
         for window in sacct.WINDOWS[sacct.WINDOWS.index(self._window) :]:
             self._window = window
-            output = await run(sacct.command(sought, fields, self.fence, steps=steps, window=window))
+            output = await run(sacct.command(queries, fields, self.fence, steps=steps, window=window))
             if not (searching and sacct.is_too_wide(output)):
                 break
         if sacct.is_off(output):
             self._no_accounting_until = time.monotonic() + _RECHECK_ACCOUNTING_SECONDS
             return None
-        return sacct.attempts(output, fields, self.fence, sought)
+        return sacct.attempts(output, fields, self.fence, queries)
 
     async def control(
         self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]

@@ -47,17 +47,17 @@ class Attempt(Struct):
 
 
 def command(
-    sought: Sequence[AccountingQuery], fields: Sequence[str], fence: str, *, steps: bool, window: int | None
+    queries: Sequence[AccountingQuery], fields: Sequence[str], fence: str, *, steps: bool, window: int | None
 ) -> str:
     sacct = (
         f"{values.FORMATS} sacct --parsable --delimiter={shlex.quote(fence)} --noconvert --duplicates"
         f' --format={",".join(fields)} ${{SLURM_CLUSTERS:+"--clusters=$SLURM_CLUSTERS"}}'
     ) + ("" if steps else " --allocations")
-    ids = list(dict.fromkeys(job.native_id for job in sought if job.native_id))
-    queries = [f"{sacct} --jobs={shlex.quote(','.join(some))}" for some in chunked(ids, _IDS_PER_COMMAND)]
-    if doubtful := [job.since for job in sought if job.native_id is None]:
-        queries.append(_search(sacct, max(int(min(doubtful)), 1_000_000), window))
-    return " && ".join(queries)
+    ids = list(dict.fromkeys(job.native_id for job in queries if job.native_id))
+    commands = [f"{sacct} --jobs={shlex.quote(','.join(some))}" for some in chunked(ids, _IDS_PER_COMMAND)]
+    if unconfirmed := [job.since for job in queries if job.native_id is None]:
+        commands.append(_search(sacct, max(int(min(unconfirmed)), 1_000_000), window))
+    return " && ".join(commands)
 
 
 def _search(sacct: str, since: int, window: int | None) -> str:
@@ -85,11 +85,11 @@ def is_off(output: CommandResult) -> bool:
 
 
 def attempts(
-    output: CommandResult, fields: Sequence[str], fence: str, sought: Sequence[AccountingQuery]
+    output: CommandResult, fields: Sequence[str], fence: str, queries: Sequence[AccountingQuery]
 ) -> list[Attempt]:
     """The latest attempt of everything sought. Ranges of tasks come first, without tasks that have a row."""
-    owners = Owners(sought)
-    doubtful = {job.tag for job in sought if job.native_id is None}
+    owners = Owners(queries)
+    unconfirmed = {job.tag for job in queries if job.native_id is None}
     latest: dict[tuple[str, str | None], Attempt] = {}
     current = None
     for row in _rows(output, fields, fence):
@@ -98,7 +98,7 @@ def attempts(
             current = None
             _report(row)
             # For a job in doubt, silence would be taken to mean that it was never made.
-            if (tag := tags.in_command(row["SubmitLine"])) in doubtful:
+            if (tag := tags.in_command(row["SubmitLine"])) in unconfirmed:
                 raise SchedulerError(
                     f"sacct: cannot read the id {row['JobID'][:80]!r} of the job tagged {tag}"
                 )
@@ -179,19 +179,19 @@ def _without_overlap(found: list[Attempt]) -> list[Attempt]:
     return sorted(kept, key=lambda attempt: attempt.component)
 
 
-def sightings(found: Sequence[Attempt], sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
-    doubtful = {job.tag for job in sought if job.native_id is None}
+def scheduler_rows(found: Sequence[Attempt], queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+    unconfirmed = {job.tag for job in queries if job.native_id is None}
     result: list[SchedulerRow] = []
     leaders: dict[tuple[str, str | None], SchedulerRow] = {}
     for attempt in found:
-        sighting = _sighting(attempt)
+        scheduler_row = _scheduler_row(attempt)
         if attempt.component:
             if leader := leaders.get((attempt.native_id, attempt.tag)):
-                states.add_component(leader, sighting)
-        elif sighting.over:
-            leaders[attempt.native_id, attempt.tag] = sighting
-            result.append(sighting)
-        elif attempt.tag in doubtful:
+                states.add_component(leader, scheduler_row)
+        elif scheduler_row.over:
+            leaders[attempt.native_id, attempt.tag] = scheduler_row
+            result.append(scheduler_row)
+        elif attempt.tag in unconfirmed:
             # It proves that the job was made. For a known job that has left the queue such a row is
             # stale, possibly for ever, and would keep the job's own records from deciding.
             result.append(
@@ -213,11 +213,11 @@ def sightings(found: Sequence[Attempt], sought: Sequence[AccountingQuery]) -> li
             unless_started=True,
         )
         for native_id, tag in arrays
-        if tag not in doubtful
+        if tag not in unconfirmed
     ]
 
 
-def _sighting(attempt: Attempt) -> SchedulerRow:
+def _scheduler_row(attempt: Attempt) -> SchedulerRow:
     row = attempt.row
     if not _is_readable(row):
         return SchedulerRow(
@@ -245,12 +245,12 @@ def _sighting(attempt: Attempt) -> SchedulerRow:
     )
     # Before 26.05, sacct may take 128 off the higher exit codes. The wrapper's record has the exact one.
     code, _, signal = row["ExitCode"].partition(":")
-    sighting = states.sighting(
+    scheduler_row = states.scheduler_row(
         attempt.native_id, attempt.tag, record, "", values.number(code) or 0, values.number(signal) or 0
     )
     record.native_state = row["State"].partition(" ")[0]
-    sighting.indexes = attempt.tasks
+    scheduler_row.indexes = attempt.tasks
     # A cancel names who asked for it. Without a name, this is also how accounting closes every open row when
     # the controller has lost its state, which says nothing of how a script that had started came to its end.
-    sighting.unless_started = row["State"] == "CANCELLED"
-    return sighting
+    scheduler_row.unless_started = row["State"] == "CANCELLED"
+    return scheduler_row

@@ -14,7 +14,7 @@ _PER_COMMAND = 1000
 # Without --verbose, scancel says nothing of jobs that are gone.
 _COMMANDS = {"cancel": "scancel --verbose", "hold": "scontrol hold", "release": "scontrol release"}
 _JOB = r"(?P<id>\d+)(?:_\[?(?P<tasks>[\d,:%-]+)\]?|\+\d+)?"
-_VERDICTS = (
+_ANSWERS = (
     re.compile(rf"scancel: error: Kill job error on job id {_JOB}: (?P<words>.+)"),
     re.compile(rf"{_JOB}: (?P<words>.+)"),
     re.compile(rf"(?P<words>.+) for job {_JOB}"),
@@ -72,7 +72,7 @@ def refusals(output: CommandResult, targets: Sequence[Target]) -> dict[Target, s
     whole: dict[str, str] = {}
     by_task: dict[str, dict[int, str]] = {}
     for line in f"{output.stderr}\n{output.stdout}".splitlines():
-        if match := next(filter(None, (verdict.fullmatch(line) for verdict in _VERDICTS)), None):
+        if match := next(filter(None, (pattern.fullmatch(line) for pattern in _ANSWERS)), None):
             if match["tasks"]:
                 tasks = indexes.parse(match["tasks"]).values
                 # scancel blames a whole list for one task that is gone, and ends the others all the same.

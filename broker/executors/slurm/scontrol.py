@@ -121,11 +121,11 @@ def _steps(native_id: str, wanted: Settings, parts: list[_Part]) -> list[tuple[s
     steps = []
     # A running job's time and nodes cannot be raised again, so nothing is cut until the rest has passed.
     if started := next((part for part in parts if not part.pending), None):
-        doubtful = {key: value for key, value in wanted.items() if key != "TimeLimit"}
-        if int(doubtful.get("NumNodes", "0").partition("-")[0]) <= started.least_nodes:
-            doubtful.pop("NumNodes", None)
-        if doubtful != wanted or len(parts) > 1:
-            steps.append((started.name, doubtful))
+        refusable = {key: value for key, value in wanted.items() if key != "TimeLimit"}
+        if int(refusable.get("NumNodes", "0").partition("-")[0]) <= started.least_nodes:
+            refusable.pop("NumNodes", None)
+        if refusable != wanted or len(parts) > 1:
+            steps.append((started.name, refusable))
     # Only operators may set this one. The others go together, as limits are checked on the result.
     steps.append((native_id, {key: wanted[key] for key in wanted if key == "TasksPerNode"}))
     steps.append((native_id, {key: wanted[key] for key in wanted if key not in ("TasksPerNode", _MEMORY)}))

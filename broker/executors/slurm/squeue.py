@@ -36,22 +36,29 @@ def read(output: CommandResult, fence: str, prefix: str, known: Sequence[str]) -
         if not (tag and tag.startswith(prefix)) and followed.isdisjoint(fields[:2]):
             continue
         try:
-            sighting = _sighting(fields, tag)
+            scheduler_row = _scheduler_row(fields, tag)
         except ValueError:
             unreadable.report("squeue", "|".join(fields))
             native_id = fields[0] if fields[0].isdecimal() else ""
             rows.append((SchedulerRow(native_id=native_id, tag=tag, seen=SchedulerState.BUSY), False))
             continue
         if fields[1].isdecimal() and fields[1] not in ("0", fields[0]):
-            components.append((fields[1], sighting))
+            components.append((fields[1], scheduler_row))
         else:
-            rows.append((sighting, tags.is_array(log_path, input_path)))
+            rows.append((scheduler_row, tags.is_array(log_path, input_path)))
     # An array whose last waiting tasks were cancelled by index leaves a finished row that stands for none.
-    arrays = {sighting.native_id for sighting, is_array in rows if is_array or sighting.indexes}
+    arrays = {
+        scheduler_row.native_id for scheduler_row, is_array in rows if is_array or scheduler_row.indexes
+    }
     found = [row for row, _ in rows if row.indexes or not row.over or row.native_id not in arrays]
     # Later rows win: a task's own over a range, and that of the cluster which runs a job over the others'.
-    found.sort(key=lambda sighting: (not states.is_revoked(sighting), len(sighting.indexes or "") <= 1))
-    leaders = {sighting.native_id: sighting for sighting in found} if components else {}
+    found.sort(
+        key=lambda scheduler_row: (
+            not states.is_revoked(scheduler_row),
+            len(scheduler_row.indexes or "") <= 1,
+        )
+    )
+    leaders = {scheduler_row.native_id: scheduler_row for scheduler_row in found} if components else {}
     for leader, component in sorted(components, key=lambda pair: int(pair[1].native_id)):
         if leader in leaders:
             states.add_component(leaders[leader], component)
@@ -69,7 +76,7 @@ def _rows(output: CommandResult, fence: str) -> Iterator[list[str]]:
         yield pieces[start : start + _PIECES_PER_ROW]
 
 
-def _sighting(fields: list[str], tag: str | None) -> SchedulerRow:
+def _scheduler_row(fields: list[str], tag: str | None) -> SchedulerRow:
     """Raises ValueError if a field that decides the job's state or identity cannot be read."""
     (
         native_id, _, tasks, state, status, priority, submitted, eligible, start, end, nodes, node_count,
@@ -99,14 +106,14 @@ def _sighting(fields: list[str], tag: str | None) -> SchedulerRow:
         walltime_seconds=None if walltime is None else int(walltime),
         restarts=values.number(restarts),
     )
-    sighting = states.sighting(native_id, tag, record, why, *values.exit_status(status))
+    scheduler_row = states.scheduler_row(native_id, tag, record, why, *values.exit_status(status))
     # Until they have happened, squeue's start and end are estimates.
-    if sighting.seen is SchedulerState.QUEUED:
+    if scheduler_row.seen is SchedulerState.QUEUED:
         record.expected_start = values.time(start)
-    elif record.nodes and sighting.seen not in (SchedulerState.HELD, SchedulerState.STUCK):
+    elif record.nodes and scheduler_row.seen not in (SchedulerState.HELD, SchedulerState.STUCK):
         record.started_at = values.time(start)
-    if sighting.over:
+    if scheduler_row.over:
         record.ended_at = values.time(end)
     if values.text(tasks):
-        sighting.indexes = indexes.parse(tasks).values
-    return sighting
+        scheduler_row.indexes = indexes.parse(tasks).values
+    return scheduler_row

@@ -8,7 +8,7 @@ from broker.messages.states import Reason
 # A federation has given the job to another cluster. This row says nothing of how it fares there.
 REVOKED = "REVOKED"
 _PASSING = ("COMPLETING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "RESIZING", "SIGNALING", "STAGE_OUT")
-_SEEN = {
+_STATES = {
     **dict.fromkeys((*_PASSING, REVOKED), SchedulerState.BUSY),
     "PENDING": SchedulerState.QUEUED,
     "EXPEDITING": SchedulerState.QUEUED,  # It has been requeued, ahead of every other job.
@@ -37,19 +37,21 @@ _LAST_SIGNAL = 31  # Slurm puts its own error numbers where the signal goes
 
 def seen(state: str) -> SchedulerState:
     return (
-        SchedulerState.ENDED if state in _FAULTS else _SEEN.get(state.partition(" ")[0], SchedulerState.BUSY)
+        SchedulerState.ENDED
+        if state in _FAULTS
+        else _STATES.get(state.partition(" ")[0], SchedulerState.BUSY)
     )
 
 
 def is_known(state: str) -> bool:
-    return state in _FAULTS or state.partition(" ")[0] in _SEEN
+    return state in _FAULTS or state.partition(" ")[0] in _STATES
 
 
 def is_over(state: str) -> bool:
     return seen(state) in (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
 
-def sighting(
+def scheduler_row(
     native_id: str, tag: str | None, record: Record, why: str, code: int, signal: int
 ) -> SchedulerRow:
     """Judge a row by its record, Slurm's `Reason` and the two halves of its exit status."""
@@ -78,12 +80,12 @@ def sighting(
     return found
 
 
-def _state(sighting: SchedulerRow) -> str | None:
-    return sighting.record.native_state if sighting.record else None
+def _state(scheduler_row: SchedulerRow) -> str | None:
+    return scheduler_row.record.native_state if scheduler_row.record else None
 
 
-def is_revoked(sighting: SchedulerRow) -> bool:
-    return _state(sighting) == REVOKED
+def is_revoked(scheduler_row: SchedulerRow) -> bool:
+    return _state(scheduler_row) == REVOKED
 
 
 def add_component(leader: SchedulerRow, other: SchedulerRow) -> None:

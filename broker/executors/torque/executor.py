@@ -44,25 +44,25 @@ class Torque(PbsFamily):
     def directives(self, script: str) -> Directives:
         return qsub.read(script)
 
-    def submission(self, order: SubmitSpec) -> SubmitCommand:
-        return qsub.submission(order)
+    def submission(self, spec: SubmitSpec) -> SubmitCommand:
+        return qsub.submission(spec)
 
-    def receipt(self, output: CommandResult) -> SubmitResult:
-        return qsub.receipt(output)
+    def submit_result(self, output: CommandResult) -> SubmitResult:
+        return qsub.submit_result(output)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
-        return list(states.sightings(qstat.records(await run(qstat.MINE)), prefix, set(known)))
+        return list(states.scheduler_rows(qstat.records(await run(qstat.MINE)), prefix, set(known)))
 
-    async def history(self, run: RunCommand, sought: Sequence[AccountingQuery]) -> list[SchedulerRow]:
+    async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         """A finished job stays in the queue for `keep_completed`, and then only its log is left."""
-        if not any(job.native_id for job in sought):
+        if not any(job.native_id for job in queries):
             return []
-        return kill_messages.kills((await run(kill_messages.command(sought))).stdout, sought)
+        return kill_messages.kills((await run(kill_messages.command(queries))).stdout, queries)
 
     async def usage(
-        self, run: RunCommand, sought: Sequence[AccountingQuery]
+        self, run: RunCommand, queries: Sequence[AccountingQuery]
     ) -> Mapping[Target, Usage] | None:
-        rows = owned(await self.queue(run, "", [job.native_id for job in sought if job.native_id]), sought)
+        rows = owned(await self.queue(run, "", [job.native_id for job in queries if job.native_id]), queries)
         # What has left the queue never comes back, so there is nothing to wait for.
         return usage_of(rows) if rows else None
 

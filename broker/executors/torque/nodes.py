@@ -55,8 +55,8 @@ def overlaid(given: Mapping[str, str], wanted: Resources, typed: list[TorqueNode
     requests = parse(given.get("nodes") or (f"1:ppn={loose}" if loose else "1"))
     if typed or layout.shapes(wanted) or wanted.gpus or (wanted.gpus == 0 and "nodes" in given):
         requests = [_typed(part, wanted) for part in typed] or _reshaped(requests, wanted)
-        _, mark, suffix = ("" if typed else given.get("nodes", "")).partition("#")
-        resources["nodes"] = "+".join(map(str, requests)) + mark + suffix
+        _, hash_sign, suffix = ("" if typed else given.get("nodes", "")).partition("#")
+        resources["nodes"] = "+".join(map(str, requests)) + hash_sign + suffix
         for name in ("procs", "ncpus"):
             resources.pop(name, None)
     if wanted.memory:

@@ -43,9 +43,9 @@ class TorqueInventoryReader(InventoryReader):
             answers |= await ask(run, {}, {"gpus": _GPUS})
         return await asyncio.to_thread(read, answers)
 
-    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+    def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         argv, properties = plan.submission.argv, inventory.setting("properties")
-        return family.demand(argv, inventory, partial(_parts, properties, "-n" in argv))
+        return family.requirements(argv, inventory, partial(_parts, properties, "-n" in argv))
 
 
 def read(answers: Mapping[str, str]) -> Inventory:

@@ -86,36 +86,36 @@ def _indexes(text: str) -> Indexes:
     return Indexes(values, int(match[2]) if match[2] else None)
 
 
-def submission(order: SubmitSpec) -> SubmitCommand:
-    job, section = order.job, order.job.torque or TorqueOptions()
+def submission(spec: SubmitSpec) -> SubmitCommand:
+    job, section = spec.job, spec.job.torque or TorqueOptions()
     for field, resource in (("qos", "qos"), ("reservation", "advres")):
         if getattr(job, field):
             hint = f"under Moab or Maui use torque.resources.{resource}"
             raise Refusal(Code.UNSUPPORTED, f"job.{field}: Torque itself has none; {hint}")
     layout.check(job.resources, "Torque", "job.resources")
-    command = qsub.command(order, _MAIL)
+    command = qsub.command(spec, _MAIL)
     if job.exclusive:
         command.flags["-n"] = None
     numbering = Numbering()
-    if order.array:
-        command.flags["-t"], numbering = _array(order.array)
-    resources = nodes.overlaid(directives.listed(order.directives, "-l"), job.resources, section.nodes)
+    if spec.array:
+        command.flags["-t"], numbering = _array(spec.array)
+    resources = nodes.overlaid(directives.listed(spec.directives, "-l"), job.resources, section.nodes)
     resources |= {name.lower(): str(value) for name, value in section.resources.items()}
     command.flags.pop("-L", None)
     argv = command.argv(resources)
     # Each -L adds a request, so none replaces another.
-    argv += [word for option in order.directives.options if option[0] == "-L" for word in option]
+    argv += [word for option in spec.directives.options if option[0] == "-L" for word in option]
     _check_quoting(argv)
-    return SubmitCommand(argv=argv, numbering=numbering, launch=_launch(order))
+    return SubmitCommand(argv=argv, numbering=numbering, launch=_launch(spec))
 
 
-def _launch(order: SubmitSpec) -> list[str]:
-    task = "-$PBS_ARRAYID" if order.array else ""
-    name = quote(order.name.replace("/", "_").replace("\n", "_"))
+def _launch(spec: SubmitSpec) -> list[str]:
+    task = "-$PBS_ARRAYID" if spec.array else ""
+    name = quote(spec.name.replace("/", "_").replace("\n", "_"))
     stdout, stderr = (f'{name}".{letter}${{hb_id%%[!0-9]*}}{task}"' for letter in "oe")
-    lines = start.launch(order, task, stdout, stderr, "-$hb_index" if order.array else "")
-    if order.name == order.directives.name != qsub.job_name(order):
-        lines.append(f'export PBS_JOBNAME={quote(order.name)}"{task}"')
+    lines = start.launch(spec, task, stdout, stderr, "-$hb_index" if spec.array else "")
+    if spec.name == spec.directives.name != qsub.job_name(spec):
+        lines.append(f'export PBS_JOBNAME={quote(spec.name)}"{task}"')
     return lines
 
 
@@ -145,5 +145,5 @@ def _check_quoting(argv: list[str]) -> None:
             raise Refusal(Code.UNSUPPORTED, f"{field}: Torque's qsub cannot safely carry {value[:80]!r}")
 
 
-def receipt(output: CommandResult) -> SubmitResult:
-    return qsub.receipt(output, _NEVER, _LATER, _OWN_REFUSAL)
+def submit_result(output: CommandResult) -> SubmitResult:
+    return qsub.submit_result(output, _NEVER, _LATER, _OWN_REFUSAL)

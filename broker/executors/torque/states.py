@@ -23,7 +23,7 @@ _ENDINGS: attributes.Endings = {
 }
 
 
-def sightings(records: Iterable[str], prefix: str, known: Collection[str]) -> Iterator[SchedulerRow]:
+def scheduler_rows(records: Iterable[str], prefix: str, known: Collection[str]) -> Iterator[SchedulerRow]:
     """Those of `records` whose tag starts with `prefix`, and those whose id is known, whatever they carry."""
     for record in records:
         job = qstat.attributes(record)

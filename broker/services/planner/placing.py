@@ -109,7 +109,7 @@ class Placing:
 
     def _expected(self, site: Site, now: float) -> bool:
         """Whether the site's first listing in a long while is probably on its way."""
-        news, age = self.outlook.news[site.name], self.outlook.age(site, now)
+        news, age = self.outlook.snapshots[site.name], self.outlook.age(site, now)
         lacking = age is None or age > 2 * site.settings.inventory_interval + _FRESH_SECONDS
         return lacking and now < self._began + _START_PATIENCE and not (news.down or news.summary.error)
 
@@ -132,7 +132,7 @@ class Placing:
 
     async def _count_load(self, site: Site) -> None:
         """Book the site's jobs that its listing does not show, whoever chose their cluster."""
-        account, began = self.outlook.accounts.get(site.name), time.monotonic()
+        account, began = self.outlook.loads.get(site.name), time.monotonic()
         if (self.outlook.age(site, time.time()) or 0) > _FRESH_SECONDS:
             self._wanted.add(inventories.wanted(site.name, False))
         if account is None or began < self._reconcile_at.get(site.name, 0):
@@ -143,11 +143,11 @@ class Placing:
             specs = await self._database.read(jobs.requests, [job.pk for job in page])
             for job in page:
                 try:
-                    demand = self._weigh(site, as_it_stands(job, specs[job.pk]), account.floor.inventory)
+                    demand = self._weigh(site, as_it_stands(job, specs[job.pk]), account.capacity.inventory)
                 except (Refusal, KeyError):
                     demand = None
-                if demand and not demand.held and (best := account.judge.fit(demand).best):
-                    account.table(job.pk, best.option, demand.copies)
+                if demand and not demand.held and (best := account.checker.fit(demand).best):
+                    account.reserve(job.pk, best.option, demand.copies)
                 else:
                     account.ignore(job.pk)
         # However many jobs a site has, counting them takes a bounded share of the time.

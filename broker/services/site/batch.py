@@ -61,8 +61,8 @@ def _open(context: Context, job: JobRecord, request: Job) -> Submission:
         job.workdir_root = context.settings.workdir_root
     plan = launch_plan.plan(context.executor, request, context.spool.place(job), job.hold)
     if job.phase is Phase.READY:
-        array = plan.order.array
-        job.paths, job.sent_held = plan.paths, plan.order.hold
+        array = plan.spec.array
+        job.paths, job.sent_held = plan.paths, plan.spec.hold
         job.numbering = plan.submission.numbering if array else None
         job.indexes = list(array.values) if array else []
         job.dropped = sorted(set(job.dropped).intersection(job.indexes))

@@ -182,8 +182,8 @@ class Reconciling:
         if spec != restoring.LOST_REQUEST:
             with suppress(Refusal):  # the settings have changed; the job is followed without its paths
                 plan = launch_plan.plan(context.executor, job.current(spec), self._spool.place(job), job.hold)
-                array = plan.order.array
-                job.paths, job.sent_held = job.paths or plan.paths, plan.order.hold
+                array = plan.spec.array
+                job.paths, job.sent_held = job.paths or plan.paths, plan.spec.hold
                 job.numbering = plan.submission.numbering if array else None
                 indexes = list(array.values) if array else []
         if folder.result:

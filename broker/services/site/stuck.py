@@ -91,7 +91,7 @@ class Stuck:
         if self._judge is None:
             return []
         try:
-            fit = self._judge.fit(self._lister.survey.weigh(request, self._inventory))
+            fit = self._judge.fit(self._lister.survey.requirements(request, self._inventory))
         except Refusal:  # the settings have changed since the scheduler took it
             return []
         return [fit.summary] if fit.when == "never" and where_expected(fit, job.record) else []

@@ -148,14 +148,14 @@ class Tape:
         self.offers += 1
         tag = PREFIX + hashlib.sha256(f"{self.name}{self.offers}".encode()).hexdigest()[:16]
         self.last = plan(self.executor, script, tag=tag, **fields)
-        log = Path(self.last.order.log_dir, self.last.submission.log)
+        log = Path(self.last.spec.log_dir, self.last.submission.log)
         if self.live and self.last.submission.log and log.parent.is_dir():
             log.touch()
             log.chmod(0o666)
         body = [line for line in script.split("\n") if not line.startswith("#")]
         lines = shlex.join(["#!/bin/sh", *self.last.submission.header, *body])
         output = await self.run(f"printf '%s\\n' {lines} | {shlex.join(self.last.submission.argv)}")
-        return self.executor.receipt(output)
+        return self.executor.submit_result(output)
 
     async def submit(self, script="true", **fields):
         receipt = await self.offer(script, **fields)
@@ -164,7 +164,7 @@ class Tape:
         return receipt.native_id
 
     def tag(self, native_id):
-        return self.plans[native_id].order.tag
+        return self.plans[native_id].spec.tag
 
     def _grouped(self, rows):
         return {native_id: [row for row in rows if row.native_id == native_id] for native_id in self.plans}
@@ -215,6 +215,6 @@ class Tape:
         return await self.executor.control(self.run, action, targets)
 
     async def update(self, native_id, **changes):
-        changes, order = msgspec.convert(changes, Changes), self.plans[native_id].order
+        changes, order = msgspec.convert(changes, Changes), self.plans[native_id].spec
         await self.executor.update(self.run, native_id, order.job, changes)
         order.job = changes.applied(order.job)

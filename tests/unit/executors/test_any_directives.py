@@ -59,9 +59,9 @@ def place(scheduler, lines, **resources):
     executor = plugin.executor(listings.config.Cluster(scheduler=scheduler, host="login"))
     began = time.process_time()
     with suppress(Refusal):
-        requirements = reader.weigh(job, inventory)
+        requirements = reader.requirements(job, inventory)
         Placer().place(
-            1, [Candidate(cluster="a", site="a", account=SiteLoad(inventory), demand=requirements)]
+            1, [Candidate(cluster="a", site="a", load=SiteLoad(inventory), requirements=requirements)]
         )
         launch.launch_file(launch_plan.trial(executor, job), executor.job_shell, 1)
     assert time.process_time() - began < LIMIT

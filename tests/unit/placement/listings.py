@@ -46,7 +46,7 @@ def recorded(name):
 
 def fit(scheduler, inventory, request, **settings):
     return FeasibilityChecker(ClusterCapacity(inventory)).fit(
-        survey(scheduler, **settings).weigh(request, inventory)
+        survey(scheduler, **settings).requirements(request, inventory)
     )
 
 

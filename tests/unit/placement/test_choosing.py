@@ -56,7 +56,7 @@ async def test_an_array_takes_room_for_each_task():
 
 async def test_room_returns_when_a_job_ends_and_is_not_counted_twice_once_listed():
     view = outlook({"a": await cluster()})
-    half, account = job(resources={"cpus_per_task": 4}), view.accounts["a"]
+    half, account = job(resources={"cpus_per_task": 4}), view.loads["a"]
 
     def when():
         return view.candidates("default", half, NOW)[0].fit().when

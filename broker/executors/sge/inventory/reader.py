@@ -72,7 +72,7 @@ class GridEngineInventoryReader(InventoryReader):
         self._names = cluster.section("sge", GridEngineNames)
         self._settings: dict[str, str] = {}
         self._capacities: dict[str, dict[str, str]] = {}  # of each host's consumables
-        self._doubted: dict[str, None] = {}  # hosts whose capacities were learnt before the last settings
+        self._outdated: dict[str, None] = {}  # hosts whose capacities were learnt before the last settings
 
     async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         text = (await ask(run, {"hosts": _HOSTS})).get("hosts", "")
@@ -83,7 +83,7 @@ class GridEngineInventoryReader(InventoryReader):
         known = set(re.findall(r"^qname +(\S+)", self._settings.get("queues", ""), re.MULTILINE))
         if thorough or not queues <= known or not self._settings:
             self._settings = await ask(run, qconf.NEEDED, qconf.OPTIONAL)
-            self._doubted |= dict.fromkeys(self._capacities)
+            self._outdated |= dict.fromkeys(self._capacities)
         asked = self._learn(hosts)
         optional = {
             f"host{n}": f"SGE_SINGLE_LINE=1 qconf -se {shlex.quote(name)}" for n, name in enumerate(asked)
@@ -94,9 +94,9 @@ class GridEngineInventoryReader(InventoryReader):
         for n, name in enumerate(asked):
             for fields in qconf.objects(answers.get(f"host{n}", ""), "hostname").values():
                 self._capacities[name] = assignments(fields.get("complex_values", ""))
-            self._doubted.pop(name, None)
+            self._outdated.pop(name, None)
         # A capacity that may have been raised since must not rule a job out.
-        sure = {name: it for name, it in self._capacities.items() if name not in self._doubted}
+        sure = {name: it for name, it in self._capacities.items() if name not in self._outdated}
         return await asyncio.to_thread(read, hosts, answers, sure, self._names)
 
     def _learn(self, hosts: Sequence[Host]) -> list[str]:
@@ -107,12 +107,12 @@ class GridEngineInventoryReader(InventoryReader):
                 continue
             if host.idle:
                 self._capacities[host.name] = left
-                self._doubted.pop(host.name, None)
-            elif host.name in self._doubted or not left.keys() <= self._capacities.get(host.name, {}).keys():
+                self._outdated.pop(host.name, None)
+            elif host.name in self._outdated or not left.keys() <= self._capacities.get(host.name, {}).keys():
                 busy.append(host.name)
         return busy[:_HOSTS_PER_LISTING]
 
-    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+    def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return requirements.read(plan.submission.argv, inventory, self._names)
 
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun:
@@ -123,15 +123,15 @@ class GridEngineInventoryReader(InventoryReader):
             output = await run(f"echo 'exit 0' | {shlex.join([*plan.submission.argv, '-h', '-w', level])}")
             lines = f"{output.stdout}\n{output.stderr}".splitlines()
             said = "\n".join(line for line in lines if line.strip() not in ("", "Exiting."))[-2000:]
-            receipt = qsub.receipt(output)
-            if isinstance(receipt, Accepted):
-                await run(f"qdel {receipt.native_id}")
+            submit_result = qsub.submit_result(output)
+            if isinstance(submit_result, Accepted):
+                await run(f"qdel {submit_result.native_id}")
                 raise SchedulerError("qsub submitted the job instead of verifying it; it was deleted")
             if not output.status:
                 return DryRun("later", words) if words else DryRun("now", said)
-            if isinstance(receipt, Deferred) and not receipt.down:
+            if isinstance(submit_result, Deferred) and not submit_result.down:
                 return DryRun("later", said)
-            if not isinstance(receipt, Rejected):
+            if not isinstance(submit_result, Rejected):
                 raise SchedulerError(said)
             # `-w v` knows no load values, such as mem_free.
             if words and _UNKNOWN_RESOURCE.search(said) and not _UNKNOWN_RESOURCE.search(words):
@@ -188,7 +188,7 @@ def read(
         else:
             cell[name] = text if source == "f" else "*"  # a load value may be anything by then
     nodes = [_node(host, complexes, capacities.get(host.name, {})) for host in real]
-    _note_host_resources(real, nodes, complexes, settings)
+    _add_host_resources(real, nodes, complexes, settings)
     queues = [_queue(name, members[name], settings) for name in settings["queue"]]
     _count_pending(queues, answers["pending"])
     environments = [
@@ -270,7 +270,7 @@ def _state(host: Host, closed: Mapping[str, QueueState], in_service: NodeState) 
     return "offline" if shut else in_service
 
 
-def _note_host_resources(
+def _add_host_resources(
     hosts: Sequence[Host], nodes: Sequence[Node], complexes: Complexes, settings: Settings
 ) -> None:
     having: defaultdict[str, list[str]] = defaultdict(list)

@@ -63,8 +63,8 @@ def read(argv: Sequence[str], inventory: Inventory, names: GridEngineNames) -> R
         wanted.append((f"-q {','.join(soft.queues)}", replace(hard, queues=soft.queues)))
     if size := values.size(hard.resources.get(names.memory_resource)):
         wanted.append(("nodes that have as much memory as it may use", replace(hard, physical=size)))
-    wishes = tuple(Preference(said, cell.options(request)) for said, request in wanted)
-    return Requirements(options=cell.options(hard), wishes=wishes)
+    preferences = tuple(Preference(said, cell.options(request)) for said, request in wanted)
+    return Requirements(options=cell.options(hard), preferences=preferences)
 
 
 def _requests(argv: Sequence[str]) -> tuple[Request, Request]:

@@ -21,10 +21,10 @@ class Access:
         self._qos = (qos or self._members.get(self._member, {}).get("default_qos", "")).lower()
         if not self._qos and (listed := self._members.get(self._member, {}).get("qos")):
             self._qos = "normal" if "," in listed else listed
-        order = [values.text(self._partition.get("QoS", "")) or "", self._qos]
+        spec = [values.text(self._partition.get("QoS", "")) or "", self._qos]
         if "OverPartQOS" in inventory.setting("qos", self._qos).get("flags", ""):
-            order.reverse()
-        self._in_force = [name for name in dict.fromkeys(order) if name]
+            spec.reverse()
+        self._in_force = [name for name in dict.fromkeys(spec) if name]
 
     @property
     def bound_by_partition(self) -> bool:

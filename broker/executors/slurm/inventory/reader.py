@@ -56,7 +56,7 @@ class SlurmInventoryReader(InventoryReader):
         answers |= await ask(run, _JOBS, limits.usage_commands(self._settings))
         return await asyncio.to_thread(read, answers)
 
-    def demand(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
+    def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return requirements.read(plan.submission, inventory)
 
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun:

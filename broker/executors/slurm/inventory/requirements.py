@@ -58,10 +58,10 @@ def read(submission: SubmitCommand, inventory: Inventory) -> Requirements:
             for name in (*own, *others)
         )
 
-    wishes = []
+    preferences = []
     if prefer := flags.get("prefer"):
-        wishes.append(Preference(f"--prefer={prefer}", offers({**flags, "constraint": prefer})))
-    return Requirements(options=offers(flags), wishes=tuple(wishes))
+        preferences.append(Preference(f"--prefer={prefer}", offers({**flags, "constraint": prefer})))
+    return Requirements(options=offers(flags), preferences=tuple(preferences))
 
 
 def _flags(submission: SubmitCommand, login: Attributes) -> dict[str, str]:

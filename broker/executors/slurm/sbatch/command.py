@@ -34,10 +34,10 @@ _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 _NEED_GPUS = ("gpu-bind", "gpu-freq", "cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu", "gres-flags")
 
 
-def submission(order: SubmitSpec) -> SubmitCommand:
-    job, directives = order.job, order.directives.options
+def submission(spec: SubmitSpec) -> SubmitCommand:
+    job, directives = spec.job, spec.directives.options
     scripted = dict(map(options.split, directives))
-    if SEPARATOR in directives and order.array:
+    if SEPARATOR in directives and spec.array:
         raise Refusal(Code.UNSUPPORTED, "`job.array`: a job with `#SBATCH hetjob` cannot be an array")
 
     chosen = flags.requested(job) | _nodes(job, scripted) | _gres(job, scripted, SEPARATOR in directives)
@@ -45,14 +45,14 @@ def submission(order: SubmitSpec) -> SubmitCommand:
         # Slurm's own removal looks like a cancel. Left in the queue, the job says what happened.
         chosen["kill-on-invalid-dep"] = "no"
     written = None if job.array else scripted.get("array")
-    chosen |= {"hold": order.hold, "array": _array(order.array, written) if order.array else False}
-    chosen |= {"job-name": _fit(order.name), "chdir": order.workdir}
-    if comment := _comment(order, scripted):
+    chosen |= {"hold": spec.hold, "array": _array(spec.array, written) if spec.array else False}
+    chosen |= {"job-name": _fit(spec.name), "chdir": spec.workdir}
+    if comment := _comment(spec, scripted):
         chosen["comment"] = comment
     open_mode = str(chosen.pop("open-mode", scripted.get("open-mode", "")))[:1].lower()
 
-    log = tags.log_name(order.tag, array=order.array is not None)
-    argv = ["sbatch", *tags.flags(order.log_dir, log)]
+    log = tags.log_name(spec.tag, array=spec.array is not None)
+    argv = ["sbatch", *tags.flags(spec.log_dir, log)]
     argv += [
         f"--{k}" if value is True else f"--{k}={value}" for k, value in chosen.items() if value is not False
     ]
@@ -61,7 +61,7 @@ def submission(order: SubmitSpec) -> SubmitCommand:
     # sbatch's own `--open-mode` is about its log. The user's is for the wrapper and for srun.
     launch = [
         f"export SLURM_OPEN_MODE={open_mode}" if open_mode in ("a", "t") else "unset SLURM_OPEN_MODE",
-        f"hb_append={'1' * (open_mode == 'a')} hb_log_id={'$SLURM_JOB_ID' if order.array else ''}",
+        f"hb_append={'1' * (open_mode == 'a')} hb_log_id={'$SLURM_JOB_ID' if spec.array else ''}",
     ]
     return SubmitCommand(argv=argv, header=header, log=log, launch=launch)
 
@@ -147,8 +147,8 @@ def _array(array: Indexes, written: str | None) -> str:
     return text
 
 
-def _comment(order: SubmitSpec, scripted: dict[str, str]) -> str | None:
-    own = order.job.slurm.comment if order.job.slurm else None
+def _comment(spec: SubmitSpec, scripted: dict[str, str]) -> str | None:
+    own = spec.job.slurm.comment if spec.job.slurm else None
     comment = scripted.get("comment") if own is None else own
     if comment and len(comment.encode()) > _MAX_TEXT_BYTES:
         field = "job.script: `#SBATCH --comment`" if own is None else "`job.slurm.comment`"

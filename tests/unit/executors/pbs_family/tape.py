@@ -125,7 +125,7 @@ class Site:
         argv = self.executor.submission(self.last).argv
         body = [line for line in script.split("\n") if not line.startswith("#")]
         output = await self.run(f"printf '%s\\n' '#!/bin/bash' {shlex.join(body)} | {shlex.join(argv)}")
-        return self.executor.receipt(output)
+        return self.executor.submit_result(output)
 
     async def submit(self, script="true", **fields):
         receipt = await self.offer(script, **fields)

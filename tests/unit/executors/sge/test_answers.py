@@ -21,7 +21,7 @@ from tests.unit.executors.sandbox_tape import PREFIX, TAG, answering, captured, 
 
 SAID = captured("sge", "by_hand")
 LISTING = SAID["all_xml_requests"].stdout.replace("<full_job_name>", f"<full_job_name>{TAG}.")
-read = executor("sge").receipt
+read = executor("sge").submit_result
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_only_leading_directives_count_and_qsub_reads_none_itself():
     found = plan(SGE, script)
     argv = found.submission.argv
     assert argv[:3] == ["qsub", "-P", "one"]
-    assert "two" not in argv and found.order.array is None and found.submission.header == []
+    assert "two" not in argv and found.spec.array is None and found.submission.header == []
 
 
 def test_fields_win_and_resource_lists_merge():
@@ -130,7 +130,7 @@ def test_the_broker_takes_over_names_paths_variables_and_arrays():
     found = planned("-N first -cwd -j y -o $HOME/$JOB_NAME.$TASK_ID", "-t 2-6:2 -tc 2 -v A=1,B='x y'")
     assert found.paths.workdir == FOLDER
     assert found.paths.stdout == found.paths.stderr == "/home/me/first.{index}"
-    assert found.order.directives.env == {"A": "1", "B": "x y"}
+    assert found.spec.directives.env == {"A": "1", "B": "x y"}
     assert "-t 2-6:2 -tc 2" in " ".join(found.submission.argv)
 
 

@@ -7,7 +7,7 @@ from tests.unit.executors.sandbox_tape import executor
 
 FAILED = "sbatch: error: Batch job submission failed:"
 POLICY = f"{FAILED} Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)\n"
-read = executor("slurm").receipt
+read = executor("slurm").submit_result
 
 
 @pytest.mark.parametrize(

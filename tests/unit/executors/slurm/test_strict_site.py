@@ -49,7 +49,7 @@ def cluster_options(version):
 
 async def sbatch(site, options, *, launcher=""):
     output = await site.run(f"{launcher}sbatch --output=/dev/null --wrap=true {options}")
-    return site.executor.receipt(output), output.stderr.strip()
+    return site.executor.submit_result(output), output.stderr.strip()
 
 
 async def test_each_form_of_an_id(site):
@@ -108,7 +108,7 @@ async def test_a_full_controller_is_a_reason_to_wait(site):
     # These are the words with which sbatch gives up after two minutes.
     answer = await site.run(f"sbatch --test-only --wrap=true {too_many}")
     words = answer.stderr.replace("allocation failure", "sbatch: error: Batch job submission failed")
-    assert isinstance(site.executor.receipt(CommandResult(1, "", words)), Deferred)
+    assert isinstance(site.executor.submit_result(CommandResult(1, "", words)), Deferred)
 
 
 async def test_whatever_may_have_made_a_job_is_in_doubt(site):
@@ -127,7 +127,7 @@ async def test_whatever_may_have_made_a_job_is_in_doubt(site):
     assert isinstance(receipt, Unclear)
     # A site's plugin may repeat the user's text ahead of the controller's answer.
     echoed = CommandResult(1, "", f"sbatch: error: Invalid partition name\n{words}")
-    assert isinstance(site.executor.receipt(echoed), Unclear)
+    assert isinstance(site.executor.submit_result(echoed), Unclear)
 
 
 async def test_jobs_are_found_after_a_filter_has_rewritten_their_comment_and_output(site):
@@ -193,7 +193,7 @@ async def test_the_listing_and_the_dry_run(site):
     assert inventory.setting("qos", "tiny")["MaxWallPJ"] == "10"
     assert inventory.setting("login")["default_account"] == "physics"
     for queue, exclusive in (("whole", True), ("batch", False)):
-        (option,) = surveyor.demand(plan(site.executor, queue=queue), inventory).options
+        (option,) = surveyor.requirements(plan(site.executor, queue=queue), inventory).options
         assert option.parts[0].exclusive is exclusive
 
     for _ in range(2):
