@@ -233,7 +233,8 @@ def _listed(amounts: dict[str, float]) -> str:
 
 
 def _size(option: Option) -> str:
-    needs = {name: option.total(name) for part in option.parts for name, _ in (*part.each, *part.per_node)}
+    names = dict.fromkeys(name for part in option.parts for name, _ in (*part.each, *part.per_node))
+    needs = {name: option.total(name) for name in names}
     needs |= {name: amount for part in option.parts for name, amount in part.at_least}
     nodes = max((part.fewest_nodes for part in option.parts), default=1)
     whole = " on whole nodes" if any(part.exclusive for part in option.parts) else ""
