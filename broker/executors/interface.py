@@ -1,7 +1,8 @@
-"""What a scheduler's folder provides: commands to run, and how to read their output.
+"""What a scheduler's executor provides: commands to run, and how to read their output.
 
-Batching, the guards, the wrapper and the verdict are shared. An executor opens nothing itself: its
-coroutines are handed a `RunCommand`, so the same code works over SSH and on recordings.
+Batching, the run lock, the wrapper and the outcome are shared by all schedulers. An executor opens no
+connection itself. Its coroutines are handed a `RunCommand`, so the same code works over SSH and on
+recordings.
 """
 
 import re
@@ -36,8 +37,9 @@ class CommandResult(Struct, frozen=True):
         return (self.stderr.strip() or self.stdout.strip() or f"exit status {self.status}")[-2000:]
 
 
-# Runs one line of POSIX sh on the login node, with no input, under a time limit. `$me` is the login's name.
-# Each call from a query counts against the site's budget. A cut link or a time-out raises; it never returns.
+# Runs one line of POSIX sh on the login node, with no input and under a time limit. `$me` is the login's
+# name, and `$spool` the site's directory. Each call from a query counts against the site's budget. If the
+# connection is lost or the time runs out, the call raises an exception.
 RunCommand = Callable[[str], Awaitable[CommandResult]]
 
 
@@ -77,7 +79,7 @@ class Directives(Struct, kw_only=True):
 
 
 class SubmitSpec(Struct, kw_only=True):
-    """One job to submit, with the request and its directives already weighed against each other."""
+    """One job to submit. Where the request and a directive disagree, the request's value is here."""
 
     job: Job
     directives: Directives
@@ -119,7 +121,7 @@ class Target(Struct, frozen=True):
 
 
 class AccountingQuery(Struct, frozen=True):
-    """A job to look up in accounting. With no `native_id` its submission is in doubt."""
+    """A job to look up in accounting. With no `native_id` its submission is unconfirmed."""
 
     tag: str
     native_id: str | None
@@ -171,7 +173,10 @@ class Executor(ABC):
 
     @abstractmethod
     def submission(self, spec: SubmitSpec) -> SubmitCommand:
-        """Pure. Raises an `unsupported` Refusal, naming the field, for what this scheduler cannot do."""
+        """Build the submit command, with no I/O.
+
+        Raises an `unsupported` Refusal, which names the field, for what this scheduler cannot do.
+        """
 
     @abstractmethod
     def submit_result(self, output: CommandResult) -> SubmitResult:

@@ -1,4 +1,4 @@
-"""What a scheduler's folder provides for listing its cluster, and for weighing a job against the listing."""
+"""What a scheduler provides for listing its cluster, and for working out what a job needs from it."""
 
 import re
 from abc import ABC, abstractmethod
@@ -24,21 +24,27 @@ class DryRun(Struct, frozen=True):
 
 
 class InventoryReader(ABC):
-    """One site's. It keeps the settings that seldom change from one listing to the next."""
+    """Each site has its own reader, which may keep the settings that seldom change between listings."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
 
     @abstractmethod
     async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
-        """In three queries at most. With `thorough`, the settings are read again. Raises SchedulerError."""
+        """List the cluster in at most three queries, or raise SchedulerError.
+
+        With `thorough`, the settings that seldom change are read again.
+        """
 
     @abstractmethod
     def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
-        """Pure. Reads only the plan's command line, header and hold."""
+        """What the job needs, with no I/O.
+
+        The answer is cached, so it may depend only on the plan's command line and header, and the inventory.
+        """
 
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun | None:
-        """None if the scheduler has none. Raises SchedulerError."""
+        """Ask the scheduler to check the job. Returns None if it cannot, and may raise SchedulerError."""
         return None
 
 

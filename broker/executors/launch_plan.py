@@ -1,4 +1,4 @@
-"""Weighing a request against its script's directives."""
+"""Merging a request with its script's directives into the plan for launching it."""
 
 import posixpath
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Which of the sought jobs a row of accounting belongs to. Ids repeat there, so one is not enough."""
+"""Which job a row of accounting belongs to. Ids repeat there, so an id alone does not tell."""
 
 from collections import defaultdict
 from collections.abc import Iterable

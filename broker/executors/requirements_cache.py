@@ -1,4 +1,4 @@
-"""Listing a cluster, and weighing jobs against the listing, whichever scheduler it has."""
+"""Listing a cluster and working out what jobs need from it, whichever scheduler it has."""
 
 from msgspec.structs import replace
 
@@ -30,7 +30,7 @@ class ClusterInventory:
         return inventory
 
     def requirements(self, job: Job, inventory: Inventory | None) -> Requirements:
-        """Raises a Refusal if this scheduler cannot take the job, which needs no listing to know."""
+        """What the job needs. Even with no inventory, raises a Refusal if the scheduler cannot take it."""
         plan = launch_plan.trial(self._executor, replace(job, name="job"))
         if inventory is None:
             return Requirements()
@@ -49,13 +49,13 @@ class ClusterInventory:
         return self._cache[key]
 
     async def dry_run(self, run: RunCommand, job: Job) -> DryRun | None:
-        """Submits nothing. None if the scheduler has no such check."""
+        """Ask the scheduler to check the job without submitting it. Returns None if it has no such check."""
         # The hold is dropped, because a scheduler may check nothing about a held job.
         return await self._reader.dry_run(run, launch_plan.trial(self._executor, replace(job, hold=False)))
 
 
 class RequirementsCache:
-    """Weighs jobs for any site."""
+    """Works out what a job needs from any site, and remembers that for jobs with the same options."""
 
     def __init__(self) -> None:
         self._clusters: dict[str, ClusterInventory] = {}

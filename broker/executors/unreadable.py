@@ -52,7 +52,7 @@ def report_fields(command: str, fields: Mapping[str, str], *odd: str) -> None:
 
 @contextmanager
 def reading(what: str) -> Iterator[list[Row]]:
-    """As `collect`, and output that makes a parser raise is reported and counts as no answer.
+    """Collect unreadable rows, and turn an exception in a parser into a SchedulerError.
 
     A block that is inside another hands its rows on to that one.
     """

@@ -1,4 +1,4 @@
-"""A cluster's nodes, grouped so that fitting a job costs the number of kinds of node, not of nodes."""
+"""What is free on a cluster. Equal nodes are grouped, so fitting a job takes time per group, not node."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Option, slo
 # Stands for an amount that is not known, or that the scheduler does not count. It stops no job.
 UNKNOWN = math.inf
 
-FreeResources = tuple[float, ...]  # an amount for each of a kind's resources, CPUs first
+FreeResources = tuple[float, ...]  # It has an amount for each of a group's resources, CPUs first.
 
 
 def _known(amount: float | None) -> float:
@@ -68,7 +68,7 @@ class NodeGroup:
         return int(min([1 if part.apart else part.count, *fits]))
 
     def rooms(self, part: Chunk) -> Iterator[tuple[FreeResources, int, int]]:
-        """Each free room that takes a piece, with how many nodes have it and how many pieces it takes."""
+        """Each set of free resources that fits a piece, how many nodes have it, and how many pieces fit."""
         each, once = dict(part.each), dict(part.per_node)
         needs = [(self.places[name], each.get(name, 0), once.get(name, 0)) for name in each | once]
         needs += [(self.places[name], 0, amount) for name, amount in part.at_least]
@@ -134,12 +134,12 @@ def _groups(nodes: Iterable[Node]) -> list[NodeGroup]:
                 group.listed[room] += 1
     for group in groups.values():
         group.free = group.listed.copy()
-    # Plain nodes first, as schedulers are set up to do, so that small jobs leave the GPU nodes free.
+    # Nodes without GPUs come first, as sites configure it, so that small jobs leave the GPU nodes free.
     return sorted(groups.values(), key=lambda group: (group.has(GPUS), group.has(CPUS)))
 
 
 def _named(nodes: Iterable[Node], patterns: Sequence[str]) -> Iterator[Node]:
-    """Either side may leave out the domain."""
+    """The nodes that match a pattern. Both names and patterns may leave out the domain."""
     whole = {pattern.lower() for pattern in patterns}
     globs = [pattern for pattern in whole if any(sign in pattern for sign in "*?[")]
     names = whole | {pattern.partition(".")[0] for pattern in whole}
@@ -153,7 +153,7 @@ Move = tuple[NodeGroup, FreeResources, FreeResources, int]
 
 
 class ClusterCapacity:
-    """What is free on a cluster: its listing, less what has been booked since."""
+    """What is free on a cluster: its inventory, less what has been reserved for jobs sent since."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
@@ -163,11 +163,12 @@ class ClusterCapacity:
         self._apart: dict[object, list[NodeGroup]] = {}
         self._suited: dict[object, list[NodeGroup]] = {}
         self.shared: dict[str, float] = {}
-        self._no_room: set[Option] = set()  # room only shrinks, so these need no second search
+        # Free resources only shrink until `clear`, so options that did not fit need no second search.
+        self._no_room: set[Option] = set()
         self.clear()
 
     def clear(self) -> None:
-        """Forget every booking."""
+        """Give back everything that has been reserved."""
         for group in chain(self._groups, *self._apart.values()):
             group.free = group.listed.copy()
         self.shared = {name: _known(capacity.free) for name, capacity in self.inventory.shared.items()}
@@ -180,7 +181,8 @@ class ClusterCapacity:
         if key not in self._selections:
             groups = self._groups
             if hosts or not_hosts:
-                # Grouped afresh, so what is booked on them is seen only by jobs that name the same nodes.
+                # These nodes get groups of their own, so what is reserved on them is seen only by jobs that
+                # name the same nodes.
                 if (hosts, not_hosts) not in self._apart:
                     nodes = (node for node in self.inventory.nodes if node.name.lower() not in not_hosts)
                     self._apart[hosts, not_hosts] = _groups(_named(nodes, hosts) if hosts else nodes)
@@ -260,7 +262,7 @@ class ClusterCapacity:
 
 
 def _stackable(option: Option) -> bool:
-    """Whether many copies can be booked as one job, which spares a large array a search for each task."""
+    """Whether many copies can be reserved as one job, which spares a large array a search for each task."""
     return len(option.parts) == 1 and option.parts[0].fewest_nodes == 1 and not option.parts[0].exclusive
 
 

@@ -28,7 +28,7 @@ class RequirementsSource(Protocol):
 
 
 class SiteSnapshot(Struct, kw_only=True):
-    """One site, as the store has it."""
+    """What the database has on one site."""
 
     summary: Summary
     down: str | None = None
@@ -37,7 +37,10 @@ class SiteSnapshot(Struct, kw_only=True):
 
 
 class ClusterView:
-    """`trust` gives the greatest age at which a site's settings may still rule a job out."""
+    """Every site's latest inventory and load.
+
+    `trust` gives the greatest age at which a site's settings may still rule a job out.
+    """
 
     def __init__(self, config: Config, source: RequirementsSource, trust: Callable[[Site], float]) -> None:
         self._config, self._source, self._trust = config, source, trust
@@ -55,11 +58,11 @@ class ClusterView:
 
     @property
     def listed(self) -> dict[str, float | None]:
-        """The time of each listing in hand."""
+        """The time of each listing that this view has loaded."""
         return {name: self.snapshots[name].summary.time for name in self.loads}
 
     def learn(self, snapshots: Mapping[str, SiteSnapshot]) -> set[str]:
-        """Returns the sites on which a verdict may now differ."""
+        """Take in newer snapshots, and return the sites on which a job may now fit differently."""
         changed = set()
         for name, new in snapshots.items():
             old = self.snapshots.get(name)
@@ -100,7 +103,8 @@ class ClusterView:
         snapshot, load = self.snapshots[site.name], self.loads.get(site.name)
         outdated = snapshot.summary.settings_time < now - self._trust(site)
         if outdated and snapshot.summary.error and not snapshot.down:
-            load = None  # no better listing is coming, so the scheduler itself must judge
+            # No newer listing can be had, so it is left to the scheduler to accept or reject the job.
+            load = None
         try:
             requirements = self._source(site, job, load.capacity.inventory if load else None)
         except Refusal as refusal:
@@ -156,7 +160,7 @@ def _deferred(held: bool, start_at: datetime | None, now: float) -> str | None:
 
 
 def where_expected(fit: Fit, record: Record | None) -> bool:
-    """False if the site has put the job in a queue that the verdict did not weigh."""
+    """False if the site has put the job in a queue that `fit` did not consider."""
     considered = {finding.option.queue for finding in fit.findings}
     queues = record.queue.split(",") if record and record.queue else []
     return not considered or all(queue.partition("@")[0] in considered or "*" in queue for queue in queues)

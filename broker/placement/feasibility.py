@@ -24,12 +24,12 @@ _CLOSED = {
 
 
 class Finding(Struct, frozen=True):
-    """The verdict on one queue."""
+    """When one queue could start the job, and why."""
 
     option: Option
     when: When
     reason: str
-    blocked: bool = False  # waits for something other than the end of other jobs
+    blocked: bool = False  # It waits for something other than the end of other jobs.
 
     @property
     def rank(self) -> tuple[int, bool]:
@@ -40,7 +40,7 @@ class Finding(Struct, frozen=True):
 
 
 class Fit(Struct, frozen=True):
-    """The verdict on one cluster."""
+    """When one cluster could start the job, and why."""
 
     when: When
     findings: Sequence[Finding] = ()
@@ -64,7 +64,7 @@ class Fit(Struct, frozen=True):
 
 
 class FeasibilityChecker:
-    """Gives verdicts on one listing, and remembers those that no booking can change."""
+    """Checks jobs against one inventory, and remembers the findings that do not depend on the load."""
 
     def __init__(self, capacity: ClusterCapacity) -> None:
         self.capacity = capacity

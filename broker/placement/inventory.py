@@ -19,7 +19,7 @@ class Inventory(Struct, kw_only=True, omit_defaults=True):
     parallel_environments: list[ParallelEnvironment] = []
     # What is counted over the whole cluster, named for a sentence: licences, and quotas, which have no total.
     shared: dict[str, Capacity] = {}
-    # The scheduler's own settings by kind and name, for its folder alone to read when it weighs a job.
+    # The scheduler's own settings by kind and name, for its folder alone to read when it reads a job.
     settings: dict[str, dict[str, Attributes]] = {}
 
     def setting(self, kind: str, name: str = "") -> Attributes:
@@ -36,7 +36,7 @@ class Listing(Struct):
 
 
 class Summary(Struct, kw_only=True, omit_defaults=True):
-    """What is known of a site's listing without its nodes. After a failure, the last whole one stands."""
+    """A site's listing without its nodes. If a listing fails, this keeps the last complete one."""
 
     time: float | None = None
     settings_time: float = 0  # the end of the last listing that also read the settings

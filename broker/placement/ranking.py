@@ -11,7 +11,7 @@ from broker.placement.feasibility import RANK, FeasibilityChecker, Fit
 from broker.placement.inventory import Inventory
 from broker.placement.requirements import CPUS, GPUS, Option, Requirements
 
-# Only ratios of time limits matter. This stands in until some job has given one.
+# The time limit that is assumed until some job has given one. Only ratios of limits affect the ranking.
 _USUAL_SECONDS = 3600
 _BLIND_WAIT = 10**12
 _MAX_REASON_CHARS = 4000
@@ -32,7 +32,7 @@ class SiteLoad:
         self.relist(inventory, shown)
 
     def relist(self, inventory: Inventory, shown: Sequence[int]) -> None:
-        """Start from a newer listing, which takes in the jobs `shown`."""
+        """Start from a newer listing, in which the jobs `shown` are already counted."""
         self._shown = set(shown)
         self.capacity = ClusterCapacity(inventory)
         self.checker = FeasibilityChecker(self.capacity)
@@ -48,13 +48,14 @@ class SiteLoad:
             self.release(pk)
         self._shown &= open_jobs
         self.open_jobs = len(open_jobs)
-        # Booking everything again is the price of grouping nodes, so it waits for a share of the jobs to end.
+        # Because nodes are grouped, one job's resources cannot be given back alone, and everything must be
+        # reserved again. That is put off until a fiftieth of the jobs have ended.
         if self._drift * 50 > len(self._sent):
             self._reserve_again()
         return sorted(open_jobs - self._shown - self._sent.keys())
 
     def ignore(self, pk: int) -> None:
-        """The job takes no room."""
+        """Count the job as known, although it takes no resources."""
         self._shown.add(pk)
 
     def reserve(self, pk: int, option: Option, copies: int) -> None:
@@ -168,11 +169,12 @@ class Undecided(Struct, frozen=True):
 
 
 class Placer:
-    """Chooses, and books each choice so that the next one sees it."""
+    """Chooses a cluster for each job, and reserves its resources there so that the next choice sees them."""
 
     def __init__(self) -> None:
         self._usual: float | None = None
-        self._blind: Counter[str] = Counter()  # jobs sent to each site with no verdict; such sites take turns
+        # This counts the jobs sent to each site whose inventory told nothing, so that such sites take turns.
+        self._blind: Counter[str] = Counter()
 
     def place(self, pk: int, candidates: Sequence[Candidate]) -> Chosen | Impossible | Undecided:
         fits = [(candidate, candidate.fit()) for candidate in candidates]
@@ -234,12 +236,12 @@ def _may_go(candidate: Candidate, fit: Fit) -> bool:
     if fit.best:
         # A queue that the job did not ask for, and that is shut, may be shut for good.
         return not (fit.best.option.detour and fit.best.blocked)
-    # One that is ruled out only by an outdated listing is not ruled in by it either.
+    # With a stale inventory that rules the job out, wait for a fresh one: neither reject nor place it.
     return not (candidate.outdated and candidate.load)
 
 
 def urgency(candidates: Sequence[Candidate]) -> int:
-    """Orders a burst: jobs with few clusters to choose from go first, before others take their room."""
+    """The sort key in a burst. Jobs with few clusters to choose from go first, before others fill them."""
     return sum(candidate.fit().when != "never" for candidate in candidates)
 
 

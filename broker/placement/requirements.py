@@ -1,7 +1,7 @@
 """What a job asks of a cluster, in terms that hold for every scheduler.
 
 Each scheduler's folder builds this from the very options that it would submit. What it cannot read it leaves
-out, so a demand is a lower bound: if that cannot be met, neither can the job.
+out, so requirements are a lower bound: a cluster that cannot meet them cannot run the job.
 """
 
 from collections.abc import Mapping
@@ -25,13 +25,13 @@ def slots_in(queue: str) -> str:
 
 
 class Chunk(Struct, frozen=True, kw_only=True, cache_hash=True):
-    """Some like pieces of a job, such as tasks, chunks or slots. No piece spans nodes."""
+    """A number of equal pieces of a job, such as tasks, chunks or slots. No piece spans nodes."""
 
     count: int = 1
     each: Amounts = ()
     per_node: Amounts = ()  # once on every node that has a piece
     at_least: Amounts = ()  # a node must have this much, and the job does not use it up
-    pool: tuple[str, ...] = ()  # queues; a piece takes a slot in any of them for each of its CPUs
+    pool: tuple[str, ...] = ()  # For each of its CPUs, a piece takes a slot in any of these queues.
     apart: bool = False  # one piece to a node
     min_nodes: int = 1
     max_nodes: int | None = None
@@ -66,14 +66,15 @@ class Option(Struct, frozen=True, kw_only=True, cache_hash=True):
     queue: str
     parts: tuple[Chunk, ...] = ()
     walltime: int | None = None
-    nodes: int | None = None  # as the queue's limits count them, if not as the parts do
+    # The number of nodes that the queue's limits apply to, if it differs from that of the parts.
+    nodes: int | None = None
     most_nodes: int | None = None  # if the request sets a ceiling
     shared: Amounts = ()
     also: tuple[str, ...] = ()  # more queues whose nodes it may use at the same time
     reserved: bool = False  # it may use reserved nodes
     limited: bool = True  # whether the queue's limits are certain to bind it
-    barred: str | None = None  # a static mismatch that only the scheduler's folder can see
-    delayed: str | None = None  # likewise a passing one
+    barred: str | None = None  # Why the queue can never run it, where only the scheduler's own code can tell.
+    delayed: str | None = None  # Why it must wait, where only the scheduler's own code can tell.
     detour: bool = False  # the job comes here only if this queue is named for it
 
     @property

@@ -60,7 +60,8 @@ class Pbs(PbsFamily):
         # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
         listing = await self._list(run, qstat.command(known, qstat.LIVE), set(known))
         rows = states.scheduler_rows(listing.jobs, prefix, set(known))
-        # Without history a finished task is listed, but not how it ended. Left out, it is looked up below.
+        # Without job history, a finished task is listed but not how it ended. It is left out here, so that it
+        # is looked up below.
         return [row for row in rows if listing.history or not row.unless_started]
 
     async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
@@ -77,7 +78,7 @@ class Pbs(PbsFamily):
         rows += [
             _dropped(name, tag) for name, tag in ids.items() if listing.history and name not in listing.jobs
         ]
-        # From the weakest evidence to the strongest, since later rows win.
+        # The rows go from the weakest evidence to the strongest, since later rows win.
         return [
             *(row for row in rows if row.unless_started),
             *kill_messages.kills(listing.preamble, queries),
@@ -114,7 +115,8 @@ class Pbs(PbsFamily):
                 finished = [name.partition("@")[0] for name in moved]
                 for name in finished:
                     if listing.jobs[name].get("substate") == "92" and name not in there:
-                        # Over, and forgotten there: only the job's own record can say how.
+                        # The job has ended and that server has forgotten it, so only the wrapper's record can
+                        # say how.
                         listing.jobs[name] |= {"job_state": "F", "stime": ""}
                 listing.jobs |= there
         return listing

@@ -79,7 +79,7 @@ def _node(name: str, vnodes: Sequence[Attributes]) -> Node:
         for key, text in fields.items():
             resource = key.removeprefix(_AVAILABLE)
             if resource == key or resource in ("host", "vnode") or text.startswith("@"):
-                continue  # `@` lends another vnode's
+                continue  # A value with `@` points to another vnode's resource, which is counted there.
             if has := _amount(resource, text):
                 totals[has[0]] += has[1]
                 used[has[0]] += (_amount(resource, fields.get(_ASSIGNED + resource, "")) or ("", 0))[1]

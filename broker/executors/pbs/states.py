@@ -70,7 +70,7 @@ def _job(row: SchedulerRow, job: Attributes) -> SchedulerRow:
         attributes.end(row, status, _ENDINGS)
     elif "stime" in job or "Exit_status" in job:
         row.seen = SchedulerState.ENDED
-    # Never started, though the substate may be that of success.
+    # The job never started, although its substate may be that of success.
     elif "after" in job.get("depend", ""):
         row.seen, row.reason = SchedulerState.ENDED, Reason.DEPENDENCY
         row.message = f"PBS removed the job, since {job['depend']} can never be met"
@@ -97,12 +97,14 @@ def _waiting_tasks(row: SchedulerRow, array: Attributes) -> Iterator[SchedulerRo
 def _bare_task(row: SchedulerRow, task: Attributes, array: Attributes) -> SchedulerRow:
     """A task of which the server has no record, and for which it prints the array's attributes."""
     if row.tag is None:
-        row.record = Record(submitted_at=_time(array.get("ctime")))  # which tells whose it is
+        # The submit time shows whether the row belongs to our job.
+        row.record = Record(submitted_at=_time(array.get("ctime")))
     if task.get("job_state") not in _OVER:
         return row
     if array.get("job_state") in _OVER and "stime" not in array:
         return _job(row, {name: value for name, value in array.items() if name != "Exit_status"})
-    # Deleted while queued; or it ran, and its record went for want of history or with a qdel of the array.
+    # Either the task was deleted while it was queued, or it ran and its record is gone, because the server
+    # keeps no history or the array was deleted.
     row.seen, row.unless_started, row.message = (
         SchedulerState.CANCELLED,
         True,

@@ -158,11 +158,11 @@ def _unquoted(text: str) -> str:
 
 
 def _variables(text: str, found: Directives) -> None:
-    """qsub mangles values and shows them to other users, so it is left only the bare names."""
+    """qsub mangles values and shows them to other users, so it gets only names that have no value."""
     for item in _ITEM.findall(text):
         name, has_value, value = item.strip().partition("=")
         if not _VARIABLE.fullmatch(name):
-            # Without the item, which may be the rest of a secret.
+            # The message does not quote the item, which may be the rest of a secret.
             raise refuse("-v", "each item must be NAME or NAME=value; quote a value's commas", Code.INVALID)
         if has_value:
             found.env[name] = _unquoted(value)

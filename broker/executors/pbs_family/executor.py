@@ -41,7 +41,7 @@ def job_shell(index_variable: str) -> JobShell:
 
 
 def owned(rows: Iterable[SchedulerRow], queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
-    """The rows that are those of the sought jobs, each with its job's tag."""
+    """The rows that belong to the jobs that were asked for, each with its job's tag."""
     owners = Owners(queries)
     return [
         msgspec.structs.replace(row, tag=tag)
@@ -65,7 +65,7 @@ class PbsFamily(Executor):
 
     @abstractmethod
     async def _attributes(self, run: RunCommand, native_id: str) -> attributes.Attributes | None:
-        """Those of a job that has not ended; for an array, what its waiting tasks have.
+        """The attributes of a job that has not ended. For an array they are those of its waiting tasks.
 
         The command is the same for every job, so that many updates can share one query.
         """
@@ -100,7 +100,8 @@ class PbsFamily(Executor):
             wanted = msgspec.structs.replace(
                 job.resources, memory=wanted.memory, gpus=wanted.gpus, walltime=wanted.walltime
             )
-        # Laid over what the job has now, to keep what the site or a person has added since it was submitted.
+        # The changes are applied to what the job has now, to keep what the site or a person has added since
+        # it was submitted.
         found = await self._attributes(query or run, native_id)
         if found is None:
             raise Refusal(Code.CONFLICT, f"{self.title} has no waiting or running job {native_id}")

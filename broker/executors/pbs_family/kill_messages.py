@@ -23,7 +23,7 @@ _REASONS = {
 
 
 def command(queries: Sequence[AccountingQuery]) -> str:
-    """Prints the kills. It always succeeds, since a missing log proves nothing."""
+    """The command that prints these messages. It always succeeds, since a missing log proves nothing."""
     folders = shlex.join(job.log_dir for job in queries if job.native_id)
     search = f"find \"$@\" -name '*.log*' -size +0 -exec grep -a '^{_PREFIX}' /dev/null {{}} +"
     listed = f"printf './%s\\n' {folders} | xargs sh -c {shlex.quote(search)} sh"

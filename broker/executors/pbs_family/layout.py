@@ -8,7 +8,7 @@ from broker.messages.states import Code, Refusal
 
 
 class Share(Struct, frozen=True):
-    """So many nodes with so many tasks each. None leaves the tasks to the directives or the site."""
+    """A number of nodes, and the tasks on each. None leaves the tasks to the directives or the site."""
 
     nodes: int
     tasks: int | None

@@ -32,7 +32,7 @@ _PLACEHOLDERS = {
 }
 _PLACEHOLDER = re.compile(rf"\$({'|'.join(_PLACEHOLDERS)})")
 
-# How many words follow each option that the broker reads. The rest are the scheduler's to judge.
+# How many words follow each option that the broker reads. The rest are left to qsub.
 _ARITY = {
     **dict.fromkeys(("-clear", "-cwd", "-h", "-hard", "-soft", "-terse", "-V", "-notify"), 0),
     **dict.fromkeys(("-N", "-wd", "-o", "-e", "-i", "-j", "-t", "-tc", "-v", "-S", "-C", "-l", "-q"), 1),
@@ -64,7 +64,8 @@ def read(script: str) -> Directives:
             if _yes(words):
                 raise _unsupported(words, "the broker runs scripts, as batch jobs")
         elif option in ("-hold_jid", "-hold_jid_ad") and not re.fullmatch(r"[0-9,]+", value):
-            # The broker's jobs have a tag before their names, and an unknown name holds nothing.
+            # The names of the broker's jobs start with a tag, so a plain name would match none and the job
+            # would not wait.
             raise _unsupported(words, "it would not find jobs by name; use `job.after`")
         elif option == "-t":
             tasks = words  # the last one wins, so only that one is counted out

@@ -41,7 +41,8 @@ class GridEngine(Executor):
         index="$SGE_TASK_ID",
         submit_dir_variable="SGE_O_WORKDIR",
         path_commands=("qstat",),
-        reserved_exits=(99, 100),  # run the job again; park it in Eqw
+        # With 99 Grid Engine runs the job again, and with 100 it leaves it in the error state Eqw.
+        reserved_exits=(99, 100),
         signals_by_file=True,
     )
 
@@ -71,7 +72,7 @@ class GridEngine(Executor):
         rows = []
         for row in listed:
             if not row.id.isdecimal() and not row.name:
-                # Left out, one of ours would pass for a job that has gone.
+                # If the row were left out and it is one of ours, that job would seem to have left the queue.
                 unreadable.report_fields("qstat", row.fields, "JB_job_number", "JB_name")
                 raise SchedulerError("qstat printed a job without a number or a name")
             tag = qstat.tag(row.name)
@@ -92,7 +93,7 @@ class GridEngine(Executor):
         return found
 
     async def _describe(self, run: RunCommand, rows: list[qstat.Row]) -> None:
-        """Ask why jobs are stuck at once, and for other details at most every second poll."""
+        """Fetch `qstat -j`: at once for jobs in the error state, and for others at most every second poll."""
         old = self._details
         # The name tells a job from an earlier one with the same id.
         kept = [

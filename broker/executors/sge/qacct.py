@@ -62,7 +62,8 @@ def command(queries: Sequence[AccountingQuery], *, by_number: bool) -> str:
         wanted = tags | {job.native_id for job in queries if job.native_id}
         selection, program = f"-b {since:%Y%m%d%H%M} -j", _FILTER + _BY_NUMBER
     else:
-        # The narrowest single pattern that matches them all spares qacct printing the login's whole past.
+        # qacct takes one pattern. The narrowest that matches all the tags keeps it from printing the login's
+        # whole history.
         columns = zip(*tags, strict=True)
         letters = ("".join(sorted(set(column), key=lambda c: (c == "-", c))) for column in columns)
         pattern = "".join(each if len(each) == 1 else f"[{each}]" for each in letters) + ".*"
@@ -75,7 +76,7 @@ def command(queries: Sequence[AccountingQuery], *, by_number: bool) -> str:
 
 
 def entries(output: CommandResult) -> list[Entry] | None:
-    """In the order written. None if the login node has no accounting file, or none yet."""
+    """The entries in the order they were written, or None if the login node has no accounting file."""
     body, ended, status = output.stdout.rpartition("qacct ended ")
     if output.status or not ended:
         raise SchedulerError(f"qacct: {output.words}")

@@ -27,7 +27,7 @@ _SLOT_FIELDS = {
 
 def command(action: str, targets: Sequence[Target]) -> str:
     calls = map(shlex.join, chunked(_words(targets), _PER_CALL))
-    # A call that something kills must not pass for one that had nothing to say.
+    # A command that was killed must not be taken for one that succeeded without printing anything.
     return "; ".join(f'LC_ALL=C {_COMMANDS[action]} {ids} 2>&1; echo "ended $?"' for ids in calls)
 
 
@@ -98,7 +98,8 @@ def _chosen(job: Job, names: GridEngineNames) -> tuple[str | None, str] | None:
     try:
         layout = resources.slots(job, names, None)
     except Refusal:
-        return None  # only the script's own environment made it possible
+        # The job's old size was possible only with the parallel environment that its script names.
+        return None
     return layout.environment, layout.count
 
 

@@ -138,7 +138,7 @@ def _rows(xml: str) -> Iterator[Row]:
 
 
 def scheduler_state(state: str) -> SchedulerState:
-    """The state is a set of letters, and the first of these that it holds decides."""
+    """Grid Engine's state is a set of letters, which are checked here in order of precedence."""
     if not _STATE_LETTERS.fullmatch(state) or "d" in state:
         return SchedulerState.BUSY
     if "q" in state:
@@ -246,7 +246,7 @@ def details(text: str) -> dict[str, Details]:
         why = sorted(fields.get("scheduling_info", ()), key=lambda line: line.startswith("queue instance"))
         why = [line for line in why if line and line != "-" and "is turned off" not in line]
         if "job_number" not in first:
-            # Not the whole block, which holds the job's environment.
+            # The whole block is not reported, because it holds the job's environment.
             unreadable.report("qstat -j", block.partition("\n")[0])
         found[first.get("job_number", "")] = Details(
             name=first.get("job_name", ""),

@@ -84,7 +84,7 @@ def submission(spec: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
     if layout.environment:
         kept.append(["-pe", layout.environment, layout.count])
     for words in kept:
-        # qmaster's refusal of these is unreadable, and would leave the job in doubt.
+        # qmaster's refusal of these is unreadable, and would leave the submission unconfirmed.
         if words[0] in ("-A", "-P", "-pe", "-ckpt") and not _OBJECT_NAME.fullmatch(words[1]):
             field = "account" if words[0] == "-A" and job.account else "script"
             raise resources.unsupported(field, f"the value of {words[0]} must be ASCII, with no blanks")
@@ -95,7 +95,7 @@ def submission(spec: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
         argv = ["env", "TZ=UTC0", *argv]
         if ["-V"] in kept:
             argv += ["-v", "TZ=:/etc/localtime"]  # or the job would inherit UTC
-    # Each is given outright, since an sge_request file may hold another default.
+    # Each option is given explicitly, since an sge_request file may hold another default.
     shell = start.batch_shell(spec)
     argv += ["-terse", "-b", "n", "-now", "n", "-S", shell, "-N", f"{spec.tag}.{name}"]
     argv += ["-wd", spec.log_dir, "-i", "/dev/null", "-o", _LOG, "-j", "y"]

@@ -56,7 +56,8 @@ def slots(job: Job, names: GridEngineNames, given: tuple[str, str] | None) -> Sl
         count = f"{least}-{most * per_node}" if most > nodes else str(least)
 
     if not chosen and given:
-        # It stays, unless it is the site's name for the other kind of job.
+        # The script's parallel environment is kept, unless it is the site's one-node environment and the job
+        # needs several nodes, or the other way round.
         other = names.parallel_environment if most > 1 else asked.nodes and names.multi_node_environment
         chosen = given[0] if given[0] != other else None
     if chosen:
@@ -109,6 +110,6 @@ def _gpus(gpus: int, names: GridEngineNames, layout: Slots) -> str:
                 "resources.gpus", "it counts them per job, which holds only on a job's first node"
             )
         return str(gpus)
-    # Rounded down, or three thirds would not fit on one GPU.
+    # The share is rounded down, or three shares of a third would not fit on one GPU.
     whole, millionths = divmod(gpus * 10**6 // per_node, 10**6)
     return f"{whole}.{millionths:06}".rstrip("0").rstrip(".")

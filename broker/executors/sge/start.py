@@ -48,7 +48,8 @@ def launch(spec: SubmitSpec, name: str) -> list[str]:
         'export SGE_STDOUT_PATH="$hb_stdout" SGE_STDERR_PATH="$hb_stderr"',
     ]
     if spec.array:
-        lines.append("hb_log=")  # the tasks share it, and nothing tells whose a line is
+        # The tasks share the log, and nothing shows which task a line is about, so it is not copied.
+        lines.append("hb_log=")
     shell, first = spec.directives.shell, _first_line(spec)
     choice = f"hb_interpreter={quote(shell or '')} hb_option="
     if shell:

@@ -4,7 +4,8 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 
-# Goes before each query: times carry no zone and follow the client's, and long queue names get cut.
+# This goes before each query, because times are printed in the client's zone without naming it, and long
+# queue names get cut.
 PLAIN = "TZ=UTC0 LC_ALL=C SGE_LONG_QNAMES=255"
 
 _NUMBER = re.compile(r"\d{1,20}(?:\.\d+)?", re.ASCII)

@@ -1,4 +1,4 @@
-"""Joins Slurm's commands to their readers."""
+"""The executor for Slurm, which runs each command and hands the output to its parser."""
 
 import re
 import secrets

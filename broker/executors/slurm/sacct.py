@@ -87,7 +87,10 @@ def is_off(output: CommandResult) -> bool:
 def attempts(
     output: CommandResult, fields: Sequence[str], fence: str, queries: Sequence[AccountingQuery]
 ) -> list[Attempt]:
-    """The latest attempt of everything sought. Ranges of tasks come first, without tasks that have a row."""
+    """The latest attempt of each job and task that was asked for.
+
+    Ranges of tasks come first, and leave out the tasks that have a row of their own.
+    """
     owners = Owners(queries)
     unconfirmed = {job.tag for job in queries if job.native_id is None}
     latest: dict[tuple[str, str | None], Attempt] = {}
@@ -97,7 +100,7 @@ def attempts(
         if not match:
             current = None
             _report(row)
-            # For a job in doubt, silence would be taken to mean that it was never made.
+            # If an unconfirmed submission were left out, that would be taken to mean that no job was made.
             if (tag := tags.in_command(row["SubmitLine"])) in unconfirmed:
                 raise SchedulerError(
                     f"sacct: cannot read the id {row['JobID'][:80]!r} of the job tagged {tag}"
@@ -117,7 +120,7 @@ def attempts(
             if earlier is None or _age(earlier.row) <= _age(row):
                 latest[row["JobID"], tag] = current
         elif not values.are_numbers(row["Submit"]):
-            _report(row)  # It may be ours, and its time would have shown that.
+            _report(row)  # The row may be one of our jobs, and only its unreadable time could have told.
     return _without_overlap(list(latest.values()))
 
 
@@ -192,8 +195,9 @@ def scheduler_rows(found: Sequence[Attempt], queries: Sequence[AccountingQuery])
             leaders[attempt.native_id, attempt.tag] = scheduler_row
             result.append(scheduler_row)
         elif attempt.tag in unconfirmed:
-            # It proves that the job was made. For a known job that has left the queue such a row is
-            # stale, possibly for ever, and would keep the job's own records from deciding.
+            # An unfinished row proves that an unconfirmed submission made a job. For a known job that has
+            # left the queue such a row is stale, possibly for ever, and would keep the wrapper's records from
+            # deciding.
             result.append(
                 SchedulerRow(
                     native_id=attempt.native_id,

@@ -75,7 +75,8 @@ def refusals(output: CommandResult, targets: Sequence[Target]) -> dict[Target, s
         if match := next(filter(None, (pattern.fullmatch(line) for pattern in _ANSWERS)), None):
             if match["tasks"]:
                 tasks = indexes.parse(match["tasks"]).values
-                # scancel blames a whole list for one task that is gone, and ends the others all the same.
+                # If one task of a list is gone, scancel reports an error for the whole list, but still ends
+                # the others.
                 blanket = line.startswith("scancel") and len(tasks) > 1 and _GONE.search(match["words"])
                 words = _FINE if blanket else match["words"]
                 by_task.setdefault(match["id"], {}).update(dict.fromkeys(tasks, words))
@@ -94,7 +95,7 @@ def refusals(output: CommandResult, targets: Sequence[Target]) -> dict[Target, s
 
 
 def _of_array(said: dict[int, str]) -> str | None:
-    """Tasks that had finished do not count against an action that the others took."""
+    """An action on an array has worked if the only tasks that refused it had already finished."""
     answers = list(dict.fromkeys(said.values()))
     real = [words for words in answers if words != _FINE and not _FINISHED.search(words)]
     return next(iter(real), _FINE if _FINE in answers else next(iter(answers), None))

@@ -129,7 +129,8 @@ def _steps(native_id: str, wanted: Settings, parts: list[_Part]) -> list[tuple[s
     # Only operators may set this one. The others go together, as limits are checked on the result.
     steps.append((native_id, {key: wanted[key] for key in wanted if key == "TasksPerNode"}))
     steps.append((native_id, {key: wanted[key] for key in wanted if key not in ("TasksPerNode", _MEMORY)}))
-    # Last, because squeue does not say whether the old figure was per node or per CPU.
+    # Memory goes last because it cannot be put back: squeue does not say whether the old figure was per node
+    # or per CPU.
     steps.append((native_id, {key: wanted[key] for key in wanted if key == _MEMORY}))
     return [(name, settings) for name, settings in steps if settings]
 
@@ -156,7 +157,7 @@ async def _restore(
 
     def changed(parts: list[_Part]) -> list[tuple[str, Settings]]:
         old = {part.name: part.settings for part in before}
-        # A task that has left its range since had the range's settings.
+        # A task that has left its range in the meantime had the settings of that range before.
         pairs = ((part, old.get(part.name, before[0].settings)) for part in parts)
         undo = [
             (part.name, {key: was[key] for key in wanted if was.get(key) != part.settings.get(key)})

@@ -20,7 +20,7 @@ _PIECES_PER_ROW = 1 + len(_FREE_TEXT)
 
 
 def command(fence: str) -> str:
-    """squeue escapes nothing, so free text stands between fences that no job's author can know."""
+    """squeue escapes nothing, so free text is put between random separators that no job's author can know."""
     layout = ",".join(f"{piece}:{fence}" for piece in (f":{_GAP},".join(_FIELDS), *_FREE_TEXT))
     # The heading stays: it tells an empty queue from no answer.
     return f'{values.FORMATS} squeue --user="$me" --all --states=all --Format={shlex.quote(layout)}'
@@ -46,7 +46,7 @@ def read(output: CommandResult, fence: str, prefix: str, known: Sequence[str]) -
             components.append((fields[1], scheduler_row))
         else:
             rows.append((scheduler_row, tags.is_array(log_path, input_path)))
-    # An array whose last waiting tasks were cancelled by index leaves a finished row that stands for none.
+    # An array whose last waiting tasks were cancelled by index leaves a finished row that covers no task.
     arrays = {
         scheduler_row.native_id for scheduler_row, is_array in rows if is_array or scheduler_row.indexes
     }
@@ -87,7 +87,7 @@ def _scheduler_row(fields: list[str], tag: str | None) -> SchedulerRow:
     if not values.are_numbers(priority, submitted, restarts):
         raise ValueError("a number is expected")
     if not values.are_numbers(eligible, start, end):
-        unreadable.report("squeue", "|".join(fields))  # The state holds without these.
+        unreadable.report("squeue", "|".join(fields))  # The state can be read without these.
     _, gpus, memory = values.allocation(resources)
     walltime = values.seconds(limit)
     record = Record(

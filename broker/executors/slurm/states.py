@@ -54,7 +54,7 @@ def is_over(state: str) -> bool:
 def scheduler_row(
     native_id: str, tag: str | None, record: Record, why: str, code: int, signal: int
 ) -> SchedulerRow:
-    """Judge a row by its record, Slurm's `Reason` and the two halves of its exit status."""
+    """Work out a row's state from its record, Slurm's `Reason`, and its exit code and signal."""
     state = record.native_state or ""
     found = SchedulerRow(native_id=native_id, tag=tag, seen=seen(state), record=record, direct=True)
     if found.seen in (SchedulerState.QUEUED, SchedulerState.HELD):

@@ -28,7 +28,7 @@ _SUMMED_OVER_COMPONENTS = (
     "user_cpu_seconds", "system_cpu_seconds", "cpu_seconds", "allocated_cpus", "requested_cpus",
     "allocated_gpus", "allocated_memory_bytes", "requested_memory_bytes", "energy_joules",
 )  # fmt: skip
-_NO_ENERGY = 2**63  # Slurm's marks for "no value" lie above this
+_NO_ENERGY = 2**63  # The numbers that Slurm uses for "no value" lie above this.
 
 C = TypeVar("C", bound=Consumption)
 

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 from functools import lru_cache
 
-# For each query, and not in the prelude, from where sbatch would carry them into the job.
+# These are set for each query. If the prelude set them, sbatch would carry them into the job.
 FORMATS = "SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0"
 
 _ABSENT = frozenset({"", "N/A", "n/a", "Unknown", "None", "NONE", "(null)", "None assigned"})

@@ -38,7 +38,8 @@ class Torque(PbsFamily):
     job_shell = job_shell("PBS_ARRAYID")
     # qrls fails on a job that is not held, and in an array stops at the first such task.
     release_command = 'qhold "$id" && qrls "$id"'
-    # A task deleted under the throttle's hold keeps that hold, and takes a turn that it never gives back.
+    # A task that is deleted while the throttle holds it keeps that hold, and uses up one of the array's
+    # running slots for good.
     before_cancelling_tasks = "qalter -h u"
 
     def directives(self, script: str) -> Directives:

@@ -33,7 +33,7 @@ def scheduler_rows(records: Iterable[str], prefix: str, known: Collection[str]) 
         if not name:
             unreadable.report_fields("qstat", job, "Job_Id")
             if "Output_Path" not in job:
-                # Left out, one of ours would pass for a job that has gone.
+                # If the row were left out and it is one of ours, that job would seem to have left the queue.
                 raise SchedulerError("qstat printed a job without an id")
         if target.native_id not in known and not (tag and tag.startswith(prefix)):
             continue

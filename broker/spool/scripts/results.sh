@@ -1,8 +1,8 @@
 # shellcheck shell=sh disable=SC2154
-# What a spool keeps for a store that may be restored. It follows spool.sh.
+# What a spool keeps in case the database is restored from a backup. It follows spool.sh.
 # A submission runs these too, so variables start with hb_.
 #
-#   serial           the latest of the store's serials for this site that has been acted on here
+#   serial           the database's latest serial for this site that has been acted on here
 #   jobs/UID/result  a line for each of the wrapper's records that has left the inbox, and then the result
 #
 # Each line is written with a newline before it too, so that one cut short by a full disk spoils no other.

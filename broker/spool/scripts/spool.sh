@@ -4,15 +4,15 @@
 #
 #   epochs/N                the newest lease that has acted here
 #   inbox/RECORD            starts and exits, all in the file's name, until the broker has stored them
-#   jobs/UID/try.N          the claim on a try, and then its receipt
+#   jobs/UID/try.N          the claim on submission N, and then the submit command's result
 #   jobs/UID/script.N       the user's script; launch.N says how to run it
 #   jobs/UID/script.N.sh    what the scheduler is given, and from the start on the user's script again; it is
 #                           named kept.N.sh, and outlasts the job, if the script may ask for its own path
 #   jobs/UID/*.log          what the scheduler itself prints; copied[.INDEX] counts the lines passed on
-#   jobs/UID/mark           the run-once mark: a link to a native id, or a plain file if the broker took it
+#   jobs/UID/mark           the run lock: a link to a native id, or a plain file if the broker took it
 #   jobs/UID/run[.INDEX]    how often the job has started, and where its output goes
 #   jobs/UID/exit[.INDEX]   an empty file that becomes the exit record, so that ending takes no room
-#   jobs/UID/report.*       the wrapper's own notes on one start
+#   jobs/UID/report.*       the wrapper's working file for one start
 #   jobs/UID/closed[.INDEX] it has had its final state, and may not start again
 
 # With -C, `>` creates a file only if it is not there, which makes it a lock.
@@ -85,12 +85,13 @@ discard() {
     cd "$spool/inbox" && rm -f -- "$@"
 }
 
-# folders UID...: a mark can be taken before the try that is on its way has made the folder.
+# folders UID...: make the jobs' folders. A run lock may have to be taken before a submission that is still on
+# its way has made one.
 folders() {
     cd "$spool/jobs" && mkdir -p -- "$@"
 }
 
-# mark UID [HOLDER]: take the mark for a native id, or for "broker", if it is free. Then show who has it,
+# mark UID [HOLDER]: take the run lock for a native id, or for "broker", if it is free. Then show who has it,
 # and which tasks have started.
 mark() {
     dir=$spool/jobs/$1

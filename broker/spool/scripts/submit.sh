@@ -5,16 +5,18 @@
 # A job inherits this shell's environment. Every variable here starts with hb_, so that none overwrites one
 # that the login's profile has exported.
 
-# Finish and leave receipts, even if the link is cut.
+# Finish and record each result, even if the connection is lost.
 trap '' HUP PIPE
-# `timeout` sends this when the batch has had its time. The job in hand is finished and the rest are left.
+# `timeout` sends this signal when the batch has had its time. The current job is finished and the rest are
+# left.
 hb_late=
 trap 'hb_late=1' URG
 
 # begin DIRECTORY...: the directories are the broker's own, and so private.
 begin() {
     fence
-    # A script that was held up on its way must not outlive the claims that would stop it.
+    # A script that was delayed on its way must not run after the claims that would stop it have been swept
+    # away.
     [ "$(date +%s)" -le "$hb_expiry" ] || exit
     if [ ! -s "$hb_wrapper" ] &&
         ! { printf '%s' "$hb_wrapper_text" | cat >|"$hb_wrapper.$$" && mv -f "$hb_wrapper.$$" "$hb_wrapper"; }; then
@@ -26,7 +28,7 @@ begin() {
     mkdir -p -m 700 -- "$@"
 }
 
-# submit UID TRY WORKDIR SCRIPT LAUNCH BATCH BATCH_FILE LOG COMMAND...
+# submit UID SUBMISSION WORKDIR SCRIPT LAUNCH BATCH BATCH_FILE LOG COMMAND...
 submit() {
     [ -z "$hb_late" ] || return
     hb_uid=$1 hb_try=$2 hb_workdir=$3 hb_script=$4 hb_launch=$5 hb_batch=$6

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # Removes a job's working directory. It follows spool.sh. Cut short, either step can be run again.
 
-# unsaved WHY: report the log in hand, by its path in the working directory.
+# unsaved WHY: report the current log, by its path in the working directory.
 unsaved() {
     say unsaved "$1"
     printf '%s' "$inside"

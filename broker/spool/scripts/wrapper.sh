@@ -1,7 +1,7 @@
 #!/bin/sh
 # shellcheck disable=SC2154
-# Runs inside the job: takes the run-once mark, records the start, runs the user's script, records its exit.
-# Usage: wrapper.sh JOB_FOLDER TRY
+# Runs inside the job: takes the run lock, records the start, runs the user's script, records its exit.
+# Usage: wrapper.sh JOB_FOLDER SUBMISSION
 #
 # Every name here starts with hb_, so that none collides with a variable of the job's.
 
@@ -37,7 +37,8 @@ hb_start=$((hb_start + 1))
 hb_report=$hb_dir/report$hb_task.$hb_start
 hb_signals=$hb_dir/signals$hb_task.$hb_start
 
-# Take the mark, make every file that will be needed later, and record the start. It fails if the spool is full.
+# Take the run lock, make every file that will be needed later, and record the start. This fails if the spool
+# is full.
 # shellcheck disable=SC2317 # hb_insist calls it
 hb_begin() {
     [ -e "$hb_dir/closed" ] || [ -e "$hb_dir/closed$hb_task" ] || [ ! -d "$hb_dir" ] && exit "$hb_refused"
@@ -85,12 +86,13 @@ hb_interpreter=$(command -v "$hb_interpreter")
 [ -x "$hb_interpreter" ] || hb_finish "$hb_refused" interpreter
 chmod u+x "$hb_dir/script.$hb_try"
 # The scheduler has its own copy of the batch script, and shows this path to a job that asks where it came from.
-# Until the receipt is whole, a site's submit command may read that file again, and it must not find a script
-# that runs without the mark. Only a script that may ask for its path waits for the receipt.
+# Until it has finished, a site's submit command may read that file again, and it must not find a script
+# that runs without the run lock. Only a script that may ask for its path waits for the submit result.
 case $hb_batch in kept.*) hb_wait=60 ;; *) hb_wait=0 ;; esac
 hb_insist "$hb_wait" grep -q "^${hb_dir##*/} end\$" "$hb_dir/try.$hb_try" &&
     ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch" 2>/dev/null
-# From here on the shell's remarks are about its own helpers, and must not pass for the scheduler's.
+# From here on, whatever the shell prints is about its own helper processes, and must not be taken for the
+# scheduler's messages.
 exec 2>/dev/null
 
 # A shell starts background commands with INT and QUIT ignored. bash can undo that itself; dash needs env.
@@ -98,16 +100,18 @@ hb_env=
 /usr/bin/env --default-signal=INT true 2>/dev/null && hb_env='/usr/bin/env --default-signal=INT,QUIT'
 
 # Schedulers send some signals to this shell alone and others to every process of the job. The script must get
-# each once, so a bystander shows which it was: if it has died, the script has had the signal already.
+# each signal once, so an idle `sleep`, the bystander, shows which kind it was: if it has died, the script has
+# had the signal already.
 hb_new_bystander() {
     # shellcheck disable=SC2086,SC3045
     (trap - INT QUIT; ulimit -c 0; exec $hb_env sleep 2147483647) </dev/null >/dev/null 2>&1 &
     hb_bystander=$!
 }
 
-# The script runs in the foreground of a subshell, the keeper, because no signal cuts that wait short. This
-# shell's own `wait` will not do: bash loses the status of a child that ends just as a signal comes.
-# The keeper's report is the script's pid, the shell's remark if a signal killed it, and its status.
+# The script runs in the foreground of a subshell, the keeper, because no signal interrupts that wait. This
+# shell's own `wait` will not do: bash loses the status of a child that ends just as a signal comes. The
+# keeper writes to the report file the script's pid, the shell's message if a signal killed it, and its
+# status.
 hb_keep() {
     trap - INT QUIT
     trap : HUP INT QUIT USR1 USR2 ALRM TERM XCPU VTALRM
@@ -163,7 +167,7 @@ hb_watch_for_signals() {
     done
 }
 
-hb_keeper='' hb_signalled='' hb_watcher='' hb_patience=1
+hb_keeper='' hb_signalled='' hb_watcher='' hb_signal_wait=1
 trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
 hb_new_bystander
 for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
@@ -174,7 +178,7 @@ trap 'hb_begun && hb_send URG' URG
 # KILL cannot be passed on, and Slurm takes it for a cancel, so this signal stands in for it.
 trap 'hb_begun || hb_finish 137 killed; hb_signalled="$hb_signalled 137 "; hb_send KILL' VTALRM
 # Slurm sends CONT to every process before it sends TERM to any.
-trap 'hb_patience=15' CONT
+trap 'hb_signal_wait=15' CONT
 hb_keep &
 hb_begun
 if [ -n "$hb_by_file" ]; then
@@ -182,7 +186,8 @@ if [ -n "$hb_by_file" ]; then
     hb_watcher=$!
 fi
 
-# Without a report this status stands. That of an interrupted `wait` is never 0.
+# This status is used if the keeper left no report. An interrupted `wait` never gives 0, so it cannot pass for
+# success.
 while :; do
     wait "$hb_keeper"
     hb_code=$?
@@ -192,12 +197,12 @@ done
 # A scheduler may stop a job's processes one by one, and this one last. The script can end of that first,
 # even with 0, so its end counts as its own only if no signal follows.
 hb_waited=0
-while [ "$hb_stopped" = 0 ] && [ "$hb_waited" -lt "$hb_patience" ]; do
+while [ "$hb_stopped" = 0 ] && [ "$hb_waited" -lt "$hb_signal_wait" ]; do
     sleep 0.2 2>/dev/null
     hb_waited=$((hb_waited + 1))
 done
 
-# `exit 137` and death by signal 9 give the same status, but the shell remarks only on the second.
+# `exit 137` and death by signal 9 give the same status, but the shell prints a message only for the second.
 hb_how=exited hb_remark=''
 while read -r hb_line; do
     case $hb_line in '' | pid\ *) ;; *[!0-9]*) hb_remark=1 ;; *) hb_code=$hb_line ;; esac

@@ -15,7 +15,8 @@ from broker.placement.requirements import GPUS
 Settings = dict[str, dict[str, Attributes]]
 
 _QCONF = "SGE_SINGLE_LINE=1 qconf"
-# Lists fail when they are empty. A description that fails would read as a missing object, so it fails all.
+# qconf fails when a list is empty, so that is ignored. A description that fails would be read as a missing
+# object, so it makes the whole query fail.
 _EACH = "(for n in $(qconf {} 2>/dev/null); do {} || exit; done)"
 NEEDED = {
     "complexes": "qconf -sc",
@@ -33,7 +34,7 @@ LIMITS = tuple(
     for kind in "hs"
     for name in ("rt", "cpu", "fsize", "data", "stack", "core", "rss", "vmem")
 )
-# What every execd reports, and changes too often or says too little to keep for each node.
+# Every execd reports these values. They change too often or say too little to be kept for each node.
 LOAD_VALUES = frozenset(
     [f"{np}load_{span}" for np in ("", "np_") for span in ("avg", "short", "medium", "long")]
     + [f"{what}_{state}" for what in ("mem", "swap", "virtual") for state in ("free", "used", "total")]
@@ -109,7 +110,7 @@ class Complexes:
         return self._field(name, "type") in ("INT", "DOUBLE", "MEMORY", "TIME", "RSMAP")
 
     def key(self, name: str) -> str:
-        """Its name among a node's resources."""
+        """The name under which the resource is listed among a node's resources."""
         return (
             GPUS if name == self._gpu else f"{name}_bytes" if self._field(name, "type") == "MEMORY" else name
         )

@@ -100,7 +100,10 @@ class GridEngineInventoryReader(InventoryReader):
         return await asyncio.to_thread(read, hosts, answers, sure, self._names)
 
     def _learn(self, hosts: Sequence[Host]) -> list[str]:
-        """qhost shows only what is left, which on an idle host is all. Returns the hosts to ask about."""
+        """Learn capacities from idle hosts, and return the hosts that qconf must be asked about.
+
+        qhost shows only how much of a resource is left, which is the whole capacity only on an idle host.
+        """
         busy = []
         for host in hosts:
             if host.name == "global" or not (left := host.consumables):
@@ -119,7 +122,8 @@ class GridEngineInventoryReader(InventoryReader):
         """`-w p` checks against the cell as it is, and `-w v` against the cell with no jobs."""
         words = ""
         for level in "pv":
-            # Last, since the last -w counts. Held, in case a site's verification script drops it.
+            # These flags go last, since the last -w counts. The job is held in case a site's verification
+            # script drops -w and it is really submitted.
             output = await run(f"echo 'exit 0' | {shlex.join([*plan.submission.argv, '-h', '-w', level])}")
             lines = f"{output.stdout}\n{output.stderr}".splitlines()
             said = "\n".join(line for line in lines if line.strip() not in ("", "Exiting."))[-2000:]

@@ -121,7 +121,7 @@ class Cell:
     def _layouts(self, request: Request) -> list[Layout]:
         if not (wanted := request.options.get("-pe")):
             return [Layout("")]
-        # Only the fewest slots that will do are weighed.
+        # Of a range of slots, only the smallest number that will do is considered.
         bounds = [it for part in request.slots.split(",") if (it := _RANGE.fullmatch(part))]
         least = min((int(it[1] or 1) for it in bounds), default=1) or 1
         most = max((int(it[3] or 10**9) if it[2] else int(it[1] or 1) for it in bounds), default=10**9)

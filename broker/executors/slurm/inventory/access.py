@@ -56,7 +56,7 @@ class Access:
         return None
 
     def over_limit(self, option: Option) -> str | None:
-        """For each limit the first that sets it decides: a QOS, then the login's association."""
+        """The limit that the job exceeds, if any. A QOS's limit wins over that of the login's association."""
         if "limits" not in self._enforced:
             return None
         holders = [(f"QOS {name}", self._inventory.setting("qos", name)) for name in self._in_force]

@@ -120,5 +120,5 @@ def _rows(text: str, width: int) -> list[list[str]]:
 
 
 def _name(field: str) -> str:
-    """Without the number that follows in brackets."""
+    """The name without the number that Slurm prints after it in brackets."""
     return field.partition("(")[0]

@@ -67,7 +67,7 @@ def read(submission: SubmitCommand, inventory: Inventory) -> Requirements:
 def _flags(submission: SubmitCommand, login: Attributes) -> dict[str, str]:
     """The command line wins over the environment, and that over directives."""
     lines = (line.removeprefix("#SBATCH") for line in submission.header if line.startswith("#SBATCH"))
-    # Of a heterogeneous job only the first component is weighed.
+    # Of a heterogeneous job, only the first component is considered.
     first = takewhile(lambda line: line.strip() != "hetjob", lines)
     flags = dict(options.split([next(options.words(line), "")]) for line in first)
     flags |= {name: login[name] for name in ("partition", "account", "qos") if login.get(name)}

@@ -1,4 +1,4 @@
-"""The sbatch command for an order: the request's flags, and the directives that they leave standing."""
+"""The sbatch command for a job: the request's flags, and the directives that they do not override."""
 
 import re
 
@@ -42,7 +42,8 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
 
     chosen = flags.requested(job) | _nodes(job, scripted) | _gres(job, scripted, SEPARATOR in directives)
     if "dependency" in chosen or "dependency" in scripted:
-        # Slurm's own removal looks like a cancel. Left in the queue, the job says what happened.
+        # If Slurm removed a job whose dependency failed, that would look like a cancel. Left in the queue,
+        # the job shows the real reason.
         chosen["kill-on-invalid-dep"] = "no"
     written = None if job.array else scripted.get("array")
     chosen |= {"hold": spec.hold, "array": _array(spec.array, written) if spec.array else False}
@@ -67,7 +68,11 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
 
 
 def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
-    """A directive cannot hold a line break, and loses to a variable such as SBATCH_ACCOUNT."""
+    """Move options that a site's wrapper could mangle from the command line into directives.
+
+    One with a line break must stay. A variable such as SBATCH_ACCOUNT would override the directive, so it is
+    unset.
+    """
     first = 1 + len(tags.flags("", ""))
     moved = [word for word in submission.argv[first:] if not is_plain(word) and word.isprintable()]
     if not moved:

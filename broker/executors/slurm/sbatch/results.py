@@ -1,4 +1,4 @@
-"""What sbatch's output means. Only words known to mean "no job was made" are taken so."""
+"""What sbatch's output means. A submission counts as refused only on messages that are known to mean it."""
 
 import re
 
@@ -22,8 +22,7 @@ _LATER = re.compile(
 _RETRYING = re.compile(r"^\S*sbatch: .*, (?:sleeping and )?retrying$", re.MULTILINE)
 _STOPPED_IN_TIME = 75
 _POLICY = "Job violates accounting/QOS policy"
-# The limit that was hit is named on a line of its own, and only those on the number of jobs pass by waiting.
-# A site's filter may give the same answer with words of its own, for example when an allocation is spent.
+# The limit that was hit is named on a line of its own. Waiting helps only if it limits the number of jobs.
 _SUBMIT_LIMIT = re.compile(
     r"^\S+ error: (?:(?:QOS|Assoc|Max)\w*Submit\w+|Reached jobs per hour limit)$", re.MULTILINE
 )
