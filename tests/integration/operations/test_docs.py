@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.metrics import MetricWrapperBase
 
 from broker import config, metrics
+from broker.executors.host.executor import Machine
 from broker.executors.sge.settings import GridEngineNames
 from tests.support.commands import command, write_config
 
@@ -18,6 +19,7 @@ SECTIONS = {
     "Top level": config.Config,
     "`[clusters.NAME]`": config.Cluster,
     "`[clusters.NAME.sge]`": GridEngineNames,
+    "`[clusters.NAME.machine]`": Machine,
     "`[stores.NAME]`": config.FileStore,
     "`[tenants.NAME]`": config.Tenant,
     "`[tenants.NAME.logins.CLUSTER]`": config.Login,
@@ -67,7 +69,8 @@ def test_every_metric_is_listed_with_its_labels():
 )
 def test_the_example_settings_are_valid(page):
     for example in re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
-        config.parse(tomllib.loads(example))
+        if "[build-system]" not in example:
+            config.parse(tomllib.loads(example))
 
 
 async def test_the_example_permissions_are_what_is_printed(tmp_path):
