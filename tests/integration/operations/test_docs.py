@@ -81,3 +81,8 @@ async def test_the_example_permissions_are_what_is_printed(tmp_path):
         f"$ hpc-broker permissions\n{(await command(file, 'permissions')).out}```"
         in (DOCS / "how-to/set-up-tenants.md").read_text()
     )
+
+
+def test_every_alert_is_listed():
+    alerts = re.findall(r"alert: (\w+)", (DOCS.parent / "deploy/monitoring/alerts.yaml").read_text())
+    assert set(table("how-to/monitor.md", "Set up metrics and alerts")) == set(alerts)
