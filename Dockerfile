@@ -17,7 +17,7 @@ RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/hpc-broke
 COPY --from=build /opt/hpc-broker /opt/hpc-broker
 ENV PATH=/opt/hpc-broker/bin:$PATH HPC_BROKER_CONFIG=/etc/hpc-broker/broker.toml
 USER 10001:10001
-# With no database_url, the store is a SQLite file here.
+# With no database_url, the database is a SQLite file here.
 WORKDIR /var/lib/hpc-broker
 VOLUME /var/lib/hpc-broker
 EXPOSE 9464

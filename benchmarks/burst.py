@@ -1,4 +1,4 @@
-"""A burst of held jobs, in jobs a second: beside the scheduler's own limit, and beside peers."""
+"""The rate of a burst of held jobs, compared with the scheduler's own limit and with other tools."""
 
 import asyncio
 import os
@@ -27,7 +27,7 @@ async def rate(cluster, work):
 
 
 async def broker(box, cluster, table):
-    """On a worker that has been at work before, as a running service has."""
+    """Time a burst on a worker that has been warmed up, as a long-running service would be."""
     async with harness(box, table) as bench:
         warm = bench.when("held", WARM_UP)
         await bench.publish(
@@ -71,7 +71,7 @@ async def gridengine(box, options):
 
 
 async def aiida(peers, table, home):
-    """Its own process, with an ssh config as its transport wants one."""
+    """Time AiiDA in a separate process. Its transport reads the login from an SSH config."""
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, ".ssh").mkdir()
         Path(directory, ".ssh/config").write_text(
@@ -86,7 +86,7 @@ async def aiida(peers, table, home):
 
 
 async def cylc(peers, table, home):
-    """Over one connection that is already open, with job files far shorter than Cylc's own."""
+    """Time Cylc over a connection that is already open, with job files far shorter than its own."""
     root = f"{home}/cylc-run/w{time.time_ns()}/log/job"
     login = {"username": table["user"], "client_keys": [table["key"]], "known_hosts": table["known_hosts"]}
     slots = asyncio.Semaphore(4)

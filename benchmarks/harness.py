@@ -1,4 +1,7 @@
-"""A worker with default settings, and a lean producer and subscriber, so that the client is not measured."""
+"""The benchmarks' harness: a worker with default settings, and a minimal producer and subscriber.
+
+It does not use the Python client, so that the client's own cost is not measured.
+"""
 
 import asyncio
 import json
@@ -32,7 +35,7 @@ class Harness:
         self.dir, self.settings = directory, settings
         self.names = topology.Names(settings["namespace"])
         self.worker = None
-        self.counts = Counter()  # of events, by the state in their routing key
+        self.counts = Counter()  # This counts events by the state in their routing key.
         self.first_at = None
         self._awaited = {}
 
@@ -42,7 +45,7 @@ class Harness:
         self.worker = await Worker(file, self.dir / "worker.log").started()
 
     async def publish(self, requests):
-        """Persistent, and confirmed."""
+        """Publish persistent requests, and wait for RabbitMQ to confirm them."""
         requests = iter(requests)
 
         async def sender():
@@ -54,7 +57,7 @@ class Harness:
         await asyncio.gather(*(sender() for _ in range(IN_FLIGHT)))
 
     def when(self, state, count=None, job_id=None):
-        """A future for the time of the `count`th event of a state, or of one job's."""
+        """Return a future for the time at which `count` jobs, or the job `job_id`, have reached a state."""
         return self._awaited.setdefault((state, count or job_id), asyncio.get_running_loop().create_future())
 
     async def deliver(self, message):
@@ -76,7 +79,7 @@ class Harness:
 
 @asynccontextmanager
 async def harness(box, *clusters, postgres=False, worker=True):
-    """The clusters are called c0, c1 and so on. With `worker`, it starts once they are all up."""
+    """The clusters are called c0, c1 and so on. With `worker`, this waits until they are all up."""
     async with AsyncExitStack() as stack:
         directory = Path(tempfile.mkdtemp(prefix="benchmark-"))
         stack.callback(shutil.rmtree, directory)

@@ -1,4 +1,4 @@
-"""How long single things take."""
+"""The latency of a single submit, job end or cancel."""
 
 import asyncio
 import time
@@ -10,11 +10,11 @@ from benchmarks.harness import SCRIPT, clear, harness, listed, submit
 
 SAMPLES = 15
 BURST = 10_000
-LATER = "2100-01-01T00:00:00Z"  # a job that stays queued
+LATER = "2100-01-01T00:00:00Z"  # A job with this start time stays queued.
 
 
 async def one_job(box, options):
-    """Milliseconds from publish to the `queued` event. Each round is the median of some samples, in turns."""
+    """Milliseconds from publish to the `queued` event. Each round is a median of interleaved samples."""
     cluster, table = box.slurm, box.slurm.cluster_config()
     login = {"username": table["user"], "client_keys": [table["key"]], "known_hosts": table["known_hosts"]}
     async with (
@@ -55,7 +55,7 @@ async def job_end(box, options):
     cluster, seconds = box.slurm, []
     async with harness(box, cluster.cluster_config()) as bench:
         for number in range(options.rounds):
-            await asyncio.sleep(20)  # a lone job: none has just been there
+            await asyncio.sleep(20)  # Let the faster polling that follows the previous job die down.
             ended, script = (
                 bench.when("completed", number + 1),
                 f"sleep {3 + number / options.rounds}; date +%s.%N >~/end",

@@ -12,7 +12,7 @@ from sandbox import ports
 FLOOD = 20_000
 LIVE = (5_000, 50_000)
 LIVES = 1000
-WINDOW = 120  # seconds: four polls and one listing of the cluster
+WINDOW = 120  # This many seconds cover four polls and one listing of the cluster.
 QUERIES = "hpc_broker_scheduler_calls_total"
 
 
@@ -57,7 +57,7 @@ async def live_jobs(box, options):
             await done
             sent = listed(cluster)
             assert sent == count
-            await asyncio.sleep(60)  # for the early polls that follow a submit
+            await asyncio.sleep(60)  # Wait until the extra polls that follow a submit are over.
             windows = [await _window(bench) for _ in range(options.rounds)]
             figures[f"{count:,} jobs: CPU ms per 30 s poll"] = [
                 1000 * cpu * 30 / WINDOW for cpu, _ in windows

@@ -1,4 +1,4 @@
-"""A mixed burst on two unequal real clusters: placed by the broker, and dealt out in turn."""
+"""A mixed burst on two unequal real clusters: placed by the broker, and by round robin."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ async def measure(box, options):
         for _ in range(options.rounds):
             for name, clusters in ways.items():
                 async with harness(box, own.slurm.cluster_config(), own.gridengine.cluster_config()) as bench:
-                    await asyncio.sleep(2)  # for its first listings
+                    await asyncio.sleep(2)  # Give the worker time to read both inventories.
                     done, began = bench.when("completed", JOBS), time.time()
                     jobs = enumerate(zip(burst(), cycle(clusters)))
                     await bench.publish(submit(f"j{n}", cluster=cluster, **job) for n, (job, cluster) in jobs)

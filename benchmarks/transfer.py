@@ -1,4 +1,4 @@
-"""Staging and collecting through a real worker, beside OpenSSH's `sftp` on the same server.
+"""Staging and collecting through a real worker, compared with OpenSSH's `sftp` on the same server.
 
 A figure is the time between two events, so it includes the worker's own bookkeeping. `sftp` reads and writes
 local files, and its time includes its login.
@@ -39,7 +39,7 @@ def make_files(folder, megabytes):
 
 
 async def by_sftp(table, source, scratch):
-    """Seconds in, and seconds out. It gets the cipher that the broker uses, which is faster than its own."""
+    """Return the seconds to copy in and out. `sftp` gets the broker's cipher, which beats its default."""
     argv = ["sftp", "-q", "-b-", "-F/dev/null", "-caes256-gcm@openssh.com", "-oIdentitiesOnly=yes"]
     argv += [f"-P{table['port']}", f"-i{table['key']}", f"-oUserKnownHostsFile={table['known_hosts']}"]
     seconds = []
@@ -140,7 +140,7 @@ def main():
         Sandbox.attach(options.sandbox) if options.sandbox else Sandbox.temporary() as box,
         tempfile.TemporaryDirectory(prefix="transfer-") as directory,
         open(os.devnull, "w") as nowhere,
-        redirect_stdout(nowhere),  # a rig prints its workers' logs
+        redirect_stdout(nowhere),  # A rig would print its workers' logs.
     ):
         figures = uvloop.run(measure(box, Path(directory), options))
     for label, rounds in sorted(figures.items()):

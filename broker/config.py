@@ -61,7 +61,7 @@ class Cluster(Section, kw_only=True, frozen=True):
 
 class FileStore(Section, kw_only=True, frozen=True):
     url: str
-    options: dict[str, str | bool | int] = {}  # for the object store library: endpoint, region, credentials
+    options: dict[str, str | bool | int] = {}  # These are passed to obstore.
     tenants_trust_each_other: bool = False
 
     @property
@@ -70,7 +70,7 @@ class FileStore(Section, kw_only=True, frozen=True):
         return re.sub("%7[Bb]tenant%7[Dd]", TENANT, self.url.strip())
 
     def folder_of(self, tenant: str) -> str:
-        """What comes before the job's id in the default prefix of the tenant's outputs."""
+        """Return the folder that comes before the job's id in the default prefix of the tenant's outputs."""
         return f"{tenant}/" if self.tenants_trust_each_other and TENANT not in self.template else ""
 
 
@@ -88,7 +88,7 @@ class Tenant(Section, kw_only=True, frozen=True):
 
 
 class Site(Struct, frozen=True):
-    """A cluster and a login on it: the unit of leases and of load limits."""
+    """A cluster together with one login on it. Each site has its own lease and its own limits on load."""
 
     name: str
     cluster: str
@@ -129,7 +129,7 @@ class Config(Section, kw_only=True, frozen=True):
         )
 
     def sites(self, tenant: str | None = None) -> list[Site]:
-        """The sites that one tenant uses, or all."""
+        """Return the sites that one tenant uses, or all sites if no tenant is given."""
         names = [tenant] if tenant else list(self.tenants) or [DEFAULT_TENANT]
         found = (
             self.site(name, cluster) for name in names if (t := self.tenant(name)) for cluster in t.clusters
@@ -198,7 +198,10 @@ def check_database_url(key: str, url: str) -> None:
 
 
 def _check_server_url(key: str, url: str, form: str) -> None:
-    """Parsers split a password at a bare `/`, `?`, `#` or `@`, and would then show the rest as a host."""
+    """Refuse a URL whose password has an unescaped `/`, `?`, `#` or `@`.
+
+    Parsers split the password there, and their error messages would then show part of it as a host name.
+    """
     try:
         parts = urlsplit(url)
         address = parts.netloc.rpartition("@")[2]
@@ -234,7 +237,7 @@ def _check_name(key: str, name: str) -> None:
 
 
 def _check_stores(config: Config) -> None:
-    """Stores that overlap under different names are found when they are opened."""
+    """Check each store by itself. `staging/stores/sharing.py` finds different stores that overlap."""
     for name, store in config.stores.items():
         for placeholder in re.findall(r"\$?\{+[^{}]*tenant[^{}]*\}+", store.template, re.IGNORECASE):
             if placeholder != TENANT:
@@ -259,7 +262,7 @@ def _check_tenants(config: Config) -> None:
                 raise ConfigError(f"tenants.{name}.{key}: {unknown[0]!r} is not one of {sorted(known)}")
         for cluster in tenant.clusters:
             login = config.site(name, cluster).settings
-            # By address, since two entries may describe one machine.
+            # Logins are compared by address, because two clusters in the settings may be the same machine.
             owner, where = owners.setdefault(
                 (login.host.lower(), login.port or 22, login.user), (name, cluster)
             )

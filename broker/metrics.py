@@ -1,10 +1,10 @@
-"""What a worker measures. No label names a job."""
+"""The Prometheus metrics. No label names a job, because each label value creates a new time series."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
-# Of this worker's own work: sum them over the pool.
+# These metrics describe one worker, so a query should sum them over all workers.
 REQUESTS = Counter("hpc_broker_requests", "Requests handled, by error code or `ok`.", ["type", "result"])
 REQUEST_SECONDS = Histogram(
     "hpc_broker_request_seconds", "From a request's delivery to its reply.", ["type"], buckets=_BUCKETS
@@ -28,16 +28,16 @@ TRANSFERRED = Counter(
     "hpc_broker_transferred_bytes", "Bytes of whole files moved: `in` or `out`.", ["cluster", "direction"]
 )
 EVENTS_PUBLISHED = Counter("hpc_broker_events_published", "Events that RabbitMQ confirmed.")
-DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests put among the dead letters.")
+DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests that became dead letters.")
 RESTORES = Counter(
     "hpc_broker_restores", "Times that this worker found the database to have gone back in time."
 )
 LEASES = Gauge("hpc_broker_leases", "Leases that this worker holds.")
 READY = Gauge("hpc_broker_ready", "Whether this worker reaches RabbitMQ and the database.")
 
-# Of the whole namespace, read at each scrape: take the highest over the pool.
+# These describe the whole namespace and are read at each scrape, so a query should take their maximum.
 JOBS = Gauge("hpc_broker_jobs", "Unfinished jobs.", ["cluster", "state"])
-JOBS_IN_DOUBT = Gauge("hpc_broker_jobs_in_doubt", "Jobs whose submission is being looked into.", ["cluster"])
+JOBS_IN_DOUBT = Gauge("hpc_broker_jobs_in_doubt", "Jobs whose submission is unconfirmed.", ["cluster"])
 JOBS_RESTORED = Gauge(
     "hpc_broker_jobs_restored", "Jobs that wait to be reconciled after a restore of the database."
 )

@@ -1,6 +1,7 @@
 """OpenTelemetry spans for requests that carry a `traceparent`. They need the `otel` extra and an endpoint.
 
-A span is made whole once it is over, from its two times, so a job's spans survive a change of worker.
+A span is created only when it is over, from its start and end times. No span is ever open in memory, so a
+job's spans survive its move to another worker.
 """
 
 import os
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-# A collector that is away must not use up a stopping worker's grace period.
+# An unreachable collector must not use up a stopping worker's grace period.
 _EXPORT_TIMEOUT = 2
 
 _tracer: "Tracer | None" = None
@@ -36,7 +37,7 @@ def exporting() -> Iterator[None]:
         structlog.get_logger().warning("no spans are sent; install hpc-broker[otel]")
     else:
         name = os.environ.get("OTEL_SERVICE_NAME") or "hpc-broker"
-        provider = TracerProvider(resource=Resource.create({"service.name": name}))  # flushes at exit
+        provider = TracerProvider(resource=Resource.create({"service.name": name}))  # It flushes at exit.
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(timeout=_EXPORT_TIMEOUT)))
         _tracer = provider.get_tracer("hpc-broker")
     yield

@@ -17,7 +17,7 @@ def main() -> None:
     )
     actions.add_parser("down", help="stop them and keep their state").add_argument("dir")
     args = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # undo a half-done start
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then undoes a partial start.
     try:
         if args.action == "up":
             box = Sandbox(args.dir, detached=True).start(*args.components)

@@ -18,13 +18,13 @@ class Account:
     key: Path
     home: Path
     shims: Path
-    """On the PATH of this account's SSH logins alone, so faults spare everyone else."""
+    """The folder of shims. It is on the PATH of this account's SSH logins only, so faults affect no other."""
     env: Mapping[str, str]
 
     def run(
         self, command: str, stdin: str | None = None, *, check: bool = False, timeout: float = 120
     ) -> subprocess.CompletedProcess[str]:
-        """Run a bash command as this user, at home: no SSH, shims or noise, so it sees truth."""
+        """Run a bash command in this user's home, without SSH or shims, so that no fault affects it."""
         return commands.run(
             *("bash", "--norc", "-c", command),
             env=self.env,
@@ -37,7 +37,7 @@ class Account:
 
     @contextlib.contextmanager
     def shim(self, command: str, script: str) -> Iterator[Path]:
-        """Stand a `sh` script in for a command, whose real path it finds in $REAL."""
+        """Replace a command with a `sh` script, which finds the real command's path in $REAL."""
         real = shlex.quote(commands.program(command, self.env))
         path = write(self.shims / command, f"#!/bin/sh\nREAL={real}\n{script}\n", 0o755)
         try:

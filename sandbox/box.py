@@ -40,7 +40,7 @@ _USUAL = tuple(name for name in COMPONENTS if name != "slurm-system")
 class Sandbox:
     """Leaving a `with` block stops the servers, unless the sandbox is detached or attached.
 
-    `options` holds constructor arguments by component, for those that the directory lacks so far.
+    `options` holds constructor arguments by component, for those that have not been set up yet.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class Sandbox:
         return cast("S3", self._running("s3"))
 
     def start(self, *components: str) -> Self:
-        """Start these components, or the usual ones, at once. If one fails, those that were down stay so."""
+        """Start these components, or the usual ones, in parallel. If one fails, undo this call's starts."""
         servers = {name: self._server(name) for name in components or _USUAL}
         new = [server for server in servers.values() if not server.pids]
         if self._detached:
@@ -113,7 +113,7 @@ class Sandbox:
         try:
             commands.together(*(server.start for server in servers.values()), abort=undo)
         except BaseException:
-            undo()  # again, for what was launched while the first was under way
+            undo()  # Servers may have been launched while the first call was running.
             raise
         self._started |= servers
         return self
@@ -155,7 +155,7 @@ class Sandbox:
         if name not in self._started:
             server = self._server(name)
             if self._detached and server.pids:
-                # Others share it, and one of them may have stopped a daemon on purpose.
+                # Do not restart a shared server, because another process may have stopped it on purpose.
                 server.await_start()
                 self._started[name] = server
             else:
@@ -174,5 +174,5 @@ class Sandbox:
 
 
 def _pairs(table: Mapping[str, object]) -> str:
-    # JSON's strings and integers are TOML's too.
+    # Strings and integers are written the same way in JSON and in TOML.
     return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())

@@ -70,7 +70,7 @@ class Cluster(Server):
 
     @abstractmethod
     def stop_controller(self) -> None:
-        """Stop the scheduler's head alone; running jobs and logins go on."""
+        """Stop only the scheduler's controller. Running jobs and logins are not affected."""
 
     @abstractmethod
     def _enrol(self, account: Account) -> None:

@@ -26,7 +26,7 @@ def program(name: str | Path, env: Mapping[str, str] | None = None) -> str:
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Nothing is inherited: the caller's SLURM_CONF or PGHOST may point at a real service."""
+    """Build a fresh environment, because the caller's SLURM_CONF or PGHOST may point at a real service."""
     return {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **(extra or {})}
 
 
@@ -62,7 +62,7 @@ def run(
 
 
 def together(*steps: Callable[[], object], abort: Callable[[], object] | None = None) -> None:
-    """Run steps at once. On a failure or Ctrl-C, `abort` hurries the rest, which are awaited."""
+    """Run steps in parallel. On a failure or Ctrl-C, call `abort` to end the rest, and wait for them."""
     with ThreadPoolExecutor(max(len(steps), 1)) as pool:
         try:
             for done in as_completed([pool.submit(step) for step in steps]):

@@ -40,7 +40,7 @@ class Contained(Server):
 
     @abstractmethod
     def _ready(self) -> bool:
-        """Asked inside the container: the engine accepts on a published port before the server does."""
+        """Check inside the container, because Docker accepts connections before the server is listening."""
 
     @property
     def pids(self) -> dict[str, int]:
@@ -130,7 +130,7 @@ class ContainedPostgres(Contained, Postgres):
     def sql(self, statement: str, database: str = "postgres", **variables: str) -> str:
         settings = [f"--set={k}={v}" for k, v in {"ON_ERROR_STOP": "1", **variables}.items()]
         env = {"PGUSER": self.user, "PGPASSWORD": self.password, "PGDATABASE": database, "SQL": statement}
-        # On standard input, because psql fills in no variables under `-c`.
+        # The SQL goes on standard input, because psql does not substitute variables under `-c`.
         script = 'printf %s "$SQL" | psql -XAtq -h 127.0.0.1 "$@"'
         return self._run("sh", "-c", script, "sh", *settings, env=env).stdout.strip()
 

@@ -1,4 +1,4 @@
-"""The daemons of one server. All knowledge is on disk, so any process can take over."""
+"""The daemons of one server. Their pids are kept on disk, so that any process can stop or restart them."""
 
 import functools
 import json
@@ -23,7 +23,7 @@ class _Record(NamedTuple):
 
 @functools.cache
 def _lifeline() -> int:
-    """A pipe that reaches its end when this process does; the write end is never closed."""
+    """Return the read end of a pipe that closes only when this process exits, so keepers can notice that."""
     return os.pipe()[0]
 
 

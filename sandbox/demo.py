@@ -20,7 +20,7 @@ _OPTIONS: dict[str, dict[str, object]] = {
     "slurm": {"cpus": 8},
     "gridengine": {"slots": 8},
 }
-# A real site is asked far less often, but these schedulers have no other users.
+# A real site should be polled far less often, but these schedulers have no other users.
 _EAGER = "poll_interval = 2\ninventory_interval = 2\nqueries_per_minute = 600\n"
 
 
@@ -50,7 +50,7 @@ def main() -> None:
 def run(*, keep: bool) -> None:
     directory = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
     directory.chmod(0o755)
-    # The user's own settings must never turn the demo on a real broker or database.
+    # The user's own settings must never point the demo at a real broker or database.
     overrides = [name for name in os.environ if name.startswith("HPC_BROKER_")]
     for name in overrides:
         del os.environ[name]
@@ -83,7 +83,7 @@ def run(*, keep: bool) -> None:
 
 def remove(directory: Path) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # half a clean-up would leave servers behind
+        signal.signal(number, signal.SIG_IGN)  # An interrupted clean-up would leave servers running.
     Daemons(directory / "worker").stop()
     Sandbox(directory).stop()
     shutil.rmtree(directory)

@@ -11,7 +11,7 @@ from sandbox.account import Account
 from sandbox.cluster import Cluster
 from sandbox.server import make_directory, render, write
 
-# The real programs: Debian's shell wrappers in /usr/bin are several times slower.
+# We run the programs directly, because Debian's shell wrappers in /usr/bin are several times slower.
 _PROGRAMS = Path("/usr/lib/gridengine")
 _SHARE = Path("/usr/share/gridengine")
 
@@ -80,7 +80,7 @@ class GridEngine(Cluster):
 
     def _create_cell(self) -> None:
         for name in ("root", "spool"):
-            shutil.rmtree(self.dir / name, ignore_errors=True)  # left by an interrupted start
+            shutil.rmtree(self.dir / name, ignore_errors=True)  # An interrupted start may leave it.
         for name in ("spool", "qmaster/job_scripts", "execd", "tmp"):
             make_directory(self.dir / name)
         common = make_directory(self._root / "default/common")
@@ -136,10 +136,10 @@ class GridEngine(Cluster):
                 "seq_no": order * 10,
                 "slots": slots,
                 "h_rt": time_limit,
-                "load_thresholds": "NONE",  # a busy machine would close the queue
+                "load_thresholds": "NONE",  # Otherwise a busy machine would close the queue.
                 "pe_list": "smp mpi",
                 "ckpt_list": "ckpt1",
-                "tmpdir": self.dir / "tmp",  # names in it are job ids, which cells share
+                "tmpdir": self.dir / "tmp",  # Folders in it are named by job id, so cells cannot share it.
             }
             self._add("q", name, _changed(template, settings))
 

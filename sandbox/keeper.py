@@ -1,4 +1,4 @@
-"""Runs one daemon and owns every process that descends from it.
+"""The keeper: a small supervisor that runs one daemon, and owns every process that descends from it.
 
 Jobs detach themselves and scrub their environment, so neither a process group nor a marker finds
 them all. As a subreaper the keeper inherits each orphan instead, which makes "what we started"
@@ -53,13 +53,13 @@ def send(pid: int, number: int) -> None:
 
 
 def end(pid: int, number: int, grace: float) -> None:
-    """Ask one process to leave, then insist."""
+    """Send a signal to one process, and kill it if it has not exited after `grace` seconds."""
     parent = parent_of(pid)
     if parent is None:
         return
     send(pid, number)
     for member in (pid, *descendants(pid)):
-        send(member, signal.SIGCONT)  # a test may have paused it
+        send(member, signal.SIGCONT)  # A test may have paused it.
     deadline = time.monotonic() + grace
     while parent_of(pid) == parent:
         if time.monotonic() > deadline:
@@ -106,7 +106,7 @@ def main(records: Path, name: str, spec_json: str) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         record = records / f"{name}.{os.getpid()}"
         record.write_text(str(daemon.pid))
-        # The caller reads our output to its end, so closing it says "launched".
+        # The caller reads our output to its end, so closing it tells the caller that the daemon is launched.
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     if not spec["detached"]:

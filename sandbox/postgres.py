@@ -74,7 +74,7 @@ class Postgres(Server):
         conf = render("postgresql.conf", port=self.port, dir=self.dir, ssl=self._tls)
         write(self._data / "postgresql.conf", f"{conf}{self._extra_conf}\n")
         if not self.pids:
-            self.daemons.stop()  # backends of a killed server would block the next one
+            self.daemons.stop()  # The backends of a killed server would block the next one.
         argv = (_program("postgres"), "-D", self._data)
         # SIGTERM would wait for every client to leave.
         self.daemons.launch("postgres", *argv, user=owner, stop_signal=signal.SIGINT)
@@ -84,7 +84,7 @@ class Postgres(Server):
         )
 
     def _initialise(self, owner: str) -> None:
-        shutil.rmtree(self._data, ignore_errors=True)  # left by an interrupted first start
+        shutil.rmtree(self._data, ignore_errors=True)  # An interrupted first start may leave it.
         self._data.mkdir(0o700)
         password_file = write(self.dir / "initial-password", self.password, 0o600)
         for path in (self._data, password_file):

@@ -10,7 +10,7 @@ from sandbox import commands, ports, tls
 from sandbox.commands import SandboxError
 from sandbox.server import Server, render, write
 
-# Without the +sbwt flags, idle schedulers spin.
+# Without the +sbwt flags, Erlang's idle scheduler threads use CPU.
 _ERLANG_FLAGS = (
     "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} +sbwt none +sbwtdcpu none +sbwtdio none"
 )

@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 from sandbox import ports
 
 _CHUNK = 256 * 1024
-# Chunks in flight per direction. Past this the sender waits, as on a real link.
+# When this many chunks are in flight in one direction, the sender waits, as on a real network.
 _WINDOW = 4096
 
 
 def _reset(writer: asyncio.StreamWriter) -> None:
-    with contextlib.suppress(OSError):  # already closed
+    with contextlib.suppress(OSError):  # The socket may already be closed.
         linger = struct.pack("ii", 1, 0)
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
     writer.transport.abort()
@@ -110,12 +110,12 @@ class Relay:
             self._listener = None
 
     async def _cut(self) -> None:
-        await asyncio.sleep(0)  # a link must have begun, or it would not close its socket
+        await asyncio.sleep(0)  # A task that has not started would not close its socket.
         links = list(self._links)
         for link in links:
             link.cancel()
         await asyncio.gather(*links, return_exceptions=True)
-        await asyncio.sleep(0)  # transports close their sockets on the next turn
+        await asyncio.sleep(0)  # Transports close their sockets on the next loop iteration.
 
     def _take(self, listener: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
@@ -143,7 +143,7 @@ class Relay:
                     writer.close()
                     await writer.wait_closed()
             except* OSError:
-                await self._flowing.wait()  # a silent link does not report failures either
+                await self._flowing.wait()  # A frozen connection does not report failures either.
 
     async def _receive(
         self, reader: asyncio.StreamReader, flight: asyncio.Queue[tuple[float, bytes | OSError]]
@@ -154,7 +154,7 @@ class Relay:
             try:
                 item = await reader.read(_CHUNK)
             except OSError as error:
-                item = error  # travels behind the data that came before it
+                item = error  # The error is delivered after the data that came before it.
             await flight.put((self._loop.time() + self.delay, item))
             if not item or isinstance(item, OSError):
                 return

@@ -84,7 +84,7 @@ class Slurm(Cluster):
 
     @functools.cached_property
     def version(self) -> str:
-        """Such as "24.11", from the commands of the started cluster."""
+        """Return a version such as "24.11", from the commands of the started cluster."""
         return self.admin("sbatch", "--version").stdout.split()[1].rpartition(".")[0]
 
     @property
@@ -101,7 +101,7 @@ class Slurm(Cluster):
         self.daemons.stop_daemon("slurmctld")
 
     def stop(self) -> None:
-        # Each tier saves its state through the next.
+        # The order matters: slurmctld saves its state through slurmdbd, which needs its database.
         self.sshd.stop()
         self.daemons.stop("slurmctld", *self._slurmds)
         self.daemons.stop("slurmdbd")
@@ -199,7 +199,7 @@ class Slurm(Cluster):
         )
 
         def install() -> None:
-            shutil.rmtree(data, ignore_errors=True)  # left by an interrupted first start
+            shutil.rmtree(data, ignore_errors=True)  # An interrupted first start may leave it.
             owner = f"--auth-root-socket-user={user}"
             commands.run("mariadb-install-db", *options, "--skip-test-db", owner)
 

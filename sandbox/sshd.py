@@ -51,7 +51,7 @@ class Sshd(Server):
         return self.pids["sshd"]
 
     def account(self, name: str = MAIN, shell: str = "/bin/bash", noisy: bool = False) -> Account:
-        """The account of this name, made if need be. A noisy one chatters before each command."""
+        """Return the named account, creating it if needed. A noisy one prints text before each command."""
         if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,20}", name):
             raise SandboxError(f"account name {name!r} must be 1 to 21 of a-z, 0-9, _ and -")
         user = users.dedicated("" if name == MAIN else name)
@@ -118,7 +118,7 @@ class Sshd(Server):
 
     def _start(self) -> None:
         if os.geteuid() == 0:
-            make_directory(Path("/run/sshd"))  # compiled in, for privilege separation
+            make_directory(Path("/run/sshd"))  # sshd needs this fixed path for privilege separation.
         host_key = _public_key(self.dir / "host_key")
         # The wildcard lets a relay on any port stand in front.
         names = (f"[{self.host}]:{self.port}", f"[{self.host}]:*", "[localhost]:*")

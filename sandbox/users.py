@@ -1,4 +1,4 @@
-"""Unix users. Root gives each login a system user; anyone else has only themselves."""
+"""Unix users. Under root, each login gets its own system user. Otherwise all logins are the current user."""
 
 import fcntl
 import os
@@ -22,7 +22,7 @@ def dedicated(suffix: str = "") -> str:
         return current()
     name = PREFIX + suffix
     with Path(commands.program("useradd")).open("rb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # any file that all sandboxes share will do
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Any file that all sandboxes share can serve as the lock.
         try:
             pwd.getpwnam(name)
         except KeyError:

@@ -647,7 +647,7 @@ operations:
         deliveryMode: 2
   event.job.usage:
     action: send
-    summary: Accounting has told what a finished job consumed.
+    summary: Accounting has reported what a finished job consumed.
     channel:
       $ref: '#/channels/event.job.usage'
     bindings:
@@ -1283,7 +1283,7 @@ components:
           index: 7
     event.job.usage:
       name: job.usage
-      summary: Accounting has told what a finished job consumed.
+      summary: Accounting has reported what a finished job consumed.
       traits:
       - $ref: '#/components/messageTraits/event'
       payload:

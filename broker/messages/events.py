@@ -11,6 +11,8 @@ from broker.messages.states import State
 
 
 class AboutJob(Open, kw_only=True, tag_field="type"):
+    """The fields that every event about a job has."""
+
     tenant: Annotated[str, doc("The job's tenant.")]
     job_id: Annotated[str, doc("The producer's id for the job.")]
     time: Annotated[Time, doc("When the broker recorded this.")]
@@ -20,10 +22,12 @@ class AboutJob(Open, kw_only=True, tag_field="type"):
 
 
 class StateFields(AboutJob, kw_only=True):
+    """The fields that describe the current state of a job or of a task."""
+
     seq: Annotated[int, doc("The number of this change: from 1, with no gaps. Drop any that you have seen.")]
     state: Annotated[State, doc("The state entered.")]
     previous: Annotated[State | None, doc("The state left.")] = None
-    attempt: Annotated[int, doc("From 1; raised each time the scheduler requeues the job.")]
+    attempt: Annotated[int, doc("It starts at 1, and goes up each time the scheduler requeues the job.")]
     exit_code: Annotated[int | None, doc("The script's exit code; 128 + n if signal n ended it.")] = None
     signal: Annotated[int | None, doc("The signal that ended the script.")] = None
     reason: Annotated[
@@ -33,13 +37,13 @@ class StateFields(AboutJob, kw_only=True):
             "`preempted`, `launch_failure`, `dependency` or `staging`. The set may grow."
         ),
     ] = None
-    message: Annotated[str | None, doc("More, for people; in the scheduler's words where it gave any.")] = (
-        None
-    )
-    usage: Annotated[Usage | None, doc("What it consumed, if accounting has told yet.")] = None
+    message: Annotated[str | None, doc("Details for people, in the scheduler's words if it gave any.")] = None
+    usage: Annotated[Usage | None, doc("What it consumed, once accounting has reported it.")] = None
 
 
 class JobStateFields(StateFields, kw_only=True):
+    """The fields that a `job.state` event and a `job` reply have in common."""
+
     placement: Annotated[str | None, doc("Why the broker chose this cluster, if it chose.")] = None
     tasks: Annotated[dict[str, int] | None, doc("How many of an array's tasks are in each state.")] = None
     outputs: Annotated[Collected | None, doc("What was stored when the job ended.")] = None
@@ -56,7 +60,7 @@ class TaskState(StateFields, kw_only=True, tag="task.state"):
 
 
 class JobUsage(AboutJob, kw_only=True, tag="job.usage"):
-    """Accounting has told what a finished job consumed."""
+    """Accounting has reported what a finished job consumed."""
 
     usage: Annotated[Usage, doc("What it consumed.")]
 
@@ -97,7 +101,7 @@ class ClusterHealth(Open, kw_only=True, tag_field="type", tag="cluster.health"):
     time: Annotated[Time, doc("When it was noticed.")]
     health: Annotated[Health, doc("Whether the broker can work there.")]
     cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
-    warning: Annotated[str | None, doc("What is amiss although work goes on.")] = None
+    warning: Annotated[str | None, doc("A problem that does not stop work.")] = None
 
 
 class NodeChanged(Open, kw_only=True, tag_field="type", tag="node.state"):
@@ -114,7 +118,7 @@ class NodeChanged(Open, kw_only=True, tag_field="type", tag="node.state"):
 TenantEvent = JobState | TaskState | JobUsage | JobUpdated | JobStuck | Refused
 Event = TenantEvent | ClusterHealth | NodeChanged
 
-# Stands in a routing key for "no cluster yet" and for the operators' tenant.
+# In a routing key, this stands for the cluster of a job that has none, and the tenant of operators' events.
 NOBODY = "_"
 
 

@@ -13,7 +13,7 @@ _LINE = r"^[^\x00-\x1f\x7f]*" + _END
 _WORD = r"^[A-Za-z0-9_][A-Za-z0-9_.@+-]*" + _END
 _VARIABLE = r"^[A-Za-z_][A-Za-z0-9_]*" + _END
 
-# What to tell someone whose value missed a pattern.
+# Error messages use these descriptions when a value does not match a pattern.
 PATTERN_MEANINGS = {
     _ID: "letters, digits, `_` and `-`, starting with a letter or digit",
     _NO_NUL: "text without a NUL character",
@@ -37,7 +37,7 @@ Amount = Annotated[int, Meta(ge=0, le=10_000_000)]
 Index = Annotated[int, Meta(ge=0, le=MAX_INDEX)]
 Time = Annotated[datetime, Meta(tz=True)]
 Labels = Annotated[dict[Key, ShortText], Meta(max_length=64)]
-# Read by `units`. A struct that has one rewrites it to its one canonical spelling.
+# `units` parses these. A struct with such a field rewrites it in a canonical form, so equal jobs hash alike.
 Size = Annotated[str, Meta(max_length=64, examples=["8G", "512MiB"])]
 Duration = Annotated[str, Meta(max_length=64, examples=["01:30:00", "1h30m", "PT90M"])]
 
@@ -47,8 +47,8 @@ def doc(description: str) -> Meta:
 
 
 class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """What producers send: a misspelt field is refused, never ignored."""
+    """The base of what producers send. A misspelt field is refused, never ignored."""
 
 
 class Open(Struct, omit_defaults=True):
-    """What the broker sends: readers ignore unknown fields, and what is not known is absent."""
+    """The base of what the broker sends. Readers ignore unknown fields, and unknown values are left out."""

@@ -1,4 +1,4 @@
-"""The files that a job takes in and gives out."""
+"""A job's input and output files."""
 
 import base64
 from typing import Annotated, Literal
@@ -33,7 +33,7 @@ class Input(Strict, kw_only=True):
         elif not self.empty_folder and self.path.rpartition("/")[2] in ("", "."):
             raise ValueError(f"`path` must name a file for `text` or `base64`, but is {self.path!r}")
         if self.base64 is not None:
-            self.base64 = "".join(self.base64.split())  # most encoders wrap their lines
+            self.base64 = "".join(self.base64.split())  # Most encoders wrap their lines.
             try:
                 self.content()
             except ValueError as error:
@@ -78,7 +78,7 @@ class StoredFile(Open, kw_only=True):
     key: Annotated[str, doc("Its key there.")]
     size: Annotated[int, doc("Its size in bytes.")]
     instead_of: Annotated[
-        str | None, doc("The key that it would have had, if it was set aside so as to replace nothing.")
+        str | None, doc("The key that it would have had, had another file not been there already.")
     ] = None
 
 

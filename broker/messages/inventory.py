@@ -1,4 +1,4 @@
-"""Clusters, their queues and nodes, in one shape for every scheduler. What is not known is absent."""
+"""Clusters, their queues and nodes, in one shape for every scheduler. Unknown values are left out."""
 
 from typing import Annotated, Literal
 
@@ -103,14 +103,14 @@ class ClusterInfo(Open, kw_only=True):
     labels: Annotated[dict[str, str], doc("The operator's labels, which `selector` matches.")] = {}
     health: Annotated[Health, doc("Whether the broker can work there.")]
     cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
-    warning: Annotated[str | None, doc("What is amiss although work goes on.")] = None
+    warning: Annotated[str | None, doc("A problem that does not stop work.")] = None
     since: Annotated[Time | None, doc("When its health last changed.")] = None
     jobs: Annotated[dict[str, int], doc("The tenant's unfinished jobs there, by state.")] = {}
     age_seconds: Annotated[float | None, doc("How old the last complete listing is, if there is one.")] = None
     listing_error: Annotated[str | None, doc("Why the latest listing failed, if it did.")] = None
     totals: Annotated[Totals | None, doc("Its size and load.")] = None
     queues: Annotated[list[Queue], doc("Its queues.")] = []
-    parallel_environments: Annotated[list[ParallelEnvironment], doc("On Grid Engine.")] = []
+    parallel_environments: Annotated[list[ParallelEnvironment], doc("Its Grid Engine environments.")] = []
 
 
 class Verdict(Open, kw_only=True):

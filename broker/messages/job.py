@@ -34,7 +34,7 @@ from broker.messages.slurm import SlurmOptions
 from broker.messages.torque import TorqueOptions
 
 MAX_SCRIPT_BYTES = 4 * 1024**2
-# Linux starts no program with a longer argument or variable, or with over 2 MiB of them.
+# Linux refuses to start a program with an argument or variable over 128 KiB, or with over 2 MiB of them.
 MAX_VALUE_BYTES = 127 * 1024
 MAX_VALUES_BYTES = 1024**2
 MAX_TASKS = 100_000
@@ -149,7 +149,7 @@ class Job(Strict, kw_only=True):
 
     def __post_init__(self) -> None:
         script = self.script.removeprefix("\ufeff").replace("\r\n", "\n")
-        if "\n" not in script:  # with CR line ends it would be one long comment, and "complete"
+        if "\n" not in script:  # With bare CR line ends it would be one long comment, and exit with 0.
             script = script.replace("\r", "\n")
         self.script = _BLANKS_BEFORE_SHEBANG.sub("", script)
         if not self.script or self.script.isspace():
@@ -167,7 +167,10 @@ class Job(Strict, kw_only=True):
             raise ValueError("`remove_workdir` needs `outputs`, and applies only to the default `workdir`")
 
     def digest(self) -> str:
-        """Equal for equal jobs, in later releases too: defaults are left out and keys are sorted."""
+        """Return a hash that recognises a repeated submit.
+
+        Defaults are left out and keys are sorted, so that a release that adds a field keeps the same hash.
+        """
         plain = msgspec.to_builtins(self)
         if not plain.get("resources"):
             plain.pop("resources", None)

@@ -10,7 +10,7 @@ from broker.messages.states import State
 
 MAX_REQUEST_BYTES = 12 * 1024**2
 MAX_LOG_BYTES = 1024**2
-# By number too, where Linux has the same one on every common architecture.
+# A signal may also be given by number. These numbers are the same on every common Linux architecture.
 SIGNALS = {
     "HUP": 1, "INT": 2, "QUIT": 3, "KILL": 9, "USR1": 10, "USR2": 12, "ALRM": 14, "TERM": 15,
     "CONT": 18, "STOP": 19,

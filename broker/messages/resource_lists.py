@@ -11,7 +11,7 @@ from broker.messages.fields import Key, Line
 SiteResources = Annotated[dict[Key, Line | Annotated[int, Meta(ge=0, le=2**53)] | bool], Meta(max_length=64)]
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
-# What is left out would start another resource, another chunk or a quotation.
+# Other characters are refused, because they could start another resource, another chunk or a quoted string.
 _JOB_VALUE = re.compile(r"[A-Za-z0-9_.@/%:+=-]+")
 _CHUNK_VALUE = re.compile(r"[A-Za-z0-9_.@/%-]+")
 
@@ -19,7 +19,7 @@ _CHUNK_VALUE = re.compile(r"[A-Za-z0-9_.@/%-]+")
 def check_resources(
     resources: Mapping[str, object], typed: Collection[str], *, in_chunk: bool = False
 ) -> None:
-    """`typed` are the resources that have fields of their own."""
+    """Validate names and values. The resources in `typed` are refused, because they have their own fields."""
     pattern, signs = (_CHUNK_VALUE, "_.@/%-") if in_chunk else (_JOB_VALUE, "_.@/%:+=-")
     for name, value in resources.items():
         if not _NAME.fullmatch(name):

@@ -1,4 +1,4 @@
-"""The `job.slurm` section: what sbatch can carry and the other schedulers have no word for."""
+"""The `job.slurm` section: options of sbatch that the other schedulers have no equivalent for."""
 
 from datetime import UTC
 from typing import Annotated, Literal
@@ -29,7 +29,7 @@ def _form(pattern: str, meaning: str, max_length: int = 1024) -> Meta:
 _CONDITION = r"(?:singleton|(?:after|afterany|afterburstbuffer|aftercorr|afternotok|afterok)(?::[0-9_+]+)+)"
 _SPREAD = r"(?:\*|block|cyclic|fcyclic)"
 
-# No slash: sbatch would read the list from a file.
+# A slash is not allowed, because sbatch would then read the list from a file.
 Hosts = Annotated[str, _form(r"[A-Za-z0-9_][A-Za-z0-9_.,\[\]-]*", "node names, such as `n[1-4],gpu1`", 32768)]
 Features = Annotated[
     str, _form(r"[A-Za-z0-9_(\[][A-Za-z0-9_.:=+,&|*!()\[\]-]*", "features, such as `fast&(ib|opa)`")
@@ -53,7 +53,7 @@ NetworkOption = Annotated[
 Resource = Annotated[
     str, _form(r"[A-Za-z][A-Za-z0-9_.-]*(?::[A-Za-z0-9_][A-Za-z0-9_.-]*)?", "a `name` or `name:type`", 128)
 ]
-SixteenBit = Annotated[int, Meta(ge=1, le=65533)]  # Slurm keeps these in 16 bits, and wraps larger ones
+SixteenBit = Annotated[int, Meta(ge=1, le=65533)]  # Slurm stores these in 16 bits, and would overflow.
 Interval = Annotated[int, Meta(ge=0, le=65533)]
 MailEvent = Literal[
     "requeue", "invalid_depend", "stage_out", "array_tasks",
@@ -87,7 +87,7 @@ class Switches(Strict, kw_only=True):
 class SlurmOptions(Strict, kw_only=True):
     """What is particular to Slurm. Other schedulers ignore it."""
 
-    comment: Annotated[ShortText | None, doc("A comment. Slurm shows it after the broker's tag.")] = None
+    comment: Annotated[ShortText | None, doc("The job's comment in Slurm.")] = None
     wckey: Annotated[Word | None, doc("The workload characterisation key.")] = None
     licenses: Annotated[dict[Word, Count], Meta(max_length=64), doc("Licences, each with its count.")] = {}
     dependency: Annotated[

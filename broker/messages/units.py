@@ -21,7 +21,7 @@ MAX_DURATION = 366 * 86400
 
 
 def parse_size(text: str) -> int:
-    """Bytes. Every prefix is a power of 1024, as schedulers count."""
+    """Return the size in bytes. Every prefix is a power of 1024, as schedulers count."""
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         raise ValueError(
@@ -46,7 +46,7 @@ def mebibytes(text: str) -> int:
 
 
 def parse_duration(text: str) -> int:
-    """Seconds."""
+    """Return the duration in seconds."""
     clean = text.strip().lower()
     if weeks := _ISO_WEEKS.fullmatch(clean):
         clean = f"{int(weeks[1]) * 7}d"
@@ -63,7 +63,7 @@ def parse_duration(text: str) -> int:
 
 
 def format_duration(seconds: int) -> str:
-    """H:MM:SS with unbounded hours, the one form that every scheduler reads alike."""
+    """Format as H:MM:SS with any number of hours, the only form that every scheduler reads alike."""
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 

@@ -1,4 +1,4 @@
-"""What transfers are made of: paths, keys, limits, and what a collection means for the job's outcome."""
+"""Rules for transfers, with no I/O: paths, keys, limits, and how stored outputs affect a job's outcome."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -10,10 +10,10 @@ from broker.jobs.model import Outcome
 from broker.messages.files import Collected, StoredFile
 from broker.messages.states import Reason, State
 
-# For each job, in each direction.
+# This limit applies to each job, in each direction.
 MAX_FILES = 100_000
 MAX_KEY_BYTES = 1024
-# A reply that lists outputs stays well under RabbitMQ's limit on a message.
+# This keeps a reply that lists outputs well under RabbitMQ's limit on the size of a message.
 MAX_LISTING_BYTES = 10 * 1024**2
 # The start of the name of the folder, in the working directory, that holds unfinished inputs.
 STAGING_PREFIX = ".hpc-broker-staging-"
@@ -22,13 +22,13 @@ UNFINISHED = ".hpc-broker-unfinished-"
 # The name of the object that stands for an empty folder in an object store.
 EMPTY_FOLDER = ".hpc-broker-empty-folder"
 
-# Control characters, and what `surrogateescape` makes of bytes that are not UTF-8.
+# This matches control characters, and the surrogates that stand for bytes which are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
 _RESERVED = re.compile(rf"(?<![^/])(?={re.escape(UNFINISHED)}|{re.escape(EMPTY_FOLDER)})\.")
 
 
 class Fault(Exception):
-    """A transfer failed. Its words are fit for the job's owner to read."""
+    """A transfer failed. The message is shown to the job's owner. A `transient` fault is worth retrying."""
 
     def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(printable(message))
@@ -40,7 +40,7 @@ def parts(path: str) -> list[str]:
 
 
 def normalize(*pieces: str) -> str:
-    """One relative path, spelt in the one way that stores accept. The top folder is the empty string."""
+    """Join pieces into a relative path with no `.` or empty parts. The top folder is the empty string."""
     return "/".join(parts("/".join(pieces)))
 
 
@@ -53,12 +53,12 @@ def within(path: str, folder: str) -> bool:
 
 
 def printable(path: str) -> str:
-    """A name from the cluster with `%XX` for each byte that a key or a message cannot hold."""
+    """Replace each byte of a name that a key or a message cannot hold with `%XX`."""
     return _UNPRINTABLE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
 
 
 def escaped(key: str, unsupported: str = "") -> str:
-    """Like `printable`, but also for the characters in `unsupported`, and for the broker's own names."""
+    """Like `printable`, but also escape the `unsupported` characters and the broker's reserved names."""
     escapes = {
         ord(character): "".join(f"%{byte:02X}" for byte in character.encode()) for character in unsupported
     }
@@ -66,13 +66,19 @@ def escaped(key: str, unsupported: str = "") -> str:
 
 
 def output_keys(prefix: str, path: str, aside: str) -> tuple[str, str]:
-    """A file's key, and its key if it is set aside, which has `aside` after the prefix's last slash."""
+    """Return an output's usual key, and the key to use if it must not replace an existing file.
+
+    The second key has the folder `aside` inserted after the prefix's last slash.
+    """
     folder, _, start = prefix.rpartition("/")
     return normalize(prefix + path), normalize(folder, aside, start + path)
 
 
 def folders_for(files: Collection[str], empty: Iterable[str]) -> list[list[str]]:
-    """Every folder that the paths need, level by level from the top. Raises a Fault if one is also a file."""
+    """Return the folders that the paths need, grouped by depth so that parents can be created first.
+
+    Raises a Fault if a path is needed both as a file and as a folder.
+    """
     needed: set[str] = set()
     for folder in (*empty, *(path.rpartition("/")[0] for path in files)):
         while folder and folder not in needed:
@@ -87,7 +93,7 @@ def folders_for(files: Collection[str], empty: Iterable[str]) -> list[list[str]]
 
 
 def listing(stored: Sequence[StoredFile]) -> list[StoredFile]:
-    """As many of the files as one reply can hold."""
+    """Return as many of the files as fit in one reply."""
     room = MAX_LISTING_BYTES
     for count, file in enumerate(stored):
         room -= len(msgspec.json.encode(file)) + 1
@@ -97,7 +103,10 @@ def listing(stored: Sequence[StoredFile]) -> list[StoredFile]:
 
 
 def after_collection(outcome: Outcome, collected: Collected, remark: str | None) -> Outcome:
-    """A job whose outputs are missing has not completed, or its children would start without them."""
+    """Add the result of storing a job's outputs to its outcome.
+
+    A job whose outputs are missing must not count as completed, or its children would start without them.
+    """
     error, aside = collected.error, None
     if collected.set_aside:
         first = collected.files[0]

@@ -1,4 +1,8 @@
-"""Matching several globs in one walk of a tree, a name at a time."""
+"""Matching several globs during one walk of a directory tree.
+
+Each listing over SFTP costs a round trip, so the walk should enter only folders in which something can match.
+The globs are therefore matched one path component at a time, and each folder carries a `Progress`.
+"""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -6,7 +10,8 @@ from itertools import groupby
 
 from broker.staging import files
 
-# How far each glob has got: its number, and the position of its next part.
+# The patterns that can still match inside a folder. Each pair holds a pattern's index, and the index of the
+# part of that pattern which the next name must match.
 Progress = frozenset[tuple[int, int]]
 
 _DEEP = "**"
@@ -25,7 +30,11 @@ def _parts(glob: str) -> list[str]:
 
 
 class Globs:
-    """A folder is taken whole if a glob names it outright or ends in `/`. Otherwise only files match."""
+    """A list of globs. A glob's "number" is its index in that list.
+
+    A glob that ends in `/`, or whose last part has no wildcard, matches everything in a folder of that name.
+    Any other glob matches only files.
+    """
 
     def __init__(self, globs: Sequence[str]) -> None:
         self._patterns: list[tuple[int, list[str]]] = []
@@ -38,12 +47,12 @@ class Globs:
         self.start = self._expand((pattern, 0) for pattern in range(len(self._patterns)))
 
     def names(self, progress: Progress) -> set[str] | None:
-        """The only names that can match in a folder, or None if it has to be listed."""
+        """Return the only names that can match in a folder, or None if a wildcard requires a listing."""
         parts = {self._patterns[pattern][1][at] for pattern, at in progress}
         return None if any(map(_has_wildcard, parts)) else parts
 
     def matches(self, progress: Progress, name: str) -> set[int]:
-        """The numbers of the globs that take a file of this name."""
+        """Return the numbers of the globs that match a file of this name."""
         return {
             self._patterns[pattern][0]
             for pattern, at in self._matching(progress, name)
@@ -51,17 +60,17 @@ class Globs:
         }
 
     def numbers(self, progress: Progress) -> set[int]:
-        """The numbers of the globs that can match something in a folder."""
+        """Return the numbers of the globs that can match something in a folder."""
         return {self._patterns[pattern][0] for pattern, _ in progress}
 
     def whole(self, progress: Progress) -> Progress:
-        """The progress of those globs alone that take everything in a folder."""
+        """Keep only the patterns that match everything in the folder."""
         return self._expand(
             (pattern, at) for pattern, at in progress if self._patterns[pattern][1][at:] == [_DEEP, "*"]
         )
 
     def takes(self, path: str) -> bool:
-        """Whether a glob takes the file at this path, if no link leads to it."""
+        """Say whether any glob matches the file at this path, assuming that the path has no symbolic link."""
         *folders, name = files.parts(path)
         progress = self.start
         for folder in folders:
@@ -69,7 +78,10 @@ class Globs:
         return bool(self.matches(progress, name))
 
     def enter(self, progress: Progress, name: str, *, link: bool) -> Progress:
-        """Empty if nothing in that folder can match. `**` follows no link, so a walk cannot go in circles."""
+        """Return the progress inside the subfolder `name`, which is empty if nothing there can match.
+
+        `**` does not follow symbolic links, so that a walk cannot go in circles.
+        """
         inside = {
             (pattern, at + 1)
             for pattern, at in self._matching(progress, name)
@@ -88,7 +100,7 @@ class Globs:
                 yield pattern, at
 
     def _expand(self, positions: Iterable[tuple[int, int]]) -> Progress:
-        """`**` also stands for no folder at all."""
+        """Add the position after each `**`, because `**` can also match zero folders."""
         closed = set()
         for pattern, at in positions:
             closed.add((pattern, at))

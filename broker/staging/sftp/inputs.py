@@ -1,7 +1,8 @@
-"""Putting files in a working directory, whole or not at all.
+"""Writing inputs into a working directory, so that no file is ever seen half written.
 
-Each attempt writes in a folder of its own and renames finished files out of it. It begins by taking away the
-folders of earlier attempts, so a worker that lost its lease and wakes up later has nothing left to rename.
+Each transfer writes into a temporary folder of its own, and renames finished files out of it. It begins by
+removing the folders of earlier transfers. A worker that has lost its lease and wakes up later then has
+nothing to rename, and cannot overwrite a file under a running job.
 """
 
 import asyncio
@@ -33,7 +34,7 @@ _PRIVATE = 0o700
 class InputWriter:
     def __init__(self, sftp: Sftp, workdir: str, own: str, *, private: bool) -> None:
         self._sftp, self._workdir, self._own = sftp, workdir, own
-        self._mode = _PRIVATE if private else 0o777  # less the login's umask
+        self._mode = _PRIVATE if private else 0o777  # The server applies the login's umask.
         self._numbers = count()
 
     async def make_folders(self, levels: list[list[str]]) -> None:
@@ -56,7 +57,7 @@ class InputWriter:
                     raise Fault(f"{path} leads out of the working directory by a symbolic link") from None
 
     async def put(self, path: str, size: int, source: Source, *, executable: bool) -> None:
-        """A symbolic link at `path` is replaced, not followed."""
+        """Write one file. A symbolic link at `path` is replaced, not followed."""
         sftp, unfinished, target = self._sftp, f"{self._own}/{next(self._numbers)}", f"{self._workdir}/{path}"
         mode = SFTPAttrs(permissions=self._mode if executable else self._mode & 0o666)
         async with sftp.opened(unfinished, path, size, mode) as file:
@@ -80,17 +81,21 @@ class InputWriter:
 async def input_writer(
     sftp: Sftp, workdir: str, uid: str, check_lease: Callable[[], Awaitable[None]], default: str | None = None
 ) -> AsyncIterator[InputWriter]:
-    """`default` is the job's default working directory. It is private, and so are the inputs put in it."""
+    """Create the temporary folder for one transfer, and remove it afterwards.
+
+    `default` is the job's default working directory. It and the inputs in it are made private to the login.
+    """
     client, shared = sftp.light, f"{workdir}/{files.STAGING_PREFIX}{uid}"
     own = f"{shared}/{secrets.token_hex(8)}"
     try:
         async with sftp.step("write in", workdir):
             if default and files.within(workdir, default):
-                for folder in (posixpath.dirname(default), default):  # the first is the tenant's
+                for folder in (posixpath.dirname(default), default):  # The parent is the tenant's folder.
                     await _make_private(client, folder)
             earlier = [] if await _make(client, shared) else await client.listdir(shared)
             await client.mkdir(own)
-        # Whoever makes a folder after that listing fails this check, and whoever follows us will see ours.
+        # The lease is checked after the listing. A former holder that creates its folder too late to be
+        # listed will fail its own check, and a later holder will find our folder in its listing.
         await check_lease()
         for name in set(earlier) - {".", ".."}:
             async with sftp.step("clear unfinished inputs from", workdir):
@@ -117,7 +122,7 @@ async def _make_private(client: asyncssh.SFTPClient, folder: str) -> None:
 
 
 async def _make(client: asyncssh.SFTPClient, folder: str, mode: int = 0o777, *, parents: bool = True) -> bool:
-    """Make a folder with this mode, and those above it with the usual one. Returns False if it was there."""
+    """Make a folder with this mode, and those above it with the usual one. Return False if it existed."""
     try:
         await client.mkdir(folder, SFTPAttrs(permissions=mode))
     except asyncssh.SFTPNoSuchFile:

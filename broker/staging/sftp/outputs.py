@@ -18,31 +18,34 @@ MAX_REPORTED = 20
 
 
 class Found(Struct, frozen=True, gc=False):
-    path: str  # as the globs matched it
-    source: str  # absolute, with no link in it
+    """A file or an empty folder that a glob matched."""
+
+    path: str  # This is relative to the working directory, and may pass through symbolic links.
+    source: str  # This is the absolute path, with symbolic links resolved.
     size: int
     globs: tuple[int, ...]
     empty_folder: bool = False
 
 
 class _Folder(Struct, frozen=True):
-    path: str  # empty, or ending in a slash
+    path: str  # This is empty for the working directory, and otherwise ends in a slash.
     source: str
     progress: Progress
-    above: tuple[str, ...] = ()  # the sources of the folders that led here
+    above: tuple[str, ...] = ()  # The real paths of the parent folders reveal a link that loops back.
 
 
 class Search:
-    """One walk for all globs. It enters only folders in which something can match."""
+    """Walks the working directory once for all globs, entering only folders in which something can match."""
 
     def __init__(self, sftp: Sftp, globs: Sequence[str]) -> None:
         self._sftp, self._globs = sftp, Globs(globs)
         self._top = ""
-        self._count = 0  # of what was found, and of links to folders, which can multiply a walk
+        # Links to folders count towards the limit on files too, because they can multiply the size of a walk.
+        self._count = 0
         self._next: list[_Folder] = []
         self.found: list[Found] = []
-        self.skipped: list[str] = []  # what matched and cannot be stored as it is
-        self.missed: dict[int, str] = {}  # the first of those, for each glob that has one
+        self.skipped: list[str] = []  # These matches cannot be stored. Each comes with its reason.
+        self.missed: dict[int, str] = {}  # This holds the first skipped match of each glob, by glob number.
         self.unreadable: list[Fault] = []
 
     async def run(self, workdir: str) -> None:
@@ -73,7 +76,7 @@ class Search:
     async def _entries(self, folder: _Folder) -> list[tuple[str, SFTPAttrs]]:
         client, globs = self._sftp.light, self._globs
         if names := globs.names(folder.progress):
-            # A network file system may remember that a name was missing. Listing the folder asks afresh.
+            # A network file system may remember that a name was missing. A listing bypasses that cache.
             with suppress(asyncssh.SFTPNoSuchFile):
                 return [(name, await client.lstat(f"{folder.source}/{name}")) for name in names]
         return [
@@ -124,7 +127,7 @@ class Search:
             raise Fault(f"the globs match over {files.MAX_FILES:,} files; pack them with tar")
 
     def skip(self, path: str, why: str, globs: Collection[int]) -> None:
-        """Note that these globs, if there are any, match something that cannot be stored as it is."""
+        """Record that these globs match something that cannot be stored. With no globs, this does nothing."""
         remark = f"{files.printable(path)}: {why}"
         for number in globs:
             self.missed[number] = min(remark, self.missed.get(number, remark))

@@ -17,7 +17,11 @@ _READ_BYTES = 4 * 1024**2
 async def upload(
     sftp: Sftp, found: Found, store: FileStore, key: str, spare: str | None = None
 ) -> StoredFile:
-    """Given a `spare` key that is this job's own, it replaces nothing at `key`, and uses that one instead."""
+    """Copy one file to `key`.
+
+    If `spare` is given, a different file that is already at `key` is kept, and the output goes to `spare`.
+    No other job may use the same spare key.
+    """
     async with sftp.opened(found.source, found.path, found.size) as file:
         async with sftp.step("read", found.path):
             source = _Source(sftp, file, found.path, await file.stat())
@@ -52,7 +56,7 @@ class _Source:
         return True
 
     async def _pieces(self, step: int) -> AsyncIterator[bytes]:
-        """Raises rather than end early, since its end is what makes an upload visible."""
+        """Yield the file's bytes. A short read raises, because a normal end would publish a partial file."""
         changed = f"{self._path} changed while it was being read"
         for offset in range(0, self.size, step):
             length = min(step, self.size - offset)
@@ -69,9 +73,10 @@ class _Source:
 
 
 async def _add(source: _Source, store: FileStore, key: str, spare: str) -> bool:
-    """Put the file at `key` if that is free. Returns whether the key now holds it.
+    """Put the file at `key` if that is free. Return whether the key now holds it.
 
-    An object with the same bytes counts, since it may be from a worker that died while it collected this job.
+    An existing object with the same bytes counts as success, because a worker that died while collecting this
+    job may have written it.
     """
     try:
         entry = await store.find(key)
@@ -82,8 +87,9 @@ async def _add(source: _Source, store: FileStore, key: str, spare: str) -> bool:
     except Fault as fault:
         if fault.transient:
             raise
-        return False  # the credentials may allow writing but not reading, and the spare key needs no more
+        # The credentials may allow writing but not reading. The spare key needs only a write.
+        return False
     if source.size > PART_BYTES:
-        with suppress(Fault):  # a second copy does no harm
+        with suppress(Fault):  # If the removal fails, the second copy does no harm.
             await store.remove(spare)
     return True

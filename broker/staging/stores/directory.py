@@ -1,6 +1,6 @@
 """A file store in a local directory.
 
-The object store library's own is not used, since it hides names such as `run#1` and links that lead nowhere.
+obstore has a local store too, but it hides names such as `run#1` and symbolic links that lead nowhere.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ _PERMANENT = (
     errno.EACCES, errno.EEXIST, errno.EILSEQ, errno.EINVAL, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG,
     errno.ENOENT, errno.ENOTDIR, errno.EPERM,
 )  # fmt: skip
-# The name is taken, or the file system has no hard links.
+# These errors mean that the name is taken, or that the file system has no hard links.
 _NOT_LINKED = (errno.EEXIST, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
 
@@ -36,7 +36,7 @@ class DirectoryStore(FileStore):
     def __init__(self, name: str, root: Path) -> None:
         super().__init__(name)
         self.root = Path(os.path.realpath(root))
-        # With threads of its own, a mount that hangs holds up nothing else.
+        # Each store has its own threads, so that a mount that hangs does not block anything else.
         self._threads = ThreadPoolExecutor(_THREADS)
 
     def escape(self, key: str) -> str:
@@ -65,7 +65,7 @@ class DirectoryStore(FileStore):
                     yield entry
 
     def _list(self, folder: str, above: tuple[str, ...]) -> tuple[str, list[Entry]]:
-        path = Path(os.path.realpath(self._path(folder)))  # `resolve` raises for a link to itself
+        path = Path(os.path.realpath(self._path(folder)))  # `Path.resolve` would raise on a link loop.
         if str(path) in above:
             raise Fault(f"{self.name}:{folder} is a symbolic link to a folder that holds it")
         if not above and not path.is_dir():
@@ -73,7 +73,7 @@ class DirectoryStore(FileStore):
         entries = []
         with os.scandir(path) as listing:
             shown = (item for item in listing if not item.name.startswith(files.UNFINISHED))
-            for item in islice(shown, files.MAX_FILES + 1):  # the caller refuses that many
+            for item in islice(shown, files.MAX_FILES + 1):  # One more is enough for the caller to refuse.
                 key = files.normalize(folder, item.name)
                 if item.is_symlink() and not self._path(key).exists():
                     raise Fault(f"{self.name}:{key} is a symbolic link that leads nowhere")
@@ -111,7 +111,7 @@ class DirectoryStore(FileStore):
             return unfinished.open("xb")
 
         def finish(file: BinaryIO, last: bytes | None) -> bool:
-            """With None for the last piece, the file is given up."""
+            """Write the last piece and publish the file. If `last` is None, discard the file instead."""
             try:
                 with file:
                     file.write(last or b"")
@@ -148,9 +148,8 @@ class DirectoryStore(FileStore):
         await self._in_thread("flush", "", sync)
 
     async def _try_listing(self) -> None:
-        if await self._in_thread(
-            "list", "/", self.root.exists
-        ):  # a tenant's own folder is made by its first write
+        # A tenant's own folder does not exist until its first write.
+        if await self._in_thread("list", "/", self.root.exists):
             await self._in_thread("list", "/", lambda: os.scandir(self.root).close())
 
     def _path(self, key: str) -> Path:

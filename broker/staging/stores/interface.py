@@ -1,4 +1,4 @@
-"""What staging and collecting ask of a named file store, whatever its kind."""
+"""The interface that every kind of file store implements."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from broker.staging.files import Fault
 
 PART_BYTES = 8 * 1024**2
 
-# A file of more than one part comes as an iterator.
+# A file that is larger than PART_BYTES is passed as an iterator, so that it is never held in memory whole.
 Content = bytes | AsyncIterator[bytes]
 
 
@@ -35,25 +35,25 @@ class FileStore(ABC):
 
     @abstractmethod
     def escape(self, key: str) -> str:
-        """The key with `%XX` for each byte that this store would refuse, change or hide."""
+        """Return the key with `%XX` for each byte that this store would refuse, change or hide."""
 
     @abstractmethod
     async def find(self, key: str) -> Entry | None:
-        """The file with this key, if there is one."""
+        """Return the file with this key, if there is one."""
 
     @abstractmethod
     def under(self, folder: str) -> AsyncIterator[Entry]:
-        """Every file and every empty folder below `folder`. It raises rather than leave one out."""
+        """Yield every file and empty folder below `folder`. Raise a Fault rather than leave one out."""
 
     @abstractmethod
     async def write(self, key: str, content: Content, size: int) -> None:
-        """Nothing shows under the key unless the content comes to its end."""
+        """Write a file, replacing any other. It appears under the key only once it is complete."""
 
     @abstractmethod
     async def create(self, key: str, content: Content, size: int, spare: str) -> bool:
-        """Like `write`, but it replaces nothing, even in a race. The key `spare` may be used on the way.
+        """Like `write`, but it replaces nothing, even in a race. `spare` may be used as a temporary key.
 
-        Returns False if the key is taken, or if the store cannot make that promise.
+        Returns False if the key is taken, or if the store has no way to write without replacing.
         """
 
     @abstractmethod
@@ -62,22 +62,25 @@ class FileStore(ABC):
 
     @abstractmethod
     async def remove(self, key: str) -> None:
-        """It is no fault if the key is not there."""
+        """Remove a file. A missing key is not an error."""
 
     @abstractmethod
     async def make_durable(self, keys: Collection[str]) -> None:
-        """Return once these files would outlast a power cut."""
+        """Return once these files would survive a power cut."""
 
     @abstractmethod
     async def _read(self, key: str, start: int, end: int, size: int) -> tuple[memoryview, int, object]:
-        """A range of a file that should have this size. Returns the bytes, the true size and the version."""
+        """Read a range of a file whose expected size is `size`. Return the bytes, real size and version."""
 
     @abstractmethod
     async def _try_listing(self) -> None:
         """List the top of the store, but no more than it takes to see that this works."""
 
     async def read(self, entry: Entry, start: int, versions: set[object]) -> memoryview:
-        """One part. All parts of a file share `versions`, so that none is of another version."""
+        """Read one part of a file.
+
+        Pass the same `versions` set for every part, so that a file that changes between parts is detected.
+        """
         end = min(start + PART_BYTES, entry.size)
         data, size, version = await self._read(entry.key, start, end, entry.size)
         versions.add(version)
@@ -86,7 +89,7 @@ class FileStore(ABC):
         return data
 
     async def probe(self) -> str | None:
-        """List, then write, read and remove a small file. For a store that takes no writes, returns why."""
+        """List, then write, read and remove a small file. If the write fails, return the reason."""
         await self._try_listing()
         entry = Entry(scratch_key(), 5)
         try:

@@ -16,13 +16,13 @@ from broker.staging.stores.interface import PART_BYTES, Content, Entry, FileStor
 
 Backend = S3Store | GCSStore | AzureStore
 
-# S3 takes 10,000 parts.
+# S3 allows at most 10,000 parts in an upload.
 _MAX_PARTS = 9_000
 _PARTS_AT_ONCE = 3
 _LOOKUPS_AT_ONCE = 32
-# The most that S3 copies in one request.
+# This is the most that S3 copies in one request.
 _MAX_COPY_BYTES = 5 * 1024**3
-# Some servers, SeaweedFS among them, take a backslash for a slash. A listing's XML cannot hold the rest.
+# Some servers, such as SeaweedFS, turn a backslash into a slash. The XML of a listing cannot hold the others.
 _UNSUPPORTED = "\\\ufffe\uffff"
 _PERMANENT = (
     FileNotFoundError,
@@ -34,13 +34,13 @@ _PERMANENT = (
     exceptions.PermissionDeniedError,
     exceptions.UnauthenticatedError,
 )
-# The library has one class for most faults, so the rest is told by its words.
+# obstore raises one exception class for most errors, so these are told apart by their messages.
 _PERMANENT_TEXT = re.compile(r"status code: (4(?!08|09|29)\d\d|501)|are not supported")
 _TRANSIENT_TEXT = re.compile("<Code>(RequestTimeout|ExpiredToken|NoSuchUpload)<")
 
 
 def explain(error: Exception, hidden: Collection[str]) -> str:
-    """The cause without addresses, credentials, or the server's answer, which may quote the request."""
+    """Describe an error without addresses, credentials, or the response body, which may quote the request."""
     words, _, detail = str(error).partition("\n\nDebug source:")
     if status := re.search(r"status code: (\d+ [\w ]*)", words):
         code = re.search(r"<Code>(\w+)<", words)
@@ -87,13 +87,16 @@ class ObjectStore(FileStore):
                             yield entry
 
     async def _file_or_folder(self, key: str) -> Entry:
-        """Consoles make a folder as an empty object with a final slash, which the library drops."""
+        """Decide whether an empty object in a listing is a file or a folder.
+
+        Web consoles create a folder as an empty object whose key ends in a slash, which obstore drops.
+        """
         parent, _, name = key.rpartition("/")
         if name == files.EMPTY_FOLDER:
             return Entry(parent, 0, folder=True)
         if entry := await self.find(key):
             return entry
-        if "\ufffd" in key:  # a listing shows this for a character that XML cannot hold
+        if "\ufffd" in key:  # A listing shows this in place of a character that XML cannot hold.
             raise Fault(f"{self.name}:{key} has a character in its name that the store cannot list")
         return Entry(key, 0, folder=True)
 
@@ -118,13 +121,13 @@ class ObjectStore(FileStore):
     async def create(self, key: str, content: Content, size: int, spare: str) -> bool:
         if isinstance(content, bytes):
             return await self._refuses_to_replace("put") and await self._put_new(key, content)
-        # The library puts no condition on an upload in parts, but it does on a copy.
+        # obstore cannot make a multipart upload conditional, so upload to `spare` and copy conditionally.
         if size > _MAX_COPY_BYTES or not await self._refuses_to_replace("copy"):
             return False
         await self.write(spare, content, size)
         try:
             return await self._copy_new(spare, key)
-        except Fault:  # a large copy may time out however often it is tried
+        except Fault:  # A large copy may time out every time, so it is not retried.
             return False
 
     async def _put_new(self, key: str, content: bytes) -> bool:
@@ -162,7 +165,7 @@ class ObjectStore(FileStore):
                         raise
                     self._refuses[how] = False
                 finally:
-                    with suppress(Fault):  # the credentials need not allow removing
+                    with suppress(Fault):  # The credentials may not allow deleting.
                         await self.remove(source)
                         await self.remove(taken)
             return self._refuses[how]
@@ -176,7 +179,7 @@ class ObjectStore(FileStore):
             await self.backend.delete_async(key)
 
     async def make_durable(self, keys: Collection[str]) -> None:
-        """An object store has done this by the time it answers."""
+        """Do nothing, because an object is already durable when the store acknowledges the write."""
 
     async def _try_listing(self) -> None:
         with self._operation("list", "/"):

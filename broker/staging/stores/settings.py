@@ -1,4 +1,4 @@
-"""From a `[stores.NAME]` table to a store. Nothing is contacted."""
+"""Building file stores from the `[stores.NAME]` tables, without contacting any server."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _S3 = re.compile(r"s3|https://[^/]*\.(amazonaws|cloudflarestorage)\.com", re.IGN
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./-]*)?", re.IGNORECASE | re.ASCII)
 _FORMS = "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or file:///DIRECTORY"
 _SECRET = re.compile("key|secret|token|password|proxy_url")
-# The library takes these apart from the store's own options.
+# obstore wants these HTTP options in a separate argument from the store's own options.
 _CLIENT_OPTIONS = {
     "allow_http", "allow_invalid_certificates", "connect_timeout", "default_content_type", "http1_only",
     "http2_keep_alive_interval", "http2_keep_alive_timeout", "http2_keep_alive_while_idle",
@@ -29,12 +29,12 @@ _CLIENT_OPTIONS = {
     "proxy_ca_certificate", "proxy_excludes", "proxy_url", "randomize_addresses", "read_timeout",
     "root_certificate", "timeout", "user_agent",
 }  # fmt: skip
-# Longer outages are waited out by the job, which holds nothing up meanwhile.
+# obstore retries only briefly. In a longer outage the whole transfer is retried later, and others can run.
 _RETRIES: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
 
 
 def open_all(settings: Config) -> dict[str, FileStore]:
-    """Each tenant's stores, by `TENANT/STORE`. Raises a ConfigError if two tenants' stores overlap."""
+    """Open each tenant's stores, keyed by `TENANT/STORE`. Raise a ConfigError if two tenants' overlap."""
     opened = {
         (tenant, name): open_store(name, table, tenant)
         for name, table in settings.stores.items()
@@ -50,7 +50,7 @@ def open_all(settings: Config) -> dict[str, FileStore]:
 def open_store(
     name: str, table: config.FileStore, tenant: str = DEFAULT_TENANT
 ) -> DirectoryStore | ObjectStore:
-    """Raises a ConfigError that names the key and quotes no credential."""
+    """Open one store for a tenant. A ConfigError from here names the key and quotes no credential."""
     url = table.template
     if url.lower().startswith(("file://", "/", "~")):
         return _local(name, url, table, tenant)
@@ -81,8 +81,8 @@ def _local(name: str, url: str, table: config.FileStore, tenant: str) -> Directo
         raise ConfigError(
             f"stores.{name}.url: a directory's path must be absolute, as in file:///srv/results"
         )
-    # It is not made here: if a volume is not mounted, results must not go to the disk beneath.
-    # Only a tenant's own part is, by its first write.
+    # The directory must already exist. If we created it while its volume was not mounted, results would go to
+    # the disk underneath. Only a tenant's own subfolder is created, by its first write.
     top = next(folder for folder in (path, *path.parents) if TENANT not in str(folder))
     if not os.path.isdir(top):
         raise ConfigError(f"stores.{name}.url: there is no directory {top}")
@@ -91,14 +91,14 @@ def _local(name: str, url: str, table: config.FileStore, tenant: str) -> Directo
 
 def _remote(name: str, url: str, options: dict[str, str]) -> Backend:
     own: Any = {}
-    client: Any = {"timeout": "120s"}  # for one part
+    client: Any = {"timeout": "120s"}  # This limits one part, not the whole file.
     for key, value in options.items():
         plain = re.sub("^(aws|azure|google)_", "", key)
         if plain in _CLIENT_OPTIONS:
             client[plain] = f"{value}s" if plain.endswith("timeout") and value.isdigit() else value
             continue
         own[key] = value
-        # These go into a header, and the library panics at the first request if they cannot.
+        # These values go into HTTP headers, and obstore panics at the first request if one is invalid.
         if not value.isprintable() and "service_account" not in key:
             raise ConfigError(f"stores.{name}.options.{key}: holds a line break or another control character")
         if plain.endswith("region") and not re.fullmatch(r"[\w-]+", value, re.ASCII):

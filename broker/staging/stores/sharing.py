@@ -21,12 +21,12 @@ class Overlap(ConfigError):
 class _Use(Struct, frozen=True):
     tenant: str
     store: str
-    # None if the settings leave it to the environment or to a default, so that it could be any.
+    # This is None if the settings name no server. It could then be any server, so it matches all the others.
     server: str | None
 
 
 def check(settings: Config, stores: Mapping[tuple[str, str], DirectoryStore | ObjectStore]) -> None:
-    """`stores` is by tenant and name. Raises Overlap."""
+    """Raise Overlap if one tenant could reach another's files. `stores` is keyed by tenant and store name."""
     uses: defaultdict[tuple[str, ...], list[_Use]] = defaultdict(list)
     for (tenant, name), store in stores.items():
         server, path = _location(store)
@@ -45,7 +45,7 @@ def check(settings: Config, stores: Mapping[tuple[str, str], DirectoryStore | Ob
 
 
 def _location(store: DirectoryStore | ObjectStore) -> tuple[str | None, tuple[str, ...]]:
-    """The server and the path on it, from the library's reading of the URL, which has many spellings."""
+    """Return a store's server and path. They come from obstore, because a URL has many spellings."""
     if isinstance(store, DirectoryStore):
         return None, store.root.parts
     backend = store.backend
@@ -53,7 +53,7 @@ def _location(store: DirectoryStore | ObjectStore) -> tuple[str | None, tuple[st
     bucket = (options.get("bucket") or options.get("container_name", "")).lower()
     server = options.get("account_name")
     if "bucket" in options and (endpoint := options.get("s3_endpoint") or options.get("endpoint")):
-        # The scheme and a usual port do not tell servers apart, and nor does the bucket's name in the host's.
+        # One server can be addressed with either scheme, with a default port, or with the bucket in its name.
         address = urlsplit(endpoint)
         host = (address.hostname or "").removeprefix(f"{bucket}.")
         host = re.sub(r".*\.amazonaws\.com$", "amazonaws.com", re.sub("^localhost$", "127.0.0.1", host))

@@ -5,7 +5,7 @@ resources:
   - ../base
   - scaling.yaml
 patches:
-  # Or every apply would undo the scaling.
+  # Remove the fixed number of replicas, or every `kubectl apply` would undo the scaling.
   - target:
       kind: Deployment
       name: hpc-broker

@@ -5,14 +5,14 @@ metadata:
 spec:
   scaleTargetRef:
     name: hpc-broker
-  # Never zero: the queues are empty while jobs run, and those still need watching.
+  # Never scale to zero. The queues can be empty while jobs are running, and a worker must follow those jobs.
   minReplicaCount: 2
   maxReplicaCount: 8
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
         scaleDown:
-          stabilizationWindowSeconds: 600 # each change moves sites, and each move is a new login
+          stabilizationWindowSeconds: 600 # Scaling moves sites, and each move needs a new SSH login.
   # `value` is waiting requests per worker. The queues' names begin with the `namespace` setting.
   triggers:
     - type: rabbitmq

@@ -62,7 +62,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 150
-          # Not /readyz: a worker waits out an outage by itself, and a restart would not end one.
+          # This does not use /readyz, because a restart would not end an outage of RabbitMQ or the database.
           livenessProbe:
             httpGet:
               path: /healthz
@@ -91,7 +91,7 @@ spec:
             - name: settings
               mountPath: /etc/hpc-broker
               readOnly: true
-            # The whole folder and no subPath, so that a renewed key reaches running workers.
+            # The whole folder is mounted, without subPath, so that a renewed key reaches running workers.
             - name: ssh
               mountPath: /etc/hpc-broker-ssh
               readOnly: true

@@ -6,7 +6,7 @@ metadata:
     app.kubernetes.io/name: hpc-broker
 spec:
   maxUnavailable: 1
-  # While RabbitMQ or the database is away no worker is ready, and that must not block a node's drain.
+  # While RabbitMQ or the database is down, no worker is ready, and that must not block a node's drain.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
