@@ -42,6 +42,8 @@ CHANGES = [
 
 async def altered(site, job_id):
     job = await shown(site, job_id)
+    if job["NumNodes"] == f"1-{job['NumTasks']}":
+        job["NumNodes"] = "1"  # Slurm 26.05 shows the number of tasks as the most nodes.
     return {key: job.get(key) for key, old in UNCHANGED.items() if job.get(key) != old}
 
 
