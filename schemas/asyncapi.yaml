@@ -773,6 +773,9 @@ components:
           ce-traceparent:
             type: string
             description: The same, as the CloudEvents extension for tracing.
+          hpc-request:
+            type: string
+            description: On a job's first event, for the broker's own use after a restore. Ignore it.
         required:
         - ce-specversion
         - ce-id

@@ -70,6 +70,7 @@ _HEADERS = {
         "ce-subject": "The job or cluster that the event is about.",
         "traceparent": "The W3C trace context of the control that caused it, or else of the job's submit.",
         "ce-traceparent": "The same, as the CloudEvents extension for tracing.",
+        "hpc-request": "On a job's first event, for the broker's own use after a restore. Ignore it.",
     },
 }
 _ALWAYS_SENT = ["ce-specversion", "ce-id", "ce-source", "ce-type", "ce-time"]
