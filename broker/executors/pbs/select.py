@@ -120,6 +120,8 @@ def _chunk(text: str, old: bool) -> SelectChunk:
         name, has_value, value = part.partition("=")
         if not position and (number := attributes.integer(part)) is not None:
             count = number
+            if count < 0:
+                raise Refusal(Code.INVALID, f"job.script: `#PBS -l` asks for {count} chunks or nodes")
         elif old and name == "ppn":
             chunk |= {"ncpus": value, "mpiprocs": value}
         elif old and not has_value:

@@ -23,7 +23,7 @@ class Request(Struct):
 
     @property
     def count(self) -> int:
-        return attributes.integer(self.head) or 1
+        return max(attributes.integer(self.head) or 1, 1)
 
     def __str__(self) -> str:
         return ":".join(

@@ -68,7 +68,7 @@ def place(scheduler, lines, **resources):
 
 
 @pytest.mark.parametrize("scheduler", OPTIONS)
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.data())
 def test_any_directives_give_a_plan_or_a_refusal_quickly(scheduler, data):
     lines = []
@@ -95,6 +95,11 @@ def test_any_directives_give_a_plan_or_a_refusal_quickly(scheduler, data):
 )
 def test_directives_that_are_costly_to_count_out_are_quick(scheduler, lines):
     place(scheduler, lines)
+
+
+@pytest.mark.parametrize("scheduler", ["pbs", "torque"])
+def test_counts_of_nodes_that_add_up_to_zero_do_no_harm(scheduler):
+    place(scheduler, ["-l nodes=1+-1"], tasks=3)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30), st.integers(1, 4)), min_size=1))

@@ -11,7 +11,7 @@ from broker.executors.slurm import values
 # More than any cluster has, and few enough that a request cannot exhaust memory.
 MAX_HOSTS = 200_000
 
-_ITEM = re.compile(r"(?:[^,\s\[]|\[[^\[\]]*+\])++")
+_ITEM = re.compile(r"(?:[^,\s\[]|\[[^\[\]]*+\])+")
 _RANGES = re.compile(r"\[([\d,-]+)\]", re.ASCII)
 _RANGE = re.compile(r"(\d{1,12})(?:-(\d{1,12}))?")
 _MAX_DIMENSIONS = 6
