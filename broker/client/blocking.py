@@ -128,7 +128,7 @@ class BlockingClient:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # This stops the work if Ctrl-C interrupted the wait.
 
     def _iterate(self, source: AsyncIterator[T]) -> Iterator[T]:
         try:

@@ -1,4 +1,4 @@
-"""A method for each request, over one `request`."""
+"""A method for each type of request. All of them go through `request`."""
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
@@ -33,12 +33,12 @@ _PAGE = 1000
 
 
 def several(values: Iterable[str]) -> list[str]:
-    """A lone string is one value, not its letters."""
+    """Return the values as a list. A lone string is one value, and not a sequence of letters."""
     return [values] if isinstance(values, str) else list(values)
 
 
 class Calls:
-    """Fields go as they are given, and the worker checks them: its version decides what is valid."""
+    """Fields are sent as given. The worker validates them, because its version decides what is valid."""
 
     def __init__(self, requester: Requester, traceparent: Callable[[], str | None] | None) -> None:
         self._requester = requester
@@ -139,7 +139,7 @@ class Calls:
         self, job_id: str, signal: str | int, *, if_seq: int | None = None, request_id: str | None = None
     ) -> JobStatus:
         """Send a signal, such as `"USR1"` or `signal.SIGUSR1`, to the running script."""
-        name = getattr(signal, "name", str(signal))  # numbers differ between systems
+        name = getattr(signal, "name", str(signal))  # Signal numbers differ between systems.
         return await self._ask(
             JobStatus, "signal", job_id=job_id, signal=name, if_seq=if_seq, request_id=request_id
         )

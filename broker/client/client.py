@@ -43,8 +43,8 @@ class Client(Calls):
         if amqp_url is None or namespace is None:
             settings = config.load()
             amqp_url, namespace = amqp_url or settings.amqp_url, namespace or settings.namespace
-        self.tenant = _word("tenant", tenant, Name)
-        self.namespace = _word("namespace", namespace, Name)
+        self.tenant = _routing_word("tenant", tenant, Name)
+        self.namespace = _routing_word("namespace", namespace, Name)
         self._timeout = timeout
         self._link = Connection(amqp_url, Names(namespace), tenant)
         self._endings = Endings(Feed(self._link, timeout), tenant, self.get)
@@ -67,7 +67,7 @@ class Client(Calls):
     ) -> list[JobStatus | Refusal]:
         """Submit with hundreds in flight. Each job gets a status or a Refusal, in the order given.
 
-        `on_result` hears of each as it comes. A ClientError ends the call, which can be repeated as it is.
+        `on_result` is called with each result. A ClientError ends the call, which can be repeated as it is.
         """
         pending = enumerate(jobs.items() if isinstance(jobs, Mapping) else jobs)
         results: dict[int, JobStatus | Refusal] = {}
@@ -85,13 +85,13 @@ class Client(Calls):
         try:
             await asyncio.gather(*senders)
         finally:
-            await _abandon(senders)
+            await _cancel_all(senders)
         return [results[position] for position in range(len(results))]
 
     async def wait(self, job_id: str, *, timeout: float | None = None) -> JobStatus:
         """The job once it has ended, however it did and however long ago. Outages are waited out."""
         async with asyncio.timeout(timeout):
-            return await self._endings.wait(_word("job_id", job_id, JobId))
+            return await self._endings.wait(_routing_word("job_id", job_id, JobId))
 
     async def wait_many(self, job_ids: Iterable[str], *, timeout: float | None = None) -> list[JobStatus]:
         """The jobs once all have ended, in the order given."""
@@ -110,7 +110,7 @@ class Client(Calls):
             for _ in waits:
                 yield (await ended.get()).result()
         finally:
-            await _abandon(waits)
+            await _cancel_all(waits)
 
     def events(
         self,
@@ -135,9 +135,9 @@ class Client(Calls):
             raise Refusal(Code.INVALID, f"`states`: {error}") from None
         selection = Selection(
             tenant=self.tenant,
-            job_ids=frozenset(_word("job_id", job_id, JobId) for job_id in several(job_ids)),
+            job_ids=frozenset(_routing_word("job_id", job_id, JobId) for job_id in several(job_ids)),
             states=chosen,
-            cluster=cluster and _word("cluster", cluster, Name),
+            cluster=cluster and _routing_word("cluster", cluster, Name),
             labels=dict(labels or {}),
             tasks=tasks,
             operators=operators,
@@ -156,7 +156,7 @@ class Client(Calls):
     ) -> AsyncGenerator[Log]:
         """The job's output piece by piece, to the end of the job. Outages are waited out."""
         read = partial(self.logs, job_id, stream, index=index)
-        await self.get(job_id, index=index)  # a wrong id or a missing worker is told, not waited out
+        await self.get(job_id, index=index)  # This raises at once for a wrong id or a missing worker.
         piece = await until_answered(partial(read, offset=offset, lines=lines))
         while True:
             if piece.text:
@@ -173,8 +173,8 @@ class Client(Calls):
         )
 
 
-def _word(field: str, value: str, kind: object) -> str:
-    """Checked here because it goes into routing keys, where `.`, `*` and `#` have a meaning."""
+def _routing_word(field: str, value: str, kind: object) -> str:
+    """Validate a value here because it goes into routing keys, where `.`, `*` and `#` have a meaning."""
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError:
@@ -184,7 +184,7 @@ def _word(field: str, value: str, kind: object) -> str:
     return value
 
 
-async def _abandon(tasks: Iterable[asyncio.Task[object]]) -> None:
+async def _cancel_all(tasks: Iterable[asyncio.Task[object]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -22,9 +22,9 @@ class Endings:
         self._listener: asyncio.Task[None] | None = None
 
     async def wait(self, job_id: str) -> JobStatus:
-        """Subscribes before it asks, so an end is either in the answer or still to be announced."""
-        look = asyncio.Event()
-        self._waiting.setdefault(job_id, set()).add(look)
+        """Subscribe first and then ask, so that an end is either in the reply or still to be announced."""
+        wakeup = asyncio.Event()
+        self._waiting.setdefault(job_id, set()).add(wakeup)
         try:
             await self._feed.bind(self._keys(job_id))
             if self._listener is None or self._listener.done():
@@ -33,19 +33,19 @@ class Endings:
             status = await self._get(job_id)
             while not status.state.final:
                 if not listener.done():
-                    await look.wait()
-                look.clear()
+                    await wakeup.wait()
+                wakeup.clear()
                 if listener.done():
                     listener.result()
                 status = await until_answered(partial(self._get, job_id))
             return status
         finally:
-            self._waiting[job_id].remove(look)
+            self._waiting[job_id].remove(wakeup)
             if not self._waiting[job_id]:
                 del self._waiting[job_id]
 
     async def close(self) -> None:
-        """To be called once the link is closed, which ends the listener and so every wait."""
+        """Call this once the connection is closed, which ends the listener and so every wait."""
         await self._feed.close()
         if self._listener:
             await asyncio.gather(self._listener, return_exceptions=True)
@@ -70,5 +70,5 @@ class Endings:
 
     def _wake(self, *job_ids: str) -> None:
         for job_id in job_ids:
-            for look in self._waiting.get(job_id, ()):
-                look.set()
+            for wakeup in self._waiting.get(job_id, ()):
+                wakeup.set()

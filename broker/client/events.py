@@ -13,7 +13,7 @@ import msgspec
 from broker.client.errors import ClientError
 from broker.client.feed import Feed, Gap
 from broker.client.retrying import until_answered
-from broker.client.selection import Seen, Selection
+from broker.client.selection import Deduplicator, Selection
 from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
 from broker.messages.replies import Events
 from broker.messages.requests import History
@@ -26,7 +26,7 @@ CLOCK_SKEW = timedelta(seconds=2)
 
 def known_events(page: Events) -> Iterator[Event]:
     for fields in page.events:
-        with suppress(msgspec.ValidationError):  # a type that a later release added
+        with suppress(msgspec.ValidationError):  # A later release may have added the type.
             yield msgspec.convert(fields, Event)
 
 
@@ -45,9 +45,9 @@ class EventStream:
         self._selection = selection
         self._since = since
         self._start = self._latest = since or datetime.now(UTC)
-        self._seen = Seen()
+        self._delivered = Deduplicator()
         self._ready: deque[Event] = deque()
-        self._behind: History | None = None  # the next page to catch up on
+        self._next_page: History | None = None  # The next page of history, while catching up.
         self._step: asyncio.Task[None] | None = None
         self._entered = False
 
@@ -79,7 +79,7 @@ class EventStream:
         if not self._entered:
             raise ClientError("enter the stream first: `async with client.events() as events`")
         while not self._ready:
-            # In a task, so that a reader who stops waiting (a timeout) loses nothing by it.
+            # The step runs in a task of its own, so that a reader that times out loses no event.
             step = self._step = self._step or asyncio.create_task(self._advance())
             await asyncio.wait([step])
             self._step = None
@@ -89,12 +89,12 @@ class EventStream:
         return self._ready.popleft()
 
     async def _advance(self) -> None:
-        if request := self._behind:
+        if request := self._next_page:
             await self._take_page(request, await until_answered(partial(self._history, request)))
             return
         event = await self._feed.next()
         if isinstance(event, Gap):
-            self._behind = History(since=max(self._start, self._latest - OVERLAP))
+            self._next_page = History(since=max(self._start, self._latest - OVERLAP))
         else:
             self._take(event)
 
@@ -104,10 +104,12 @@ class EventStream:
             if isinstance(event, JobState | TaskState) and self._skips(event):
                 await self._take_job(event.job_id)
             self._take(event)
-        self._behind = msgspec.structs.replace(request, cursor=page.next_cursor) if page.next_cursor else None
+        self._next_page = (
+            msgspec.structs.replace(request, cursor=page.next_cursor) if page.next_cursor else None
+        )
 
     def _skips(self, event: JobState | TaskState) -> bool:
-        return not self._selection.states and self._seen.skips(event)
+        return not self._selection.states and self._delivered.skips(event)
 
     async def _take_job(self, job_id: str) -> None:
         cursor = None
@@ -126,5 +128,5 @@ class EventStream:
                 self._start = min(self._start, event.time)
             elif event.time < self._since:
                 return
-        if self._selection.matches(event) and self._seen.add(event):
+        if self._selection.matches(event) and self._delivered.add(event):
             self._ready.append(event)

@@ -1,4 +1,4 @@
-"""For what must outlast an outage: a wait, a followed log, a stream that catches up."""
+"""Retries for the calls that must outlast an outage: waits, followed logs, and streams that catch up."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -24,14 +24,14 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
     operators: bool
 
     def keys(self) -> list[str]:
-        """Binding keys that bring at least what `matches`."""
+        """Return binding keys that bring every event that `matches`, and possibly more."""
         jobs = self.job_ids if 0 < len(self.job_ids) <= MAX_JOB_BINDINGS else {"*"}
         states = self.states if self.states and "*" in jobs else {"*"}
         kinds = ("job", "task") if self.tasks else ("job",)
         topics = [f"{kind}.{state}" for kind in kinds for state in states]
         keys = [f"{NOBODY}.#"] if self.operators else []
         if not self.states:
-            topics.append("*")  # usage and updates
+            topics.append("*")  # This adds usage and updates.
             keys.append(f"{self.tenant}.refused")
         return keys + [
             f"{self.tenant}.{topic}.{self.cluster or '*'}.{job}" for topic in topics for job in jobs
@@ -50,8 +50,8 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-class Seen:
-    """The highest `seq` of the latest jobs and tasks, and the latest events that have no `seq`."""
+class Deduplicator:
+    """Remembers the highest `seq` of recent jobs and tasks, and recent events that have no `seq`."""
 
     def __init__(self, capacity: int = REMEMBERED) -> None:
         self._capacity = capacity
@@ -61,7 +61,7 @@ class Seen:
         return len(self._latest)
 
     def add(self, event: Event) -> bool:
-        """Whether the event is new."""
+        """Remember the event, and return whether it is new."""
         key, seq = _identity(event)
         if seq <= self._latest.get(key, 0):
             return False
@@ -82,5 +82,5 @@ def _identity(event: Event) -> tuple[Hashable, int]:
         return event.job_id, event.seq
     if isinstance(event, TaskState):
         return (event.job_id, event.index), event.seq
-    # By content, time included: `history` has no `ce-id`.
+    # Other events are known by their content, including their time, because `history` has no `ce-id`.
     return hash(msgspec.json.encode(event, order="deterministic")), 1

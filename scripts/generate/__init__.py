@@ -27,6 +27,6 @@ def _json(value: object) -> str:
 
 
 def _yaml(value: object) -> str:
-    # Through JSON, or YAML would write anchors for what the document uses twice.
+    # The round trip through JSON copies shared objects, for which YAML would otherwise write anchors.
     text = yaml.safe_dump(json.loads(_json(value)), sort_keys=False, allow_unicode=True, width=110)
     return f"# Written by ./scripts/generate-schemas.\n{text}"

@@ -17,7 +17,7 @@ from .json_schema import EVENTS, FAMILIES, REPLIES, REQUESTS, Family, Kind, Sche
 
 _NAMES = Names(Config().namespace)
 
-# Besides `error`, which can answer anything.
+# The replies to each request, besides `error`, which can answer any of them.
 ANSWERS: dict[Kind, tuple[Kind, ...]] = {
     requests.Submit: (replies.JobStatus,),
     requests.Cancel: (replies.JobStatus, replies.Jobs),
@@ -123,7 +123,7 @@ def _request_channel(kind: Kind) -> Schema:
 
 
 def _event_channel(kind: Kind) -> Schema:
-    # The product's own routing, run on an event whose fields hold their names.
+    # The address comes from the broker's own routing, applied to an event whose fields are placeholders.
     blanks = {name: f"{{{name}}}" for name in _PARAMETERS if name in kind.__struct_fields__}
     event: Any = msgspec.structs.replace(samples.of(kind)[tag(kind)], **blanks)
     return _channel(EVENTS, kind, _NAMES.events, events.routing_key(event))

@@ -85,5 +85,5 @@ def _portable(value: Any) -> Any:
         # Only Python's `$` needs this help, and the engines of Go and Rust have no lookahead.
         schema["pattern"] = pattern.removesuffix(r"(?!\n)")
     if isinstance(choices := schema.get("enum"), list) and all(isinstance(item, str) for item in choices):
-        schema["type"] = "string"  # or code generators take it for any value
+        schema["type"] = "string"  # Without it, code generators take the enum for any value.
     return schema

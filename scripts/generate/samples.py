@@ -47,7 +47,7 @@ _STATUS = replies.JobStatus(
     **_RUNNING,
 )
 
-# One for each type, which gives it its name.
+# There is one example for each type, and its file is named after the type.
 _TYPICAL: list[msgspec.Struct] = [
     requests.Submit(job_id="run-42", job=_JOB),
     requests.Cancel(job_id="run-42"),

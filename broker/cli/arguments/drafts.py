@@ -1,4 +1,4 @@
-"""From scripts and JSON Lines files to checked submit requests. Nothing is sent unless all are sound."""
+"""Reads scripts and JSON Lines files into submit requests. All are validated before any is sent."""
 
 import json
 import re
@@ -28,17 +28,17 @@ def new_id(paths: Sequence[Path]) -> str:
 
 
 def read(paths: Sequence[Path], fields: Fields, base_id: str) -> tuple[dict[str, Job], bool]:
-    """The jobs by id, and whether any of them, being a script, took its id from `base_id`."""
+    """Return the jobs by id, and whether any of them is a script, whose id is made from `base_id`."""
     jobs: dict[str, Job] = {}
     stems: Counter[str] = Counter()
     for path in paths:
-        listed = path.suffix.lower() in _SUFFIXES
-        limit = MAX_LINES_BYTES if listed or path == local_files.STDIN else MAX_SCRIPT_BYTES
+        has_json_suffix = path.suffix.lower() in _SUFFIXES
+        limit = MAX_LINES_BYTES if has_json_suffix or path == local_files.STDIN else MAX_SCRIPT_BYTES
         text = local_files.read_text(path, limit)
-        if listed or _OPENS_A_REQUEST.match(text):
+        if has_json_suffix or _OPENS_A_REQUEST.match(text):
             requests = list(_requests(path, text))
         elif not text.lstrip().startswith("#!") and path.suffix != paths[0].suffix:
-            # As in `submit run.sh data.txt`, which would run the data.
+            # Otherwise `submit run.sh data.txt` would run the data as a second job.
             raise UsageError(
                 f"{path}: every file named is run as a job, and this one has no `#!` line; "
                 "give each argument with --arg, and each file to send with --input"
@@ -50,10 +50,10 @@ def read(paths: Sequence[Path], fields: Fields, base_id: str) -> tuple[dict[str,
             requests = [(str(path), {"job_id": job_id, "job": {"script": text}})]
         if not requests:
             raise UsageError(f"{path}: there is no job in it")
-        for place, request in requests:
-            submit = checked(place, request, fields)
+        for location, request in requests:
+            submit = validate(location, request, fields)
             if jobs.setdefault(submit.job_id, submit.job) != submit.job:
-                raise UsageError(f"{place}: another job here already has the id {submit.job_id!r}")
+                raise UsageError(f"{location}: another job here already has the id {submit.job_id!r}")
     return jobs, bool(stems)
 
 
@@ -62,7 +62,7 @@ def _stem(path: Path) -> str:
 
 
 def _requests(path: Path, text: str) -> Iterator[tuple[str, object]]:
-    """Each value with its place. One may span lines, and an array stands for its items."""
+    """Yield each JSON value with its location. A value may span lines, and an array yields its items."""
     start, end, line = 0, 0, 1
     while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
         line += text.count("\n", start, blanks.end())
@@ -80,18 +80,18 @@ def _requests(path: Path, text: str) -> Iterator[tuple[str, object]]:
             yield f"{path}:{line}", value
 
 
-def checked(place: str, request: object, fields: Fields) -> Submit:
+def validate(location: str, request: object, fields: Fields) -> Submit:
     if not isinstance(request, dict) or not isinstance(request.get("job"), dict):
         raise UsageError(
-            f'{place}: a line looks like {{"job_id": "run-1", "job": {{"script": "echo hello"}}}}'
+            f'{location}: a line looks like {{"job_id": "run-1", "job": {{"script": "echo hello"}}}}'
         )
     try:
         body = codec.encode({"type": "submit", **request, "job": merged(request["job"], fields)})
         submit = codec.decode_request(body)
     except Refusal as refusal:
-        raise UsageError(f"{place}: {refusal.message}") from None
+        raise UsageError(f"{location}: {refusal.message}") from None
     except UnicodeEncodeError:
-        raise UsageError(f"{place}: the job has a value or a file name that is not UTF-8 text") from None
+        raise UsageError(f"{location}: the job has a value or a file name that is not UTF-8 text") from None
     if not isinstance(submit, Submit):
-        raise UsageError(f"{place}: only `submit` requests belong here")
+        raise UsageError(f"{location}: only `submit` requests belong here")
     return submit

@@ -11,7 +11,7 @@ from broker.cli.arguments.options import UsageError
 from broker.staging.files import printable
 
 STDIN = Path("-")
-# In base64 this leaves room for the rest of a request.
+# Base64 adds a third to this, which still leaves bytes_left for the rest of a request.
 MAX_INPUT_BYTES = 8 * 1024**2
 MAX_INPUT_FILES = 10_000
 
@@ -28,8 +28,8 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
-    """Inline inputs, byte for byte. A file or folder keeps its own name, but not its parents'."""
-    room = MAX_INPUT_BYTES
+    """Yield the files as inline inputs. A file or folder keeps its own name, but not its parents'."""
+    bytes_left = MAX_INPUT_BYTES
     files = (file for path in paths for file in _files(path, Path(os.path.abspath(path)).name))
     try:
         for count, (path, name) in enumerate(files, start=1):
@@ -38,9 +38,9 @@ def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
                     f"{printable(str(path))}: a request cannot carry a name with a control character or "
                     "a byte that is not UTF-8; rename it, or pack it with tar"
                 )
-            data = b"" if path.is_dir() else _read(path, room)
-            room -= len(data)
-            if room < 0 or count > MAX_INPUT_FILES:
+            data = b"" if path.is_dir() else _read(path, bytes_left)
+            bytes_left -= len(data)
+            if bytes_left < 0 or count > MAX_INPUT_FILES:
                 raise UsageError(
                     f"{path}: --input carries at most {MAX_INPUT_BYTES // 1024**2} MiB and "
                     f"{MAX_INPUT_FILES:,} files in all; put more in a store, and use --fetch"
@@ -55,7 +55,7 @@ def inputs(paths: Iterable[Path]) -> Iterator[dict[str, object]]:
 
 
 def _files(path: Path, name: str) -> Iterator[tuple[Path, str]]:
-    """Files, and folders that are empty."""
+    """Yield each file and each empty folder, with its path in the working directory."""
     children = sorted(path.iterdir()) if path.is_dir() else []
     if not children:
         yield path, name
@@ -67,7 +67,7 @@ def _files(path: Path, name: str) -> Iterator[tuple[Path, str]]:
 
 
 def _read(path: Path, limit: int) -> bytes:
-    """One byte more than the limit, if there is one."""
+    """Read up to one byte more than the limit, so that the caller can tell that the file is too large."""
     if path == STDIN:
         return sys.stdin.buffer.read(limit + 1)
     try:

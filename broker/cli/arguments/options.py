@@ -14,23 +14,25 @@ from broker.messages.states import Code, Refusal
 if TYPE_CHECKING:
     from broker.client import Client
 
-MISTAKE = 2
-_STATUSES: dict[str, int] = {Code.INVALID: MISTAKE, Code.UNAVAILABLE: os.EX_UNAVAILABLE}
+USAGE_ERROR = 2
+_STATUSES: dict[str, int] = {Code.INVALID: USAGE_ERROR, Code.UNAVAILABLE: os.EX_UNAVAILABLE}
 
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON, for programs.")]
 
 
 class UsageError(Exception):
-    """Something that the user must mend in the command, or in a file that it names."""
+    """A mistake in the command, or in a file that it names."""
 
 
-class Chosen(NamedTuple):
+class SharedOptions(NamedTuple):
+    """The options that every command takes."""
+
     config: Path | None
     tenant: str
     reply_timeout: float
 
 
-chosen: ContextVar[Chosen] = ContextVar("chosen")
+shared: ContextVar[SharedOptions] = ContextVar("shared")
 
 
 def exit_status(refusal: Refusal) -> int:
@@ -38,15 +40,15 @@ def exit_status(refusal: Refusal) -> int:
 
 
 def settings() -> config.Config:
-    return config.load(chosen.get().config)
+    return config.load(shared.get().config)
 
 
 def connect() -> "Client":
-    """To be entered with `async with`."""
-    from broker.client import Client  # the AMQP libraries would double the time that --help takes
+    """Return a client for the chosen settings and tenant. Enter it with `async with`."""
+    from broker.client import Client  # Imported late, because `--help` does not need it.
 
-    # They log a traceback for each lost connection, which the client then mends or reports.
+    # These libraries log a traceback for each lost connection. The client reconnects, or reports it itself.
     for library in ("aio_pika", "aiormq"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
-    loaded, choice = settings(), chosen.get()
+    loaded, choice = settings(), shared.get()
     return Client(loaded.amqp_url, choice.tenant, loaded.namespace, timeout=choice.reply_timeout)

@@ -38,8 +38,8 @@ def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
 
 
 def items(given: Iterable[str]) -> list[str]:
-    """From an option that is repeated, or that has commas."""
-    # Empty ones stay, to be refused: an unset shell variable must not mean "all" or "none".
+    """Return the items of an option that may be repeated, and may list several with commas."""
+    # Empty items are kept and refused later, because an unset shell variable must not mean "all" or "none".
     return [item.strip() for value in given for item in value.split(",")]
 
 
@@ -51,7 +51,7 @@ def states(given: Iterable[str]) -> list[State]:
 
 
 def moment(option: str, given: str | None, *, ahead: bool = False) -> datetime | None:
-    """An ISO 8601 time, local unless it has a zone, or a span before now (after now, if `ahead`)."""
+    """Parse an ISO 8601 time, local unless it has a zone, or a span before now (after now, if `ahead`)."""
     if given is None:
         return None
     try:
@@ -59,7 +59,7 @@ def moment(option: str, given: str | None, *, ahead: bool = False) -> datetime |
     except (ValueError, OverflowError):
         pass
     try:
-        # 09:30:00 could as well be a time of day.
+        # A span such as 09:30:00 is refused, because it could also be a time of day.
         if ":" not in given:
             return datetime.now(UTC) + timedelta(seconds=units.parse_duration(given)) * (1 if ahead else -1)
     except ValueError:
@@ -110,7 +110,7 @@ def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
-# Left to itself it would keep the last of two equal keys, and take NaN, which is then sent as null.
+# The default decoder keeps the last of two equal keys, and accepts NaN, which would be sent as null.
 JSON = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
 
 

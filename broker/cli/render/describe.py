@@ -35,7 +35,7 @@ _STYLES = {word: style for style, words in _WORDS_BY_STYLE.items() for word in w
 
 
 def state(word: str) -> Text:
-    """The state of a job, node, queue or cluster, or a verdict, in its colour."""
+    """Return the state of a job, node, queue or cluster, or an answer of `explain`, in its colour."""
     return output.text(word, _STYLES.get(word, ""))
 
 
@@ -71,7 +71,7 @@ def size(amount: float | None) -> str | None:
 
 
 def bar(used: float, total: float, width: int = 10) -> Text:
-    """Full only when all is used, and empty only when nothing is."""
+    """Return a bar that is full only when everything is used, and empty only when nothing is."""
     filled = width if used >= total else min(max(round(width * used / total), used > 0), width - 1)
     full, empty = "#-" if output.out.options.ascii_only else "█░"
     return Text.assemble((full * filled, "cyan"), (empty * (width - filled), "bright_black"))
@@ -100,7 +100,7 @@ def usage(used: Usage | None) -> str:
 
 
 def detail(run: StateFields) -> str:
-    """What there is to say beside the state."""
+    """Return the details to show beside the state of a job or task."""
     parts = []
     if run.exit_code and str(run.exit_code) not in (run.message or "").split():
         parts.append(f"exit code {run.exit_code}")
@@ -109,7 +109,7 @@ def detail(run: StateFields) -> str:
     if run.attempt > 1:
         parts.append(f"attempt {run.attempt}")
     if isinstance(run, JobState | JobStatus):
-        if isinstance(run, JobStatus) or run.state.final:  # an earlier event's counts are soon out of date
+        if isinstance(run, JobStatus) or run.state.final:  # Earlier events' counts are soon out of date.
             parts.append(counts(run.tasks).plain)
         parts.append((run.outputs and run.outputs.error) or "")
     if isinstance(run, JobStatus) and not run.state.final:
@@ -119,17 +119,17 @@ def detail(run: StateFields) -> str:
     return "; ".join(dict.fromkeys(filter(None, parts)))
 
 
-def standing(run: StateFields) -> Text:
-    said = detail(run)
-    return Text.assemble(state(run.state), output.text(said and f": {said}"))
+def state_with_detail(run: StateFields) -> Text:
+    details = detail(run)
+    return Text.assemble(state(run.state), output.text(details and f": {details}"))
 
 
 def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
-    """What it is about, what happened, on which cluster, and the details."""
+    """Return an event's cells: its subject, what happened, the cluster, and the details."""
     match happened:
         case JobState():
-            said = (detail(happened), happened.placement if happened.state == "queued" else None)
-            return happened.job_id, state(happened.state), happened.cluster, "; ".join(filter(None, said))
+            details = (detail(happened), happened.placement if happened.state == "queued" else None)
+            return happened.job_id, state(happened.state), happened.cluster, "; ".join(filter(None, details))
         case TaskState():
             task = f"{happened.job_id}[{happened.index}]"
             return task, state(happened.state), happened.cluster, detail(happened)
@@ -144,7 +144,7 @@ def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
         case Refused():
             return happened.job_id or "-", state("refused"), None, f"{happened.request}: {happened.message}"
         case ClusterHealth():
-            trouble = happened.cause or happened.warning
-            return f"site {happened.site}", state(happened.health), happened.cluster, trouble
+            problem = happened.cause or happened.warning
+            return f"site {happened.site}", state(happened.health), happened.cluster, problem
         case NodeChanged():
             return f"node {happened.node}", state(happened.state), happened.cluster, happened.note

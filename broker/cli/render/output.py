@@ -12,11 +12,12 @@ from broker.messages.states import Refusal
 
 Cell = Text | str | int | None
 
-# Beyond C0: DEL and C1, line separators, overrides of the writing direction, and undecodable bytes.
-_BEYOND = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
-_CONTROLS = re.compile(f"[\x00-\x1f{_BEYOND}]")
-_CONTROLS_BUT_LAYOUT = re.compile(f"[\x00-\x08\x0b\x0c\x0e-\x1f{_BEYOND}]")
-_CONTROLS_THAT_JSON_ALLOWS = re.compile(f"[{_BEYOND}]")
+# Besides the C0 controls, these can mislead a terminal: DEL, the C1 controls, line separators, overrides of
+# the writing direction, and the surrogates that stand for undecodable bytes.
+_OTHER_CONTROLS = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_CONTROLS = re.compile(f"[\x00-\x1f{_OTHER_CONTROLS}]")
+_CONTROLS_BUT_LAYOUT = re.compile(f"[\x00-\x08\x0b\x0c\x0e-\x1f{_OTHER_CONTROLS}]")
+_CONTROLS_THAT_JSON_ALLOWS = re.compile(f"[{_OTHER_CONTROLS}]")
 
 
 class _Console(Console):
@@ -29,20 +30,20 @@ err = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stder
 
 
 def clean(value: str, *, layout: bool = False) -> str:
-    """With control characters spelt out, as in `\\x1b`. With `layout`, line ends and tabs stay."""
+    """Spell out control characters, as in `\\x1b`. With `layout`, line ends and tabs stay."""
     pattern = _CONTROLS_BUT_LAYOUT if layout else _CONTROLS
     return pattern.sub(lambda found: found[0].encode("unicode_escape").decode(), value)
 
 
 def text(value: Cell, style: str = "") -> Text:
-    """One line. Make every `Text` that holds someone else's words with this."""
+    """Return one line that is safe to print. Use this for every `Text` that holds someone else's words."""
     if isinstance(value, Text):
         return value
     return Text("" if value is None else clean(str(value)), style)
 
 
 def line(*parts: Cell) -> Text:
-    """The parts that are not empty, with a space between them."""
+    """Join the parts that are not empty with spaces."""
     return Text(" ").join(shown for part in parts if (shown := text(part)))
 
 
@@ -51,7 +52,7 @@ def say(*parts: Cell) -> None:
 
 
 def note(*parts: Cell) -> None:
-    """For the person at the terminal, and not for the next command of a pipe."""
+    """Print to standard error, so that the next command of a pipe does not read it."""
     err.print(line(*parts))
 
 
@@ -67,13 +68,13 @@ def refusal(job_id: str, refused: Refusal) -> None:
 
 
 def print_json(value: object) -> None:
-    """Structs or plain values, on one line."""
+    """Print structs or plain values as one line of JSON."""
     encoded = msgspec.json.encode(value).decode()
     write(_CONTROLS_THAT_JSON_ALLOWS.sub(lambda found: f"\\u{ord(found[0]):04x}", encoded).encode() + b"\n")
 
 
 def write(data: bytes, *, stderr: bool = False) -> None:
-    """Exactly these bytes; to a terminal, as harmless text."""
+    """Write exactly these bytes, except to a terminal, where control characters are spelt out."""
     stream = sys.stderr if stderr else sys.stdout
     if stream.isatty():
         stream.write(clean(data.decode(errors="replace"), layout=True))
@@ -85,7 +86,7 @@ def write(data: bytes, *, stderr: bool = False) -> None:
 def columns(
     headers: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[str] = ()
 ) -> list[Text]:
-    """Aligned lines, less the columns that are empty. `right` names those to align right.
+    """Return aligned lines, without the empty columns. `right` names the columns to align right.
 
     Unlike rich's tables it never cuts or folds an id, so that each row can be copied or searched.
     """

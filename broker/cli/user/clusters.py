@@ -35,7 +35,7 @@ async def clusters(*, queues: bool = False, json: options.Json = False) -> None:
 
 
 def overview(found: Sequence[ClusterInfo], width: int | None = None) -> list[Text]:
-    """A row for each cluster, then a line for each trouble. The bars shrink to fit the terminal."""
+    """Return a row for each cluster, then a line for each problem. The bars shrink to fit the terminal."""
     headers = ("CLUSTER", "SCHEDULER", "HEALTH", "CPUS", "MEMORY", "GPUS", "NODES", "JOBS", "LISTED")
     width = width or (output.out.width if output.out.is_terminal else 200)
     for bar_width in (10, 7, 4):
@@ -43,8 +43,8 @@ def overview(found: Sequence[ClusterInfo], width: int | None = None) -> list[Tex
         if all(line.cell_len <= width for line in lines):
             break
     for info in found:
-        for trouble in dict.fromkeys(filter(None, (info.cause, info.warning, info.listing_error))):
-            lines.append(output.text(f"{info.cluster}: {' '.join(trouble.split())}", "red"))
+        for problem in dict.fromkeys(filter(None, (info.cause, info.warning, info.listing_error))):
+            lines.append(output.text(f"{info.cluster}: {' '.join(problem.split())}", "red"))
     return lines or [output.text("no clusters")]
 
 

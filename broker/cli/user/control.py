@@ -24,8 +24,8 @@ Wait = Annotated[bool, Parameter(negative="--no-wait", help="Wait to hear whethe
 
 _NO_RESOURCES = flags.ResourceFlags()
 _STARTED = (State.RUNNING, State.SUSPENDED)
-# While a job is like this, an event is still to come: the request's effect, or its refusal.
-_OPEN: dict[str, Callable[[JobStateFields], bool]] = {
+# For each request, whether a job has yet to show its effect. If so, an event or a refusal is still to come.
+_PENDING: dict[str, Callable[[JobStateFields], bool]] = {
     "hold": lambda job: job.state is State.QUEUED or (job.state in _STARTED and not job.tasks),
     "release": lambda job: job.state is State.HELD,
     "signal": lambda job: job.state not in _STARTED,
@@ -60,22 +60,26 @@ async def cancel(
         raise UsageError("--index goes with neither --label nor --wait")
     async with options.connect() as client:
         if not labels:
-            answers = await _ask({job: client.cancel(job, indexes=indexes) for job in dict.fromkeys(job_ids)})
-            going = [job_id for job_id, answer in answers.items() if wait and isinstance(answer, JobStatus)]
-            for job_id in going:
+            answers = await _gather_replies(
+                {job: client.cancel(job, indexes=indexes) for job in dict.fromkeys(job_ids)}
+            )
+            to_await = [
+                job_id for job_id, answer in answers.items() if wait and isinstance(answer, JobStatus)
+            ]
+            for job_id in to_await:
                 del answers[job_id]
-            status = _tell("cancel", answers, json)
+            status = _report("cancel", answers, json)
         else:
-            # Before the cancel, since its reply lists only the first of them.
+            # The jobs are listed before the cancel, because its reply names only the first page of them.
             chosen = await client.list(labels=labels, states=values.UNFINISHED) if wait else []
-            going, status = [job.job_id for job in chosen], 0
+            to_await, status = [job.job_id for job in chosen], 0
             reply = await client.cancel_labelled(labels)
             if not json:
                 output.say(f"cancel recorded for {reply.matched or 0:,} job{'s' * (reply.matched != 1)}")
             elif not wait:
                 output.print_json(reply)
-        if going:
-            await waiting.until_ended(client, going, json=json)
+        if to_await:
+            await waiting.until_ended(client, to_await, json=json)
     return status
 
 
@@ -145,14 +149,16 @@ async def _control(kind: str, job_ids: Sequence[str], fields: flags.Fields, wait
     request_ids = {job_id: secrets.token_hex(12) for job_id in job_ids}
     async with options.connect() as client, client.events(job_ids, tasks=False) as events:
         send = getattr(client, kind)
-        answers = await _ask({job: send(job, request_id=ours, **fields) for job, ours in request_ids.items()})
+        answers = await _gather_replies(
+            {job: send(job, request_id=ours, **fields) for job, ours in request_ids.items()}
+        )
         if wait:
             answers |= await _outcomes(kind, answers, request_ids, events)
-    return _tell(kind, answers, json)
+    return _report(kind, answers, json)
 
 
-async def _ask(requests: Mapping[str, Awaitable[JobStatus]]) -> dict[str, Answer]:
-    """Each job's reply. One refusal does not keep the other jobs from theirs."""
+async def _gather_replies(requests: Mapping[str, Awaitable[JobStatus]]) -> dict[str, Answer]:
+    """Return each job's reply or refusal. One refusal does not affect the other requests."""
     answers: dict[str, Answer] = {}
     replies = await asyncio.gather(*requests.values(), return_exceptions=True)
     for job_id, reply in zip(requests, replies, strict=True):
@@ -165,13 +171,15 @@ async def _ask(requests: Mapping[str, Awaitable[JobStatus]]) -> dict[str, Answer
 async def _outcomes(
     kind: str, replies: Mapping[str, Answer], request_ids: Mapping[str, str], events: "EventStream"
 ) -> dict[str, Answer]:
-    """A reply says only that the request is recorded. What came of it is an event."""
-    is_open, patience = _OPEN[kind], options.chosen.get().reply_timeout
-    awaited = {job.job_id: job.seq for job in replies.values() if isinstance(job, JobStatus) and is_open(job)}
-    late = f"the {kind} is recorded, but had no effect in {patience:g} s; `hpc-broker events` will tell of it"
+    """Wait for the event that says how each request ended. A reply says only that it was recorded."""
+    is_pending, timeout = _PENDING[kind], options.shared.get().reply_timeout
+    awaited = {
+        job.job_id: job.seq for job in replies.values() if isinstance(job, JobStatus) and is_pending(job)
+    }
+    late = f"the {kind} is recorded, but had no effect in {timeout:g} s; `hpc-broker events` will show it"
     outcomes: dict[str, Answer] = dict.fromkeys(awaited, Refusal(Code.UNAVAILABLE, late))
     with suppress(TimeoutError):
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             while awaited:
                 match event := await anext(events):
                     case Refused(job_id=str(job_id)) if event.request_id == request_ids[job_id]:
@@ -179,7 +187,7 @@ async def _outcomes(
                     case JobUpdated(job_id=job_id) if event.request_id == request_ids[job_id]:
                         outcomes[job_id] = event
                     case JobState(job_id=job_id) if event.seq > awaited.get(job_id, event.seq):
-                        if is_open(event) or event.state.final:
+                        if is_pending(event) or event.state.final:
                             continue
                         outcomes[job_id] = event
                     case _:
@@ -188,7 +196,7 @@ async def _outcomes(
     return outcomes
 
 
-def _tell(kind: str, answers: Mapping[str, Answer], json: bool) -> int:
+def _report(kind: str, answers: Mapping[str, Answer], json: bool) -> int:
     status = 0
     for job_id, answer in answers.items():
         if isinstance(answer, Refusal):

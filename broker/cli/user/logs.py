@@ -54,7 +54,7 @@ async def logs(
             return
         piece = await client.logs(job_id, stream, index=index, lines=lines, max_bytes=MAX_LOG_BYTES)
         show(piece)
-        size = piece.size  # as it was at first, since the job may write faster than this reads
+        size = piece.size  # Stop at the first size seen, because the job may write faster than this reads.
         while piece.text and piece.next_offset < size:
             offset = piece.next_offset
             piece = await client.logs(job_id, stream, index=index, offset=offset, max_bytes=MAX_LOG_BYTES)
@@ -62,7 +62,7 @@ async def logs(
 
 
 async def show_both(client: "Client", job_id: str) -> None:
-    """A job's two outputs on ours, to its end. Failing to read them says nothing about the job."""
+    """Copy a job's two outputs to ours until it ends. A failure to read them is not the job's failure."""
 
     async def show(stream: Stream) -> None:
         try:

@@ -54,13 +54,15 @@ async def submit(
         raise UsageError("--timeout needs --wait; a job's own time limit is --walltime")
     base_id = drafts.new_id(scripts) if id is None else id
     fields = merged(job.fields(), resources.fields() | files.fields())
-    jobs, based = drafts.read(scripts, fields, base_id)
-    if id and not based:
+    jobs, has_scripts = drafts.read(scripts, fields, base_id)
+    if id and not has_scripts:
         raise UsageError("--id is for scripts; each line of a JSON Lines file has its own `job_id`")
     if follow and (json or len(jobs) > 1 or any(one.array for one in jobs.values())):
         raise UsageError("--follow shows one job's output, so it takes neither several, an array nor --json")
     async with options.connect() as client:
-        again = f"repeat the command with `--id {base_id}`" if based and not id else "repeat the command"
+        again = (
+            f"repeat the command with `--id {base_id}`" if has_scripts and not id else "repeat the command"
+        )
         accepted = await _send(client, jobs, again)
         refused = int(len(accepted) < len(jobs))
         if not wait:
@@ -120,7 +122,7 @@ async def explain(
     fields = merged(job.fields(), resources.fields())
     about: str | Job
     if subject is None:
-        about = drafts.checked("the options", {"job_id": "x", "job": {"script": "true"}}, fields).job
+        about = drafts.validate("the options", {"job_id": "x", "job": {"script": "true"}}, fields).job
     elif subject == "-" or "." in subject or "/" in subject or Path(subject).is_file():
         about, *others = drafts.read([Path(subject)], fields, "x")[0].values()
         if others:
@@ -141,10 +143,10 @@ def _show(explanation: Explanation) -> None:
         output.say(explanation.message)
     rows: list[tuple[output.Cell, ...]] = []
     for verdict in explanation.clusters:
-        said = [*verdict.reasons, *(f"not as preferred: {unmet}" for unmet in verdict.unmet)]
+        reasons = [*verdict.reasons, *(f"not as preferred: {unmet}" for unmet in verdict.unmet)]
         if verdict.dry_run:
-            said.append(f"dry run: {' '.join(verdict.dry_run.split())}")
-        first, *rest = said or [""]
+            reasons.append(f"dry run: {' '.join(verdict.dry_run.split())}")
+        first, *rest = reasons or [""]
         rows.append((verdict.cluster, describe.state(verdict.verdict), first))
         rows += [(None, None, reason) for reason in rest]
     output.table(("CLUSTER", "STARTS", "WHY"), rows)

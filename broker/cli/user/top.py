@@ -31,7 +31,7 @@ _EVENTS_KEPT = 200
 _EVENTS_PRINTED = 20
 
 
-class Board:
+class Screen:
     """What the screen shows."""
 
     def __init__(self, title: str, since: datetime) -> None:
@@ -39,7 +39,7 @@ class Board:
         self.since = since
         self.clusters: list[ClusterInfo] = []
         self.asked: datetime | None = None
-        self.trouble: str | None = None
+        self.problem: str | None = None
         self.counts: Counter[State] = Counter()
         self._unfinished: dict[str, tuple[int, State]] = {}
         self._latest: deque[Event] = deque(maxlen=_EVENTS_KEPT)
@@ -64,8 +64,8 @@ class Board:
         now = datetime.now(UTC)
         lines = [output.line(output.text("hpc-broker", "bold"), self.title, output.text(_clock(now), "dim"))]
         silence = (now - self.asked).total_seconds() if self.asked else 0
-        trouble = self.trouble or (f"no reply for {silence:.0f} s" if silence > 3 else None)
-        lines.append(output.text(trouble and f"out of date: {trouble}", "bold red"))
+        problem = self.problem or (f"no reply for {silence:.0f} s" if silence > 3 else None)
+        lines.append(output.text(problem and f"out of date: {problem}", "bold red"))
         lines += [*clusters.overview(self.clusters, width), Text()]
         for title, final in (("JOBS NOW", False), (f"ENDED SINCE {_clock(self.since)}", True)):
             counts = {state.value: self.counts[state] for state in State if state.final == final}
@@ -74,9 +74,9 @@ class Board:
         rows = ((_clock(event.time), *describe.event(event)) for event in list(self._latest)[:room])
         return [*lines, Text(), *output.columns(("TIME", "JOB", "EVENT", "CLUSTER", "DETAIL"), rows)]
 
-    def __rich_console__(self, console: Console, screen: ConsoleOptions) -> RenderResult:
+    def __rich_console__(self, console: Console, terminal: ConsoleOptions) -> RenderResult:
         for line in self.lines(console.width, console.height):
-            line.truncate(console.width, overflow="crop" if screen.ascii_only else "ellipsis")
+            line.truncate(console.width, overflow="crop" if terminal.ascii_only else "ellipsis")
             yield line
 
 
@@ -93,52 +93,52 @@ async def top(*, since: values.Moment = "10m", once: bool = False) -> None:
     now = datetime.now(UTC)
     start = min(values.moment("--since", since) or now, now)
     async with options.connect() as client:
-        board = Board(f"top: tenant {client.tenant} in namespace {client.namespace}", start)
-        board.clusters = await client.clusters()
+        screen = Screen(f"top: tenant {client.tenant} in namespace {client.namespace}", start)
+        screen.clusters = await client.clusters()
         for job in await client.list(states=values.UNFINISHED):
-            board.count(job)
+            screen.count(job)
         if once or not output.out.is_interactive:
             for event in await client.history(since=start):
                 if not isinstance(event, TaskState):
-                    board.take(event)
-            for line in board.lines(200, None):
+                    screen.take(event)
+            for line in screen.lines(200, None):
                 output.say(line)
             return
-        # From before the list was made, so that no change falls between the two.
+        # The stream starts from before the list was made, so that no change falls between the two.
         async with client.events(since=start, tasks=False) as events:
-            await _run(board, client, events)
+            await _run(screen, client, events)
 
 
-async def _run(board: Board, client: "Client", events: "EventStream") -> None:
+async def _run(screen: Screen, client: "Client", events: "EventStream") -> None:
     async def listen() -> None:
         async for event in events:
-            board.take(event)
+            screen.take(event)
 
     leave = asyncio.Event()
-    duties = [asyncio.create_task(duty) for duty in (listen(), _poll(board, client), leave.wait())]
+    tasks = [asyncio.create_task(task) for task in (listen(), _poll(screen, client), leave.wait())]
     try:
-        with _keys(leave), Live(board, console=output.out, screen=True, auto_refresh=False) as live:
-            while not any(duty.done() for duty in duties):
+        with _keys(leave), Live(screen, console=output.out, screen=True, auto_refresh=False) as live:
+            while not any(task.done() for task in tasks):
                 live.refresh()
-                await asyncio.wait(duties, timeout=_FRAME_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        next(duty for duty in duties if duty.done()).result()
+                await asyncio.wait(tasks, timeout=_FRAME_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
     finally:
-        for duty in duties:
-            duty.cancel()
-        await asyncio.gather(*duties, return_exceptions=True)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _poll(board: Board, client: "Client") -> None:
+async def _poll(screen: Screen, client: "Client") -> None:
     from broker.client import ClientError
 
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        board.asked = datetime.now(UTC)
+        screen.asked = datetime.now(UTC)
         try:
-            board.clusters, board.trouble = await client.clusters(), None
+            screen.clusters, screen.problem = await client.clusters(), None
         except (ClientError, Refusal) as error:
-            board.trouble = str(error)
-        board.asked = None
+            screen.problem = str(error)
+        screen.asked = None
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def _cells(groups: Sequence[str], row: UsageRow) -> list[str]:
 
 def as_csv(groups: Sequence[str], rows: Sequence[UsageRow]) -> str:
     sheet = io.StringIO()
-    # Quoted, or a spreadsheet that splits at semicolons would start a cell in the middle of a label.
+    # Text is quoted, or a spreadsheet that splits at semicolons would start a cell in the middle of a label.
     writer = csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow([*groups, *_FIGURES])
     for row in rows:

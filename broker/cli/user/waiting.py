@@ -18,7 +18,7 @@ from broker.messages.states import Refusal, State
 if TYPE_CHECKING:
     from broker.client import Client
 
-TIMED_OUT = 124  # as timeout(1) does
+TIMED_OUT = 124  # This is the exit status of timeout(1).
 
 Timeout = Annotated[str | None, Parameter(metavar="SPAN")]
 
@@ -56,7 +56,7 @@ async def until_ended(
     json: bool = False,
     follow: bool = False,
 ) -> int:
-    """Tell of each job as it ends, and return the exit status for all. `follow` needs a single job."""
+    """Report each job as it ends, and return the exit status for all. `follow` needs a single job."""
     statuses: dict[str, int | None] = dict.fromkeys(job_ids)
     ended: Counter[str] = Counter()
     try:
@@ -75,8 +75,8 @@ async def until_ended(
                         if json:
                             output.print_json(job)
                         else:
-                            tell = output.note if follow else bar.say
-                            tell(job.job_id, describe.standing(job))
+                            show = output.note if follow else bar.say
+                            show(job.job_id, describe.state_with_detail(job))
                         if len(statuses) == 1 and not (json or follow):
                             for line in (job.stderr_tail or "").splitlines():
                                 output.note(output.text(f"  {line.expandtabs()}", "dim"))
@@ -95,7 +95,7 @@ async def until_ended(
 
 
 def exit_status(job: JobStatus) -> int:
-    """Zero only for a job that completed: a cancelled script may well have exited with 0."""
+    """Return zero only for a job that completed, because a cancelled script may well have exited with 0."""
     if job.state is State.COMPLETED:
         return 0
     return job.exit_code if job.exit_code and 0 < job.exit_code < 256 else 1
@@ -110,10 +110,10 @@ async def _show_state(client: "Client", job_id: str, bar: Progress) -> None:
     from broker.client import ClientError
 
     while True:
-        with suppress(ClientError, Refusal):  # the wait itself tells of what lasts
+        with suppress(ClientError, Refusal):  # The wait itself reports an error that lasts.
             job = await client.get(job_id)
             tasks = job.tasks or {}
             bar.total = sum(tasks.values())
             bar.done = sum(count for state, count in tasks.items() if State(state).final)
-            bar.detail = output.line(describe.elapsed(job), describe.standing(job))
+            bar.detail = output.line(describe.elapsed(job), describe.state_with_detail(job))
         await asyncio.sleep(1)
