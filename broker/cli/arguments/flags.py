@@ -9,7 +9,10 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from broker.cli.arguments import local_files, values
+from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.options import UsageError
+from broker.messages.files import Output
+from broker.messages.job import Job, Resources
 
 Fields = dict[str, Any]
 
@@ -27,26 +30,20 @@ Queue = Annotated[_Name, Parameter(alias=("--partition", "-q"))]
 @Parameter(name="*", group=_RESOURCES)
 @dataclass(frozen=True, kw_only=True)
 class ResourceFlags:
-    nodes: Annotated[_Count, Parameter(alias="-N")] = None
-    "Nodes, or the fewest that will do."
-    max_nodes: _Count = None
-    "The most nodes that the job can use."
-    tasks: Annotated[_Count, Parameter(alias="-n")] = None
-    "Tasks (MPI ranks) in all."
-    tasks_per_node: _Count = None
-    "Tasks on each node."
-    tasks_per_socket: _Count = None
-    "The most tasks on each socket."
-    tasks_per_core: _Count = None
-    "The most tasks on each core."
-    cpus_per_task: Annotated[_Count, Parameter(alias="--cpus")] = None
-    "CPUs for each task."
-    memory: Annotated[str | None, Parameter(alias="--mem", metavar="SIZE")] = None
-    "Memory per node, such as 8G."
-    gpus: _Count = None
-    "GPUs per node."
-    walltime: Annotated[str | None, Parameter(alias=("--time", "-t"), metavar="SPAN")] = None
-    "The time limit, such as 1h30m or 01:30:00."
+    nodes: Annotated[_Count, Parameter(alias="-N"), described(Resources, "nodes")] = None
+    max_nodes: Annotated[_Count, described(Resources, "max_nodes")] = None
+    tasks: Annotated[_Count, Parameter(alias="-n"), described(Resources, "tasks")] = None
+    tasks_per_node: Annotated[_Count, described(Resources, "tasks_per_node")] = None
+    tasks_per_socket: Annotated[_Count, described(Resources, "tasks_per_socket")] = None
+    tasks_per_core: Annotated[_Count, described(Resources, "tasks_per_core")] = None
+    cpus_per_task: Annotated[_Count, Parameter(alias="--cpus"), described(Resources, "cpus_per_task")] = None
+    memory: Annotated[
+        str | None, Parameter(alias="--mem", metavar="SIZE"), described(Resources, "memory")
+    ] = None
+    gpus: Annotated[_Count, described(Resources, "gpus")] = None
+    walltime: Annotated[
+        str | None, Parameter(alias=("--time", "-t"), metavar="SPAN"), described(Resources, "walltime")
+    ] = None
 
     def fields(self) -> Fields:
         return given(resources=given(**asdict(self)))
@@ -55,24 +52,15 @@ class ResourceFlags:
 @Parameter(name="*", group=_JOB)
 @dataclass(frozen=True, kw_only=True)
 class JobFlags:
-    cluster: values.Cluster = None
-    "Where to run it. Left out, the broker chooses."
-    selector: _Pairs = ()
-    "A label that the chosen cluster must have."
-    prefer: _Pairs = ()
-    "A label that the chosen cluster should have."
-    name: _Name = None
-    "The name that the scheduler shows."
-    queue: Queue = None
-    "The queue or partition."
-    account: Annotated[_Name, Parameter(alias="-A")] = None
-    "The account to charge."
-    qos: _Name = None
-    "The quality of service."
-    reservation: _Name = None
-    "The reservation to run in."
-    label: values.Labels = ()
-    "A label of your own, to find the job by."
+    cluster: Annotated[values.Cluster, described(Job, "cluster")] = None
+    selector: Annotated[_Pairs, described(Job, "selector")] = ()
+    prefer: Annotated[_Pairs, described(Job, "prefer")] = ()
+    name: Annotated[_Name, described(Job, "name")] = None
+    queue: Annotated[Queue, described(Job, "queue")] = None
+    account: Annotated[_Name, Parameter(alias="-A"), described(Job, "account")] = None
+    qos: Annotated[_Name, described(Job, "qos")] = None
+    reservation: Annotated[_Name, described(Job, "reservation")] = None
+    label: Annotated[values.Labels, described(Job, "labels")] = ()
     env: Annotated[_Several, Parameter(alias="-e", metavar="KEY[=VALUE]")] = ()
     "A variable for the script. Without a value, it is taken from this shell."
     arg: Annotated[_Several, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
@@ -81,16 +69,12 @@ class JobFlags:
     "Run once per index: START-END[:STEP][%MAX_RUNNING]."
     after: Annotated[_Several, Parameter(metavar="JOB_ID[:ON]")] = ()
     "Wait until that job has `completed` (the default), `failed` or `ended`."
-    hold: bool = False
-    "Submit it held."
+    hold: Annotated[bool, described(Job, "hold")] = False
     start_at: values.Moment = None
     "Start no sooner than this time, or this long from now."
-    exclusive: bool = False
-    "Share the nodes with no other job."
-    requeue: Annotated[bool | None, Parameter(negative="--no-requeue")] = None
-    "Whether the scheduler may run it again after a fault."
-    priority: _Count = None
-    "Higher starts sooner."
+    exclusive: Annotated[bool, described(Job, "exclusive")] = False
+    requeue: Annotated[bool | None, Parameter(negative="--no-requeue"), described(Job, "requeue")] = None
+    priority: Annotated[_Count, described(Job, "priority")] = None
     set: Annotated[_Several, Parameter(metavar="FIELD=VALUE")] = ()
     "Any other field, as text or JSON, such as `slurm.constraint=avx2`."
 
@@ -136,18 +120,12 @@ class FileFlags:
     "Fetch this from a store first. A folder's key ends in `/`."
     output: Annotated[_Several, Parameter(metavar="STORE:GLOB")] = ()
     "Put these files in a store when the job ends."
-    output_prefix: _Path = None
-    "What their keys begin with. Default: the job's id and `/`."
-    remove_workdir: bool = False
-    "Remove the default working directory once they are stored."
-    workdir: _Path = None
-    "The working directory on the cluster."
-    stdin: _Path = None
-    "The file there for standard input."
-    stdout: _Path = None
-    "The file there for standard output."
-    stderr: _Path = None
-    "The file there for standard error."
+    output_prefix: Annotated[_Path, described(Output, "prefix")] = None
+    remove_workdir: Annotated[bool, described(Job, "remove_workdir")] = False
+    workdir: Annotated[_Path, described(Job, "workdir")] = None
+    stdin: Annotated[_Path, described(Job, "stdin")] = None
+    stdout: Annotated[_Path, described(Job, "stdout")] = None
+    stderr: Annotated[_Path, described(Job, "stderr")] = None
 
     def fields(self) -> Fields:
         if self.output_prefix and not self.output:
@@ -174,7 +152,7 @@ def given(**fields: object) -> Fields:
 
 
 def merged(base: Fields, over: Fields) -> Fields:
-    """`over` wins, but adds to the tables and lists that both have; `args` is replaced whole."""
+    """Return `base` with `over` applied. Tables and lists are combined, except for `array` and `args`."""
     result = dict(base)
     for name, value in over.items():
         old = base.get(name)

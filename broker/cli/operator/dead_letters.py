@@ -14,23 +14,23 @@ from broker.cli.render import describe, output
 from broker.consumers import expiry
 from broker.messages.states import Code, Refusal
 
-app = App(name="dead-letters", help="Look after requests that could not be read or routed.")
+app = App(name="dead-letters", help="Manage requests that could not be read or routed.")
 
 Every = Annotated[bool, Parameter(name="--all", help="Every dead letter.")]
 
 
 @asynccontextmanager
-async def _pile() -> AsyncIterator[expiry.DeadLetterQueue]:
+async def _dead_letters() -> AsyncIterator[expiry.DeadLetterQueue]:
     settings = options.settings()
     names = topology.Names(settings.namespace)
-    async with operate.rabbitmq(settings) as link:
+    async with operate.rabbitmq(settings) as rabbitmq:
         try:
-            async with expiry.opened(link, names, connection.login(settings.amqp_url)) as pile:
-                yield pile
+            async with expiry.opened(rabbitmq, names, connection.login(settings.amqp_url)) as queue:
+                yield queue
         except ChannelNotFoundEntity:
             raise Refusal(Code.NOT_FOUND, f"no worker has run in namespace {names.namespace!r}") from None
-    if pile.missing:
-        raise Refusal(Code.NOT_FOUND, f"there is no dead letter {', '.join(sorted(pile.missing))}")
+    if queue.missing:
+        raise Refusal(Code.NOT_FOUND, f"there is no dead letter {', '.join(sorted(queue.missing))}")
 
 
 @app.command(name="list")
@@ -46,16 +46,16 @@ async def list_letters(
     limit
         The most to list.
     """
-    async with _pile() as pile:
-        found = [letter async for letter, _ in pile.take(limit=limit)]
+    async with _dead_letters() as queue:
+        found = [letter async for letter, _ in queue.take(limit=limit)]
     if json:
         for letter in found:
             output.print_json(letter)
     else:
         rows = [(x.id, describe.time(x.time), x.routing_key, x.user, x.bytes, x.cause) for x in found]
         output.table(("ID", "TIME", "ROUTING KEY", "USER", "BYTES", "CAUSE"), rows, right=["BYTES"])
-    if pile.size > limit:
-        output.note(f"These are the oldest {limit:,} of {pile.size:,}; --limit shows more.")
+    if queue.size > limit:
+        output.note(f"These are the oldest {limit:,} of {queue.size:,}; --limit shows more.")
     elif not found:
         output.note("There are no dead letters.")
 
@@ -63,8 +63,8 @@ async def list_letters(
 @app.command
 async def show(id: str, /) -> None:
     """Print a dead letter's body as it was sent. It may hold a job's secrets."""
-    async with _pile() as pile:
-        async for _, message in pile.take([id]):
+    async with _dead_letters() as queue:
+        async for _, message in queue.take([id]):
             output.write(message.body)
 
 
@@ -73,13 +73,13 @@ async def replay(*ids: str, every: Every = False) -> int:
     """Send dead letters again, each in the name of its first sender. One that is still refused comes back."""
     _check_choice(ids, every)
     replayed = kept = 0
-    async with _pile() as pile:
-        async for letter, message in pile.take(ids):
+    async with _dead_letters() as queue:
+        async for letter, message in queue.take(ids):
             if letter.obstacle:
                 output.error(f"{letter.id} stays: {letter.obstacle}")
                 kept += 1
             else:
-                await pile.replay(letter, message)
+                await queue.replay(letter, message)
                 replayed += 1
         output.say(f"Replayed {replayed:,}.")
     return int(kept > 0)
@@ -90,12 +90,12 @@ async def purge(*ids: str, every: Every = False) -> None:
     """Remove dead letters for good."""
     _check_choice(ids, every)
     removed = 0
-    async with _pile() as pile:
+    async with _dead_letters() as queue:
         if every:
-            removed = await pile.remove_all()
+            removed = await queue.remove_all()
         else:
-            async for _, message in pile.take(ids):
-                await pile.remove(message)
+            async for _, message in queue.take(ids):
+                await queue.remove(message)
                 removed += 1
         output.say(f"Removed {removed:,}.")
 

@@ -22,7 +22,7 @@ from broker.jobs import homes
 from broker.messages.states import Code, Refusal
 from broker.worker import log_format, main, memory
 
-store = App(name="store", help="Look after the database.")
+store = App(name="store", help="Manage the database.")
 
 
 def worker(*, log_level: Literal["debug", "info", "warning", "error"] = "info") -> None:
@@ -31,7 +31,7 @@ def worker(*, log_level: Literal["debug", "info", "warning", "error"] = "info") 
     Parameters
     ----------
     log_level
-        The least that is logged.
+        The lowest level that is logged.
     """
     settings = options.settings()
     if not settings.clusters:
@@ -81,7 +81,7 @@ async def adopt() -> None:
                     f"the old database is not gone: {workers} of its workers are running. Stop them, or "
                     "point `database_url` at their database",
                 ) from None
-            await journal.delete(link, names)  # or the old database's events would pass for lost ones
+            await journal.delete(link, names)  # Its events would be taken for lost ones.
             await topology.disown(link, names)
             await topology.claim(link, names, database_id)
     output.say(f"Namespace {names.namespace} belongs to {database.address}.")

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from broker.cli.arguments import flags, options, values
+from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.options import UsageError
 from broker.cli.render import describe, output
 from broker.cli.user import waiting
 from broker.messages.events import JobState, JobStateFields, JobUpdated, Refused
+from broker.messages.job import Changes
 from broker.messages.replies import JobStatus
 from broker.messages.states import Code, Refusal, State
 
@@ -120,8 +122,8 @@ async def signal(job_id: values.JobId, signal: str, /, *, json: options.Json = F
 
 async def update(
     *job_ids: values.JobId,
-    queue: flags.Queue = None,
-    qos: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    queue: Annotated[flags.Queue, described(Changes, "queue")] = None,
+    qos: Annotated[str | None, Parameter(metavar="NAME"), described(Changes, "qos")] = None,
     wait: Wait = True,
     json: options.Json = False,
     resources: flags.ResourceFlags = _NO_RESOURCES,
@@ -132,10 +134,6 @@ async def update(
     ----------
     job_ids
         The jobs.
-    queue
-        The new queue or partition.
-    qos
-        The new quality of service.
     """
     changes = flags.given(queue=queue, qos=qos) | resources.fields()
     if not changes:

@@ -7,23 +7,25 @@ from typing import Annotated, NamedTuple
 from cyclopts import Parameter, validators
 
 from broker.cli.arguments import options, values
+from broker.cli.arguments.descriptions import described
 from broker.cli.render import describe, output
 from broker.cli.render.output import Cell
 from broker.messages.replies import JobStatus
+from broker.messages.requests import List
 from broker.messages.states import FINAL_STATES
 
 
 async def list_jobs(
     *,
-    state: values.States = (),
-    cluster: values.Cluster = None,
-    label: values.Labels = (),
+    state: Annotated[values.States, described(List, "states")] = (),
+    cluster: Annotated[values.Cluster, described(List, "cluster")] = None,
+    label: Annotated[values.Labels, described(List, "labels")] = (),
     since: values.Moment = None,
     until: values.Moment = None,
-    accepted_since: values.Moment = None,
-    accepted_until: values.Moment = None,
-    ended_since: values.Moment = None,
-    ended_until: values.Moment = None,
+    accepted_since: Annotated[values.Moment, described(List, "since")] = None,
+    accepted_until: Annotated[values.Moment, described(List, "until")] = None,
+    ended_since: Annotated[values.Moment, described(List, "ended_since")] = None,
+    ended_until: Annotated[values.Moment, described(List, "ended_until")] = None,
     limit: Annotated[int, Parameter(alias="-n", metavar="N", validator=validators.Number(gte=1))] = 100,
     all: Annotated[bool, Parameter(alias="-a")] = False,
     json: options.Json = False,
@@ -32,25 +34,11 @@ async def list_jobs(
 
     Parameters
     ----------
-    state
-        Only those in these states.
-    cluster
-        Only those on this cluster.
-    label
-        Only those with all these labels.
     since
         Only from this time on, or in this last span, such as 2h. For a final state in --state, such as
         failed, the time of the end counts. Otherwise the time of acceptance does.
     until
         Only before this time, in the same way.
-    accepted_since
-        Only those accepted from this time on, whatever their state.
-    accepted_until
-        Only those accepted before this time.
-    ended_since
-        Only those that ended from this time on.
-    ended_until
-        Only those that ended before this time.
     limit
         The most to list.
     all

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter, validators
 
 from broker.cli.arguments import options, values
+from broker.cli.arguments.descriptions import described
 from broker.cli.render import output
 from broker.messages.replies import Log
-from broker.messages.requests import MAX_LOG_BYTES
+from broker.messages.requests import MAX_LOG_BYTES, Logs
 from broker.messages.states import Refusal
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ async def logs(
     *,
     follow: Annotated[bool, Parameter(alias="-f")] = False,
     stderr: bool = False,
-    index: Annotated[int | None, Parameter(metavar="N")] = None,
+    index: Annotated[int | None, Parameter(metavar="N"), described(Logs, "index")] = None,
     lines: Annotated[
         int | None, Parameter(alias=("--tail", "-n"), metavar="N", validator=validators.Number(gte=1))
     ] = None,
@@ -40,8 +41,6 @@ async def logs(
         Go on until the job ends.
     stderr
         Its standard error instead.
-    index
-        The task, for an array.
     lines
         Start with the last so many lines.
     """

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from broker.cli.arguments import drafts, options, values
+from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.flags import FileFlags, JobFlags, ResourceFlags, merged
 from broker.cli.arguments.options import UsageError
 from broker.cli.render import describe, output
@@ -13,6 +14,7 @@ from broker.cli.render.progress import progress
 from broker.cli.user import waiting
 from broker.messages.job import Job
 from broker.messages.replies import Explanation, JobStatus
+from broker.messages.requests import Explain
 from broker.messages.states import Refusal
 
 if TYPE_CHECKING:
@@ -105,7 +107,7 @@ async def explain(
     subject: Annotated[str | None, Parameter(metavar="JOB_ID|FILE")] = None,
     /,
     *,
-    confirm: bool = False,
+    confirm: Annotated[bool, described(Explain, "confirm")] = False,
     json: options.Json = False,
     job: JobFlags = _NO_JOB_FLAGS,
     resources: ResourceFlags = _NO_RESOURCES,
@@ -116,8 +118,6 @@ async def explain(
     ----------
     subject
         A submitted job, or a script. With neither, the options alone describe the job.
-    confirm
-        Also try each scheduler's own dry run.
     """
     fields = merged(job.fields(), resources.fields())
     about: str | Job

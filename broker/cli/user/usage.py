@@ -8,8 +8,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from broker.cli.arguments import options, values
+from broker.cli.arguments.descriptions import described
 from broker.cli.render import output
 from broker.messages.replies import UsageRow
+from broker.messages.requests import SumUsage
 
 _FIGURES = ("jobs", "core_hours", "gpu_hours", "cpu_efficiency", "memory_efficiency")
 _FORMATS = (",", ",.2f", ",.2f", ".0%", ".0%")
@@ -18,12 +20,18 @@ _HEADERS = ("JOBS", "CORE-HOURS", "GPU-HOURS", "CPU EFFICIENCY", "MEMORY EFFICIE
 
 async def usage(
     *,
-    by: Annotated[tuple[str, ...], Parameter(alias="--group-by", metavar="GROUP", show_default=False)] = (),
-    cluster: values.Cluster = None,
-    account: Annotated[str | None, Parameter(alias="-A", metavar="NAME")] = None,
-    label: values.Labels = (),
+    by: Annotated[
+        tuple[str, ...],
+        Parameter(alias="--group-by", metavar="GROUP", show_default=False),
+        described(SumUsage, "group_by"),
+    ] = (),
+    cluster: Annotated[values.Cluster, described(SumUsage, "cluster")] = None,
+    account: Annotated[
+        str | None, Parameter(alias="-A", metavar="NAME"), described(SumUsage, "account")
+    ] = None,
+    label: Annotated[values.Labels, described(SumUsage, "labels")] = (),
     since: values.Moment = None,
-    until: values.Moment = None,
+    until: Annotated[values.Moment, described(SumUsage, "until")] = None,
     csv: bool = False,
     json: options.Json = False,
 ) -> None:
@@ -31,18 +39,8 @@ async def usage(
 
     Parameters
     ----------
-    by
-        Any of `cluster`, `account`, `day` (UTC) and `label:KEY`.
-    cluster
-        Only jobs on this cluster.
-    account
-        Only jobs charged to this account.
-    label
-        Only jobs with all these labels.
     since
         Only jobs that ended from this time on, or in this last span, such as 30d.
-    until
-        Only jobs that ended before this.
     csv
         Print CSV, for spreadsheets.
     """
