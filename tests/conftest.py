@@ -15,7 +15,7 @@ from sandbox.commands import CACHE
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import Rig, Servers  # noqa: E402
+from tests.support import Rig, Servers, forks, side_by_side  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -55,6 +55,15 @@ def pytest_configure(config):
         Sandbox(directory).start("rabbitmq", "postgres")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    # A long file that started last would keep one process busy while the others had nothing to do.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+    # A real cluster may limit how many jobs of one user run at once.
+    if not config.getoption("--cluster-config"):
+        side_by_side.group(items)
+
+
 def pytest_report_header():
     return f"new sandboxes run Slurm {slurm_releases.version(slurm_releases.choose())}"
 
@@ -67,6 +76,7 @@ def box():
 
 @pytest.fixture(scope="session")
 def servers(box, worker_id):
+    forks.start_server()
     return Servers(box, login=worker_id if FRESH in os.environ else f"p{os.getpid()}")
 
 

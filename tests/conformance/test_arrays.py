@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import GATE
 
+pytestmark = pytest.mark.side_by_side("site")
+
 LEDGER = 'echo "$HPC_ARRAY_INDEX" >>runs\n'
 BY_DIRECTIVE = {
     "slurm": "#SBATCH --array=1-3",

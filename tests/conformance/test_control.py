@@ -9,6 +9,8 @@ import pytest
 from broker import Refusal
 from tests.support import GATE, until
 
+pytestmark = pytest.mark.side_by_side("site")
+
 BY_HAND = {
     "slurm": {"cancel": "scancel", "hold": "scontrol hold", "release": "scontrol release"},
     "other": {"cancel": "qdel", "hold": "qhold", "release": "qrls"},

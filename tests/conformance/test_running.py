@@ -10,6 +10,8 @@ from broker import Refusal
 from broker.executors import registry
 from tests.support import GATE, until
 
+pytestmark = [pytest.mark.slow, pytest.mark.side_by_side("site")]
+
 AWKWARD = [
     "a,b",
     'it\'s "quoted"',
@@ -184,3 +186,12 @@ async def test_usage_matches_what_the_job_burnt(site):
     assert (await site.client.get(end.job_id)).usage.cpu_seconds == usage["cpu_seconds"]
     assert row.core_hours == pytest.approx(usage["allocated_cpus"] * usage["elapsed_seconds"] / 3600)
     assert row.cpu_efficiency == pytest.approx(usage["cpu_seconds"] / (row.core_hours * 3600))
+
+
+async def test_a_time_limit_is_a_failure_even_if_the_script_then_exits_with_zero(site):
+    """This takes over a minute on Slurm, which counts limits in minutes and checks them twice a minute."""
+    scripts = ["sleep 600", "trap 'exit 0' TERM USR1 USR2 XCPU; sleep 600 & wait"]
+    ends = await asyncio.gather(*(site.run(s, resources={"walltime": "3s"}, timeout=200) for s in scripts))
+
+    assert [(end.state, end.reason) for end in ends] == [("failed", "time_limit")] * 2
+    assert all(end.exit_code != 0 and "running" in site.events.states(end.job_id) for end in ends)

@@ -10,6 +10,8 @@ import pytest
 from tests.faults.bench import READS_ITS_SCRIPT, Bench, script
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 SUBMIT_TIMEOUT = 4
 # A message to PostgreSQL counts only once its last byte has come.
 BEFORE_COMMIT, COMMIT = b"COMMIT", b"COMMIT;\0"

@@ -11,6 +11,8 @@ from sandbox import Sandbox
 from tests.faults.bench import Bench
 from tests.support import until
 
+pytestmark = pytest.mark.side_by_side("servers")
+
 REQUESTS = ("cancel", "release", "hold", "update", "signal")
 # What a site's wrapper or filter does that leaves no carrier of the tag.
 REWRITES = {
@@ -94,7 +96,8 @@ async def ask(bench, kind, job_id):
     await bench.publish(f"default.{kind}", {"type": kind, "job_id": job_id, **words.get(kind, {})})
 
 
-async def reused_ids_are_left_alone(servers, scheduler):
+@pytest.mark.parametrize("scheduler", REWRITES)
+async def test_reused_ids_are_left_alone(servers, scheduler):
     """Each kind of request meets a job that had its tag, and one whose tag the site took away."""
     kinds = {f"{form}-{kind}": kind for form in ("tagged", "bare") for kind in REQUESTS}
     async with (
@@ -147,7 +150,7 @@ async def reused_ids_are_left_alone(servers, scheduler):
         assert len(listing.splitlines()) == len(kinds)
 
 
-async def a_job_that_ends_before_slurm_loses_its_state_keeps_its_result(servers):
+async def test_a_job_that_ends_before_slurm_loses_its_state_keeps_its_result(servers):
     """Accounting then calls it cancelled."""
     async with private("slurm") as cluster, Bench(servers, cluster=cluster, database="sqlite") as bench:
         job_id = await bench.job(gated=True)
@@ -167,7 +170,8 @@ async def a_job_that_ends_before_slurm_loses_its_state_keeps_its_result(servers)
         await bench.ran_once(job_id)
 
 
-async def jobs_without_their_tag_are_followed(servers, scheduler):
+@pytest.mark.parametrize("scheduler", REWRITES)
+async def test_jobs_without_their_tag_are_followed(servers, scheduler):
     cluster = await asyncio.to_thread(servers.cluster, scheduler)
     table = {"poll_interval": 0.5, "grace_period": 3}
     async with Bench(servers, cluster=cluster, database="sqlite", table=table, workers=0) as bench:
@@ -197,7 +201,8 @@ async def jobs_without_their_tag_are_followed(servers, scheduler):
         assert not await by_hand(bench, "squeue --me -h" if scheduler == "slurm" else "qstat")
 
 
-async def many_requests_share_the_default_budget(servers, scheduler):
+@pytest.mark.parametrize("scheduler", REWRITES)
+async def test_many_requests_share_the_default_budget(servers, scheduler):
     cluster = await asyncio.to_thread(servers.cluster, scheduler)
     table = {"poll_interval": 30, "queries_per_minute": 12}
     async with Bench(servers, cluster=cluster, database="sqlite", table=table, workers=0) as bench:
@@ -218,7 +223,7 @@ async def many_requests_share_the_default_budget(servers, scheduler):
             assert len(queries()) <= 8 + 12 * (time.monotonic() - began) / 60 + 1
 
 
-async def a_signal_is_sent_once_or_called_uncertain(servers):
+async def test_a_signal_is_sent_once_or_called_uncertain(servers):
     async with Bench(servers, database="sqlite", table={"query_timeout": 4}, workers=0) as bench:
         home, waits = bench.account.home, '[ ! -e ~/"$1" ] || { rm ~/"$1"; sleep 30; }'
         hang = f"hang() {{ {waits}; }}; "
@@ -254,24 +259,3 @@ async def a_signal_is_sent_once_or_called_uncertain(servers):
             await bench.end(job_id)
         assert count("got") == 2
         assert not bench.events.matching(type="refused", request_id="listing")
-
-
-def scenario(function, *arguments):
-    return pytest.param(
-        lambda servers: function(servers, *arguments), id="-".join([function.__name__, *map(str, arguments)])
-    )
-
-
-@pytest.mark.parametrize(
-    "outcome",
-    [
-        *(scenario(reused_ids_are_left_alone, name) for name in REWRITES),
-        *(scenario(jobs_without_their_tag_are_followed, name) for name in REWRITES),
-        *(scenario(many_requests_share_the_default_budget, name) for name in REWRITES),
-        scenario(a_job_that_ends_before_slurm_loses_its_state_keeps_its_result),
-        scenario(a_signal_is_sent_once_or_called_uncertain),
-    ],
-    indirect=True,
-)
-async def test_that(outcome):
-    await outcome

@@ -11,6 +11,8 @@ from broker.jobs.pacing import TokenBucket
 from tests.faults.bench import Bench
 from tests.support import until
 
+pytestmark = pytest.mark.side_by_side("servers")
+
 SITES = tuple("abcdef")
 # In the PostgreSQL protocol: the start of an Execute message, which leaves the server inside a statement.
 EXECUTE = b"E\0\0\0\x09"
@@ -36,6 +38,7 @@ def with_clock_ahead(bench, seconds):
     return os.environ | {"PYTHONPATH": str(bench.dir)}
 
 
+@pytest.mark.side_by_side(None)  # It measures time, so it runs alone.
 async def test_sites_spread_and_move_in_time(servers):
     async with Bench(servers, SITES) as bench:
         await spread(bench, 6)
@@ -66,7 +69,7 @@ async def test_sites_spread_and_move_in_time(servers):
         await bench.ran_once(*jobs)
 
 
-async def load_does_not_grow_with_workers(servers):
+async def test_load_does_not_grow_with_workers(servers):
     table = {"poll_interval": 2, "queries_per_minute": 60}
     async with Bench(servers, table=table, workers=3) as bench:
         await bench.health("up")
@@ -85,7 +88,7 @@ async def load_does_not_grow_with_workers(servers):
         assert bench.wires["alpha"].connections == 1
 
 
-async def a_woken_worker_does_no_harm(servers):
+async def test_a_woken_worker_does_no_harm(servers):
     """It wakes with a try stored but not sent, of a job that its successor has since run."""
     async with Bench(servers) as bench:
         sleeper = bench.worker
@@ -115,7 +118,7 @@ async def a_woken_worker_does_no_harm(servers):
         assert not bench.events.matching(health="down")
 
 
-async def a_worker_that_dies_inside_a_statement_keeps_no_lock(servers):
+async def test_a_worker_that_dies_inside_a_statement_keeps_no_lock(servers):
     """PostgreSQL hears nothing of its death, and has no time limit for the rest of a statement."""
     async with Bench(servers) as bench:
         dying, store = bench.worker, bench.wires["postgres"]
@@ -129,7 +132,7 @@ async def a_worker_that_dies_inside_a_statement_keeps_no_lock(servers):
         await bench.ran_once(job_id)
 
 
-async def a_worker_cut_off_from_rabbitmq_lets_another_publish(servers):
+async def test_a_worker_cut_off_from_rabbitmq_lets_another_publish(servers):
     async with Bench(servers) as bench:
         await bench.health("up")
         await bench.start_worker(wired=False)
@@ -140,7 +143,7 @@ async def a_worker_cut_off_from_rabbitmq_lets_another_publish(servers):
         await bench.ran_once(await bench.job(), timeout=30)
 
 
-async def a_slow_or_dead_site_delays_no_other(servers):
+async def test_a_slow_or_dead_site_delays_no_other(servers):
     async with Bench(servers, ("well", "slow", "silent", "dead"), database="sqlite") as bench:
         for site in ("slow", "silent", "dead"):
             await bench.health("up", site)
@@ -154,18 +157,3 @@ async def a_slow_or_dead_site_delays_no_other(servers):
         await bench.events.reaches(job_id, "queued", timeout=10)
         await bench.ran_once(job_id)
         assert {tuple(bench.events.states(other)) for other in others} == {("accepted",)}
-
-
-@pytest.mark.parametrize(
-    "outcome",
-    [
-        load_does_not_grow_with_workers,
-        a_slow_or_dead_site_delays_no_other,
-        a_worker_cut_off_from_rabbitmq_lets_another_publish,
-        a_worker_that_dies_inside_a_statement_keeps_no_lock,
-        a_woken_worker_does_no_harm,
-    ],
-    indirect=True,
-)
-async def test_that(outcome):
-    await outcome

@@ -14,6 +14,8 @@ from sandbox.slurm import Slurm
 from tests.faults.bench import Bench, script
 from tests.support import until
 
+pytestmark = pytest.mark.side_by_side("servers")
+
 
 @asynccontextmanager
 async def jobs_at_stake(bench):
@@ -58,23 +60,23 @@ async def _connections_die_silently(servers, name):
         await meanwhile()
 
 
-async def rabbitmq_is_away(servers):
+async def test_a_worker_goes_on_after_rabbitmq_was_away(servers):
     await _server_is_away(servers, "rabbitmq")
 
 
-async def postgres_is_away(servers):
+async def test_a_worker_goes_on_after_postgres_was_away(servers):
     await _server_is_away(servers, "postgres")
 
 
-async def the_connections_to_rabbitmq_die_silently(servers):
+async def test_a_worker_replaces_connections_to_rabbitmq_that_died_silently(servers):
     await _connections_die_silently(servers, "rabbitmq")
 
 
-async def the_connections_to_postgres_die_silently(servers):
+async def test_a_worker_replaces_connections_to_postgres_that_died_silently(servers):
     await _connections_die_silently(servers, "postgres")
 
 
-async def postgres_is_silent_for_longer_than_a_lease(servers):
+async def test_a_worker_goes_on_after_postgres_was_silent_for_longer_than_a_lease(servers):
     async with Bench(servers) as bench, jobs_at_stake(bench) as meanwhile:
         bench.wires["postgres"].freeze()
         await meanwhile()
@@ -96,7 +98,7 @@ async def _told_down(bench, *words):
     assert (cluster.health, bool(cluster.cause)) == ("down", True)
 
 
-async def sshd_is_away(servers):
+async def test_a_worker_goes_on_after_sshd_was_away(servers):
     async with Bench(servers, database="sqlite") as bench, jobs_at_stake(bench) as meanwhile:
         wire = bench.wires["alpha"]
         wire.refuse()
@@ -106,7 +108,7 @@ async def sshd_is_away(servers):
         wire.accept()
 
 
-async def sshd_is_silent(servers):
+async def test_a_worker_goes_on_after_sshd_was_silent(servers):
     async with Bench(servers, database="sqlite") as bench, jobs_at_stake(bench) as meanwhile:
         bench.wires["alpha"].freeze()
         await meanwhile()
@@ -155,22 +157,22 @@ async def _scheduler_is_silent(servers, cluster, daemon, *words):
             await bench.status_when("new", lambda status: "checking whether" in (status.message or ""))
 
 
-async def slurm_is_away(servers):
+async def test_a_worker_goes_on_after_slurm_was_away(servers):
     async with _private(Slurm, accounting=False, nodes=1) as slurm:
         await _scheduler_is_away(servers, slurm, "Unable to contact slurm controller")
 
 
-async def slurm_is_silent(servers):
+async def test_a_worker_goes_on_after_slurm_was_silent(servers):
     async with _private(Slurm, accounting=False, nodes=1) as slurm:
         await _scheduler_is_silent(servers, slurm, "slurmctld", "timed out", "no answer")
 
 
-async def grid_engine_is_away(servers):
+async def test_a_worker_goes_on_after_grid_engine_was_away(servers):
     async with _private(GridEngine) as cell:
         await _scheduler_is_away(servers, cell, "qmaster", "commlib")
 
 
-async def submits_time_out_again_and_again(servers):
+async def test_a_job_runs_once_after_its_submits_timed_out_again_and_again(servers):
     """As when Slurm has all the jobs it can hold: `sbatch` keeps trying, while `squeue` answers."""
     async with Bench(servers, table={"submit_timeout": 1}, database="sqlite") as bench:
         calls = bench.account.home / "calls"
@@ -178,24 +180,3 @@ async def submits_time_out_again_and_again(servers):
         with bench.account.shim("sbatch", hang):
             await bench.ran_once(await bench.job())
         assert len(calls.read_text()) > 6
-
-
-@pytest.mark.parametrize(
-    "outcome",
-    [
-        rabbitmq_is_away,
-        postgres_is_away,
-        sshd_is_away,
-        slurm_is_away,
-        grid_engine_is_away,
-        the_connections_to_rabbitmq_die_silently,
-        the_connections_to_postgres_die_silently,
-        postgres_is_silent_for_longer_than_a_lease,
-        sshd_is_silent,
-        slurm_is_silent,
-        submits_time_out_again_and_again,
-    ],
-    indirect=True,
-)
-async def test_a_worker_goes_on_unaided_after(outcome):
-    await outcome

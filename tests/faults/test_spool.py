@@ -8,6 +8,8 @@ import pytest
 from tests.faults.bench import Bench, script
 from tests.support import QUICK, until
 
+pytestmark = pytest.mark.side_by_side("servers")
+
 # Every script on the login node runs under `timeout`. Writes then stop at 2 KiB, as on a disk that fills up.
 FILLS_UP = """[ ! -e "$HOME/full" ] || { trap '' XFSZ; ulimit -f 4; }; exec "$REAL" "$@\""""
 
@@ -28,7 +30,7 @@ def spool(bench):
     return folder
 
 
-async def a_full_spool_yields_no_half_script(servers):
+async def test_a_full_spool_yields_no_half_script(servers):
     async with Bench(servers, database="sqlite", workers=0) as bench:
         full = bench.account.home / "full"
         with bench.account.shim("timeout", FILLS_UP):
@@ -47,7 +49,7 @@ async def a_full_spool_yields_no_half_script(servers):
             assert await bench.read(await bench.client.get(job_id)) == "whole\n"
 
 
-async def a_read_only_spool_makes_jobs_wait(servers):
+async def test_a_read_only_spool_makes_jobs_wait(servers):
     async with Bench(servers, database="sqlite") as bench:
         running = await bench.job(gated=True)
         await bench.events.reaches(running, "running")
@@ -67,7 +69,8 @@ def at_its_quota(folder):
         yield
 
 
-async def jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result(servers, scheduler="slurm"):
+@pytest.mark.parametrize("scheduler", ["slurm", "sge"])
+async def test_jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result(servers, scheduler):
     async with Bench(servers, database="sqlite", cluster=servers.cluster(scheduler)) as bench:
         queued = await bench.job(hold=True)
         passing, failing = await bench.job(gated=True), await bench.submit(f"{script(gated=True)}exit 3")
@@ -93,11 +96,7 @@ async def jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result(s
         ]
 
 
-async def the_same_holds_on_grid_engine(servers):
-    await jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result(servers, "sge")
-
-
-async def a_spool_that_cannot_be_listed_is_not_taken_for_empty(servers):
+async def test_a_spool_that_cannot_be_listed_is_not_taken_for_empty(servers):
     """On Grid Engine a finished job leaves the queue at once, so only its record can tell how it ended."""
     async with Bench(servers, database="sqlite", cluster=servers.cluster("sge")) as bench:
         job_id = await bench.job(gated=True)
@@ -117,7 +116,7 @@ async def a_spool_that_cannot_be_listed_is_not_taken_for_empty(servers):
         await bench.health("up")
 
 
-async def slurms_word_stands_in_for_an_exit_record_that_was_lost(servers):
+async def test_slurms_word_stands_in_for_an_exit_record_that_was_lost(servers):
     async with Bench(servers, database="sqlite") as bench:
         # The wrapper moves its record into the inbox.
         with bench.account.shim("mv", 'case $3 in */inbox/*) ;; *) exec "$REAL" "$@" ;; esac'):
@@ -126,14 +125,14 @@ async def slurms_word_stands_in_for_an_exit_record_that_was_lost(servers):
             assert (await bench.events.end(failing))["exit_code"] == 3
 
 
-async def the_file_for_signals_is_there_before_the_script_starts(servers):
+async def test_the_file_for_signals_is_there_before_the_script_starts(servers):
     """NFS would remember for a minute that the wrapper had not found it."""
     async with Bench(servers, database="sqlite", cluster=servers.cluster("sge")) as bench:
         end = await bench.run('ls "${0%/*}"')
         assert "signals.1" in (await bench.read(end)).split()
 
 
-async def a_spool_that_fails_under_a_running_script_changes_no_exit_code(servers):
+async def test_a_spool_that_fails_under_a_running_script_changes_no_exit_code(servers):
     """A signal makes the wrapper wait for the script anew."""
     async with Bench(servers, database="sqlite") as bench:
         job_id = await bench.submit(f"#!/bin/sh\ntrap 'touch ~/signalled' USR1\n{script(gated=True)}exit 0\n")
@@ -147,21 +146,3 @@ async def a_spool_that_fails_under_a_running_script_changes_no_exit_code(servers
             await until((bench.account.home / "signalled").exists)
             bench.release(job_id)
             await bench.ran_once(job_id)
-
-
-@pytest.mark.parametrize(
-    "outcome",
-    [
-        a_full_spool_yields_no_half_script,
-        a_read_only_spool_makes_jobs_wait,
-        jobs_that_start_or_end_while_the_spool_is_full_get_their_true_result,
-        the_same_holds_on_grid_engine,
-        a_spool_that_cannot_be_listed_is_not_taken_for_empty,
-        slurms_word_stands_in_for_an_exit_record_that_was_lost,
-        the_file_for_signals_is_there_before_the_script_starts,
-        a_spool_that_fails_under_a_running_script_changes_no_exit_code,
-    ],
-    indirect=True,
-)
-async def test_that(outcome):
-    await outcome

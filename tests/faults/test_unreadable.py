@@ -8,8 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sandbox import ports
 from tests.faults.bench import Bench
-from tests.faults.test_identity import scenario
 from tests.support import until
+
+pytestmark = pytest.mark.side_by_side("servers")
 
 # The command, and an edit that spoils the rows of held jobs alone.
 SPOILED = {
@@ -32,7 +33,8 @@ async def counted(address, query):
     )
 
 
-async def an_odd_row_of_a_poll(servers, scheduler):
+@pytest.mark.parametrize("scheduler", SPOILED)
+async def test_an_unreadable_row_of_a_poll_is_reported_and_holds_up_no_other_job(servers, scheduler):
     cluster, address = await asyncio.to_thread(servers.cluster, scheduler), f"{ports.HOST}:{ports.reserve()}"
     settings = {"database": "sqlite", "table": {"poll_interval": 0.5}, "http_listen": address}
     async with Bench(servers, cluster=cluster, workers=0, **settings) as bench:
@@ -60,7 +62,7 @@ async def an_odd_row_of_a_poll(servers, scheduler):
         assert {event["health"] for event in bench.events.matching(type="cluster.health")} == {"up"}
 
 
-async def odd_accounting_and_an_inventory_that_breaks_its_parser(servers):
+async def test_unreadable_accounting_and_inventory_are_reported_and_jobs_still_end(servers):
     cluster, address = await asyncio.to_thread(servers.cluster, "sge"), f"{ports.HOST}:{ports.reserve()}"
     async with Bench(servers, cluster=cluster, workers=0, database="sqlite", http_listen=address) as bench:
         (bench.account.home / "spoil").touch()
@@ -79,15 +81,3 @@ async def odd_accounting_and_an_inventory_that_breaks_its_parser(servers):
         rows = [entry["row"] for entry in bench.worker.entries("cannot read scheduler output")]
         assert any("exit_status=garbled" in row for row in rows)
         assert any("allocation_rule" in row for row in rows)
-
-
-@pytest.mark.parametrize(
-    "outcome",
-    [
-        *(scenario(an_odd_row_of_a_poll, name) for name in SPOILED),
-        scenario(odd_accounting_and_an_inventory_that_breaks_its_parser),
-    ],
-    indirect=True,
-)
-async def test_that(outcome):
-    await outcome

@@ -1,6 +1,5 @@
 """A worker process."""
 
-import asyncio
 import json
 import os
 import signal
@@ -8,14 +7,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import forks
 from tests.support.waiting import until
 
 
 class Worker:
-    def __init__(self, config_file, log_file, env=None, program=(sys.executable, "-m", "broker.cli")):
+    """With `env` or `program` it starts in a new interpreter. Otherwise pytest forks it."""
+
+    def __init__(self, config_file, log_file, env=None, program=None):
         self.log_file = log_file
-        argv = [*program, "--config", str(config_file), "worker"]
+        words = ["--config", str(config_file), "worker"]
         with log_file.open("wb") as log:
+            if forks.Fork.available and env is None and program is None:
+                self.process = forks.Fork(words, log_file)
+                return
+            argv = [*(program or (sys.executable, "-m", "broker.cli")), *words]
             self.process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
 
     @property
@@ -48,7 +54,7 @@ class Worker:
 
     async def kill(self):
         self.process.kill()
-        await asyncio.to_thread(self.process.wait)
+        await self.exited()
 
     def cpu_seconds(self):
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()

@@ -5,6 +5,8 @@ import pytest
 from tests.faults.chaos.faults import KINDS
 from tests.faults.chaos.run import run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(600)
 async def test_every_promise_holds_through_every_kind_of_fault():

@@ -13,6 +13,8 @@ from tests.support import until
 from tests.support.commands import command
 from tests.support.events import EventLog
 
+pytestmark = pytest.mark.slow
+
 
 def standing(status):
     return status.state, status.exit_code, status.cluster, status.native_id, status.seq, status.tasks

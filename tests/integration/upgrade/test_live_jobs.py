@@ -14,6 +14,8 @@ from tests.integration.upgrade.deployment import TODAY, Deployment
 from tests.integration.upgrade.leftovers import CLUSTERS, Leftovers
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 DATABASES = ("sqlite", "postgres")
 # The release cannot read the squeue of Slurm 23.02 or later. With no older one, Grid Engine stands in.
 OLD_SLURM = slurm_releases.system_version() < "23.02"

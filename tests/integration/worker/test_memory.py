@@ -1,5 +1,7 @@
 """A worker's memory does not grow with what waits in RabbitMQ."""
 
+import os
+
 from sandbox import ports
 from tests.support import until
 
@@ -9,6 +11,6 @@ async def test_a_backlog_of_large_requests_is_taken_in_bit_by_bit(rig, servers):
     job = {"cluster": "down", "script": "true\n" + "x" * 2_000_000}
     for number in range(150):
         await r.publish("default.submit", {"type": "submit", "job_id": f"j{number}", "job": job})
-    await r.start_worker()
+    await r.start_worker(os.environ)  # A forked worker would share memory with its parent.
     await until(lambda: len(r.events.matching(state="accepted")) == 150, "every job")
     assert r.worker.megabytes("VmHWM") < 300
