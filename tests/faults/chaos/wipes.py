@@ -61,6 +61,8 @@ class Site:
             cluster.start_controller()
             # The nodes kill what the controller no longer knows.
             _wait(lambda: not list(cluster.dir.glob("spool/*/job[0-9]*")), "the nodes to be empty")
+            # A node refuses a job that starts in the second in which it killed another with that id.
+            time.sleep(2)
         else:
             cluster.admin("qdel", "-u", "*", check=False)
             _wait(lambda: not self.jobs(), "the host to be empty")
