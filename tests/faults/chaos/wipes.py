@@ -69,6 +69,8 @@ class Site:
             cluster.stop_controller()
             (cluster.dir / "qmaster/jobseqnum").write_text(f"{next_id - 1}\n")
             cluster.start_controller()
+        # Earlier strangers may have noted the signal with which they were dismissed.
+        self.account.run("rm -f stranger-signals", check=True)
 
     def admit(self, state):
         """Submit a stranger that will stay in this state, and return its id."""
