@@ -35,6 +35,9 @@ def apply_record(life: Lifecycle, job: JobRecord, run: Progress, note: WrapperRe
         if isinstance(run, Task):
             life.move(job, job, State.RUNNING)
         life.move(job, run, State.RUNNING)
+    if not run.started_at and note.exit is None:
+        run.started_at = note.time  # A restore has lost it.
+        life.touch(job, run)
     if note.exit and note.start > run.requeued and not (run.exit and note.exit.from_report):
         run.exit = note.exit
         life.touch(job, run)

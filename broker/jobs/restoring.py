@@ -94,7 +94,8 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState) -> None:
         if event.tasks:
             return  # only an array's tasks start
     if event.state is State.RUNNING and run.start < event.attempt:
-        run.start, run.started_at, run.exit = event.attempt, run.time, None
+        # The event may be far later than the start, so its time would vouch for a job that took the id since.
+        run.start, run.started_at, run.exit = event.attempt, None, None
     elif event.state is State.QUEUED and event.previous in _STARTED:
         run.requeued, run.exit = run.start, None
 

@@ -6,8 +6,8 @@ import pytest
 
 from broker.executors.interface import AccountingQuery
 from broker.executors.owners import Owners
-from broker.jobs import identity
-from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState
+from broker.jobs import identity, outcomes, restoring, views
+from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState, WrapperRecord
 from broker.jobs.model import JobRecord, Phase
 from broker.jobs.table import JobTable
 from broker.messages.records import Record
@@ -95,3 +95,14 @@ def test_accounting_needs_more_than_an_id():
     assert [owners.tag("7", tag, at(1)) for tag in ("a", "b", "c", "z", None)] == ["a", None, "c", None, "a"]
     assert [owners.tag("7", None, at(seconds)) for seconds in (-1, 4, None)] == [None] * 3
     assert owners.tag("8", None, at(1)) is None
+
+
+def test_a_start_that_was_announced_late_does_not_make_a_stranger_ours_after_a_restore():
+    job = JobRecord(
+        uid="a", tenant="t", job_id="j", site="s", state=State.RUNNING, phase=Phase.LIVE,
+        accepted_at=SENT, native_id="7", seq=3, time=SENT + 600,
+    )  # fmt: skip
+    restoring.replay(job, job, views.event(job, job))
+    assert whose(row(submitted=300), started_at=job.started_at) == "other"
+    outcomes.apply_record(JobTable(lambda: SENT + 1000), job, job, WrapperRecord("a", "7", None, 1, SENT + 5))
+    assert (job.start, job.started_at) == (1, SENT + 5)
