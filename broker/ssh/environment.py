@@ -20,7 +20,7 @@ class ProfileError(SshError):
 
 
 class LoginInfo(Struct, frozen=True):
-    """What a shell told about the login."""
+    """What a new shell reports about the user, the clock and the environment on the login node."""
 
     user: str
     home: str
@@ -29,10 +29,10 @@ class LoginInfo(Struct, frozen=True):
     variables: dict[str, str] = {}
 
     def __repr__(self) -> str:
-        return f"Account({self.user!r})"  # the variables may hold secrets
+        return f"LoginInfo({self.user!r})"  # The variables are left out, because they may hold secrets.
 
     def now(self) -> float:
-        """By the cluster's clock."""
+        """Return the present time by the cluster's clock."""
         return time.time() + self.clock_offset
 
     def absolute(self, path: str) -> str:
@@ -49,19 +49,21 @@ _WITHOUT_EXEC = (
 
 
 async def read_profile(shell: Shell, time_limit: float, *, guarded: bool) -> str:
-    """Let the login's own shell read its profile and then hand back. Returns the home before the profile.
+    """Start the login's own shell, let it read its profile, and then replace it with ours again.
 
-    The line that hands back is typed into that shell, so it also works after `exec zsh` or `exec newgrp`. A
-    profile that asks a question, or becomes a program other than a shell, never gets to it. For bash there
-    is then the `guarded` way, in which the profile has no input and its `exec` does nothing.
+    The command that starts our shell is typed into the login's shell, so it also works if the profile runs
+    `exec zsh` or `exec newgrp`. It fails if the profile asks a question or becomes some other program. For
+    bash, `guarded` covers those cases: the profile gets no input, and its `exec` does nothing.
+
+    Returns the home directory as it was before the profile ran.
     """
     word = secrets.token_hex(8)
     # An interactive shell may echo what is typed, so the word is printed in two halves.
-    hand_back = f"unset HISTFILE savehist; {start_command(f'printf %s%s {word[:8]} {word[8:]}')}"
-    log_in, typed = _LOG_IN, f" {hand_back}\n"
+    restart = f"unset HISTFILE savehist; {start_command(f'printf %s%s {word[:8]} {word[8:]}')}"
+    log_in, typed = _LOG_IN, f" {restart}\n"
     if guarded:
         # The shell waits for an empty line, so that the word cannot come before anyone listens for it.
-        command = quote(f"unset -f exec; unset hb_shell; exec <&3 3<&-; read -r _; {hand_back}")
+        command = quote(f"unset -f exec; unset hb_shell; exec <&3 3<&-; read -r _; {restart}")
         start = f'{_WITHOUT_EXEC}; builtin exec -l "$SHELL" -i -c {command} 3<&0 </dev/null'
         log_in, typed = f"case $SHELL in */bash) {start} ;; esac; exit", "\n"
     answer = await shell.configure('say home; printf %s "$HOME"', time_limit, then=log_in)
@@ -82,8 +84,8 @@ async def prepare(
     answer = await shell.configure(script, time_limit)
     if not answer.of("account"):
         raise SetupError("the cluster's `setup` line did not return")
-    (before,), (account,) = answer.of("home"), answer.of("account")
-    status, now, shell_name, *user = account.fields
+    (before,), (info,) = answer.of("home"), answer.of("account")
+    status, now, shell_name, *user = info.fields
     if status != "0":
         raise SetupError(f"the cluster's `setup` line failed: {answer.of('setup')[0].text.strip()[-500:]}")
     if answer.of("lacking"):
@@ -92,7 +94,7 @@ async def prepare(
     return LoginInfo(
         user=" ".join(user),
         # A profile that changes HOME must not move the spool, since shells without it would look elsewhere.
-        home=home if home and account.text == before.text else account.text,
+        home=home if home and info.text == before.text else info.text,
         clock_offset=int(now) - time.time(),
         has_bash=shell_name == "bash",
         variables={name: value for name, _, value in variables},

@@ -17,7 +17,7 @@ from asyncssh.connection import _canonicalize_host
 from asyncssh.known_hosts import SSHKnownHosts
 from msgspec import Struct
 
-KEEPALIVE = 5  # a silent link is given up after four of these
+KEEPALIVE = 5  # A silent connection is closed after four of these intervals.
 MAX_HOPS = 10
 
 _EVERY_HOP: dict[str, Any] = {
@@ -26,7 +26,7 @@ _EVERY_HOP: dict[str, Any] = {
     "preferred_auth": "publickey",
     "agent_forwarding": False,
     "request_pty": False,
-    "encryption_algs": "^aes256-gcm@openssh.com",  # the cheapest for this end
+    "encryption_algs": "^aes256-gcm@openssh.com",  # This cipher costs the worker the least CPU.
     # With either of these, a host could get in without a key from the known hosts.
     "gss_kex": False,
     "x509_trusted_certs": None,

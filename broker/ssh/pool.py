@@ -19,21 +19,22 @@ from broker.ssh.shell import Shell, start_command
 MAX_SHELLS = 8
 # Shells are renewed now and then, so that changes to the login's environment take effect.
 SHELL_LIFETIME = 900
-_CHANNEL_PATIENCE = 30
+_SESSION_TIMEOUT = 30
 
 
 class ShellPool:
     def __init__(self, cluster: Cluster, prelude: str) -> None:
         self.login = Login(cluster)
-        self.profile_problem: str | None = None  # why the login's profile could not be read, the last time
+        # If the last attempt to read the login's profile failed, this says why.
+        self.profile_problem: str | None = None
         self._cluster, self._prelude = cluster, prelude
         self._connection: asyncssh.SSHClientConnection | None = None
         self._connecting = asyncio.Lock()
-        self._room = asyncio.Semaphore(MAX_SHELLS)
+        self._borrowers = asyncio.Semaphore(MAX_SHELLS)
         self._idle: list[Shell] = []
         self._opening: set[asyncio.Task[None]] = set()
         self._waiting: list[asyncio.Future[None]] = []
-        self._account: LoginInfo | None = None
+        self._login_info: LoginInfo | None = None
         self._setup_failures = Backoff(2, 60)
         self._setup_failure: tuple[float, SshError] | None = None
         self._guard_profile = False
@@ -42,14 +43,14 @@ class ShellPool:
 
     @property
     def account(self) -> LoginInfo:
-        """Known once a shell has been opened."""
-        assert self._account
-        return self._account
+        """What is known about the login. It is available once a shell has been opened."""
+        assert self._login_info
+        return self._login_info
 
     @asynccontextmanager
     async def shell(self) -> AsyncIterator[Shell]:
-        """Borrow a shell. Raises LinkError."""
-        async with self._room:
+        """Borrow a shell. Raises SshError."""
+        async with self._borrowers:
             shell = await self._find_shell()
             try:
                 yield shell
@@ -70,13 +71,13 @@ class ShellPool:
     async def _find_shell(self) -> Shell:
         """A profile can take seconds, so whichever comes first is taken: a new shell or a returned one."""
         while (shell := self._take_idle()) is None:
-            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            self._waiting.append(waiter := asyncio.get_running_loop().create_future())
             if len(self._opening) < len(self._waiting):
                 self._start_opening()
             try:
-                await turn
+                await waiter
             finally:
-                self._waiting.remove(turn)
+                self._waiting.remove(waiter)
         return shell
 
     def _offer(self, shell: Shell) -> None:
@@ -84,13 +85,13 @@ class ShellPool:
         self._wake_waiting()
 
     def _wake_waiting(self, error: BaseException | None = None) -> None:
-        for turn in self._waiting:
-            if turn.done():
+        for waiter in self._waiting:
+            if waiter.done():
                 continue
             if error:
-                turn.set_exception(error)
+                waiter.set_exception(error)
             else:
-                turn.set_result(None)
+                waiter.set_result(None)
 
     def _take_idle(self) -> Shell | None:
         """A shell that is due for renewal goes on serving until its successor is ready."""
@@ -121,10 +122,10 @@ class ShellPool:
         error = SshError("the connection was closed") if task.cancelled() else task.exception()
         self._wake_waiting(error)
         if error and not isinstance(error, SshError) and not self._waiting:
-            raise error  # nobody else will hear of it, and the event loop logs it
+            raise error  # No caller will see this error, so the event loop is made to log it.
 
     async def _add_shell(self) -> None:
-        backoff, deadline = Backoff(0.02, 1), time.monotonic() + _CHANNEL_PATIENCE
+        backoff, deadline = Backoff(0.02, 1), time.monotonic() + _SESSION_TIMEOUT
         while True:
             try:
                 return self._offer(await self._open_shell())
@@ -142,7 +143,7 @@ class ShellPool:
         cluster = self._cluster
         shell, home = await self._session_with_profile()
         try:
-            account = await environment.prepare(
+            login_info = await environment.prepare(
                 shell, cluster.setup, self._prelude, cluster.query_timeout, home
             )
         except SshError as error:
@@ -150,7 +151,7 @@ class ShellPool:
             failure = SetupError(f"{error}; {shell.profile_problem}") if shell.profile_problem else error
             self._setup_failure = time.monotonic() + self._setup_failures.next(), failure
             raise failure from None
-        self._account = account
+        self._login_info = login_info
         self._setup_failures.reset()
         return shell
 

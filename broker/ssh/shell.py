@@ -1,6 +1,6 @@
 """A long-lived shell on a login node, which runs one script after another.
 
-Keeping it spares each script a channel, the login's profile and the site's `setup` line.
+Because the shell is kept, a script does not wait for a new channel, the login's profile or the `setup` line.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from broker.ssh.login import SshError
 
-# Beyond the remote time limit, for the script to travel and the answer to come back.
+# We wait this much longer than a script's time limit, because the script and its answer have to travel.
 _SLACK = 15
 # A script that can stop between its steps is asked to, with SIGURG, after this long.
 SOFT_LIMIT = 5
@@ -27,7 +27,7 @@ _LOOP = 'while read -r hb_size hb_line && hb_text=$(command head -c "$hb_size");
 
 
 def start_command(first: str = ":") -> str:
-    """The line that turns a login's shell, of any family, into ours.
+    """Return the command that replaces a login's shell, whether sh, csh or zsh, with our request loop.
 
     bash is preferred because dash drops exported functions, such as `module`, from the environment.
     """
@@ -41,17 +41,19 @@ _INTERPRETER = "${BASH:-/bin/sh} ${BASH:+--norc -p} -c '. /dev/stdin'"
 
 @cache
 def remote_file(path: str) -> str:
-    """A shell script of this package, by a path such as `spool/scripts/submit.sh`."""
+    """Return a shell script of this package, given a path such as `spool/scripts/submit.sh`."""
     return resources.files("broker").joinpath(path).read_text()
 
 
 @cache
 def remote_code(path: str) -> str:
-    """The script without its comments, which would only cost time on every call."""
+    """Return the script without its comments, which would only cost time on every call."""
     return "".join(line for line in remote_file(path).splitlines(True) if not line.lstrip().startswith("#"))
 
 
 class Frame(Struct, frozen=True):
+    """One part of a script's output, which the script began with `say KIND FIELD...`."""
+
     kind: str
     fields: list[str]
     body: bytes
@@ -104,7 +106,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
     async def run(self, script: str, time_limit: float, *, in_one_piece: bool = False) -> Answer:
         """Run a script that is killed, with all it started, at the time limit. Then its status is KILLED.
 
-        `in_one_piece` is for text that is printed bit by bit, where each bit would be a packet to decrypt.
+        With `in_one_piece`, the output is sent when the script ends. Otherwise each small write is a packet.
         """
         soft = min(SOFT_LIMIT, time_limit / 2)
         limits = f"-s URG -k {time_limit - soft:.3f} {soft:.3f}"
@@ -129,7 +131,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
             async with asyncio.timeout(time_limit):
                 await self._answered
         except BaseException as error:
-            self.close()  # whatever it prints from now on belongs to nobody
+            self.close()  # Its late output would otherwise be taken for the next script's answer.
             if isinstance(error, OSError):
                 raise SshError(f"the login node gave no answer: {str(error) or 'timed out'}") from None
             raise
@@ -138,7 +140,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
 
     async def _exchange(self, command: str, script: str, time_limit: float, then: str = ":") -> Answer:
         key = secrets.token_hex(8)
-        # One compound command: if it arrives cut short it is a syntax error, and none of it runs.
+        # The braces make a script that arrives cut short a syntax error, so that none of it runs.
         text = f"{{\nhb_key={key}\n{remote_code('ssh/scripts/frames.sh')}{script}\n}} </dev/null"
         ending = quote(rf"\n{key} status %s\n\n{key} over\n")
         request = f'{len(text.encode())} {command}; printf {ending} "$?"; {then}\n{text}'

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # The start of everything that is sent to a login node. The broker has set $hb_key, which is new each time.
 
-# Begin a frame. What is printed next is its body. Banners and chatter cannot pass for one.
+# Begin a frame. What is printed next is its body. The key keeps other output from passing for a frame.
 say() {
     printf '\n%s %s\n' "$hb_key" "$*"
 }

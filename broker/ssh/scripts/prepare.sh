@@ -13,7 +13,7 @@ fi
 command eval "$hb_setup" 2>&1
 hb_status=$?
 
-# Neither may the options of the profile and of `setup` apply to our scripts, nor ours to a job's.
+# Shell options that the profile or `setup` set must not apply to our scripts, and ours must not reach a job.
 set +aeu
 # shellcheck disable=SC3045
 [ -z "${BASH-}" ] || export -n SHELLOPTS BASHOPTS
