@@ -11,7 +11,7 @@ from aiohttp.test_utils import RawTestServer
 
 from broker import Refusal, config
 from broker.database.leases import LeaseLost
-from broker.ssh.login import Login
+from broker.ssh.pool import ShellPool
 from broker.staging import files
 from broker.staging.files import Fault
 from broker.staging.sftp import outputs, uploads
@@ -163,7 +163,7 @@ async def test_a_cluster_that_goes_away_in_mid_transfer(rig, servers, bucket, wi
 
 @pytest.fixture
 async def link(servers):
-    link = TransferConnection(Login(config.Cluster(**servers.table("slurm"))), idle=0.2)
+    link = TransferConnection(ShellPool(config.Cluster(**servers.table("slurm")), ""), idle=0.2)
     yield link
     link.abort()
 
@@ -222,7 +222,7 @@ async def test_staging_closes_a_default_tree_that_was_left_open(link, servers):
 
 async def test_the_connection_is_shared_and_closed_when_idle(link):
     async with link.use() as first, link.use() as second:
-        assert first is second
+        assert first.light is second.light
     async with link.use():
         await asyncio.sleep(0.4)
         assert first.usable

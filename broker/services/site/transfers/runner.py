@@ -32,7 +32,7 @@ class Transfers:
 
     def __init__(self, context: Context, stores: Mapping[str, FileStore]) -> None:
         self._context, self._table, self._stores = context, context.table, stores
-        self.link = TransferConnection(context.link.login)
+        self.link = TransferConnection(context.link)
         self._work: dict[Phase, Work] = {}
         self._noted: dict[int, JobRecord] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
