@@ -5,7 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from msgspec import Meta, Struct
@@ -103,6 +103,7 @@ class Config(Section, kw_only=True, frozen=True):
     retention_days: Annotated[float, Meta(gt=0, le=36500)] = 30
     arrival_window: Seconds = 600  # how long a cancel waits for its job, and a job for its parent
     transfer_patience: Seconds = 3600  # how long a transfer that makes no progress is tried again
+    subscriber_timeout: Seconds = 60  # how long a full queue may hold up its tenant's other subscribers
     clusters: dict[str, Cluster] = {}
     stores: dict[str, FileStore] = {}
     tenants: dict[str, Tenant] = {}
@@ -163,11 +164,11 @@ def parse(table: dict[str, Any]) -> Config:
         for name, section in _convert(table.get(group, {}), dict[str, Any], group).items():
             _check_name(f"{group}.{name}", name)
             _convert(section, kind, f"{group}.{name}")
+    if isinstance(nodes := table.get("amqp_url"), list):
+        table = table | {"amqp_url": ",".join(_convert(nodes, list[str], "amqp_url"))}
     config = _convert(table, Config, "")
     _check_name("namespace", config.namespace)
-    if not config.amqp_url.startswith(("amqp://", "amqps://")):
-        raise ConfigError("amqp_url: must start with amqp:// or amqps://")
-    _check_server_url("amqp_url", config.amqp_url, "amqp://user:password@host:5672/vhost")
+    _check_amqp_url(config.amqp_url)
     check_database_url("database_url", config.database_url)
     if config.http_listen is not None and not re.fullmatch(r".*:\d{1,5}", config.http_listen):
         raise ConfigError("http_listen: must be an address and a port, such as 127.0.0.1:9464")
@@ -186,6 +187,23 @@ def _cluster_fields(table: object) -> object:
     if isinstance(fields.get("scheduler"), str):
         fields["scheduler"] = fields["scheduler"].lower()
     return {"sections": sections} | fields
+
+
+def amqp_nodes(url: str) -> list[str]:
+    """`amqp_url` may hold the URLs of several nodes of one cluster, with commas between them."""
+    return re.split(r"\s*,\s*(?=amqps?://)", url)
+
+
+def _check_amqp_url(url: str) -> None:
+    identities = set()
+    for node in amqp_nodes(url):
+        if not node.startswith(("amqp://", "amqps://")):
+            raise ConfigError("amqp_url: must start with amqp:// or amqps://")
+        _check_server_url("amqp_url", node, "amqp://user:password@host:5672/vhost")
+        parts = urlsplit(node)
+        identities.add((unquote(parts.username or ""), unquote(parts.path[1:]) or "/"))
+    if len(identities) > 1:
+        raise ConfigError("amqp_url: the URLs must all have the same user and virtual host")
 
 
 def check_database_url(key: str, url: str) -> None:

@@ -28,6 +28,14 @@ TRANSFERRED = Counter(
     "hpc_broker_transferred_bytes", "Bytes of whole files moved: `in` or `out`.", ["cluster", "direction"]
 )
 EVENTS_PUBLISHED = Counter("hpc_broker_events_published", "Events that RabbitMQ confirmed.")
+EVENTS_REFUSED = Counter(
+    "hpc_broker_events_refused", "Events that RabbitMQ refused, to be retried.", ["tenant"]
+)
+EVENTS_SKIPPED = Counter("hpc_broker_events_skipped", "Events that a full queue has missed.", ["tenant"])
+EVENTS_STALLED = Gauge(
+    "hpc_broker_events_stalled", "Whether RabbitMQ is failing to confirm events.", ["tenant"]
+)
+REPLIES_DROPPED = Counter("hpc_broker_replies_dropped", "Replies dropped while RabbitMQ was not taking any.")
 DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests that became dead letters.")
 RESTORES = Counter(
     "hpc_broker_restores", "Times that this worker found the database to have gone back in time."

@@ -48,6 +48,18 @@ class Postgres(Server):
         self.sql('CREATE DATABASE :"name"', name=name)
         return self._url(name, "localhost" if tls else ports.HOST)
 
+    def make_standby_of(self, primary: "Postgres") -> None:
+        """Call this before the first start. The server then streams from the primary until it is promoted."""
+        owner = users.dedicated("-db")
+        self._data.mkdir(0o700)
+        users.give(self._data, owner)
+        source = f"--dbname={primary.url}"
+        options = ("--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+        commands.run(_program("pg_basebackup"), source, f"--pgdata={self._data}", *options, user=owner)
+        self._once("initdb", lambda: None)
+        write(self.dir / "password.secret", primary.password, 0o600)
+        self.password, self.url = primary.password, primary.url.replace(f":{primary.port}/", f":{self.port}/")
+
     def sql(self, statement: str, database: str = "postgres", **variables: str) -> str:
         """Run SQL through psql and return the bare rows."""
         env = {

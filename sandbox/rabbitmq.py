@@ -30,13 +30,15 @@ class RabbitMQ(Server):
         tls: bool = False,
         version: str | None = None,
         extra_conf: str = "",
+        plugins: str = "",
     ) -> None:
         version = version or os.environ.get("SANDBOX_RABBITMQ") or "3"
         if version not in {"3", "4"}:
             raise SandboxError(f"SANDBOX_RABBITMQ must be 3 or 4, not {version!r}")
-        super().__init__(directory, tls=tls, version=version, extra_conf=extra_conf)
+        super().__init__(directory, tls=tls, version=version, extra_conf=extra_conf, plugins=plugins)
         self._tls = tls
         self._extra_conf = extra_conf
+        self._plugins = plugins
         self.port = self._port("amqp")
         self.password = self._secret("password")
         self.url = self.url_for(self.user, self.password)
@@ -138,7 +140,7 @@ class RabbitMQ(Server):
             self._once("certificates", lambda: tls.make_certificates(self.dir))
             conf += render("rabbitmq-tls.conf", port=self.tls_port, dir=self.dir)
         write(self.dir / "rabbitmq.conf", f"{conf}{self._extra_conf}\n", 0o600)
-        write(self.dir / "plugins", "[].\n")
+        write(self.dir / "plugins", f"[{self._plugins}].\n")
         self.daemons.launch("epmd", "epmd", env=self._env)
         self.daemons.wait(lambda: ports.is_listening(self._port("epmd")), "epmd")
         self.daemons.launch("rabbitmq", self._scripts / "rabbitmq-server", env=self._env, grace=20)

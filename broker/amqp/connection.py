@@ -1,6 +1,7 @@
 """Opening a connection to RabbitMQ, and what can go wrong with one."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import cast
@@ -17,25 +18,43 @@ from aiormq.exceptions import (
 )
 from yarl import URL
 
+from broker.config import ConfigError, amqp_nodes
+
 # What an operation raises when RabbitMQ or the way to it is gone. TimeoutError is an OSError.
 FAULTS = (AMQPError, ChannelInvalidStateError, OSError)
 
 # A silent peer is noticed after about three of these.
 HEARTBEAT = 10
 TIMEOUT = 15
+# How long a node may take to answer while there is another to try.
+_FAILOVER_TIMEOUT = 3
+_failed_at: dict[str, float] = {}  # by node
+
+BLOCKED = "RabbitMQ takes no messages while it has a memory or disk alarm"
 
 
 def address(url: str) -> str:
-    """The URL as it may be shown: no password, and no options."""
-    return str(URL(url).with_password(None).with_query(None))
+    """The URLs as they may be shown: no password, and no options."""
+    return ", ".join(str(URL(node).with_password(None).with_query(None)) for node in amqp_nodes(url))
 
 
-def login(url: str) -> str:
-    return URL(url).user or "guest"
+def login(url: str) -> str | None:
+    """The name for `user_id`. With a certificate RabbitMQ derives it, so only the URL can tell it."""
+    first = URL(amqp_nodes(url)[0])
+    return first.user or (None if first.query.get("auth", "").lower() == "external" else "guest")
+
+
+def named_login(url: str) -> str:
+    """For work that tells the workers' messages from those of tenants. Raises a ConfigError."""
+    if (name := login(url)) is None:
+        raise ConfigError(
+            "amqp_url: name the certificate's RabbitMQ user, as in amqps://NAME@host/?auth=external"
+        )
+    return name
 
 
 def vhost(url: str) -> str:
-    return URL(url).path[1:] or "/"
+    return URL(amqp_nodes(url)[0]).path[1:] or "/"
 
 
 def explain(url: str, error: BaseException) -> str:
@@ -49,13 +68,11 @@ def explain(url: str, error: BaseException) -> str:
 
 @asynccontextmanager
 async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
-    """A plain connection. Whoever loses one starts afresh, since nothing in flight can be trusted."""
-    target = URL(url)
-    target = target.update_query({"heartbeat": HEARTBEAT, "name": name, **target.query})
-    try:
-        connection = await aio_pika.connect(target, timeout=TIMEOUT)
-    except StopAsyncIteration:  # aiormq's word for a proxy that accepts and has no server behind it
-        raise ConnectionError("the connection was closed before RabbitMQ answered") from None
+    """A plain connection to the first node that answers.
+
+    Whoever loses one starts afresh, since nothing in flight can be trusted.
+    """
+    connection = await _connect_to_any(amqp_nodes(url), name)
     try:
         yield connection
     finally:
@@ -64,10 +81,43 @@ async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
                 await connection.close()
 
 
+async def _connect_to_any(nodes: list[str], name: str) -> AbstractConnection:
+    """Nodes that have failed are tried last, so that a dead one delays only the first connection."""
+    *others, last = sorted(nodes, key=lambda node: _failed_at.get(node, 0))
+    for node in others:
+        try:
+            return await _connect_to(node, name, _FAILOVER_TIMEOUT)
+        except (AuthenticationError, ProbableAuthenticationError):
+            raise  # The other nodes share their logins, and a dead one would hide this cause.
+        except FAULTS:
+            _failed_at[node] = time.monotonic()
+    return await _connect_to(last, name, TIMEOUT)
+
+
+async def _connect_to(node: str, name: str, timeout: float) -> AbstractConnection:
+    target = URL(node)
+    target = target.update_query({"heartbeat": HEARTBEAT, "name": name, **target.query})
+    try:
+        return await aio_pika.connect(target, timeout=timeout)
+    except StopAsyncIteration:  # aiormq raises this for a proxy that accepts and has no server behind it.
+        raise ConnectionError("the connection was closed before RabbitMQ answered") from None
+
+
 async def open_channel(connection: AbstractConnection, *, confirms: bool = True) -> Channel:
     """aio-pika's inner channel. It is cheaper per message, and hands over even what aio-pika cannot wrap."""
     channel = await connection.channel(publisher_confirms=confirms)
     return cast(Channel, await channel.get_underlay_channel())
+
+
+async def is_blocked(connection: AbstractConnection) -> bool:
+    """Whether RabbitMQ has said that it has stopped reading from this connection, which has published."""
+    try:
+        async with asyncio.timeout(0):
+            if connection.transport:
+                await connection.transport.connection.ready()
+    except TimeoutError:
+        return True
+    return False
 
 
 async def fail_on_close(channel: Channel) -> None:

@@ -14,7 +14,7 @@ import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage
 from pamqp.common import FieldTable
 
-from broker.amqp.connection import TIMEOUT
+from broker.amqp.connection import BLOCKED, TIMEOUT, is_blocked
 from broker.amqp.topology import Names
 
 PAGE = 500
@@ -91,7 +91,12 @@ async def mark(amqp: AbstractConnection, names: Names) -> Marker:
     token = secrets.token_hex(8)
     async with _reading(amqp, names, "next") as reader:
         marker = aio_pika.Message(b"", message_id=token, delivery_mode=aio_pika.DeliveryMode.PERSISTENT)
-        await reader.channel.default_exchange.publish(marker, name(names), timeout=TIMEOUT)
+        try:
+            await reader.channel.default_exchange.publish(marker, name(names), timeout=TIMEOUT)
+        except TimeoutError:
+            cause = BLOCKED if await is_blocked(amqp) else f"{name(names)} confirms nothing"
+            await amqp.close()  # Closing only the channel would wait for an answer from RabbitMQ.
+            raise ConnectionError(cause) from None
         while (message := await reader.next()).message_id != token:
             pass
         return Marker(_offset(message), token)

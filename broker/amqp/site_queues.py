@@ -20,6 +20,7 @@ from msgspec import Struct
 from pamqp.commands import Basic
 
 from broker.amqp import connection
+from broker.amqp.size_limit import SizeLimit
 from broker.amqp.topology import Names
 from broker.backoff import Backoff
 from broker.config import Config
@@ -58,7 +59,7 @@ class SiteQueues:
             self._reply_queue = self._names.worker_queue(secrets.token_hex(8))
             await _consume(channel, self._reply_queue, self._on_reply)
             consuming = await connection.open_channel(amqp, confirms=False)
-            self._channel = channel
+            self._channel, self._limit = channel, SizeLimit(amqp)
             try:
                 async with asyncio.TaskGroup() as group:
                     group.create_task(connection.fail_on_close(channel))
@@ -157,14 +158,23 @@ class SiteQueues:
         except Exception:
             log.exception("could not answer a site query", type=asked.message_type)
             reply = Error(code=Code.UNAVAILABLE, message="the broker failed on this request")
+        try:
+            await self._reply(asked, reply)
+        except Refusal as too_large:
+            await self._reply(asked, Error(code=too_large.code, message=too_large.message))
+
+    async def _reply(self, asked: Basic.Properties, reply: Struct) -> None:
         properties = Basic.Properties(message_type=type(reply).__name__, correlation_id=asked.correlation_id)
         await self._publish(asked.reply_to or "", msgspec.msgpack.encode(reply), properties)
 
     async def _publish(self, queue: str, body: bytes, properties: Basic.Properties) -> bool:
-        """Return whether the queue exists and has taken the message."""
+        """Return whether the queue exists and has taken the message. Raises a Refusal if it is too large."""
         with suppress(*connection.FAULTS):
-            if self._channel:
-                outcome = await self._channel.basic_publish(
+            if channel := self._channel:
+                if not await self._limit.allows(len(body)):
+                    limit = f"RabbitMQ's `max_message_size` of {self._limit.bytes:,} bytes"
+                    raise Refusal(Code.UNSUPPORTED, f"a message to or from the site would be over {limit}")
+                outcome = await channel.basic_publish(
                     body, routing_key=queue, properties=properties, mandatory=True, timeout=connection.TIMEOUT
                 )
                 return isinstance(outcome, Basic.Ack)

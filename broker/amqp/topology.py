@@ -13,8 +13,10 @@ from pamqp.common import FieldTable
 LANES = {
     "submit": ("submit",),
     "control": ("cancel", "hold", "release", "signal", "update"),
-    "query": ("get", "list", "history", "usage", "logs", "clusters", "nodes", "explain"),
+    "query": ("get", "list", "history", "usage", "logs", "clusters", "nodes"),
+    "explain": ("explain",),  # It is the only query that can be large, since it may carry a script.
 }
+QUERY_LANES = ("query", "explain")
 
 # Every lost connection counts as a delivery, and RabbitMQ 3.10 and 4 have no common way to say "no limit".
 DELIVERY_LIMIT = 100_000
@@ -94,6 +96,11 @@ async def declare(channel: AbstractChannel, names: Names) -> None:
             await queue.bind(requests, f"*.{kind}")
     # Requests with an unknown routing key reach a worker too, so that it can tell their senders.
     await (await channel.get_queue(names.queue("query"))).bind(unrouted)
+
+
+async def remove_old_bindings(channel: AbstractChannel, names: Names) -> None:
+    """Only a worker may do this. `check` may run beside workers of the first release, which need them."""
+    await (await channel.get_queue(names.queue("query"))).unbind(names.requests, "*.explain")
 
 
 async def claim(connection: AbstractConnection, names: Names, database_id: str) -> None:

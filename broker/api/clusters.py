@@ -3,15 +3,14 @@
 import asyncio
 import time
 
-import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
 from broker.api import queries, submits
-from broker.api.calls import Caller, Sites
+from broker.api.calls import Caller
+from broker.api.turns import FairQueries
 from broker.config import Config, Site
 from broker.database import endings, inventories, jobs, sites
-from broker.database.engine import Database
 from broker.jobs import views
 from broker.jobs.dependencies import some
 from broker.jobs.model import PLANNER, JobRecord, Phase
@@ -25,19 +24,17 @@ from broker.placement.feasibility import RANK, Fit
 from broker.placement.inventory import SETTINGS_INTERVAL
 from broker.placement.ranking import Candidate
 
-# RabbitMQ 4 takes no message over 16 MiB by default.
-MAX_REPLY_BYTES = 15 * 1024**2
 _UNFINISHED = [state.value for state in State if not state.final]
 _WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
 
 
-def handlers(
-    config: Config, database: Database, holders: Sites, weigh: RequirementsSource
-) -> dict[str, queries.Handler]:
+def handlers(config: Config, fair: FairQueries, weigh: RequirementsSource) -> dict[str, queries.Handler]:
     return {
-        "clusters": lambda caller, request: database.read(_clusters, config, caller.tenant, request),
-        "nodes": lambda caller, request: database.read(_nodes, config, caller.tenant, request),
-        "explain": Explainer(config, database, holders, weigh).explain,
+        "clusters": lambda caller, request: fair.scan(
+            caller, "clusters", _clusters, config, caller.tenant, request
+        ),
+        "nodes": lambda caller, request: fair.scan(caller, "nodes", _nodes, config, caller.tenant, request),
+        "explain": Explainer(config, fair, weigh).explain,
     }
 
 
@@ -83,17 +80,12 @@ def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -
         raise Refusal(
             Code.UNAVAILABLE, f"{request.cluster} has not been listed yet" + f": {cause}" * bool(cause)
         )
-    reply = Nodes(cluster=request.cluster, nodes=listing.inventory.nodes, age_seconds=_age(summary.time))
-    if len(msgspec.json.encode(reply)) > MAX_REPLY_BYTES:
-        raise Refusal(
-            Code.UNSUPPORTED, f"the {len(reply.nodes):,} nodes of {request.cluster} are over 15 MiB"
-        )
-    return reply
+    return Nodes(cluster=request.cluster, nodes=listing.inventory.nodes, age_seconds=_age(summary.time))
 
 
 class Explainer:
-    def __init__(self, config: Config, database: Database, holders: Sites, weigh: RequirementsSource) -> None:
-        self._config, self._database, self._holders = config, database, holders
+    def __init__(self, config: Config, fair: FairQueries, weigh: RequirementsSource) -> None:
+        self._config, self._fair = config, fair
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
         # An inventory counts as stale once its site has missed a few refreshes.
         self._view = ClusterView(
@@ -105,12 +97,12 @@ class Explainer:
         tenant = caller.tenant
         if request.job:
             submits.check_rights(self._config, tenant, request.job)
-            return Explanation(clusters=await self._verdicts(tenant, request.job, request.confirm))
+            return Explanation(clusters=await self._verdicts(caller, request.job, request.confirm))
         assert request.job_id
-        job, spec, message = await self._database.read(self._waiting_job, tenant, request.job_id)
+        job, spec, message = await self._fair.look_up(caller, self._waiting_job, tenant, request.job_id)
         if spec is None:
             return Explanation(clusters=[], message=message)
-        verdicts = await self._verdicts(tenant, spec, request.confirm, job)
+        verdicts = await self._verdicts(caller, spec, request.confirm, job)
         for verdict in verdicts:
             if job.stuck and job.state is State.QUEUED:
                 verdict.verdict = "never"
@@ -155,19 +147,19 @@ class Explainer:
         return job, spec, queries.site_obstacle(job, self._known_sites, sites.statuses(db)) or job.message
 
     async def _verdicts(
-        self, tenant: str, job: Job, confirm: bool, known: JobRecord | None = None
+        self, caller: Caller, job: Job, confirm: bool, known: JobRecord | None = None
     ) -> list[Verdict]:
-        view = self._view
+        view, tenant = self._view, caller.tenant
         matching = {site.name: site for site in view.matching(tenant, job)}
         async with self._reading:  # Without the lock, a slow read could overwrite a newer inventory.
-            view.learn(await self._database.read(inventories.news, matching, view.listed))
+            view.learn(await self._fair.look_up(caller, inventories.news, matching, view.listed))
         now = time.time()
         pending = []
         for candidate in view.candidates(tenant, job, now):
             fit = candidate.fit()
             if known and not where_expected(fit, known.record):
                 fit = Fit("later", cause="the site has put the job in another queue")
-            pending.append(self._verdict(tenant, matching[candidate.site], job, candidate, fit, confirm))
+            pending.append(self._verdict(caller, matching[candidate.site], job, candidate, fit, confirm))
         verdicts = list(await asyncio.gather(*pending))
         if job.cluster is None:
             unmatched = view.unmatched(tenant, job).items()
@@ -175,7 +167,7 @@ class Explainer:
         return sorted(verdicts, key=lambda it: (RANK[it.verdict], len(it.unmet), it.cluster))
 
     async def _verdict(
-        self, tenant: str, site: Site, job: Job, candidate: Candidate, fit: Fit, confirm: bool
+        self, caller: Caller, site: Site, job: Job, candidate: Candidate, fit: Fit, confirm: bool
     ) -> Verdict:
         listed = self._view.snapshots[site.name].summary.time
         verdict = Verdict(
@@ -192,7 +184,7 @@ class Explainer:
         if fit.best and fit.best.option.detour:
             job = replace(job, queue=fit.best.option.queue)
         try:
-            reply = await self._holders.ask(site.name, tenant, Explain(job=job), Explanation)
+            reply = await self._fair.ask(caller, site.name, Explain(job=job), Explanation)
         except Refusal as refusal:
             return replace(verdict, dry_run=f"not run: {refusal.message}")
         from_scheduler = reply.clusters[0]

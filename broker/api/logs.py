@@ -3,24 +3,24 @@
 import sqlalchemy as sa
 
 from broker.api import queries
-from broker.api.calls import Caller, Sites
+from broker.api.calls import Caller
+from broker.api.turns import FairQueries
 from broker.config import Config
 from broker.database import sites
-from broker.database.engine import Database
 from broker.jobs import log_pieces
 from broker.messages.replies import Log, Reply
 from broker.messages.requests import Logs
 from broker.messages.states import Code, Refusal
 
 
-def handler(config: Config, database: Database, holders: Sites) -> queries.Handler:
+def handler(config: Config, fair: FairQueries) -> queries.Handler:
     known_sites = {site.name for site in config.sites()}
 
     async def answer(caller: Caller, request: Logs) -> Reply:
-        found = await database.read(_answer_or_site, known_sites, caller.tenant, request)
+        found = await fair.look_up(caller, _answer_or_site, known_sites, caller.tenant, request)
         if isinstance(found, Log):
             return found
-        return await holders.ask(found, caller.tenant, request, Log)
+        return await fair.ask(caller, found, request, Log)
 
     return answer
 

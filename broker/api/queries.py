@@ -7,9 +7,9 @@ import msgspec
 import sqlalchemy as sa
 
 from broker.api.calls import Caller
+from broker.api.turns import FairQueries
 from broker.config import Config
-from broker.database import jobs, outbox, outputs, reports, sites
-from broker.database.engine import Database
+from broker.database import costs, jobs, outbox, outputs, reports, sites
 from broker.database.sites import SiteStatus
 from broker.jobs import views
 from broker.jobs.model import PLANNER, JobRecord, Phase, Task
@@ -27,13 +27,13 @@ _Position = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _UNSENT = (Phase.NEW, Phase.READY, Phase.SENDING)
 
 
-def handlers(config: Config, database: Database) -> dict[str, Handler]:
+def handlers(config: Config, fair: FairQueries) -> dict[str, Handler]:
     known_sites = {site.name for site in config.sites()} | {PLANNER}
     return {
-        "get": lambda caller, request: database.read(_get, known_sites, caller.tenant, request),
-        "list": lambda caller, request: database.read(_list, known_sites, caller.tenant, request),
-        "history": lambda caller, request: database.read(_history, caller.tenant, request),
-        "usage": lambda caller, request: database.read(_usage, caller.tenant, request),
+        "get": lambda caller, request: fair.look_up(caller, _get, known_sites, caller.tenant, request),
+        "list": lambda caller, request: fair.scan(caller, "list", _list, known_sites, caller.tenant, request),
+        "history": lambda caller, request: fair.scan(caller, "history", _history, caller.tenant, request),
+        "usage": lambda caller, request: fair.scan(caller, "usage", _usage, caller.tenant, request),
     }
 
 
@@ -105,7 +105,7 @@ def _history(db: sa.Connection, tenant: str, request: History) -> Events:
 
 
 def _usage(db: sa.Connection, tenant: str, request: SumUsage) -> UsageReport:
-    rows = reports.usage(db, tenant, request, MAX_USAGE_ROWS + 1)
+    rows = costs.usage(db, tenant, request, MAX_USAGE_ROWS + 1)
     if len(rows) > MAX_USAGE_ROWS:
         raise Refusal(Code.INVALID, f"`group_by` makes over {MAX_USAGE_ROWS:,} groups; narrow the filters")
     return UsageReport(rows=rows)

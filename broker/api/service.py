@@ -7,6 +7,7 @@ import structlog
 from broker.api import clusters, logs, queries, submits
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Sites, error
 from broker.api.recorder import Recorder
+from broker.api.turns import FairQueries
 from broker.config import Config
 from broker.database import controls
 from broker.database.engine import Database, DatabaseUnavailable
@@ -31,10 +32,11 @@ class Api:
     ) -> None:
         self._database = database
         self._recorder = Recorder(config, database, validate)
+        fair = FairQueries(database, sites)
         self._handlers = {
-            **queries.handlers(config, database),
-            **clusters.handlers(config, database, sites, weigh),
-            "logs": logs.handler(config, database, sites),
+            **queries.handlers(config, fair),
+            **clusters.handlers(config, fair, weigh),
+            "logs": logs.handler(config, fair),
         }
 
     async def execute(self, commands: Sequence[Command]) -> list[Reply]:

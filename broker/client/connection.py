@@ -23,7 +23,7 @@ from broker.amqp import connection
 from broker.amqp.connection import FAULTS
 from broker.amqp.topology import Names
 from broker.client.errors import ClientError, NoWorker, Unreachable
-from broker.config import ConfigError
+from broker.config import ConfigError, amqp_nodes
 from broker.messages.states import Code, Refusal
 
 _URL_FORM = (
@@ -69,14 +69,15 @@ class Connection:
         except ValueError:
             raise ConfigError(_URL_FORM) from None
         # An unescaped `/` or `#` in a password moves the rest of it to where it would be shown.
-        parts = URL(url)
-        if parts.scheme not in ("amqp", "amqps") or "@" in parts.raw_path + parts.raw_fragment:
-            raise ConfigError(_URL_FORM)
+        for parts in map(URL, amqp_nodes(url)):
+            if parts.scheme not in ("amqp", "amqps") or "@" in parts.raw_path + parts.raw_fragment:
+                raise ConfigError(_URL_FORM)
         self._url = url
         self._connection: AbstractConnection | None = None
         self._resources = AsyncExitStack()
         self._lock = asyncio.Lock()
         self._open = False
+        self._found_namespace = False
 
     async def open(self) -> None:
         """Fails at once, since a first connection that fails is more often a wrong URL than an outage."""
@@ -119,7 +120,10 @@ class Connection:
         """Turns the faults that another try would not mend into errors that say what is wrong."""
         try:
             yield
+            self._found_namespace = True
         except (ChannelNotFoundEntity, PublishError):
+            if self._found_namespace:
+                raise  # RabbitMQ has lost its queues, and the workers will declare them again.
             raise NoWorker(
                 f"no worker has run in namespace {self.names.namespace!r} at {self.address}; "
                 "start `hpc-broker worker`, or check `namespace` and `amqp_url`"

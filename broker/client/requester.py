@@ -81,7 +81,7 @@ class Requester:
             if not stored:
                 raise self._link.unreachable(fault) from None
             message = f"no worker answered in {self._timeout:g} s (namespace {self._link.names.namespace!r})"
-            if kind not in LANES["query"]:
+            if kind in LANES["submit"] + LANES["control"]:
                 message += (
                     f"; the {kind} request stays in RabbitMQ, for the next worker to carry out or refuse"
                 )

@@ -1,6 +1,7 @@
-"""Taking a queue's deliveries in batches, with a bound on their number and on their bytes."""
+"""Taking a queue's deliveries in batches, with a bound on the number and bytes of those in flight."""
 
 import asyncio
+from collections.abc import Sequence
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
@@ -9,46 +10,60 @@ from broker.amqp import internals
 from broker.consumers.delivery import Delivery
 from broker.database.wakeups import Wakeup
 
-PREFETCH = 400
-# Half, so that RabbitMQ fills the next batch while this one is stored.
-BATCH = PREFETCH // 2
-_BATCH_BYTES = 8 * 1024**2
+BATCH = 200
+_MAX_BYTES = 16 * 1024**2
 
 
 class BatchConsumer:
-    """One queue's deliveries. A batch is whatever came while the last was being stored."""
+    """A batch is whatever has come since the last was taken.
+
+    Too many bytes in flight pause the channel's whole connection, so each consumer needs its own.
+    """
 
     def __init__(self, channel: Channel, queue: str) -> None:
-        self.channel, self._queue, self.closed = channel, queue, False
+        self._channel, self._queue, self.closed = channel, queue, False
         self._waiting: list[Delivery] = []
+        self._taken = 0  # how many deliveries are taken and not yet acknowledged
         self._wakeup = Wakeup()
         self._bytes = 0
-        self._room = asyncio.Event()
-        self._room.set()
-        internals.read_only_while(channel, self._room)
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        internals.read_only_while(channel, self._has_room)
 
-    async def begin(self) -> None:
-        """For the task that will `take`: a full lane holds up all else on its connection."""
-        await self.channel.basic_qos(prefetch_count=PREFETCH)
-        await self.channel.basic_consume(self._queue, self._deliver)
+    async def begin(self, prefetch: int) -> None:
+        await self._channel.basic_qos(prefetch_count=prefetch)
+        await self._channel.basic_consume(self._queue, self._deliver)
 
     async def _deliver(self, message: DeliveredMessage) -> None:
         self._waiting.append(Delivery(message))
-        self._weigh(len(message.body))
+        self._count_bytes(len(message.body))
         self._wakeup.notify()
 
     async def take(self, timeout: float | None) -> list[Delivery]:
         if not self._waiting:
             await self._wakeup.wait(timeout)
         batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
-        self._weigh(-sum(len(delivery.message.body) for delivery in batch))
+        self._taken += len(batch)
         return batch
 
-    def _weigh(self, change: int) -> None:
+    async def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
+        """If these are all that have been taken, one frame acknowledges them together."""
+        together = len(deliveries) == self._taken > 1
+        for delivery in deliveries[-1:] if together else deliveries:
+            await self._channel.basic_ack(
+                delivery.message.delivery_tag or 0, multiple=together, wait=together
+            )
+        self._taken -= len(deliveries)
+        self._count_bytes(-sum(len(delivery.message.body) for delivery in deliveries))
+
+    def _count_bytes(self, change: int) -> None:
         self._bytes += change
-        (self._room.set if self._bytes < _BATCH_BYTES or self.closed else self._room.clear)()
+        if self._bytes < _MAX_BYTES or self.closed:
+            self._has_room.set()
+        else:
+            self._has_room.clear()
 
     def close(self) -> None:
         self.closed = True
-        self._room.set()
+        self._has_room.set()
         self._wakeup.notify()

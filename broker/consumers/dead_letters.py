@@ -38,14 +38,14 @@ class DeadLetter(Struct, kw_only=True):
     obstacle: str | None  # why it cannot be replayed
 
 
-def dead_letter_properties(delivery: Delivery, cause: str, own_login: str) -> Basic.Properties:
+def dead_letter_properties(delivery: Delivery, cause: str, own_login: str | None) -> Basic.Properties:
     message = delivery.message
     return _stamped(
         _carried(delivery, own_login, delivery.user), cause, message.exchange, message.routing_key
     )
 
 
-def dated(message: DeliveredMessage, letter: DeadLetter, own_login: str) -> Basic.Properties:
+def dated(message: DeliveredMessage, letter: DeadLetter, own_login: str | None) -> Basic.Properties:
     """Properties for a copy with the present time. If the original cannot be replayed, nor can it."""
     exchange = None if letter.obstacle else letter.exchange
     return _stamped(replay_properties(message, letter, own_login), letter.cause, exchange, letter.routing_key)
@@ -63,12 +63,14 @@ def _stamped(
     return properties
 
 
-def replay_properties(message: DeliveredMessage, letter: DeadLetter, own_login: str) -> Basic.Properties:
+def replay_properties(
+    message: DeliveredMessage, letter: DeadLetter, own_login: str | None
+) -> Basic.Properties:
     """Properties with which a worker treats the request as coming from its original sender."""
     return _carried(Delivery(message), own_login, letter.user)
 
 
-def _carried(delivery: Delivery, own_login: str, user: str | None) -> Basic.Properties:
+def _carried(delivery: Delivery, own_login: str | None, user: str | None) -> Basic.Properties:
     """Copy only the safe properties. Some others could not be sent, or would reroute or expire the copy."""
     original = delivery.properties
     headers: FieldTable = {USER_HEADER: user or ""}
@@ -84,7 +86,7 @@ def _carried(delivery: Delivery, own_login: str, user: str | None) -> Basic.Prop
     )
 
 
-def read(message: DeliveredMessage, own_login: str, requests_exchange: str) -> DeadLetter:
+def read(message: DeliveredMessage, own_login: str | None, requests_exchange: str) -> DeadLetter:
     properties = message.header.properties
     headers: dict[str, Any] = properties.headers or {}
     time, routing_key, exchange = properties.timestamp, message.routing_key or "", None

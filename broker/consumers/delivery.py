@@ -9,9 +9,9 @@ from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
 from broker.amqp import codec
-from broker.amqp.connection import login
+from broker.amqp.connection import login, named_login
 from broker.amqp.internals import FAULT_HEADER
-from broker.amqp.topology import LANES, Names
+from broker.amqp.topology import LANES, QUERY_LANES, Names
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Unreadable, error
 from broker.config import Config
 from broker.consumers import reply_addresses
@@ -31,7 +31,7 @@ def short(text: str | None) -> str | None:
     return text and text.encode()[:255].decode(errors="ignore")
 
 
-def sender(properties: Basic.Properties, own_login: str) -> str | None:
+def sender(properties: Basic.Properties, own_login: str | None) -> str | None:
     """The login that a request came from. Only the workers' own can pass one on in another's name."""
     headers = properties.headers or {}
     if USER_HEADER not in headers:
@@ -68,7 +68,7 @@ class Delivery:
 
     def command(self) -> Command | None:
         """What the API is to record, if anything. A stranger's request must not cause a tenant's events."""
-        if not self.trusted or self.lane == "query":
+        if not self.trusted or self.lane in QUERY_LANES:
             return None
         request: Submit | Control | Unreadable
         if isinstance(self.request, Submit | Control):
@@ -105,7 +105,7 @@ class Authenticator:
 
     def __init__(self, config: Config) -> None:
         self._config, self._names = config, Names(config.namespace)
-        self._own_login = login(config.amqp_url)
+        self._own_login = (named_login if config.tenants else login)(config.amqp_url)
 
     def open(self, delivery: Delivery) -> None:
         try:

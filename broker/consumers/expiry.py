@@ -22,7 +22,7 @@ _CLOCK_SKEW = 60
 class DeadLetterQueue:
     """Letters that are not acknowledged go back, in their order, when the connection closes."""
 
-    def __init__(self, channel: AbstractChannel, names: topology.Names, login: str, size: int) -> None:
+    def __init__(self, channel: AbstractChannel, names: topology.Names, login: str | None, size: int) -> None:
         self._channel, self._names, self._login = channel, names, login
         self.size = size  # It is read once, so that a replayed letter that fails again is not met twice.
         self.missing: set[str] = set()
@@ -88,7 +88,7 @@ class DeadLetterQueue:
 
 @asynccontextmanager
 async def opened(
-    amqp: AbstractConnection, names: topology.Names, login: str
+    amqp: AbstractConnection, names: topology.Names, login: str | None
 ) -> AsyncIterator[DeadLetterQueue]:
     """Raises ChannelNotFoundEntity if no worker has declared the queue."""
     channel = await connection.open_channel(amqp)

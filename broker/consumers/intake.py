@@ -1,28 +1,38 @@
-"""Consuming the request queues: store, reply, then acknowledge.
+"""Consuming the request queues: record, reply, then acknowledge.
 
-Any fault ends the connection, which hands the deliveries back untouched. Nothing is ever nacked.
+Any fault ends the connections, which hands the deliveries back untouched. Nothing is ever nacked.
 """
 
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 
+import structlog
 from aio_pika.abc import AbstractConnection
 
+from broker import metrics, tracing
 from broker.amqp import connection, topology
 from broker.api.calls import Command
 from broker.api.service import Api
 from broker.config import Config
-from broker.consumers.batch_consumer import BatchConsumer
+from broker.consumers.batch_consumer import BATCH, BatchConsumer
 from broker.consumers.delivery import Authenticator, Delivery
 from broker.consumers.direct_replies import DirectReplies
-from broker.consumers.sender import Sender
+from broker.consumers.replies import Replies
+from broker.consumers.unusable import UnusableRequests
 from broker.database.engine import Database
+from broker.messages.replies import Error
 from broker.messages.requests import Query
+
+log = structlog.get_logger()
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
+# RabbitMQ fills the next batch while this one is being recorded.
+_COMMAND_PREFETCH = 2 * BATCH
+# This is more than the API lets one slow line of queries hold, so that other queries still get through.
+_QUERY_PREFETCH = 1000
 
 
 class Intake:
@@ -47,60 +57,78 @@ class Intake:
             }
 
     async def run(self, database_id: str, stop: asyncio.Event) -> None:
-        """Consume until `stop` is set and the batches in hand are done."""
+        """Consume until `stop` is set and the batches in flight are done."""
         await self._database.ping()
         url = self._config.amqp_url
-        # RabbitMQ blocks a publishing connection when it is short of memory, acknowledgements and all.
-        async with (
-            connection.connect(url, "hpc-broker intake") as inbound,
-            connection.connect(url, "hpc-broker replies") as outbound,
-            aclosing(DirectReplies(url)) as direct,
-            asyncio.TaskGroup() as group,
-        ):
-            await topology.claim(inbound, self._names, database_id)
-            await topology.declare(await inbound.channel(), self._names)
-            replies = await connection.open_channel(outbound, confirms=False)
-            confirmed = await connection.open_channel(outbound)
-            self._sender = Sender(self._names, replies, confirmed, direct, connection.login(url))
-            lanes = {
-                name: BatchConsumer(
-                    await connection.open_channel(inbound, confirms=False), self._names.queue(name)
-                )
-                for name in topology.LANES
+        async with AsyncExitStack() as stack:
+            # Under an alarm RabbitMQ reads nothing from a connection that has published, not even its
+            # acknowledgements. So the consumers' connections publish nothing.
+            connections = {
+                purpose: await stack.enter_async_context(connection.connect(url, f"hpc-broker {purpose}"))
+                for purpose in (*topology.LANES, "replies")
             }
-            channels = [replies, confirmed, *(lane.channel for lane in lanes.values())]
-            watchers = [group.create_task(connection.fail_on_close(channel)) for channel in channels]
-            querying = group.create_task(self._answer_queries(lanes["query"]))
-            recording = [group.create_task(self._record(lanes[name])) for name in ("submit", "control")]
-            self._amqp = inbound
-            try:
-                await stop.wait()
-            finally:
-                self._amqp = None
-                for lane in lanes.values():
-                    lane.close()
-            await asyncio.wait(recording)
-            for task in (querying, *watchers):
-                task.cancel()
+            outbound, least_busy = connections.pop("replies"), connections["control"]
+            await topology.claim(least_busy, self._names, database_id)
+            async with least_busy.channel() as declaring:
+                await topology.declare(declaring, self._names)
+                await topology.remove_old_bindings(declaring, self._names)
+            unconfirmed = await connection.open_channel(outbound, confirms=False)
+            confirmed = await connection.open_channel(outbound)
+            direct = await stack.enter_async_context(aclosing(DirectReplies(url)))
+            self._replies = Replies(outbound, unconfirmed, direct)
+            self._unusable = UnusableRequests(self._names, confirmed, self._replies, connection.login(url))
+            channels = {
+                lane: await connection.open_channel(amqp, confirms=False)
+                for lane, amqp in connections.items()
+            }
+            consumers = {lane: BatchConsumer(channels[lane], self._names.queue(lane)) for lane in channels}
+            async with asyncio.TaskGroup() as group:
+                background = [group.create_task(self._replies.run())]
+                for channel in (unconfirmed, confirmed, *channels.values()):
+                    background.append(group.create_task(connection.fail_on_close(channel)))
+                recording = []
+                for lane, consumer in consumers.items():
+                    if lane in topology.QUERY_LANES:
+                        background.append(group.create_task(self._answer_queries(consumer)))
+                    else:
+                        recording.append(group.create_task(self._record_commands(consumer)))
+                self._amqp = least_busy
+                try:
+                    await stop.wait()
+                finally:
+                    self._amqp = None
+                    for consumer in consumers.values():
+                        consumer.close()
+                await asyncio.wait(recording)
+                for task in background:
+                    task.cancel()
 
-    async def _record(self, lane: BatchConsumer) -> None:
+    async def _record_commands(self, consumer: BatchConsumer) -> None:
         delivery_keys: dict[tuple[str, str], float] = {}  # each with the time when it can be forgotten
-        await lane.begin()
-        while not lane.closed:
-            commands: list[Command] = []
-            if batch := await lane.take(_ACK_SETTLES if delivery_keys else None):
-                for delivery in batch:
-                    self._authenticator.open(delivery)
-                commands = await self._execute(batch)
-                await self._sender.finish(batch)
-                await lane.channel.basic_ack(batch[-1].message.delivery_tag or 0, multiple=True)
-            now = time.monotonic()
-            for command in commands:
-                if command.delivery_key:
-                    delivery_keys[command.caller.tenant, command.delivery_key] = now + _ACK_SETTLES
-            if settled := [key for key, until in delivery_keys.items() if until <= now]:
-                await self._api.forget_deliveries(settled)
-                delivery_keys = {key: until for key, until in delivery_keys.items() if until > now}
+        await consumer.begin(_COMMAND_PREFETCH)
+        async with asyncio.TaskGroup() as group:
+            while not consumer.closed:
+                commands = await self._record_batch(consumer, group, _ACK_SETTLES if delivery_keys else None)
+                now = time.monotonic()
+                for command in commands:
+                    if command.delivery_key:
+                        delivery_keys[command.caller.tenant, command.delivery_key] = now + _ACK_SETTLES
+                if settled := [key for key, until in delivery_keys.items() if until <= now]:
+                    await self._api.forget_deliveries(settled)
+                    delivery_keys = {key: until for key, until in delivery_keys.items() if until > now}
+
+    async def _record_batch(
+        self, consumer: BatchConsumer, group: asyncio.TaskGroup, timeout: float | None
+    ) -> list[Command]:
+        batch = await consumer.take(timeout)
+        for delivery in batch:
+            self._authenticator.open(delivery)
+        commands = await self._execute(batch)
+        for delivery in batch:
+            if delivery.dead:  # A dead letter needs RabbitMQ's confirm, which the rest must not wait for.
+                group.create_task(self._finish_unusable(consumer, delivery))
+        await self._finish(consumer, [delivery for delivery in batch if not delivery.dead])
+        return commands
 
     async def _execute(self, batch: Sequence[Delivery]) -> list[Command]:
         commands = {delivery: command for delivery in batch if (command := delivery.command())}
@@ -109,19 +137,53 @@ class Intake:
             delivery.set_reply(reply)
         return list(commands.values())
 
-    async def _answer_queries(self, lane: BatchConsumer) -> None:
-        """Each query gets a task of its own, since one that needs a cluster may take a while."""
-        await lane.begin()
+    async def _answer_queries(self, consumer: BatchConsumer) -> None:
+        """Each query gets a task of its own. The API decides which of them run first."""
+        await consumer.begin(_QUERY_PREFETCH)
         async with asyncio.TaskGroup() as group:
-            while not lane.closed:
-                for delivery in await lane.take(None):
-                    group.create_task(self._answer(delivery))
+            while not consumer.closed:
+                batch = await consumer.take(None)
+                while batch:  # This leaves no reference behind that would keep a large body in memory.
+                    group.create_task(self._answer(consumer, batch.pop(0)))
 
-    async def _answer(self, delivery: Delivery) -> None:
+    async def _answer(self, consumer: BatchConsumer, delivery: Delivery) -> None:
         self._authenticator.open(delivery)
         if not isinstance(delivery.request, Query):
             await self._execute([delivery])  # Requests with an unknown routing key come to this queue too.
         elif delivery.reply_to:
             delivery.set_reply(await self._api.query(delivery.caller, delivery.request))
-        await self._sender.finish([delivery])
-        await delivery.message.channel.basic_ack(delivery.message.delivery_tag or 0, wait=False)
+        if delivery.dead:
+            await self._finish_unusable(consumer, delivery)
+        else:
+            await self._finish(consumer, [delivery])
+
+    async def _finish(self, consumer: BatchConsumer, deliveries: Sequence[Delivery]) -> None:
+        await self._replies.send(deliveries)
+        await consumer.acknowledge(deliveries)
+        for delivery in deliveries:
+            _report(delivery)
+
+    async def _finish_unusable(self, consumer: BatchConsumer, delivery: Delivery) -> None:
+        await self._unusable.dispose_of(delivery)
+        await consumer.acknowledge([delivery])
+        _report(delivery)
+
+
+def _report(delivery: Delivery) -> None:
+    kind, reply = delivery.kind if delivery.lane else "unknown", delivery.reply
+    metrics.REQUESTS.labels(kind, reply.code if isinstance(reply, Error) else "ok").inc()
+    seconds = time.monotonic() - delivery.received
+    metrics.REQUEST_SECONDS.labels(kind).observe(seconds)
+    job = getattr(delivery.request, "job_id", None)
+    if delivery.trusted and (trace := delivery.traceparent):
+        now, error = time.time(), reply.message if isinstance(reply, Error) else None
+        tracing.record(f"request {kind}", trace, now - seconds, now, error, tenant=delivery.tenant, job=job)
+    if isinstance(reply, Error) and (delivery.dead or delivery.lane not in topology.QUERY_LANES):
+        log.info(
+            "request refused",
+            tenant=delivery.tenant,
+            job=job,
+            type=kind,
+            code=reply.code,
+            cause=reply.message,
+        )

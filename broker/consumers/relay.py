@@ -1,169 +1,203 @@
-"""Publishes the outbox. A job's next event goes only once its last is confirmed."""
+"""Publishing the outbox. Tenants take turns, and a subscriber's queue can hold up only its own tenant."""
 
 import asyncio
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import groupby
+from contextlib import AsyncExitStack
 
 import sqlalchemy as sa
 import structlog
 from aio_pika.abc import AbstractConnection
-from aiormq.exceptions import DeliveryError
 
 from broker import metrics
 from broker.amqp import connection, journal, topology
-from broker.amqp.internals import Publisher
 from broker.config import Config
 from broker.consumers import replay
+from broker.consumers.event_publisher import Confirms, EventPublisher
+from broker.consumers.refusals import RefusalPolicy
 from broker.database import outbox, serials, wakeups
 from broker.database import replay as replay_rows
 from broker.database.engine import Database
 from broker.database.outbox import Outgoing
-from broker.jobs import views
+from broker.database.wakeups import Wakeup
 
 log = structlog.get_logger()
 
 # The lease of the one worker that publishes.
 LEASE = "_relay"
 BATCH = 500
-# After a nack: some subscriber's queue is full, or has just ended and is still bound.
-RETRY_DELAY = 2
+# How many tenants publish a batch at once.
+_TURNS = 4
+# A batch that is not confirmed within the first of these gives up its turn. After the second it is logged,
+# and after the third the relay starts again.
+_TURN_TIMEOUT, _STALL_TIMEOUT, _CONFIRM_TIMEOUT = 0.5, 5, 600
 # A worker that starts reads back about this many seconds of the journal.
 _CHECKPOINT_EVERY = 10
+
+_Read = Callable[[sa.Connection, str, int], list[Outgoing]]
 
 
 async def run(config: Config, database: Database, written: serials.Written, stop: asyncio.Event) -> None:
     """Once `stop` is set, publish what is waiting and return."""
-    names = topology.Names(config.namespace)
-    async with connection.connect(config.amqp_url, "hpc-broker relay") as amqp:
-        await topology.declare(await amqp.channel(), names)
+    async with connection.connect(config.amqp_url, "hpc-broker relay") as amqp, AsyncExitStack() as stack:
+        channel = await connection.open_channel(amqp)
+        await topology.declare(await amqp.channel(), topology.Names(config.namespace))
         written[LEASE] = (await database.write(serials.begin, LEASE, written.get(LEASE, 0))).value
         await replay.catch_up(config, database, amqp)
-        channel = await connection.open_channel(amqp)
-        with database.wakeups.listen(wakeups.OUTBOX) as wakeup:
+        relay = _Relay(config, database, written, amqp, stack)
+        async with asyncio.TaskGroup() as group:
+            background = [
+                group.create_task(connection.fail_on_close(channel)),
+                group.create_task(relay.keep_checkpoints()),
+            ]
+            await relay.publish_until(stop)
+            for task in background:
+                task.cancel()
+
+
+class _Relay:
+    def __init__(
+        self,
+        config: Config,
+        database: Database,
+        written: serials.Written,
+        amqp: AbstractConnection,
+        connections: AsyncExitStack,
+    ) -> None:
+        self._config, self._database, self._written = config, database, written
+        self._amqp, self._connections, self._names = amqp, connections, topology.Names(config.namespace)
+        self._turns = asyncio.Semaphore(_TURNS)
+        # A queue that confirms nothing makes RabbitMQ stop reading the whole connection that publishes to
+        # it. So each batch in flight has a connection to itself.
+        self._idle_publishers: list[EventPublisher] = []
+        self._in_flight: dict[str, list[Outgoing]] = {}  # by tenant
+        self._settling = asyncio.Lock()
+        self._published = asyncio.Event()
+        self._stopping = False
+
+    async def publish_until(self, stop: asyncio.Event) -> None:
+        """Give each tenant that has events a task, and wake it when there may be more."""
+        tenants: dict[str, Wakeup] = {}
+        self._idle_publishers.append(await self._new_publisher())
+        with self._database.wakeups.listen(wakeups.OUTBOX) as wakeup:
             async with asyncio.TaskGroup() as group:
-                helpers = [
-                    group.create_task(connection.fail_on_close(channel)),
-                    group.create_task(stop.wait()),
-                ]
-                helpers[1].add_done_callback(lambda _: wakeup.notify())
-                await _relay(database, written, amqp, Publisher(channel, names.events), names, wakeup, stop)
-                for helper in helpers:
-                    helper.cancel()
+                group.create_task(stop.wait()).add_done_callback(lambda _: wakeup.notify())
+                while not self._stopping:
+                    last_round = stop.is_set()
+                    waiting = await self._database.read(outbox.tenants_waiting)
+                    self._stopping = last_round
+                    for tenant in set(waiting) - tenants.keys():
+                        tenants[tenant] = Wakeup()
+                        group.create_task(self._publish_for(tenant, tenants[tenant]))
+                    for tenant in tenants if last_round else waiting:
+                        tenants[tenant].notify()
+                    if not last_round:
+                        await wakeup.wait()
 
-
-async def _relay(
-    database: Database,
-    written: serials.Written,
-    amqp: AbstractConnection,
-    publisher: Publisher,
-    names: topology.Names,
-    wakeup: wakeups.Wakeup,
-    stop: asyncio.Event,
-) -> None:
-    checkpoint_at = math.inf
-
-    async def send(events: list[Outgoing]) -> _Batch:
-        nonlocal checkpoint_at
-        batch = _Batch(publisher, names)
-        if events:
-            await batch.publish(events)
-            if batch.refused:
-                log.warning(
-                    "RabbitMQ refused events; is a subscriber's queue full?", count=len(batch.refused)
-                )
-            written[LEASE] = await database.write(_settle, written[LEASE], events, batch)
-            checkpoint_at = min(checkpoint_at, time.monotonic() + _CHECKPOINT_EVERY)
-            metrics.EVENTS_PUBLISHED.inc(len(batch.sent))
-        return batch
-
-    # Refused events get one batch now and then, so that no number of them can crowd out the rest.
-    retry_at = 0.0  # at once, for what an earlier holder left
-    while True:
-        stopping = stop.is_set()
-        if checkpoint_at <= time.monotonic():
-            await database.write(replay_rows.checkpoint, await journal.mark(amqp, names), dict(written))
-            checkpoint_at = math.inf
-        events = await database.read(_checked, outbox.unsent, dict(written))
-        if (await send(events)).refused:
-            retry_at = min(retry_at, time.monotonic() + RETRY_DELAY)
-        if retry_at <= time.monotonic():
-            again = await send(await database.read(_checked, outbox.refused, dict(written)))
-            if len(again.sent) > len(again.refused):
-                continue  # there is room now
-            retry_at = time.monotonic() + (RETRY_DELAY if again.refused else wakeups.BACKSTOP)
-        if len(events) < BATCH:
+    async def _publish_for(self, tenant: str, wakeup: Wakeup) -> None:
+        """Refused events get one batch now and then, so that no number of them can crowd out the rest."""
+        policy = RefusalPolicy(self._config.subscriber_timeout)
+        while True:
+            stopping = self._stopping
+            if policy.take_retry(time.monotonic()):
+                again = await self._send_batch(tenant, outbox.refused, policy)
+                if len(again.sent) > len(again.refused):  # The queue has room now.
+                    policy.retry_at = 0
+            fresh = await self._send_batch(tenant, outbox.unsent, policy)
+            if fresh.refused or len(fresh.sent) == BATCH or policy.retry_at == 0:
+                continue
+            if policy.retry_at == math.inf:
+                policy.caught_up()
             if stopping:
                 return
-            await wakeup.wait(min(retry_at - time.monotonic(), wakeups.BACKSTOP))
+            await wakeup.wait(None if policy.retry_at == math.inf else policy.retry_at - time.monotonic())
+
+    async def _send_batch(self, tenant: str, read: _Read, policy: RefusalPolicy) -> Confirms:
+        async with asyncio.TaskGroup() as group, self._turns:
+            confirms = Confirms(skip_refused=policy.skips(time.monotonic()))
+            if events := await self._database.read(_read_checked, read, tenant, dict(self._written)):
+                sending = group.create_task(self._publish_and_settle(tenant, events, confirms))
+                await asyncio.wait([sending], timeout=_TURN_TIMEOUT)
+        if confirms.refused:
+            policy.refused(time.monotonic())
+            metrics.EVENTS_REFUSED.labels(tenant).inc(len(confirms.refused))
+            log.warning(
+                "RabbitMQ refused events; is a subscriber's queue full?",
+                tenant=tenant,
+                count=len(confirms.refused),
+            )
+        if confirms.skipped:
+            metrics.EVENTS_SKIPPED.labels(tenant).inc(confirms.skipped)
+            if policy.skipped(time.monotonic()):
+                log.warning("a subscriber's queue stays full, and now misses events", tenant=tenant)
+        return confirms
+
+    async def _publish_and_settle(self, tenant: str, events: list[Outgoing], confirms: Confirms) -> None:
+        publisher = self._idle_publishers.pop() if self._idle_publishers else await self._new_publisher()
+        self._in_flight[tenant] = events
+        watching = asyncio.create_task(_report_stall(tenant, publisher.amqp))
+        try:
+            async with asyncio.timeout(_CONFIRM_TIMEOUT):
+                await publisher.publish(events, confirms)
+        finally:
+            watching.cancel()
+        self._idle_publishers.append(publisher)
+        if confirms.skipped:
+            # A refusal does not name its queue. This raises if it is the journal that takes nothing.
+            await journal.mark(self._amqp, self._names)
+        async with self._settling:
+            self._written[LEASE] = await self._database.write(_settle, self._written[LEASE], events, confirms)
+            del self._in_flight[tenant]
+        self._published.set()
+        metrics.EVENTS_PUBLISHED.inc(len(confirms.sent))
+
+    async def _new_publisher(self) -> EventPublisher:
+        opening = connection.connect(self._config.amqp_url, "hpc-broker events")
+        amqp = await self._connections.enter_async_context(opening)
+        return EventPublisher(amqp, await connection.open_channel(amqp), self._names)
+
+    async def keep_checkpoints(self) -> None:
+        while True:
+            await self._published.wait()
+            await asyncio.sleep(_CHECKPOINT_EVERY)
+            self._published.clear()
+            marker = await journal.mark(self._amqp, self._names)
+            await self._database.write(_checkpoint, marker, dict(self._written), [*self._in_flight.values()])
 
 
-def _checked(
-    db: sa.Connection, read: Callable[[sa.Connection, int], list[Outgoing]], written: serials.Written
-) -> list[Outgoing]:
-    """What a database writes after an unnoticed restore may contradict what has been announced."""
-    if events := read(db, BATCH):
+async def _report_stall(tenant: str, amqp: AbstractConnection) -> None:
+    """This is cancelled when the confirms have come."""
+    await asyncio.sleep(_STALL_TIMEOUT)
+    blocked = await connection.is_blocked(amqp)
+    cause = connection.BLOCKED if blocked else "has a subscriber's quorum queue lost its majority?"
+    log.warning("RabbitMQ does not confirm events", tenant=tenant, cause=cause)
+    with metrics.EVENTS_STALLED.labels(tenant).track_inprogress():
+        await asyncio.Future()
+
+
+def _read_checked(db: sa.Connection, read: _Read, tenant: str, written: serials.Written) -> list[Outgoing]:
+    """What is written after an unnoticed restore may contradict what has been announced."""
+    if events := read(db, tenant, BATCH):
         serials.check(db, written)
     return events
 
 
-def _settle(db: sa.Connection, written: int, events: list[Outgoing], batch: "_Batch") -> int:
+def _check_still_stored(db: sa.Connection, events: list[Outgoing]) -> None:
     if not outbox.still_has(db, events):
         raise serials.WentBack("it lacks events that have just been published")
-    outbox.settle(db, batch.sent, batch.refused, time.time())
+
+
+def _settle(db: sa.Connection, written: int, events: list[Outgoing], confirms: Confirms) -> int:
+    _check_still_stored(db, events)
+    outbox.settle(db, confirms.sent, confirms.refused, time.time())
     return serials.advance(db, LEASE, written)
 
 
-class _Batch:
-    def __init__(self, publisher: Publisher, names: topology.Names) -> None:
-        self._publisher, self._names = publisher, names
-        self.sent: list[int] = []
-        self.refused: list[int] = []
-
-    async def publish(self, events: Iterable[Outgoing]) -> None:
-        streams = defaultdict(list)
-        for event in events:
-            streams[event.stream].append(event)
-        await asyncio.gather(*map(self._stream, streams.values()))
-
-    async def _stream(self, events: list[Outgoing]) -> None:
-        """An array's tasks go side by side, but keep their order with the events of the array itself."""
-        for of_tasks, run in groupby(events, key=lambda event: event.task is not None):
-            if of_tasks:
-                tasks = defaultdict(list)
-                for event in run:
-                    tasks[event.task].append(event)
-                confirmed = all(await asyncio.gather(*map(self._in_order, tasks.values())))
-            else:
-                confirmed = await self._in_order(run)
-            if not confirmed:
-                return
-
-    async def _in_order(self, events: Iterable[Outgoing]) -> bool:
-        for event in events:
-            try:
-                await self._publisher.publish(event.routing_key, event.key, self._headers(event), event.body)
-            except DeliveryError:
-                self.refused.append(event.id)
-                return False
-            self.sent.append(event.id)
-        return True
-
-    def _headers(self, event: Outgoing) -> dict[str, str]:
-        tenant = event.routing_key.partition(".")[0]
-        headers = {
-            "ce-specversion": "1.0",
-            "ce-id": event.key,
-            "ce-source": f"/{self._names.namespace}/{tenant}",
-            "ce-type": event.type,
-            "ce-time": views.moment(event.time).isoformat().replace("+00:00", "Z"),
-        }
-        if event.subject:
-            headers["ce-subject"] = event.subject
-        if event.request:
-            headers[journal.REQUEST] = event.request
-        if event.traceparent:
-            headers["traceparent"] = headers["ce-traceparent"] = event.traceparent
-        return headers
+def _checkpoint(
+    db: sa.Connection, marker: journal.Marker, written: serials.Written, in_flight: Iterable[list[Outgoing]]
+) -> None:
+    """Events in flight may be in the journal before the marker, and no serial covers them yet."""
+    for events in in_flight:
+        _check_still_stored(db, events)
+    replay_rows.checkpoint(db, marker, written)

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from broker.database import jobs, leases, outbox, sql, tables, wakeups
+from broker.database import costs, jobs, leases, outbox, sql, tables, wakeups
 from broker.jobs import usage, views
 from broker.jobs.lifecycle import ChangeSet
 from broker.jobs.model import JobRecord, Phase
@@ -49,7 +49,7 @@ def write(db: sa.Connection, lease: leases.Lease, commit: Commit) -> None:
     leases.fence(db, lease)
     jobs.update(db, commit.jobs)
     sql.upsert(db, tables.tasks, commit.tasks)
-    sql.upsert(db, tables.costs, commit.costs)
+    costs.put(db, commit.costs)
     outbox.add(db, commit.events)
     if commit.endings:
         db.execute(sa.insert(tables.endings), commit.endings)

@@ -6,6 +6,7 @@ import os
 import secrets
 import sqlite3
 import ssl
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +16,10 @@ from weakref import WeakSet
 
 import asyncpg
 import sqlalchemy as sa
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from broker.database import sql
-from broker.database.postgres_url import PostgresUrl
+from broker.database.postgres_url import PostgresUrl, Server
 from broker.database.wakeups import BACKSTOP, Wakeups
 
 P = ParamSpec("P")
@@ -28,6 +29,15 @@ Work = Callable[[sa.Connection], T]
 _CHANNEL = "hpc_broker"
 _CONNECT_TIMEOUT = 10
 _STATEMENT_TIMEOUT = 30
+# With several servers, a dead one must leave time to reach the next before the leases run out.
+_FAILOVER_TIMEOUT = 3
+QUERY_CONNECTIONS = 8
+# The last comes from a connection that the server ended between statements.
+_DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+# A prepared statement is missing, or its name is taken: the session is being shared with other clients.
+_POOLER_STATES = ("26000", "42P05")
+# The SQLSTATEs of `statement_timeout` and of `temp_file_limit`.
+_LIMIT_STATES = ("57014", "53400")
 _UNVERIFIED = (
     "A server on another machine must prove who it is: add ?sslrootcert=FILE to the URL for a private "
     "authority, or ?sslmode=disable to do without TLS"
@@ -36,6 +46,10 @@ _UNVERIFIED = (
 
 class DatabaseUnavailable(Exception):
     """The database is away, full or locked. A commit that was under way may or may not have happened."""
+
+
+class StatementLimit(DatabaseUnavailable):
+    """The server ended one statement, which was over a limit that its administrator has set."""
 
 
 class Database(ABC):
@@ -48,6 +62,13 @@ class Database(ABC):
     ) -> T:
         with self._outages():
             return await self._read(lambda db: function(db, *args, **kwargs))
+
+    async def query(
+        self, function: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Read for a user, on connections that the broker's own work never needs. Cancelling stops it."""
+        with self._outages():
+            return await self._query(lambda db: function(db, *args, **kwargs))
 
     async def write(
         self, function: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -73,24 +94,23 @@ class Database(ABC):
     def _outages(self) -> Iterator[None]:
         try:
             yield
-        except (
-            sa.exc.DBAPIError,
-            asyncpg.PostgresError,
-            asyncpg.InterfaceError,
-            asyncpg.InternalClientError,  # from a connection that the server ended between statements
-            sa.exc.TimeoutError,
-            OSError,
-        ) as error:
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError, *_DRIVER_ERRORS) as error:
             cause = getattr(error, "orig", error)
             # Bad data or a bad statement would fail again after any wait. 42501 is a missing privilege.
             state = getattr(cause, "sqlstate", None) or ""
+            if state in _POOLER_STATES:
+                raise DatabaseUnavailable(f"{self.address}: a pooler must be in session mode") from None
             our_bug = state[:2] in ("22", "23", "42", "54") and state != "42501"
             if our_bug or isinstance(error, sa.exc.IntegrityError | sa.exc.DataError):
                 raise
-            raise DatabaseUnavailable(f"{self.address}: {str(cause) or type(cause).__name__}") from None
+            kind = StatementLimit if state in _LIMIT_STATES else DatabaseUnavailable
+            raise kind(f"{self.address}: {str(cause) or type(cause).__name__}") from None
 
     @abstractmethod
     async def _read(self, work: Work[T]) -> T: ...
+
+    @abstractmethod
+    async def _query(self, work: Work[T]) -> T: ...
 
     @abstractmethod
     async def _write(self, work: Work[T]) -> T: ...
@@ -117,10 +137,11 @@ class Sqlite(Database):
         super().__init__(url.set(query={}).render_as_string())
         self.path = os.path.expanduser(url.database or "")
         self._engine = sa.create_engine(
-            "sqlite://", creator=self._connect, poolclass=sa.QueuePool, hide_parameters=True
+            "sqlite://", creator=self._connect, poolclass=sa.QueuePool, pool_size=0, hide_parameters=True
         )
         self._writer = ThreadPoolExecutor(1, "database-write")
         self._readers = ThreadPoolExecutor(3, "database-read")
+        self._queries = ThreadPoolExecutor(QUERY_CONNECTIONS, "database-query")
         self._lock: int | None = None
 
     def _connect(self) -> sqlite3.Connection:
@@ -141,6 +162,22 @@ class Sqlite(Database):
 
     async def _read(self, work: Work[T]) -> T:
         return await asyncio.wrap_future(self._readers.submit(self._transaction, "BEGIN", work))
+
+    async def _query(self, work: Work[T]) -> T:
+        abandoned = threading.Event()
+
+        def interruptible(db: sa.Connection) -> T:
+            driver: Any = db.connection.driver_connection
+            driver.set_progress_handler(abandoned.is_set, 1_000_000)
+            try:
+                return work(db)
+            finally:
+                driver.set_progress_handler(None, 0)
+
+        try:
+            return await asyncio.wrap_future(self._queries.submit(self._transaction, "BEGIN", interruptible))
+        finally:
+            abandoned.set()
 
     async def _write(self, work: Work[T]) -> T:
         return await asyncio.wrap_future(self._writer.submit(self._transaction, "BEGIN IMMEDIATE", work))
@@ -163,50 +200,96 @@ class Sqlite(Database):
             fcntl.flock(self._lock, fcntl.LOCK_SH)
 
     async def close(self) -> None:
-        for pool in (self._writer, self._readers):
+        for pool in (self._writer, self._readers, self._queries):
             await asyncio.to_thread(pool.shutdown)
         self._engine.dispose()
         if self._lock is not None:
             os.close(self._lock)
 
 
+class _ReadOnly(ConnectionError):
+    pass
+
+
+async def _check_writable(connection: Any, timeout: float) -> None:
+    """The server is asked, because what a pooler reports at start-up may be from before a failover."""
+    if await connection.fetchval("SHOW transaction_read_only", timeout=timeout) == "on":
+        raise _ReadOnly("the server is read-only; it may be a standby")
+
+
+def _replace_if_closed(_connection: object, record: Any, _proxy: object) -> None:
+    """After a failover, each pooled connection would otherwise fail one piece of work."""
+    if record.driver_connection.is_closed():
+        raise sa.exc.DisconnectionError
+
+
 class Postgres(Database):
     def __init__(self, url: PostgresUrl) -> None:
         super().__init__(url.address)
         self.url = url
-        self._engine = create_async_engine(
-            "postgresql+asyncpg://",
-            async_creator=self._connect,
-            pool_size=6,
-            max_overflow=4,
-            hide_parameters=True,
+        self._engine = self._new_pool(pool_size=6, max_overflow=4)
+        self._queries = self._new_pool(
+            pool_size=QUERY_CONNECTIONS, max_overflow=0, isolation_level="AUTOCOMMIT"
         )
         self._autocommit = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+        self._primary: Server | None = None
         self._sender = secrets.token_hex(4)
         self._connections: WeakSet[Any] = WeakSet()
 
+    def _new_pool(self, **options: Any) -> AsyncEngine:
+        engine = create_async_engine(
+            "postgresql+asyncpg://", async_creator=self._connect, hide_parameters=True, **options
+        )
+        sa.event.listen(engine.sync_engine, "checkout", _replace_if_closed)
+        return engine
+
     async def _connect(self) -> Any:
-        settings = {
-            "application_name": sql.APPLICATION,
-            "idle_in_transaction_session_timeout": sql.ABANDONED_AFTER,
-        }
+        """Connect to whichever server takes writes, starting with the one that last did."""
+        servers: list[Server | None] = [*self.url.servers] or [None]
+        failures = []
+        for server in sorted(servers, key=lambda server: server != self._primary):
+            try:
+                connection = await self._connect_to(server)
+            except (OSError, ValueError, *_DRIVER_ERRORS) as error:  # A bad option is a ValueError.
+                where = f"{server.host}:{server.port or 5432}: " if server and servers[1:] else ""
+                failures.append(where + self._explain(error))
+            else:
+                self._primary = server
+                self._connections.add(connection)
+                return connection
+        raise ConnectionError("; ".join(failures))
+
+    async def _connect_to(self, server: Server | None) -> Any:
+        default = _FAILOVER_TIMEOUT if self.url.servers[1:] else _CONNECT_TIMEOUT
+        timeout = max(self.url.connect_timeout or 0, 0) or default
+        connection = await asyncpg.connect(
+            **self.url.arguments(server),
+            timeout=timeout,
+            command_timeout=_STATEMENT_TIMEOUT,
+            server_settings={"application_name": sql.APPLICATION},
+        )
         try:
-            connection = await asyncpg.connect(
-                **self.url.arguments(),
-                timeout=_CONNECT_TIMEOUT,
-                command_timeout=_STATEMENT_TIMEOUT,
-                server_settings=settings,
-            )
-        except OSError as error:
-            unproven = isinstance(error, ssl.SSLCertVerificationError) or "rejected SSL" in str(error)
-            if unproven and self.url.verified_by_default:
-                raise ConnectionError(f"{error}. {_UNVERIFIED}") from None
+            # PgBouncer would refuse this as a start-up parameter.
+            setting = f"SET idle_in_transaction_session_timeout = '{sql.ABANDONED_AFTER}'"
+            await connection.execute(setting, timeout=timeout)
+            await _check_writable(connection, timeout)
+        except BaseException:
+            connection.terminate()
             raise
-        self._connections.add(connection)
         return connection
+
+    def _explain(self, error: Exception) -> str:
+        unproven = isinstance(error, ssl.SSLCertVerificationError) or "rejected SSL" in str(error)
+        if unproven and self.url.verified_by_default:
+            return f"{error}. {_UNVERIFIED}"
+        return str(error) or "no answer in time"
 
     async def _read(self, work: Work[T]) -> T:
         async with self._autocommit.connect() as db:
+            return await db.run_sync(work)
+
+    async def _query(self, work: Work[T]) -> T:
+        async with self._queries.connect() as db:
             return await db.run_sync(work)
 
     async def _write(self, work: Work[T]) -> T:
@@ -238,9 +321,9 @@ class Postgres(Database):
                 self.wakeups.notify_all()  # for whatever was missed while nobody listened
                 while True:
                     await asyncio.sleep(BACKSTOP / 2)
-                    await connection.execute("SELECT 1", timeout=_CONNECT_TIMEOUT)
-            except TimeoutError:
-                # The others are most likely as dead, and each would take a time limit of its own to show it.
+                    await _check_writable(connection, _CONNECT_TIMEOUT)
+            except (TimeoutError, _ReadOnly):
+                # The other connections lead to the same server, and are of no more use than this one.
                 for other in list(self._connections):
                     other.terminate()
                 raise
@@ -252,6 +335,7 @@ class Postgres(Database):
 
     async def close(self) -> None:
         await self._engine.dispose()
+        await self._queries.dispose()
 
 
 def open_database(url: str) -> Database:

@@ -62,26 +62,47 @@ def add(db: sa.Connection, new: Sequence[dict[str, Any]]) -> None:
         sql.wake(db, wakeups.OUTBOX)
 
 
-_DELAYED = sa.select(events.c.stream).where(sa.text(tables.DELAYED)).correlate(None)
+_OF_TENANT = events.c.tenant == sa.bindparam("tenant")
+# Adding "" keeps the database to the small index of refused events, and out of the tenant's history.
+_DELAYED = (
+    sa.select(events.c.stream)
+    .where(sa.text(tables.DELAYED), events.c.tenant.concat("") == sa.bindparam("tenant"))
+    .correlate(None)
+)
 _LONGEST_DELAYED = _DELAYED.group_by(events.c.stream).order_by(sa.func.max(events.c.refused_at))
 _OLDEST = (
     sa.select(*(events.c[name] for name in Outgoing.__struct_fields__))
-    .where(sa.text(tables.UNSENT))
+    .where(sa.text(tables.UNSENT), _OF_TENANT)
     .order_by(events.c.id)
     .limit(sa.bindparam("limit"))
 )
 _UNSENT = _OLDEST.where(events.c.stream.not_in(_DELAYED))
 _REFUSED = _OLDEST.where(events.c.stream.in_(_LONGEST_DELAYED.limit(sa.bindparam("limit"))))
+# This jumps through the index from one tenant to the next, where DISTINCT would read every unsent event.
+_TENANTS_WAITING = sa.text(f"""
+    WITH RECURSIVE waiting (name) AS (
+        SELECT min(tenant) FROM events WHERE {tables.UNSENT}
+        UNION ALL
+        SELECT (SELECT min(tenant) FROM events WHERE {tables.UNSENT} AND tenant > name)
+        FROM waiting WHERE name IS NOT NULL
+    )
+    SELECT name FROM waiting WHERE name IS NOT NULL
+""")
 
 
-def unsent(db: sa.Connection, limit: int) -> list[Outgoing]:
+def tenants_waiting(db: sa.Connection) -> list[str]:
+    """The tenants that have unsent events."""
+    return list(db.execute(_TENANTS_WAITING).scalars())
+
+
+def unsent(db: sa.Connection, tenant: str, limit: int) -> list[Outgoing]:
     """The oldest unsent events, except those of a stream in which one was refused."""
-    return [Outgoing(*row) for row in db.execute(_UNSENT, {"limit": limit})]
+    return [Outgoing(*row) for row in db.execute(_UNSENT, {"tenant": tenant, "limit": limit})]
 
 
-def refused(db: sa.Connection, limit: int) -> list[Outgoing]:
-    """The oldest unsent events of the streams that have waited longest for another try."""
-    return [Outgoing(*row) for row in db.execute(_REFUSED, {"limit": limit})]
+def refused(db: sa.Connection, tenant: str, limit: int) -> list[Outgoing]:
+    """The oldest unsent events of the streams that have waited longest for a retry."""
+    return [Outgoing(*row) for row in db.execute(_REFUSED, {"tenant": tenant, "limit": limit})]
 
 
 def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], refused_at: float) -> None:

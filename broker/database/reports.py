@@ -1,19 +1,17 @@
-"""Lists and sums over many jobs."""
+"""Lists and counts of many jobs."""
 
 import math
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 import sqlalchemy as sa
 from msgspec.structs import replace
 
 from broker.database import jobs as job_rows
 from broker.database import sql, tables
-from broker.database.tables import costs, jobs, labels
+from broker.database.tables import jobs, labels
 from broker.jobs.model import JobRecord
-from broker.messages.replies import UsageRow
-from broker.messages.requests import List, SumUsage
+from broker.messages.requests import List
 from broker.messages.states import FINAL_STATES
 
 Position = tuple[float, int]  # a job's time of acceptance or of its end, and its key
@@ -22,7 +20,7 @@ _STRIDE = 200
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def _labelled(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.Exists]:
+def has_labels(job: sa.ColumnElement[int], wanted: Mapping[str, str]) -> list[sa.Exists]:
     other = labels.alias()
     return [
         sa.exists().where(other.c.job == job, other.c.key == key, other.c.value == value)
@@ -92,9 +90,9 @@ def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | No
 def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Position]) -> list[Position]:
     """The ends of the candidates that fit. With only keys in its condition, no query can pick a slow plan."""
     columns = (jobs.c.id, jobs.c.ended, jobs.c.accepted, jobs.c.state, jobs.c.cluster)
-    query = sa.select(*columns, sa.and_(sa.true(), *_labelled(jobs.c.id, request.labels)))
-    since, until = _seconds(request.since, -math.inf), _seconds(request.until, math.inf)
-    ended_since = _seconds(request.ended_since, -math.inf)
+    query = sa.select(*columns, sa.and_(sa.true(), *has_labels(jobs.c.id, request.labels)))
+    since, until = seconds(request.since, -math.inf), seconds(request.until, math.inf)
+    ended_since = seconds(request.ended_since, -math.inf)
     return [
         (ended, pk)
         for some in sql.chunks([pk for _, pk in candidates])
@@ -108,7 +106,7 @@ def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Positio
     ]
 
 
-def _seconds(time: datetime | None, default: float = 0) -> float:
+def seconds(time: datetime | None, default: float = 0) -> float:
     """The least stored time that replies, which round to microseconds, would show as this one.
 
     Without this, a job could be missing from a list that starts at the very time which its status gives.
@@ -122,7 +120,7 @@ def _seconds(time: datetime | None, default: float = 0) -> float:
 def _start(before: Position | None, until: datetime | None) -> Position | None:
     if until is None:
         return before
-    bound = _seconds(until), 0
+    bound = seconds(until), 0
     return min(before or bound, bound)
 
 
@@ -145,7 +143,7 @@ def _stretch(
     for scan in scans:
         time, pk = scan.selected_columns
         if since:
-            scan = scan.where(time >= _seconds(since))
+            scan = scan.where(time >= seconds(since))
         if before:
             scan = scan.where(
                 sa.tuple_(time, pk) < sa.tuple_(sa.literal(before[0]), sa.literal(before[1], tables.Id))
@@ -165,7 +163,7 @@ def _fits(job: JobRecord, request: List) -> bool:
 def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str]) -> list[JobRecord]:
     """The tenant's unfinished jobs that have all these labels, newest first."""
     query = job_rows.ROWS.where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.ended.is_(None))
-    return job_rows.select(db, query.where(*_labelled(jobs.c.id, wanted)).order_by(jobs.c.id.desc()))
+    return job_rows.select(db, query.where(*has_labels(jobs.c.id, wanted)).order_by(jobs.c.id.desc()))
 
 
 def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]]:
@@ -181,44 +179,3 @@ def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]
 def unfinished_by_site(db: sa.Connection) -> dict[str, int]:
     query = sa.select(jobs.c.site, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
     return dict(db.execute(query.group_by(jobs.c.site)).all())
-
-
-def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list[UsageRow]:
-    source: sa.FromClause = costs
-    groups: list[sa.ColumnElement[Any]] = []
-    for name in request.group_by:
-        if name.startswith("label:"):
-            label = labels.alias()
-            source = source.outerjoin(
-                label, (label.c.job == costs.c.job) & (label.c.key == name.removeprefix("label:"))
-            )
-            groups.append(label.c.value)
-        else:
-            groups.append(costs.c[name])
-    figures = ("core_seconds", "gpu_seconds", "cpu_used", "cpu_given", "memory_used", "memory_given")
-    query = sa.select(
-        sa.func.count(), *(sa.func.sum(costs.c[name]) for name in figures), *groups
-    ).select_from(source)
-    query = query.where(costs.c.tenant == tenant, *_labelled(costs.c.job, request.labels))
-    if request.cluster:
-        query = query.where(costs.c.cluster == request.cluster)
-    if request.account:
-        query = query.where(costs.c.account == request.account)
-    if request.since:
-        query = query.where(costs.c.ended >= _seconds(request.since))
-    if request.until:
-        query = query.where(costs.c.ended < _seconds(request.until))
-    query = query.group_by(*groups).order_by(*(group.nulls_last() for group in groups)).limit(limit)
-    return [_usage_row(request.group_by, row) for row in db.execute(query) if row[0]]
-
-
-def _usage_row(names: Sequence[str], row: Sequence[Any]) -> UsageRow:
-    count, core, gpu, cpu_used, cpu_given, memory_used, memory_given, *values = row
-    return UsageRow(
-        group=dict(zip(names, values, strict=True)),
-        jobs=count,
-        core_hours=core and core / 3600,
-        gpu_hours=gpu and gpu / 3600,
-        cpu_efficiency=cpu_used / cpu_given if cpu_given else None,
-        memory_efficiency=memory_used / memory_given if memory_given else None,
-    )

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
+from broker.database import costs, leases, sql, tables
 from broker.database import jobs as job_rows
-from broker.database import leases, sql, tables
 from broker.database.tables import (
     controls,
-    costs,
     events,
     jobs,
     labels,
@@ -32,7 +31,8 @@ def trim(db: sa.Connection, before: float) -> bool:
     owed = sa.exists().where(events.c.job == jobs.c.id, events.c.sent.is_(None))
     old = job_rows.select(db, query.where(~owed).limit(BATCH))
     if old:
-        for table in (specs, outputs, labels, tasks, costs, events):
+        costs.remove(db, [job.pk for job in old])
+        for table in (specs, outputs, labels, tasks, events):
             db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))
         rows = [{"pk": job.pk, "data": job_rows.encode(_bare(job)), "trimmed": before} for job in old]
         db.execute(sa.update(jobs).where(jobs.c.id == sa.bindparam("pk")), rows)

@@ -118,7 +118,7 @@ events = sa.Table(
     sa.Index("events_by_job", "job", "id"),
     sa.Index("events_by_tenant", "tenant", "id"),
     sa.Index("events_by_time", "time"),
-    sa.Index("events_unsent", "id", **_where(UNSENT)),
+    sa.Index("events_unsent", "tenant", "id", **_where(UNSENT)),
     sa.Index("events_delayed", "refused_at", **_where(DELAYED)),
     sqlite_autoincrement=True,
 )
@@ -172,6 +172,22 @@ costs = sa.Table(
     sa.Column("memory_used", sa.Double),
     sa.Column("memory_given", sa.Double),
     sa.Index("costs_by_time", "tenant", "ended"),
+)
+
+COST_FIGURES = ("core_seconds", "gpu_seconds", "cpu_used", "cpu_given", "memory_used", "memory_given")
+
+# The sums of `costs` for each hour. Only database/costs.py writes to either table, which keeps them in step.
+cost_totals = sa.Table(
+    "cost_totals",
+    metadata,
+    sa.Column("tenant", sa.Text, primary_key=True),
+    sa.Column("hour", sa.BigInteger, primary_key=True),
+    sa.Column("day", sa.Text, primary_key=True),
+    sa.Column("cluster", sa.Text, primary_key=True),  # empty for none
+    sa.Column("account", sa.Text, primary_key=True),  # empty for none
+    sa.Column("known", sa.Integer, primary_key=True),  # a bit for each figure that is not NULL
+    sa.Column("jobs", sa.BigInteger, nullable=False),
+    *(sa.Column(name, sa.Double) for name in COST_FIGURES),
 )
 
 workers = sa.Table(

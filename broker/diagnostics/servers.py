@@ -10,7 +10,7 @@ from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 from yarl import URL
 
 from broker.amqp import connection, topology
-from broker.config import DEFAULT_TENANT, TENANT, Config, ConfigError, FileStore
+from broker.config import DEFAULT_TENANT, TENANT, Config, ConfigError, FileStore, amqp_nodes
 from broker.database import reports, schema
 from broker.database.engine import Database, DatabaseUnavailable, Postgres, Sqlite, open_database
 from broker.diagnostics.findings import Report
@@ -73,9 +73,7 @@ async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[Data
             assert amqp.transport
             version = amqp.transport.connection.server_properties.get("version")
             report.ok("connection", f"RabbitMQ {version!s} at {connection.address(url)}")
-            parts = URL(url)
-            verified = parts.scheme == "amqps" and parts.query.get("no_verify_ssl", "0") == "0"
-            if parts.host not in _LOCAL and not verified:
+            if not all(map(_local_or_verified, amqp_nodes(url))):
                 remedy = "Use amqps:// in `amqp_url`, with ?cafile=FILE for a private authority."
                 report.warn("TLS", "the server's identity is not verified", remedy)
             await _queues(report, amqp, names)
@@ -89,6 +87,11 @@ async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[Data
     except connection.FAULTS as error:
         remedy = "Check `amqp_url` (or HPC_BROKER_AMQP_URL), and that RabbitMQ is running."
         report.fail("connection", connection.explain(url, error), remedy)
+
+
+def _local_or_verified(node: str) -> bool:
+    parts = URL(node)
+    return parts.host in _LOCAL or (parts.scheme == "amqps" and parts.query.get("no_verify_ssl", "0") == "0")
 
 
 async def _queues(report: Report, amqp: AbstractConnection, names: topology.Names) -> None:

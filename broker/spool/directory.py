@@ -113,6 +113,11 @@ class Spool:
             raise SshError(f"a command on the login node did not finish (status {answer.status})")
         return answer
 
+    async def call_for(self, seconds: float, lines: Iterable[str]) -> Answer:
+        """Like `call`, but if the time runs out, return what has been printed until then."""
+        async with self.link.shell() as shell:
+            return self._checked(await shell.run(self._script(lines), seconds))
+
     async def run(self, line: str, *, fenced: bool = False) -> CommandResult:
         """Run a scheduler command."""
         limit = self._site.settings.query_timeout

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from broker.jobs.log_pieces import Span
 from broker.spool.directory import Spool, suffix
-from broker.ssh.shell import remote_code
+from broker.ssh.login import SshError
+from broker.ssh.shell import KILLED, remote_code
 
 
 class Wanted(Struct, frozen=True):
@@ -18,15 +19,16 @@ class Wanted(Struct, frozen=True):
     length: int
 
 
-async def read(spool: Spool, wanted: Sequence[Wanted]) -> dict[Wanted, Span]:
-    """A file that is missing or cannot be read is left out. Raises LinkError."""
-    answer = await spool.call(
-        [remote_code("spool/scripts/logs.sh"), *(_line(*numbered) for numbered in enumerate(wanted))]
-    )
-    spans = {}
+async def read(spool: Spool, wanted: Sequence[Wanted], seconds: float) -> dict[Wanted, Span | None]:
+    """Read in order for at most that long, and leave out the rest. A file that cannot be read gives None."""
+    lines = (f"{_line(number, one)}; say read {number}" for number, one in enumerate(wanted))
+    answer = await spool.call_for(seconds, [remote_code("spool/scripts/logs.sh"), *lines])
+    spans: dict[Wanted, Span | None] = {wanted[int(frame.fields[0])]: None for frame in answer.of("read")}
+    if len(spans) < len(wanted) and answer.status != KILLED:
+        raise SshError(f"a command on the login node did not finish (status {answer.status})")
     for frame in answer.of("piece"):
         number, size, offset, count = map(int, frame.fields)
-        if frame.body or count <= 0:
+        if wanted[number] in spans and (frame.body or count <= 0):
             spans[wanted[number]] = Span(offset, frame.body, size)
     return spans
 

@@ -42,7 +42,7 @@ async def serve(
 
     async def scrape(_: web.Request) -> web.Response:
         counts, queues = await asyncio.gather(
-            _or_none(lambda: database.read(_read_counts), skip="the database" in missing()), _or_none(depths)
+            _or_none(lambda: database.query(_read_counts), skip="the database" in missing()), _or_none(depths)
         )
         metrics.READY.set(not missing())
         _set_database_gauges(config, counts)

@@ -41,7 +41,7 @@ class Worker:
         self._stores = settings.open_all(config)
         self._database = open_database(config.database_url)
         self._access = {site.name: Access(site) for site in config.sites()}
-        self._site_queues = SiteQueues(config, lambda site: self._database.read(leases.epoch, site))
+        self._site_queues = SiteQueues(config, lambda site: self._database.query(leases.epoch, site))
         api = Api(
             config,
             self._database,

@@ -71,7 +71,7 @@ groups:
           severity: critical
         annotations:
           summary: Events wait for over a minute to be published
-          description: Look for a memory or disk alarm in RabbitMQ, or a subscriber's queue that is full.
+          description: Look for a memory or disk alarm in RabbitMQ, or a subscriber's queue that is full or has lost its majority.
 
       - alert: HpcBrokerRequestsPileUp
         expr: max by (queue) (hpc_broker_queue_depth) > 0

@@ -9,7 +9,9 @@ DELAY = 0.25
 
 
 async def test_a_full_queue_delays_only_its_own_jobs(servers):
-    async with Bench(servers, ("free", "watched", "flooded"), database="sqlite") as bench:
+    async with Bench(
+        servers, ("free", "watched", "flooded"), database="sqlite", subscriber_timeout=600
+    ) as bench:
         bench.wires["flooded"].refuse()  # its jobs cost the scheduler nothing
         bench.wires["flooded"].cut()
         queue = await bench.channel.declare_queue(

@@ -136,7 +136,7 @@ def permissions(*, producer: tuple[str, ...] = (), json: options.Json = False) -
         raise options.UsageError("--producer: the settings have tenants, so list the login in `amqp_users`")
     users = {name: tenant.amqp_users for name, tenant in settings.tenants.items()}
     users = users or {config.DEFAULT_TENANT: list(producer)}
-    own, vhost = connection.login(settings.amqp_url), connection.vhost(settings.amqp_url)
+    own, vhost = connection.named_login(settings.amqp_url), connection.vhost(settings.amqp_url)
     if any(own in logins for logins in users.values()):
         output.note(f"{own!r} is the workers' login and can act for every tenant; give producers their own.")
     resources, topics = permits.needed(topology.Names(settings.namespace), vhost, own, users)

@@ -1,7 +1,14 @@
-"""Reading jobs' output for `logs` requests. However many ask, they take one shell between them."""
+"""Reading jobs' output for `logs` requests.
+
+However many ask, they share one shell. Files that are slow to read, as on a file system that hangs, move to a
+second shell, so that they do not hold up the others.
+"""
 
 import asyncio
 import time
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
 
 import sqlalchemy as sa
 
@@ -23,17 +30,79 @@ MAX_TAIL_BYTES = 16 * 1024**2
 # Polls and submissions share the connection, so one call may not keep it busy for long.
 _CALL_BYTES = 8 * 1024**2
 _FIRST_LOOK = 16 * 1024
+# A file that takes longer than this counts as slow.
+_QUICK_TIMEOUT = 2
+_MAX_SLOW_READS = 32
+
+_File = tuple[str, int | None, str]
+_Reads = dict[Wanted, list[asyncio.Future[Span | None]]]
+
+
+class _Stuck(Exception):
+    """The file could not be read in the time that its queue allows."""
+
+
+def _file(wanted: Wanted) -> _File:
+    return wanted.uid, wanted.index, wanted.stream
+
+
+class _ReadQueue:
+    """Equal reads are made once. None joins a call that has begun, which might miss a job's last lines."""
+
+    def __init__(self) -> None:
+        self._waiting: _Reads = {}
+        self._wakeup = Wakeup()
+        self.count = 0  # of the reads that are waiting or in flight
+
+    async def read(self, wanted: Wanted) -> Span | None:
+        future: asyncio.Future[Span | None] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(wanted, []).append(future)
+        self._wakeup.notify()
+        self.count += 1
+        try:
+            return await future
+        finally:
+            self.count -= 1
+
+    async def next_batch(self) -> _Reads:
+        batch: _Reads = {}
+        room = _CALL_BYTES
+        while room > 0 and (self._waiting or not batch):
+            if not self._waiting:
+                await self._wakeup.wait(None)
+                continue
+            wanted = next(iter(self._waiting))
+            if futures := [future for future in self._waiting.pop(wanted) if not future.done()]:
+                batch[wanted] = futures
+                room -= max(wanted.length, _FIRST_LOOK)
+        return batch
+
+    def put_back(self, reads: _Reads) -> None:
+        """These go first in the next batch."""
+        for wanted, futures in self._waiting.items():
+            reads.setdefault(wanted, []).extend(futures)
+        self._waiting = reads
+
+    def fail_file(self, file: _File, error: Exception) -> None:
+        for wanted in [wanted for wanted in self._waiting if _file(wanted) == file]:
+            _fail(self._waiting.pop(wanted), error)
+
+
+def _fail(futures: Iterable[asyncio.Future[Span | None]], error: Exception) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_exception(error)
 
 
 class Reader:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._waiting: dict[Wanted, list[asyncio.Future[Span | None]]] = {}
-        self._wakeup = Wakeup()
+        self._quick, self._slow = _ReadQueue(), _ReadQueue()
+        self._slow_files: set[_File] = set()
 
     async def answer(self, tenant: str, request: Logs) -> Log:
         context = self._context
-        job, run = await context.database.read(_find, tenant, request)
+        job, run = await context.database.query(_find, tenant, request)
         if request.lines:
             span = await self._last_lines(job, request, request.lines)
         else:
@@ -62,41 +131,41 @@ class Reader:
     async def _read(self, job: JobRecord, request: Logs, offset: int | None, length: int) -> Span | None:
         if problem := self._context.health.problem("ssh"):
             raise SshError(problem)
-        future: asyncio.Future[Span | None] = asyncio.get_running_loop().create_future()
         wanted = Wanted(job.uid, request.index, request.stream, offset, length)
-        self._waiting.setdefault(wanted, []).append(future)
-        self._wakeup.notify()
-        return await future
+        if _file(wanted) not in self._slow_files:
+            with suppress(_Stuck):
+                return await self._quick.read(wanted)
+            self._slow_files.add(_file(wanted))
+        if self._slow.count < _MAX_SLOW_READS:
+            with suppress(_Stuck):
+                return await self._slow.read(wanted)
+        raise Refusal(Code.UNAVAILABLE, "the log file is not answering; its file system may be hung")
 
     async def run(self) -> None:
-        """What gathers during one call makes up the next, and equal questions are asked once."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._serve(self._quick, _QUICK_TIMEOUT))
+            group.create_task(self._serve(self._slow, self._context.settings.query_timeout))
+
+    async def _serve(self, queue: _ReadQueue, timeout: float) -> None:
+        """The reads that gather during one call make up the next."""
         while True:
-            if not (batch := self._next_batch()):
-                await self._wakeup.wait(None)
-                continue
-            spans, failure = {}, None
+            batch = await queue.next_batch()
+            first, began = next(iter(batch)), time.monotonic()
             try:
-                spans = await remote.read(self._context.spool, list(batch))
+                spans = await remote.read(self._context.spool, list(batch), timeout)
             except SshError as error:
                 self._context.report_error("read logs", error)
-                failure = str(error)
-            for wanted, futures in batch.items():
-                for future in futures:
-                    if future.done():
-                        continue
-                    if failure:
-                        future.set_exception(SshError(failure))
-                    else:
-                        future.set_result(spans.get(wanted))
-
-    def _next_batch(self) -> dict[Wanted, list[asyncio.Future[Span | None]]]:
-        batch, room = {}, _CALL_BYTES
-        while self._waiting and room > 0:
-            wanted = next(iter(self._waiting))
-            if futures := [future for future in self._waiting.pop(wanted) if not future.done()]:
-                batch[wanted] = futures
-                room -= max(wanted.length, _FIRST_LOOK)
-        return batch
+                _fail(chain.from_iterable(batch.values()), error)
+                continue
+            for wanted, span in spans.items():
+                for future in batch.pop(wanted):
+                    if not future.done():
+                        future.set_result(span)
+            queue.put_back(batch)
+            if not spans:  # The first file had the whole time to itself, so it is the one that hangs.
+                queue.fail_file(_file(first), _Stuck())
+            elif time.monotonic() - began < _QUICK_TIMEOUT:
+                self._slow_files.difference_update(map(_file, spans))
 
 
 def _find(db: sa.Connection, tenant: str, request: Logs) -> tuple[JobRecord, Progress]:

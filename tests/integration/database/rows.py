@@ -48,7 +48,8 @@ def end(db, ended, at):
 
 
 def send_all(db):
-    outbox.settle(db, [event.id for event in outbox.unsent(db, 10**6)], [], 0)
+    unsent = [event for tenant in outbox.tenants_waiting(db) for event in outbox.unsent(db, tenant, 10**6)]
+    outbox.settle(db, [event.id for event in unsent], [], 0)
 
 
 def dump(db):

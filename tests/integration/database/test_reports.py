@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from broker.database import reports, sql
+from broker.database import costs, reports, sql
 from broker.jobs.views import moment
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.requests import List, SumUsage
@@ -164,10 +164,10 @@ async def test_usage_is_summed_by_any_grouping_for_one_tenant(database):
     await database.write(rows.end, tuesday, 5 * 86400)
 
     async def sums(*group_by, **filters):
-        found = await database.read(reports.usage, "a", SumUsage(group_by=list(group_by), **filters), 99)
+        found = await database.read(costs.usage, "a", SumUsage(group_by=list(group_by), **filters), 99)
         return [(*row.group.values(), row.jobs, row.core_hours) for row in found]
 
-    (total,) = await database.read(reports.usage, "a", SumUsage(), 99)
+    (total,) = await database.read(costs.usage, "a", SumUsage(), 99)
     assert (total.jobs, total.core_hours, total.gpu_hours) == (3, 7, 2)
     # Only over the jobs for which both sides are known.
     assert (total.cpu_efficiency, total.memory_efficiency) == pytest.approx((0.5, 0.25))

@@ -50,7 +50,7 @@ async def test_racing_workers_add_each_job_once(url, database, opened):
         *(opened(url).write(rows.add, [rows.job(id) for id in order]) for order in (ids, ids[::-1], ids[50:]))
     )
     assert sorted(job.job_id for some in added for job in some) == sorted(ids)
-    assert len(await database.read(outbox.unsent, 1000)) == 200
+    assert len(await database.read(outbox.unsent, "a", 1000)) == 200
     assert await database.write(rows.add, [rows.job("j0", tenant="b")])
 
 
@@ -76,7 +76,7 @@ async def test_a_former_lease_holder_cannot_commit(database):
     with pytest.raises(leases.LeaseLost):
         await database.write(commits.write, old, commits.Commit(life.journal))
     await database.write(commits.write, new, commits.Commit(life.journal))
-    assert [event.key for event in await database.read(outbox.unsent, 9)] == [
+    assert [event.key for event in await database.read(outbox.unsent, "a", 9)] == [
         f"{job.uid}-{n}" for n in (1, 2)
     ]
 
@@ -84,10 +84,10 @@ async def test_a_former_lease_holder_cannot_commit(database):
 async def test_a_refused_event_delays_its_own_job_alone(database):
     both = await database.write(rows.add, [rows.job("first"), rows.job("second")])
     await database.write(rows.end, both, 2000)
-    events = await database.read(outbox.unsent, 9)
+    events = await database.read(outbox.unsent, "a", 9)
     await database.write(outbox.settle, [events[1].id], [events[0].id], 50)
-    assert [event.subject for event in await database.read(outbox.unsent, 9)] == ["second"]
-    assert [event.subject for event in await database.read(outbox.refused, 9)] == ["first", "first"]
+    assert [event.subject for event in await database.read(outbox.unsent, "a", 9)] == ["second"]
+    assert [event.subject for event in await database.read(outbox.refused, "a", 9)] == ["first", "first"]
     assert await database.read(outbox.backlog) == (3, 1000)
 
 

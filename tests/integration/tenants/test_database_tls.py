@@ -166,7 +166,8 @@ async def test_a_server_without_tls_is_refused(server):
         ("127.0.0.1.site.test/db", True),
         ("localhost:p@192.0.2.1/db", True),
         ("[2001:db8::1]/db", True),
-        ("db.site.test/db?host=localhost", True),
+        ("db.site.test/db?host=localhost", False),  # As in psql, the option wins.
+        ("localhost/db?host=db.site.test", True),
     ],
 )
 def test_remote_means_neither_loopback_nor_a_unix_socket(rest, remote):

@@ -15,8 +15,36 @@ def _partial_index(name: str, columns: list[str], condition: str) -> None:
     )
 
 
+def _add_cost_totals() -> None:
+    figures = ("core_seconds", "gpu_seconds", "cpu_used", "cpu_given", "memory_used", "memory_given")
+    op.create_table(
+        "cost_totals",
+        sa.Column("tenant", sa.Text(), primary_key=True),
+        sa.Column("hour", sa.BigInteger(), primary_key=True),
+        sa.Column("day", sa.Text(), primary_key=True),
+        sa.Column("cluster", sa.Text(), primary_key=True),
+        sa.Column("account", sa.Text(), primary_key=True),
+        sa.Column("known", sa.Integer(), primary_key=True),
+        sa.Column("jobs", sa.BigInteger(), nullable=False),
+        *(sa.Column(name, sa.Double()) for name in figures),
+    )
+    known = " + ".join(
+        f"CASE WHEN {name} IS NULL THEN 0 ELSE {1 << bit} END" for bit, name in enumerate(figures)
+    )
+    op.execute(f"""
+        INSERT INTO cost_totals
+        SELECT tenant, floor(floor(ended) / 3600), day, coalesce(cluster, ''), coalesce(account, ''),
+            {known}, count(*), {", ".join(f"sum({name})" for name in figures)}
+        FROM costs GROUP BY 1, 2, 3, 4, 5, 6
+    """)
+
+
 def upgrade() -> None:
+    _add_cost_totals()
     op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
+    op.drop_index("events_unsent", "events")
+    unsent = sa.text("sent IS NULL")
+    op.create_index("events_unsent", "events", ["tenant", "id"], sqlite_where=unsent, postgresql_where=unsent)
     _partial_index("jobs_by_end", ["tenant", "state", "ended", "id"], "ended IS NOT NULL")
     _partial_index("jobs_restored", ["id"], "phase IN ('restored', 'returned')")
     op.add_column("events", sa.Column("request", sa.Text()))

@@ -1,0 +1,44 @@
+"""A rig with a noisy tenant and a quiet one."""
+
+import time
+from contextlib import asynccontextmanager
+
+import aiohttp
+
+from broker import Client
+from sandbox import ports
+from tests.support import Rig
+
+# It gives the events `accepted` and `waiting`, and never reaches the scheduler.
+IDLE_JOB = {"script": "true", "cluster": "slurm", "after": [{"job_id": "never-submitted"}]}
+
+
+@asynccontextmanager
+async def two_tenants(servers, **settings):
+    clusters = {"slurm": servers.table("slurm", settings.pop("account", None), tenants_trust_each_other=True)}
+    tenants = {name: {"amqp_users": ["sandbox"], "clusters": ["slurm"]} for name in ("noisy", "quiet")}
+    listen = f"{ports.HOST}:{ports.reserve()}"
+    async with (
+        Rig(servers, clusters, tenants=tenants, http_listen=listen, **settings) as r,
+        Client(r.amqp_url, "noisy", r.names.namespace, timeout=120) as r.noisy,
+        Client(r.amqp_url, "quiet", r.names.namespace) as r.quiet,
+    ):
+        yield r
+
+
+async def quiet_tenant_is_served(r, within=10):
+    """Submit, hear of the job and ask for it. Returns how many seconds that took."""
+    job_id, began = f"q{time.time_ns()}", time.monotonic()
+    await r.quiet.submit(job_id, IDLE_JOB)
+    await r.events.reaches(job_id, "waiting", tenant="quiet", timeout=within)
+    assert (await r.quiet.get(job_id)).state == "waiting"
+    seconds = time.monotonic() - began
+    print(f"the quiet tenant was served in {seconds:.3f} s")
+    assert seconds < within
+    return seconds
+
+
+async def metric(r, name):
+    async with aiohttp.request("GET", f"http://{r.settings['http_listen']}/metrics") as response:
+        lines = (await response.text()).splitlines()
+    return next((float(line.split()[-1]) for line in lines if line.startswith(f"hpc_broker_{name} ")), 0)
