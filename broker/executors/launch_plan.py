@@ -35,7 +35,7 @@ def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = N
     """Raises a Refusal for a request or directive that this scheduler cannot take."""
     directives = executor.directives(job.script)
     executor.apply_login(directives, place.variables)
-    array = Indexes(job.array.indexes(), job.array.max_running) if job.array else directives.array
+    array = Indexes(job.array.values(), job.array.max_running) if job.array else directives.array
     name = job.name or directives.name or place.job_id
     if job.workdir or not directives.workdir:
         workdir = place.absolute(job.workdir or place.default_workdir)

@@ -1,11 +1,14 @@
 """All that the broker remembers of a job, apart from the request itself. This is what the store keeps."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from enum import StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.jobs.evidence import Exit
+from broker.messages import index_ranges
 from broker.messages.files import Collected
 from broker.messages.job import Changes, Job
 from broker.messages.records import Record, Usage
@@ -72,19 +75,36 @@ class Task(Progress, kw_only=True):
 
 
 class Numbering(Struct, frozen=True, omit_defaults=True):
-    """How a scheduler numbers an array: the user's index is `offset + scale * native index`."""
+    """How a scheduler numbers an array: the user's index is `offset + scale * native index`.
+
+    Uneven indexes cannot be computed, so they are `listed`, and the formula gives a position in that list.
+    """
 
     offset: int = 0
     scale: int = 1
     plain: bool = False  # one task, sent as an ordinary job; its index is `offset`
+    listed: tuple[int, ...] = ()
+
+    @classmethod
+    def counting(cls, indexes: Sequence[int], first: int = 0) -> "Numbering":
+        """Return the numbering under which the scheduler counts these ascending indexes up from `first`."""
+        if isinstance(even := index_ranges.compact(indexes), range):
+            return cls(offset=even.start - first * even.step, scale=even.step)
+        return cls(offset=-first, listed=tuple(indexes))
 
     def index(self, native: int | None) -> int | None:
         if self.plain:
             return self.offset
-        return None if native is None else self.offset + self.scale * native
+        if native is None:
+            return None
+        value = self.offset + self.scale * native
+        if not self.listed:
+            return value
+        return self.listed[value] if 0 <= value < len(self.listed) else None
 
     def native(self, index: int) -> int | None:
-        return None if self.plain else (index - self.offset) // self.scale
+        value = bisect_left(self.listed, index) if self.listed else index
+        return None if self.plain else (value - self.offset) // self.scale
 
 
 class Paths(Struct, frozen=True, omit_defaults=True):

@@ -2,13 +2,14 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from datetime import UTC
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, field
 
-from broker.messages import units
+from broker.messages import index_ranges, units
 from broker.messages.fields import (
     Amount,
     Count,
@@ -67,17 +68,30 @@ class Array(Strict, kw_only=True):
     """Runs the script once per index, as one native array. Each task sees `HPC_ARRAY_INDEX`."""
 
     start: Annotated[Index, doc("The first index.")] = 0
-    end: Annotated[Index, doc("The last index, inclusive.")]
+    end: Annotated[Index | None, doc("The last index, inclusive.")] = None
     step: Annotated[Count, doc("The distance between indexes.")] = 1
+    indexes: Annotated[
+        Annotated[list[Index], Meta(min_length=1, max_length=MAX_TASKS)] | None,
+        doc("Instead of `start`, `end` and `step`: the indexes themselves, in any order. Each runs once."),
+    ] = None
     max_running: Annotated[Count | None, doc("The most tasks that may run at once.")] = None
 
     def __post_init__(self) -> None:
-        if self.end < self.start:
+        if self.indexes is not None:
+            if self.end is not None or (self.start, self.step) != (0, 1):
+                raise ValueError("give `indexes`, or `start`, `end` and `step`, not both")
+            self.indexes = sorted(set(self.indexes))
+        elif self.end is None:
+            raise ValueError("an array needs either `end` or `indexes`")
+        elif self.end < self.start:
             raise ValueError("`end` is below `start`")
-        if len(self.indexes()) > MAX_TASKS:
-            raise ValueError(f"an array has at most {MAX_TASKS:,} tasks")
+        if len(self.values()) > MAX_TASKS:
+            raise ValueError(f"`array` has at most {MAX_TASKS:,} tasks")
 
-    def indexes(self) -> range:
+    def values(self) -> Sequence[int]:
+        """Return the indexes in ascending order, as a `range` if they are evenly spaced."""
+        if self.end is None:
+            return index_ranges.compact(self.indexes or [])
         return range(self.start, self.end + 1, self.step)
 
 
@@ -172,6 +186,10 @@ class Job(Strict, kw_only=True):
         Defaults are left out and keys are sorted, so that a release that adds a field keeps the same hash.
         """
         plain = msgspec.to_builtins(self)
+        if self.array and self.array.indexes and isinstance(even := self.array.values(), range):
+            # A list of evenly spaced indexes is the same job as the range.
+            bounds = {"start": even.start, "end": even[-1], "step": even.step}
+            plain["array"] = msgspec.to_builtins(msgspec.structs.replace(self.array, indexes=None, **bounds))
         if not plain.get("resources"):
             plain.pop("resources", None)
         return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()

@@ -36,7 +36,10 @@ def _shell_word(template: str, shell: JobShell) -> str:
 def _index(numbering: Numbering, shell: JobShell) -> str:
     if numbering.plain:
         return str(numbering.offset)
-    return f"$(({numbering.offset} + {numbering.scale} * {shell.index}))"
+    value = f"$(({numbering.offset} + {numbering.scale} * {shell.index}))"
+    if numbering.listed:
+        return f'$(set -- {" ".join(map(str, numbering.listed))}; shift {value}; echo "$1")'
+    return value
 
 
 def _into_directories(plan: LaunchPlan) -> list[str]:

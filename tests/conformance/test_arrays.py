@@ -27,6 +27,7 @@ async def test_each_index_runs_once_with_its_own_events_and_output(site):
         ({"start": 2, "end": 9, "step": 3}, [2, 5, 8]),
         ({"start": 0, "end": 0}, [0]),
         ({"start": 7, "end": 7}, [7]),
+        ({"indexes": [12, 0, 5, 5]}, [0, 5, 12]),
     ]
     ends = await asyncio.gather(*(site.run(f'{LEDGER}echo "$HPC_ARRAY_INDEX"', array=a) for a, _ in shapes))
 
@@ -69,7 +70,7 @@ async def test_an_array_asked_for_by_a_directive_is_tracked(site):
 
 async def test_chosen_tasks_can_be_cancelled_before_and_while_they_run(site):
     job_id = await site.submit(
-        f'{LEDGER}[ "$HPC_ARRAY_INDEX" != 0 ] || {{ {GATE} }}', array={"end": 3}, hold=True
+        f'{LEDGER}[ "$HPC_ARRAY_INDEX" != 0 ] || {{ {GATE} }}', array={"indexes": [0, 2, 3, 7]}, hold=True
     )
     await site.events.reaches(job_id, "held")
     await site.client.cancel(job_id, indexes=[9], request_id="none")

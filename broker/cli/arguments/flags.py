@@ -65,8 +65,8 @@ class JobFlags:
     "A variable for the script. Without a value, it is taken from this shell."
     arg: Annotated[_Several, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
     "An argument for the script."
-    array: Annotated[str | None, Parameter(metavar="RANGE")] = None
-    "Run once per index: START-END[:STEP][%MAX_RUNNING]."
+    array: Annotated[str | None, Parameter(alias="-a", metavar="INDEXES")] = None
+    "Run once per index, such as 0-99, 0-99:2 or 4,8,12. Add %10 to run at most 10 at once."
     after: Annotated[_Several, Parameter(metavar="JOB_ID[:ON]")] = ()
     "Wait until that job has `completed` (the default), `failed` or `ended`."
     hold: Annotated[bool, described(Job, "hold")] = False

@@ -88,12 +88,18 @@ def indexes(given: Iterable[str]) -> list[int]:
     return sorted(found)
 
 
-def array(given: str) -> dict[str, int]:
+def array(given: str) -> dict[str, object]:
     span, percent, throttle = given.strip().partition("%")
-    chosen = _range(span)
-    if not chosen or (percent and not re.fullmatch(r"[0-9]{1,10}", throttle)):
-        raise UsageError(f"--array takes START-END[:STEP][%MAX_RUNNING], such as 0-99%10, not {given!r}")
-    fields = {"start": chosen.start, "end": chosen.stop - 1, "step": chosen.step}
+    ranges = index_ranges.parse(span)
+    if not ranges or (percent and not re.fullmatch(r"[0-9]{1,10}", throttle)):
+        raise UsageError(f"--array takes indexes such as 0-99, 0-99:2%10 or 4,8,12, not {given[:200]!r}")
+    fields: dict[str, object]
+    if len(ranges) == 1:
+        fields = {"start": ranges[0].start, "end": ranges[0].stop - 1, "step": ranges[0].step}
+    elif merged := index_ranges.merge(ranges, MAX_TASKS):
+        fields = {"indexes": list(merged)}
+    else:
+        raise UsageError(f"--array takes at most {MAX_TASKS:,} tasks")
     return fields | ({"max_running": int(throttle)} if percent else {})
 
 

@@ -139,7 +139,7 @@ class Host(Executor):
         head = [job.queue or QUEUE, int(spec.hold), spec.tag, len(indexes), throttle, start_at]
         return SubmitCommand(
             argv=["submit", *map(str, head), *_size_arguments(job)],
-            numbering=Numbering(indexes[0], job.array.step if job.array else 1, plain=len(indexes) == 1),
+            numbering=Numbering.counting(indexes) if len(indexes) > 1 else Numbering(indexes[0], plain=True),
         )
 
     def submit_result(self, output: CommandResult) -> SubmitResult:

@@ -96,8 +96,8 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
 def _range(array: Indexes) -> tuple[str, Numbering]:
     first, last, numbering = array.values[0], array.values[-1], Numbering()
     step = array.values[1] - first if last > first else 1
-    if last > _MAX_NATIVE_INDEX:
-        first, last, step, numbering = 0, len(array.values) - 1, 1, Numbering(offset=first, scale=step)
+    if last > _MAX_NATIVE_INDEX or not isinstance(index_ranges.compact(array.values), range):
+        first, last, step, numbering = 0, len(array.values) - 1, 1, Numbering.counting(array.values)
     if first == last:
         # `3-3` is refused, but a step that jumps over the end gives a true array of one.
         return f"{first}-{first + 1}:2", numbering

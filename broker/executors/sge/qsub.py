@@ -172,14 +172,16 @@ def _spelt(section: SgeOptions, kind: str) -> dict[str, str]:
 
 def _array(array: Indexes, throttle: int | None) -> tuple[list[str], Numbering]:
     tasks = index_ranges.compact(array.values)
-    if not isinstance(tasks, range):
-        raise resources.unsupported("array", "its tasks must be evenly spaced")
-    # Tasks start at 1. Any other array keeps its numbers, so that SGE_TASK_ID is the index too.
-    shift = 1 if tasks[0] == 0 else 0
-    flags = ["-t", f"{tasks[0] + shift}-{tasks[-1] + shift}:{tasks.step}"]
+    if isinstance(tasks, range):
+        # Tasks start at 1. Any other array keeps its numbers, so that SGE_TASK_ID is the index too.
+        shift = 1 if tasks[0] == 0 else 0
+        flags = ["-t", f"{tasks[0] + shift}-{tasks[-1] + shift}:{tasks.step}"]
+        numbering = Numbering(offset=-shift)
+    else:
+        flags, numbering = ["-t", f"1-{len(tasks)}:1"], Numbering.counting(tasks, first=1)
     if limit := array.max_running or throttle:
         flags += ["-tc", str(limit)]
-    return flags, Numbering(offset=-shift)
+    return flags, numbering
 
 
 def submit_result(output: CommandResult) -> SubmitResult:

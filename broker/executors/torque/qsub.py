@@ -98,7 +98,7 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
         command.flags["-n"] = None
     numbering = Numbering()
     if spec.array:
-        command.flags["-t"], numbering = _array(spec.array)
+        command.flags["-t"], numbering = _array(spec.array, spec.job.array is not None)
     resources = nodes.overlaid(directives.listed(spec.directives, "-l"), job.resources, section.nodes)
     resources |= {name.lower(): str(value) for name, value in section.resources.items()}
     command.flags.pop("-L", None)
@@ -119,13 +119,13 @@ def _launch(spec: SubmitSpec) -> list[str]:
     return lines
 
 
-def _array(array: Indexes) -> tuple[str, Numbering]:
+def _array(array: Indexes, requested: bool) -> tuple[str, Numbering]:
     """Torque has no step. The user's own numbers are kept where they can be, for scripts that read them."""
     values, numbering = array.values, Numbering()
-    if isinstance(values, range) and (
-        values[-1] > MAX_NATIVE_INDEX or (values.step > 1 and len(values) > _LONGEST_LIST)
-    ):
-        values, numbering = range(len(values)), Numbering(offset=values[0], scale=values.step)
+    # A directive's own list is always kept, since the script that has it reads PBS_ARRAYID.
+    long_list = (requested or isinstance(values, range)) and len(values) > _LONGEST_LIST
+    if values[-1] > MAX_NATIVE_INDEX or (long_list and values[-1] - values[0] >= len(values)):
+        values, numbering = range(len(values)), Numbering.counting(values)
     if values[-1] - values[0] + 1 == len(values):
         text = f"{values[0]}-{values[-1]}"
     else:

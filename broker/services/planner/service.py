@@ -125,7 +125,7 @@ def _validate(placing: Placing, job: JobRecord, request: Job) -> Collection[int]
             refusals.append(refusal)
     if refusals:
         raise refusals[0]
-    return request.array.indexes() if request.array else None
+    return request.array.values() if request.array else None
 
 
 async def serve(

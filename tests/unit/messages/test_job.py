@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker.messages import units
-from broker.messages.job import Job
+from broker.messages.job import Array, Job
 
 
 @pytest.mark.parametrize("text", ["8G", "8g", "8GB", "8GiB", "8 gib", "8192M", " 8192mb "])
@@ -46,3 +46,12 @@ def test_a_digest_ignores_spelling_order_and_defaults_and_is_fixed_for_good():
     assert {msgspec.convert(job, Job).digest() for job in (clean, typed)} == {
         "2f7c211717f52389676102e7ff11ad663f95d2f0dfc062dd3e1dc2e5a7c8c062"
     }
+
+
+def test_evenly_spaced_indexes_are_the_same_job_as_the_range_that_the_first_release_took():
+    arrays = ({"start": 4, "end": 12, "step": 4}, {"indexes": [12, 4, 8, 4]})
+    digests = {
+        msgspec.convert({"script": "true", "array": {**a, "max_running": 2}}, Job).digest() for a in arrays
+    }
+    assert digests == {"244faef4de2351bc287eb729113be341d6d4cdb4c88f8a3a039baca0fc5e4c6c"}
+    assert Job(script="true", array=Array(indexes=[4, 8, 13], max_running=2)).digest() not in digests

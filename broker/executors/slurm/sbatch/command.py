@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from broker.executors.interface import Indexes, SubmitCommand, SubmitSpec, is_plain
+from broker.executors.interface import Indexes, Numbering, SubmitCommand, SubmitSpec, is_plain
 from broker.executors.slurm import indexes, tags
 from broker.executors.slurm.sbatch import flags, options
 from broker.executors.slurm.sbatch.directives import SEPARATOR
@@ -46,7 +46,8 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
         # the job shows the real reason.
         chosen["kill-on-invalid-dep"] = "no"
     written = None if job.array else scripted.get("array")
-    chosen |= {"hold": spec.hold, "array": _array(spec.array, written) if spec.array else False}
+    array, numbering = _array(spec.array, written) if spec.array else (False, Numbering())
+    chosen |= {"hold": spec.hold, "array": array}
     chosen |= {"job-name": _fit(spec.name), "chdir": spec.workdir}
     if comment := _comment(spec, scripted):
         chosen["comment"] = comment
@@ -64,7 +65,7 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
         f"export SLURM_OPEN_MODE={open_mode}" if open_mode in ("a", "t") else "unset SLURM_OPEN_MODE",
         f"hb_append={'1' * (open_mode == 'a')} hb_log_id={'$SLURM_JOB_ID' if spec.array else ''}",
     ]
-    return SubmitCommand(argv=argv, header=header, log=log, launch=launch)
+    return SubmitCommand(argv=argv, header=header, numbering=numbering, log=log, launch=launch)
 
 
 def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
@@ -138,18 +139,21 @@ def _gpu_type(gres: list[str], scripted: dict[str, str]) -> str | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def _array(array: Indexes, written: str | None) -> str:
+def _array(array: Indexes, written: str | None) -> tuple[str, Numbering]:
     """The shorter spelling is used, since ranges that interleave grow when they are merged."""
     text = indexes.spell(array.values)
     if written:
         text = min(text, re.sub(r"[][\s]", "", written).partition("%")[0], key=len)
-    text += f"%{array.max_running}" if array.max_running else ""
+    throttle = f"%{array.max_running}" if array.max_running else ""
+    text += throttle
     if len(text) > _MAX_ARRAY_BYTES:
+        if not written:
+            return f"0-{len(array.values) - 1}{throttle}", Numbering.counting(array.values)
         raise Refusal(
             Code.UNSUPPORTED,
             f"job.script: `#SBATCH --array` is over Slurm's limit of {_MAX_ARRAY_BYTES:,} characters",
         )
-    return text
+    return text, Numbering()
 
 
 def _comment(spec: SubmitSpec, scripted: dict[str, str]) -> str | None:

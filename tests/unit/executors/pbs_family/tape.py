@@ -51,7 +51,7 @@ def order(executor, tag=PREFIX + "0" * 20, script="true", **fields):
         workdir="/work",
         log_dir=LOG_DIR,
         hold=directives.hold if job.hold is None else job.hold,
-        array=Indexes(job.array.indexes(), job.array.max_running) if job.array else directives.array,
+        array=Indexes(job.array.values(), job.array.max_running) if job.array else directives.array,
     )
 
 
