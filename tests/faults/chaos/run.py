@@ -84,8 +84,10 @@ class _Run:
                 self._progressed = time.monotonic()
             if len(self._open) <= most:
                 return
-            stuck = {id: states(id) for id in sorted(self._open)[:20]}
-            assert time.monotonic() < self._progressed + STALL, f"{len(self._open)} jobs are stuck: {stuck}"
+            if time.monotonic() > self._progressed + STALL:
+                changes = self._stage.events.changes
+                stuck = {id: changes(id)[-1:] for id in sorted(self._open)[:20]}
+                raise AssertionError(f"{len(self._open)} jobs are stuck, with these last events: {stuck}")
             await asyncio.sleep(0.25)
 
     async def _audit(self):
