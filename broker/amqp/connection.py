@@ -75,6 +75,12 @@ async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
     connection = await _connect_to_any(amqp_nodes(url), name)
     try:
         yield connection
+    except RuntimeError as error:
+        # The libraries raise a bare RuntimeError when a channel is opened on a connection that has been lost.
+        lost = connection.transport is None or connection.transport.connection.is_closed
+        if lost and type(error) is RuntimeError:
+            raise ConnectionError("the connection to RabbitMQ was lost") from error
+        raise
     finally:
         with suppress(*FAULTS):
             async with asyncio.timeout(2):

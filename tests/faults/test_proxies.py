@@ -4,6 +4,8 @@ import socket
 import pytest
 
 from broker.amqp import connection
+from sandbox.relay import Relay
+from tests.support import until
 
 
 async def test_a_proxy_with_no_rabbitmq_behind_it_is_an_outage_and_no_fault(monkeypatch):
@@ -21,3 +23,12 @@ async def test_a_proxy_with_no_rabbitmq_behind_it_is_an_outage_and_no_fault(monk
     with socket.create_server(("127.0.0.1", 0)) as proxy, pytest.raises(connection.FAULTS):
         async with connection.connect(f"amqp://127.0.0.1:{proxy.getsockname()[1]}/", "test"):
             pass
+
+
+async def test_a_connection_lost_between_two_channels_is_an_outage_and_no_fault(servers):
+    with Relay(servers.box.rabbitmq.port) as relay, pytest.raises(connection.FAULTS):
+        async with connection.connect(relay.through(servers.amqp_url), "test") as amqp:
+            inner = amqp.transport.connection
+            relay.cut()
+            await until(lambda: inner.is_closed, "the loss to be noticed")
+            await amqp.channel()
