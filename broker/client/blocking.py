@@ -1,14 +1,16 @@
-"""The client for scripts and notebooks. Its event loop has a thread of its own, so heartbeats never stop."""
+"""The client for scripts and notebooks."""
 
 import asyncio
 import functools
+import os
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from broker import config
-from broker.client.client import Client
+from broker.client.calls import TraceSource
+from broker.client.client import Client, with_defaults
 from broker.client.errors import ClientError
 from broker.client.events import EventStream
 from broker.messages.events import Event
@@ -17,12 +19,67 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class _Session:
+    """A connected Client. Its event loop has a thread of its own, so heartbeats never stop."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="hpc-broker client", daemon=True)
+        self._thread.start()
+        try:
+            self.run(client.__aenter__)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def close(self) -> None:
+        if not self._closing.is_set():
+            self.run(self.client.__aexit__)
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join()
+
+    def run(self, start: Callable[[], Awaitable[T]]) -> T:
+        if self.inherited:
+            raise ClientError("this iterator was made before a fork; call the client again for a new one")
+        if self._closing.is_set():
+            raise ClientError("the client is closed")
+
+        async def work() -> T:
+            return await start()
+
+        # The task gets a copy of this thread's context variables, and with them the current trace.
+        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # This stops the work if Ctrl-C interrupted the wait.
+
+    def iterate(self, source: AsyncIterator[T]) -> Iterator[T]:
+        try:
+            while True:
+                yield self.run(source.__anext__)
+        except StopAsyncIteration:
+            return
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+
+
 def _call(
     method: Callable[Concatenate[Client, P], Awaitable[T]],
 ) -> Callable[Concatenate["BlockingClient", P], T]:
     @functools.wraps(method)
     def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._run(lambda: method(self._client, *args, **kwargs))
+        session = self._session()
+        return session.run(lambda: method(session.client, *args, **kwargs))
 
     return blocking
 
@@ -33,7 +90,8 @@ def _generator(
     @functools.wraps(method)
     def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
         # The loop closes a generator that is dropped half-way.
-        return self._iterate(method(self._client, *args, **kwargs))
+        session = self._session()
+        return session.iterate(method(session.client, *args, **kwargs))
 
     return blocking
 
@@ -44,18 +102,23 @@ def _subscription(
     @contextmanager
     @functools.wraps(method)
     def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Iterator[Event]]:
-        stream = method(self._client, *args, **kwargs)
-        self._run(stream.__aenter__)
+        session = self._session()
+        stream = method(session.client, *args, **kwargs)
+        session.run(stream.__aenter__)
         try:
-            yield self._iterate(stream)
+            yield session.iterate(stream)
         finally:
-            self._run(stream.__aexit__)
+            if not session.inherited:
+                session.run(stream.__aexit__)
 
     return blocking
 
 
 class BlockingClient:
-    """`Client` without `async` and `await`. It connects when made; end it with `with` or `close()`."""
+    """`Client` without `async` and `await`. It connects when made; end it with `with` or `close()`.
+
+    Threads may share it. After a fork, the child opens a connection of its own at its first call.
+    """
 
     def __init__(
         self,
@@ -64,18 +127,26 @@ class BlockingClient:
         namespace: str | None = None,
         *,
         timeout: float = 60,
-        traceparent: Callable[[], str | None] | None = None,
+        traceparent: TraceSource | None = None,
+        tracestate: TraceSource | None = None,
     ) -> None:
-        self._client = Client(amqp_url, tenant, namespace, timeout=timeout, traceparent=traceparent)
-        self._loop = asyncio.new_event_loop()
-        self._closing = asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="hpc-broker client", daemon=True)
-        self._thread.start()
-        try:
-            self._run(self._client.__aenter__)
-        except BaseException:
-            self.close()
-            raise
+        # A forked child may have another working directory, so the configuration is read only here.
+        amqp_url, namespace = with_defaults(amqp_url, namespace)
+        self._make_client = functools.partial(
+            Client,
+            amqp_url,
+            tenant,
+            namespace,
+            timeout=timeout,
+            traceparent=traceparent,
+            tracestate=tracestate,
+        )
+        self._closed = False
+        # A forked child has none of its parent's threads, and must not touch its parent's connection. So each
+        # process has its own session. Those of ancestors are kept, or their finalizers would run here.
+        self._sessions: dict[int, _Session] = {}
+        self._locks: dict[int, threading.Lock] = {}
+        self._session()
 
     def __enter__(self) -> Self:
         return self
@@ -84,10 +155,18 @@ class BlockingClient:
         self.close()
 
     def close(self) -> None:
-        if not self._closing.is_set():
-            self._run(self._client.__aexit__)
-            self._loop.call_soon_threadsafe(self._closing.set)
-            self._thread.join()
+        self._closed = True
+        if session := self._sessions.get(os.getpid()):
+            session.close()
+
+    def _session(self) -> _Session:
+        pid = os.getpid()
+        with self._locks.setdefault(pid, threading.Lock()):
+            if self._closed:
+                raise ClientError("the client is closed")
+            if pid not in self._sessions:
+                self._sessions[pid] = _Session(self._make_client())
+            return self._sessions[pid]
 
     request = _call(Client.request)
     submit = _call(Client.submit)
@@ -111,28 +190,3 @@ class BlockingClient:
     as_ended = _generator(Client.as_ended)
     follow = _generator(Client.follow)
     events = _subscription(Client.events)
-
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._closing.wait())
-
-    def _run(self, start: Callable[[], Awaitable[T]]) -> T:
-        if self._closing.is_set():
-            raise ClientError("the client is closed")
-
-        async def work() -> T:
-            return await start()
-
-        # The task gets a copy of this thread's context variables, and with them the current trace.
-        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # This stops the work if Ctrl-C interrupted the wait.
-
-    def _iterate(self, source: AsyncIterator[T]) -> Iterator[T]:
-        try:
-            while True:
-                yield self._run(source.__anext__)
-        except StopAsyncIteration:
-            return

@@ -1,18 +1,21 @@
 """A method for each type of request. All of them go through `request`."""
 
+import asyncio
 import builtins
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
+from broker.client.encoding import encode
 from broker.client.errors import ClientError
 from broker.client.events import known_events
-from broker.client.requester import Requester
+from broker.client.transport import Transport
 from broker.messages.events import Event
 from broker.messages.inventory import ClusterInfo
 from broker.messages.job import Changes, Job
 from broker.messages.replies import (
     Clusters,
+    Error,
     Events,
     Explanation,
     Jobs,
@@ -23,13 +26,16 @@ from broker.messages.replies import (
     UsageReport,
     UsageRow,
 )
-from broker.messages.requests import Request
+from broker.messages.requests import MAX_PAGE, Request
+from broker.messages.states import Refusal
 
 R = TypeVar("R")
 JobLike = Job | Mapping[str, Any]
 Stream = Literal["stdout", "stderr"]
+TraceSource = Callable[[], str | None]
 
-_PAGE = 1000
+# This many requests keep the workers' batches full. Others wait their turn, and their timeout starts then.
+IN_FLIGHT = 512
 
 
 def several(values: Iterable[str]) -> list[str]:
@@ -40,19 +46,40 @@ def several(values: Iterable[str]) -> list[str]:
 class Calls:
     """Fields are sent as given. The worker validates them, because its version decides what is valid."""
 
-    def __init__(self, requester: Requester, traceparent: Callable[[], str | None] | None) -> None:
-        self._requester = requester
-        self._traceparent = traceparent
+    def __init__(
+        self, transport: Transport, traceparent: TraceSource | None, tracestate: TraceSource | None
+    ) -> None:
+        self._transport = transport
+        self._traceparent, self._tracestate = traceparent, tracestate
+        # They are counted apart, so that a cancel never waits behind this client's own burst of submits.
+        self._submits, self._others = asyncio.Semaphore(IN_FLIGHT), asyncio.Semaphore(IN_FLIGHT)
 
-    async def request(self, request: Request | Mapping[str, Any], *, traceparent: str | None = None) -> Reply:
+    async def request(
+        self,
+        request: Request | Mapping[str, Any],
+        *,
+        traceparent: str | None = None,
+        tracestate: str | None = None,
+    ) -> Reply:
         """Send any request. An `error` reply raises Refusal, and no reply raises a ClientError."""
         if traceparent is None and self._traceparent:
             traceparent = self._traceparent()
-        return await self._requester.send(request, traceparent)
+            tracestate = tracestate or (self._tracestate() if self._tracestate else None)
+        trace = {"traceparent": traceparent, "tracestate": traceparent and tracestate}
+        kind, body = encode(request)
+        async with self._submits if kind == "submit" else self._others:
+            reply = await self._transport.request(kind, body, {k: v for k, v in trace.items() if v})
+        if isinstance(reply, Error):
+            raise Refusal(reply.code, reply.message)
+        return reply
 
-    async def submit(self, job_id: str, job: JobLike, *, traceparent: str | None = None) -> JobStatus:
+    async def submit(
+        self, job_id: str, job: JobLike, *, traceparent: str | None = None, tracestate: str | None = None
+    ) -> JobStatus:
         """Have a job run once. The same job under the same id again returns the one that exists."""
-        reply = await self.request({"type": "submit", "job_id": job_id, "job": job}, traceparent=traceparent)
+        reply = await self.request(
+            {"type": "submit", "job_id": job_id, "job": job}, traceparent=traceparent, tracestate=tracestate
+        )
         return _expect(JobStatus, reply)
 
     async def get(self, job_id: str, *, index: int | None = None) -> JobStatus:
@@ -65,6 +92,7 @@ class Calls:
         states: Iterable[str] = (),
         cluster: str | None = None,
         labels: Mapping[str, str] | None = None,
+        job_ids: Iterable[str] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         ended_since: datetime | None = None,
@@ -79,6 +107,7 @@ class Calls:
             "states": several(states),
             "cluster": cluster,
             "labels": labels,
+            "job_ids": None if job_ids is None else several(job_ids),
             "since": since,
             "until": until,
             "ended_since": ended_since,
@@ -87,7 +116,7 @@ class Calls:
         jobs: builtins.list[JobStatus] = []
         cursor = None
         while True:
-            size = _PAGE if limit is None else min(_PAGE, limit - len(jobs))
+            size = MAX_PAGE if limit is None else min(MAX_PAGE, limit - len(jobs))
             page = await self._ask(Jobs, "list", limit=size, cursor=cursor, **filters)
             jobs += page.jobs
             if not (cursor := page.next_cursor) or len(jobs) == limit:

@@ -1,7 +1,8 @@
 """The asynchronous client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from datetime import datetime
 from functools import partial
 from typing import Self
@@ -9,26 +10,27 @@ from typing import Self
 import msgspec
 
 from broker import config
-from broker.amqp.topology import Names
-from broker.client.calls import Calls, JobLike, Stream, several
-from broker.client.connection import Connection
+from broker.client.calls import IN_FLIGHT, Calls, JobLike, Stream, TraceSource, several
 from broker.client.endings import Endings
 from broker.client.events import EventStream
-from broker.client.feed import Feed
-from broker.client.requester import IN_FLIGHT, Requester
 from broker.client.retrying import until_answered
 from broker.client.selection import Selection
-from broker.messages.fields import JobId, Name
+from broker.client.transport import Transport
+from broker.messages.fields import NO_DOT_IN_ID, JobId, Name
 from broker.messages.replies import Events, JobStatus, Log
 from broker.messages.requests import History
 from broker.messages.states import Code, Refusal, State
+
+# Up to this many jobs are asked for one by one, because a worker answers `get` ahead of `list`.
+_FEW = 8
 
 
 class Client(Calls):
     """A tenant's connection to the broker: `async with Client() as client`. Tasks may share it.
 
     `amqp_url` and `namespace` default to the configuration's. `timeout` is how many seconds a request may
-    wait for its reply. `traceparent` is called for each request, to get the W3C trace context to send.
+    wait for its reply. `traceparent` and `tracestate` are called for each request, to get the W3C trace
+    context to send.
     """
 
     def __init__(
@@ -38,24 +40,21 @@ class Client(Calls):
         namespace: str | None = None,
         *,
         timeout: float = 60,
-        traceparent: Callable[[], str | None] | None = None,
+        traceparent: TraceSource | None = None,
+        tracestate: TraceSource | None = None,
     ) -> None:
-        if amqp_url is None or namespace is None:
-            settings = config.load()
-            amqp_url, namespace = amqp_url or settings.amqp_url, namespace or settings.namespace
+        amqp_url, namespace = with_defaults(amqp_url, namespace)
         self.tenant = _routing_word("tenant", tenant, Name)
         self.namespace = _routing_word("namespace", namespace, Name)
-        self._timeout = timeout
-        self._link = Connection(amqp_url, Names(namespace), tenant)
-        self._endings = Endings(Feed(self._link, timeout), tenant, self.get)
-        super().__init__(Requester(self._link, timeout), traceparent)
+        super().__init__(_transport(amqp_url, namespace, tenant, timeout), traceparent, tracestate)
+        self._endings = Endings(self._transport.feed(), self._get_many)
 
     async def __aenter__(self) -> Self:
-        await self._link.open()
+        await self._transport.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._link.close()
+        await self._transport.close()
         await self._endings.close()
 
     async def submit_many(
@@ -63,6 +62,7 @@ class Client(Calls):
         jobs: Mapping[str, JobLike] | Iterable[tuple[str, JobLike]],
         *,
         traceparent: str | None = None,
+        tracestate: str | None = None,
         on_result: Callable[[str, JobStatus | Refusal], None] | None = None,
     ) -> list[JobStatus | Refusal]:
         """Submit with hundreds in flight. Each job gets a status or a Refusal, in the order given.
@@ -75,7 +75,9 @@ class Client(Calls):
         async def sender() -> None:
             for position, (job_id, job) in pending:
                 try:
-                    results[position] = await self.submit(job_id, job, traceparent=traceparent)
+                    results[position] = await self.submit(
+                        job_id, job, traceparent=traceparent, tracestate=tracestate
+                    )
                 except Refusal as refusal:
                     results[position] = refusal.with_traceback(None)
                 if on_result:
@@ -90,27 +92,18 @@ class Client(Calls):
 
     async def wait(self, job_id: str, *, timeout: float | None = None) -> JobStatus:
         """The job once it has ended, however it did and however long ago. Outages are waited out."""
-        async with asyncio.timeout(timeout):
-            return await self._endings.wait(_routing_word("job_id", job_id, JobId))
+        return (await self.wait_many([job_id], timeout=timeout))[0]
 
     async def wait_many(self, job_ids: Iterable[str], *, timeout: float | None = None) -> list[JobStatus]:
         """The jobs once all have ended, in the order given."""
         wanted = several(job_ids)
-        async with asyncio.timeout(timeout):
-            ended = {status.job_id: status async for status in self.as_ended(wanted)}
+        async with asyncio.timeout(timeout), aclosing(self.as_ended(wanted)) as endings:
+            ended = {status.job_id: status async for status in endings}
         return [ended[job_id] for job_id in wanted]
 
-    async def as_ended(self, job_ids: Iterable[str]) -> AsyncGenerator[JobStatus]:
+    def as_ended(self, job_ids: Iterable[str]) -> AsyncGenerator[JobStatus]:
         """Each of the jobs as it ends."""
-        waits = [asyncio.create_task(self.wait(job_id)) for job_id in dict.fromkeys(several(job_ids))]
-        ended: asyncio.Queue[asyncio.Task[JobStatus]] = asyncio.Queue()
-        for wait in waits:
-            wait.add_done_callback(ended.put_nowait)
-        try:
-            for _ in waits:
-                yield (await ended.get()).result()
-        finally:
-            await _cancel_all(waits)
+        return self._endings.as_ended(_routing_word("job_id", job_id, JobId) for job_id in several(job_ids))
 
     def events(
         self,
@@ -134,7 +127,6 @@ class Client(Calls):
         except ValueError as error:
             raise Refusal(Code.INVALID, f"`states`: {error}") from None
         selection = Selection(
-            tenant=self.tenant,
             job_ids=frozenset(_routing_word("job_id", job_id, JobId) for job_id in several(job_ids)),
             states=chosen,
             cluster=cluster and _routing_word("cluster", cluster, Name),
@@ -142,7 +134,7 @@ class Client(Calls):
             tasks=tasks,
             operators=operators,
         )
-        return EventStream(Feed(self._link, self._timeout), self._history_page, selection, since)
+        return EventStream(self._transport.feed(), self._history_page, selection, since)
 
     async def follow(
         self,
@@ -167,10 +159,42 @@ class Client(Calls):
                 await asyncio.sleep(interval)
             piece = await until_answered(partial(read, offset=piece.next_offset))
 
+    async def _get_many(self, job_ids: Sequence[str]) -> list[JobStatus]:
+        """Return what `get` would for each job, with one `list` request for as many as possible."""
+        listed = await self.list(job_ids=job_ids) if len(job_ids) > _FEW else []
+        found = {job.job_id: job for job in listed if not _is_abridged(job)}
+        # For a job that does not exist, `get` raises the refusal.
+        gets = [asyncio.create_task(self.get(job_id)) for job_id in job_ids if job_id not in found]
+        try:
+            found.update((job.job_id, job) for job in await asyncio.gather(*gets))
+        finally:
+            await _cancel_all(gets)
+        return [found[job_id] for job_id in job_ids]
+
     async def _history_page(self, request: History) -> Events:
         return await self._ask(
             Events, "history", job_id=request.job_id, since=request.since, cursor=request.cursor
         )
+
+
+def with_defaults(amqp_url: str | None, namespace: str | None) -> tuple[str, str]:
+    """Take what is not given from the configuration."""
+    if amqp_url is None or namespace is None:
+        settings = config.load()
+        return amqp_url or settings.amqp_url, namespace or settings.namespace
+    return amqp_url, namespace
+
+
+def _transport(amqp_url: str, namespace: str, tenant: str, timeout: float) -> Transport:
+    # Each transport's libraries are slow to load, so only the one in use is imported.
+    from broker.client.amqp import AmqpTransport
+
+    return AmqpTransport(amqp_url, namespace, tenant, timeout)
+
+
+def _is_abridged(listed: JobStatus) -> bool:
+    """Whether `get` has more to say than `list`, which names only the first of a job's output files."""
+    return bool(listed.outputs and listed.outputs.count > len(listed.outputs.files))
 
 
 def _routing_word(field: str, value: str, kind: object) -> str:
@@ -180,7 +204,8 @@ def _routing_word(field: str, value: str, kind: object) -> str:
     except msgspec.ValidationError:
         longest = 128 if kind is JobId else 32
         rule = f"up to {longest} letters, digits, `_` and `-`, starting with a letter or digit"
-        raise Refusal(Code.INVALID, f"`{field}` must be {rule}, but is {str(value)[:200]!r}") from None
+        hint = f". {NO_DOT_IN_ID}" if kind is JobId and "." in str(value) else ""
+        raise Refusal(Code.INVALID, f"`{field}` must be {rule}, but is {str(value)[:200]!r}{hint}") from None
     return value
 
 

@@ -1,74 +1,107 @@
 """Waiting for jobs to end. All of a client's waits share one subscription."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
+from itertools import islice
 
-from broker.client.feed import Feed, Gap
 from broker.client.retrying import until_answered
-from broker.client.selection import MAX_JOB_BINDINGS
+from broker.client.selection import MAX_SELECTED_JOBS, Selection
+from broker.client.transport import Feed, Gap
 from broker.messages.events import JobState
 from broker.messages.replies import JobStatus
+from broker.messages.requests import MAX_PAGE
 from broker.messages.states import FINAL_STATES
+
+_ALL_ENDINGS = Selection(states=frozenset(FINAL_STATES), tasks=False)
+
+
+class _Wait:
+    """One call's jobs that have yet to end, and those among them that an event says to ask about again."""
+
+    def __init__(self, job_ids: Iterable[str]) -> None:
+        self.unfinished = dict.fromkeys(job_ids)
+        self.to_ask: dict[str, None] = {}
+        self.wakeup = asyncio.Event()
 
 
 class Endings:
-    def __init__(self, feed: Feed, tenant: str, get: Callable[[str], Awaitable[JobStatus]]) -> None:
+    def __init__(self, feed: Feed, get_many: Callable[[Sequence[str]], Awaitable[list[JobStatus]]]) -> None:
         self._feed = feed
-        self._tenant = tenant
-        self._get = get
-        self._bound: set[str] = set()
-        self._waiting: dict[str, set[asyncio.Event]] = {}
+        self._get_many = get_many
+        self._subscribed: set[str] = set()
+        self._waits: dict[str, set[_Wait]] = {}
         self._listener: asyncio.Task[None] | None = None
 
-    async def wait(self, job_id: str) -> JobStatus:
-        """Subscribe first and then ask, so that an end is either in the reply or still to be announced."""
-        wakeup = asyncio.Event()
-        self._waiting.setdefault(job_id, set()).add(wakeup)
+    async def as_ended(self, job_ids: Iterable[str]) -> AsyncGenerator[JobStatus]:
+        """Subscribe first and then ask, so that an end is either in a reply or still to be announced."""
+        wait = _Wait(job_ids)
+        everything = list(wait.unfinished)
+        if not everything:
+            return
+        for job_id in everything:
+            self._waits.setdefault(job_id, set()).add(wait)
         try:
-            await self._feed.bind(self._keys(job_id))
+            await self._feed.subscribe(self._selection(everything))
             if self._listener is None or self._listener.done():
                 self._listener = asyncio.create_task(self._listen())
             listener = self._listener
-            status = await self._get(job_id)
-            while not status.state.final:
-                if not listener.done():
-                    await wakeup.wait()
-                wakeup.clear()
+            # The first questions are not retried, so that a missing worker is reported and not waited out.
+            for start in range(0, len(everything), MAX_PAGE):
+                for status in _newly_ended(wait, await self._get_many(everything[start : start + MAX_PAGE])):
+                    yield status
+            while wait.unfinished:
                 if listener.done():
                     listener.result()
-                status = await until_answered(partial(self._get, job_id))
-            return status
+                if not wait.to_ask:
+                    wait.wakeup.clear()
+                    await wait.wakeup.wait()
+                    continue
+                page = list(islice(wait.to_ask, MAX_PAGE))
+                for job_id in page:
+                    del wait.to_ask[job_id]
+                for status in _newly_ended(wait, await until_answered(partial(self._get_many, page))):
+                    yield status
         finally:
-            self._waiting[job_id].remove(wakeup)
-            if not self._waiting[job_id]:
-                del self._waiting[job_id]
+            for job_id in everything:
+                self._waits[job_id].remove(wait)
+                if not self._waits[job_id]:
+                    del self._waits[job_id]
 
     async def close(self) -> None:
-        """Call this once the connection is closed, which ends the listener and so every wait."""
+        """Call this once the transport is closed, which ends the listener and so every wait."""
         await self._feed.close()
         if self._listener:
             await asyncio.gather(self._listener, return_exceptions=True)
 
-    def _keys(self, job_id: str) -> list[str]:
-        if len(self._bound) < MAX_JOB_BINDINGS:
-            self._bound.add(job_id)
-        if job_id in self._bound:
-            return [f"{self._tenant}.job.*.*.{job_id}"]
-        return [f"{self._tenant}.job.{state}.*.*" for state in FINAL_STATES]
+    def _selection(self, job_ids: Collection[str]) -> Selection:
+        if len(self._subscribed.union(job_ids)) > MAX_SELECTED_JOBS:
+            return _ALL_ENDINGS
+        self._subscribed.update(job_ids)
+        return Selection(job_ids=frozenset(job_ids), states=_ALL_ENDINGS.states, tasks=False)
 
     async def _listen(self) -> None:
         try:
             while True:
                 event = await self._feed.next()
                 if isinstance(event, Gap):
-                    self._wake(*self._waiting)
+                    self._ask_again(self._waits)
                 elif isinstance(event, JobState) and event.state.final:
-                    self._wake(event.job_id)
+                    self._ask_again([event.job_id])
         finally:
-            self._wake(*self._waiting)
+            self._ask_again(self._waits)
 
-    def _wake(self, *job_ids: str) -> None:
+    def _ask_again(self, job_ids: Iterable[str]) -> None:
         for job_id in job_ids:
-            for wakeup in self._waiting.get(job_id, ()):
-                wakeup.set()
+            for wait in self._waits.get(job_id, ()):
+                if job_id in wait.unfinished:
+                    wait.to_ask[job_id] = None
+                    wait.wakeup.set()
+
+
+def _newly_ended(wait: _Wait, statuses: Iterable[JobStatus]) -> list[JobStatus]:
+    ended = [status for status in statuses if status.state.final and status.job_id in wait.unfinished]
+    for status in ended:
+        del wait.unfinished[status.job_id]
+        wait.to_ask.pop(status.job_id, None)
+    return ended

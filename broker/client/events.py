@@ -11,9 +11,9 @@ from typing import Self
 import msgspec
 
 from broker.client.errors import ClientError
-from broker.client.feed import Feed, Gap
 from broker.client.retrying import until_answered
 from broker.client.selection import Deduplicator, Selection
+from broker.client.transport import Feed, Gap
 from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
 from broker.messages.replies import Events
 from broker.messages.requests import History
@@ -55,7 +55,7 @@ class EventStream:
         if self._since is None:
             self._start = self._latest = datetime.now(UTC) - CLOCK_SKEW
         try:
-            await self._feed.bind(self._selection.keys())
+            await self._feed.subscribe(self._selection)
             if self._since is not None:
                 request = History(since=self._since)
                 await self._take_page(request, await self._history(request))

@@ -5,37 +5,24 @@ from collections.abc import Hashable, Mapping
 
 import msgspec
 
-from broker.messages.events import NOBODY, ClusterHealth, Event, JobState, NodeChanged, TaskState
+from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
 from broker.messages.states import State
 
-# Beyond this many jobs, one wide binding costs RabbitMQ less than one for each.
-MAX_JOB_BINDINGS = 64
+# Beyond this many jobs, one subscription to every job costs the server less than one for each.
+MAX_SELECTED_JOBS = 64
 # Repeats follow closely on their first delivery, so only the latest jobs need remembering.
 REMEMBERED = 200_000
 
 
 class Selection(msgspec.Struct, frozen=True, kw_only=True):
-    tenant: str
-    job_ids: frozenset[str]
-    states: frozenset[State]
-    cluster: str | None
-    labels: Mapping[str, str]
-    tasks: bool
-    operators: bool
+    """Filters on a tenant's events. An empty filter lets everything through."""
 
-    def keys(self) -> list[str]:
-        """Return binding keys that bring every event that `matches`, and possibly more."""
-        jobs = self.job_ids if 0 < len(self.job_ids) <= MAX_JOB_BINDINGS else {"*"}
-        states = self.states if self.states and "*" in jobs else {"*"}
-        kinds = ("job", "task") if self.tasks else ("job",)
-        topics = [f"{kind}.{state}" for kind in kinds for state in states]
-        keys = [f"{NOBODY}.#"] if self.operators else []
-        if not self.states:
-            topics.append("*")  # This adds usage and updates.
-            keys.append(f"{self.tenant}.refused")
-        return keys + [
-            f"{self.tenant}.{topic}.{self.cluster or '*'}.{job}" for topic in topics for job in jobs
-        ]
+    job_ids: frozenset[str] = frozenset()
+    states: frozenset[State] = frozenset()
+    cluster: str | None = None
+    labels: Mapping[str, str] = {}
+    tasks: bool = True
+    operators: bool = False
 
     def matches(self, event: Event) -> bool:
         if self.cluster and getattr(event, "cluster", None) != self.cluster:

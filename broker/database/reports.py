@@ -35,8 +35,26 @@ def position(job: JobRecord, request: List) -> Position:
 
 def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
     """One more job than the limit, if there is one. Each page starts in an index, however deep it lies."""
-    found = (_by_end if request.by_end else _by_acceptance)(db, tenant, request, before)
+    search = _by_id if request.job_ids is not None else _by_end if request.by_end else _by_acceptance
+    found = search(db, tenant, request, before)
     return sorted(found, key=lambda job: position(job, request), reverse=True)[: request.limit + 1]
+
+
+def _by_id(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
+    def within(time: float, since: datetime | None, until: datetime | None) -> bool:
+        return seconds(since, -math.inf) <= time < seconds(until, math.inf)
+
+    return [
+        job
+        for job in job_rows.find(db, {(tenant, job_id) for job_id in request.job_ids or ()}).values()
+        if _fits(job, request)
+        and within(job.accepted_at, request.since, request.until)
+        and (
+            not request.by_end
+            or (job.state.final and within(job.time, request.ended_since, request.ended_until))
+        )
+        and (before is None or position(job, request) < before)
+    ]
 
 
 def _by_acceptance(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:

@@ -1,8 +1,11 @@
 """The base structs and constrained field types that every message is made of."""
 
+import os
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 # Python's `$` lets a trailing newline through, and JSON Schema has no `\Z`.
@@ -21,6 +24,10 @@ PATTERN_MEANINGS = {
     _WORD: "one word of letters, digits and `_.@+-`",
     _VARIABLE: "a variable name: letters, digits and `_`, not starting with a digit",
 }
+NO_DOT_IN_ID = (
+    "An id cannot hold a dot, because dots separate the words of its events' routing keys. "
+    "Put a name such as NA12878.chr1 in the job's `name`"
+)
 
 MAX_INDEX = 2**31 - 2
 
@@ -44,6 +51,19 @@ Duration = Annotated[str, Meta(max_length=64, examples=["01:30:00", "1h30m", "PT
 
 def doc(description: str) -> Meta:
     return Meta(description=description)
+
+
+def to_builtins(value: object) -> Any:
+    """Return the value as JSON would carry it. Paths and mappings such as `os.environ` are allowed."""
+    return msgspec.to_builtins(value, enc_hook=_plain)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"JSON has no form for {type(value).__name__}")
 
 
 class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):

@@ -10,13 +10,14 @@ from broker.messages.states import State
 
 MAX_REQUEST_BYTES = 12 * 1024**2
 MAX_LOG_BYTES = 1024**2
+MAX_PAGE = 1000
 # A signal may also be given by number. These numbers are the same on every common Linux architecture.
 SIGNALS = {
     "HUP": 1, "INT": 2, "QUIT": 3, "KILL": 9, "USR1": 10, "USR2": 12, "ALRM": 14, "TERM": 15,
     "CONT": 18, "STOP": 19,
 }  # fmt: skip
 
-Limit = Annotated[int, Meta(ge=1, le=1000)]
+Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
 Cursor = Annotated[str, Meta(max_length=64)]
 
 
@@ -105,6 +106,9 @@ class List(Base, kw_only=True, tag="list"):
     states: Annotated[list[State], Meta(max_length=32), doc("Only jobs in one of these states.")] = []
     cluster: Annotated[Name | None, doc("Only jobs on this cluster.")] = None
     labels: Annotated[Labels, doc("Only jobs with all these labels.")] = {}
+    job_ids: Annotated[
+        Annotated[list[JobId], Meta(max_length=MAX_PAGE)] | None, doc("Only the jobs with these ids.")
+    ] = None
     since: Annotated[Time | None, doc("Only jobs accepted at or after this time.")] = None
     until: Annotated[Time | None, doc("Only jobs accepted before this time.")] = None
     ended_since: Annotated[Time | None, doc("Only jobs that ended at or after this time.")] = None

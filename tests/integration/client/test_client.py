@@ -1,6 +1,7 @@
 """The client against a real worker, and through a link that fails."""
 
 import asyncio
+import os
 import re
 import signal
 import subprocess
@@ -211,6 +212,63 @@ async def test_the_blocking_client_controls_a_job_even_inside_a_running_loop(sit
     await asyncio.to_thread(session)
     with BlockingClient(site.amqp_url, namespace=site.names.namespace) as client:  # as in a notebook
         assert client.wait(tag).state == "failed"
+
+
+FORKING = """
+import multiprocessing, os, sys
+from broker import BlockingClient, ClientError
+
+def state(job_id):
+    return client.get(job_id).state.value
+
+job_id = sys.argv[1]
+with BlockingClient(timeout=20) as client, client.events(job_id, states=["cancelled"]) as events:
+    client.submit(job_id, {"script": "true", "after": [{"job_id": "absent"}]})
+    os.chdir("/")
+    del os.environ["HPC_BROKER_CONFIG"]
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        assert set(pool.map(state, [job_id] * 8)) <= {"accepted", "waiting"}
+    if not (child := os.fork()):
+        client.cancel(job_id)
+        try:
+            next(events)
+        except ClientError as error:
+            print(client.wait(job_id).state, "fork" in str(error), flush=True)
+        sys.exit()  # This leaves both `with` blocks and runs every finalizer.
+    print(os.waitpid(child, 0)[1], next(events).state, state(job_id))
+"""
+
+
+async def test_a_blocking_client_works_in_a_forked_child_and_goes_on_in_the_parent(site, tag):
+    done = await asyncio.to_thread(
+        subprocess.run,
+        [sys.executable, "-c", FORKING, tag],
+        env=os.environ | {"HPC_BROKER_CONFIG": str(site.config_file)},
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert (done.stdout, done.stderr) == ("cancelled True\n0 cancelled cancelled\n", "")
+
+
+async def test_many_waits_take_few_requests_and_name_a_job_that_does_not_exist(site, parked, tag):
+    ids = [f"{tag}-{n}" for n in range(1100)]
+    await site.client.submit_many(dict.fromkeys(ids, parked))
+    assert len(await site.client.list(job_ids=ids[:30], limit=20)) == 20
+    assert await site.client.list(job_ids=ids[:30], states=["completed"]) == []
+    assert await site.client.list(job_ids=[]) == []
+    await site.client.cancel_labelled({"test": tag})
+    ended = await site.client.wait_many(ids, timeout=90)
+    assert [(job.job_id, job.state) for job in ended] == [(job_id, "cancelled") for job_id in ids]
+
+    requests = []
+    async with Client(
+        site.amqp_url, namespace=site.names.namespace, traceparent=lambda: requests.append(1)
+    ) as client:
+        assert await client.wait_many(ids) == ended
+        assert len(requests) == 2
+        with pytest.raises(Refusal, match="no job absent"):
+            await client.wait_many([*ids[:20], "absent"])
 
 
 async def test_the_examples_in_the_manual_run(site):

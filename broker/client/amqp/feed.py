@@ -1,15 +1,17 @@
-"""Live events for some binding keys, with a mark wherever a lost connection may have left a gap."""
+"""Live events from a private queue, with a Gap wherever a lost connection may have dropped some."""
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 from aiormq.abc import DeliveredMessage
 
 from broker.amqp.connection import FAULTS
-from broker.client.connection import Connection, Inbox, pauses
-from broker.messages.events import Event
+from broker.client.amqp.connection import Connection, Inbox
+from broker.client.retrying import pauses
+from broker.client.selection import MAX_SELECTED_JOBS, Selection
+from broker.client.transport import Gap
+from broker.messages.events import NOBODY, Event
 
 # What a slow reader has not taken stays in RabbitMQ, not in this process.
 PREFETCH = 512
@@ -17,13 +19,9 @@ PREFETCH = 512
 _EVENTS = msgspec.json.Decoder(Event)
 
 
-class Gap:
-    """Events may have been missed. The subscription is in place again."""
-
-
-class Feed:
-    def __init__(self, link: Connection, timeout: float) -> None:
-        self._link = link
+class AmqpFeed:
+    def __init__(self, connection: Connection, timeout: float) -> None:
+        self._connection = connection
         self._timeout = timeout
         self._keys: set[str] = set()
         self._bound: set[str] = set()
@@ -32,13 +30,11 @@ class Feed:
         self._lock = asyncio.Lock()
         self._gap = False
 
-    async def bind(self, keys: Iterable[str]) -> None:
-        """Once this returns, each later event with one of these keys arrives, or a Gap does."""
-        self._keys.update(keys)
+    async def subscribe(self, selection: Selection) -> None:
+        self._keys.update(_binding_keys(self._connection.tenant, selection))
         await self._subscribe(self._timeout)
 
     async def next(self) -> Event | Gap:
-        """Waits through an outage of any length."""
         while True:
             inbox = await self._subscribe(None)
             if self._gap:
@@ -50,7 +46,7 @@ class Feed:
                 if tag and (deliveries.empty() or tag % (PREFETCH // 4) == 0):
                     with suppress(*FAULTS):
                         await inbox.channel.basic_ack(tag, multiple=True, wait=False)
-                with suppress(ValueError, RecursionError):  # a type that a later release added
+                with suppress(ValueError, RecursionError):  # A later release may have added the type.
                     event: Event = _EVENTS.decode(message.body)
                     return event
 
@@ -68,13 +64,13 @@ class Feed:
                 while True:
                     try:
                         async with self._lock:
-                            with self._link.lasting_faults():
+                            with self._connection.lasting_faults():
                                 return await self._declare()
                     except FAULTS as error:
                         fault = error
                         await asyncio.sleep(next(pause))
         except TimeoutError:
-            raise self._link.unreachable(fault) from None
+            raise self._connection.unreachable(fault) from None
 
     async def _declare(self) -> Inbox:
         if self._inbox is None or self._inbox.lost.done():
@@ -82,10 +78,23 @@ class Feed:
                 await self._inbox.close()
                 self._gap = True
             deliveries: asyncio.Queue[DeliveredMessage | None] = asyncio.Queue()
-            inbox = await self._link.inbox("events", deliveries.put_nowait, PREFETCH)
+            inbox = await self._connection.inbox("events", deliveries.put_nowait, PREFETCH)
             inbox.lost.add_done_callback(lambda _: deliveries.put_nowait(None))
             self._inbox, self._deliveries, self._bound = inbox, deliveries, set()
         for key in self._keys - self._bound:
-            await self._inbox.channel.queue_bind(self._inbox.queue, self._link.names.events, key)
+            await self._inbox.channel.queue_bind(self._inbox.queue, self._connection.names.events, key)
             self._bound.add(key)
         return self._inbox
+
+
+def _binding_keys(tenant: str, selection: Selection) -> list[str]:
+    """Return binding keys that bring every event that matches, and possibly more."""
+    jobs = selection.job_ids if 0 < len(selection.job_ids) <= MAX_SELECTED_JOBS else {"*"}
+    states = selection.states if selection.states and "*" in jobs else {"*"}
+    kinds = ("job", "task") if selection.tasks else ("job",)
+    topics = [f"{kind}.{state}" for kind in kinds for state in states]
+    keys = [f"{NOBODY}.#"] if selection.operators else []
+    if not selection.states:
+        topics.append("*")  # This adds usage and updates.
+        keys.append(f"{tenant}.refused")
+    return keys + [f"{tenant}.{topic}.{selection.cluster or '*'}.{job}" for topic in topics for job in jobs]

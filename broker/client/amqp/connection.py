@@ -1,7 +1,6 @@
 """The client's one connection to RabbitMQ, opened again whenever it is needed and found gone."""
 
 import asyncio
-import random
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -30,14 +29,6 @@ _URL_FORM = (
     "amqp_url: must look like amqp://user:password@host:5672/vhost, "
     "with any `/`, `?`, `#` or `@` inside a part percent-encoded"
 )
-
-
-def pauses() -> Iterator[float]:
-    """Seconds between tries; spread out, so that clients do not all come back at one instant."""
-    pause = 0.05
-    while True:
-        yield pause * random.uniform(0.5, 1)
-        pause = min(pause * 2, 2)
 
 
 class Inbox:
@@ -80,7 +71,7 @@ class Connection:
         self._found_namespace = False
 
     async def open(self) -> None:
-        """Fails at once, since a first connection that fails is more often a wrong URL than an outage."""
+        """Connect, and raise Unreachable without trying again."""
         self._open = True
         try:
             await self._connected()
@@ -95,12 +86,12 @@ class Connection:
     async def inbox(
         self, purpose: str, deliver: Callable[[DeliveredMessage], None], prefetch: int | None = None
     ) -> Inbox:
-        """With `prefetch`, deliveries must be acknowledged."""
+        """Declare a private queue and consume it. With `prefetch`, deliveries must be acknowledged."""
         outer = await (await self._connected()).channel(on_return_raises=True)
         channel = await outer.get_underlay_channel()
         inbox = Inbox(channel, f"{self.names.tenant_prefix(self.tenant)}{purpose}.{secrets.token_hex(12)}")
         channel.closing.add_done_callback(lambda closed: inbox.lose(closed.cancelled() or closed.exception()))
-        channel.on_consumer_cancel_callbacks.add(inbox.lose)  # someone deleted the queue
+        channel.on_consumer_cancel_callbacks.add(inbox.lose)  # Someone has deleted the queue.
 
         async def on_message(message: DeliveredMessage) -> None:
             deliver(message)
@@ -117,7 +108,7 @@ class Connection:
 
     @contextmanager
     def lasting_faults(self) -> Iterator[None]:
-        """Turns the faults that another try would not mend into errors that say what is wrong."""
+        """Turn the faults that a retry would not cure into errors that say what is wrong."""
         try:
             yield
             self._found_namespace = True
