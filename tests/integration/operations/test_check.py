@@ -109,9 +109,9 @@ async def test_the_job_shows_what_compute_nodes_cannot_see(check, servers, accou
     slurm, _ = accounts
     # One spool is elsewhere for the job; from another the job never starts; the third's is refused.
     sbatch = """case $* in
-        *unshared*) sed s/unshared/elsewhere/g | "$REAL" "$@" ;;
+        *unshared*) for file; do :; done; sed -i s/unshared/elsewhere/g "$file"; exec "$REAL" "$@" ;;
         *slow*) exec "$REAL" --begin=now+600 "$@" ;;
-        *refused*) exec "$REAL" "$@" --partition=nowhere ;;
+        *refused*) SBATCH_PARTITION=nowhere exec "$REAL" "$@" ;;
         *) exec "$REAL" "$@" ;;
     esac"""
     clusters = {
