@@ -13,7 +13,8 @@ from broker.config import Config, Site
 from broker.database import endings, inventories, jobs, sites
 from broker.jobs import views
 from broker.jobs.dependencies import some
-from broker.jobs.model import PLANNER, JobRecord, Phase
+from broker.jobs.model import PLANNER, JobRecord
+from broker.jobs.phases import Phase
 from broker.messages.inventory import ClusterInfo, Verdict
 from broker.messages.job import Job
 from broker.messages.replies import Clusters, Explanation, Nodes

@@ -31,10 +31,10 @@ def _answer_or_site(db: sa.Connection, known_sites: set[str], tenant: str, reque
         return log_pieces.nothing(request.offset, end=job.outcome is not None)
     if job.paths is None:
         raise Refusal(Code.NOT_FOUND, f"job {job.job_id} ended too long ago; its details have been removed")
-    if job.numbering and request.index is None:
+    if job.counts and request.index is None:
         raise Refusal(Code.INVALID, f"job {job.job_id} is an array; name a task with `index`")
     run = job if request.index is None else queries.find(db, tenant, job.job_id, request.index)[1] or job
-    if not run.start:
+    if not run.started:
         return log_pieces.nothing(request.offset, end=run.outcome is not None)
     if job.site not in known_sites:
         raise Refusal(Code.UNAVAILABLE, f"the job's site, {job.site}, is no longer in the configuration")

@@ -12,7 +12,8 @@ from broker.config import Config
 from broker.database import costs, jobs, outbox, outputs, reports, sites
 from broker.database.sites import SiteStatus
 from broker.jobs import views
-from broker.jobs.model import PLANNER, JobRecord, Phase, Task
+from broker.jobs.model import PLANNER, JobRecord, Task
+from broker.jobs.phases import Phase
 from broker.messages.replies import Events, Jobs, JobStatus, Reply, UsageReport
 from broker.messages.requests import Get, History, List, SumUsage
 from broker.messages.states import Code, Refusal

@@ -10,7 +10,8 @@ from broker.config import Config, Site
 from broker.database import jobs, outbox, restores, schema, sql, wakeups
 from broker.jobs import restoring, views
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import PLANNER, JobRecord, Phase
+from broker.jobs.model import PLANNER, JobRecord
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.replies import Reply
 from broker.messages.requests import Submit
@@ -65,7 +66,7 @@ def record(
     if recovery.number:
         _set_aside(db, recovery, [new.job for new in arrivals.values()])
     added = {(job.tenant, job.job_id): job for job in jobs.add(db, list(arrivals.values()))}
-    accepted = [(job, event) for job, event in life.journal.events if job and job.pk]
+    accepted = [(job, event) for job, event in life.changes.events if job and job.pk]
     summaries = (
         restoring.summary(arrivals[job.tenant, job.job_id].digest, job.has_outputs) for job, _ in accepted
     )
@@ -99,7 +100,7 @@ def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[Job
     found = restores.findings(db, [job.uid for job in new])
     for job in new:
         if recovery.reconciling or job.uid in found:
-            job.phase = Phase.RESTORED
+            restoring.set_aside(job)
             sql.wake(db, wakeups.RESTORE)
 
 

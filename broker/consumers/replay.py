@@ -12,7 +12,7 @@ from broker.amqp import journal, topology
 from broker.config import Config
 from broker.database import replay, restores
 from broker.database.engine import Database
-from broker.jobs import restoring
+from broker.jobs import replaying, restoring
 from broker.jobs.model import PLANNER
 from broker.messages.events import JobState, TaskState
 
@@ -47,7 +47,7 @@ def _decoded(entries: list[journal.Entry]) -> list[replay.Announced]:
     page = []
     for key, request, body in entries:
         with suppress(msgspec.DecodeError):  # another program has published on the events exchange
-            if restoring.uid_in(key):
+            if replaying.uid_in(key):
                 page.append(replay.Announced(key, request, _EVENTS.decode(body)))
     return page
 

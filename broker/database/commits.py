@@ -7,33 +7,35 @@ import sqlalchemy as sa
 
 from broker.database import costs, jobs, leases, outbox, sql, tables, wakeups
 from broker.jobs import usage, views
-from broker.jobs.lifecycle import ChangeSet
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.changes import ChangeSet
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 
 
 class Commit:
-    """A journal as rows. It is made in one go, so later changes to the jobs cannot slip into it."""
+    """A change set as rows. It is made in one go, so later changes to the jobs cannot slip into it."""
 
-    def __init__(self, journal: ChangeSet) -> None:
-        self.jobs = [{"pk": pk, **jobs.columns(job)} for pk, job in journal.jobs.items()]
+    def __init__(self, changes: ChangeSet) -> None:
+        self.jobs = [{"pk": pk, **jobs.columns(job)} for pk, job in changes.jobs.items()]
         self.tasks = [
             {"job": pk, "number": index, "data": jobs.encode(task)}
-            for (pk, index), task in journal.tasks.items()
+            for (pk, index), task in changes.tasks.items()
         ]
-        self.events = outbox.rows(journal.events)
-        for position, traceparent in journal.causes.items():
+        self.events = outbox.rows(changes.events)
+        for position, traceparent in changes.causes.items():
             self.events[position]["traceparent"] = traceparent
         self.endings = [
             {"job": job.pk, "tenant": job.tenant, "job_id": job.job_id, "state": job.state.value}
-            for job in journal.ended
+            for job in changes.ended
         ]
-        self.costs = [_cost(job) for job in journal.measured]
-        self.controls_done = journal.controls_done
-        self.handed_to = {job.site for job in journal.jobs.values() if job.phase is Phase.NEW}
+        self.costs = [_cost(job) for job in changes.measured]
+        self.controls_done = changes.controls_done
+        self.handed_to = {job.site for job in changes.jobs.values() if job.phase is Phase.NEW}
 
 
 def _cost(job: JobRecord) -> dict[str, Any]:
-    assert job.usage
+    used = usage.of(job)
+    assert used
     return {
         "job": job.pk,
         "tenant": job.tenant,
@@ -41,7 +43,7 @@ def _cost(job: JobRecord) -> dict[str, Any]:
         "account": job.record and job.record.account,
         "day": views.moment(job.time).date().isoformat(),
         "ended": job.time,
-        **msgspec.structs.asdict(usage.cost(job.usage, job.record.node_count if job.record else None)),
+        **msgspec.structs.asdict(usage.cost(used, job.record.node_count if job.record else None)),
     }
 
 

@@ -18,8 +18,8 @@ class Recorded(msgspec.Struct):
     job: int
     request: Control
     traceparent: str | None = None
-    spec: Job | None = None  # the job's request, if it takes that to apply this one
-    repeat: bool = False  # an earlier try got no answer
+    spec: Job | None = None  # The job's own request, if it takes that to apply this one.
+    repeat: bool = False  # It was passed to the scheduler before, and no answer came.
 
 
 def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control, str | None]]) -> None:

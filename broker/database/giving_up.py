@@ -6,10 +6,9 @@ import sqlalchemy as sa
 
 from broker.config import Config
 from broker.database import commits, jobs, leases, restores, spools
-from broker.jobs import restoring, submissions
-from broker.jobs.model import PLANNER, JobRecord, Outcome, Phase
+from broker.jobs import giving_up
+from broker.jobs.model import PLANNER, JobRecord
 from broker.jobs.table import JobTable
-from broker.messages.states import State
 
 
 def affected(db: sa.Connection, config: Config, site: str) -> list[JobRecord]:
@@ -19,7 +18,7 @@ def affected(db: sa.Connection, config: Config, site: str) -> list[JobRecord]:
 
 
 def give_up(db: sa.Connection, config: Config, site: str) -> list[JobRecord]:
-    """Returns the jobs as they now stand. Lease holders that had them start again from the store."""
+    """Returns the jobs as they now stand. Lease holders that had them start again from the database."""
     recovery = restores.state(db, "update")
     leases.interrupt(db, PLANNER)
     lease = leases.interrupt(db, site)
@@ -29,26 +28,7 @@ def give_up(db: sa.Connection, config: Config, site: str) -> list[JobRecord]:
     set_aside = restores.set_aside(db)
     for job in (*given_up, *finished):
         table.add(job, jobs.tasks_of(db, job.pk) if job.counts else None)
-        if not job.state.final:
-            _end(table, job, site, may_have_run=job.pk in set_aside or job.phase is Phase.RETURNED)
-        if job.state.final:
-            # Should the site answer again, its holder still keeps the jobs from starting.
-            job.measured = True
-            table.set_phase(job, Phase.CLOSING if in_settings and job.paths else Phase.DONE)
-    commits.write(db, lease, commits.Commit(table.journal))
+        giving_up.give_up(table, job, site, set_aside=job.pk in set_aside, in_settings=in_settings)
+    commits.write(db, lease, commits.Commit(table.changes))
     spools.save(db, lease, spools.SpoolRecord(reconciled=recovery.number))
     return given_up
-
-
-def _end(table: JobTable, job: JobRecord, site: str, may_have_run: bool) -> None:
-    if job.phase is Phase.COLLECTING or job.state is State.COLLECTING:
-        outcome = Outcome(State.LOST, message=f"an operator gave up {site} before the outputs were stored")
-    elif may_have_run or submissions.may_exist(job):
-        outcome = Outcome(State.LOST, message=f"an operator gave up {site}, where it may have run")
-    elif job.placement:
-        restoring.start_afresh(table, job, None)
-        return
-    else:
-        outcome = Outcome(State.REJECTED, message=f"an operator gave up {site} before it was submitted")
-    job.has_outputs = False  # nothing can be collected
-    table.end(job, job, outcome)

@@ -1,5 +1,6 @@
 """Jobs, their requests and their tasks."""
 
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,6 +23,9 @@ _SPEC = msgspec.msgpack.Decoder(Job)
 def decode(pk: int, data: bytes) -> JobRecord:
     job = _JOB.decode(data)
     job.pk = pk
+    # A lease holder may have a million jobs, which should share these few strings.
+    job.tenant, job.site = sys.intern(job.tenant), sys.intern(job.site)
+    job.cluster = job.cluster and sys.intern(job.cluster)
     return job
 
 
@@ -56,7 +60,7 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
     if not arrivals:
         return []
     by_key = {(new.job.tenant, new.job.job_id): new for new in arrivals}
-    # One order everywhere, so that no two workers deadlock.
+    # Every worker inserts in the same order, so that no two deadlock.
     rows = [
         {"tenant": tenant, "job_id": job_id, "digest": new.digest, "accepted": new.job.accepted_at}
         | columns(new.job)
@@ -125,7 +129,7 @@ def open_at(db: sa.Connection, site: str, after: int, limit: int) -> list[JobRec
     found = []
     for pk, data, admitted in db.execute(_OPEN, {"site": site, "after": after, "limit": limit}):
         found.append(job := decode(pk, data))
-        job.admitted = admitted  # `admit` writes the column alone, and its caller may have died just then
+        job.admitted = admitted  # `admit` writes only the column, and its caller may have died just then.
     return found
 
 

@@ -1,4 +1,4 @@
-"""Giving a restored store back the events that it had announced, and the states that they told of."""
+"""Giving a restored database back the events that it had announced, and the states that they told of."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from broker.database import jobs, outbox, restores, serials, sql, tables, wakeups
 from broker.database.tables import events
-from broker.jobs import restoring
-from broker.jobs.model import JobRecord, Phase, Task
+from broker.jobs import replaying, restoring
+from broker.jobs.model import JobRecord, Task
 from broker.messages.events import JobState, TaskState
 
 # The site of a tenant's jobs on a cluster.
@@ -27,7 +27,7 @@ class Announced(msgspec.Struct):
 
 
 def missing(db: sa.Connection, page: Sequence[Announced]) -> list[Announced]:
-    """Those that the store lacks, other than through retention. Two events differ at least in their time."""
+    """Those that the database lacks, other than through retention. An event's key and time identify it."""
     times = [one.event.time.timestamp() for one in page]
     stored = set(db.execute(sa.select(events.c.key, events.c.time).where(events.c.time.in_(times))))
     absent = list(
@@ -41,7 +41,7 @@ def missing(db: sa.Connection, page: Sequence[Announced]) -> list[Announced]:
 
 
 def apply(db: sa.Connection, page: Sequence[Announced], site_of: SiteOf) -> int | None:
-    """Replay what the store lacks. Returns the number of the restore, if this is how it was noticed."""
+    """Replay what the database lacks. Returns the number of the restore, if this is how it was noticed."""
     recovery = restores.state(db, "update")
     whole, page = page, missing(db, page)
     if not page:
@@ -61,8 +61,7 @@ def apply(db: sa.Connection, page: Sequence[Announced], site_of: SiteOf) -> int 
             )
         if event.seq <= run.seq:
             _drop_unannounced(db, job, event)
-        restoring.replay(job, run, event)
-        job.phase, job.site = Phase.RESTORED, site_of(job.tenant, job.cluster)
+        replaying.replay(job, run, event, site_of(job.tenant, event.cluster))
         announced.append((job, event))
     jobs.update(db, [{"pk": job.pk, **jobs.columns(job)} for job in known.values()])
     rows = [{"job": pk, "number": index, "data": jobs.encode(task)} for (pk, index), task in tasks.items()]
@@ -83,7 +82,7 @@ def _send_again(db: sa.Connection, recovery: restores.Recovery, repeats: Sequenc
 
 
 def _jobs_of(db: sa.Connection, page: Sequence[Announced]) -> dict[jobs.Key, JobRecord]:
-    """The jobs that these events are about. Those that the store lacks are made."""
+    """The jobs that these events are about. Those that the database lacks are made."""
     known = jobs.find_with_digests(db, {one.job for one in page})
     lost: dict[jobs.Key, tuple[JobRecord, str]] = {}
     for one in page:
@@ -91,13 +90,13 @@ def _jobs_of(db: sa.Connection, page: Sequence[Announced]) -> dict[jobs.Key, Job
         if digest and one.job in known and known[one.job][1] not in (digest, ""):
             restores.give_back_id(db, known.pop(one.job)[0])
         if one.job not in known and one.job not in lost:
-            lost[one.job] = restoring.job_of_event(one.event, restoring.uid_in(one.key), has_outputs), digest
+            lost[one.job] = replaying.job_of_event(one.event, replaying.uid_in(one.key), has_outputs), digest
     restores.add_lost(db, list(lost.values()))
     return jobs.find(db, {one.job for one in page})
 
 
 def _drop_unannounced(db: sa.Connection, job: JobRecord, event: JobState | TaskState) -> None:
-    """Remove what the store wrote between the restore and its being noticed. None of it has been sent."""
+    """Remove what the database wrote between the restore and its being noticed. None of it has been sent."""
     task = event.index if isinstance(event, TaskState) else None
     theirs = sa.select(events.c.id, events.c.key).where(events.c.job == job.pk, events.c.task == task)
     later = [id for id, key in db.execute(theirs) if int(key.rpartition("-")[2]) >= event.seq]
@@ -106,7 +105,7 @@ def _drop_unannounced(db: sa.Connection, job: JobRecord, event: JobState | TaskS
 
 
 def finish(db: sa.Connection, began: restores.Recovery, end: tuple[int, str], unbroken: bool) -> bool:
-    """Note that the store has all before the marker. False if a restore came meanwhile, to start again."""
+    """Note that the database has all before the marker. False if a restore came meanwhile, to start again."""
     recovery = restores.state(db, "update")
     if recovery.number != began.number or (recovery.checkpoint or (0, "")) < (began.checkpoint or (0, "")):
         return False
@@ -122,7 +121,7 @@ def finish(db: sa.Connection, began: restores.Recovery, end: tuple[int, str], un
 
 
 def checkpoint(db: sa.Connection, marker: tuple[int, str], written: serials.Written) -> None:
-    """For the relay, which has seen all that it published in the store, and need not read it back."""
+    """For the relay, which has seen all that it published in the database, and need not read it back."""
     recovery = restores.state(db, "update")
     serials.check(db, written)
     if not recovery.replaying:

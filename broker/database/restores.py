@@ -1,4 +1,4 @@
-"""What the store knows of its own latest restore, and the jobs that are set aside because of it.
+"""What the database knows of its own latest restore, and the jobs that are set aside because of it.
 
 A restore is dealt with in three steps. The journal is replayed, each site reports what its spool holds, and
 the planner returns each job to the site that has it, or lets it start afresh.
@@ -15,7 +15,8 @@ from broker.database import jobs as job_rows
 from broker.database import leases, outbox, serials, sql, tables, wakeups
 from broker.database.tables import controls, events, folders, jobs, labels, recovery, specs
 from broker.jobs import restoring, views
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 from broker.jobs.restoring import Finding
 from broker.messages.events import Refused
 from broker.messages.states import Code
@@ -24,12 +25,12 @@ _LOST_REQUEST = job_rows.encode(restoring.LOST_REQUEST)
 
 
 class Recovery(msgspec.Struct, omit_defaults=True):
-    number: int = 0  # of the latest restore; it follows the clock, so no two have the same
-    replaying: bool = False  # the journal has yet to be replayed
-    reconciling: bool = False  # some site has yet to report
-    journal_gap: bool = False  # the journal lacked some of the time that was lost
-    checkpoint: tuple[int, str] | None = None  # a marker in the journal; the store has all before it
-    journal_since: float = 0.0  # the journal has had every event since then
+    number: int = 0  # The number of the latest restore. It follows the clock, so no two have the same.
+    replaying: bool = False  # The journal has yet to be replayed.
+    reconciling: bool = False  # Some site has yet to report.
+    journal_gap: bool = False  # The journal lacked some of the time that was lost.
+    checkpoint: tuple[int, str] | None = None  # The database has all before this marker in the journal.
+    journal_since: float = 0.0  # The journal has had every event since this time.
 
 
 def state(db: sa.Connection, lock: Literal["share", "update"] | None = None) -> Recovery:
@@ -43,7 +44,7 @@ def save(db: sa.Connection, new: Recovery) -> None:
 
 
 def notice(db: sa.Connection) -> Recovery:
-    """Set every unfinished job aside, and make every lease holder start again from the store."""
+    """Set every unfinished job aside, and make every lease holder start again from the database."""
     found, now = state(db, "update"), sql.now(db)
     found.number = max(found.number + 1, int(now))
     found.replaying = found.reconciling = True
@@ -60,7 +61,7 @@ def notice(db: sa.Connection) -> Recovery:
 
 
 def notice_unless_whole(db: sa.Connection, written: serials.Written) -> str | None:
-    """Returns what the store lacks, unless another worker has noticed it meanwhile."""
+    """Returns what the database lacks, unless another worker has noticed it meanwhile."""
     state(db, "update")
     try:
         serials.check(db, written)
@@ -85,7 +86,7 @@ def add_lost(db: sa.Connection, lost: Sequence[tuple[JobRecord, str]]) -> None:
 
 
 def give_back_id(db: sa.Connection, newcomer: JobRecord) -> None:
-    """Remove a job that took the id of a different one, while the store did not know of that one."""
+    """Remove a job that took the id of a different one, while the database did not know of that one."""
     for table in (specs, labels, events):
         db.execute(sa.delete(table).where(table.c.job == newcomer.pk))
     db.execute(sa.delete(jobs).where(jobs.c.id == newcomer.pk))
@@ -95,7 +96,7 @@ def give_back_id(db: sa.Connection, newcomer: JobRecord) -> None:
         request="submit",
         job_id=newcomer.job_id,
         code=Code.CONFLICT,
-        message=f"`job_id` {newcomer.job_id} is taken by a different job, from before the store was restored",
+        message=f"`job_id` {newcomer.job_id} is taken by a different job, from before the restore",
     )
     outbox.add(db, outbox.rows([(None, refused)]))
 

@@ -17,7 +17,9 @@ from broker.database.tables import (
     tasks,
     workers,
 )
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs import closing
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 
 BATCH = 500
 
@@ -34,21 +36,16 @@ def trim(db: sa.Connection, before: float) -> bool:
         costs.remove(db, [job.pk for job in old])
         for table in (specs, outputs, labels, tasks, events):
             db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))
-        rows = [{"pk": job.pk, "data": job_rows.encode(_bare(job)), "trimmed": before} for job in old]
+        rows = [
+            {"pk": job.pk, "data": job_rows.encode(closing.without_details(job)), "trimmed": before}
+            for job in old
+        ]
         db.execute(sa.update(jobs).where(jobs.c.id == sa.bindparam("pk")), rows)
     # Changes of state go with their job, so that an unfinished job's history is whole.
     loose = sa.select(events.c.id).where(events.c.time < before, events.c.job.is_(None), events.c.sent)
     removed = db.execute(sa.delete(events).where(events.c.id.in_(loose.limit(BATCH * 10)))).rowcount
     db.execute(sa.delete(request_keys).where(request_keys.c.time < before))
     return len(old) == BATCH or removed == BATCH * 10
-
-
-def _bare(job: JobRecord) -> JobRecord:
-    kept = (
-        "state", "seq", "previous", "time", "attempt", "outcome", "uid", "tenant", "job_id", "accepted_at",
-        "phase", "site", "cluster", "native_id", "tries",
-    )  # fmt: skip
-    return JobRecord(**{name: getattr(job, name) for name in kept})
 
 
 def drop_strays(db: sa.Connection, now: float, arrival_window: float) -> None:

@@ -28,7 +28,7 @@ identity = sa.Table(
     "identity",
     metadata,
     sa.Column("store_id", sa.Text, primary_key=True),
-    sa.Column("moved_to", sa.Text),  # set in a store that has been copied, and so must not be used again
+    sa.Column("moved_to", sa.Text),  # A database that has been copied must not be used again.
     sa.Column("move_finished", sa.Boolean),
 )
 
@@ -114,7 +114,9 @@ events = sa.Table(
     sa.Column("body", sa.LargeBinary, nullable=False),
     sa.Column("sent", sa.Boolean),
     sa.Column("refused_at", sa.Double),
-    sa.Column("request", sa.Text),  # on a job's first event: what a restored store must know of its request
+    sa.Column(
+        "request", sa.Text
+    ),  # on a job's first event: what a restored database must know of its request
     sa.Index("events_by_job", "job", "id"),
     sa.Index("events_by_tenant", "tenant", "id"),
     sa.Index("events_by_time", "time"),
@@ -223,7 +225,7 @@ serials = sa.Table(
     sa.Column("spooled_at", sa.Double),
 )
 
-# One row: the latest restore, and how much of the journal in RabbitMQ the store is known to hold.
+# One row: the latest restore, and how much of the journal in RabbitMQ the database is known to hold.
 recovery = sa.Table(
     "recovery",
     metadata,

@@ -1,4 +1,4 @@
-"""The job of `check --job`, followed with the code that a worker uses: poll, verdict and accounting."""
+"""The job of `check --job`, followed with the code that a worker uses: polls, outcomes and accounting."""
 
 import asyncio
 import secrets
@@ -14,18 +14,18 @@ from broker.diagnostics.findings import Report
 from broker.executors import launch_plan, unreadable
 from broker.executors.interface import CommandResult, Executor, SchedulerError, Target
 from broker.executors.requirements_cache import ClusterInventory
-from broker.jobs import control, polls, submissions
+from broker.jobs import allocations, control, polls, submissions
 from broker.jobs.evidence import Accepted
 from broker.jobs.identity import RowMatcher
-from broker.jobs.model import UID_LENGTH, JobRecord, Outcome, Phase
+from broker.jobs.model import UID_LENGTH, JobRecord, Outcome
 from broker.jobs.pacing import PollTimes, TokenBucket
+from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
 from broker.messages.job import Job
 from broker.messages.states import Reason, Refusal, State
 from broker.services.site import listings
-from broker.services.site.context import sought
+from broker.services.site.context import accounting_query
 from broker.services.site.listings import Listing
-from broker.spool import records
 from broker.spool.directory import Spool, Submission
 from broker.ssh.login import SshError
 
@@ -56,7 +56,7 @@ class JobCheck:
         self._executor, self._spool, self._report = executor, spool, report
         self._budget = TokenBucket(self._settings.queries_per_minute, time.monotonic())
         self._table = JobTable(time.time)
-        self._evidence = RowMatcher(self._table, spool.prefix)
+        self._matcher = RowMatcher(self._table, spool.prefix)
         self._job = job = JobRecord(
             uid=secrets.token_hex(UID_LENGTH // 2),
             tenant="",
@@ -67,6 +67,7 @@ class JobCheck:
             site="",
         )
         self._table.add(job)
+        self._allocation = allocations.add(self._table, job)
         self.workdir = spool.link.account.absolute(f"{self._settings.workdir_root}/.check-{job.uid}")
 
     async def run(self, trial: Trial) -> None:
@@ -114,11 +115,12 @@ class JobCheck:
 
     def _failure(self, outcome: Outcome) -> _Failure:
         job = self._job
-        if job.exit is None and outcome.reason in (None, Reason.LAUNCH_FAILURE):
+        exit = job.latest and job.latest.exit
+        if exit is None and outcome.reason in (None, Reason.LAUNCH_FAILURE):
             detail = f"{job.native_id} ended, but left no record of it in the spool ({outcome.message})"
             return _Failure(detail, f"Set {self._key}.spool to {SHARED}.")
         remedy = "Try another --queue, or ask the site."
-        if job.exit and job.exit.launch_error:
+        if exit and exit.launch_error:
             remedy = f"Set {self._key}.workdir_root to {SHARED}."
         return _Failure(f"{job.native_id} {outcome.state}: {outcome.message}", remedy)
 
@@ -134,20 +136,21 @@ class JobCheck:
             plan = launch_plan.plan(self._executor, request, spool.place(job))
         except (Refusal, msgspec.ValidationError) as error:
             raise _Failure(str(error), remedy) from None
-        job.paths, job.sent_held, job.sent_at = plan.paths, True, spool.link.account.now()
-        submissions.begin(self._table, job)
+        allocation = self._allocation
+        submissions.begin(self._table, job, allocation, request, plan.layout, spool.link.account.now())
         async with spool.link.shell() as shell:
-            receipt = (await spool.submit(shell, [Submission(job, job.tries, plan)])).receipts.get(job.uid)
-        if not isinstance(receipt, Accepted):
-            raise _Failure(receipt.message if receipt else "the spool took no files", remedy)
-        submissions.adopt(self._table, job, receipt.native_id)
+            submitted = await spool.submit(shell, [Submission(job, allocation, allocation.submissions, plan)])
+        result = submitted.results.get(allocation.uid)
+        if not isinstance(result, Accepted):
+            raise _Failure(result.message if result else "the spool took no files", remedy)
+        allocations.adopt(self._table, job, allocation, result.native_id)
 
     async def _release(self) -> None:
         job = self._job
         listing = await self._poll()
-        if job.start or job.outcome:
+        if job.started or job.outcome:
             return  # the site's filter has dropped the hold
-        if not listing.shown(job):
+        if not listing.shown(self._allocation):
             raise _Failure(
                 f"the scheduler took {job.native_id}, but lists no job that can be shown to be it",
                 "If the site rewrites jobs' names or output paths, the clocks of its hosts must agree.",
@@ -155,7 +158,7 @@ class JobCheck:
         target = Target(job.native_id or "")
         if words := (await self._executor.control(self._spool.run, "release", [target])).get(target):
             raise _Failure(f"cannot release {job.native_id}: {words}", "Ask the site why it holds the job.")
-        control.held(self._table, job, False)
+        control.held(self._table, job, [self._allocation], False)
 
     async def _follow(self, deadline: float) -> Outcome | None:
         job = self._job
@@ -167,16 +170,16 @@ class JobCheck:
             if times.wait(time.monotonic()) <= 0:
                 times.began(time.monotonic())
                 await self._poll()
-                if job.exit or job.gone_since:
+                if job.latest and (job.latest.exit or job.latest.gone_since):
                     times.again(time.monotonic())
         return job.outcome
 
     async def _read_records(self) -> bool:
-        return polls.apply_records(self._table, filter(None, map(records.note, await self._spool.inbox())))
+        return polls.apply_records(self._table, await self._spool.wrapper_records())
 
     async def _listing(self) -> Listing:
         known, grace = [self._job.native_id or ""], self._settings.grace_period
-        return await listings.make(self._executor, self._spool, self._query, self._evidence, known, grace)
+        return await listings.make(self._executor, self._spool, self._query, self._matcher, known, grace)
 
     async def _poll(self) -> Listing:
         table = self._table
@@ -186,23 +189,23 @@ class JobCheck:
             history = await self._history() if polls.absent(table, poll, listing.queue) else {}
         _raise_unreadable(rows)
         findings = polls.apply_poll(table, poll, began, listing.queue, history, self._settings.grace_period)
-        marks = await self._spool.marks(polls.locks_wanted(table, findings))
+        locks = await self._spool.locks(polls.locks_wanted(table, findings))
         for ending in findings.endings:
-            polls.conclude(table, ending, marks.get(ending.job.uid))
+            polls.conclude(table, ending, locks.get(ending.allocation.uid))
         return listing
 
     async def _history(self) -> polls.Rows:
-        wanted = [sought(self._spool, self._evidence, self._job)]
+        wanted = [accounting_query(self._spool, self._matcher, self._job, self._allocation)]
         return polls.group(await self._executor.history(self._query, wanted), self._spool.prefix)
 
     async def _cancel(self) -> None:
         # If this fails the job still cannot run, since its folder in the spool is removed.
         with suppress(SshError, SchedulerError):
-            if any(not row.over for row in (await self._listing()).shown(self._job)):
+            if any(not row.over for row in (await self._listing()).shown(self._allocation)):
                 await self._executor.control(self._spool.run, "cancel", [Target(self._job.native_id or "")])
 
     async def _account(self) -> None:
-        job, wanted = self._job, [sought(self._spool, self._evidence, self._job)]
+        job, wanted = self._job, [accounting_query(self._spool, self._matcher, self._job, self._allocation)]
         deadline, pauses = time.monotonic() + _ACCOUNTING_PATIENCE, Backoff(0.5, 10)
         with unreadable.reading("accounting") as rows:
             while (usage := await self._executor.usage(self._query, wanted)) == {}:

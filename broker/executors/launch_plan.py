@@ -7,7 +7,8 @@ from string import Formatter
 from msgspec import Struct
 
 from broker.executors.interface import TAG_LENGTH, Executor, Indexes, SubmitCommand, SubmitSpec
-from broker.jobs.model import Paths
+from broker.jobs.model import Layout, Paths
+from broker.messages import index_ranges
 from broker.messages.job import Job
 
 
@@ -29,13 +30,24 @@ class LaunchPlan(Struct, kw_only=True):
     job_id: str
     paths: Paths
     stdin: str
+    all_indexes: Sequence[int] = ()  # Those of the whole array, although only some may be in this plan.
+
+    @property
+    def layout(self) -> Layout:
+        numbering = self.submission.numbering if self.spec.array else None
+        return Layout(self.paths, self.spec.hold, numbering, self.all_indexes)
 
 
-def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = None) -> LaunchPlan:
-    """Raises a Refusal for a request or directive that this scheduler cannot take."""
+def plan(
+    executor: Executor, job: Job, place: JobLocation, hold: bool | None = None, only: Sequence[int] = ()
+) -> LaunchPlan:
+    """Plan a job, or `only` these tasks of an array. Raises a Refusal for what this scheduler cannot take."""
     directives = executor.directives(job.script)
     executor.apply_login(directives, place.variables)
     array = Indexes(job.array.values(), job.array.max_running) if job.array else directives.array
+    all_indexes = array.values if array else ()
+    if array and only:
+        array = Indexes(index_ranges.compact(only), array.max_running)
     name = job.name or directives.name or place.job_id
     if job.workdir or not directives.workdir:
         workdir = place.absolute(job.workdir or place.default_workdir)
@@ -84,6 +96,7 @@ def plan(executor: Executor, job: Job, place: JobLocation, hold: bool | None = N
         job_id=place.job_id,
         paths=paths,
         stdin=resolve(stdin),
+        all_indexes=all_indexes,
     )
 
 

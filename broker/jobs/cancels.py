@@ -1,58 +1,101 @@
-"""The steps of a cancel on the cluster.
+"""The rules for cancels. Every cancel comes in through `request`, and the site's canceller carries it out.
 
-A job that has not started is cancelled by taking its run-once mark: from then on it cannot run, whatever the
-scheduler does. One that has started is cancelled when a poll shows that it has ended.
+An allocation that has not started is cancelled by taking its run lock. From then on it cannot run, whatever
+the scheduler does. One that has started is cancelled when a poll shows that it has ended.
 """
 
 from collections.abc import Iterable
 
-from broker.jobs import submissions
-from broker.jobs.control import CANCELLED
-from broker.jobs.model import BROKER, JobRecord, Phase, Progress, Task
+from broker.jobs import allocations, endings, submissions
+from broker.jobs.model import BROKER, Allocation, JobRecord, Outcome, Owned, Task
+from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
+from broker.messages.states import Code, Refusal, State
 
-UNFINISHED = (Phase.READY, Phase.STAGING, Phase.SENDING, Phase.DOUBT, Phase.LIVE)
-
-
-def under_way(table: JobTable, job: JobRecord) -> bool:
-    return job.cancelling or bool(job.counts and any(task.cancelling for task in table.runs(job)))
+CANCELLED = Outcome(State.CANCELLED, message="cancelled on request before it started")
 
 
-def locks_wanted(jobs: Iterable[JobRecord]) -> dict[str, str]:
+def check_indexes(chosen: Iterable[int], tasks: Iterable[int] | None) -> None:
+    if unknown := set(chosen).difference(tasks or ()):
+        raise Refusal(Code.INVALID, f"`indexes`: the job has no task {min(unknown)}")
+
+
+def request(table: JobTable, job: JobRecord, indexes: list[int] | None, traceparent: str | None) -> None:
+    """Cancel a job, or these tasks of it. A job that no scheduler can have ends at once. Raises a Refusal."""
+    if job.outcome:
+        return
+    asked = (State.CANCELLED, traceparent) if traceparent else None
+    if indexes is None:
+        job.cancelling, job.asked = True, job.asked if job.cancelling else asked
+        end_unsent(table, job)
+    elif job.phase is not Phase.LIVE and not job.counts:
+        job.dropped = tuple(sorted({*job.dropped, *indexes}))
+    else:
+        tasks = table.tasks.get(job.pk, {})
+        check_indexes(indexes, tasks.keys())
+        for index in indexes:
+            if tasks[index].outcome is None:
+                tasks[index].cancelling, tasks[index].asked = True, asked
+                table.touch(job, tasks[index])
+    table.touch(job)
+    if job.outcome is None:
+        table.hand_off_cancel(job)
+
+
+def end_unsent(table: JobTable, job: JobRecord) -> None:
+    """End all that is being cancelled and that the scheduler cannot have."""
+    if job.outcome:
+        return
+    if not job.counts:
+        if job.cancelling and not any(allocation.may_exist for allocation in job.open_allocations):
+            endings.end(table, job, job, CANCELLED)
+        return
+    for allocation in job.open_allocations:
+        if job.cancelling and not allocation.may_exist:
+            endings.close_allocation(table, job, allocation)
+    for task in allocations.unsent_tasks(table, job):
+        if job.cancelling or task.cancelling:
+            endings.end(table, job, task, CANCELLED)
+
+
+def locks_wanted(cancelled: Iterable[Owned]) -> dict[str, str]:
     return {
-        job.uid: BROKER for job in jobs if job.cancelling and job.mark is None and submissions.may_exist(job)
+        allocation.uid: BROKER
+        for job, allocation in cancelled
+        if job.cancelling and allocation.lock_holder is None and allocation.may_exist
     }
 
 
-def targets(table: JobTable, job: JobRecord) -> list[tuple[str, int | None, Progress]]:
-    """What the scheduler is to remove: its id, its index for a task, and the run that they stand for."""
-    if job.native_id is None or job.outcome:
+def targets(table: JobTable, job: JobRecord, allocation: Allocation) -> list[tuple[int | None, Task | None]]:
+    """What the scheduler is to remove of the allocation: tasks with their native indexes, or all of it."""
+    if allocation.phase is not Phase.LIVE:
         return []
     if job.cancelling:
-        return [(job.native_id, None, job)]
+        return [(None, None)]
     return [
-        (job.native_id, job.numbering.native(task.index), task)
-        for task in table.runs(job)
-        if isinstance(task, Task) and task.cancelling and job.numbering
+        (allocation.numbering.native(run.index), run)
+        for run, _ in table.live_attempts(job, allocation)
+        if isinstance(run, Task) and run.cancelling and allocation.numbering
     ]
 
 
-def taken(table: JobTable, job: JobRecord, run: Progress, native_id: str) -> bool:
-    """The scheduler has taken a cancel. Returns whether a poll must now show the end."""
-    if native_id != job.native_id or run.cancel_taken:
+def taken(table: JobTable, job: JobRecord, allocation: Allocation, task: Task | None, native_id: str) -> bool:
+    """The scheduler has accepted a cancel. Returns whether it takes a poll to show the end."""
+    cancelled = task.attempts[-1] if task else allocation
+    if native_id != allocation.native_id or cancelled.cancel_taken or not allocation.open:
         return False
-    run.cancel_taken = True
-    table.stir(job)
-    table.touch(job, run)
-    return job.mark != BROKER
+    cancelled.cancel_taken = True
+    table.acted_on(allocation)
+    table.touch(job, task)
+    return allocation.lock_holder != BROKER
 
 
-def end_if_unstarted(table: JobTable, job: JobRecord, time_limit: float) -> bool:
-    """Returns whether the job has ended while the scheduler may still have it."""
-    may_exist = submissions.may_exist(job)
-    if not job.cancelling or job.outcome or (may_exist and job.mark != BROKER):
+def end_if_unstarted(table: JobTable, job: JobRecord, allocation: Allocation, timeout: float) -> bool:
+    """End an allocation that can no longer start. Returns whether the scheduler may still have it."""
+    may_exist = allocation.may_exist
+    if not job.cancelling or not allocation.open or (may_exist and allocation.lock_holder != BROKER):
         return False
-    if job.phase is Phase.SENDING:
-        submissions.doubt(table, job, time_limit)
-    table.end(job, job, CANCELLED)
-    return may_exist and not job.cancel_taken
+    if allocation.phase is Phase.SENDING:
+        submissions.set_unconfirmed(table, job, allocation, timeout)
+    endings.abandon(table, job, allocation, CANCELLED)
+    return may_exist and not allocation.cancel_taken

@@ -17,14 +17,16 @@ _REACH_PER_JOB = 8
 
 
 class Graph:
-    """Is told of jobs and of their ends, and gives out the children whose wait is over."""
+    """Learns of jobs and of their ends, and yields the children whose wait is over."""
 
     def __init__(self, arrival_window: float) -> None:
         self._window = arrival_window
-        self._parents: dict[Key, dict[Key, set[str]]] = {}  # of each waiting job: how each must end
+        # For each waiting job, its unfinished parents and how each of them must end.
+        self._parents: dict[Key, dict[Key, set[str]]] = {}
         self._children: dict[Key, dict[Key, None]] = {}
-        self._absent: dict[Key, dict[Key, float]] = {}  # parents not seen yet, and each child's deadline
-        self._unchecked: list[Key] = []  # added since the last search for cycles
+        # For each parent that has not been submitted yet, its children and how long each of them waits.
+        self._absent: dict[Key, dict[Key, float]] = {}
+        self._unchecked: list[Key] = []  # The jobs that were added since the last search for cycles.
         self._last_reach = 0
         self._settled: deque[tuple[Key, Outcome | None]] = deque()
 
@@ -45,7 +47,7 @@ class Graph:
         self._unchecked.append(key)
 
     def seen(self, parent: Key, state: State) -> None:
-        """Note that a job exists, and if its state is final, that it has ended. A repeat is harmless."""
+        """Record that a job exists, and if its state is final, that it has ended. A repeat is harmless."""
         self._absent.pop(parent, None)
         if not state.final:
             return
@@ -74,11 +76,12 @@ class Graph:
     def reject_cycles(self, *, surely: bool) -> None:
         """Search for cycles through the jobs added since the last search.
 
-        Unless `surely`, a search waits until new jobs pay for the last, which keeps the total linear.
+        Unless `surely`, it runs only once the new jobs number an eighth of those that the last search
+        visited. That keeps the total time linear.
         """
         if not surely and len(self._unchecked) * _REACH_PER_JOB < self._last_reach:
             return
-        # A new cycle runs through a new job that has a child, which one that arrives in order has not.
+        # A new cycle must run through a new job that has a child. Jobs that arrive in order have none yet.
         roots = [key for key in self._unchecked if key in self._parents and key in self._children]
         self._unchecked.clear()
         for cycle in list(self._cycles(roots)):
@@ -116,7 +119,7 @@ class Graph:
         possible = self._smaller_reach(roots)
         self._last_reach = len(possible)
         order: dict[Key, int] = {}
-        low: dict[Key, int] = {}  # of the jobs on the stack
+        low: dict[Key, int] = {}  # Only the jobs on the stack are in here.
         stack: list[Key] = []
         for root in roots:
             if root in order:

@@ -10,19 +10,19 @@ from broker.messages.states import Reason
 
 
 class SchedulerState(StrEnum):
-    """A scheduler's state, cut down to what the verdict needs."""
+    """A scheduler's state, cut down to what it takes to decide an outcome."""
 
     QUEUED = "queued"
     HELD = "held"
     RUNNING = "running"
     SUSPENDED = "suspended"
-    # Still there, but between states (starting, exiting, moving) or in one we do not know. Changes nothing.
+    # The job is between states (starting, exiting, moving) or in one that we do not know. Nothing changes.
     BUSY = "busy"
-    # Parked in the queue for good, as Grid Engine's Eqw. The broker ends it and removes it.
+    # The job will stay in the queue for good, as in Grid Engine's Eqw. The broker ends it and removes it.
     STUCK = "stuck"
-    # Over, by the job's own doing or by a fault, which `SchedulerRow.reason` then names.
+    # The job is over, by its own doing or by a fault, which `SchedulerRow.reason` then names.
     ENDED = "ended"
-    # Over, because someone removed it.
+    # The job is over, because someone removed it.
     CANCELLED = "cancelled"
 
 
@@ -59,10 +59,10 @@ class Exit(Struct, omit_defaults=True, frozen=True):
 
     code: int
     time: float
-    killed: bool = False  # by signal `code - 128`, rather than by its own `exit`
-    told_to_stop: bool = False  # the wrapper got a terminating signal meanwhile
-    launch_error: str | None = None  # the script never began
-    from_report: bool = False  # its record is gone, so `told_to_stop` is not known
+    killed: bool = False  # The signal `code - 128` ended it, rather than its own `exit`.
+    told_to_stop: bool = False  # The wrapper got a terminating signal while the script ran.
+    launch_error: str | None = None  # Why the script never began.
+    from_report: bool = False  # The exit record is gone, so `told_to_stop` is not known.
 
     @property
     def undisturbed(self) -> bool:
@@ -80,7 +80,7 @@ class WrapperRecord(Struct, frozen=True):
     uid: str
     native_id: str
     index: int | None
-    start: int  # counts the starts of this job or task, from 1
+    start: int  # This counts the starts of the job or task in its allocation, from 1.
     time: float
     exit: Exit | None = None
 
@@ -96,10 +96,10 @@ class Rejected(Struct, frozen=True):
 
 
 class Deferred(Struct, frozen=True):
-    """Certainly no job was made, but a later try may work."""
+    """Certainly no job was made, but a later submission may work."""
 
     message: str
-    down: bool = False  # the scheduler is away, so other jobs need not try either
+    down: bool = False  # The scheduler is away, so there is no point in sending other jobs either.
 
 
 class Unclear(Struct, frozen=True):
@@ -112,9 +112,9 @@ SubmitResult = Accepted | Rejected | Deferred | Unclear
 
 
 class RunLock(Struct, frozen=True):
-    """A job's run-once mark, as found or as just taken."""
+    """An allocation's run lock, as it was found or as it has just been taken."""
 
-    holder: str | None  # a native id or BROKER; None if it is free
-    started: bool = False  # the holder's wrapper has begun
-    closed: bool = False  # the job has been given its final state
-    started_tasks: frozenset[int] = frozenset()  # of an array, by the user's index
+    holder: str | None  # A native id or BROKER, or None if the lock is free.
+    started: bool = False  # The holder's wrapper has begun.
+    closed: bool = False  # The allocation has ended, and may not start again.
+    started_tasks: frozenset[int] = frozenset()  # The tasks that have begun, by the user's index.

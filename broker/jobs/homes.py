@@ -12,9 +12,9 @@ from broker.jobs.model import JobRecord
 class Home(Struct, frozen=True, omit_defaults=True):
     host: str
     port: int | None
-    spool: str  # as the settings gave it
-    user: str  # as the login node told it
-    path: str  # absolute
+    spool: str  # As the settings gave it.
+    user: str  # As the login node told it.
+    path: str  # The spool's absolute path.
 
     def __str__(self) -> str:
         return f"{self.user}@{self.host}{f' (port {self.port})' if self.port else ''}:{self.path}"

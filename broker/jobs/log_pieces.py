@@ -23,7 +23,7 @@ def nothing(offset: int, *, end: bool) -> Log:
 
 
 def piece(span: Span, *, ended: bool) -> Log:
-    """`ended` must have been true before the span was read, or the job's last words could be missed."""
+    """`ended` must have been true before the span was read, or the job's last output could be missed."""
     end = ended and span.offset + len(span.data) >= span.size
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     text = decoder.decode(span.data, final=end)
@@ -48,6 +48,6 @@ def without_file(job: JobRecord, run: Progress, offset: int, now: float, grace_p
     """The answer for a run that has started, when its file is not to be seen. Raises a Refusal."""
     if run.outcome and run.outcome.reason == Reason.LAUNCH_FAILURE:
         return nothing(offset, end=True)
-    if run.outcome is None or now < run.time + grace_period:  # shared file systems lag
+    if run.outcome is None or now < run.time + grace_period:  # A shared file system may be late.
         return nothing(offset, end=False)
     raise Refusal(Code.NOT_FOUND, f"that output of job {job.job_id} is no longer on {job.cluster}")

@@ -1,77 +1,44 @@
-"""All that the broker remembers of a job, apart from the request itself. This is what the store keeps."""
+"""The records that the broker keeps of a job, apart from its request.
+
+- A `JobRecord` is what the producer asked for. It has one id, one sequence of events and one final state.
+  An array also has a `Task` for each index.
+- An `Allocation` is one job in a scheduler. It is what gets submitted, polled and cancelled.
+- An `Attempt` is one go at running a job or a task, inside one allocation. It begins when the scheduler takes
+  that allocation.
+
+An ordinary job has one attempt in one allocation, and a job that has not been sent has neither. Attempts and
+allocations are stored inside their job's or task's row. Only code in this package changes any of them.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from enum import StrEnum
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.jobs.evidence import Exit
+from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.messages import index_ranges
 from broker.messages.files import Collected
-from broker.messages.job import Changes, Job
+from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Record, Usage
 from broker.messages.states import State
 
-# The pseudo-site of jobs that wait for a parent or for a cluster to be chosen.
+# This stands in place of a site for jobs that wait for a parent, or for a cluster to be chosen.
 PLANNER = "_planner"
-# The holder of a run-once mark that the broker took itself: nothing can run any more.
+# This is the holder of a run lock that the broker has taken itself, so that the script can never start.
 BROKER = "broker"
 UID_LENGTH = 16
 
 
-class Phase(StrEnum):
-    """What the job's site has to do next. States are for users; phases are for the broker."""
-
-    NEW = "new"  # its site has not seen it yet
-    RESTORED = "restored"  # the store has gone back in time; no site has it until the spools have been read
-    RETURNED = "returned"  # after that, its site has its folder and has yet to take it up
-    PLANNING = "planning"
-    READY = "ready"  # waits for room under the limits, then for a try
-    STAGING = "staging"
-    SENDING = "sending"  # a try is stored and its outcome is not; repeat that try
-    DOUBT = "doubt"  # the try may have made a job; look for it
-    LIVE = "live"
-    COLLECTING = "collecting"
-    CLOSING = "closing"  # final; the scheduler must still let go of it, and tell its usage
-    DONE = "done"
-    SWEPT = "swept"  # its folder in the spool is gone
-
-
 class Outcome(Struct, omit_defaults=True, frozen=True):
+    """How a job, a task or an attempt ended."""
+
     state: State
     exit_code: int | None = None
     signal: int | None = None
     reason: str | None = None
     message: str | None = None
-
-
-class Progress(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """What a job and a task of an array have in common."""
-
-    state: State
-    seq: int = 0
-    previous: State | None = None
-    time: float = 0.0
-    attempt: int = 1
-    message: str | None = None
-    outcome: Outcome | None = None  # set before the final state while outputs are collected
-    start: int = 0  # the number of the latest start that the wrapper recorded
-    requeued: int = 0  # starts up to this number belong to earlier attempts
-    started_at: float | None = None
-    exit: Exit | None = None  # of the latest start
-    asked: tuple[State, str] | None = None  # the state that a control request is after, and its traceparent
-    cancelling: bool = False
-    cancel_taken: bool = False  # the scheduler took our cancel, so it was still there
-    gone_since: float | None = None  # the first of the polls in a row that showed it ended or absent
-    gone_polls: int = 0
-    record: Record | None = None
-    usage: Usage | None = None
-
-
-class Task(Progress, kw_only=True):
-    index: int
 
 
 class Numbering(Struct, frozen=True, omit_defaults=True):
@@ -82,7 +49,7 @@ class Numbering(Struct, frozen=True, omit_defaults=True):
 
     offset: int = 0
     scale: int = 1
-    plain: bool = False  # one task, sent as an ordinary job; its index is `offset`
+    plain: bool = False  # The array has one task, with the index `offset`, and was sent as an ordinary job.
     listed: tuple[int, ...] = ()
 
     @classmethod
@@ -108,16 +75,114 @@ class Numbering(Struct, frozen=True, omit_defaults=True):
 
 
 class Paths(Struct, frozen=True, omit_defaults=True):
-    """Absolute. The two streams are templates, as in an executor's directives."""
+    """Absolute paths on the cluster. The two streams are templates, as in an executor's directives."""
 
     workdir: str
     stdout: str
     stderr: str
 
 
+class Layout(Struct, frozen=True):
+    """What a request and its script's directives come to on one cluster."""
+
+    paths: Paths
+    held: bool = False
+    numbering: Numbering | None = None  # This and `indexes` are set for an array.
+    indexes: Sequence[int] = ()
+
+
+class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """One job in a scheduler. Its uid names its tag, its folder in the spool and its run lock."""
+
+    uid: str
+    phase: Phase = Phase.READY
+    # The tasks that it is to run, if not all of them. Once it is live, their attempts name it instead.
+    indexes: tuple[int, ...] = ()
+    numbering: Numbering | None = None  # This is set for an array.
+    resources: Resources | None = None  # What the request asked for when it was sent.
+    sent_held: bool = False
+
+    submissions: int = 0  # The number of the latest submission, counted from 1.
+    sent_at: float | None = None  # When the first submission was sent, by the cluster's clock.
+    message: str | None = None  # Why the latest submission was deferred or is unconfirmed.
+    unclear: int = 0  # How many submissions in a row got the same answer, in words that we do not know.
+    # This is set once a submission may have made a job that nobody has seen. It is when that one times out.
+    unconfirmed_until: float | None = None
+
+    native_id: str | None = None
+    lock_holder: str | None = None  # The native id that has the run lock, or BROKER, if that is known.
+    record: Record | None = None  # The scheduler's view, or until the first poll what was asked for.
+    cancel_taken: bool = False  # The scheduler accepted a cancel of all of it, so it was still there then.
+
+    closed_at: float | None = None
+    gone: bool = False  # The latest poll since it closed showed nothing of it that is unfinished.
+    measured: bool = False  # Accounting has told its usage, or never will.
+
+    @property
+    def open(self) -> bool:
+        """Whether it may still run a script."""
+        return self.phase in OPEN_PHASES
+
+    @property
+    def may_exist(self) -> bool:
+        """Whether the scheduler may have it. If so, only taking the run lock can keep it from starting."""
+        return self.native_id is not None or self.unconfirmed_until is not None or self.phase is Phase.SENDING
+
+
+class Attempt(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """One go at running a job or a task. A scheduler's requeue is a new start within the same attempt."""
+
+    allocation: str  # The allocation's uid.
+    cluster: str | None = None
+    resources: Resources | None = None
+
+    start: int = 0  # The number of the latest start that the wrapper recorded, or 0 if there was none.
+    requeued: int = 0  # The starts up to this number were cut short by a requeue.
+    started_at: float | None = None
+    exit: Exit | None = None  # How the latest start ended.
+
+    record: Record | None = None  # The scheduler's view, as of the last poll.
+    cancel_taken: bool = False  # The scheduler accepted a cancel of this task, so it was still there then.
+    # How many polls in a row have shown it ended or absent, and when the first of them was.
+    gone_polls: int = 0
+    gone_since: float | None = None
+
+    outcome: Outcome | None = None
+    usage: Usage | None = None
+
+
+class Progress(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What a job and a task of an array have in common. A variable that may be either is called `run`."""
+
+    state: State
+    seq: int = 0
+    previous: State | None = None
+    time: float = 0.0
+    attempt: int = 1  # The number that events show. A scheduler's own requeue raises it too.
+    message: str | None = None
+    outcome: Outcome | None = None  # A job that has outputs to collect has this before its final state.
+    attempts: tuple[Attempt, ...] = ()  # The oldest comes first. An array has none, because its tasks do.
+    # The state that a control request asked for, and that request's traceparent.
+    asked: tuple[State, str] | None = None
+    cancelling: bool = False
+
+    @property
+    def latest(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts else None
+
+    @property
+    def started(self) -> bool:
+        """Whether its script has ever begun."""
+        return any(attempt.start for attempt in self.attempts)
+
+
+class Task(Progress, kw_only=True):
+    index: int
+
+
 class JobRecord(Progress, kw_only=True):
     pk: int = 0
-    uid: str  # names the job's tag and its folder in the spool
+    uid: str  # The first allocation has the same uid.
     tenant: str
     job_id: str
     name: str | None = None
@@ -126,42 +191,61 @@ class JobRecord(Progress, kw_only=True):
     traceparent: str | None = None
     has_inputs: bool = False
     has_outputs: bool = False
-    weight: int = 0  # the size of the request, so that batches can be bounded in bytes
+    weight: int = 0  # The size of the request, so that batches can be bounded in bytes.
 
     phase: Phase
     site: str
     cluster: str | None = None
-    placement: str | None = None  # set if the broker chose the cluster, and so may choose again
-    placed_queue: str | None = None  # set if it chose the queue too
-    admitted: bool = False  # counts against the limits on active jobs
+    placement: str | None = None  # Why the broker chose the cluster. If it did, it may choose again.
+    placed_queue: str | None = None  # The queue, if the broker chose that too.
+    admitted: bool = False  # It counts against the limits on active jobs.
     staged: bool = False
-    workdir_root: str | None = None  # the setting that its inputs or tries used, which may have changed since
-    hold: bool | None = None  # from a hold or release before submission
-    changes: list[Changes] = []
-    dropped: list[int] = []  # tasks cancelled before submission
-    passed_on: int | None = None  # the latest control request that may have reached the scheduler
-
-    tries: int = 0
-    sent_at: float | None = None  # of the first try, by the cluster's clock
-    # Set once some try may have made a job that nobody has seen: the end of that try's remote time limit.
-    doubt_until: float | None = None
-    unclear: int = 0  # how many tries in a row the scheduler answered with words that we do not know
-    indexes: list[int] = []  # of the array being submitted, until it has its tasks
-    sent_held: bool = False
-    native_id: str | None = None
-    mark: str | None = None  # who holds the run-once mark, if known
+    workdir_root: str | None = None  # The setting as it was when the job was staged or sent.
     paths: Paths | None = None
-    numbering: Numbering | None = None  # set for an array
-    counts: dict[str, int] | None = None  # of its tasks, by state
+    allocations: tuple[Allocation, ...] = ()  # The oldest comes first.
 
-    stuck: str | None = None  # why it can never start, while it is queued
+    hold: bool | None = None  # What the latest hold or release asked for.
+    changes: tuple[Changes, ...] = ()
+    passed_on: int | None = None  # The id of the latest control request that may have reached the scheduler.
+
+    # An array gets its tasks when the scheduler first takes some of them. Until then it has only their
+    # indexes, and the indexes of those that have been cancelled.
+    indexes: tuple[int, ...] = ()
+    dropped: tuple[int, ...] = ()
+    counts: dict[str, int] | None = None  # How many of its tasks are in each state.
+    array_usage: Usage | None = None
+
+    stuck: str | None = None  # Why it can never start, while it is queued.
     stderr_tail: str | None = None
     outputs: Collected | None = None
-    measured: bool = False  # its usage has been announced, or will never be known
+    measured: bool = False  # Its usage has been announced, or will never be known.
+
+    def allocation_of(self, run: Progress) -> Allocation | None:
+        """For a task, that of its latest attempt. For the job, the latest that the scheduler has taken."""
+        if isinstance(run, Task):
+            uid = run.latest and run.latest.allocation
+            return next((one for one in reversed(self.allocations) if one.uid == uid), None)
+        taken = (one for one in reversed(self.allocations) if one.native_id)
+        return next(taken, self.allocations[-1]) if self.allocations else None
 
     @property
-    def doubted(self) -> bool:
-        return self.doubt_until is not None
+    def open_allocations(self) -> list[Allocation]:
+        return [one for one in self.allocations if one.open]
+
+    @property
+    def native_id(self) -> str | None:
+        allocation = self.allocation_of(self)
+        return allocation.native_id if allocation else None
+
+    @property
+    def record(self) -> Record | None:
+        allocation = self.allocation_of(self)
+        return allocation.record if allocation else None
+
+    @property
+    def may_exist(self) -> bool:
+        """Whether the scheduler may have some of it."""
+        return any(one.may_exist for one in self.allocations if one.phase is not Phase.DONE)
 
     def current(self, request: Job) -> Job:
         """The job's request, with its updates applied."""
@@ -170,3 +254,11 @@ class JobRecord(Progress, kw_only=True):
         for changes in self.changes:
             request = changes.applied(request)
         return request
+
+
+# An allocation together with the job whose row stores it.
+Owned = tuple[JobRecord, Allocation]
+
+
+def index_of(run: Progress | None) -> int | None:
+    return run.index if isinstance(run, Task) else None

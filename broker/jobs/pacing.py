@@ -10,10 +10,10 @@ from broker.jobs.model import JobRecord
 
 
 class TokenBucket:
-    """A token bucket for scheduler queries. A query that must be made borrows, and waits for its turn."""
+    """A token bucket for scheduler queries. A query that cannot be skipped borrows a token, and waits."""
 
     BURST = 8
-    # What can wait does so until there are this many tokens, which leaves some for a job that ends.
+    # Queries that are not urgent wait for this many tokens, which leaves some for a job that ends.
     SPARE = 5
 
     def __init__(self, per_minute: float, now: float) -> None:
@@ -34,11 +34,11 @@ class TokenBucket:
 
 
 class PollTimes:
-    """When to poll: at every interval, sooner with news to confirm, and at leisure after a submit."""
+    """When to poll: at every interval, sooner to confirm an end, and after a submit if tokens are spare."""
 
     def __init__(self, interval: float, budget: TokenBucket, now: float) -> None:
         self._interval, self._budget = interval, budget
-        self._urgent, self._leisure = Backoff(0.25, interval), Backoff(1, interval)
+        self._urgent, self._relaxed = Backoff(0.25, interval), Backoff(1, interval)
         self._due, self._spare_due = now, math.inf
         self._tokens = 1
 
@@ -50,13 +50,13 @@ class PollTimes:
         self._due = min(self._due, time)
 
     def again(self, now: float) -> None:
-        """The last poll left something open."""
+        """Poll again soon, with back-off, because the last poll left something unsettled."""
         self.by(now + self._urgent.next())
 
     def look_soon(self, now: float) -> None:
-        """Each call puts it off, so that a burst is not slowed by polls of its own."""
-        self._leisure.reset()
-        self._spare_due = now + self._leisure.next()
+        """Poll when tokens are spare. Each call puts that off, so that polls do not slow a burst."""
+        self._relaxed.reset()
+        self._spare_due = now + self._relaxed.next()
 
     def save_up(self, tokens: int) -> None:
         """Put the next poll off until it can make so many queries without waiting between them."""
@@ -65,7 +65,7 @@ class PollTimes:
     def began(self, now: float) -> None:
         self._due, self._tokens = now + self._interval, 1
         if self._spare_due <= now:
-            self._spare_due = now + self._leisure.next()
+            self._spare_due = now + self._relaxed.next()
 
     def wait(self, now: float) -> float:
         return min(
@@ -75,7 +75,7 @@ class PollTimes:
 
 
 class RoundRobinQueue:
-    """A line per tenant, served in turn, so that one tenant's burst does not starve another."""
+    """A queue per tenant, served in turn, so that one tenant's burst does not starve another."""
 
     def __init__(self) -> None:
         self.lines: dict[str, deque[JobRecord]] = {}
@@ -109,8 +109,8 @@ class _DeferredGroup:
 class DeferredJobs:
     """Jobs that the scheduler turned away for now, grouped by its words.
 
-    One job of a group probes at each back-off step, and each success lets two more go. So a submit limit
-    costs a bounded number of calls, however many jobs wait behind it.
+    At each step of a back-off, one job of a group is sent again, and each success lets two more go. So a
+    limit on submissions costs a bounded number of calls, however many jobs wait behind it.
     """
 
     def __init__(self, longest: float) -> None:
@@ -121,25 +121,25 @@ class DeferredJobs:
     def _cause(message: str | None) -> str:
         return re.sub(r"\d+", "", message or "")
 
-    def park(self, job: JobRecord, now: float) -> None:
-        self._groups.setdefault(self._cause(job.message), _DeferredGroup(now, self._longest)).jobs.append(job)
+    def add(self, job: JobRecord, message: str, now: float) -> None:
+        self._groups.setdefault(self._cause(message), _DeferredGroup(now, self._longest)).jobs.append(job)
 
     def passed(self, message: str | None) -> None:
         """A job that had been turned away with these words has now been taken."""
-        if bay := self._groups.get(self._cause(message)):
-            bay.passes += 2
-            bay.backoff.reset()
+        if group := self._groups.get(self._cause(message)):
+            group.passes += 2
+            group.backoff.reset()
 
     def release(self, now: float) -> Iterator[JobRecord]:
-        for cause, bay in list(self._groups.items()):
-            if now >= bay.due + self._longest and not bay.jobs:
+        for cause, group in list(self._groups.items()):
+            if now >= group.due + self._longest and not group.jobs:
                 del self._groups[cause]
-            if bay.jobs and (bay.passes or now >= bay.due):
-                count, bay.passes, bay.due = max(1, bay.passes), 0, now + bay.backoff.next()
-                while count and bay.jobs:
-                    job = bay.jobs.popleft()
+            if group.jobs and (group.passes or now >= group.due):
+                count, group.passes, group.due = max(1, group.passes), 0, now + group.backoff.next()
+                while count and group.jobs:
+                    job = group.jobs.popleft()
                     count -= job.outcome is None
                     yield job
 
     def due(self) -> float | None:
-        return min((bay.due for bay in self._groups.values() if bay.jobs), default=None)
+        return min((group.due for group in self._groups.values() if group.jobs), default=None)

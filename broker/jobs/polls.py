@@ -1,238 +1,260 @@
-"""Weighing a whole site's evidence: the jobs' own records, and a poll of the scheduler."""
+"""Applying a whole site's evidence to its allocations: wrapper records, and a poll of the scheduler."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from broker.jobs import outcomes, submissions
+from broker.jobs import allocations, endings, outcomes, submissions
 from broker.jobs.evidence import RunLock, SchedulerRow, SchedulerState, WrapperRecord
-from broker.jobs.model import BROKER, JobRecord, Outcome, Phase, Progress, Task
+from broker.jobs.model import BROKER, Allocation, Attempt, JobRecord, Outcome, Owned, Progress, Task, index_of
+from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
-from broker.messages.states import State
+from broker.messages.states import FINAL_STATES, State
 
 # The rows of one poll, by the uid in their tag.
 Rows = Mapping[str, Sequence[SchedulerRow]]
+# The rows of one allocation, by the user's index. The key None is for a row that names no task.
+_RowsByIndex = Mapping[int | None, SchedulerRow]
 
 
 class Ending(Struct):
-    """A verdict that still has to pass the run-once mark."""
+    """An outcome that still has to be checked against the run lock."""
 
     job: JobRecord
+    allocation: Allocation
     run: Progress
+    attempt: Attempt | None  # This is None for an allocation that the scheduler never took.
     outcome: Outcome
     native_id: str | None
-    if_unstarted: bool = False  # it holds only if the mark shows that the script never began
+    if_unstarted: bool = False  # The outcome holds only if the lock shows that the script never began.
 
     @property
-    def needs_mark(self) -> bool:
-        return self.run.start == 0
+    def started(self) -> bool:
+        return bool(self.attempt and self.attempt.start)
 
 
 class Findings(Struct):
     endings: list[Ending] = []
-    # Unfinished native jobs, as uid and id, that carry our tag but are not followed, or no longer.
-    extras: set[tuple[str, str]] = set()
-    uncancelled: list[JobRecord] = []  # still there in spite of a cancel
-    unsettled: bool = False  # a further poll should come soon
+    # The uids that unfinished jobs in the scheduler carry although we do not follow those jobs.
+    extras: set[str] = set()
+    unsettled: bool = False  # Another poll should come soon.
 
 
-def apply_records(table: JobTable, notes: Iterable[WrapperRecord]) -> bool:
+def _open(table: JobTable, uid: str) -> Owned | None:
+    """The allocation with this uid, if it has been submitted here and may still run."""
+    owned = table.allocations.get(uid)
+    if owned and owned[1].open and owned[1].submissions and owned[0].phase is not Phase.NEW:
+        return owned
+    return None
+
+
+def apply_records(table: JobTable, records: Iterable[WrapperRecord]) -> bool:
     """Returns whether some script has newly ended."""
     ended = False
-    for note in sorted(notes, key=lambda note: (note.start, note.exit is not None)):
-        job = table.by_uid.get(note.uid)
-        if job is None or job.outcome or not job.tries or job.phase is Phase.NEW:
+    for record in sorted(records, key=lambda record: (record.start, record.exit is not None)):
+        if not (owned := _open(table, record.uid)):
             continue
-        if job.mark != note.native_id:
-            submissions.apply_lock(table, job, RunLock(note.native_id))  # only the holder writes records
-        run = table.tasks.get(job.pk, {}).get(note.index) if note.index is not None else job
-        if run is not None:
-            before = run.exit
-            outcomes.apply_record(table, job, run, note)
-            ended |= run.exit is not None and run.exit != before
+        job, allocation = owned
+        if allocation.lock_holder != record.native_id:
+            # Only the holder of the run lock writes records.
+            allocations.apply_lock(table, job, allocation, RunLock(record.native_id))
+        run = job if record.index is None else table.tasks.get(job.pk, {}).get(record.index)
+        if run and (attempt := run.latest) and attempt.allocation == allocation.uid:
+            before = attempt.exit
+            outcomes.apply_record(table, job, run, record)
+            ended |= attempt.exit is not None and attempt.exit != before
     return ended
 
 
-def _by_run(job: JobRecord, rows: Iterable[SchedulerRow]) -> dict[int | None, SchedulerRow]:
-    """The followed job's rows, by the user's index."""
+def _by_index(allocation: Allocation, rows: Iterable[SchedulerRow]) -> dict[int | None, SchedulerRow]:
     found: dict[int | None, SchedulerRow] = {}
     for row in rows:
-        if row.native_id != job.native_id:
+        if row.native_id != allocation.native_id:
             continue
-        if job.numbering is None:
+        if allocation.numbering is None:
             found[None] = row
         else:
-            found.update((job.numbering.index(native), row) for native in row.indexes or (None,))
+            found.update((allocation.numbering.index(native), row) for native in row.indexes or (None,))
     return found
 
 
-def _row(found: Mapping[int | None, SchedulerRow], run: Progress) -> SchedulerRow | None:
+def _row(found: _RowsByIndex, run: Progress) -> SchedulerRow | None:
     if not isinstance(run, Task):
         return found.get(None)
-    # A row for an array as a whole vouches that its tasks are still there, but not for how each ended.
+    # A row for an array as a whole shows that its tasks are still there, but not how each has ended.
     whole = found.get(None)
     applies = whole and (whole.seen is SchedulerState.BUSY or whole.unless_started)
     return found.get(run.index) or (whole if applies else None)
 
 
 def records_consistent_with_poll(
-    table: JobTable, notes: Iterable[WrapperRecord], queue: Rows
+    table: JobTable, records: Iterable[WrapperRecord], queue: Rows
 ) -> list[WrapperRecord]:
-    """Of notes read after a poll, those to weigh with it. A start that it missed would seem a requeue."""
-    found: dict[str, dict[int | None, SchedulerRow]] = {}
-    fitting = []
-    for note in notes:
-        if note.uid not in found:
-            job = table.by_uid.get(note.uid)
-            rows = queue.get(note.uid, ())
-            if job is None or (rows and job.native_id != note.native_id):
+    """Of records that were read after a poll, leave out those of scripts that the poll shows as pending.
+
+    They started after the scheduler answered, and "started, then pending" would be read as a requeue.
+    """
+    found: dict[str, _RowsByIndex] = {}
+    consistent = []
+    for record in records:
+        if record.uid not in found:
+            owned, rows = table.allocations.get(record.uid), queue.get(record.uid, ())
+            if owned is None or (rows and owned[1].native_id != record.native_id):
                 continue
-            found[note.uid] = _by_run(job, rows)
-        row = found[note.uid].get(note.index)
+            found[record.uid] = _by_index(owned[1], rows)
+        row = found[record.uid].get(record.index)
         if row is None or row.seen not in (SchedulerState.QUEUED, SchedulerState.HELD):
-            fitting.append(note)
-    return fitting
+            consistent.append(record)
+    return consistent
 
 
-def absent(table: JobTable, poll: int, rows: Rows) -> list[tuple[JobRecord, bool]]:
-    """The jobs to look up in accounting, each with whether a verdict depends on the answer."""
-    sought = [(job, True) for job in table.in_phase[Phase.DOUBT].values() if job.uid not in rows]
-    for job in table.in_phase[Phase.LIVE].values():
-        found = _by_run(job, rows.get(job.uid, ()))
-        gone = [run for run in table.runs(job) if _row(found, run) is None]
-        if gone and table.covers(poll, job):
-            sought.append((job, not all(run.exit and run.exit.clean for run in gone)))
-    return sought
+def absent(table: JobTable, poll: int, rows: Rows) -> list[tuple[Owned, bool]]:
+    """The allocations to look up in accounting, each with whether an outcome depends on the answer."""
+    wanted = [
+        (owned, True) for uid, owned in table.allocations_in[Phase.UNCONFIRMED].items() if uid not in rows
+    ]
+    for job, allocation in table.allocations_in[Phase.LIVE].values():
+        found = _by_index(allocation, rows.get(allocation.uid, ()))
+        gone = [attempt for run, attempt in table.live_attempts(job, allocation) if _row(found, run) is None]
+        if gone and table.poll_is_current(poll, allocation):
+            wanted.append(((job, allocation), not all(one.exit and one.exit.clean for one in gone)))
+    return wanted
 
 
 def apply_poll(
     table: JobTable, poll: int, began: float, queue: Rows, history: Rows | None, grace: float
 ) -> Findings:
-    """`history` is None if accounting could not be asked; absence from the queue then proves little."""
-    findings = Findings()
-    for uid in queue.keys() | (history or {}).keys():
-        job = table.by_uid.get(uid)
-        if job and job.tries and job.native_id is None and job.outcome is None and job.phase is not Phase.NEW:
-            submissions.adopt(table, job, (queue.get(uid) or (history or {})[uid])[0].native_id)
+    """`history` is None if accounting could not be asked. Absence from the queue then proves little."""
+    findings, complete, history = Findings(), history is not None, history or {}
+    for uid in queue.keys() | history.keys():
+        if (owned := _open(table, uid)) and owned[1].native_id is None:
+            allocations.adopt(table, *owned, (queue.get(uid) or history[uid])[0].native_id)
             findings.unsettled = True
     for uid, rows in queue.items():
-        job = table.by_uid.get(uid)
-        followed = job.native_id if job and job.outcome is None else None
-        findings.extras.update(
-            (uid, row.native_id) for row in rows if row.native_id != followed and not row.over
-        )
-    for job in list(table.in_phase[Phase.DOUBT].values()):
-        if history is not None and (outcome := submissions.not_found(table, job, began)):
-            findings.endings.append(Ending(job, job, outcome, None))
-    for job in list(table.in_phase[Phase.LIVE].values()):
-        if table.covers(poll, job):
-            found = _by_run(job, (history or {}).get(job.uid, ())) | _by_run(job, queue.get(job.uid, ()))
-            _weigh(table, job, found, history is not None, grace, findings)
+        followed = _followed_id(table, uid)
+        if any(row.native_id != followed and not row.over for row in rows):
+            findings.extras.add(uid)
+    for job, allocation in list(table.allocations_in[Phase.UNCONFIRMED].values()):
+        if complete and (outcome := submissions.not_found(table, job, allocation, began)):
+            findings.endings.append(Ending(job, allocation, job, None, outcome, None))
+    for uid, (job, allocation) in list(table.allocations_in[Phase.LIVE].items()):
+        if table.poll_is_current(poll, allocation):
+            found = _by_index(allocation, history.get(uid, ())) | _by_index(allocation, queue.get(uid, ()))
+            _apply_rows(table, job, allocation, found, complete, grace, findings)
     return findings
 
 
-def _weigh(
+def _followed_id(table: JobTable, uid: str) -> str | None:
+    owned = table.allocations.get(uid)
+    return owned[1].native_id if owned and owned[1].open else None
+
+
+def _apply_rows(
     table: JobTable,
     job: JobRecord,
-    found: Mapping[int | None, SchedulerRow],
+    allocation: Allocation,
+    found: _RowsByIndex,
     complete: bool,
     grace: float,
     findings: Findings,
 ) -> None:
-    runs, uncancelled = table.runs(job), False
-    for run in runs:
+    live, native_id = table.live_attempts(job, allocation), allocation.native_id
+    for run, attempt in live:
         row = _row(found, run)
         cancelling = job.cancelling or run.cancelling
-        if row is None and not complete and not (run.exit and run.exit.undisturbed):
+        if row is None and not complete and not (attempt.exit and attempt.exit.undisturbed):
             continue
-        if outcome := outcomes.apply_row(table, job, run, row, grace):
+        if outcome := outcomes.apply_row(table, job, run, row, grace, cancel_taken=allocation.cancel_taken):
             if_unstarted = row is not None and row.unless_started
-            findings.endings.append(Ending(job, run, outcome, job.native_id, if_unstarted))
-        elif run is job and (outcome := outcomes.never_started(run, row, cancelling)):
-            findings.endings.append(Ending(job, run, outcome, job.native_id, if_unstarted=True))
+            findings.endings.append(Ending(job, allocation, run, attempt, outcome, native_id, if_unstarted))
+        elif run is job and (outcome := outcomes.never_started(attempt, row, cancelling)):
+            findings.endings.append(Ending(job, allocation, run, attempt, outcome, native_id, True))
         else:
-            findings.unsettled |= cancelling or run.exit is not None or run.gone_since is not None
-            uncancelled |= (
-                cancelling and row is not None and not row.over and row.seen is not SchedulerState.BUSY
-            )
-    if uncancelled:
-        findings.uncancelled.append(job)
-    if job.numbering:
-        _follow_tasks(table, job, runs)
-
-
-def _follow_tasks(table: JobTable, job: JobRecord, tasks: Iterable[Progress]) -> None:
-    """An array is held while all its tasks are; once one has started it is running until the last ends."""
-    record = next((task.record for task in tasks if task.record), job.record)
-    if record != job.record:
-        job.record = record
+            findings.unsettled |= cancelling or attempt.exit is not None or attempt.gone_since is not None
+            if cancelling and row and not row.over and row.seen is not SchedulerState.BUSY:
+                table.hand_off_cancel(job, just_listed=True)  # It is still there, so cancel it again.
+    record = next((attempt.record for _, attempt in live if attempt.record), allocation.record)
+    if record != allocation.record:
+        allocation.record = record
         table.touch(job)
-    if job.state in (State.QUEUED, State.HELD):
-        held = all(task.state is State.HELD for task in tasks)
+    if job.counts and job.state in (State.QUEUED, State.HELD):
+        # An array is held while all its unfinished tasks are. Once one has started, it stays `running`.
+        held = job.counts.keys() - FINAL_STATES <= {State.HELD}
         table.move(job, job, State.HELD if held else State.QUEUED)
 
 
 def locks_wanted(table: JobTable, findings: Findings) -> dict[str, str | None]:
-    """Pin each mark that is in question to the job that is followed, or take it to end that job."""
-    wanted: dict[str, str | None] = {}
-    for uid, _ in findings.extras:
-        job = table.by_uid.get(uid)
-        wanted[uid] = job.native_id if job and job.outcome is None else None
+    """For each run lock in question, who is to have it if it is free, or None to only look at it.
+
+    Where the scheduler has several copies, the lock goes to the one that we follow. An allocation that is to
+    end without having started is locked by the broker, unless other tasks in it have yet to run.
+    """
+    wanted = {uid: _followed_id(table, uid) for uid in findings.extras}
     for ending in findings.endings:
-        if ending.needs_mark:
-            wanted[ending.job.uid] = ending.native_id if isinstance(ending.run, Task) else BROKER
+        if not ending.started:
+            wanted[ending.allocation.uid] = ending.native_id if isinstance(ending.run, Task) else BROKER
     return wanted
 
 
-def conclude(table: JobTable, ending: Ending, mark: RunLock | None) -> None:
-    """Give the final state, unless the mark shows that the verdict was about the wrong job."""
-    job, run = ending.job, ending.run
-    if ending.needs_mark and mark is None:
+def conclude(table: JobTable, ending: Ending, lock: RunLock | None) -> None:
+    """Apply the outcome, unless the run lock shows that it was about the wrong copy of the job."""
+    job, allocation, run, attempt = ending.job, ending.allocation, ending.run, ending.attempt
+    if not ending.started and lock is None:
         return
-    if mark:
-        submissions.apply_lock(table, job, mark)
-    if job.outcome or run.outcome or job.native_id != ending.native_id:
+    if lock:
+        allocations.apply_lock(table, job, allocation, lock)
+    if not allocation.open or allocation.native_id != ending.native_id:
         return
-    index = run.index if isinstance(run, Task) else None
+    if attempt is None:
+        endings.abandon(table, job, allocation, ending.outcome)
+        return
+    if attempt.outcome:
+        return
+    index = index_of(run)
     began = (
-        mark and mark.holder != BROKER and (mark.started if index is None else index in mark.started_tasks)
+        lock and lock.holder != BROKER and (lock.started if index is None else index in lock.started_tasks)
     )
-    if began and run.start == 0:
-        # Its records have yet to show, but it ran, and a job that ran has a `running` event.
-        outcomes.apply_record(
-            table, job, run, WrapperRecord(job.uid, job.native_id or "", index, 1, table.clock())
-        )
+    if began and not attempt.start:
+        # Its records have yet to show, but it ran, and a job that ran must have a `running` event.
+        start = WrapperRecord(allocation.uid, ending.native_id or "", index, 1, table.clock())
+        outcomes.apply_record(table, job, run, start)
         if ending.if_unstarted or ending.outcome.state is State.LOST:
             return
-    table.end(job, run, ending.outcome)
+    endings.end(table, job, run, ending.outcome)
+
+
+def keep_stderr_tail(job: JobRecord, tail: str) -> None:
+    """The tail is stored with the ending for which it was read."""
+    job.stderr_tail = tail or None
 
 
 def restart_grace(table: JobTable) -> None:
-    """While the spool is down, a missing record says nothing, so that time does not count against a job."""
-    for job in table.in_phase[Phase.LIVE].values():
-        for run in table.runs(job):
-            if run.gone_since is not None:
-                run.gone_since, run.gone_polls = None, 0
+    """While the spool is down a missing record says nothing, so that time does not count against a job."""
+    for job, allocation in table.allocations_in[Phase.LIVE].values():
+        for run, attempt in table.live_attempts(job, allocation):
+            if attempt.gone_since is not None:
+                attempt.gone_since, attempt.gone_polls = None, 0
                 table.touch(job, run)
 
 
-def let_go(table: JobTable, poll: int, queue: Rows) -> None:
-    """Count, for each finished job, the polls in a row that showed nothing unfinished of it."""
-    for job in table.in_phase[Phase.CLOSING].values():
-        if any(not row.over for row in queue.get(job.uid, ())):
-            job.gone_polls = 0
-        elif table.covers(poll, job):
-            job.gone_polls += 1
+def find_gone(table: JobTable, poll: int, queue: Rows) -> None:
+    """Tell the finalizer of the closed allocations of which the scheduler has nothing unfinished."""
+    for uid, (job, allocation) in table.allocations_in[Phase.CLOSING].items():
+        if any(not row.over for row in queue.get(uid, ())):
+            allocation.gone = False
+        elif table.poll_is_current(poll, allocation):
+            allocation.gone = True
+            table.hand_off(job, allocation)
 
 
-def losers(queue: Rows, marks: Mapping[str, RunLock]) -> list[str]:
-    """The unfinished native jobs that may not run, because their job is over or another has its mark."""
+def barred(queue: Rows, locks: Mapping[str, RunLock]) -> list[str]:
+    """The unfinished native jobs that may not run: their allocation is over, or another has its lock."""
     found = (
         row.native_id
-        for uid, mark in marks.items()
+        for uid, lock in locks.items()
         for row in queue.get(uid, ())
-        if row.tag and not row.over and (mark.closed or mark.holder not in (None, row.native_id))
+        if row.tag and not row.over and (lock.closed or lock.holder not in (None, row.native_id))
     )
     return list(dict.fromkeys(found))
 

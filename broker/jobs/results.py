@@ -1,4 +1,4 @@
-"""A finished job as its spool keeps it, for a store that may be restored to before its end."""
+"""A finished job as its spool keeps it, in case the database is restored to before its end."""
 
 from collections.abc import Iterable
 
@@ -18,7 +18,7 @@ class End(Struct, frozen=True, omit_defaults=True):
 
 
 class Result(Struct, kw_only=True, omit_defaults=True):
-    """Later releases read it, so it only gains fields with defaults."""
+    """Later releases must be able to read this, so it may only gain fields that have defaults."""
 
     tenant: str
     job_id: str
@@ -30,7 +30,7 @@ class Result(Struct, kw_only=True, omit_defaults=True):
     paths: Paths | None = None
     numbering: Numbering | None = None
     outputs: Collected | None = None
-    tasks: list[tuple[End, list[int]]] = []  # most tasks of an array end alike
+    tasks: list[tuple[End, list[int]]] = []  # Most tasks end alike, so each end lists its indexes.
 
     def ends_by_task(self) -> dict[int, End]:
         return {index: end for end, indexes in self.tasks for index in indexes}
@@ -38,7 +38,8 @@ class Result(Struct, kw_only=True, omit_defaults=True):
 
 def _end(run: Progress) -> End:
     assert run.outcome
-    return End(run.outcome, run.previous or State.ACCEPTED, run.seq, run.attempt, run.start)
+    start = run.latest.start if run.latest else 0
+    return End(run.outcome, run.previous or State.ACCEPTED, run.seq, run.attempt, start)
 
 
 def of(job: JobRecord, tasks: Iterable[Task], digest: str) -> Result:
@@ -46,6 +47,7 @@ def of(job: JobRecord, tasks: Iterable[Task], digest: str) -> Result:
     for task in tasks:
         if task.outcome:
             alike.setdefault(_end(task), []).append(task.index)
+    allocation = job.allocation_of(job)
     return Result(
         tenant=job.tenant,
         job_id=job.job_id,
@@ -55,7 +57,7 @@ def of(job: JobRecord, tasks: Iterable[Task], digest: str) -> Result:
         labels=job.labels,
         native_id=job.native_id,
         paths=job.paths,
-        numbering=job.numbering,
+        numbering=allocation.numbering if allocation else None,
         outputs=job.outputs,
         tasks=list(alike.items()),
     )

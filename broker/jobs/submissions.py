@@ -1,128 +1,163 @@
-"""Getting a job into the scheduler once: tries, their receipts, doubt, and the run-once mark."""
+"""Getting an allocation into the scheduler once, however many submissions that takes.
+
+A submission's number is stored before it is sent, and sending the same number again only fetches its result.
+A submission with no clear result is unconfirmed: it may have made a job, so the next one waits until a search
+has found none.
+"""
 
 import re
 
+from broker.jobs import allocations, endings
 from broker.jobs.evidence import Accepted, Deferred, Rejected, RunLock, SubmitResult, Unclear
-from broker.jobs.model import BROKER, PLANNER, JobRecord, Outcome, Phase
+from broker.jobs.model import BROKER, Allocation, JobRecord, Layout, Outcome
+from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.jobs.table import JobTable
+from broker.jobs.transitions import UNSENT_STATES
+from broker.messages.job import Job
+from broker.messages.records import Record
 from broker.messages.states import State
 
-# The same unknown words this often, from a scheduler that answers and has no such job, are a refusal.
+# A scheduler that gives the same unknown answer this often, and has no such job, has refused the job.
 MAX_UNCLEAR = 5
-# But a scheduler that is too busy to answer has refused nothing.
+# These words never count as such an answer, because a scheduler that is too busy has refused nothing.
 _NO_ANSWER = re.compile(r"timed? ?out|no answer|not finished|failed receiving|communication|commlib", re.I)
 
 
-def begin(table: JobTable, job: JobRecord) -> None:
-    """Open the next try, unless one is open. It must be committed before it is sent."""
-    if job.phase is not Phase.SENDING:
-        job.tries += 1
-        table.set_phase(job, Phase.SENDING)
+def needs_admission(job: JobRecord) -> bool:
+    """Whether the job must be admitted, or have its inputs staged, before it can be sent."""
+    return job.phase is Phase.READY and not (job.admitted and (job.staged or not job.has_inputs))
+
+
+def admit(table: JobTable, job: JobRecord) -> None:
+    """There is room for the job under the limits."""
+    table.set_admitted(job, True)
+    if job.has_inputs and not job.staged:
+        table.set_phase(job, Phase.STAGING)
+    else:
+        table.hand_off(job)
+
+
+def _unsent(job: JobRecord) -> Allocation | None:
+    """Until the scheduler has taken some of a job, only its first open allocation is sent."""
+    candidates = job.open_allocations if job.counts else job.open_allocations[:1]
+    repeats = (one for one in candidates if one.phase is Phase.SENDING)
+    return next(repeats, None) or next((one for one in candidates if one.phase is Phase.READY), None)
 
 
 def sendable(job: JobRecord) -> bool:
-    return job.phase in (Phase.READY, Phase.SENDING) and not job.cancelling
+    """Whether the job has an allocation to send, or is due to get one."""
+    if job.cancelling or job.phase not in OPEN_PHASES or needs_admission(job):
+        return False
+    return job.phase is Phase.READY or _unsent(job) is not None
 
 
-def is_open(job: JobRecord, number: int) -> bool:
-    return job.phase is Phase.SENDING and job.tries == number
+def next_allocation(table: JobTable, job: JobRecord, workdir_root: str) -> Allocation:
+    """The allocation to send for a `sendable` job. If it has none, one is made for all that is left."""
+    if not job.staged and not job.may_exist and not job.counts:
+        job.workdir_root = workdir_root
+    return _unsent(job) or allocations.add(
+        table, job, (task.index for task in allocations.unsent_tasks(table, job))
+    )
+
+
+def begin(
+    table: JobTable, job: JobRecord, allocation: Allocation, request: Job, layout: Layout, sent_at: float
+) -> None:
+    """Open the next submission, unless one is open. It must be committed before it is sent.
+
+    `layout` has the indexes of the whole array, and the numbering of those that this allocation is to run.
+    """
+    if allocation.phase is Phase.SENDING:
+        return
+    job.paths = layout.paths
+    if not job.counts:
+        job.indexes = tuple(layout.indexes)
+        job.dropped = tuple(sorted(set(job.dropped).intersection(job.indexes)))
+    allocation.numbering, allocation.sent_held = layout.numbering, layout.held
+    allocation.resources, allocation.sent_at = request.resources, allocation.sent_at or sent_at
+    allocation.record = Record(queue=request.queue, account=request.account, qos=request.qos)
+    allocation.submissions += 1
+    table.set_allocation_phase(job, allocation, Phase.SENDING)
+
+
+def dropped_tasks(table: JobTable, job: JobRecord, allocation: Allocation) -> list[int]:
+    """The tasks that were cancelled before they were sent. The wrapper refuses to start them."""
+    if tasks := table.tasks.get(job.pk):
+        return [index for index in allocation.indexes if tasks[index].cancelling]
+    return list(job.dropped)
+
+
+def is_open(allocation: Allocation, number: int) -> bool:
+    return allocation.phase is Phase.SENDING and allocation.submissions == number
 
 
 def apply_result(
-    table: JobTable, job: JobRecord, receipt: SubmitResult | None, time_limit: float, *, fresh: bool
+    table: JobTable,
+    job: JobRecord,
+    allocation: Allocation,
+    result: SubmitResult | None,
+    timeout: float,
+    *,
+    first_send: bool,
 ) -> Outcome | None:
-    """Close the open try. An outcome that comes back is for `give_up`.
+    """Close the open submission. If an outcome comes back, take the run lock and pass both to `give_up`.
 
-    With no receipt the batch did not reach the job. Only a `fresh` try, never sent before, is then void.
+    With no result, the batch was cut off before it reached this submission. That proves that it made no job
+    only if this was its `first_send`.
     """
-    match receipt:
-        case None if fresh:
-            table.set_phase(job, Phase.READY)
+    match result:
+        case None if first_send:
+            table.set_allocation_phase(job, allocation, Phase.READY)
         case Accepted(native_id):
-            adopt(table, job, native_id)
-        case Rejected(message) if job.doubted:
+            allocations.adopt(table, job, allocation, native_id)
+        case Rejected(message) if allocation.unconfirmed_until is not None:
             return Outcome(State.REJECTED, message=message)
         case Rejected(message):
-            table.end(job, job, Outcome(State.REJECTED, message=message))
+            endings.abandon(table, job, allocation, Outcome(State.REJECTED, message=message))
         case Deferred(message):
-            job.unclear = 0
-            table.set_phase(job, Phase.READY)
-            table.move(job, job, State.WAITING, message)
+            allocation.unclear, allocation.message = 0, message
+            table.set_allocation_phase(job, allocation, Phase.READY)
+            wait(table, job, message)
         case Unclear(words):
             message = f"checking whether the scheduler took the job: {words}"
-            repeated = message == job.message and not _NO_ANSWER.search(words)
-            job.unclear = job.unclear + 1 if repeated else 1
-            doubt(table, job, time_limit)
-            table.set_phase(job, Phase.DOUBT)
-            table.move(job, job, job.state, message)
+            repeated = message == allocation.message and not _NO_ANSWER.search(words)
+            allocation.unclear, allocation.message = allocation.unclear + 1 if repeated else 1, message
+            set_unconfirmed(table, job, allocation, timeout)
+            table.set_allocation_phase(job, allocation, Phase.UNCONFIRMED)
+            table.set_message(job, message)
     return None
 
 
-def doubt(table: JobTable, job: JobRecord, time_limit: float) -> None:
-    job.doubt_until = table.clock() + time_limit
+def wait(table: JobTable, job: JobRecord, why: str) -> None:
+    """Say why the job cannot be sent now. An array that the scheduler has in part keeps its state."""
+    table.move(job, job, State.WAITING if job.state in UNSENT_STATES else job.state, why)
+
+
+def set_unconfirmed(table: JobTable, job: JobRecord, allocation: Allocation, timeout: float) -> None:
+    allocation.unconfirmed_until = table.clock() + timeout
     table.touch(job)
 
 
-def not_found(table: JobTable, job: JobRecord, poll_began: float) -> Outcome | None:
-    """A complete search found no trace of a try in doubt. An outcome that comes back is for `give_up`."""
-    if job.cancelling or poll_began < (job.doubt_until or 0):
+def not_found(table: JobTable, job: JobRecord, allocation: Allocation, poll_began: float) -> Outcome | None:
+    """A complete search found no trace of an unconfirmed submission, so the next one may be made.
+
+    An outcome comes back instead if the scheduler keeps giving the same unknown answer.
+    """
+    if job.cancelling or poll_began < (allocation.unconfirmed_until or 0):
         return None
-    if job.unclear >= MAX_UNCLEAR:
-        return Outcome(State.REJECTED, message=(job.message or "").partition(": ")[2])
-    table.set_phase(job, Phase.READY)
+    if allocation.unclear >= MAX_UNCLEAR:
+        return Outcome(State.REJECTED, message=(allocation.message or "").partition(": ")[2])
+    table.set_allocation_phase(job, allocation, Phase.READY)
     return None
 
 
-def may_exist(job: JobRecord) -> bool:
-    """Whether the scheduler may have the job, so that only the mark can settle its fate."""
-    return job.native_id is not None or job.doubted or job.phase is Phase.SENDING
-
-
-def adopt(table: JobTable, job: JobRecord, native_id: str) -> None:
-    """Follow this native job from now on."""
-    known, job.native_id = job.native_id, native_id
-    table.stir(job)
-    table.touch(job)
-    if known is not None:
-        # What was seen of the other job says nothing about this one.
-        for run in (job, *table.runs(job)):
-            run.gone_since, run.gone_polls, run.cancel_taken = None, 0, False
+def give_up(
+    table: JobTable, job: JobRecord, allocation: Allocation, outcome: Outcome, lock: RunLock | None
+) -> None:
+    """End an allocation that was refused, if it can never start. If a copy has the lock, follow that copy."""
+    if not table.has(job, *OPEN_PHASES):
         return
-    if job.numbering:
-        tasks = table.tasks[job.pk] = table.add_tasks(job, job.indexes)
-        for index in tasks.keys() & job.dropped:
-            tasks[index].cancelling = True
-        job.indexes, job.dropped = [], []
-    table.set_phase(job, Phase.LIVE)
-    table.move(job, job, State.HELD if job.sent_held else State.QUEUED)
-
-
-def apply_lock(table: JobTable, job: JobRecord, mark: RunLock) -> None:
-    if job.outcome or mark.holder is None:
-        return
-    job.mark = mark.holder
-    table.touch(job)
-    if mark.holder not in (BROKER, job.native_id):
-        adopt(table, job, mark.holder)
-
-
-def give_up(table: JobTable, job: JobRecord, outcome: Outcome, mark: RunLock | None) -> None:
-    """End a job that has not started, if none can exist or the broker has its mark. Or follow whoever has."""
-    if mark:
-        apply_lock(table, job, mark)
-    if job.outcome is None and (job.mark == BROKER if may_exist(job) else job.phase is Phase.READY):
-        table.end(job, job, outcome)
-
-
-def can_withdraw(job: JobRecord) -> bool:
-    """Whether the broker chose the job's cluster, and no try can have made a job there."""
-    return job.placement is not None and job.phase is Phase.READY and not may_exist(job)
-
-
-def withdraw(table: JobTable, job: JobRecord, cause: str) -> None:
-    """Give the job back to be placed again."""
-    message = f"leaving {job.cluster}: {cause}"
-    job.cluster = job.placement = job.paths = job.numbering = job.record = job.sent_at = None
-    job.staged, job.indexes, job.placed_queue, job.workdir_root = False, [], None, None
-    table.move(job, job, State.WAITING, message)
-    table.hand_over(job, PLANNER)
+    if lock:
+        allocations.apply_lock(table, job, allocation, lock)
+    if allocation.open and (allocation.lock_holder == BROKER or not allocation.may_exist):
+        endings.abandon(table, job, allocation, outcome)

@@ -1,12 +1,18 @@
 """The states that a job or task may pass between.
 
-Ground rules: a final state has no way out; only a job that ran can complete; a job that the scheduler has
-taken is never `rejected`; and `running` to `queued` is a requeue, which raises `attempt`. A job that
-ran and then ends while it is requeued still has outputs, hence `queued` to `collecting`. A job is
-`lost` before `queued` only if its site is given up while its submission is in doubt.
+The table keeps these rules:
+
+- A final state has no way out, and only a job that ran can complete.
+- A job that the scheduler has taken is never `rejected`.
+- `running` to `queued` is a requeue, which raises `attempt`.
+- A job that ran, was requeued and then ends still has outputs, so `queued` can lead to `collecting`.
+- A job is `lost` before `queued` only if its site is given up while its submission is unconfirmed.
 """
 
 from broker.messages.states import State as S
+
+UNSENT_STATES = (S.ACCEPTED, S.WAITING, S.STAGING)
+STARTED_STATES = (S.RUNNING, S.SUSPENDED)
 
 _UNSENT_ENDS = {S.CANCELLED, S.REJECTED, S.FAILED, S.LOST}
 _SENT_ENDS = {S.CANCELLED, S.FAILED, S.LOST}
@@ -29,7 +35,7 @@ TRANSITIONS: dict[S, frozenset[S]] = {
 
 
 class IllegalTransition(Exception):
-    """A fault of the broker's own. Raising keeps it from being announced."""
+    """A bug in the broker. Raising it keeps the wrong change from being stored or announced."""
 
 
 def check(before: S, after: S) -> None:

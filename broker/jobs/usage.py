@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from broker.jobs.model import JobRecord, Progress
 from broker.messages.records import Measure, Usage
 
 _SUMMED = (
@@ -29,15 +30,23 @@ def _known(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if value is not None]
 
 
-def of_array(tasks: Sequence[Usage]) -> Usage:
-    """Times and energy are summed. Allocations are those of one task, so that they multiply with the time."""
+def of(run: Progress) -> Usage | None:
+    """What a job or a task has used, over all its attempts."""
+    if isinstance(run, JobRecord) and run.array_usage:
+        return run.array_usage
+    known = [attempt.usage for attempt in run.attempts if attempt.usage]
+    return total(known) if known[1:] else next(iter(known), None)
+
+
+def total(parts: Sequence[Usage]) -> Usage:
+    """Times and energy are summed. CPUs and memory are those of one part, to be multiplied by the time."""
     fields: dict[str, Any] = {}
     for names, combine in ((_SUMMED, sum), (_PER_TASK, max)):
         for name in names:
-            if values := _known(getattr(task, name) for task in tasks):
+            if values := _known(getattr(part, name) for part in parts):
                 fields[name] = combine(values)
     for name in _MEASURES:
-        if measures := _known(getattr(task, name) for task in tasks):
+        if measures := _known(getattr(part, name) for part in parts):
             top = max(measures, key=lambda measure: measure.peak or 0)
             averages = _known(measure.average for measure in measures)
             average = sum(averages) / len(averages) if averages else None
@@ -48,13 +57,13 @@ def of_array(tasks: Sequence[Usage]) -> Usage:
 
 
 class Cost(Struct):
-    """A job's share of a usage report. Each used figure comes with its allocation, or neither does."""
+    """A job's share of a usage report. A `_used` figure and its `_given` are set together or not at all."""
 
     core_seconds: float | None = None
     gpu_seconds: float | None = None
     cpu_used: float | None = None
     cpu_given: float | None = None
-    memory_used: float | None = None  # byte-seconds, so that long jobs weigh more
+    memory_used: float | None = None  # This is in byte-seconds, so that long jobs weigh more.
     memory_given: float | None = None
 
 

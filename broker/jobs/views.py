@@ -1,10 +1,11 @@
-"""A tracked job as users see it: in events and in replies."""
+"""A job as users see it, in events and in replies."""
 
 from datetime import UTC, datetime
 from typing import Any
 
 from msgspec.structs import replace
 
+from broker.jobs import usage
 from broker.jobs.model import JobRecord, Progress, Task
 from broker.messages.events import JobState, TaskState
 from broker.messages.files import Collected
@@ -19,22 +20,23 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def about(job: JobRecord, time: float) -> dict[str, Any]:
-    """The fields that every message about a job has."""
+def about(job: JobRecord, time: float, run: Progress | None = None) -> dict[str, Any]:
+    """The fields that every message about a job, or about one of its tasks, has."""
+    allocation = job.allocation_of(run or job)
     return {
         "tenant": job.tenant,
         "job_id": job.job_id,
         "time": moment(time),
         "cluster": job.cluster,
-        "native_id": job.native_id,
+        "native_id": allocation.native_id if allocation else None,
         "labels": job.labels,
     }
 
 
-def _standing(job: JobRecord, run: Progress) -> dict[str, Any]:
-    fields = about(job, run.time)
+def _state_fields(job: JobRecord, run: Progress) -> dict[str, Any]:
+    fields = about(job, run.time, run)
     fields.update(seq=run.seq, state=run.state, previous=run.previous, attempt=run.attempt)
-    fields.update(message=run.message, usage=run.usage)
+    fields.update(message=run.message, usage=usage.of(run))
     if run.outcome and run.state.final:
         fields.update(exit_code=run.outcome.exit_code, signal=run.outcome.signal, reason=run.outcome.reason)
     return fields
@@ -46,10 +48,10 @@ def summary(outputs: Collected | None) -> Collected | None:
 
 def event(job: JobRecord, run: Progress) -> JobState | TaskState:
     if isinstance(run, Task):
-        return TaskState(index=run.index, **_standing(job, run))
+        return TaskState(index=run.index, **_state_fields(job, run))
     counts = job.counts and dict(job.counts)
     return JobState(
-        placement=job.placement, tasks=counts, outputs=summary(job.outputs), **_standing(job, job)
+        placement=job.placement, tasks=counts, outputs=summary(job.outputs), **_state_fields(job, job)
     )
 
 
@@ -66,28 +68,32 @@ class _Unknown:
 def _path(template: str, job: JobRecord, task: Task | None) -> str:
     fields = ("id", "array_id", "full_id", "index", "node", "user")
     values: dict[str, object] = {name: _Unknown(name) for name in fields}
-    if job.native_id:
-        values["array_id"] = int(job.native_id) if job.native_id.isdigit() else job.native_id
+    allocation = job.allocation_of(task or job)
+    if allocation and (native_id := allocation.native_id):
+        numbering = allocation.numbering
+        values["array_id"] = int(native_id) if native_id.isdigit() else native_id
         # The ids of PBS are `7.server`, or `7[].server` for an array, whose tasks all have the number 7.
-        number, brackets, _ = job.native_id.partition(".")[0].partition("[]")
-        if job.numbering is None or brackets:
+        number, brackets, _ = native_id.partition(".")[0].partition("[]")
+        if numbering is None or brackets:
             values["id"] = int(number) if number.isdigit() else number
-        if job.numbering is None:
-            values["full_id"] = job.native_id
+        if numbering is None:
+            values["full_id"] = native_id
         elif task:
-            values["full_id"] = job.native_id.replace("[]", f"[{job.numbering.native(task.index)}]")
+            values["full_id"] = native_id.replace("[]", f"[{numbering.native(task.index)}]")
     if task:
         values["index"] = task.index
     return template.format(**values)
 
 
-def _record(run: Progress) -> Record | None:
+def _record(job: JobRecord, run: Progress) -> Record | None:
     """The scheduler's record, with the wrapper's times where the scheduler gave none."""
-    if not run.started_at or run.start == run.requeued:
-        return run.record
-    record = run.record or Record()
-    ended = record.ended_at or (moment(run.exit.time) if run.exit and run.exit.time else None)
-    started = record.started_at or moment(run.started_at)
+    attempt = run.latest
+    record = (attempt.record if attempt else None) or (job.record if run is job else None)
+    if not attempt or not attempt.started_at or attempt.start == attempt.requeued:
+        return record
+    record = record or Record()
+    ended = record.ended_at or (moment(attempt.exit.time) if attempt.exit and attempt.exit.time else None)
+    started = record.started_at or moment(attempt.started_at)
     return replace(record, started_at=started, ended_at=ended, pending_reason=None, expected_start=None)
 
 
@@ -98,8 +104,8 @@ def status(job: JobRecord, task: Task | None = None) -> JobStatus:
         accepted_at=moment(job.accepted_at),
         cancel_requested=job.cancelling or run.cancelling,
         placement=job.placement,
-        record=_record(run),
-        **_standing(job, run),
+        record=_record(job, run),
+        **_state_fields(job, run),
     )
     if task:
         reply.index = task.index

@@ -1,4 +1,4 @@
-"""New jobs and control requests, from the store into a ledger. Each job's requests apply in order."""
+"""Bringing new jobs and control requests from the database into a table. A job's requests apply in order."""
 
 import time
 from collections import deque
@@ -8,10 +8,10 @@ import sqlalchemy as sa
 
 from broker.database import controls, jobs, wakeups
 from broker.database.controls import Recorded
-from broker.database.wakeups import Wakeup
-from broker.jobs import control
+from broker.jobs import cancels, control
 from broker.jobs.control import Next
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.requests import Cancel, Update
 from broker.messages.states import Code, Refusal
@@ -26,35 +26,29 @@ class Arrivals:
 
     def __init__(self, table: PersistentJobTable, start: Phase, validate: Validator) -> None:
         self._table, self._start, self._validate = table, start, validate
-        self._lines: dict[int, tuple[JobRecord, deque[Recorded]]] = {}
-        self._moved: set[int] = set()
-        self._moves = Wakeup()
-        self.for_cluster: dict[int, tuple[JobRecord, Recorded]] = {}  # by job, until `finish` or `retry`
-        self._ready_at: dict[int, float] = {}  # when each of those came to be there, on the monotonic clock
-        # Jobs with a cancel that the cluster has yet to hear of, each with the time after which to list it.
-        self.cancels: dict[int, tuple[JobRecord, float]] = {}
-        self.request_wakeup, self.cancel_wakeup = Wakeup(), Wakeup()
-        table.on(self._note_move, *Phase)
+        self._requests: dict[int, tuple[JobRecord, deque[Recorded]]] = {}
+        # A job's first request stays in here from when it needs the cluster until `finish` or `retry`.
+        self.for_cluster: dict[int, tuple[JobRecord, Recorded]] = {}
+        self._ready_at: dict[int, float] = {}  # When each of those came in, on the monotonic clock.
 
     async def receive(self) -> None:
         table, name = self._table, self._table.lease.name
         with table.database.wakeups.listen(wakeups.site(name), wakeups.EVERY_SITE) as wakeup:
             while True:
-                # With commits held off, the store cannot hand back a job or a request that is dealt with.
+                # No commit runs meanwhile, so the database cannot return what has been dealt with.
                 async with table.settled():
-                    known = {recorded.id for _, line in self._lines.values() for recorded in line}
-                    known.update(table.journal.controls_done)  # finished while that commit was under way
-                    found, recorded = await table.database.read(_news, name, known)
+                    for job, _ in list(self._requests.values()):
+                        self._forget_if_left(job)
+                    known = {one.id for _, queue in self._requests.values() for one in queue}
+                    known.update(table.changes.controls_done)  # These were finished during the last commit.
+                    found, recorded = await table.database.read(_read_new, name, known)
                     self._take(found, recorded)
                 if len(found) < PAGE:
                     await wakeup.wait()
 
-    async def follow_moves(self) -> None:
-        """Go on with requests that waited for the outcome of a try."""
-        while True:
-            await self._moves.wait(None)
-            while self._moved:
-                self._advance(self._moved.pop())
+    def resume(self, job: JobRecord) -> None:
+        """Go on with the job's requests, which may have waited for the result of a submission."""
+        self._advance(job.pk)
 
     def for_cluster_since(self, listed: float) -> list[tuple[JobRecord, Recorded]]:
         """The requests that were already waiting when a listing was asked for."""
@@ -67,16 +61,10 @@ class Arrivals:
         self._advance(job.pk)
 
     def retry(self) -> None:
-        """Weigh the requests that the cluster did not answer again, since their jobs may have moved on."""
+        """Apply the unanswered requests from the start, since their jobs may have moved on."""
         unanswered, self.for_cluster, self._ready_at = self.for_cluster, {}, {}
         for pk in unanswered:
             self._advance(pk)
-
-    def pass_on_cancel(self, job: JobRecord, listed: float | None = None) -> None:
-        """`listed` is the time of a listing that is late enough for it, if there has been one."""
-        _, earlier = self.cancels.get(job.pk, (job, 0.0))
-        self.cancels[job.pk] = job, max(earlier, listed or time.monotonic())
-        self.cancel_wakeup.notify()
 
     def _take(self, found: dict[int, JobRecord], recorded: list[Recorded]) -> None:
         table = self._table
@@ -84,31 +72,32 @@ class Arrivals:
             if job.phase is Phase.NEW and job.site == table.lease.name and job.pk not in table.jobs:
                 table.add(job)
                 table.set_phase(job, self._start)
-        # In the same step, so that a job whose cancel came first is never sent.
+        # Requests are applied in the same step, so that a job whose cancel came first is never sent.
         for one in recorded:
             job = table.jobs.get(one.job) or found[one.job]
             if job.phase is not Phase.NEW:
-                self._lines.setdefault(job.pk, (job, deque()))[1].append(one)
+                self._requests.setdefault(job.pk, (job, deque()))[1].append(one)
                 self._advance(job.pk)
 
-    def _note_move(self, job: JobRecord) -> None:
+    def _forget_if_left(self, job: JobRecord) -> bool:
+        """The next site of a job that has left reads its requests from the database."""
         if job.phase is Phase.NEW:
-            self._lines.pop(job.pk, None)  # its next site reads them from the store
-        elif job.pk in self._lines:
-            self._moved.add(job.pk)
-            self._moves.notify()
+            del self._requests[job.pk]
+        return job.phase is Phase.NEW
 
     def _advance(self, pk: int) -> None:
-        while pk in self._lines and pk not in self.for_cluster:
-            job, line = self._lines[pk]
+        while pk in self._requests and pk not in self.for_cluster:
+            job, queue = self._requests[pk]
+            if self._forget_if_left(job):
+                return
             refusal = None
             try:
-                step = self._apply(job, line[0])
+                step = self._apply(job, queue[0])
             except Refusal as error:
                 step, refusal = Next.DONE, error
             if step is Next.ACT:
-                self.for_cluster[pk], self._ready_at[pk] = (job, line[0]), time.monotonic()
-                self.request_wakeup.notify()
+                self.for_cluster[pk], self._ready_at[pk] = (job, queue[0]), time.monotonic()
+                self._table.changed.notify()
             if step is not Next.DONE:
                 return
             self._close_first(job, refusal)
@@ -116,39 +105,37 @@ class Arrivals:
     def _apply(self, job: JobRecord, recorded: Recorded) -> Next:
         request, spec = recorded.request, recorded.spec
         recorded.repeat = job.passed_on == recorded.id
-        unsent = job.phase is not Phase.LIVE and job.outcome is None
+        unsent = job.phase is not Phase.LIVE and job.outcome is None and not job.counts
         if isinstance(request, Cancel) and request.indexes and unsent and spec:
-            control.check_indexes(request.indexes, self._validate(job, job.current(spec)))
+            cancels.check_indexes(request.indexes, self._validate(job, job.current(spec)))
         step = control.apply(self._table, job, request, recorded.traceparent)
-        if isinstance(request, Cancel) and job.outcome is None:
-            self.pass_on_cancel(job)
-        elif isinstance(request, Update) and step is Next.ACT and spec:
+        if isinstance(request, Update) and step is Next.ACT and spec:
             try:
                 changed = request.changes.applied(job.current(spec))
             except ValueError as error:
                 raise Refusal(Code.INVALID, f"`changes`: {error}") from None
-            if unsent:
+            if job.phase is not Phase.LIVE and job.outcome is None:
                 self._validate(job, changed)
                 control.updated(self._table, job, request, recorded.traceparent)
                 return Next.DONE
         return step
 
     def _close_first(self, job: JobRecord, refusal: Refusal | None) -> None:
-        _, line = self._lines[job.pk]
-        recorded = line.popleft()
-        if not line:
-            del self._lines[job.pk]
+        _, queue = self._requests[job.pk]
+        recorded = queue.popleft()
+        if not queue:
+            del self._requests[job.pk]
         if refusal:
             refusal = control.after_lost_answer(refusal) if recorded.repeat else refusal
             control.refuse(self._table, job, recorded.request, refusal, recorded.traceparent)
-        self._table.journal.controls_done.append(recorded.id)
+        self._table.changes.controls_done.append(recorded.id)
         self._table.changed.notify()
 
 
-def _news(
+def _read_new(
     db: sa.Connection, site: str, known: Collection[int]
 ) -> tuple[dict[int, JobRecord], list[Recorded]]:
-    """New jobs, then requests with their jobs: in that order, so that no job comes without its requests."""
+    """New jobs are read before requests, so that no job comes without the requests that preceded it."""
     found = {job.pk: job for job in jobs.new_at(db, site, PAGE)}
     recorded = controls.pending(db, site, known)
     found |= {job.pk: job for job in jobs.by_pk(db, list({one.job for one in recorded} - found.keys()))}

@@ -1,12 +1,11 @@
-"""A lease holder's jobs. Memory is the authority, and changes reach the store in group commits.
+"""A lease holder's jobs. Memory is the authority, and changes reach the database in group commits.
 
-After a failed commit nobody knows what the store holds, so the ledger is dead: its holder starts again
-from the store, under a new epoch.
+After a failed commit nobody knows what the database holds, so the table refuses to commit again. Its holder
+then starts afresh from the database, under a new epoch.
 """
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -18,8 +17,9 @@ from broker.database import commits, jobs, restores, serials, wakeups
 from broker.database.engine import Database, DatabaseUnavailable
 from broker.database.leases import Lease
 from broker.database.wakeups import Wakeup
-from broker.jobs.lifecycle import ChangeSet
-from broker.jobs.model import JobRecord, Phase, Progress, Task
+from broker.jobs.changes import ChangeSet, Handoffs
+from broker.jobs.model import Allocation, JobRecord, Progress
+from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
 from broker.messages.events import JobState
 from broker.messages.states import State
@@ -35,43 +35,25 @@ class PersistentJobTable(JobTable):
         super().__init__(time.time)
         self.database, self.lease = database, lease
         self._written = written
-        # The serial that the site's spool may be told. It stands still until the spool has been `verified`,
-        # or the store could catch up with a spool that is ahead of it, and hide a restore.
+        # The serial that may be written to the site's spool. It stands still until the spool has been
+        # `verified`. Otherwise the database could catch up with a spool that is ahead, and hide a restore.
         self.spooled = 0
-        self.spooled_at: float | None = None  # as the holders before this one left it
+        self.spooled_at: float | None = None  # When an earlier holder last advanced that serial.
         self.verified = False
         self.changed = Wakeup()
         self._lock = asyncio.Lock()
-        self._in_doubt = False
-        self._listeners: defaultdict[Phase, list[Callable[[JobRecord], None]]] = defaultdict(list)
-
-    def on(self, listener: Callable[[JobRecord], None], *phases: Phase) -> None:
-        """Call `listener` for each job that enters one of the phases, or is loaded in it.
-
-        The change may be half done, so the listener should only take note.
-        """
-        for phase in phases:
-            self._listeners[phase].append(listener)
-
-    def has(self, job: JobRecord, *phases: Phase) -> bool:
-        """Whether a job that was noted a while ago is still here, in one of these phases."""
-        return self.jobs.get(job.pk) is job and job.phase in phases
-
-    def add(self, job: JobRecord, tasks: dict[int, Task] | None = None) -> None:
-        super().add(job, tasks)
-        if job.phase is not Phase.NEW:
-            self._tell(job)
-
-    def set_phase(self, job: JobRecord, phase: Phase) -> None:
-        super().set_phase(job, phase)
-        self._tell(job)
-
-    def _tell(self, job: JobRecord) -> None:
-        for listener in self._listeners[job.phase]:
-            listener(job)
+        self._commit_unfinished = False
 
     def touch(self, job: JobRecord, run: Progress | None = None) -> None:
         super().touch(job, run)
+        self.changed.notify()
+
+    def hand_off(self, job: JobRecord, allocation: Allocation | None = None) -> None:
+        super().hand_off(job, allocation)
+        self.changed.notify()
+
+    def hand_off_cancel(self, job: JobRecord, *, just_listed: bool = False) -> None:
+        super().hand_off_cancel(job, just_listed=just_listed)
         self.changed.notify()
 
     async def load(self) -> None:
@@ -86,10 +68,18 @@ class PersistentJobTable(JobTable):
                 if job.phase is not Phase.NEW:
                     self.add(job, await self.database.read(jobs.tasks_of, job.pk) if job.counts else None)
 
-    async def keep(self) -> None:
-        """Commit changes as they come. What gathers during one commit makes up the next."""
+    async def keep(self, route: Callable[[Handoffs], None]) -> None:
+        """Pass changed jobs to their next service, and commit. What gathers during one commit is the next.
+
+        A service need not wait for this commit, because it calls `flush` before it acts on the cluster.
+        """
         while True:
             await self.changed.wait(None)
+            while True:
+                handoffs, self.handoffs = self.handoffs, Handoffs()
+                route(handoffs)
+                if not self.handoffs:
+                    break
             await self.flush()
 
     async def flush(self, *, fence: bool = False) -> None:
@@ -105,22 +95,22 @@ class PersistentJobTable(JobTable):
             yield
 
     async def _commit(self, fence: bool) -> None:
-        if self._in_doubt:
+        if self._commit_unfinished:
             raise DatabaseUnavailable("an earlier commit did not finish")
-        if not self.journal and not fence:
+        if not self.changes and not fence:
             return
-        journal, self.journal = self.journal, ChangeSet()
-        leaving = [job for job in journal.jobs.values() if job.phase in _LEAVING]
-        self._in_doubt = True
-        serial = await self.database.write(self._write, commits.Commit(journal))
+        changes, self.changes = self.changes, ChangeSet()
+        leaving = [job for job in changes.jobs.values() if job.phase in _LEAVING]
+        self._commit_unfinished = True
+        serial = await self.database.write(self._write, commits.Commit(changes))
         self._written[self.lease.name] = serial
         if self.verified:
             self.spooled = serial
-        self._in_doubt = False
+        self._commit_unfinished = False
         for job in leaving:
             if self.has(job, *_LEAVING):
                 self.drop(job)
-        _report(journal)
+        _report(changes)
 
     def _write(self, db: sa.Connection, commit: commits.Commit) -> int:
         commits.write(db, self.lease, commit)
@@ -129,7 +119,7 @@ class PersistentJobTable(JobTable):
 
 
 async def after_replay(database: Database, stop: asyncio.Event) -> restores.Recovery | None:
-    """No job is loaded while a restored store lacks what has been announced. None if `stop` is set first."""
+    """Wait until a restored database has all that was announced. Returns None if `stop` is set first."""
     with database.wakeups.listen(wakeups.RESTORE) as wakeup:
         while (recovery := await database.read(restores.state)).replaying:
             await wakeup.wait(1)
@@ -138,12 +128,12 @@ async def after_replay(database: Database, stop: asyncio.Event) -> restores.Reco
     return recovery
 
 
-def _report(journal: ChangeSet) -> None:
-    for job, state, start, end in journal.stays:
+def _report(changes: ChangeSet) -> None:
+    for job, state, start, end in changes.spans:
         failed = job.state in (State.FAILED, State.REJECTED, State.LOST) and end == job.time
         about = {"tenant": job.tenant, "job": job.job_id, "cluster": job.cluster, "native_id": job.native_id}
         tracing.record(f"job {state}", job.traceparent, start, end, job.state if failed else None, **about)
-    for _, event in journal.events:
+    for _, event in changes.events:
         if isinstance(event, JobState):
             log.info(
                 f"job {event.state}",

@@ -13,14 +13,14 @@ from msgspec import Struct
 from broker.config import Site
 from broker.executors import launch_plan
 from broker.executors.interface import TAG_LENGTH, CommandResult, Executor, SchedulerError
-from broker.jobs.evidence import Deferred, RunLock, SubmitResult, Unclear
-from broker.jobs.model import UID_LENGTH, JobRecord
+from broker.jobs.evidence import Deferred, RunLock, SubmitResult, Unclear, WrapperRecord
+from broker.jobs.model import UID_LENGTH, Allocation, JobRecord
 from broker.spool import launch, records
 from broker.ssh.login import SshError
 from broker.ssh.pool import ShellPool
 from broker.ssh.shell import KILLED, Answer, Shell, remote_code, remote_file
 
-# How long a script may take to reach the login node. Far shorter than claims are kept.
+# How many seconds a batch may take to reach the login node. Claims are kept for much longer than this.
 EXPIRY = 300
 TAIL_BYTES = 2000
 _NAMES_PER_COMMAND = 500
@@ -33,12 +33,14 @@ class SpoolError(SshError):
 
 class Submission(Struct):
     job: JobRecord
+    allocation: Allocation
     number: int
     plan: launch_plan.LaunchPlan
+    dropped: Sequence[int] = ()  # The tasks that the wrapper must refuse to start.
 
 
 class Submitted(Struct):
-    receipts: dict[str, SubmitResult]  # by uid; a job with none was not touched
+    results: dict[str, SubmitResult]  # By uid. The batch never reached an allocation that has none.
     unwritable: bool
 
 
@@ -68,18 +70,20 @@ class Spool:
 
     @property
     def path(self) -> str:
-        """Known once the link has had a shell."""
+        """This is known only once a shell has been opened on the login node."""
         return f"{self.link.account.absolute(self._site.settings.spool)}/{self._folder}"
 
-    def tag(self, job: JobRecord) -> str:
-        return self.prefix + job.uid
+    def tag(self, uid: str) -> str:
+        return self.prefix + uid
 
-    def place(self, job: JobRecord) -> launch_plan.JobLocation:
+    def place(self, job: JobRecord, uid: str | None = None) -> launch_plan.JobLocation:
+        """Where the job lives on the cluster, with the tag and folder of that allocation or of its first."""
+        uid = uid or job.uid
         root = job.workdir_root or self._site.settings.workdir_root
         return launch_plan.JobLocation(
             job_id=job.job_id,
-            tag=self.tag(job),
-            folder=f"{self.path}/jobs/{job.uid}",
+            tag=self.tag(uid),
+            folder=f"{self.path}/jobs/{uid}",
             default_workdir=f"{root}/{self._namespace}/{job.tenant}/{job.job_id}",
             absolute=self.link.account.absolute,
             has_bash=self.link.account.has_bash,
@@ -88,7 +92,7 @@ class Spool:
 
     def _script(self, lines: Iterable[str], *, submitting: bool = False) -> str:
         head = f"hb_spool={quote(self.path)} hb_epoch={self._epoch} hb_in_use={'1' * self.in_use()}"
-        if not submitting:  # a job would inherit these changes to the login's variables
+        if not submitting:  # A job would inherit these changes to the login's variables.
             head += f" spool=$hb_spool me={quote(self.link.account.user)}\n{self._executor.query_prelude}"
         return "\n".join([head, remote_code("spool/scripts/spool.sh"), *lines])
 
@@ -104,7 +108,7 @@ class Spool:
         return SpoolError(f"cannot read the spool {self.path}: {cause}")
 
     async def call(self, lines: Iterable[str]) -> Answer:
-        """Run lines that may use the functions of spool.sh. Raises LinkError unless they ran to their end."""
+        """Run lines that may use the functions of spool.sh. Raises SshError unless they ran to their end."""
         async with self.link.shell() as shell:
             answer = self._checked(
                 await shell.run(self._script([*lines, "say done"]), self._site.settings.query_timeout)
@@ -134,7 +138,7 @@ class Spool:
         """Run a scheduler command that changes something, unless the lease has moved on."""
         return await self.run(line, fenced=True)
 
-    async def submit(self, shell: Shell, tries: Sequence[Submission]) -> Submitted:
+    async def submit(self, shell: Shell, batch: Sequence[Submission]) -> Submitted:
         wrapper_text = remote_file("spool/scripts/wrapper.sh")
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
         lines = [
@@ -142,14 +146,14 @@ class Spool:
             f"hb_wrapper_text={quote(wrapper_text)}",
             self._executor.submit_prelude,
             remote_code("spool/scripts/submit.sh"),
-            *self._making_directories(tries),
+            *self._making_directories(batch),
             *self.evidence(()),
         ]
-        for one in tries:
+        for one in batch:
             plan, submission = one.plan, self._executor.for_wrappers(one.plan.submission)
             arguments = [
-                *(one.job.uid, str(one.number), plan.paths.workdir, plan.spec.job.script),
-                launch.launch_file(plan, self._executor.job_shell, one.number, one.job.dropped),
+                *(one.allocation.uid, str(one.number), plan.paths.workdir, plan.spec.job.script),
+                launch.launch_file(plan, self._executor.job_shell, one.number, one.dropped),
                 launch.batch_script(plan, submission, wrapper, one.number),
                 *(
                     launch.batch_name(plan, self._executor.job_shell, one.number),
@@ -157,27 +161,27 @@ class Spool:
                     *submission.argv,
                 ),
             ]
-            lines += [f"say next {one.job.uid}", join(["submit", *arguments])]
+            lines += [f"say next {one.allocation.uid}", join(["submit", *arguments])]
         script = self._script([*lines, "say done"], submitting=True)
         answer = self._checked(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))
-        receipts = {
-            frame.fields[0]: records.receipt(self._executor, frame.fields[0], frame.text)
+        results = {
+            frame.fields[0]: records.submit_result(self._executor, frame.fields[0], frame.text)
             for frame in answer.of("receipt")
         }
         for frame in answer.of("unwritten"):
-            receipts[frame.fields[0]] = Deferred("the spool on the cluster cannot be written")
+            results[frame.fields[0]] = Deferred("the spool on the cluster cannot be written")
         unwritable, reached = bool(answer.of("unwritable")), answer.of("next")
         if not answer.of("done") and not unwritable:
             if not reached:
-                shell.close()  # a new one reads the cluster's clock again
+                shell.close()  # A new shell reads the cluster's clock again.
                 raise SshError(f"the batch expired or was cut off before it began (status {answer.status})")
-            receipts.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
-        return Submitted(receipts, unwritable)
+            results.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
+        return Submitted(results, unwritable)
 
-    def _making_directories(self, tries: Sequence[Submission]) -> list[str]:
+    def _making_directories(self, batch: Sequence[Submission]) -> list[str]:
         """A default working directory and the tenant's above it are private. Others follow the umask."""
         defaults, others = [], []
-        for one in tries:
+        for one in batch:
             workdir, default = one.plan.paths.workdir, self.place(one.job).default_workdir
             default = self.link.account.absolute(default)
             if f"{workdir}/".startswith(f"{default}/"):
@@ -185,9 +189,9 @@ class Spool:
             if workdir != default:
                 others.append(workdir)
         tenants = sorted(set(map(posixpath.dirname, defaults)))
-        lines = [join(["begin", *(one.plan.spec.log_dir for one in tries), *tenants, *defaults])]
+        lines = [join(["begin", *(one.plan.spec.log_dir for one in batch), *tenants, *defaults])]
         if tenants:
-            lines.append(join(["chmod", "go=", "--", *tenants]))  # an earlier release may have made them
+            lines.append(join(["chmod", "go=", "--", *tenants]))  # An earlier release may have made them.
         if others:
             lines.append(join(["mkdir", "-p", "--", *others]))
         return lines
@@ -213,16 +217,20 @@ class Spool:
             raise self._unreadable(listed if answer.status == 2 else "the listing did not finish")
         return [name for name in listed.split("\n") if name]
 
+    async def wrapper_records(self) -> list[WrapperRecord]:
+        """The records in the inbox. Raises SpoolError unless the listing is complete."""
+        return [record for name in await self.inbox() if (record := records.wrapper_record(name))]
+
     async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> None:
         """Discard records that are stored, and keep jobs and tasks that have ended from starting again."""
         closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
         scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
         await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs])
 
-    async def marks(self, wanted: Mapping[str, str | None]) -> dict[str, RunLock]:
-        """Take each uid's mark for the given holder if it is free; with None, only look.
+    async def locks(self, wanted: Mapping[str, str | None]) -> dict[str, RunLock]:
+        """Take each uid's run lock for the given holder if it is free. With None for a holder, only look.
 
-        A mark that could not be taken is left out.
+        A lock that could not be taken is left out.
         """
         if not wanted:
             return {}
@@ -230,13 +238,13 @@ class Spool:
         answer = await self.call(
             ["fence", *folders, *(join(["mark", uid, holder or ""]) for uid, holder in wanted.items())]
         )
-        marks = {}
+        locks = {}
         for frame in answer.of("mark"):
             uid, holder, started, closed = frame.fields
             if holder != "-" or wanted[uid] is None:
                 tasks = frozenset(map(int, frame.text.split()))
-                marks[uid] = RunLock(None if holder == "-" else holder, started == "1", closed == "1", tasks)
-        return marks
+                locks[uid] = RunLock(None if holder == "-" else holder, started == "1", closed == "1", tasks)
+        return locks
 
     async def copy_logs(self, runs: Iterable[tuple[str, int | None]]) -> None:
         """Add what the scheduler has printed about these jobs and tasks to their standard error."""

@@ -1,4 +1,4 @@
-"""What a spool keeps for a store that may be restored: writing it, and reading jobs' folders back."""
+"""What a spool keeps in case the database is restored: writing it, and reading folders back."""
 
 import math
 import re
@@ -23,12 +23,12 @@ _FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
 
 class SpoolState(msgspec.Struct):
     serial: int
-    busy: bool  # a holder of the lease has acted here in the last minute
+    busy: bool  # A holder of the lease has acted here in the last minute.
     epochs: list[int]
 
 
 def evidence(serial: int, stored: Sequence[str]) -> list[str]:
-    """Lines that note the serial, and copy records that are about to leave the inbox."""
+    """Lines that write down the serial, and copy records that are about to leave the inbox."""
     return [remote_code("spool/scripts/results.sh"), f"note_serial {serial}", join(["keep_records", *stored])]
 
 
@@ -66,19 +66,19 @@ async def read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[st
     found: defaultdict[str, Folder] = defaultdict(Folder)
     for frame in answer.of("claim"):
         uid, number = frame.fields
-        found[uid].receipts[int(number)] = records.receipt(executor, uid, frame.text)
+        found[uid].submit_results[int(number)] = records.submit_result(executor, uid, frame.text)
     for frame in answer.of("holder"):
-        found[frame.fields[0]].mark = frame.text.strip()
+        found[frame.fields[0]].holder = frame.text.strip()
     for frame in answer.of("closed"):
         found[frame.fields[0]].closed = True
     for frame in answer.of("result"):
         folder = found[frame.fields[0]]
         for line in frame.text.split("\n"):
             if line.startswith("{"):
-                with suppress(msgspec.DecodeError):  # a full disk cut it short, and it was written again
+                with suppress(msgspec.DecodeError):  # If a full disk cut it short, it was written again.
                     folder.result = msgspec.json.decode(line, type=Result)
-            elif note := records.note(line):
-                folder.notes.append(note)
+            elif record := records.wrapper_record(line):
+                folder.records.append(record)
     return dict(found)
 
 
@@ -87,17 +87,17 @@ async def add_discarded_records(spool: Spool, found: Mapping[str, Folder]) -> No
 
     They do not tell the time, which is given as 0.
     """
-    uids = [uid for uid, folder in found.items() if folder.mark and not folder.result]
+    uids = [uid for uid, folder in found.items() if folder.holder and not folder.result]
     if not uids:
         return
     answer = await spool.call([remote_code("spool/scripts/folders.sh"), join(["show_runs", *uids])])
-    kept = {(uid, note.index, note.start, bool(note.exit)) for uid in uids for note in found[uid].notes}
+    kept = {(uid, one.index, one.start, bool(one.exit)) for uid in uids for one in found[uid].records}
     for frame in answer.of("run"):
         uid, start, task = frame.fields
         index = int(task.removeprefix("index.")) if "." in task else None
         exit = _reported_exit(frame.text)
         if (uid, index, int(start), bool(exit)) not in kept:
-            found[uid].notes.append(WrapperRecord(uid, found[uid].mark or "", index, int(start), 0, exit))
+            found[uid].records.append(WrapperRecord(uid, found[uid].holder or "", index, int(start), 0, exit))
 
 
 def _reported_exit(report: str) -> Exit | None:

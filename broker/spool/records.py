@@ -1,4 +1,4 @@
-"""Reading what is left in the spool: the wrapper's records, and the receipts of tries."""
+"""Reading what is left in the spool: the wrapper's records, and the results of submissions."""
 
 import re
 
@@ -17,7 +17,7 @@ _LAUNCH_ERRORS = {
 _NO_ROOM = re.compile("No space left|quota exceeded|Stale file handle|Input/output error", re.IGNORECASE)
 
 
-def note(name: str) -> WrapperRecord | None:
+def wrapper_record(name: str) -> WrapperRecord | None:
     match = _RECORD.fullmatch(name)
     if not match:
         return None
@@ -26,7 +26,7 @@ def note(name: str) -> WrapperRecord | None:
     return WrapperRecord(uid, native_id, int(index) if index else None, int(start), int(time), exit or None)
 
 
-def receipt(executor: Executor, uid: str, text: str) -> SubmitResult:
+def submit_result(executor: Executor, uid: str, text: str) -> SubmitResult:
     stdout, begun, rest = text.rpartition(f"\n{uid} status ")
     status, _, rest = rest.partition("\n")
     stderr = rest.removesuffix(f"\n{uid} end\n")

@@ -16,7 +16,8 @@ from broker.amqp.connection import FAULTS
 from broker.config import Config, ConfigError
 from broker.database import leases, outbox, reports, sites
 from broker.database.engine import Database, DatabaseUnavailable
-from broker.jobs.model import PLANNER, Phase
+from broker.jobs.model import PLANNER
+from broker.jobs.phases import Phase
 from broker.messages.states import State
 
 _SCRAPE_TIMEOUT = 4
@@ -115,7 +116,7 @@ def _set_database_gauges(config: Config, counts: _Counts | None) -> None:
             (metrics.JOBS_ENDED if state.final else metrics.JOBS).labels(site.cluster, state)
     for _, cluster, state_name, phase, count in counts.jobs:
         metrics.JOBS.labels(cluster or "", state_name).inc(count)
-        if phase == Phase.DOUBT:
+        if phase == Phase.UNCONFIRMED:
             metrics.JOBS_IN_DOUBT.labels(cluster or "").inc(count)
     restored = (Phase.RESTORED, Phase.RETURNED)
     metrics.JOBS_RESTORED.set(sum(count for *_, phase, count in counts.jobs if phase in restored))

@@ -7,7 +7,9 @@ from broker.config import Config, Site
 from broker.database import inventories, jobs, spools, sql, wakeups
 from broker.database.wakeups import BACKSTOP, Wakeup
 from broker.executors.requirements_cache import RequirementsCache
-from broker.jobs.model import JobRecord, Outcome, Phase
+from broker.jobs import endings, placing
+from broker.jobs.model import JobRecord, Outcome
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.states import Refusal, State
 from broker.placement.cluster_view import ClusterView
@@ -20,10 +22,10 @@ _FRESH_SECONDS = 30
 # A job is rejected only on settings that were read at most this long ago.
 _TRUSTED_SECONDS = 60
 # How long a new planner waits for sites that have no recent listing, or all jobs would go to the first.
-_START_PATIENCE = 15
+_START_TIMEOUT = 15
 # How long it waits for a site to look at its spool, which may hold the only sign of a restore. A site that
 # cannot be reached says so sooner.
-_LOOK_PATIENCE = 30
+_SPOOL_TIMEOUT = 30
 # How many jobs that went to a site by other ways are counted before each page is placed.
 _ADOPTED_AT_ONCE = 1000
 
@@ -31,15 +33,15 @@ _ADOPTED_AT_ONCE = 1000
 class Placing:
     def __init__(self, config: Config, table: PersistentJobTable) -> None:
         self._table, self._database = table, table.database
-        self._weigh = RequirementsCache()
-        self.outlook = ClusterView(config, self._weigh, lambda _: _TRUSTED_SECONDS)
+        self._requirements = RequirementsCache()
+        self.view = ClusterView(config, self._requirements, lambda _: _TRUSTED_SECONDS)
         self._placer = Placer()
         self._began = time.time()
         self._ready: list[JobRecord] = []
-        # With the sites whose news may decide it, and how many updates it had.
+        # Each of these comes with the sites whose next listing may decide it, and its number of updates.
         self._undecided: dict[int, tuple[JobRecord, set[str], int]] = {}
         self._early: list[JobRecord] = []
-        self._unlooked = {site.name for site in config.sites()}
+        self._unchecked_spools = {site.name for site in config.sites()}
         self._wanted: set[str] = set()
         self._asked: dict[str, float] = {}
         self._reconcile_at: dict[str, float] = {}
@@ -49,14 +51,10 @@ class Placing:
         if job.cluster is None:
             self._ready.append(job)
             self._wakeup.notify()
-        elif site := next((it for it in self.outlook.sites(job.tenant) if it.cluster == job.cluster), None):
-            self._hand_over(job, site.name)
+        elif site := next((it for it in self.view.sites(job.tenant) if it.cluster == job.cluster), None):
+            placing.send_to(self._table, job, site.name)
         else:
             self._table.move(job, job, State.WAITING, f"the tenant no longer has the cluster {job.cluster}")
-
-    def _hand_over(self, job: JobRecord, site: str) -> None:
-        self._table.move(job, job, job.state)
-        self._table.hand_over(job, site)
 
     async def run(self) -> None:
         with self._database.wakeups.listen(inventories.LISTED, wakeups.HEALTH) as self._wakeup:
@@ -72,9 +70,7 @@ class Placing:
     async def _learn(self, names: Collection[str]) -> None:
         changed = set()
         if names:
-            changed = self.outlook.learn(
-                await self._database.read(inventories.news, names, self.outlook.listed)
-            )
+            changed = self.view.learn(await self._database.read(inventories.news, names, self.view.listed))
         for job, theirs, updates in list(self._undecided.values()):
             gone = not self._table.has(job, Phase.PLANNING)
             if gone or len(job.changes) != updates or not changed.isdisjoint(theirs):
@@ -82,42 +78,44 @@ class Placing:
                 self._ready += [] if gone else [job]
 
     async def _place(self, page: Sequence[tuple[JobRecord, Job]]) -> None:
-        choices = {job.pk: self.outlook.matching(job.tenant, spec) for job, spec in page}
+        choices = {job.pk: self.view.matching(job.tenant, spec) for job, spec in page}
         await self._learn({site.name for sites in choices.values() for site in sites})
         # With one cluster to choose from, its load does not matter.
         for site in {
             site.name: site for sites in choices.values() if len(sites) > 1 for site in sites
         }.values():
             await self._count_load(site)
-        if self._unlooked:
-            self._unlooked -= await self._database.read(spools.looked_at)
+        if self._unchecked_spools:
+            self._unchecked_spools -= await self._database.read(spools.looked_at)
         now = time.time()
-        if now > self._began + _LOOK_PATIENCE:
-            self._unlooked.clear()
-        weighed: list[tuple[JobRecord, list[Candidate]]] = []
+        if now > self._began + _SPOOL_TIMEOUT:
+            self._unchecked_spools.clear()
+        ranked: list[tuple[JobRecord, list[Candidate]]] = []
         for job, spec in page:
             if not self._table.has(job, Phase.PLANNING):
                 continue
             if not choices[job.pk]:
-                self._reject(job, _no_match(self.outlook.unmatched(job.tenant, spec)))
-            elif any(site.name in self._unlooked or self._expected(site, now) for site in choices[job.pk]):
+                self._reject(job, _no_match(self.view.unmatched(job.tenant, spec)))
+            elif any(
+                site.name in self._unchecked_spools or self._expected(site, now) for site in choices[job.pk]
+            ):
                 self._early.append(job)
             else:
-                weighed.append((job, self.outlook.candidates(job.tenant, as_it_stands(job, spec), now)))
-        for job, candidates in sorted(weighed, key=lambda pair: len(pair[1]) > 1 and urgency(pair[1])):
+                ranked.append((job, self.view.candidates(job.tenant, as_it_stands(job, spec), now)))
+        for job, candidates in sorted(ranked, key=lambda pair: len(pair[1]) > 1 and urgency(pair[1])):
             self._decide(job, candidates)
 
     def _expected(self, site: Site, now: float) -> bool:
         """Whether the site's first listing in a long while is probably on its way."""
-        news, age = self.outlook.snapshots[site.name], self.outlook.age(site, now)
+        news, age = self.view.snapshots[site.name], self.view.age(site, now)
         lacking = age is None or age > 2 * site.settings.inventory_interval + _FRESH_SECONDS
-        return lacking and now < self._began + _START_PATIENCE and not (news.down or news.summary.error)
+        return lacking and now < self._began + _START_TIMEOUT and not (news.down or news.summary.error)
 
     def _decide(self, job: JobRecord, candidates: Sequence[Candidate]) -> None:
         decision = self._placer.place(job.pk, candidates)
         if isinstance(decision, Chosen):
-            job.cluster, job.placement, job.placed_queue = decision.cluster, decision.why, decision.queue
-            self._hand_over(job, decision.site)
+            placing.choose_cluster(job, decision.cluster, decision.queue, decision.why)
+            placing.send_to(self._table, job, decision.site)
         elif isinstance(decision, Impossible):
             self._reject(job, decision.why)
         else:
@@ -128,26 +126,28 @@ class Placing:
             self._table.move(job, job, job.state if stale else State.WAITING, decision.why)
 
     def _reject(self, job: JobRecord, why: str) -> None:
-        self._table.end(job, job, Outcome(State.REJECTED, message=why))
+        endings.end(self._table, job, job, Outcome(State.REJECTED, message=why))
 
     async def _count_load(self, site: Site) -> None:
-        """Book the site's jobs that its listing does not show, whoever chose their cluster."""
-        account, began = self.outlook.loads.get(site.name), time.monotonic()
-        if (self.outlook.age(site, time.time()) or 0) > _FRESH_SECONDS:
+        """Count the site's jobs that its listing does not show yet, whoever chose their cluster."""
+        account, began = self.view.loads.get(site.name), time.monotonic()
+        if (self.view.age(site, time.time()) or 0) > _FRESH_SECONDS:
             self._wanted.add(inventories.wanted(site.name, False))
         if account is None or began < self._reconcile_at.get(site.name, 0):
             return
-        await self._table.flush()  # or what was just sent there would seem to have left
+        await self._table.flush()  # Otherwise the jobs that were just sent there would seem to have left.
         unknown = account.reconcile(await self._database.read(inventories.open_jobs, site.name))
         for page in pages(await self._database.read(jobs.by_pk, unknown[:_ADOPTED_AT_ONCE])):
             specs = await self._database.read(jobs.requests, [job.pk for job in page])
             for job in page:
                 try:
-                    demand = self._weigh(site, as_it_stands(job, specs[job.pk]), account.capacity.inventory)
+                    needs = self._requirements(
+                        site, as_it_stands(job, specs[job.pk]), account.capacity.inventory
+                    )
                 except (Refusal, KeyError):
-                    demand = None
-                if demand and not demand.held and (best := account.checker.fit(demand).best):
-                    account.reserve(job.pk, best.option, demand.copies)
+                    needs = None
+                if needs and not needs.held and (best := account.checker.fit(needs).best):
+                    account.reserve(job.pk, best.option, needs.copies)
                 else:
                     account.ignore(job.pk)
         # However many jobs a site has, counting them takes a bounded share of the time.

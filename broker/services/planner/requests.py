@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from msgspec.structs import replace
 
 from broker.database import jobs
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.services.table import PersistentJobTable
 
-# Few enough that weighing them all keeps the event loop for a fraction of a second.
+# A page is small enough that working through it blocks the event loop for a fraction of a second.
 PAGE_JOBS = 250
 PAGE_BYTES = 16 * 1024**2
 
@@ -37,6 +38,6 @@ async def with_specs(
 
 
 def as_it_stands(job: JobRecord, spec: Job) -> Job:
-    """With its updates, and with a hold or release that came before it was submitted."""
+    """The request with its updates, and with a hold or release that came before it was submitted."""
     request = job.current(spec)
     return request if job.hold is None else replace(request, hold=job.hold)

@@ -12,9 +12,10 @@ from broker.config import Config
 from broker.database import commits, controls, jobs, restores, spools, sql, wakeups
 from broker.database.engine import Database
 from broker.database.leases import Lease
-from broker.jobs import restoring
-from broker.jobs.control import CANCELLED
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs import closing, endings, restoring
+from broker.jobs.cancels import CANCELLED
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 from broker.jobs.restoring import LOST_REQUEST, Finding
 from broker.jobs.table import JobTable
 from broker.messages.job import Job
@@ -22,26 +23,26 @@ from broker.services.planner.requests import PAGE_JOBS, pages
 
 log = structlog.get_logger()
 
-_SEND_AGAIN = "the store was restored, and lacks this job's request; send the request again"
+_SEND_AGAIN = "the database was restored, and lacks this job's request; send the request again"
 
 
 async def run(config: Config, database: Database, lease: Lease, number: int) -> None:
-    weighed: dict[int, tuple[bool, bool]] = {}
+    decided: dict[int, tuple[bool, bool]] = {}
     awaited: set[str] | None = None
     with database.wakeups.listen(wakeups.RESTORE) as wakeup:
         while True:
             began = time.monotonic()
             before, awaited = awaited, await database.read(_unreported, config)
             if awaited != before:
-                weighed.clear()
+                decided.clear()
                 if not awaited and await database.write(restores.finish, number):
-                    log.info("every site has been reconciled with the restored store")
+                    log.info("every site has been reconciled with the restored database")
             set_aside = await database.read(restores.set_aside)
             listing = time.monotonic() - began
-            news = sorted(pk for pk, facts in set_aside.items() if weighed.get(pk) != facts)
+            news = sorted(pk for pk, facts in set_aside.items() if decided.get(pk) != facts)
             for page in chunked(news, PAGE_JOBS):
-                await database.write(_weigh, config, lease, page, awaited)
-            weighed = set_aside
+                await database.write(_decide_page, config, lease, page, awaited)
+            decided = set_aside
             # However many jobs wait for a site that is down, listing them takes a bounded share of the time.
             await asyncio.sleep(4 * listing)
             await wakeup.wait()
@@ -51,7 +52,9 @@ def _unreported(db: sa.Connection, config: Config) -> set[str]:
     return spools.unreported(db, config, restores.state(db))
 
 
-def _weigh(db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], awaited: set[str]) -> None:
+def _decide_page(
+    db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], awaited: set[str]
+) -> None:
     journal_gap = restores.state(db, "update").journal_gap
     table = JobTable(time.time)
     found = jobs.by_pk(db, list(restores.among_set_aside(db, pks)))
@@ -60,18 +63,18 @@ def _weigh(db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], 
     for page in pages(found):
         specs = jobs.requests(db, [job.pk for job in page])
         for job in page:
-            job.phase = Phase.RESTORED  # setting it aside wrote the column alone
+            restoring.set_aside(job)  # The restore changed only the column, and not the record.
             table.add(job)
             _decide(
                 table, config, job, specs[job.pk], findings.get(job.uid, {}), awaited, job.pk in cancelled
             )
             if journal_gap and job.phase is Phase.NEW:
                 restoring.skip_seqs(table, job)
-    commits.write(db, lease, commits.Commit(table.journal))
+    commits.write(db, lease, commits.Commit(table.changes))
     restores.drop_findings(db, [job.uid for job in found if job.phase is not Phase.RESTORED])
     if table.in_phase[Phase.RETURNED]:
         sql.wake(db, wakeups.RESTORE)
-    sql.wake(db, wakeups.EVERY_SITE)  # for control requests about jobs that have ended
+    sql.wake(db, wakeups.EVERY_SITE)  # Control requests may wait for jobs that have now ended.
 
 
 def _decide(
@@ -86,34 +89,33 @@ def _decide(
     sites = {site.name: site for site in config.sites()}
     lost = spec == LOST_REQUEST
     if not lost:
-        job.name, job.has_inputs, job.has_outputs = spec.name, bool(spec.inputs), bool(spec.outputs)
-    # A job never leaves a site whose scheduler may have it.
-    bound = job.site if job.native_id or job.doubted else None
+        restoring.take_request(job, spec)
+    bound = job.site if restoring.is_bound(job) else None
     site = bound or next((name for name, one in findings.items() if one.certain), None)
     possible = [site] if site else _candidates(config, job, spec)
     if missing := sorted(name for name in possible if name in awaited or name not in sites):
         _wait(
-            table, job, f"the store was restored; waiting to hear from {', '.join(missing)} what became of it"
+            table,
+            job,
+            f"the database was restored; waiting to hear from {', '.join(missing)} what became of it",
         )
         return
     finished = job.state.final or any(one.finished for one in findings.values())
     # Without its request, a job can be followed only if it is under way and its end is all there is to do.
     if lost and not finished and (site is None or job.has_outputs or job.counts):
         if cancelled and not (site or findings):
-            table.end(job, job, CANCELLED)
+            endings.end(table, job, job, CANCELLED)
         else:
             _wait(table, job, _SEND_AGAIN)
     elif site := site or next((name for name, one in findings.items() if one.possible), None):
-        job.site = site
-        job.cluster = sites[site].cluster if site in sites else job.cluster
-        table.set_phase(job, Phase.RETURNED)
+        restoring.return_to(table, job, site, sites[site].cluster if site in sites else job.cluster)
     elif job.state.final:
-        table.set_phase(job, Phase.DONE)
+        closing.let_go(table, job)
     elif job.cancelling:
-        table.end(job, job, CANCELLED)
+        endings.end(table, job, job, CANCELLED)
     else:
-        job.tries = max([job.tries, *(one.tries for one in findings.values())])
-        restoring.start_afresh(table, job, spec.cluster)
+        claimed = max((one.submissions for one in findings.values()), default=0)
+        restoring.start_afresh(table, job, spec.cluster, claimed)
 
 
 def _candidates(config: Config, job: JobRecord, spec: Job) -> list[str]:
@@ -127,4 +129,4 @@ def _candidates(config: Config, job: JobRecord, spec: Job) -> list[str]:
 
 def _wait(table: JobTable, job: JobRecord, why: str) -> None:
     if not job.state.final:
-        table.move(job, job, job.state, why)
+        table.set_message(job, why)

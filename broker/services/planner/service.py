@@ -1,11 +1,12 @@
-"""The lease that holds jobs which wait for their parents, or for a cluster to be chosen."""
+"""The planner, whose lease holds the jobs that wait for their parents, or for a cluster to be chosen."""
 
 import asyncio
 import time
 from collections.abc import Collection
 
 from broker.config import Config
-from broker.database import endings, wakeups
+from broker.database import endings as ending_rows
+from broker.database import wakeups
 from broker.database.engine import Database
 from broker.database.jobs import Key
 from broker.database.leases import Lease
@@ -13,8 +14,11 @@ from broker.database.serials import Written
 from broker.database.wakeups import BACKSTOP, Wakeup
 from broker.executors import launch_plan
 from broker.executors.registry import executor_for
+from broker.jobs import endings
+from broker.jobs.changes import Handoffs
 from broker.jobs.dependencies import Graph
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.states import Refusal, State
 from broker.services.arrivals import Arrivals
@@ -37,9 +41,9 @@ class Dependencies:
         self._ended: list[JobRecord] = []
         self._waiting: dict[Key, JobRecord] = {}
         self._wakeup = Wakeup()
-        table.on(self._note, Phase.PLANNING, Phase.DONE)
 
-    def _note(self, job: JobRecord) -> None:
+    def add(self, job: JobRecord) -> None:
+        """Take up a job that has arrived, or learn that one has ended while it waited here."""
         (self._arrived if job.phase is Phase.PLANNING else self._ended).append(job)
         self._wakeup.notify()
 
@@ -51,7 +55,7 @@ class Dependencies:
                 async for page in with_specs(self._table, arrived, Phase.PLANNING):
                     await self._admit(page)
                 periodic = time.monotonic() >= due
-                # While no job waits, endings are only swept away, and that need not follow every one.
+                # While no job waits, endings only need to be deleted, and that can be done now and then.
                 if self._graph or periodic:
                     await self._read_endings()
                 if periodic:
@@ -70,7 +74,7 @@ class Dependencies:
                 parents.update((job.tenant, edge.job_id) for edge in spec.after)
             else:
                 self._placing.offer(job)
-        # After the edges are in, so that an end comes either with this answer or with a later ending.
+        # The edges are in by now, so a parent's end comes either with this answer or as a later ending.
         await self._look_up(parents)
         self._graph.reject_cycles(surely=False)
         self._settle()
@@ -80,16 +84,16 @@ class Dependencies:
 
     async def _look_up(self, parents: Collection[Key]) -> None:
         if parents:
-            for key, state in (await self._database.read(endings.states, parents)).items():
+            for key, state in (await self._database.read(ending_rows.states, parents)).items():
                 self._graph.seen(key, state)
 
     async def _read_endings(self) -> None:
-        more = await self._database.read(endings.any_waiting)
+        more = await self._database.read(ending_rows.any_waiting)
         while more:
-            page = await self._database.write(endings.take, self._table.lease)
+            page = await self._database.write(ending_rows.take, self._table.lease)
             for key, state in page.items():
                 self._graph.seen(key, state)
-            more = len(page) == endings.PAGE
+            more = len(page) == ending_rows.PAGE
 
     async def _expire(self) -> None:
         now = time.time()
@@ -106,7 +110,7 @@ class Dependencies:
             job = self._waiting.pop(key, None)
             if job and self._table.has(job, Phase.PLANNING):
                 if outcome:
-                    self._table.end(job, job, outcome)
+                    endings.end(self._table, job, job, outcome)
                 else:
                     self._placing.offer(job)
 
@@ -118,7 +122,7 @@ def _key(job: JobRecord) -> Key:
 def _validate(placing: Placing, job: JobRecord, request: Job) -> Collection[int] | None:
     """A change is good if some cluster in question can take the job with it."""
     refusals = []
-    for site in placing.outlook.matching(job.tenant, request):
+    for site in placing.view.matching(job.tenant, request):
         try:
             return launch_plan.validate(executor_for(site.settings), request)
         except Refusal as refusal:
@@ -137,10 +141,18 @@ async def serve(
     placing = Placing(config, table)
     dependencies = Dependencies(config, table, placing)
     arrivals = Arrivals(table, Phase.PLANNING, lambda job, request: _validate(placing, job, request))
+
+    def route(handoffs: Handoffs) -> None:
+        """What happens next here: `Dependencies` gives a job to `Placing`, which sends it to a site."""
+        for job in handoffs.jobs.values():
+            if job.phase in (Phase.PLANNING, Phase.DONE):
+                dependencies.add(job)
+            arrivals.resume(job)
+
     await table.load()
     async with asyncio.TaskGroup() as group:
-        duties = (table.keep, arrivals.receive, arrivals.follow_moves, dependencies.run, placing.run)
-        tasks = [group.create_task(duty()) for duty in duties]
+        services = (table.keep(route), arrivals.receive(), dependencies.run(), placing.run())
+        tasks = [group.create_task(service) for service in services]
         if recovery.number:
             tasks.append(group.create_task(restored.run(config, database, lease, recovery.number)))
         await stop.wait()

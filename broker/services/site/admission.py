@@ -1,23 +1,24 @@
 """The limits on active jobs, per site and per tenant. A job over a limit waits; it never fails."""
 
 import math
-from collections.abc import Callable
 from itertools import islice
 
 from broker.database import jobs, wakeups
 from broker.database.wakeups import BACKSTOP, Wakeup
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs import submissions
+from broker.jobs.model import JobRecord
 from broker.jobs.pacing import RoundRobinQueue
+from broker.jobs.phases import Phase
 from broker.services.site.context import Context
 
 _AT_ONCE = 500
 
 
 class Admission:
-    """Gives each job to `admitted` once there is room for it, with tenants taking turns."""
+    """Admits each job once there is room for it, with tenants taking turns."""
 
-    def __init__(self, context: Context, admitted: Callable[[JobRecord], None]) -> None:
-        self._context, self._table, self._admitted = context, context.table, admitted
+    def __init__(self, context: Context) -> None:
+        self._context, self._table = context, context.table
         self._tenant_limits = {
             name: tenant.max_active_jobs
             for name, tenant in context.config.tenants.items()
@@ -26,20 +27,20 @@ class Admission:
         self._waiting = RoundRobinQueue()
         self._wakeup = Wakeup()
 
-    def offer(self, job: JobRecord) -> None:
-        if job.admitted:
-            self._admitted(job)
-        elif self._context.settings.max_active_jobs or job.tenant in self._tenant_limits:
+    def add(self, job: JobRecord) -> None:
+        limited = self._context.settings.max_active_jobs or job.tenant in self._tenant_limits
+        if limited and not job.admitted:
             self._waiting.push(job)
             self._wakeup.notify()
         else:
-            self._admit(job)
+            submissions.admit(self._table, job)
+
+    def wake(self) -> None:
+        self._wakeup.notify()
 
     async def run(self) -> None:
-        table = self._table
-        # Room is made by an end on any site, or by a job that goes elsewhere.
-        with table.database.wakeups.listen(wakeups.ENDINGS) as self._wakeup:
-            table.on(lambda _: self._wakeup.notify(), Phase.NEW)
+        # A tenant's limit holds over all sites, so a job that ends on any of them may make room.
+        with self._table.database.wakeups.listen(wakeups.ENDINGS) as self._wakeup:
             while True:
                 self._context.health.hold_back(await self._round())
                 await self._wakeup.wait(BACKSTOP if self._waiting else None)
@@ -63,7 +64,7 @@ class Admission:
         first = list(islice(self._waiting.lines[tenant], most))
         wanted = [job.pk for job in first if table.has(job, Phase.READY)]
         if wanted and tenant in self._tenant_limits:
-            # A commit made before the jobs know of their admission would undo it in the store.
+            # A commit that came before the records are updated would undo the admission in the database.
             async with table.settled():
                 chosen = await table.database.write(jobs.admit, tenant, self._tenant_limits[tenant], wanted)
                 return self._take(tenant, first, set(chosen))
@@ -74,10 +75,6 @@ class Admission:
             if self._table.has(job, Phase.READY):
                 if job.pk not in chosen:
                     return False
-                self._admit(job)
+                submissions.admit(self._table, job)
             self._waiting.pop(tenant)
         return True
-
-    def _admit(self, job: JobRecord) -> None:
-        self._table.set_admitted(job, True)
-        self._admitted(job)

@@ -1,4 +1,4 @@
-"""Sending one batch: store the tries, run them on the login node, take in their receipts."""
+"""Sending one batch: store the submissions, run them on the login node, and apply their results."""
 
 import time
 
@@ -7,21 +7,24 @@ from broker.database import jobs as job_rows
 from broker.executors import launch_plan
 from broker.jobs import submissions
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
-from broker.jobs.model import BROKER, JobRecord, Outcome, Phase
+from broker.jobs.model import BROKER, Allocation, JobRecord, Outcome
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
-from broker.messages.records import Record
 from broker.messages.states import Refusal, State
 from broker.services.site.context import Context
 from broker.spool.directory import Submission
 
+_Refused = tuple[JobRecord, Allocation, Outcome]
+
 
 async def send(context: Context, jobs: list[JobRecord]) -> tuple[dict[int, SubmitResult], bool]:
-    """Returns the receipts by job, and whether the spool refused a write.
+    """Send one allocation of each job. Returns the results by job, and whether the spool refused a write.
 
-    After a LinkError the tries stay open, and sending them again fetches their receipts.
+    After an SshError the submissions stay open, and sending them again fetches their results.
     """
-    table, time_limit = context.table, context.settings.submit_timeout
-    endings: list[tuple[JobRecord, Outcome]] = []
+    table, timeout = context.table, context.settings.submit_timeout
+    refused: list[_Refused] = []
+    opened: list[tuple[Submission, bool]] = []
     # The shell comes first, so that a site that cannot be reached leaves its jobs free to go elsewhere.
     async with context.link.shell() as shell:
         requests = await context.database.read(job_rows.requests, [job.pk for job in jobs])
@@ -29,58 +32,51 @@ async def send(context: Context, jobs: list[JobRecord]) -> tuple[dict[int, Submi
         if problem := shell.profile_problem:
             # Without its modules and its default account, a script could fail or charge the wrong project.
             for job in jobs:
-                table.move(job, job, State.WAITING, problem)
+                submissions.wait(table, job, problem)
             return {job.pk: Deferred(problem, down=True) for job in jobs}, False
-        unsent = {job.pk for job in jobs if job.phase is Phase.READY}
-        opened = []
         for job in jobs:
+            allocation = submissions.next_allocation(table, job, context.settings.workdir_root)
+            first_send = allocation.phase is Phase.READY
             try:
-                opened.append(_open(context, job, job.current(requests[job.pk])))
-            except Refusal as refusal:  # by the login's variables, or by settings that have changed
-                endings.append((job, Outcome(State.REJECTED, message=refusal.message)))
+                opened.append((_open(context, job, allocation, job.current(requests[job.pk])), first_send))
+            except Refusal as refusal:  # The login's variables forbid it, or the settings have changed.
+                refused.append((job, allocation, Outcome(State.REJECTED, message=refusal.message)))
         await table.flush()
-        submitted = await context.spool.submit(shell, opened) if opened else None
-    receipts = {}
-    for one in opened:
-        job = one.job
-        receipt = submitted.receipts.get(job.uid) if submitted else None
-        if receipt:
-            receipts[job.pk] = receipt
-            _count(context, job, receipt)
-        if not submissions.is_open(job, one.number):
-            if isinstance(receipt, Accepted) and receipt.native_id != job.native_id:
-                context.poll_now()  # which removes it
-        elif outcome := submissions.apply_result(table, job, receipt, time_limit, fresh=job.pk in unsent):
-            endings.append((job, outcome))
-    await _give_up(context, endings)
-    return receipts, bool(submitted and submitted.unwritable)
+        submitted = await context.spool.submit(shell, [one for one, _ in opened]) if opened else None
+    results = {}
+    for one, first_send in opened:
+        job, allocation = one.job, one.allocation
+        result = submitted.results.get(allocation.uid) if submitted else None
+        if result:
+            results[job.pk] = result
+            _count(context, job, result)
+        if not submissions.is_open(allocation, one.number):
+            if isinstance(result, Accepted) and result.native_id != allocation.native_id:
+                context.poll_now()  # It was cancelled or found meanwhile, and the poll removes this copy.
+        elif outcome := submissions.apply_result(
+            table, job, allocation, result, timeout, first_send=first_send
+        ):
+            refused.append((job, allocation, outcome))
+    await _give_up(context, refused)
+    return results, bool(submitted and submitted.unwritable)
 
 
-def _open(context: Context, job: JobRecord, request: Job) -> Submission:
-    if not job.staged and not submissions.may_exist(job):
-        job.workdir_root = context.settings.workdir_root
-    plan = launch_plan.plan(context.executor, request, context.spool.place(job), job.hold)
-    if job.phase is Phase.READY:
-        array = plan.spec.array
-        job.paths, job.sent_held = plan.paths, plan.spec.hold
-        job.numbering = plan.submission.numbering if array else None
-        job.indexes = list(array.values) if array else []
-        job.dropped = sorted(set(job.dropped).intersection(job.indexes))
-        job.sent_at = job.sent_at or context.link.account.now()
-        job.record = Record(queue=request.queue, account=request.account, qos=request.qos)
-        submissions.begin(context.table, job)
-    return Submission(job, job.tries, plan)
+def _open(context: Context, job: JobRecord, allocation: Allocation, request: Job) -> Submission:
+    table, location = context.table, context.spool.place(job, allocation.uid)
+    plan = launch_plan.plan(context.executor, request, location, job.hold, allocation.indexes)
+    submissions.begin(table, job, allocation, request, plan.layout, context.link.account.now())
+    dropped = submissions.dropped_tasks(table, job, allocation)
+    return Submission(job, allocation, allocation.submissions, plan, dropped)
 
 
-def _count(context: Context, job: JobRecord, receipt: SubmitResult) -> None:
+def _count(context: Context, job: JobRecord, result: SubmitResult) -> None:
     metrics.SCHEDULER_CALLS.labels(context.site.name, "submit").inc()
-    if isinstance(receipt, Accepted):
+    if isinstance(result, Accepted) and len(job.allocations) == 1:
         metrics.SUBMIT_SECONDS.labels(context.site.cluster).observe(time.time() - job.accepted_at)
 
 
-async def _give_up(context: Context, endings: list[tuple[JobRecord, Outcome]]) -> None:
-    """An earlier try may have made a job, and then only the mark can settle it."""
-    table = context.table
-    marks = await context.spool.marks({job.uid: BROKER for job, _ in endings if submissions.may_exist(job)})
-    for job, outcome in endings:
-        submissions.give_up(table, job, outcome, marks.get(job.uid))
+async def _give_up(context: Context, refused: list[_Refused]) -> None:
+    """An earlier submission may have made a job, and then only the run lock can keep that from starting."""
+    locks = await context.spool.locks({one.uid: BROKER for _, one, _ in refused if one.may_exist})
+    for job, allocation, outcome in refused:
+        submissions.give_up(context.table, job, allocation, outcome, locks.get(allocation.uid))

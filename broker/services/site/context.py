@@ -1,4 +1,4 @@
-"""What the duties of one site's lease holder share."""
+"""What the services of one site's lease holder share."""
 
 import asyncio
 import time
@@ -14,8 +14,9 @@ from broker.executors import launch_plan
 from broker.executors.interface import AccountingQuery, CommandResult
 from broker.executors.registry import executor_for
 from broker.jobs.identity import CLOCK_SLACK, RowMatcher
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import Allocation, JobRecord
 from broker.jobs.pacing import PollTimes, TokenBucket
+from broker.jobs.phases import Phase
 from broker.services.arrivals import Arrivals
 from broker.services.site.health import Health
 from broker.services.site.listings import Listings
@@ -25,14 +26,15 @@ from broker.spool.directory import Spool
 from broker.ssh.login import SshError
 from broker.ssh.pool import ShellPool
 
-_IN_SPOOL = (Phase.LIVE, Phase.DOUBT, Phase.COLLECTING)
+_IN_SPOOL = (Phase.LIVE, Phase.UNCONFIRMED, Phase.COLLECTING)
 
 
-def sought(spool: Spool, evidence: RowMatcher, job: JobRecord) -> AccountingQuery:
-    since = (job.sent_at or job.accepted_at) - CLOCK_SLACK
-    return AccountingQuery(
-        spool.tag(job), job.native_id, since, f"jobs/{job.uid}", evidence.submitted_between(job)
-    )
+def accounting_query(
+    spool: Spool, matcher: RowMatcher, job: JobRecord, allocation: Allocation
+) -> AccountingQuery:
+    uid, since = allocation.uid, (allocation.sent_at or job.accepted_at) - CLOCK_SLACK
+    submitted = matcher.submitted_between(job, allocation)
+    return AccountingQuery(spool.tag(uid), allocation.native_id, since, f"jobs/{uid}", submitted)
 
 
 class Access:
@@ -57,12 +59,11 @@ class Context:
         self.log = structlog.get_logger(cluster=self.site.cluster, site=self.site.name)
         self.health = Health(self.site, table, self.spool)
         self.reading = Unreadable(self.site, self.health).reading
-        self.evidence = RowMatcher(table, self.spool.prefix)
+        self.matcher = RowMatcher(table, self.spool.prefix)
         self.listings = Listings(self.poll_now)
         self.arrivals = Arrivals(table, Phase.READY, lambda _, job: launch_plan.validate(self.executor, job))
         self.poll_times = PollTimes(self.settings.poll_interval, self.budget, time.monotonic())
         self.poller_wakeup = Wakeup()
-        self.polled = Wakeup()
         self.stopping = False
         self._in_flight = 0
         self._finished = Wakeup()
@@ -75,7 +76,7 @@ class Context:
     async def wait_for_query(self) -> None:
         """Take one query from the budget, and return when it may be made."""
         async with self.link.shell():
-            pass  # a site that cannot be reached spends no tokens
+            pass  # This raises if the site cannot be reached, before a token is spent.
         await asyncio.sleep(self.budget.take(time.monotonic()))
         metrics.SCHEDULER_CALLS.labels(self.site.name, "query").inc()
 
@@ -84,9 +85,9 @@ class Context:
         metrics.SCHEDULER_CALLS.labels(self.site.name, "control").inc()
         return await self.spool.act(line)
 
-    async def spare_budget(self, patience: float) -> None:
-        """Wait until a query would delay no poll, but no longer than `patience`."""
-        deadline = time.monotonic() + patience
+    async def spare_budget(self, timeout: float) -> None:
+        """Wait until a query would delay no poll, but no longer than `timeout`."""
+        deadline = time.monotonic() + timeout
         while (now := time.monotonic()) < deadline and (wait := self.budget.until(TokenBucket.SPARE, now)):
             await asyncio.sleep(min(wait + 0.01, deadline - now))
 
@@ -94,11 +95,16 @@ class Context:
         self.poll_times.hurry(time.monotonic())
         self.poller_wakeup.notify()
 
-    def sought(self, job: JobRecord) -> AccountingQuery:
-        return sought(self.spool, self.evidence, job)
+    def poll_soon(self) -> None:
+        """Poll once the budget has queries to spare, to see the effect of something that is not urgent."""
+        self.poll_times.look_soon(time.monotonic())
+        self.poller_wakeup.notify()
+
+    def accounting_query(self, job: JobRecord, allocation: Allocation) -> AccountingQuery:
+        return accounting_query(self.spool, self.matcher, job, allocation)
 
     def report_error(self, action: str, error: Exception) -> None:
-        """Note a fault that the duty will wait out."""
+        """Report a fault of the cluster that the service will wait out."""
         if self.health.cause is None:
             self.log.warning(f"could not {action}", cause=str(error))
         if isinstance(error, SshError):
@@ -106,7 +112,7 @@ class Context:
 
     @contextmanager
     def in_flight(self) -> Iterator[None]:
-        """Marks work that a stopping worker waits for."""
+        """A worker that is stopping waits for the work in this block."""
         self._in_flight += 1
         try:
             yield

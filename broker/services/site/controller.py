@@ -9,41 +9,56 @@ from typing import Literal
 
 from broker.backoff import Backoff
 from broker.database.controls import Recorded
+from broker.database.wakeups import Wakeup
 from broker.executors.interface import CommandResult, SchedulerError, Target
 from broker.jobs import control
 from broker.jobs.evidence import SchedulerRow, SchedulerState
-from broker.jobs.model import JobRecord
+from broker.jobs.model import Allocation, JobRecord, index_of
+from broker.jobs.transitions import STARTED_STATES
 from broker.messages.requests import Signal, Update
-from broker.messages.states import Code, Refusal, State
+from broker.messages.states import Code, Refusal
 from broker.services.site.context import Context
+from broker.services.site.listings import Listing
 from broker.spool import signals
 from broker.ssh.login import SshError
 
-# Commands for single jobs that may run at once. The link's other shells are left for submissions and polls.
+# So many commands for single jobs may run at once. The other shells are left for submissions and polls.
 _AT_ONCE = 2
 _NOT_SHOWN = "the scheduler no longer lists the job, or its id there cannot be shown to be this job's"
 
 
-async def run(context: Context) -> None:
-    arrivals = context.arrivals
-    backoff = Backoff(0.5, min(15, context.settings.poll_interval))
-    while True:
-        if not arrivals.for_cluster:
-            await arrivals.request_wakeup.wait(None)
-            continue
-        try:
-            await _Round(context).run()
-            backoff.reset()
-        except (SshError, SchedulerError) as error:
-            context.report_error("pass on a request", error)
-            await asyncio.sleep(backoff.next())
-            arrivals.retry()
-        context.poll_times.look_soon(time.monotonic())
-        context.poller_wakeup.notify()
+class Controller:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._wakeup = Wakeup()
+
+    def wake(self) -> None:
+        self._wakeup.notify()
+
+    async def run(self) -> None:
+        context, arrivals = self._context, self._context.arrivals
+        backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+        while True:
+            if not arrivals.for_cluster:
+                await self._wakeup.wait(None)
+                continue
+            try:
+                await _Round(context).run()
+                backoff.reset()
+            except (SshError, SchedulerError) as error:
+                context.report_error("pass on a request", error)
+                await asyncio.sleep(backoff.next())
+                arrivals.retry()
+            context.poll_soon()
+
+
+def _shown(job: JobRecord, listing: Listing) -> list[Allocation]:
+    """The job's open allocations that the listing proves to be ours."""
+    return [allocation for allocation in job.open_allocations if listing.shown(allocation)]
 
 
 class _Round:
-    """The requests that are waiting. Each acts only on a job that a listing made since has shown as ours."""
+    """The requests that are waiting. Each acts only on allocations that a later listing shows to be ours."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._arrivals = context, context.arrivals
@@ -54,21 +69,24 @@ class _Round:
 
     async def run(self) -> None:
         context = self._context
-        # Nothing is in doubt at a site that cannot be listed, so this comes before the requests are marked.
+        # The listing comes first. If it fails, no request has been recorded as perhaps carried out.
         listing = await context.listings.since(self._began)
         requests = self._arrivals.for_cluster_since(listing.asked)
         with context.in_flight():
             for job, one in requests:
-                if job.outcome is None and listing.shown(job):
-                    job.passed_on = one.id
-                    context.table.touch(job)
-            # What was done before these must not be done again after them, should this worker die.
+                if _shown(job, listing):
+                    control.passing_on(context.table, job, one.id)
+            # If this worker dies, earlier requests must not be carried out again after these.
             await context.table.flush()
             self._began = listing.asked
             await self._hold("hold", [job for job, one in requests if one.request.type == "hold"])
             await self._hold("release", [job for job, one in requests if one.request.type == "release"])
             updated = [
-                job.uid for job, one in requests if isinstance(one.request, Update) and not job.outcome
+                allocation.uid
+                for job, one in requests
+                if isinstance(one.request, Update)
+                for allocation in job.open_allocations
+                if allocation.native_id
             ]
             if updated and context.executor.job_shell.after_update:
                 await context.spool.call(f"post {uid} updated yes" for uid in updated)
@@ -82,19 +100,24 @@ class _Round:
             return
         context = self._context
         listing = await context.listings.since(self._began)
-        targets = {job.pk: Target(job.native_id or "") for job in jobs if listing.shown(job)}
+        shown = {job.pk: _shown(job, listing) for job in jobs}
+        targets = {one.uid: Target(one.native_id or "") for some in shown.values() for one in some}
         said = await context.executor.control(context.act, action, list(targets.values()))
-        refused = {job.uid: said.get(targets[job.pk]) if job.pk in targets else _NOT_SHOWN for job in jobs}
-        # An earlier try whose answer was lost may have let the job run, and end.
-        doubted = [uid for uid, words in refused.items() if words and action == "release"]
-        marks = await context.spool.marks(dict.fromkeys(doubted))
+        refused = {}
         for job in jobs:
-            if (mark := marks.get(job.uid)) and (mark.started or mark.started_tasks):
+            answers = (said.get(targets[one.uid]) for one in shown[job.pk])
+            refused[job.pk] = next(filter(None, answers), None) if shown[job.pk] else _NOT_SHOWN
+        # An earlier release whose answer was lost may have let the job run, and end.
+        in_question = [job for job in jobs if refused[job.pk] and action == "release"]
+        locks = await context.spool.locks({one.uid: None for job in in_question for one in job.allocations})
+        started = {uid for uid, lock in locks.items() if lock.started or lock.started_tasks}
+        for job in jobs:
+            if any(one.uid in started for one in job.allocations):
                 self._arrivals.finish(job)
-            elif words := refused[job.uid]:
+            elif words := refused[job.pk]:
                 self._arrivals.finish(job, Refusal(Code.CONFLICT, words))
             else:
-                control.held(context.table, job, action == "hold")
+                control.held(context.table, job, shown[job.pk], action == "hold")
                 self._arrivals.finish(job)
 
     async def _single(self, job: JobRecord, one: Recorded) -> None:
@@ -104,10 +127,13 @@ class _Round:
             if isinstance(one.request, Signal):
                 await self._signal(job, one, one.request.signal)
             elif isinstance(one.request, Update):
-                assert one.spec and job.native_id
-                await self._shown(job)
-                act, request = partial(self._act, job), job.current(one.spec)
-                await context.executor.update(act, job.native_id, request, one.request.changes, self._query)
+                assert one.spec
+                request, changes = job.current(one.spec), one.request.changes
+                for allocation in await self._allocations(job):
+                    act = partial(self._act, allocation)
+                    await context.executor.update(
+                        act, allocation.native_id or "", request, changes, self._query
+                    )
                 control.updated(context.table, job, one.request, one.traceparent)
         except Refusal as refusal:
             self._arrivals.finish(job, refusal)
@@ -117,34 +143,51 @@ class _Round:
             self._arrivals.finish(job)
 
     async def _signal(self, job: JobRecord, one: Recorded, signal: str) -> None:
-        context, rows = self._context, await self._shown(job)
-        if context.executor.job_shell.signals_by_file:
-            lines = [
-                signals.by_file(job.uid, getattr(run, "index", None), run.start, signal)
-                for run in context.table.runs(job)
-                if run.state in (State.RUNNING, State.SUSPENDED) and not run.exit
-            ]
-        else:
-            lines = [join(context.executor.signal_command(target, signal)) for target in _running(rows)]
-        if not lines or all(row.over for row in rows):
-            what = "no task of the array is running" if job.numbering else "the job is not running"
-            raise Refusal(Code.CONFLICT, what)
-        await signals.send(partial(self._act, job), job.uid, one.id, lines)
+        """The signal counts as sent if it reached some allocation, and is in question for none."""
+        what = "no task of the array is running" if job.counts else "the job is not running"
+        sent, refusal = False, Refusal(Code.CONFLICT, what)
+        for allocation in await self._allocations(job):
+            if lines := self._signal_lines(job, allocation, await self._rows(allocation), signal):
+                try:
+                    await signals.send(partial(self._act, allocation), allocation.uid, one.id, lines)
+                    sent = True
+                except Refusal as error:
+                    refusal = refusal if refusal.code == Code.UNCERTAIN else error
+        if not sent or refusal.code == Code.UNCERTAIN:
+            raise refusal
 
-    async def _shown(self, job: JobRecord) -> list[SchedulerRow]:
-        if rows := (await self._context.listings.since(self._began)).shown(job):
-            return rows
+    def _signal_lines(
+        self, job: JobRecord, allocation: Allocation, rows: Sequence[SchedulerRow], signal: str
+    ) -> list[str]:
+        executor = self._context.executor
+        if all(row.over for row in rows):
+            return []
+        if not executor.job_shell.signals_by_file:
+            return [join(executor.signal_command(target, signal)) for target in _running(rows)]
+        return [
+            signals.by_file(allocation.uid, index_of(run), attempt.start, signal)
+            for run, attempt in self._context.table.live_attempts(job, allocation)
+            if run.state in STARTED_STATES and not attempt.exit
+        ]
+
+    async def _allocations(self, job: JobRecord) -> list[Allocation]:
+        if shown := _shown(job, await self._context.listings.since(self._began)):
+            return shown
         raise Refusal(Code.CONFLICT, _NOT_SHOWN)
 
-    async def _act(self, job: JobRecord, line: str) -> CommandResult:
+    async def _rows(self, allocation: Allocation) -> list[SchedulerRow]:
+        return (await self._context.listings.since(self._began)).shown(allocation)
+
+    async def _act(self, allocation: Allocation, line: str) -> CommandResult:
         async with self._room:
             if self._fault:
-                raise self._fault.with_traceback(None)  # each further command would only fail as slowly
-            await self._shown(job)  # again, since a long round outlasts a listing
+                raise self._fault.with_traceback(None)  # Each further command would only fail as slowly.
+            if not await self._rows(allocation):  # A long round outlasts a listing, so this is checked again.
+                raise Refusal(Code.CONFLICT, _NOT_SHOWN)
             return await self._context.act(line)
 
     async def _query(self, line: str) -> CommandResult:
-        """All who ask the same thing before it is the turn of that query share its answer."""
+        """Callers that ask the same thing while the query waits for the budget share its answer."""
 
         async def ask() -> CommandResult:
             try:

@@ -1,8 +1,8 @@
-"""Whether a site can be worked on and, if not, why: found out, stored and announced."""
+"""Finding out whether a site can be used and, if not, why, and storing and announcing that."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections import Counter
 from contextlib import suppress
 from typing import Literal, get_args
 
@@ -20,7 +20,7 @@ from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
 from broker.ssh.login import SshError
 
-# In the order in which one explains the next.
+# A problem with one of these explains any problem with those after it.
 Source = Literal["ssh", "spool", "poll", "submit"]
 
 # A spool that has been full must take this many files, or the site would flap as single files come and go.
@@ -36,8 +36,10 @@ class Health:
         self._held_back: dict[str, str] = {}
         self._warning: str | None = None
         self._changed, self._suspected = Wakeup(), asyncio.Event()
-        self.down_since: float | None = None  # on the monotonic clock
-        self.on_change: list[Callable[[Source, str | None], None]] = []
+        self._reachable = asyncio.Event()
+        self._changes: list[tuple[Source, bool]] = []
+        self.down_since: float | None = None  # This is on the monotonic clock.
+        self.recoveries: Counter[Source] = Counter()
 
     @property
     def cause(self) -> str | None:
@@ -61,8 +63,19 @@ class Health:
             self.down_since = (self.down_since or time.monotonic()) if self._problems else None
             self._changed.notify()
         if had != bool(problem):
-            for listener in self.on_change:
-                listener(source, problem)
+            self.recoveries[source] += had
+            self._changes.append((source, had))
+            self._table.changed.notify()
+        if source == "ssh":
+            (self._reachable.clear if problem else self._reachable.set)()
+
+    def take_changes(self) -> list[tuple[Source, bool]]:
+        """The sources that have failed or recovered since the last call, each with whether it recovered."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    async def until_reachable(self) -> None:
+        await self._reachable.wait()
 
     def hold_back(self, reasons: dict[str, str]) -> None:
         """Say why each of these tenants' jobs wait, although the site is up."""
@@ -77,7 +90,7 @@ class Health:
             self._changed.notify()
 
     def suspect(self) -> None:
-        """One cut command does not make a site down, but it is worth a look."""
+        """Have the site probed. One command that was cut off is not enough to call it down."""
         self._suspected.set()
 
     async def probe(self) -> None:

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from broker.config import Site
 from broker.executors.interface import Executor, RunCommand
-from broker.jobs import homes, submissions
+from broker.jobs import homes
 from broker.jobs.homes import Home
-from broker.jobs.model import JobRecord, Phase
-from broker.spool import folders, records
+from broker.jobs.model import JobRecord, Owned
+from broker.jobs.phases import Phase
+from broker.spool import folders
 from broker.spool.directory import Spool
 
 _SAMPLE = 500
@@ -17,7 +18,7 @@ _SAMPLE = 500
 
 def sent(jobs: Sequence[JobRecord]) -> list[JobRecord]:
     """The unfinished ones that the cluster may have."""
-    return [job for job in jobs if not job.state.final and submissions.may_exist(job)]
+    return [job for job in jobs if not job.state.final and job.may_exist]
 
 
 def with_recorded_spool(site: Site, recorded: Home) -> Site:
@@ -35,7 +36,7 @@ def login_changed(site: Site, recorded: Home | None) -> bool:
 
 
 def current(site: Site, spool: Spool) -> Home:
-    """Known once the link has had a shell."""
+    """This is known only once a shell has been opened on the login node."""
     settings, account = site.settings, spool.link.account
     return Home(settings.host, settings.port, settings.spool, account.user, account.absolute(settings.spool))
 
@@ -57,11 +58,11 @@ async def problem(
     here = current(site, spool)
     if not jobs or here == recorded:
         return None
-    submitted = [job for job in jobs if job.native_id]
+    submitted = [(job, one) for job in jobs for one in job.allocations if one.native_id]
     if recorded and (recorded.user, recorded.path) != (here.user, here.path):
         at_home = False
     elif submitted:
-        at_home = await folders.has_any(spool, [job.uid for job in submitted[-_SAMPLE:]])
+        at_home = await folders.has_any(spool, [one.uid for _, one in submitted[-_SAMPLE:]])
     else:
         at_home = bool((await folders.state(spool)).epochs)
     if at_home and recorded and recorded.host != here.host:
@@ -73,11 +74,12 @@ async def problem(
 
 
 async def _same_scheduler(
-    spool: Spool, executor: Executor, query: RunCommand, submitted: Sequence[JobRecord]
+    spool: Spool, executor: Executor, query: RunCommand, submitted: Sequence[Owned]
 ) -> bool:
     """Two clusters may share a file system, so the folders do not prove it."""
-    rows = await executor.queue(query, spool.prefix, [job.native_id or "" for job in submitted])
+    rows = await executor.queue(query, spool.prefix, [one.native_id or "" for _, one in submitted])
     if any(row.tag and row.tag.startswith(spool.prefix) for row in rows):
         return True
-    ended = {note.uid for note in map(records.note, await spool.inbox()) if note and note.exit}
-    return all(job.phase is not Phase.LIVE or job.exit or job.uid in ended for job in submitted)
+    ended = {record.uid for record in await spool.wrapper_records() if record.exit}
+    ended |= {attempt.allocation for job, _ in submitted for attempt in job.attempts if attempt.exit}
+    return all(one.phase is not Phase.LIVE or one.uid in ended for _, one in submitted)

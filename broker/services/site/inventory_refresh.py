@@ -11,7 +11,7 @@ from broker.database import inventories
 from broker.database.wakeups import Wakeup
 from broker.executors.interface import CommandResult, SchedulerError
 from broker.executors.requirements_cache import ClusterInventory
-from broker.jobs.model import Phase
+from broker.jobs.phases import Phase
 from broker.messages.inventory import Verdict
 from broker.messages.replies import Explanation
 from broker.messages.requests import Explain
@@ -22,19 +22,21 @@ from broker.ssh.login import SshError
 # A listing takes three queries at most. Listings are this many apart, so most of the budget is for polls.
 _QUERIES_APART = 9
 # How long one of its queries waits for the budget to have some to spare, before it takes its turn anyway.
-_PATIENCE, _PATIENCE_IF_WANTED = 30, 3
+_BUDGET_WAIT, _BUDGET_WAIT_IF_WANTED = 30, 3
 
 
 class InventoryRefresher:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.survey = ClusterInventory(context.settings)
+        self.cluster = ClusterInventory(context.settings)
         self.summary = Summary()
         self.inventory: Inventory | None = None
         self._gap = _QUERIES_APART * context.budget.interval
-        self._wanted: set[bool] = set()  # whether thorough
+        self._wanted: set[bool] = set()  # Whether each listing that is wanted must be thorough.
         self._wakeup = Wakeup()
-        context.health.on_change.append(lambda *_: self._wakeup.notify())
+
+    def wake(self) -> None:
+        self._wakeup.notify()
 
     def want(self, thorough: bool) -> None:
         self._wanted.add(thorough)
@@ -85,7 +87,7 @@ class InventoryRefresher:
         async def run(line: str) -> CommandResult:
             nonlocal shown
             await context.spare_budget(
-                _PATIENCE_IF_WANTED if self._wanted or not self.inventory else _PATIENCE
+                _BUDGET_WAIT_IF_WANTED if self._wanted or not self.inventory else _BUDGET_WAIT
             )
             if shown is None:
                 shown = list(context.table.in_phase[Phase.LIVE])
@@ -93,7 +95,7 @@ class InventoryRefresher:
 
         try:
             with context.reading("inventory"):
-                inventory = await self.survey.listing(run, thorough)
+                inventory = await self.cluster.listing(run, thorough)
         except (SshError, SchedulerError) as error:
             if str(error) != self.summary.error:
                 context.report_error("list the cluster", error)
@@ -123,7 +125,7 @@ class InventoryRefresher:
             await context.spare_budget(math.inf)
             return await context.query(line)
 
-        answer = await self.survey.dry_run(run, request.job)
+        answer = await self.cluster.dry_run(run, request.job)
         when, words = (answer.when, answer.words) if answer else ("now", "this scheduler has no dry run")
         return Explanation(
             clusters=[Verdict(cluster=context.site.cluster, verdict=when, reasons=[], dry_run=words)]

@@ -1,4 +1,4 @@
-"""The latest listing of the scheduler's queue, for the duties that must see a job before they act on its id.
+"""The latest listing of the scheduler's queue, for services that must see a job before acting on its id.
 
 They ask for a poll rather than make a query, so any number of requests share one, within the budget.
 """
@@ -12,9 +12,9 @@ from msgspec import Struct
 from broker.executors.interface import CommandResult, Executor, RunCommand
 from broker.jobs import identity
 from broker.jobs.evidence import SchedulerRow
-from broker.jobs.model import JobRecord
+from broker.jobs.model import Allocation
 from broker.jobs.polls import Rows
-from broker.spool import receipt_times
+from broker.spool import submit_times
 from broker.spool.directory import Spool
 
 # No scheduler loses its state, comes back and hands out an id again within so many seconds.
@@ -32,15 +32,15 @@ class Listing(Struct, frozen=True):
     def fresh(self) -> bool:
         return time.monotonic() - self.answered <= MAX_AGE
 
-    def shown(self, job: JobRecord) -> list[SchedulerRow]:
-        return identity.shown(job, self.queue)
+    def shown(self, allocation: Allocation) -> list[SchedulerRow]:
+        return identity.shown(allocation, self.queue)
 
 
 async def make(
     executor: Executor,
     spool: Spool,
     run: RunCommand,
-    evidence: identity.RowMatcher,
+    matcher: identity.RowMatcher,
     known: Sequence[str],
     grace: float,
 ) -> Listing:
@@ -50,12 +50,12 @@ async def make(
     async def query(line: str) -> CommandResult:
         nonlocal answered
         output = await run(line)
-        answered = answered or time.monotonic()  # any further query only adds details
+        answered = answered or time.monotonic()  # Any further query only adds details.
         return output
 
     rows = await executor.queue(query, spool.prefix, known)
-    evidence.receipts |= await receipt_times.read(spool, evidence.receipts_wanted(rows))
-    return Listing(asked, answered, evidence.attribute(rows, spool.link.account.now(), grace))
+    matcher.submit_times |= await submit_times.read(spool, matcher.submit_times_wanted(rows))
+    return Listing(asked, answered, matcher.attribute(rows, spool.link.account.now(), grace))
 
 
 class Listings:

@@ -103,18 +103,19 @@ class Reader:
     async def answer(self, tenant: str, request: Logs) -> Log:
         context = self._context
         job, run = await context.database.query(_find, tenant, request)
+        uid = run.latest.allocation if run.latest else job.uid
         if request.lines:
-            span = await self._last_lines(job, request, request.lines)
+            span = await self._last_lines(uid, request, request.lines)
         else:
-            span = await self._read(job, request, request.offset, request.max_bytes)
+            span = await self._read(uid, request, request.offset, request.max_bytes)
         if span is None:
             return log_pieces.without_file(
                 job, run, request.offset, time.time(), context.settings.grace_period
             )
         return log_pieces.piece(span, ended=run.outcome is not None)
 
-    async def _last_lines(self, job: JobRecord, request: Logs, lines: int) -> Span | None:
-        tail = await self._read(job, request, None, _FIRST_LOOK)
+    async def _last_lines(self, uid: str, request: Logs, lines: int) -> Span | None:
+        tail = await self._read(uid, request, None, _FIRST_LOOK)
         while tail:
             start = log_pieces.start_of_last(lines, tail.data)
             length = min(tail.offset, MAX_LOG_BYTES, 8 * len(tail.data), MAX_TAIL_BYTES - len(tail.data))
@@ -122,16 +123,16 @@ class Reader:
                 start = tail.data.find(b"\n", 0, -1) + 1 if tail.offset else 0
             if start is not None:
                 return Span(tail.offset + start, tail.data[start : start + request.max_bytes], tail.size)
-            earlier = await self._read(job, request, tail.offset - length, length)
+            earlier = await self._read(uid, request, tail.offset - length, length)
             if earlier is None or len(earlier.data) < length:
                 raise Refusal(Code.UNAVAILABLE, "the file was cut short while it was being read")
             tail = Span(earlier.offset, earlier.data + tail.data, tail.size)
         return None
 
-    async def _read(self, job: JobRecord, request: Logs, offset: int | None, length: int) -> Span | None:
+    async def _read(self, uid: str, request: Logs, offset: int | None, length: int) -> Span | None:
         if problem := self._context.health.problem("ssh"):
             raise SshError(problem)
-        wanted = Wanted(job.uid, request.index, request.stream, offset, length)
+        wanted = Wanted(uid, request.index, request.stream, offset, length)
         if _file(wanted) not in self._slow_files:
             with suppress(_Stuck):
                 return await self._quick.read(wanted)

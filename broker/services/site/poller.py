@@ -1,6 +1,6 @@
-"""Following a site's jobs: their own records twice a second, and the scheduler within its budget.
+"""Following a site's allocations: wrapper records twice a second, and the scheduler within its budget.
 
-One loop does both, so that no record is weighed against a poll that is older than it.
+One loop does both, so that a poll is never applied after a record that is newer than it.
 """
 
 import time
@@ -9,14 +9,14 @@ from contextlib import suppress
 from more_itertools import chunked
 
 from broker.executors.interface import SchedulerError, Target
-from broker.jobs import polls
-from broker.jobs.evidence import RunLock, WrapperRecord
-from broker.jobs.model import JobRecord, Phase, Task
+from broker.jobs import identity, polls
+from broker.jobs.evidence import RunLock
+from broker.jobs.model import Task, index_of
+from broker.jobs.phases import Phase
 from broker.jobs.polls import Ending, Findings, Rows
 from broker.messages.states import State
 from broker.services.site import listings
 from broker.services.site.context import Context
-from broker.services.site.health import Source
 from broker.services.site.listings import Listing
 from broker.services.site.scheduler_logs import SchedulerLogs
 from broker.spool import records
@@ -26,22 +26,20 @@ INBOX_INTERVAL = 0.5
 _TAILS_PER_CALL = 500
 # The most queries that one poll makes, with accounting.
 _QUERIES_PER_POLL = 4
-_MAY_RUN = (Phase.SENDING, Phase.DOUBT, Phase.LIVE)
+_MAY_RUN = (Phase.SENDING, Phase.UNCONFIRMED, Phase.LIVE)
 
 
 class Poller:
     def __init__(self, context: Context) -> None:
         self._context, self._table, self._spool = context, context.table, context.spool
         self._times, self._logs = context.poll_times, SchedulerLogs(context)
-        self._table.on(self._submitted, Phase.LIVE)
-        self._table.on(lambda _: context.poll_now(), Phase.DOUBT)
-        context.health.on_change.append(self._health_changed)
+        self._spool_recoveries = 0
 
     async def run(self) -> None:
         context, inbox_due = self._context, 0.0
         while True:
             wait = self._times.wait(time.monotonic())
-            if any(self._table.in_phase[phase] for phase in _MAY_RUN):
+            if self._any_may_run():
                 wait = min(wait, inbox_due - time.monotonic())
             if problem := context.health.problem("ssh"):
                 context.listings.fail(SshError(problem))
@@ -59,28 +57,17 @@ class Poller:
                 await context.poller_wakeup.wait(INBOX_INTERVAL)
             inbox_due = time.monotonic() + INBOX_INTERVAL
 
-    def _submitted(self, _: JobRecord) -> None:
-        self._times.look_soon(time.monotonic())
-        self._context.poller_wakeup.notify()
-
-    def _health_changed(self, source: Source, problem: str | None) -> None:
-        if problem is None and source == "spool":
-            polls.restart_grace(self._table)
-        if problem is None and source in ("ssh", "spool", "submit"):
-            self._context.poll_now()
-        self._context.poller_wakeup.notify()
-
-    async def _notes(self) -> dict[str, WrapperRecord | None]:
-        return {name: records.note(name) for name in await self._spool.inbox()}
+    def _any_may_run(self) -> bool:
+        return any(self._table.allocations_in[phase] for phase in _MAY_RUN)
 
     async def _read_inbox(self) -> None:
-        if not (found := await self._notes()):
+        if not (names := await self._spool.inbox()):
             return
-        if polls.apply_records(self._table, filter(None, found.values())):
+        if polls.apply_records(self._table, filter(None, map(records.wrapper_record, names))):
             self._times.hurry(time.monotonic())
         # Only the lease's present holder may discard a record, and only once it is stored.
         await self._table.flush(fence=True)
-        await self._spool.tidy(list(found), [])
+        await self._spool.tidy(names, [])
 
     async def _poll(self) -> None:
         context, table = self._context, self._table
@@ -99,29 +86,30 @@ class Poller:
             self._times.save_up(_QUERIES_PER_POLL)
         queue = listing.queue
         history = await self._history(poll, queue)
-        if any(table.in_phase[phase] for phase in _MAY_RUN):
-            notes = filter(None, (await self._notes()).values())
-            polls.apply_records(table, polls.records_consistent_with_poll(table, notes, queue))
-        if context.health.problem("spool"):
+        if self._any_may_run():
+            found = await self._spool.wrapper_records()
+            polls.apply_records(table, polls.records_consistent_with_poll(table, found, queue))
+        recoveries = context.health.recoveries["spool"]
+        if context.health.problem("spool") or recoveries != self._spool_recoveries:
+            self._spool_recoveries = recoveries
             polls.restart_grace(table)
         findings = polls.apply_poll(table, poll, began, queue, history, context.settings.grace_period)
-        marks = await self._spool.marks(polls.locks_wanted(table, findings))
+        locks = await self._spool.locks(polls.locks_wanted(table, findings))
         await self._logs.copy(findings.endings)
         await self._fetch_tails(findings.endings)
         for ending in findings.endings:
-            polls.conclude(table, ending, marks.get(ending.job.uid))
-        polls.let_go(table, poll, queue)
-        context.polled.notify()
-        self._plan_next(findings, history is None, listing)
-        await self._remove_extras(listing, marks)
+            polls.conclude(table, ending, locks.get(ending.allocation.uid))
+        polls.find_gone(table, poll, queue)
+        self._plan_next(findings, history is None)
+        await self._remove_extras(listing, locks)
         await self._seal_tasks(findings.endings)
 
     async def _list(self) -> Listing:
         context, grace = self._context, self._context.settings.grace_period
-        known = [job.native_id for job in self._table.jobs.values() if job.native_id]
+        known = [allocation.native_id or "" for _, allocation in identity.followed(self._table)]
         with context.reading("poll"):
             return await listings.make(
-                context.executor, self._spool, context.query, context.evidence, known, grace
+                context.executor, self._spool, context.query, context.matcher, known, grace
             )
 
     async def _history(self, poll: int, queue: Rows) -> Rows | None:
@@ -132,7 +120,7 @@ class Poller:
         try:
             with context.reading("accounting"):
                 rows = await context.executor.history(
-                    context.query, [context.sought(job) for job, _ in absent]
+                    context.query, [context.accounting_query(*owned) for owned, _ in absent]
                 )
         except SchedulerError as error:
             context.report_error("read accounting", error)
@@ -140,43 +128,40 @@ class Poller:
         return polls.group(rows, self._spool.prefix)
 
     async def _fetch_tails(self, endings: list[Ending]) -> None:
-        failed = list(
-            {
-                ending.job.uid: ending.run.index if isinstance(ending.run, Task) else None
-                for ending in reversed(endings)
-                if ending.outcome.state is State.FAILED and ending.run.start and not ending.job.stderr_tail
-            }.items()
-        )
-        with suppress(SshError):  # a verdict does not wait for them
-            for some in chunked(failed, _TAILS_PER_CALL):
-                tails = await self._spool.stderr_tails(dict(some))
-                for uid, tail in tails.items():
-                    if job := self._table.by_uid.get(uid):
-                        job.stderr_tail = tail or None
+        """Read the end of standard error for each job that fails. An array gets its first failed task's."""
+        failed = {
+            ending.job.pk: ending
+            for ending in reversed(endings)
+            if ending.outcome.state is State.FAILED and ending.started and not ending.job.stderr_tail
+        }
+        with suppress(SshError):  # A final state does not wait for them.
+            for some in chunked(failed.values(), _TAILS_PER_CALL):
+                tails = await self._spool.stderr_tails({e.allocation.uid: index_of(e.run) for e in some})
+                for ending in some:
+                    polls.keep_stderr_tail(ending.job, tails.get(ending.allocation.uid, ""))
 
-    def _plan_next(self, findings: Findings, incomplete: bool, listing: Listing) -> None:
-        now, arrivals = time.monotonic(), self._context.arrivals
-        if findings.unsettled or incomplete or any(e.run.outcome is None for e in findings.endings):
+    def _plan_next(self, findings: Findings, incomplete: bool) -> None:
+        now = time.monotonic()
+        undecided = any(e.allocation.open and not (e.attempt and e.attempt.outcome) for e in findings.endings)
+        if findings.unsettled or incomplete or undecided:
             self._times.again(now)
-        for job in self._table.in_phase[Phase.DOUBT].values():
-            self._times.by(now + max(1, (job.doubt_until or 0) - self._table.clock()))
-        for job in findings.uncancelled:
-            arrivals.pass_on_cancel(job, listing.asked)
+        for _, allocation in self._table.allocations_in[Phase.UNCONFIRMED].values():
+            self._times.by(now + max(1, (allocation.unconfirmed_until or 0) - self._table.clock()))
 
     async def _seal_tasks(self, endings: list[Ending]) -> None:
-        """Keep a finished task from starting again while the rest of its array goes on."""
+        """Keep a finished task from starting again while the rest of its allocation goes on."""
         tasks = [
-            (ending.job.uid, ending.run.index)
-            for ending in endings
-            if isinstance(ending.run, Task) and ending.run.outcome and ending.job.outcome is None
+            (e.allocation.uid, e.run.index)
+            for e in endings
+            if isinstance(e.run, Task) and e.attempt and e.attempt.outcome and e.allocation.open
         ]
         if tasks:
             await self._table.flush()
             await self._spool.tidy([], tasks)
 
-    async def _remove_extras(self, listing: Listing, marks: dict[str, RunLock]) -> None:
+    async def _remove_extras(self, listing: Listing, locks: dict[str, RunLock]) -> None:
         context = self._context
-        targets = [Target(native_id) for native_id in polls.losers(listing.queue, marks)]
+        targets = [Target(native_id) for native_id in polls.barred(listing.queue, locks)]
         if not targets:
             return
         await self._table.flush()

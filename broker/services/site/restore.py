@@ -1,9 +1,8 @@
-"""A site's part in noticing a restored store, and in bringing its jobs up to date from the spool."""
+"""A site's part in noticing a restored database, and in bringing its jobs up to date from the spool."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -19,14 +18,15 @@ from broker.database.spools import SpoolRecord
 from broker.executors import launch_plan
 from broker.executors.interface import SchedulerError
 from broker.jobs import homes, restoring
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord, Layout
+from broker.jobs.phases import Phase
 from broker.jobs.restoring import Folder
 from broker.messages.job import Job
 from broker.messages.states import Refusal
 from broker.services.planner.requests import PAGE_JOBS, pages
 from broker.services.site import home
 from broker.services.site.context import Context
-from broker.spool import folders, records
+from broker.spool import folders
 from broker.ssh.login import SshError
 from broker.ssh.shell import SOFT_LIMIT
 
@@ -35,11 +35,12 @@ T = TypeVar("T")
 _FOLDERS_PER_CALL = 500
 # The clocks of a file server, a login node and a worker may differ.
 _CLOCK_SLACK = 3600
-_PATIENCE = 5
+# After so many seconds of failures, the site is reported as down even if the probe finds no cause.
+_REPORT_AFTER = 5
 
 
-class Reconciling:
-    """`ready` is set once the spool is known to be the right one, and the store to have all that it holds."""
+class Reconciler:
+    """Sets `ready` once the spool is known to be the right one, with nothing that the database lacks."""
 
     def __init__(self, context: Context, recovery: Recovery, record: SpoolRecord) -> None:
         self._context, self._table, self._database = context, context.table, context.database
@@ -47,7 +48,7 @@ class Reconciling:
         self.ready = asyncio.Event()
         self._spool.evidence = lambda stored: folders.evidence(self._table.spooled, stored)
         if record.home and recovery.reconciling and record.reconciled != recovery.number:
-            # Its jobs are set aside, so the ledger cannot tell that a missing spool must not be made anew.
+            # Its jobs are set aside, so the table cannot tell that a missing spool must not be made anew.
             in_use = self._spool.in_use
             self._spool.in_use = lambda: in_use() or not self.ready.is_set()
 
@@ -56,7 +57,7 @@ class Reconciling:
         await self._retry("look at the spool", self._find_home)
         state = await self._retry("look at the spool", lambda: folders.state(self._spool))
         if max(state.epochs, default=0) > table.lease.epoch:
-            raise LeaseLost(table.lease.name)  # epochs follow the clock, so a later one will pass it
+            raise LeaseLost(table.lease.name)  # Epochs follow the clock, so a later one will be higher.
         if recovery.reconciling and record.reconciled != recovery.number:
             await self._retry("reconcile the spool", lambda: self._report(state.busy))
         elif state.serial > table.spooled or await self._folders_are_ahead(state):
@@ -80,8 +81,7 @@ class Reconciling:
                 return await attempt()
             except (SshError, SchedulerError) as error:
                 self._context.report_error(action, error)
-                # The probe names most causes. For any other, the site must not just stay silent.
-                if health.cause is None and time.monotonic() > began + _PATIENCE:
+                if health.cause is None and time.monotonic() > began + _REPORT_AFTER:
                     health.tell("poll", f"cannot {action}: {error}")
             await self._looked()
             await asyncio.sleep(backoff.next())
@@ -119,11 +119,11 @@ class Reconciling:
         return False
 
     async def _report(self, busy: bool) -> None:
-        """Tell the store what the spool holds of its jobs, and of any that it may have forgotten."""
+        """Tell the database what the spool holds of its jobs, and of any that it may have forgotten."""
         context, began = self._context, time.time()
         await self._spool.call(["fence"])
         if busy:
-            # A batch that passed the fence just before goes on claiming tries for this long.
+            # A batch that passed the fence just before goes on claiming submissions for this long.
             await asyncio.sleep(min(SOFT_LIMIT, context.settings.submit_timeout / 2) + 0.5)
         since = self._table.spooled_at
         recent = await folders.changed(self._spool, since and time.time() - since + _CLOCK_SLACK)
@@ -150,51 +150,47 @@ class Reconciling:
         found = await self._read(page)
         for job in page:
             folder = found.get(job.uid, Folder())
-            indexes = self._plan(job, specs[job.pk], folder)
-            table.add(job, tasks.get(job.pk))
-            time_limit = context.settings.submit_timeout
-            restoring.resume(table, job, folder, indexes, time_limit, self._recovery.journal_gap)
+            layout, timeout = self._layout(job, specs[job.pk]), context.settings.submit_timeout
+            restoring.resume(
+                table, job, tasks.get(job.pk), folder, layout, timeout, self._recovery.journal_gap
+            )
         # A record that left the inbox meanwhile was ignored, since its job was not here yet.
         live = [job for job in page if job.phase is Phase.LIVE]
         found = await self._read(live)
         for job in live:
             restoring.take_records(table, job, found.get(job.uid, Folder()))
         await table.flush()
-        await self._database.write(sql.wake, wakeups.site(table.lease.name))  # for their control requests
+        await self._database.write(
+            sql.wake, wakeups.site(table.lease.name)
+        )  # Control requests may wait for them.
         context.poll_now()
 
     async def _read(self, page: Collection[JobRecord]) -> dict[str, Folder]:
         async def attempt() -> dict[str, Folder]:
             # The inbox comes first, because records move from there to the folders.
-            waiting = [note for note in map(records.note, await self._spool.inbox()) if note]
+            waiting = await self._spool.wrapper_records()
             found = await folders.read(self._spool, self._context.executor, [job.uid for job in page])
-            for note in waiting:
-                if note.uid in found:
-                    found[note.uid].notes.append(note)
+            for record in waiting:
+                if record.uid in found:
+                    found[record.uid].records.append(record)
             await folders.add_discarded_records(self._spool, found)
             return found
 
         return await self._retry("read jobs' folders", attempt) if page else {}
 
-    def _plan(self, job: JobRecord, spec: Job, folder: Folder) -> list[int]:
-        """Work out again what was settled when the job was sent. Returns the indexes, if it is an array."""
-        context, indexes = self._context, job.indexes
-        if spec != restoring.LOST_REQUEST:
-            with suppress(Refusal):  # the settings have changed; the job is followed without its paths
-                plan = launch_plan.plan(context.executor, job.current(spec), self._spool.place(job), job.hold)
-                array = plan.spec.array
-                job.paths, job.sent_held = job.paths or plan.paths, plan.spec.hold
-                job.numbering = plan.submission.numbering if array else None
-                indexes = list(array.values) if array else []
-        if folder.result:
-            job.paths, job.numbering = folder.result.paths, folder.result.numbering
-        job.has_outputs &= job.paths is not None
-        job.measured |= bool(job.counts) and job.numbering is None
-        return indexes
+    def _layout(self, job: JobRecord, spec: Job) -> Layout | None:
+        """Work out again what was settled when the job was sent."""
+        if spec == restoring.LOST_REQUEST:
+            return None
+        try:
+            location = self._spool.place(job)
+            return launch_plan.plan(self._context.executor, job.current(spec), location, job.hold).layout
+        except Refusal:
+            return None  # The settings have changed, so the job is followed without its paths.
 
 
 def _notice(db: sa.Connection, lease: Lease) -> None:
-    restores.state(db, "update")  # locks are taken in the same order everywhere
+    restores.state(db, "update")  # Rows are locked in this order everywhere, to avoid deadlocks.
     leases.fence(db, lease)
     restores.notice(db)
 
@@ -207,7 +203,7 @@ def _save(db: sa.Connection, lease: Lease, record: SpoolRecord, in_spool: int) -
 
 
 def _store_folders(db: sa.Connection, lease: Lease, found: dict[str, Folder]) -> None:
-    """A result says whose it is, so a finished job that the store lacks is made without its request."""
+    """A result says whose it is, so a finished job that the database lacks is made without its request."""
     restores.state(db, "update")
     leases.fence(db, lease)
     results = {uid: folder.result for uid, folder in found.items() if folder.result}

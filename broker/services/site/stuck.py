@@ -4,11 +4,10 @@ import asyncio
 
 import msgspec
 
-from broker.database.wakeups import Wakeup
 from broker.executors import registry
-from broker.jobs import views
-from broker.jobs.model import JobRecord, Phase
-from broker.messages.events import JobStuck
+from broker.jobs import placing
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.states import Refusal, State
 from broker.placement.capacity import ClusterCapacity
@@ -25,29 +24,25 @@ _JOBS_PER_SECOND = 1000
 
 
 class Stuck:
-    def __init__(self, context: Context, lister: InventoryRefresher) -> None:
-        self._context, self._table, self._lister = context, context.table, lister
+    def __init__(self, context: Context, refresher: InventoryRefresher) -> None:
+        self._context, self._table, self._refresher = context, context.table, refresher
         self._pause = max(1, context.settings.poll_interval / 6)
-        self._checked: dict[int, object] = {}  # all that each job's last verdict rested on
+        self._checked: dict[int, object] = {}  # Everything that each job's last check depended on.
         self._inventory: Inventory | None = None
-        self._judge: FeasibilityChecker | None = None
+        self._checker: FeasibilityChecker | None = None
         self._shape = 0
-        self._wakeup = Wakeup()
-        self._table.on(lambda _: self._wakeup.notify(), Phase.LIVE)
 
     async def run(self) -> None:
         live = self._table.in_phase[Phase.LIVE]
         while True:
-            if not live:
-                self._checked.clear()
-                await self._wakeup.wait(None)
             await asyncio.sleep(max(self._pause, len(live) / 5000))
-            self._take_listing()
-            # Most jobs have started by the time they have been queued this long, and are never weighed.
+            if live:
+                self._take_listing()
+            # Most jobs have started by the time they have been queued this long, and are never checked.
             before = self._table.clock() - self._pause
             queued = {pk: job for pk, job in live.items() if job.state is State.QUEUED and job.time < before}
-            self._checked = {pk: grounds for pk, grounds in self._checked.items() if pk in queued}
-            due = [job for pk, job in queued.items() if self._checked.get(pk) != self._grounds(job)]
+            self._checked = {pk: basis for pk, basis in self._checked.items() if pk in queued}
+            due = [job for pk, job in queued.items() if self._checked.get(pk) != self._basis(job)]
             async for page in with_specs(self._table, due, Phase.LIVE):
                 for job, spec in page:
                     if job.state is State.QUEUED and not job.cancelling:
@@ -55,14 +50,14 @@ class Stuck:
                 await asyncio.sleep(len(page) / _JOBS_PER_SECOND)
 
     def _take_listing(self) -> None:
-        if (inventory := self._lister.inventory) and inventory is not self._inventory:
-            self._inventory, self._judge, self._shape = (
+        if (inventory := self._refresher.inventory) and inventory is not self._inventory:
+            self._inventory, self._checker, self._shape = (
                 inventory,
                 FeasibilityChecker(ClusterCapacity(inventory)),
                 _shape(inventory),
             )
 
-    def _grounds(self, job: JobRecord) -> object:
+    def _basis(self, job: JobRecord) -> object:
         return (
             self._shape,
             len(job.changes),
@@ -72,27 +67,23 @@ class Stuck:
 
     def _check(self, job: JobRecord, request: Job) -> None:
         theirs, ours = _schedulers_word(job, self._context.settings.scheduler), self._mismatch(job, request)
-        if ours and not theirs and self._lister.summary.settings_time < job.time - _TRUSTED_SECONDS:
-            self._lister.want(thorough=True)
+        if ours and not theirs and self._refresher.summary.settings_time < job.time - _TRUSTED_SECONDS:
+            self._refresher.want(thorough=True)
             return
-        self._checked[job.pk] = self._grounds(job)
+        self._checked[job.pk] = self._basis(job)
         reasons = [*ours, *([f"the scheduler says: {theirs}"] if theirs else [])]
         stuck = (
             f"the job cannot start as the cluster is set up: {'; '.join(reasons)}"[:4000] if reasons else None
         )
-        if stuck and not job.stuck:
-            self._table.announce(JobStuck(message=stuck, **views.about(job, self._table.clock())), job)
+        if placing.set_stuck(self._table, job, stuck):
             self._context.log.warning("job cannot start", job=job.job_id, tenant=job.tenant, detail=stuck)
-        if stuck != job.stuck:
-            job.stuck = stuck
-            self._table.touch(job)
 
     def _mismatch(self, job: JobRecord, request: Job) -> list[str]:
-        if self._judge is None:
+        if self._checker is None:
             return []
         try:
-            fit = self._judge.fit(self._lister.survey.requirements(request, self._inventory))
-        except Refusal:  # the settings have changed since the scheduler took it
+            fit = self._checker.fit(self._refresher.cluster.requirements(request, self._inventory))
+        except Refusal:  # The settings have changed since the scheduler took it.
             return []
         return [fit.summary] if fit.when == "never" and where_expected(fit, job.record) else []
 
@@ -104,7 +95,7 @@ def _schedulers_word(job: JobRecord, scheduler: str) -> str | None:
 
 
 def _shape(inventory: Inventory) -> int:
-    """Changes only with what can make a verdict `never`, so a long queue is not weighed again and again."""
+    """A hash of only what can make a job impossible, so that a long queue is not checked at every listing."""
     nodes = [
         (
             it.name,

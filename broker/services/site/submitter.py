@@ -1,4 +1,4 @@
-"""Deciding which jobs go to the scheduler when: in batches, over a few channels, with back-off."""
+"""Deciding when allocations go to the scheduler: in batches, over a few channels, with back-off."""
 
 import asyncio
 import math
@@ -6,105 +6,85 @@ import time
 
 from broker.backoff import Backoff
 from broker.database.wakeups import Wakeup
-from broker.jobs import submissions
+from broker.jobs import placing, submissions
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
 from broker.jobs.pacing import DeferredJobs, RoundRobinQueue
 from broker.services.site import batch
-from broker.services.site.admission import Admission
 from broker.services.site.context import Context
-from broker.services.site.health import Source
 from broker.ssh.login import SshError
 
 BATCH_JOBS = 50
 BATCH_BYTES = 8 * 1024**2
 # Fewer jobs than this are not worth a channel of their own.
 _LEAST_SHARE = 8
-# A site must be down this long before jobs that could run elsewhere leave it.
+# A site must be down for so many seconds before jobs that could run elsewhere leave it.
 _WITHDRAW_AFTER = 5
 
 
 class Submitter:
+    """A job is queued once, however many allocations it has to send, and sends one with each batch."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._table = context, context.table
         self._wakeup = Wakeup()
         self._ready = RoundRobinQueue()
         self._deferred = DeferredJobs(2 * context.settings.poll_interval)
-        self._held: dict[int, JobRecord] = {}  # in a line, parked or in a batch
-        self._noted: list[JobRecord] = []
-        self._movable: dict[int, JobRecord] = {}
+        self._queued: dict[int, JobRecord] = {}  # Every job that is ready, deferred or in a batch.
+        self._movable: dict[int, JobRecord] = {}  # The jobs to withdraw if the site goes down.
         self._batches = 0
         self._sending = False
-        # While the site turns everything away, one job at a time tries it.
+        # While the site turns everything away, a single job is sent at this time to see if that is over.
         self._resume_at: float | None = None
         self._pauses = Backoff(0.5, context.settings.poll_interval)
-        self.admission = Admission(context, self._admitted)
-        self._table.on(self._note, Phase.READY, Phase.SENDING)
-        self._table.on(self._note_movable, Phase.STAGING)
-        self._table.on(self._forget, Phase.NEW, Phase.DONE, Phase.CLOSING, Phase.LIVE)
-        context.health.on_change.append(self._health_changed)
+
+    def update(self, job: JobRecord) -> None:
+        """Queue the job if it has something to send, and keep track of whether it may still be withdrawn."""
+        if placing.can_withdraw(job):
+            self._movable[job.pk] = job
+            self._wakeup.notify()
+        elif self._movable.get(job.pk) is job:
+            del self._movable[job.pk]
+        if self._queued.get(job.pk) is not job and self._sendable(job):
+            self._queued[job.pk] = job
+            self._ready.push(job)
+            self._wakeup.notify()
+
+    def health_changed(self, *, retry_now: bool) -> None:
+        if retry_now and self._resume_at:
+            self._resume_at = time.monotonic()
+        self._wakeup.notify()
+
+    async def begin_sending(self) -> None:
+        """Until this is called, jobs are only queued and withdrawn."""
+        self._sending = True
+        self._wakeup.notify()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as batches:
             while not self._context.stopping:
                 now = time.monotonic()
-                noted, self._noted = self._noted, []
-                for job in noted:
-                    self._file(job)
                 for job in self._deferred.release(now):
                     self._ready.push_front(job)
                 self._withdraw(now)
                 while jobs := self._next_batch(now):
                     self._batches += 1
                     batches.create_task(self._send(jobs))
-                await self._wakeup.wait(self._rest(now))
-
-    async def begin_sending(self) -> None:
-        """Until this is called, jobs are only admitted, staged and withdrawn."""
-        self._sending = True
-        self._wakeup.notify()
-
-    def _note(self, job: JobRecord) -> None:
-        if self._held.get(job.pk) is not job:
-            self._held[job.pk] = job
-            self._noted.append(job)
-            self._wakeup.notify()
-
-    def _note_movable(self, job: JobRecord) -> None:
-        if job.placement:
-            self._movable[job.pk] = job
-
-    def _forget(self, job: JobRecord) -> None:
-        self._held.pop(job.pk, None)
-        self._movable.pop(job.pk, None)
+                await self._wakeup.wait(self._idle_time(now))
 
     def _sendable(self, job: JobRecord) -> bool:
-        return self._table.has(job, Phase.READY, Phase.SENDING) and not job.cancelling
+        return self._table.has(job, job.phase) and submissions.sendable(job)
 
-    def _file(self, job: JobRecord) -> None:
-        if self._sendable(job):
-            self._note_movable(job)
-            self.admission.offer(job)
-
-    def _admitted(self, job: JobRecord) -> None:
-        if job.has_inputs and not job.staged:
-            del self._held[job.pk]
-            self._table.set_phase(job, Phase.STAGING)
-        else:
-            self._ready.push(job)
-            self._wakeup.notify()
-
-    def _health_changed(self, source: Source, problem: str | None) -> None:
-        if problem is None and source != "submit" and self._resume_at:
-            self._resume_at = time.monotonic()
-        self._wakeup.notify()
+    def _forget(self, job: JobRecord) -> None:
+        if self._queued.get(job.pk) is job:
+            del self._queued[job.pk]
 
     def _withdraw(self, now: float) -> None:
         health = self._context.health
         if health.cause and now >= (health.down_since or now) + _WITHDRAW_AFTER:
-            for job in list(self._movable.values()):
-                if submissions.can_withdraw(job) or job.phase is Phase.STAGING:
-                    submissions.withdraw(self._table, job, health.cause)
+            for job in self._movable.values():
+                if placing.can_withdraw(job):
+                    placing.withdraw(self._table, job, health.cause)
 
     def _next_batch(self, now: float) -> list[JobRecord]:
         health = self._context.health
@@ -124,11 +104,13 @@ class Submitter:
             if self._sendable(job := self._ready.pop()):
                 jobs.append(job)
                 weight += job.weight
+            else:
+                self._forget(job)
         if self._resume_at and not jobs:
-            self._resume()  # no job is left to try it with, so polls alone tell how the scheduler is
+            self._resume()  # No job is left to try the scheduler with, so only polls can tell how it is.
         return jobs
 
-    def _rest(self, now: float) -> float | None:
+    def _idle_time(self, now: float) -> float | None:
         times = [self._deferred.due(), self._resume_at]
         if self._movable and self._context.health.cause:
             times.append(now + 1)
@@ -136,33 +118,34 @@ class Submitter:
 
     async def _send(self, jobs: list[JobRecord]) -> None:
         context = self._context
-        messages = {job.pk: job.message for job in jobs}
-        receipts: dict[int, SubmitResult] = {}
+        deferrals = {job.pk: [one.message for one in job.allocations if one.message] for job in jobs}
+        results: dict[int, SubmitResult] = {}
         try:
             with context.in_flight():
-                receipts, unwritable = await batch.send(context, [job for job in jobs if self._sendable(job)])
+                results, unwritable = await batch.send(context, [job for job in jobs if self._sendable(job)])
         except SshError as error:
             context.report_error("submit", error)
             self._pause()
         else:
-            self._weigh(receipts, unwritable)
+            self._report_health(results, unwritable)
         for job in reversed(jobs):
-            receipt = receipts.get(job.pk)
-            if isinstance(receipt, Accepted):
-                self._deferred.passed(messages[job.pk])
+            result = results.get(job.pk)
+            if isinstance(result, Accepted) and deferrals[job.pk]:
+                self._deferred.passed(deferrals[job.pk][-1])
             if not self._sendable(job):
-                if self._held.get(job.pk) is job:
-                    del self._held[job.pk]
-            elif isinstance(receipt, Deferred) and not receipt.down:
-                self._deferred.park(job, time.monotonic())
+                self._forget(job)
+            elif isinstance(result, Deferred) and not result.down:
+                self._deferred.add(job, result.message, time.monotonic())
+            elif isinstance(result, Accepted):
+                self._ready.push(job)  # Its next allocation takes its turn behind the other jobs.
             else:
                 self._ready.push_front(job)
         self._batches -= 1
         self._wakeup.notify()
 
-    def _weigh(self, receipts: dict[int, SubmitResult], unwritable: bool) -> None:
+    def _report_health(self, results: dict[int, SubmitResult], unwritable: bool) -> None:
         health = self._context.health
-        down = next((r.message for r in receipts.values() if isinstance(r, Deferred) and r.down), None)
+        down = next((r.message for r in results.values() if isinstance(r, Deferred) and r.down), None)
         if unwritable:
             health.suspect()
             down = f"cannot write a job's files to {self._context.spool.path}; is it full or read-only?"
@@ -171,7 +154,7 @@ class Submitter:
                 self._context.poll_now()
             health.tell("submit", down)
             self._pause()
-        elif receipts:
+        elif results:
             self._resume()
 
     def _pause(self) -> None:

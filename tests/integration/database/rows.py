@@ -5,15 +5,18 @@ import secrets
 import sqlalchemy as sa
 
 from broker.database import commits, jobs, leases, outbox, tables
+from broker.jobs import endings
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import JobRecord, Outcome, Phase
+from broker.jobs.model import Allocation, Attempt, JobRecord, Outcome
+from broker.jobs.phases import Phase
+from broker.jobs.table import JobTable
 from broker.messages.job import Job
 from broker.messages.states import State
 
 SPEC = Job(script="true")
 
 
-def job(job_id, at=1000.0, **fields):
+def job(job_id, at=1000.0, usage=None, record=None, **fields):
     defaults = {
         "tenant": "a",
         "state": State.ACCEPTED,
@@ -21,7 +24,11 @@ def job(job_id, at=1000.0, **fields):
         "site": "alpha",
         "cluster": "alpha",
     }
-    return JobRecord(uid=secrets.token_hex(8), job_id=job_id, accepted_at=at, time=at, **defaults | fields)
+    uid = secrets.token_hex(8)
+    if usage:
+        defaults["attempts"] = (Attempt(allocation=uid, usage=usage),)
+        defaults["allocations"] = (Allocation(uid=uid, phase=Phase.DONE, record=record),)
+    return JobRecord(uid=uid, job_id=job_id, accepted_at=at, time=at, **defaults | fields)
 
 
 def add(db, new, announced=True):
@@ -30,7 +37,7 @@ def add(db, new, announced=True):
     for one in new if announced else ():
         life.accept(one)
     added = jobs.add(db, [jobs.Arrival(one, SPEC, f"digest of {one.job_id}") for one in new])
-    outbox.add(db, outbox.rows(pair for pair in life.journal.events if pair[0].pk))
+    outbox.add(db, outbox.rows(pair for pair in life.changes.events if pair[0].pk))
     return added
 
 
@@ -40,11 +47,12 @@ def lease(db, worker="w"):
 
 def end(db, ended, at):
     """Reject the jobs at that time. Those with a `usage` are accounted for."""
-    life = Lifecycle(lambda: at)
+    table = JobTable(lambda: at)
     for one in ended:
-        life.end(one, one, Outcome(State.REJECTED, message="no"))
-    life.journal.measured = [one for one in ended if one.usage]
-    commits.write(db, lease(db), commits.Commit(life.journal))
+        table.add(one)
+        endings.end(table, one, one, Outcome(State.REJECTED, message="no"))
+    table.changes.measured = [one for one in ended if one.attempts]
+    commits.write(db, lease(db), commits.Commit(table.changes))
 
 
 def send_all(db):

@@ -10,7 +10,7 @@ from alembic.runtime.migration import MigrationContext
 
 from broker.database import commits, controls, jobs, leases, outbox, retention, schema, tables, wakeups
 from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import Phase
+from broker.jobs.phases import Phase
 from broker.messages.records import Usage
 from broker.messages.requests import Cancel, Hold
 from broker.messages.states import State
@@ -74,8 +74,8 @@ async def test_a_former_lease_holder_cannot_commit(database):
     life = Lifecycle(time.time)
     life.move(job, job, State.QUEUED)
     with pytest.raises(leases.LeaseLost):
-        await database.write(commits.write, old, commits.Commit(life.journal))
-    await database.write(commits.write, new, commits.Commit(life.journal))
+        await database.write(commits.write, old, commits.Commit(life.changes))
+    await database.write(commits.write, new, commits.Commit(life.changes))
     assert [event.key for event in await database.read(outbox.unsent, "a", 9)] == [
         f"{job.uid}-{n}" for n in (1, 2)
     ]

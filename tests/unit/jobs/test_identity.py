@@ -6,12 +6,11 @@ import pytest
 
 from broker.executors.interface import AccountingQuery
 from broker.executors.owners import Owners
-from broker.jobs import identity, outcomes, restoring, views
+from broker.jobs import identity, outcomes, replaying, views
 from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState, WrapperRecord
-from broker.jobs.model import JobRecord, Phase
-from broker.jobs.table import JobTable
 from broker.messages.records import Record
 from broker.messages.states import State
+from tests.support.records import queued
 
 SENT, GRACE = 10_000, 120
 
@@ -25,18 +24,15 @@ def row(tag=None, submitted=None, started=None, restarts=0, native_id="7"):
     return SchedulerRow(native_id=native_id, tag=tag, seen=SchedulerState.RUNNING, record=record)
 
 
-def whose(*rows, now=1000, **known):
+def whose(*rows, now=1000, record=None, started_at=None, exit=None):
     """Job `a` has the id 7, and its submit command returned one second after it was sent."""
-    table = JobTable(lambda: SENT + now)
-    job = JobRecord(
-        uid="a", tenant="t", job_id="j", site="s", state=State.QUEUED, phase=Phase.LIVE,
-        accepted_at=SENT, sent_at=SENT, native_id="7", **known,
-    )  # fmt: skip
-    table.add(job)
-    evidence = identity.RowMatcher(table, "h-")
-    evidence.receipts = {job.uid: SENT + 1 for job in evidence.receipts_wanted(rows)}
-    queue = evidence.attribute(rows, SENT + now, GRACE)
-    if identity.shown(job, queue):
+    table, job = queued(lambda: SENT, "7", uid="a")
+    (allocation,), (attempt,) = job.allocations, job.attempts
+    allocation.record, attempt.started_at, attempt.exit = record, started_at, exit
+    matcher = identity.RowMatcher(table, "h-")
+    matcher.submit_times = {one.uid: SENT + 1 for one in matcher.submit_times_wanted(rows)}
+    queue = matcher.attribute(rows, SENT + now, GRACE)
+    if identity.shown(allocation, queue):
         return "ours"
     assert all((row.seen, row.record) == (SchedulerState.BUSY, None) for row in queue.get("a", ()))
     return "unsure" if "a" in queue else "other"
@@ -98,11 +94,9 @@ def test_accounting_needs_more_than_an_id():
 
 
 def test_a_start_that_was_announced_late_does_not_make_a_stranger_ours_after_a_restore():
-    job = JobRecord(
-        uid="a", tenant="t", job_id="j", site="s", state=State.RUNNING, phase=Phase.LIVE,
-        accepted_at=SENT, native_id="7", seq=3, time=SENT + 600,
-    )  # fmt: skip
-    restoring.replay(job, job, views.event(job, job))
-    assert whose(row(submitted=300), started_at=job.started_at) == "other"
-    outcomes.apply_record(JobTable(lambda: SENT + 1000), job, job, WrapperRecord("a", "7", None, 1, SENT + 5))
-    assert (job.start, job.started_at) == (1, SENT + 5)
+    table, job = queued(lambda: SENT + 600, "7", uid="a")
+    table.move(job, job, State.RUNNING)
+    replaying.replay(job, job, views.event(job, job), "s")
+    assert whose(row(submitted=300), started_at=job.latest.started_at) == "other"
+    outcomes.apply_record(table, job, job, WrapperRecord("a", "7", None, 1, SENT + 5))
+    assert (job.latest.start, job.latest.started_at) == (1, SENT + 5)

@@ -1,14 +1,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
 from broker.jobs.pacing import DeferredJobs, PollTimes, RoundRobinQueue, TokenBucket
+from broker.jobs.phases import Phase
 from broker.messages.states import State
 
 
-def job(tenant="t", message=None):
+def job(tenant="t"):
     fields = {"uid": "u", "job_id": "j", "accepted_at": 0, "site": "s"}
-    return JobRecord(tenant=tenant, message=message, state=State.WAITING, phase=Phase.READY, **fields)
+    return JobRecord(tenant=tenant, state=State.WAITING, phase=Phase.READY, **fields)
 
 
 @given(st.lists(st.floats(0, 20), min_size=1, max_size=200))
@@ -43,15 +44,15 @@ def test_tenants_take_turns():
     assert "".join(turns.pop().tenant for _ in range(7)) == "abcabaa"
 
 
-def test_a_limit_costs_few_tries_however_many_jobs_wait_and_each_success_lets_two_go():
-    parking, tried = DeferredJobs(60), 0
+def test_a_limit_costs_few_submissions_however_many_jobs_wait_and_each_success_lets_two_go():
+    deferred, tried = DeferredJobs(60), 0
     for number in range(1000):
-        parking.park(job(message=f"limit hit by {number}"), 0)
+        deferred.add(job(), f"limit hit by {number}", 0)
     for now in range(600):
-        for released in list(parking.release(now)):
+        for released in list(deferred.release(now)):
             tried += 1
-            parking.park(released, now)
-    parking.passed("limit hit by 7")
+            deferred.add(released, "limit hit by 1", now)
+    deferred.passed("limit hit by 7")
 
     assert 5 < tried < 20
-    assert len(list(parking.release(600))) == 2
+    assert len(list(deferred.release(600))) == 2

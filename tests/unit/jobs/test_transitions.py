@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker.jobs import outcomes, submissions
+from broker.jobs import endings, outcomes
 from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState, WrapperRecord
-from broker.jobs.model import JobRecord, Phase
-from broker.jobs.table import JobTable
 from broker.jobs.transitions import TRANSITIONS, IllegalTransition
 from broker.messages.states import FINAL_STATES, Reason, State
+from tests.support.records import accepted, queued
 
 
 def reachable(start, avoiding=()):
@@ -21,16 +20,6 @@ def reachable(start, avoiding=()):
         found |= new
         todo += new
     return found
-
-
-def accepted(clock=lambda: 0.0):
-    table = JobTable(clock)
-    job = JobRecord(
-        uid="u", tenant="t", job_id="j", accepted_at=0, state=State.ACCEPTED, phase=Phase.READY, site="s"
-    )
-    table.add(job)
-    table.accept(job)
-    return table, job
 
 
 def test_the_ground_rules_hold():
@@ -51,7 +40,7 @@ def test_only_legal_moves_are_announced_and_they_are_numbered_without_gaps(state
             with pytest.raises(IllegalTransition):
                 table.move(job, job, state)
 
-    events = [event for _, event in table.journal.events]
+    events = [event for _, event in table.changes.events]
     assert [event.seq for event in events] == list(range(1, job.seq + 1))
     assert all(later.previous is earlier.state is not later.state for earlier, later in pairwise(events))
 
@@ -59,10 +48,10 @@ def test_only_legal_moves_are_announced_and_they_are_numbered_without_gaps(state
 exits = st.builds(Exit, st.sampled_from([0, 3]), st.just(0), told_to_stop=st.booleans()) | st.just(
     Exit(137, 0, True)
 )
-notes = st.builds(
+records = st.builds(
     WrapperRecord, st.just("u"), st.just("1"), st.none(), st.integers(1, 3), st.just(0), st.none() | exits
 )
-sightings = st.builds(
+rows = st.builds(
     SchedulerRow,
     native_id=st.just("1"),
     tag=st.none(),
@@ -74,11 +63,11 @@ sightings = st.builds(
 
 
 @settings(max_examples=400)
-@given(st.lists(notes | sightings | st.sampled_from([None, "cancel", "wait"]), max_size=15))
+@given(st.lists(records | rows | st.sampled_from([None, "cancel", "wait"]), max_size=15))
 def test_any_evidence_in_any_order_invents_no_success(evidence):
     now = [0.0]
-    table, job = accepted(lambda: now[0])
-    submissions.adopt(table, job, "1")
+    table, job = queued(lambda: now[0])
+    (attempt,) = job.attempts
     for item in evidence:
         if item == "cancel":
             job.cancelling = True
@@ -87,17 +76,19 @@ def test_any_evidence_in_any_order_invents_no_success(evidence):
         elif isinstance(item, WrapperRecord):
             outcomes.apply_record(table, job, job, item)
         elif outcome := outcomes.apply_row(table, job, job, item, grace=120):
-            table.end(job, job, outcome)
+            endings.end(table, job, job, outcome)
             break
 
     if job.state is State.COMPLETED:
         latest = [
-            note.exit for note in evidence if isinstance(note, WrapperRecord) and note.start == job.start
+            record.exit
+            for record in evidence
+            if isinstance(record, WrapperRecord) and record.start == attempt.start
         ]
         assert any(exit and exit.code == 0 for exit in latest)
         assert item is None or (item.seen is SchedulerState.ENDED and not item.reason)
-        assert item is not None or not job.exit.told_to_stop
+        assert item is not None or not attempt.exit.told_to_stop
     elif job.outcome:
         assert job.outcome.exit_code != 0
     if job.state is State.LOST:
-        assert (job.exit, now[0] >= 120, job.gone_polls >= 3) == (None, True, True)
+        assert (attempt.exit, now[0] >= 120, attempt.gone_polls >= 3) == (None, True, True)

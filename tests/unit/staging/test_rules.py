@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker.jobs import log_pieces
-from broker.jobs.lifecycle import Lifecycle
-from broker.jobs.model import JobRecord, Outcome, Phase
+from broker.jobs import endings, log_pieces
+from broker.jobs.model import JobRecord, Outcome
+from broker.jobs.phases import Phase
 from broker.messages.files import Input, Output, StoredFile
 from broker.messages.states import Refusal, State
 from broker.staging import files
 from broker.staging.globs import Globs
+from tests.support.records import queued
 
 TREE = ["a.nc", ".hidden", "b[1].txt", "out/b.nc", "out/c.txt", "out/deep/d.nc", "other/out/e.nc"]
 
@@ -109,9 +110,10 @@ def test_a_listing_of_outputs_fits_in_a_message():
 
 
 def test_a_job_that_ends_while_requeued_is_collected_and_one_that_never_ran_is_not():
-    ran, never = (job(state=State.QUEUED, has_outputs=True, start=start) for start in (1, 0))
-    for one in (ran, never):
-        Lifecycle(lambda: 0).end(one, one, Outcome(State.CANCELLED))
+    (table, ran), (other_table, never) = queued(has_outputs=True), queued(has_outputs=True)
+    ran.latest.start = ran.latest.requeued = 1
+    endings.end(table, ran, ran, Outcome(State.CANCELLED))
+    endings.end(other_table, never, never, Outcome(State.CANCELLED))
 
     assert (ran.state, never.state) == ("collecting", "cancelled")
 

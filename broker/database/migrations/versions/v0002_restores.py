@@ -1,12 +1,63 @@
-"""What it takes to notice a restore, to remember where jobs live, and to list jobs by their end."""
+"""Split each job into job, attempt and allocation. Add what it takes to notice a restore, to remember where
+jobs live, and to list jobs by their end.
 
+Records are read and written here as plain maps, so that later changes to the structs cannot change this step.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
 import sqlalchemy as sa
 from alembic import op
+
+from broker.database import sql
+from broker.database.engine import DatabaseUnavailable
 
 revision = "0002"
 down_revision = "0001"
 
 _EMPTY_STRUCT = b"\x80"
+_PAGE = 200
+
+_Map = dict[str, Any]
+_JOBS = sa.table("jobs", sa.column("id"), sa.column("data", sa.LargeBinary))
+_TASKS = sa.table("tasks", sa.column("job"), sa.column("number"), sa.column("data", sa.LargeBinary))
+
+# The fields of a job or a task that move to its attempt.
+_ATTEMPT = (
+    "start",
+    "requeued",
+    "started_at",
+    "exit",
+    "cancel_taken",
+    "gone_since",
+    "gone_polls",
+    "record",
+    "usage",
+)
+# The fields of a job that move to its allocation, with their new names.
+_ALLOCATION = {
+    "tries": "submissions",
+    "sent_at": "sent_at",
+    "doubt_until": "unconfirmed_until",
+    "unclear": "unclear",
+    "sent_held": "sent_held",
+    "native_id": "native_id",
+    "mark": "lock_holder",
+    "numbering": "numbering",
+    "cancel_taken": "cancel_taken",
+}
+# An allocation's phase, by that of its job. In any other phase it waits for its next submission.
+_ALLOCATION_PHASES = {
+    "sending": "sending",
+    "doubt": "doubt",
+    "live": "live",
+    "collecting": "closing",
+    "closing": "closing",
+    "done": "done",
+    "swept": "done",
+}
 
 
 def _partial_index(name: str, columns: list[str], condition: str) -> None:
@@ -39,7 +90,73 @@ def _add_cost_totals() -> None:
     """)
 
 
+def _take_attempt(run: _Map, job: _Map) -> _Map:
+    attempt = {name: run.pop(name) for name in _ATTEMPT if name in run}
+    return attempt | {"allocation": job["uid"], "cluster": job.get("cluster"), "outcome": run.get("outcome")}
+
+
+def _split_job(job: _Map) -> _Map:
+    """The release gave a job at most one allocation, with the job's uid, and at most one attempt."""
+    allocation = {new: job.pop(old) for old, new in _ALLOCATION.items() if old in job}
+    attempt = _take_attempt(job, job)
+    taken = "native_id" in allocation
+    if taken or "submissions" in allocation:
+        phase = _ALLOCATION_PHASES.get(job["phase"], "ready")
+        allocation |= {"uid": job["uid"], "phase": phase, "record": attempt.get("record")}
+        if phase == "closing":
+            allocation["closed_at"] = job.get("time")
+        elif not taken:
+            allocation["message"] = job.get("message")
+        job["allocations"] = [allocation]
+    if job.get("counts"):
+        job["array_usage"] = attempt.get("usage")
+    elif taken:
+        job["attempts"] = [attempt]
+    return job
+
+
+def _split_task(task: _Map, job: _Map) -> _Map:
+    task["attempts"] = [_take_attempt(task, job)]
+    return task
+
+
+def _pages(
+    db: sa.Connection, query: sa.Select[Any, Any], key: sa.ColumnClause[Any]
+) -> Iterator[dict[int, _Map]]:
+    """The records that a query finds, by key. Only one page is in memory at a time."""
+    after = -1
+    while rows := db.execute(query.where(key > after).order_by(key).limit(_PAGE)).all():
+        yield {number: msgspec.msgpack.decode(data) for number, data in rows}
+        after = rows[-1][0]
+
+
+def _split_records(db: sa.Connection) -> None:
+    encode, key = msgspec.msgpack.encode, sa.bindparam("key", type_=sa.BigInteger)
+    for jobs in _pages(db, sa.select(_JOBS.c.id, _JOBS.c.data), _JOBS.c.id):
+        rows = [{"key": pk, "data": encode(_split_job(job))} for pk, job in jobs.items()]
+        db.execute(sa.update(_JOBS).where(_JOBS.c.id == key), rows)
+        for pk, job in jobs.items():
+            if not job.get("counts"):
+                continue
+            theirs = _TASKS.c.job == sa.literal(pk, sa.BigInteger)
+            query = sa.select(_TASKS.c.number, _TASKS.c.data).where(theirs)
+            for tasks in _pages(db, query, _TASKS.c.number):
+                rows = [{"key": index, "data": encode(_split_task(one, job))} for index, one in tasks.items()]
+                db.execute(sa.update(_TASKS).where(theirs, _TASKS.c.number == key), rows)
+
+
+def _require_stopped_workers(db: sa.Connection) -> None:
+    """A worker of the release would take a migrated job for one that was never sent."""
+    alive = sa.text("SELECT name FROM workers WHERE expires > :now")
+    if names := db.execute(alive, {"now": sql.now(db)}).scalars().all():
+        raise DatabaseUnavailable(
+            f"the database cannot be migrated until the old workers have stopped: {', '.join(names)}"
+        )
+
+
 def upgrade() -> None:
+    _require_stopped_workers(op.get_bind())
+    _split_records(op.get_bind())
     _add_cost_totals()
     op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
     op.drop_index("events_unsent", "events")

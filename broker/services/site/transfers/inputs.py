@@ -9,7 +9,10 @@ from msgspec import Struct
 from broker import metrics
 from broker.database import leases
 from broker.executors import launch_plan
-from broker.jobs.model import JobRecord, Outcome, Phase
+from broker.jobs import endings
+from broker.jobs.model import JobRecord, Outcome
+from broker.jobs.phases import Phase
+from broker.jobs.transfers import begin_staging, staged
 from broker.messages.files import Input
 from broker.messages.job import Job
 from broker.messages.states import Reason, Refusal, State
@@ -90,23 +93,26 @@ class _InputListing:
 class Staging:
     def __init__(self, context: Context, transfers: Transfers) -> None:
         self._context, self._table, self._transfers = context, context.table, transfers
-        self._meeting, self._met = asyncio.Lock(), False
+        self._first_login, self._logged_in = asyncio.Lock(), False
 
     async def stage(self, job: JobRecord) -> None:
         table = self._table
-        job.workdir_root = self._context.settings.workdir_root
-        table.move(job, job, State.STAGING)
-        done: set[str] = set()
-        try:
-            error = await self._transfers.persist(job, partial(self._attempt, job, done), done)
-        except Refusal as refusal:  # the cluster's settings have changed since the job was accepted
-            table.end(job, job, Outcome(State.REJECTED, message=refusal.message))
+        if not table.has(job, Phase.STAGING):
             return
-        if error:
-            table.end(job, job, Outcome(State.FAILED, reason=Reason.STAGING.value, message=error))
+        begin_staging(table, job, self._context.settings.workdir_root)
+        done: set[str] = set()
+        failure = None
+        try:
+            if error := await self._transfers.retry(job, partial(self._attempt, job, done), done):
+                failure = Outcome(State.FAILED, reason=Reason.STAGING.value, message=error)
+        except Refusal as refusal:  # The cluster's settings have changed since the job was accepted.
+            failure = Outcome(State.REJECTED, message=refusal.message)
+        if not table.has(job, Phase.STAGING):
+            return  # It has just been cancelled or withdrawn.
+        if failure:
+            endings.end(table, job, job, failure)
         else:
-            job.staged, job.message = True, None
-            table.set_phase(job, Phase.READY)
+            staged(table, job)
 
     async def _attempt(self, job: JobRecord, done: set[str]) -> None:
         async with AsyncExitStack() as stack:
@@ -119,9 +125,9 @@ class Staging:
         """Do all but the heavy files, and return those."""
         transfers = self._transfers
         async with transfers.turn(job, lambda request: (item.store for item in request.inputs)) as request:
-            survey = _InputListing(transfers, job, request)
-            wanted = await survey.run()
-            folders = files.folders_for(wanted, survey.empty_folders)
+            listing = _InputListing(transfers, job, request)
+            wanted = await listing.run()
+            folders = files.folders_for(wanted, listing.empty_folders)
             workdir, default = await self._workdirs(job, request)
             sftp = await stack.enter_async_context(transfers.link.use())
             place = await stack.enter_async_context(
@@ -140,10 +146,10 @@ class Staging:
     async def _workdirs(self, job: JobRecord, request: Job) -> tuple[str, str]:
         """The job's working directory, and the one that it would have by default."""
         context = self._context
-        async with self._meeting:
-            if not self._met:
-                async with context.link.shell():  # which tells where the login's home is
-                    self._met = True
+        async with self._first_login:
+            if not self._logged_in:
+                async with context.link.shell():  # Opening one tells where the login's home is.
+                    self._logged_in = True
         place = context.spool.place(job)
         return launch_plan.plan(context.executor, request, place).paths.workdir, place.absolute(
             place.default_workdir

@@ -9,7 +9,8 @@ from msgspec import Struct
 from broker import metrics
 from broker.database import outputs
 from broker.jobs import views
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
+from broker.jobs.transfers import collected, outputs_stored
 from broker.messages.files import Collected, Output, StoredFile
 from broker.messages.states import State
 from broker.services.site.context import Context
@@ -21,14 +22,14 @@ from broker.staging.sftp.connection import LIGHT_BYTES, Sftp, each
 from broker.staging.sftp.outputs import MAX_REPORTED, Found, Search
 from broker.staging.sftp.uploads import upload
 
-_Target = tuple[str, str]  # a store and a key
+_Target = tuple[str, str]  # A file store and a key.
 
 
 class _Upload(Struct, frozen=True, gc=False):
     store: str
     key: str
     found: Found
-    spare: str | None  # the key to use if the first is taken, or None if the file may always replace another
+    spare: str | None  # The key to use if `key` is taken, or None if the file may always replace another.
 
 
 class _Collection:
@@ -37,12 +38,12 @@ class _Collection:
     def __init__(self, transfers: Transfers, job: JobRecord) -> None:
         self._transfers, self._job = transfers, job
         self.stored: dict[_Target, StoredFile] = {}
-        self._folders: set[_Target] = set()  # the empty ones that are stored
-        self._sound = False  # whether the job is on course to complete
+        self._folders: set[_Target] = set()  # The empty folders that have been stored.
+        self._completing = False
         self.remove_workdir = False
         self.unmatched: list[str] = []
         self.skipped: list[str] = []
-        self._faults: defaultdict[str | None, list[Fault]] = defaultdict(list)  # by store
+        self._faults: defaultdict[str | None, list[Fault]] = defaultdict(list)  # By file store.
 
     async def attempt(self) -> None:
         self._faults.clear()
@@ -70,7 +71,7 @@ class _Collection:
             self.skipped = sorted(search.skipped)
             missed = {why for number, why in search.missed.items() if not request.outputs[number].best_effort}
             self._faults[None] += [*search.unreadable, *map(Fault, missed)]
-            self._sound = job.outcome.state is State.COMPLETED and not self._faults[None]
+            self._completing = job.outcome.state is State.COMPLETED and not self._faults[None]
             left = [one for at, one in wanted.items() if at not in self.stored and at not in self._folders]
             light = [one for one in left if one.found.size <= LIGHT_BYTES]
             await each(light, partial(self._copy, sftp), LIGHT_AT_ONCE)
@@ -111,7 +112,7 @@ class _Collection:
     async def _copy(self, sftp: Sftp, one: _Upload) -> None:
         name, key, found = one.store, one.key, one.found
         if len(self._faults[name]) >= MAX_REPORTED:
-            return  # it is the store or the link that is at fault, not the files
+            return  # With so many faults, the file store or the connection is to blame.
         try:
             store = self._transfers.store(self._job, name)
             async with self._transfers.lane(name, found.size):
@@ -119,7 +120,7 @@ class _Collection:
                     await store.make_folder(key)
                     self._folders.add((name, key))
                     return
-                stored = await upload(sftp, found, store, key, None if self._sound else one.spare)
+                stored = await upload(sftp, found, store, key, None if self._completing else one.spare)
         except Fault as fault:
             self._faults[name].append(fault)
         else:
@@ -139,26 +140,23 @@ class Collecting:
 
     async def collect(self, job: JobRecord) -> None:
         table = self._table
-        # With a list, an earlier lease holder had stored everything, and may have removed the files since.
+        # If the job has its list, an earlier lease holder stored everything and may have removed the files.
         resumed = job.outputs is not None
         if job.outputs is None:
-            job.outputs = await self._store(job)
-            table.touch(job)
-        assert job.outcome
+            outputs_stored(table, job, await self._store(job))
+        assert job.outcome and job.outputs
         remark = None
         if not job.outputs.error and (await self._transfers.request(job)).remove_workdir:
             await table.flush(fence=True)
             if why := await self._workdirs.remove(job, resumed=resumed):
                 remark = f"the working directory was kept: {why}"
-        job.outcome = outcome = files.after_collection(job.outcome, job.outputs, remark)
-        table.set_phase(job, Phase.CLOSING)
-        table.move(job, job, outcome.state, outcome.message)
+        collected(table, job, files.after_collection(job.outcome, job.outputs, remark))
 
     async def _store(self, job: JobRecord) -> Collected:
         collection = _Collection(self._transfers, job)
-        error = await self._transfers.persist(job, collection.attempt, collection.stored)
+        error = await self._transfers.retry(job, collection.attempt, collection.stored)
         if not error and collection.remove_workdir:
-            error = await self._transfers.persist(job, collection.make_durable, ())
+            error = await self._transfers.retry(job, collection.make_durable, ())
         stored = sorted(
             collection.stored.values(), key=lambda file: (not file.instead_of, file.store, file.key)
         )

@@ -1,4 +1,4 @@
-"""What staging and collecting share: a task for each job, fair turns, and patience with passing faults."""
+"""What staging and collecting share: a task for each job, fair turns, and retries after transient faults."""
 
 import asyncio
 import time
@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 from broker.backoff import Backoff
 from broker.database import jobs
 from broker.database.wakeups import Wakeup
-from broker.jobs.model import JobRecord, Phase
+from broker.jobs.model import JobRecord
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.services.site.context import Context
-from broker.services.site.health import Source
 from broker.ssh.login import SshError
 from broker.staging.files import Fault
 from broker.staging.sftp.connection import LIGHT_BYTES, TransferConnection
@@ -34,8 +34,8 @@ class Transfers:
         self._context, self._table, self._stores = context, context.table, stores
         self.link = TransferConnection(context.link)
         self._work: dict[Phase, Work] = {}
-        self._noted: dict[int, JobRecord] = {}
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._waiting: dict[int, JobRecord] = {}
+        self._running: dict[int, tuple[JobRecord, Phase, asyncio.Task[None]]] = {}
         self._wakeup = Wakeup()
         self._reading = asyncio.Lock()
         self._turns: defaultdict[frozenset[str | None], asyncio.Semaphore] = defaultdict(
@@ -44,9 +44,6 @@ class Transfers:
         self._lanes: defaultdict[str | None, list[tuple[float, asyncio.Semaphore]]] = defaultdict(
             lambda: [(most, asyncio.Semaphore(width)) for most, width in _LANES]
         )
-        self._reachable = asyncio.Event()
-        self._table.on(self._note, *Phase)
-        context.health.on_change.append(self._health_changed)
 
     def serve(self, phase: Phase, work: Work) -> None:
         """Run `work` for each job in the phase. It is cancelled if something else moves the job on."""
@@ -56,24 +53,28 @@ class Transfers:
         async with asyncio.TaskGroup() as group:
             try:
                 while True:
-                    noted, self._noted = self._noted, {}
-                    for job in noted.values():
+                    waiting, self._waiting = self._waiting, {}
+                    for job in waiting.values():
                         if self._table.has(job, *self._work):
-                            self._tasks[job.pk] = group.create_task(self._work[job.phase](job))
+                            self._running[job.pk] = (
+                                job,
+                                job.phase,
+                                group.create_task(self._work[job.phase](job)),
+                            )
                     await self._wakeup.wait(None)
             finally:
-                self.link.abort()  # so that no task waits for the cluster on its way out
+                self.link.abort()  # Otherwise a cancelled task could wait for the cluster on its way out.
 
-    def _note(self, job: JobRecord) -> None:
-        if (task := self._tasks.pop(job.pk, None)) and task is not asyncio.current_task():
-            task.cancel()
+    def update(self, job: JobRecord) -> None:
+        """Stop a transfer whose job has moved on, and start the one that its phase calls for."""
+        if running := self._running.get(job.pk):
+            if self._table.has(running[0], running[1]):
+                return
+            del self._running[job.pk]
+            running[2].cancel()
         if job.phase in self._work:
-            self._noted[job.pk] = job
+            self._waiting[job.pk] = job
             self._wakeup.notify()
-
-    def _health_changed(self, source: Source, problem: str | None) -> None:
-        if source == "ssh":
-            (self._reachable.clear if problem else self._reachable.set)()
 
     def store(self, job: JobRecord, name: str) -> FileStore:
         if store := self._stores.get(f"{job.tenant}/{name}"):
@@ -97,23 +98,21 @@ class Transfers:
             yield await self.request(job)
 
     async def request(self, job: JobRecord) -> Job:
-        # A job's cancel should not cost the database a connection.
+        # Cancelling a read midway would close its connection to the database, so it is shielded.
         found = await asyncio.shield(self._context.database.read(jobs.requests, [job.pk]))
         return job.current(found[job.pk])
 
-    async def persist(
-        self, job: JobRecord, attempt: Callable[[], Awaitable[None]], done: Sized
-    ) -> str | None:
-        """Try until it works, and return why not if it is given up. Patience lasts while `done` grows.
+    async def retry(self, job: JobRecord, attempt: Callable[[], Awaitable[None]], done: Sized) -> str | None:
+        """Try until it works, or return why it was given up. The timeout starts again whenever `done` grows.
 
         A site that cannot be reached is waited for without limit, as it is for submissions.
         """
-        context, patience = self._context, self._context.config.transfer_patience
-        backoff, spent, progress = Backoff(0.5, min(30, patience / 4)), 0.0, 0
+        context, timeout = self._context, self._context.config.transfer_patience
+        backoff, spent, progress = Backoff(0.5, min(30, timeout / 4)), 0.0, 0
         while True:
             if problem := context.health.problem("ssh"):
                 self._say(job, f"waiting for {job.cluster}: {problem}")
-                await self._reachable.wait()
+                await context.health.until_reachable()
                 self._say(job, None)
                 spent = 0
             began = time.monotonic()
@@ -127,17 +126,18 @@ class Transfers:
             if len(done) > progress:
                 spent, progress = 0, len(done)
                 backoff.reset()
-            if spent >= patience and not context.health.problem("ssh"):
-                return f"{cause} (tried for {patience:g} s)"
+            if spent >= timeout and not context.health.problem("ssh"):
+                return f"{cause} (tried for {timeout:g} s)"
             if self._say(job, f"trying again: {cause}"):
                 context.log.warning("a transfer failed", job=job.job_id, tenant=job.tenant, cause=cause)
             pause = backoff.next()
-            # A long transfer that breaks once or twice has not used up its patience.
-            spent += pause + min(time.monotonic() - began, patience / 8)
+            # A long transfer that breaks once or twice should not use up the timeout.
+            spent += pause + min(time.monotonic() - began, timeout / 8)
             await asyncio.sleep(pause)
 
     def _say(self, job: JobRecord, message: str | None) -> bool:
         """Tell `get` why the job waits. Returns whether that is news."""
         news = message != job.message
-        self._table.move(job, job, job.state, message)
+        if self._table.has(job, *self._work):
+            self._table.set_message(job, message)
         return news

@@ -2,6 +2,7 @@
 
 import asyncio
 import posixpath
+from collections import Counter
 from functools import partial
 from shlex import join
 
@@ -25,7 +26,7 @@ _WHY_NOT_SAVED = {
 class Workdirs:
     def __init__(self, context: Context, transfers: Transfers) -> None:
         self._context, self._transfers = context, transfers
-        self._removing = asyncio.Lock()  # it takes a shell, and may keep it for long
+        self._removing = asyncio.Lock()  # A removal takes a shell, and may keep it for long.
 
     async def remove(self, job: JobRecord, *, resumed: bool) -> str | None:
         """Returns why it was not removed. `resumed` means that another worker stored the outputs."""
@@ -36,7 +37,7 @@ class Workdirs:
             return "the job may still be using it"
         if (job.counts or {}).get(State.LOST):
             return "a lost task may still be using it"
-        return await self._transfers.persist(job, partial(self._attempt, job, resumed), ())
+        return await self._transfers.retry(job, partial(self._attempt, job, resumed), ())
 
     async def _attempt(self, job: JobRecord, resumed: bool) -> None:
         spool = self._context.spool
@@ -46,7 +47,7 @@ class Workdirs:
             if not await self._transfers.store(job, file.store).find(file.key):
                 raise Fault(f"{file.store}:{file.key} is no longer in the store")
         async with self._removing:
-            async with spool.link.shell():  # which tells where the login's home is
+            async with spool.link.shell():  # Opening one tells where the login's home is.
                 place = spool.place(job)
             if job.paths.workdir != place.absolute(place.default_workdir):
                 raise Fault("it is not the default one")
@@ -57,16 +58,17 @@ class Workdirs:
 
     async def _save_logs(self, job: JobRecord, workdir: str) -> None:
         """Raises a Fault unless every log is in the spool, among the stored outputs, or somewhere else."""
-        answer = await self._call("save_logs", job.uid, workdir, str(KEPT_LOG_BYTES))
         globs = Globs([item.glob for item in (await self._transfers.request(job)).outputs])
-        for frame in answer.of("unsaved"):
-            path = posixpath.normpath(frame.text)
-            if path.startswith("../") or not globs.takes(path):
-                raise Fault(f"the log {path} {_WHY_NOT_SAVED[frame.fields[0]]}, and is not among the outputs")
-        tasks = self._context.table.tasks.get(job.pk)
-        started = sum(1 for run in (tasks.values() if tasks else (job,)) if run.start)
-        if int(answer.of("runs")[0].fields[0]) < started:
-            raise Fault("the spool no longer says where the job's logs are")
+        attempts = (run.latest for run in self._context.table.runs(job))
+        started = Counter(attempt.allocation for attempt in attempts if attempt and attempt.start)
+        for uid in started or [job.uid]:
+            answer = await self._call("save_logs", uid, workdir, str(KEPT_LOG_BYTES))
+            for frame in answer.of("unsaved"):
+                path, why = posixpath.normpath(frame.text), _WHY_NOT_SAVED[frame.fields[0]]
+                if path.startswith("../") or not globs.takes(path):
+                    raise Fault(f"the log {path} {why}, and is not among the outputs")
+            if int(answer.of("runs")[0].fields[0]) < started[uid]:
+                raise Fault("the spool no longer says where the job's logs are")
 
     async def _call(self, *words: str) -> Answer:
         return await self._context.spool.call([remote_code("spool/scripts/workdir.sh"), "fence", join(words)])

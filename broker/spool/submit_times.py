@@ -1,20 +1,20 @@
-"""When each job's submit command returned, which is when its receipt in the spool was last written."""
+"""When each allocation's submit command returned, which is when its result was written to the spool."""
 
 import re
 from collections.abc import Sequence
 from shlex import join
 
-from broker.jobs.model import JobRecord
+from broker.jobs.model import Allocation
 from broker.spool.directory import Spool
 
 _LINE = re.compile(r"^(\d+\.\d+) (\w+)(?:/try\.\d+)?$", re.MULTILINE)
 
 
-async def read(spool: Spool, jobs: Sequence[JobRecord]) -> dict[str, float]:
-    """By uid, and by the login node's clock. A receipt that is not there is left out."""
-    if not jobs:
+async def read(spool: Spool, allocations: Sequence[Allocation]) -> dict[str, float]:
+    """The times by uid, on the login node's clock. A result that is not there is left out."""
+    if not allocations:
         return {}
-    names = join(f"{job.uid}/try.{job.tries}" for job in jobs)
+    names = join(f"{one.uid}/try.{one.submissions}" for one in allocations)
     # The file server stamps files by its own clock, so one that is touched now shows how far off that is.
     answer = await spool.call(
         [

@@ -1,0 +1,41 @@
+"""What the rules have changed. They only write it down here, and never call a service."""
+
+from broker.jobs.model import JobRecord, Owned, Task
+from broker.messages.events import Event
+from broker.messages.states import State
+
+
+class ChangeSet:
+    """The changes since the last commit. The database stores all of them or none."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[int, JobRecord] = {}
+        self.tasks: dict[tuple[int, int], Task] = {}
+        self.events: list[tuple[JobRecord | None, Event]] = []
+        self.ended: list[JobRecord] = []
+        self.measured: list[JobRecord] = []
+        self.controls_done: list[int] = []
+        # The traceparent of the control request that caused an event, by the event's position in `events`.
+        self.causes: dict[int, str] = {}
+        # Each state that a traced job has left, with the times at which it entered and left it.
+        self.spans: list[tuple[JobRecord, State, float, float]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.events or self.controls_done)
+
+
+class Handoffs:
+    """The jobs and allocations that some service must now take up. Each is listed once.
+
+    They are keyed by `id`, because a job that leaves a site and comes back is another object with the same
+    primary key, and services must hear of both.
+    """
+
+    def __init__(self) -> None:
+        self.jobs: dict[int, JobRecord] = {}
+        self.allocations: dict[int, Owned] = {}
+        # Jobs with a cancel to carry out, each with whether a poll has just shown it in the scheduler.
+        self.cancels: dict[int, tuple[JobRecord, bool]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.allocations or self.cancels)

@@ -1,0 +1,81 @@
+"""What is left to do once an allocation or a job has ended: learning its usage, and letting go of it."""
+
+from collections.abc import Callable
+
+from broker.jobs import endings, usage, views
+from broker.jobs.model import Allocation, JobRecord, Task
+from broker.jobs.phases import Phase
+from broker.jobs.table import JobTable
+from broker.messages.events import JobUsage
+from broker.messages.records import Usage
+
+# Accounting that has not told an allocation's usage so many seconds after its end never will.
+USAGE_TIMEOUT = 600
+
+
+def awaits_usage(table: JobTable, job: JobRecord, allocation: Allocation) -> bool:
+    if job.measured or allocation.measured:
+        return False
+    return any(attempt.start and not attempt.usage for _, attempt in table.all_attempts(job, allocation))
+
+
+def apply_usage(
+    table: JobTable, job: JobRecord, allocation: Allocation, told: Callable[[int | None], Usage | None] | None
+) -> None:
+    """Take in an answer of accounting. `told` looks up a native index, and is None if the site keeps none."""
+    for run, attempt in table.all_attempts(job, allocation):
+        numbering = allocation.numbering
+        index = numbering.native(run.index) if numbering and isinstance(run, Task) else None
+        if told and attempt.start and (found := told(index)):
+            attempt.usage = found
+            table.touch(job, run)
+    if told is None or table.clock() > max(allocation.closed_at or 0, job.time) + USAGE_TIMEOUT:
+        allocation.measured = True
+        table.touch(job)
+    table.hand_off(job, allocation)
+
+
+def announce_usage(table: JobTable, job: JobRecord) -> None:
+    """Announce what a finished job has used, once accounting has been heard on all its allocations."""
+    if job.phase is not Phase.CLOSING or job.measured:
+        return
+    if any(awaits_usage(table, job, one) for one in job.allocations if one.phase is Phase.CLOSING):
+        return
+    attempts = [attempt for run in table.runs(job) for attempt in run.attempts if attempt.start]
+    if not attempts:
+        return
+    if job.counts and (known := [attempt.usage for attempt in attempts if attempt.usage]):
+        job.array_usage = usage.total(known)
+    job.measured = True
+    table.touch(job)
+    if used := usage.of(job):
+        table.changes.measured.append(job)
+        table.announce(JobUsage(usage=used, **views.about(job, table.clock())), job)
+
+
+def can_let_go(table: JobTable, job: JobRecord, allocation: Allocation) -> bool:
+    """Whether a closed allocation has left the scheduler, and no submission of it can still arrive there."""
+    never_taken = allocation.native_id is None and allocation.unconfirmed_until is None
+    in_flight = table.clock() < (allocation.unconfirmed_until or 0)
+    return (allocation.gone or never_taken) and not in_flight and not awaits_usage(table, job, allocation)
+
+
+def let_go(table: JobTable, job: JobRecord) -> None:
+    """Nothing more is to be done for this finished job, or for any of its allocations."""
+    table.set_phase(job, Phase.DONE)
+    endings.close_allocations(table, job)
+    for allocation in job.allocations:
+        if allocation.phase is not Phase.DONE:
+            table.set_allocation_phase(job, allocation, Phase.DONE)
+
+
+def without_details(job: JobRecord) -> JobRecord:
+    """What stays of a job after retention, so that a repeat of its request still gets its final state."""
+    kept = (
+        "state", "seq", "previous", "time", "attempt", "outcome", "uid", "tenant", "job_id", "accepted_at",
+        "phase", "site", "cluster",
+    )  # fmt: skip
+    bare = JobRecord(**{name: getattr(job, name) for name in kept})
+    if last := job.allocation_of(job):
+        bare.allocations = (Allocation(uid=last.uid, phase=Phase.DONE, native_id=last.native_id),)
+    return bare

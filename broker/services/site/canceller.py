@@ -1,0 +1,97 @@
+"""The one place where cancels are carried out on the cluster, many to a call."""
+
+import asyncio
+import time
+from itertools import islice
+
+from broker.backoff import Backoff
+from broker.database.wakeups import Wakeup
+from broker.executors.interface import SchedulerError, Target
+from broker.jobs import allocations, cancels
+from broker.jobs.model import JobRecord, Owned
+from broker.jobs.phases import OPEN_PHASES, Phase
+from broker.services.site.context import Context
+from broker.services.site.listings import Listing
+from broker.ssh.login import SshError
+
+_AT_ONCE = 2000
+
+
+class Canceller:
+    def __init__(self, context: Context) -> None:
+        self._context, self._table = context, context.table
+        # Each job comes with a time on the monotonic clock. Only a listing from after that may be acted on.
+        self._waiting: dict[int, tuple[JobRecord, float]] = {}
+        self._wakeup = Wakeup()
+
+    def add(self, job: JobRecord, *, just_listed: bool = False) -> None:
+        """If a poll has `just_listed` the job, that poll's listing will do."""
+        _, earlier = self._waiting.get(job.pk, (job, 0.0))
+        self._waiting[job.pk] = job, earlier if just_listed else time.monotonic()
+        self._wakeup.notify()
+
+    async def run(self) -> None:
+        context, waiting = self._context, self._waiting
+        backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+        while True:
+            if not waiting:
+                await self._wakeup.wait(None)
+                continue
+            batch = [waiting.pop(pk) for pk in list(islice(waiting, _AT_ONCE))]
+            jobs = [job for job, _ in batch if self._table.has(job, *OPEN_PHASES)]
+            try:
+                await self._cancel(jobs, max(since for _, since in batch))
+                backoff.reset()
+            except (SshError, SchedulerError) as error:
+                context.report_error("cancel", error)
+                for job in jobs:
+                    self.add(job)
+                await asyncio.sleep(backoff.next())
+
+    async def _cancel(self, jobs: list[JobRecord], since: float) -> None:
+        context, table = self._context, self._table
+        cancelled = [(job, allocation) for job in jobs for allocation in job.open_allocations]
+        with context.in_flight():
+            await table.flush()
+            locks = await context.spool.locks(cancels.locks_wanted(cancelled))
+        for job, allocation in cancelled:
+            if lock := locks.get(allocation.uid):
+                allocations.apply_lock(table, job, allocation, lock)
+        # A job may have ended meanwhile or, if only some of its tasks are cancelled, have left the site.
+        cancelled = [(job, one) for job, one in cancelled if table.has(job, *OPEN_PHASES)]
+        try:
+            if any(cancels.targets(table, *owned) for owned in cancelled):
+                listing = await context.listings.since(since)
+                with context.in_flight():
+                    await self._tell_scheduler(cancelled, listing)
+        finally:
+            for job, allocation in cancelled:
+                if cancels.end_if_unstarted(table, job, allocation, context.settings.submit_timeout):
+                    context.poll_now()
+            for job in jobs:
+                if table.has(job, *OPEN_PHASES):
+                    cancels.end_unsent(table, job)
+        if any(job.cancelling and one.open and one.phase is not Phase.LIVE for job, one in cancelled):
+            raise SshError("the run lock could not be taken in the spool")
+
+    async def _tell_scheduler(self, cancelled: list[Owned], listing: Listing) -> None:
+        """One that the listing does not show is left to the polls, which end it or bring it back here."""
+        context, table = self._context, self._table
+        targets = {
+            Target(allocation.native_id or "", index): (job, allocation, task)
+            for job, allocation in cancelled
+            if any(not row.over for row in listing.shown(allocation))
+            for index, task in cancels.targets(table, job, allocation)
+        }
+        if not targets:
+            return
+        refused = await context.executor.control(context.act, "cancel", list(targets))
+        for target, (job, allocation, task) in targets.items():
+            if target not in refused and cancels.taken(table, job, allocation, task, target.native_id):
+                context.poll_now()
+            # The listing's poll saw the job still there, and may have asked for this cancel again.
+            if job.pk in self._waiting and self._waiting[job.pk][1] <= listing.asked:
+                del self._waiting[job.pk]
+        if refused:
+            context.poll_times.again(time.monotonic())
+            context.poller_wakeup.notify()
