@@ -105,7 +105,7 @@ def _drop_unannounced(db: sa.Connection, job: JobRecord, event: JobState | TaskS
 
 
 def finish(db: sa.Connection, began: restores.Recovery, end: tuple[int, str], unbroken: bool) -> bool:
-    """Note that the database has all before the marker. False if a restore came meanwhile, to start again."""
+    """Record that the database has all before the marker. Returns False if a restore came meanwhile."""
     recovery = restores.state(db, "update")
     if recovery.number != began.number or (recovery.checkpoint or (0, "")) < (began.checkpoint or (0, "")):
         return False

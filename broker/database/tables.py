@@ -102,11 +102,11 @@ events = sa.Table(
     metadata,
     sa.Column("id", Id, primary_key=True),
     sa.Column("tenant", sa.Text, nullable=False),
-    sa.Column("job", Id),  # set for changes of state
-    sa.Column("stream", sa.Text, nullable=False),  # events of one stream are published in order
+    sa.Column("job", Id),  # This is set for changes of state.
+    sa.Column("stream", sa.Text, nullable=False),  # One stream's events are published in order.
     sa.Column("task", sa.Integer),
     sa.Column("type", sa.Text, nullable=False),
-    sa.Column("key", sa.Text, nullable=False),  # the same on a repeat
+    sa.Column("key", sa.Text, nullable=False),  # A repeat has the same key.
     sa.Column("routing_key", sa.Text, nullable=False),
     sa.Column("subject", sa.Text),
     sa.Column("traceparent", sa.Text),
@@ -114,9 +114,8 @@ events = sa.Table(
     sa.Column("body", sa.LargeBinary, nullable=False),
     sa.Column("sent", sa.Boolean),
     sa.Column("refused_at", sa.Double),
-    sa.Column(
-        "request", sa.Text
-    ),  # on a job's first event: what a restored database must know of its request
+    # A job's first event has what a restored database must know of its request.
+    sa.Column("request", sa.Text),
     sa.Index("events_by_job", "job", "id"),
     sa.Index("events_by_tenant", "tenant", "id"),
     sa.Index("events_by_time", "time"),
@@ -197,14 +196,15 @@ workers = sa.Table(
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("expires", sa.Double, nullable=False),
-    sa.Column("sites", sa.Text, nullable=False),  # a digest: only workers with the same sites share them out
+    # This is a digest. Only workers that serve the same sites share them out.
+    sa.Column("sites", sa.Text, nullable=False),
 )
 
 leases = sa.Table(
     "leases",
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
-    sa.Column("holder", sa.Text),  # a lease lasts as long as its holder's row in `workers`
+    sa.Column("holder", sa.Text),  # A lease lasts as long as its holder's row in `workers`.
     sa.Column("epoch", sa.BigInteger, nullable=False),
 )
 
@@ -221,7 +221,7 @@ serials = sa.Table(
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("value", sa.BigInteger, nullable=False),
-    sa.Column("spooled", sa.BigInteger, nullable=False),  # the highest that a site's spool may have been told
+    sa.Column("spooled", sa.BigInteger, nullable=False),  # The highest that the spool may have been told.
     sa.Column("spooled_at", sa.Double),
 )
 
@@ -255,7 +255,7 @@ inventories = sa.Table(
     metadata,
     sa.Column("site", sa.Text, primary_key=True),
     sa.Column("summary", sa.LargeBinary, nullable=False),
-    sa.Column("data", sa.LargeBinary),  # the last whole listing
+    sa.Column("data", sa.LargeBinary),  # The last whole listing.
 )
 
 # The states of a cluster's nodes as last announced, whichever login saw them.

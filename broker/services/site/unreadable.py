@@ -27,7 +27,8 @@ class Unreadable:
         self._commands: dict[Query, set[str]] = {}
         self._quoted: dict[int, float] = {}
         for query in get_args(Query):
-            metrics.UNREADABLE_ROWS.labels(site.name, query)  # from zero, or `increase` misses the first
+            # The counter must exist at zero, or Prometheus's `increase` misses the first row.
+            metrics.UNREADABLE_ROWS.labels(site.name, query)
 
     @contextmanager
     def reading(self, query: Query) -> Iterator[None]:
