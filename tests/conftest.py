@@ -92,8 +92,11 @@ def release():
     """A folder with the released commit, taken from this repository's history."""
     folder = CACHE / f"release-{RELEASE}"
     if not folder.exists():
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=CACHE.parent, capture_output=True)
-        assert not archive.returncode, f"these tests need a clone with its history: {archive.stderr.decode()}"
+        if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=CACHE.parent).returncode:
+            pytest.skip("this copy has no history; `git fetch --unshallow` brings the released commit")
+        archive = subprocess.run(
+            ["git", "archive", RELEASE], cwd=CACHE.parent, capture_output=True, check=True
+        )
         CACHE.mkdir(exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=CACHE))
         subprocess.run(["tar", "-x"], input=archive.stdout, cwd=draft, check=True)
