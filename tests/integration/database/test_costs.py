@@ -6,8 +6,9 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 import pytest
+from alembic import command
 
-from broker.database import costs
+from broker.database import costs, schema, tables
 from broker.database.engine import QUERY_CONNECTIONS
 from broker.database.tables import COST_FIGURES
 from broker.messages.requests import SumUsage
@@ -74,3 +75,20 @@ async def test_endless_queries_leave_room_for_the_brokers_own_work_and_stop_when
             task.cancel()
     await asyncio.wait_for(database.query(lambda db: db.exec_driver_sql("SELECT 1")), 20)
     await asyncio.wait(queries)
+
+
+async def test_the_migration_totals_the_costs_that_the_first_release_stored(url, opened):
+    def fill_first_release(db):
+        command.upgrade(schema._config(db), "0001")
+        row = {"tenant": "a", "cluster": "alpha", "day": "2027-01-15", "core_seconds": 3600}
+        db.execute(
+            tables.costs.insert(), [row | {"job": job, "ended": START + job * 1000} for job in range(9)]
+        )
+
+    database = opened(url)
+    await database.write(fill_first_release)
+    await database.write(schema.migrate)
+    await database.write(costs.remove, [0, 8])
+
+    (total,) = await database.read(costs.usage, "a", SumUsage(), 9)
+    assert (total.jobs, total.core_hours, total.gpu_hours) == (7, 7, None)

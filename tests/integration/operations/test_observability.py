@@ -256,8 +256,8 @@ async def test_a_worker_is_alive_but_not_ready_while_a_server_is_away(world, awa
 def test_on_a_terminal_the_log_is_plain_lines_that_cannot_act_on_it():
     code = """
 import logging, structlog
-from broker.worker import logs
-logs.configure("info")
+from broker.worker import log_format
+log_format.configure("info")
 structlog.get_logger().info("job failed", job="run-42", detail="\\x1b[2J\\nforged", native_id=None)
 logging.getLogger("library").warning("banner: \\x1b[2J")
 try:

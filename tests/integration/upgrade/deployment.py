@@ -37,7 +37,9 @@ class Deployment:
         self.settings |= settings
         self.config_file = self._write("broker.toml")
         self.events, self.workers = EventLog(), []
-        self.queues = [f"{self.namespace}.{name}" for name in ("submit", "control", "query", "dead")]
+        self.queues = [
+            f"{self.namespace}.{name}" for name in ("submit", "control", "query", "explain", "dead")
+        ]
         self._stack = AsyncExitStack()
 
     def _write(self, name, **changes):
