@@ -5,7 +5,7 @@ from codecs import BOM_UTF8
 
 import msgspec
 
-from broker.messages.fields import PATTERN_MEANINGS
+from broker.messages.fields import NO_DOT_IN_ID, PATTERN_MEANINGS
 from broker.messages.requests import MAX_REQUEST_BYTES, Request
 from broker.messages.states import Code, Refusal
 
@@ -38,18 +38,36 @@ def decode_request(body: bytes, content_type: str = JSON) -> Request:
     """Raises an `invalid` Refusal that names the field and the cause."""
     if len(body) > MAX_REQUEST_BYTES:
         raise Refusal(Code.INVALID, "the request is over the limit of 12 MiB; put large inputs in a store")
-    request: Request
     try:
-        if content_type == MSGPACK:
-            request = _MSGPACK_REQUESTS.decode(body)
-        else:
-            request = _JSON_REQUESTS.decode(body.removeprefix(BOM_UTF8))
+        request = _decode(body, content_type == MSGPACK)
     except msgspec.ValidationError as error:
         raise Refusal(Code.INVALID, _plainly(str(error))) from None
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise Refusal(Code.INVALID, f"the body cannot be read as {content_type}: {cause[:200]}") from None
     return request
+
+
+def _decode(body: bytes, msgpack: bool) -> Request:
+    body = body if msgpack else body.removeprefix(BOM_UTF8)
+    request: Request
+    try:
+        request = (_MSGPACK_REQUESTS if msgpack else _JSON_REQUESTS).decode(body)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+        # To JSON Schema 2.0 is an integer, and some languages write every number that way.
+        plain = msgspec.msgpack.decode(body) if msgpack else msgspec.json.decode(body)
+        request = msgspec.convert(_with_integers(plain), Request)
+    return request
+
+
+def _with_integers(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def named_job(body: bytes, content_type: str) -> str | None:
@@ -65,6 +83,8 @@ def named_job(body: bytes, content_type: str) -> str | None:
 
 
 def _plainly(message: str) -> str:
+    if "matching regex" in message and message.endswith(".job_id`"):
+        message += f". {NO_DOT_IN_ID}"
     for pattern, meaning in PATTERN_MEANINGS.items():
         message = message.replace(f"`str` matching regex {pattern!r}", meaning)
     if _BARE_NUMBER.search(message):

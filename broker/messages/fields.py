@@ -1,12 +1,14 @@
 """The base structs and constrained field types that every message is made of."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+
+from broker.messages import units
 
 # Python's `$` lets a trailing newline through, and JSON Schema has no `\Z`.
 _END = r"$(?!\n)"
@@ -45,8 +47,10 @@ Index = Annotated[int, Meta(ge=0, le=MAX_INDEX)]
 Time = Annotated[datetime, Meta(tz=True)]
 Labels = Annotated[dict[Key, ShortText], Meta(max_length=64)]
 # `units` parses these. A struct with such a field rewrites it in a canonical form, so equal jobs hash alike.
-Size = Annotated[str, Meta(max_length=64, examples=["8G", "512MiB"])]
-Duration = Annotated[str, Meta(max_length=64, examples=["01:30:00", "1h30m", "PT90M"])]
+Size = Annotated[str, Meta(max_length=64, examples=["8G", "512MiB"], extra_json_schema=units.SIZE_SCHEMA)]
+Duration = Annotated[
+    str, Meta(max_length=64, examples=["01:30:00", "1h30m", "PT90M"], extra_json_schema=units.DURATION_SCHEMA)
+]
 
 
 def doc(description: str) -> Meta:
@@ -66,8 +70,34 @@ def _plain(value: object) -> object:
     raise TypeError(f"JSON has no form for {type(value).__name__}")
 
 
+def _naming_wrong_types(check: Callable[[Struct], None]) -> Callable[[Struct], None]:
+    """Wrap a `__post_init__`. msgspec checks types when it decodes, but not when Python code makes a struct.
+
+    So a check can trip over a value of the wrong type. The fields are then read as the broker would read
+    them, which either converts the value or says which field is wrong.
+    """
+
+    def __post_init__(self: Struct) -> None:
+        try:
+            return check(self)
+        except (AttributeError, TypeError):
+            pass
+        for field in msgspec.structs.fields(self):
+            try:
+                setattr(self, field.name, msgspec.convert(to_builtins(getattr(self, field.name)), field.type))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"`{field.name}`: {error}".replace("`$", f"`{field.name}")) from None
+        return check(self)
+
+    return __post_init__
+
+
 class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """The base of what producers send. A misspelt field is refused, never ignored."""
+
+    def __init_subclass__(cls) -> None:
+        if check := cls.__dict__.get("__post_init__"):
+            cls.__post_init__ = _naming_wrong_types(check)  # type: ignore[attr-defined]
 
 
 class Open(Struct, omit_defaults=True):

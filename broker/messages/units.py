@@ -7,6 +7,7 @@ from fractions import Fraction
 _NUMBER = r"\d+(?:\.\d+)?"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(?:i?b?)|b)", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", re.ASCII)
+_DAYS = re.compile(r"(\d+)-([01]?\d|2[0-3])(?::([0-5]\d))?()", re.ASCII)  # Slurm's D-H and D-H:MM
 _SPELT = re.compile(
     rf"(?:({_NUMBER})\s*d(?:ays?)?\s*)?(?:({_NUMBER})\s*h(?:(?:ou)?rs?)?\s*)?"
     rf"(?:({_NUMBER})\s*m(?:in(?:ute)?s?)?\s*)?(?:({_NUMBER})\s*s(?:ec(?:ond)?s?)?)?",
@@ -15,6 +16,23 @@ _SPELT = re.compile(
 _ISO = re.compile(rf"p(?:({_NUMBER})d)?(?:t(?:({_NUMBER})h)?(?:({_NUMBER})m)?(?:({_NUMBER})s)?)?", re.ASCII)
 _ISO_WEEKS = re.compile(r"p(\d+)w", re.ASCII)
 _PREFIXES = "kmgtp"
+
+
+def _for_json_schema(*forms: re.Pattern[str]) -> dict[str, object]:
+    """Return a schema for text in one of these forms, in any letter case, that is not zero."""
+
+    def portable(part: re.Match[str]) -> str:
+        if part[0].startswith("\\"):
+            return {r"\d": "[0-9]", r"\s": r"[ \t-\r]"}.get(part[0], part[0])
+        letters = part[0].strip("[]")
+        return f"[{letters}{letters.upper()}]"
+
+    either = re.sub(r"\\.|\[[a-z]+\]|[a-z]", portable, "|".join(form.pattern for form in forms))
+    return {"pattern": rf"^\s*(?:{either})\s*$", "allOf": [{"pattern": "[1-9]"}]}
+
+
+SIZE_SCHEMA = _for_json_schema(_SIZE)
+DURATION_SCHEMA = _for_json_schema(_CLOCK, _DAYS, _SPELT, _ISO, _ISO_WEEKS)
 
 MAX_SIZE = 1024**5
 MAX_DURATION = 366 * 86400
@@ -50,7 +68,9 @@ def parse_duration(text: str) -> int:
     clean = text.strip().lower()
     if weeks := _ISO_WEEKS.fullmatch(clean):
         clean = f"{int(weeks[1]) * 7}d"
-    match = _CLOCK.fullmatch(clean) or _ISO.fullmatch(clean) or _SPELT.fullmatch(clean)
+    match = (
+        _CLOCK.fullmatch(clean) or _DAYS.fullmatch(clean) or _ISO.fullmatch(clean) or _SPELT.fullmatch(clean)
+    )
     if not match or not any(match.groups()):
         raise ValueError(
             f"{text!r} must be [D-]H:MM:SS, 1h30m or ISO 8601 (schedulers differ on a bare number and 10:00)"

@@ -8,6 +8,8 @@ from broker.messages.events import Event
 from broker.messages.replies import Reply
 from broker.messages.requests import Request
 
+from . import rules
+
 Schema = dict[str, Any]
 Kind = type[msgspec.Struct]
 
@@ -25,7 +27,8 @@ class Family(NamedTuple):
 REQUESTS = Family(
     "request",
     get_args(Request),
-    "What a producer sends. The broker also checks rules that span fields, and sizes and durations.",
+    "What a producer sends. The broker also checks that no range ends below its start, the upper limits of "
+    "sizes, durations and dates, limits in bytes, and the padding of base64.",
 )
 REPLIES = Family("reply", get_args(Reply), "What the broker answers. Ignore unknown fields and types.")
 EVENTS = Family("event", get_args(Event), "What the broker announces. Ignore unknown fields and types.")
@@ -46,7 +49,10 @@ def document(family: Family) -> Schema:
             "type": "string",
             "const": tag(kind),
         }
-    if family is not REQUESTS:
+    if family is REQUESTS:
+        for name, conditions in rules.BY_STRUCT.items():
+            definitions[name]["allOf"] = conditions
+    else:
         for definition in definitions.values():
             _as_sent_by_the_broker(definition)
     return {
@@ -84,6 +90,8 @@ def _portable(value: Any) -> Any:
     if isinstance(pattern := schema.get("pattern"), str):
         # Only Python's `$` needs this help, and the engines of Go and Rust have no lookahead.
         schema["pattern"] = pattern.removesuffix(r"(?!\n)")
+    if schema.get("format") == "date-time":
+        schema["pattern"] = rules.TIME  # Most validators take `format` for a mere note.
     if isinstance(choices := schema.get("enum"), list) and all(isinstance(item, str) for item in choices):
         schema["type"] = "string"  # Without it, code generators take the enum for any value.
     return schema

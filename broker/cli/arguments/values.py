@@ -59,8 +59,8 @@ def moment(option: str, given: str | None, *, ahead: bool = False) -> datetime |
     except (ValueError, OverflowError):
         pass
     try:
-        # A span such as 09:30:00 is refused, because it could also be a time of day.
-        if ":" not in given:
+        # A span such as 09:30:00 or 01-05 is refused, because it could also be a time of day or a date.
+        if ":" not in given and "-" not in given:
             return datetime.now(UTC) + timedelta(seconds=units.parse_duration(given)) * (1 if ahead else -1)
     except ValueError:
         pass

@@ -141,7 +141,7 @@ def test_indexes_and_times():
     assert values.indexes(["7-9, 3", "0-4:4"]) == [0, 3, 4, 7, 8, 9]
     assert values.moment("--since", "2027-01-05t10:00+02:00") == datetime(2027, 1, 5, 8, tzinfo=UTC)
     assert abs(datetime.now(UTC) - values.moment("--since", "2H") - timedelta(hours=2)).total_seconds() < 5
-    for ambiguous in ("09:30:00", "01/02/2027", "5"):
+    for ambiguous in ("09:30:00", "01/02/2027", "01-05", "5"):
         with pytest.raises(UsageError, match="--since takes"):
             values.moment("--since", ambiguous)
     for wrong in ("9-7", "0-2000000000", "1-5:0"):
