@@ -24,7 +24,7 @@ _BLANKS = re.compile(r"\s*")
 
 
 def new_id(paths: Sequence[Path]) -> str:
-    return f"{_stem(paths[0]) if len(paths) == 1 else 'jobs'}-{secrets.token_hex(5)}"
+    return f"{_stem(paths[0]) if len(paths) == 1 else 'jobs' if paths else 'wrap'}-{secrets.token_hex(5)}"
 
 
 def read(paths: Sequence[Path], fields: Fields, base_id: str) -> tuple[dict[str, Job], bool]:

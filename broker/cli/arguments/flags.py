@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from broker.cli.arguments import local_files, values
+from broker.cli.arguments import local_files, sbatch, values
 from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.options import UsageError
 from broker.messages.files import Output
@@ -24,7 +24,7 @@ _Name = Annotated[str | None, Parameter(metavar="NAME")]
 _Path = Annotated[str | None, Parameter(metavar="PATH")]
 _Several = Annotated[tuple[str, ...], Parameter(show_default=False)]
 _Pairs = Annotated[_Several, Parameter(metavar="KEY=VALUE")]
-Queue = Annotated[_Name, Parameter(alias=("--partition", "-q"))]
+Queue = Annotated[_Name, Parameter(alias=("--partition", "-q", "-p"))]
 
 
 @Parameter(name="*", group=_RESOURCES)
@@ -32,17 +32,23 @@ Queue = Annotated[_Name, Parameter(alias=("--partition", "-q"))]
 class ResourceFlags:
     nodes: Annotated[_Count, Parameter(alias="-N"), described(Resources, "nodes")] = None
     max_nodes: Annotated[_Count, described(Resources, "max_nodes")] = None
-    tasks: Annotated[_Count, Parameter(alias="-n"), described(Resources, "tasks")] = None
-    tasks_per_node: Annotated[_Count, described(Resources, "tasks_per_node")] = None
+    tasks: Annotated[_Count, Parameter(alias=("--ntasks", "-n")), described(Resources, "tasks")] = None
+    tasks_per_node: Annotated[
+        _Count, Parameter(alias="--ntasks-per-node"), described(Resources, "tasks_per_node")
+    ] = None
     tasks_per_socket: Annotated[_Count, described(Resources, "tasks_per_socket")] = None
     tasks_per_core: Annotated[_Count, described(Resources, "tasks_per_core")] = None
     cpus_per_task: Annotated[_Count, Parameter(alias="--cpus"), described(Resources, "cpus_per_task")] = None
     memory: Annotated[
-        str | None, Parameter(alias="--mem", metavar="SIZE"), described(Resources, "memory")
+        str | None,
+        Parameter(alias="--mem", metavar="SIZE", converter=sbatch.memory),
+        described(Resources, "memory"),
     ] = None
     gpus: Annotated[_Count, described(Resources, "gpus")] = None
     walltime: Annotated[
-        str | None, Parameter(alias=("--time", "-t"), metavar="SPAN"), described(Resources, "walltime")
+        str | None,
+        Parameter(alias=("--time", "-t"), metavar="SPAN", converter=sbatch.walltime),
+        described(Resources, "walltime"),
     ] = None
 
     def fields(self) -> Fields:
@@ -55,7 +61,7 @@ class JobFlags:
     cluster: Annotated[values.Cluster, described(Job, "cluster")] = None
     selector: Annotated[_Pairs, described(Job, "selector")] = ()
     prefer: Annotated[_Pairs, described(Job, "prefer")] = ()
-    name: Annotated[_Name, described(Job, "name")] = None
+    name: Annotated[_Name, Parameter(alias=("--job-name", "-J")), described(Job, "name")] = None
     queue: Annotated[Queue, described(Job, "queue")] = None
     account: Annotated[_Name, Parameter(alias="-A"), described(Job, "account")] = None
     qos: Annotated[_Name, described(Job, "qos")] = None
@@ -122,7 +128,7 @@ class FileFlags:
     "Put these files in a store when the job ends."
     output_prefix: Annotated[_Path, described(Output, "prefix")] = None
     remove_workdir: Annotated[bool, described(Job, "remove_workdir")] = False
-    workdir: Annotated[_Path, described(Job, "workdir")] = None
+    workdir: Annotated[_Path, Parameter(alias="--chdir"), described(Job, "workdir")] = None
     stdin: Annotated[_Path, described(Job, "stdin")] = None
     stdout: Annotated[_Path, described(Job, "stdout")] = None
     stderr: Annotated[_Path, described(Job, "stderr")] = None

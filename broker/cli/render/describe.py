@@ -44,6 +44,11 @@ def counts(by_state: Mapping[str, int] | None) -> Text:
     return Text(", ").join(parts)
 
 
+def one_line(message: str | None) -> str:
+    """Join the lines of a message, such as a scheduler's, so that it fits in a cell."""
+    return " ".join((message or "").split())
+
+
 def pairs(labels: Mapping[str, object]) -> str:
     return " ".join(f"{key}={value}" for key, value in labels.items())
 
@@ -115,7 +120,7 @@ def detail(run: StateFields) -> str:
     if isinstance(run, JobStatus) and not run.state.final:
         parts.append("being cancelled" if run.cancel_requested else "")
         parts.append((run.record and run.record.pending_reason) or "")
-    parts.append(" ".join((run.message or "").split()))
+    parts.append(one_line(run.message))
     return "; ".join(dict.fromkeys(filter(None, parts)))
 
 
@@ -128,7 +133,7 @@ def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
     """Return an event's cells: its subject, what happened, the cluster, and the details."""
     match happened:
         case JobState():
-            details = (detail(happened), happened.placement if happened.state == "queued" else None)
+            details = (detail(happened), one_line(happened.placement) if happened.state == "queued" else None)
             return happened.job_id, state(happened.state), happened.cluster, "; ".join(filter(None, details))
         case TaskState():
             task = f"{happened.job_id}[{happened.index}]"
@@ -140,11 +145,16 @@ def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
             resources = changes.pop("resources", {})
             return happened.job_id, state("updated"), happened.cluster, pairs(changes | resources)
         case JobStuck():
-            return happened.job_id, state("stuck"), happened.cluster, happened.message
+            return happened.job_id, state("stuck"), happened.cluster, one_line(happened.message)
         case Refused():
-            return happened.job_id or "-", state("refused"), None, f"{happened.request}: {happened.message}"
+            return (
+                happened.job_id or "-",
+                state("refused"),
+                None,
+                f"{happened.request}: {one_line(happened.message)}",
+            )
         case ClusterHealth():
-            problem = happened.cause or happened.warning
+            problem = one_line(happened.cause or happened.warning)
             return f"site {happened.site}", state(happened.health), happened.cluster, problem
         case NodeChanged():
-            return f"node {happened.node}", state(happened.state), happened.cluster, happened.note
+            return f"node {happened.node}", state(happened.state), happened.cluster, one_line(happened.note)

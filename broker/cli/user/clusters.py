@@ -44,7 +44,7 @@ def overview(found: Sequence[ClusterInfo], width: int | None = None) -> list[Tex
             break
     for info in found:
         for problem in dict.fromkeys(filter(None, (info.cause, info.warning, info.listing_error))):
-            lines.append(output.text(f"{info.cluster}: {' '.join(problem.split())}", "red"))
+            lines.append(output.text(f"{info.cluster}: {describe.one_line(problem)}", "red"))
     return lines or [output.text("no clusters")]
 
 
@@ -120,7 +120,7 @@ def _node_row(node: Node) -> tuple[Cell, ...]:
         node.gpu_model,
         ",".join(node.queues),
         ",".join(node.features),
-        node.note,
+        describe.one_line(node.note),
     )
 
 

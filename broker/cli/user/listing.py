@@ -28,6 +28,7 @@ async def list_jobs(
     ended_until: Annotated[values.Moment, described(List, "ended_until")] = None,
     limit: Annotated[int, Parameter(alias="-n", metavar="N", validator=validators.Number(gte=1))] = 100,
     all: Annotated[bool, Parameter(alias="-a")] = False,
+    ids: Annotated[bool, Parameter(alias=("--quiet", "-q"))] = False,
     json: options.Json = False,
 ) -> None:
     """List jobs, newest first.
@@ -43,7 +44,11 @@ async def list_jobs(
         The most to list.
     all
         List all that match.
+    ids
+        Print only the ids, one on each line.
     """
+    if ids and json:
+        raise options.UsageError("give --ids or --json, not both")
     states, labels = values.states(state), values.pairs("--label", label)
     either = _window("--", since, until)
     accepted = _window("--accepted-", accepted_since, accepted_until)
@@ -67,6 +72,8 @@ async def list_jobs(
     jobs = found if all else found[:limit]
     if json:
         output.print_json(jobs)
+    elif ids:
+        output.write("".join(f"{job.job_id}\n" for job in jobs).encode())
     elif jobs:
         times = ("ACCEPTED", "ENDED") if any(queries[-1].ended) else ("ACCEPTED",)
         headers = ("JOB", "STATE", "CLUSTER", "NATIVE ID", *times, "ELAPSED", "NAME", "DETAIL")

@@ -58,7 +58,7 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
     yield "name", job.name if job.name != job.job_id else None
     yield "state", describe.state_with_detail(job)
     yield "cluster", job.cluster
-    yield "placed", job.placement
+    yield "placed", describe.one_line(job.placement)
     yield "native id", job.native_id
     yield "queue", record.queue
     yield "account", record.account

@@ -25,6 +25,7 @@ _NO_JOB_FLAGS, _NO_RESOURCES, _NO_FILES = JobFlags(), ResourceFlags(), FileFlags
 
 async def submit(
     *scripts: Annotated[Path, Parameter(name="FILE")],
+    wrap: Annotated[str | None, Parameter(metavar="COMMAND")] = None,
     id: Annotated[str | None, Parameter(alias="--job-id", metavar="JOB_ID")] = None,
     wait: Annotated[bool, Parameter(alias="-w")] = False,
     follow: Annotated[bool, Parameter(alias="-f")] = False,
@@ -40,6 +41,8 @@ async def submit(
     ----------
     scripts
         Scripts, or files with a submit request on each line. `-` is standard input.
+    wrap
+        Instead of a file: a command line to run under bash.
     id
         The job's id, or how the ids of several scripts begin. A command that has one is safe to repeat.
     wait
@@ -50,13 +53,17 @@ async def submit(
         Give up waiting after so many seconds, or a span such as 2h, with exit status 124.
     """
     limit, wait = values.seconds("--timeout", timeout), wait or follow
-    if not scripts:
-        raise UsageError("give a script, a JSON Lines file, or `-` for standard input")
+    if bool(scripts) == (wrap is not None):
+        raise UsageError("give either files (scripts, JSON Lines, or `-` for standard input) or --wrap")
     if limit and not wait:
         raise UsageError("--timeout needs --wait; a job's own time limit is --walltime")
     base_id = drafts.new_id(scripts) if id is None else id
     fields = merged(job.fields(), resources.fields() | files.fields())
-    jobs, has_scripts = drafts.read(scripts, fields, base_id)
+    if wrap is None:
+        jobs, has_scripts = drafts.read(scripts, fields, base_id)
+    else:
+        wrapped = drafts.validate("--wrap", {"job_id": base_id, "job": {"script": f"{wrap}\n"}}, fields)
+        jobs, has_scripts = {base_id: wrapped.job}, True
     if id and not has_scripts:
         raise UsageError("--id is for scripts; each line of a JSON Lines file has its own `job_id`")
     if follow and (json or len(jobs) > 1 or any(one.array for one in jobs.values())):
@@ -139,14 +146,14 @@ async def explain(
 
 
 def _show(explanation: Explanation) -> None:
-    if explanation.message:
-        output.say(explanation.message)
+    for line in (explanation.message or "").splitlines():
+        output.say(line)
     rows: list[tuple[output.Cell, ...]] = []
     for verdict in explanation.clusters:
         reasons = [*verdict.reasons, *(f"not as preferred: {unmet}" for unmet in verdict.unmet)]
         if verdict.dry_run:
-            reasons.append(f"dry run: {' '.join(verdict.dry_run.split())}")
-        first, *rest = reasons or [""]
+            reasons.append(f"dry run: {describe.one_line(verdict.dry_run)}")
+        first, *rest = [line for reason in reasons for line in reason.splitlines()] or [""]
         rows.append((verdict.cluster, describe.state(verdict.verdict), first))
         rows += [(None, None, reason) for reason in rest]
     output.table(("CLUSTER", "STARTS", "WHY"), rows)

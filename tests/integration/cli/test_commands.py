@@ -112,6 +112,29 @@ async def test_many_jobs_are_submitted_awaited_listed_and_summed(cli, script):
     await until(summed, "the usage of all three", interval=0.5)
 
 
+async def test_sbatch_habits_work_and_the_logs_of_several_jobs_have_headings(site, cli):
+    habits = ["-p", "batch", "--mem", "200", "--time", "5", "-J", "NA12878.chr1", "--label", "kind=habit"]
+    for job_id in ("habit-a", "habit-b"):
+        done = await cli("submit", "--wrap", "echo $HPC_JOB_ID", "--id", job_id, *habits)
+        assert done.out == f"{job_id}\n"
+    assert (await cli("wait", "habit-a", "habit-b")).status == 0
+    job = await site.client.get("habit-a")
+    assert (job.name, job.record.queue) == ("NA12878.chr1", "batch")
+    assert (job.record.memory_bytes, job.record.walltime_seconds) == (200 * 1024**2, 300)
+    assert (await cli("list", "--label", "kind=habit", "-q")).out == "habit-b\nhabit-a\n"
+
+    both = await cli("logs", "habit-a", "absent", "habit-b")
+    assert (both.status, both.out) == (1, "==> habit-a <==\nhabit-a\n\n==> habit-b <==\nhabit-b\n")
+    followed = (await cli("logs", "habit-a", "habit-b", "-f", "--json")).lines
+    assert {piece["job_id"]: piece["text"] for piece in followed} == {
+        f"habit-{x}": f"habit-{x}\n" for x in "ab"
+    }
+
+    (array,) = (await cli("submit", "--wrap", "true", "--array", "4,8,13", "--wait", "--json")).lines
+    assert array["tasks"] == {"completed": 3}
+    assert (await cli("status", array["job_id"], "--index", "13")).status == 0
+
+
 async def test_control_commands_tell_what_the_scheduler_made_of_them(site, cli, script):
     await cli("submit", script("true"), "--id", "later", "--label", "kind=later", *LATER)
     await site.events.reaches("later", "queued")
@@ -160,7 +183,11 @@ async def test_clusters_nodes_and_verdicts(site, cli):
         ("submit SCRIPT --memory lots", 2, "memory"),
         ("submit SCRIPT --walltime 10:00", 2, "schedulers differ"),
         ("submit SCRIPT --cluster nowhere", 1, "nowhere"),
-        ("submit SCRIPT --id a.b", 2, "job_id"),
+        ("submit SCRIPT --id a.b", 2, "in the job's `name`"),
+        ("wait a.b", 2, "in the job's `name`"),
+        ("submit SCRIPT --wrap true", 2, "or --wrap"),
+        ("submit SCRIPT --memory 4000", 2, "schedulers differ"),
+        ("submit SCRIPT -t 1-10", 2, "--time or --array"),
         ("submit SCRIPT --nosuch", 2, "--nosuch"),
         ("status absent", 1, "there is no job absent"),
         ("wait absent", 1, "there is no job absent"),
@@ -194,6 +221,24 @@ async def test_top_and_events_show_changes_as_they_come(site):
         events.process.send_signal(signal.SIGINT)
         assert await asyncio.gather(top.exited(), events.exited()) == [0, 130]
         assert "Traceback" not in top.shown + events.shown
+
+
+async def test_top_filters_the_jobs_and_shows_the_output_of_the_selected_one(site):
+    for word in ("first", "second"):
+        await site.run(f"echo the {word} output; echo the {word} error >&2", job_id=f"pick-{word}")
+    await site.run("true", job_id="bystander")
+    with Terminal(site, "top") as top:
+        for keys, expected in (
+            ("", "bystander"),
+            ("/PICK- completed\n", "(1 of 2)"),
+            ("\x1b[B\n", "the first output"),
+            ("\t", "the first error"),
+        ):
+            top.type(keys)
+            await until(lambda expected=expected: expected in top.shown, expected)
+        top.type("qq")
+        assert await top.exited() == 0
+        assert "the second output" not in top.shown
 
 
 async def test_a_wait_has_a_progress_bar_and_interrupting_it_leaves_the_jobs(site, script):

@@ -5,8 +5,9 @@ import io
 import json
 
 from broker.cli.render import describe, output
-from broker.cli.user import usage
-from broker.messages.replies import UsageRow
+from broker.cli.user import submit, usage
+from broker.messages.inventory import Verdict
+from broker.messages.replies import Explanation, UsageRow
 
 NASTY = "[red]:smile:\x1b]0;title\x07\x9b2J\u202e\n日本"
 
@@ -33,6 +34,13 @@ def test_a_spreadsheet_finds_no_formula_in_usage():
     assert header[:4] == ["label:x", "jobs", "core_hours", "gpu_hours"]
     assert [row[0] for row in read] == ["'=1+1", "' +1", "'-1", "'@SUM(A1)", "'\t=1", 'a;=1,"b"\n', ""]
     assert {tuple(row[1:4]) for row in read} == {("2", "0.5", "")}
+
+
+def test_an_explanation_keeps_its_line_breaks(capsys):
+    verdict = Verdict(cluster="a", verdict="never", reasons=["one\ntwo"])
+    submit._show(Explanation(message="it waits\nfor a reason", clusters=[verdict]))
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines == ["it waits", "for a reason", "CLUSTER STARTS WHY", "a never one", "two"]
 
 
 def test_a_bar_is_neither_empty_nor_full_by_rounding():
