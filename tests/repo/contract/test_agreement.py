@@ -136,6 +136,20 @@ def test_the_schema_and_the_broker_accept_the_same_requests(kind):
     assert False in outcomes or len(DEFINITIONS[kind]["properties"]) == 1
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"inputs": [{"path": "a/", "text": "x"}]},
+        {"slurm": {"memory_per_cpu": "1G", "memory_per_gpu": "1G"}},
+        {"slurm": {"distribution": "block", "plane_size": 2}},
+    ],
+)
+def test_both_refuse_the_pairs_that_chance_rarely_makes(fields):
+    assert not accepted_by_both(
+        "Submit", {"type": "submit", "job_id": "a", "job": {"script": "true", **fields}}
+    )
+
+
 PIECES = [
     "0",
     "1",
