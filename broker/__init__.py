@@ -15,8 +15,9 @@ from broker.messages.events import (
     TaskState,
 )
 from broker.messages.files import Input, Output
-from broker.messages.job import After, Array, Changes, Job, Mail, Resources
+from broker.messages.job import After, Array, Changes, Item, Job, Mail, Resources
 from broker.messages.replies import JobStatus
+from broker.messages.software import Container
 from broker.messages.states import Code, Reason, Refusal, State
 
 if TYPE_CHECKING:
@@ -42,8 +43,10 @@ __all__ = [
     "ClusterHealth",
     "Code",
     "ConfigError",
+    "Container",
     "Event",
     "Input",
+    "Item",
     "Job",
     "JobState",
     "JobStatus",

@@ -4,11 +4,15 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import msgspec
 from msgspec import Meta, Struct
+
+from broker.messages import units
+from broker.messages.fields import Line, Module, Size, Text, Variable
+from broker.messages.software import parse_mount
 
 DEFAULT_TENANT = "default"
 # In a store's URL, this stands for the tenant's name.
@@ -27,6 +31,54 @@ class ConfigError(Exception):
 
 class Section(Struct, forbid_unknown_fields=True, frozen=True):
     pass
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
+class Defaults(Section, kw_only=True, frozen=True):
+    """What a job gets if neither its request nor its script's directives say otherwise."""
+
+    account: Line | None = None
+    queue: Line | None = None
+    qos: Line | None = None
+    env: dict[Variable, Text] = {}
+
+    def over(self, base: "Defaults") -> "Defaults":
+        return Defaults(
+            account=self.account or base.account,
+            queue=self.queue or base.queue,
+            qos=self.qos or base.qos,
+            env=base.env | self.env,
+        )
+
+
+class ContainerRuntime(Section, kw_only=True, frozen=True):
+    runtime: Literal["apptainer", "singularity", "pyxis", "podman"]
+    command: Line | None = None
+    modules: list[Module] = []
+    mounts: list[Line] = []
+    options: list[Line] = []
+    gpu_options: list[Line] | None = None
+    pull_options: list[Line] = []
+
+    def __post_init__(self) -> None:
+        for mount in self.mounts:
+            parse_mount(mount)
+
+
+class Cache(Section, kw_only=True, frozen=True):
+    """Where a site keeps pulled images, and copies of the large inputs that its jobs share."""
+
+    directory: Line | None = None
+    max_size: Size = "20G"
+    min_file_size: Size = "16M"
+    inputs: bool = True
+
+    def __post_init__(self) -> None:
+        units.canonical_size("max_size", self.max_size)
+        units.canonical_size("min_file_size", self.min_file_size)
 
 
 class Cluster(Section, kw_only=True, frozen=True):
@@ -51,8 +103,21 @@ class Cluster(Section, kw_only=True, frozen=True):
     submit_channels: Annotated[int, Meta(ge=1, le=6)] = 4
     max_active_jobs: Positive | None = None
     tenants_trust_each_other: bool = False
+    defaults: Defaults = Defaults()
+    prologue: Text | list[Text] = []
+    modules: dict[Module, Module | list[Module]] = {}
+    container: ContainerRuntime | None = None
+    cache: Cache = Cache()
     # The tables that belong to schedulers, by key. In the file they stand directly under the cluster.
     sections: dict[str, dict[str, Any]] = {}
+
+    @property
+    def prologues(self) -> list[str]:
+        return [code for code in _listed(self.prologue) if code.strip()]
+
+    def module_names(self, wanted: list[str]) -> list[str]:
+        """This cluster's own names for these modules. A name that its table lacks stays as it is."""
+        return [own for name in wanted for own in _listed(self.modules.get(name, name))]
 
     def section(self, key: str, kind: type[T]) -> T:
         """A scheduler's own table, or its defaults if the file has none. Raises a ConfigError."""
@@ -77,6 +142,8 @@ class FileStore(Section, kw_only=True, frozen=True):
 class Login(Section, kw_only=True, frozen=True):
     user: str
     key: str | None = None
+    defaults: Defaults = Defaults()
+    prologue: Text | list[Text] = []
 
 
 class Tenant(Section, kw_only=True, frozen=True):
@@ -125,9 +192,14 @@ class Config(Section, kw_only=True, frozen=True):
         if login is None:
             return Site(cluster, cluster, settings)
         name = cluster if login.user == settings.user else f"{login.user}@{cluster}"
-        return Site(
-            name, cluster, msgspec.structs.replace(settings, user=login.user, key=login.key or settings.key)
+        own = msgspec.structs.replace(
+            settings,
+            user=login.user,
+            key=login.key or settings.key,
+            defaults=login.defaults.over(settings.defaults),
+            prologue=[*settings.prologues, *_listed(login.prologue)],
         )
+        return Site(name, cluster, own)
 
     def sites(self, tenant: str | None = None) -> list[Site]:
         """Return the sites that one tenant uses, or all sites if no tenant is given."""
@@ -173,6 +245,7 @@ def parse(table: dict[str, Any]) -> Config:
     if config.http_listen is not None and not re.fullmatch(r".*:\d{1,5}", config.http_listen):
         raise ConfigError("http_listen: must be an address and a port, such as 127.0.0.1:9464")
     _check_tenants(config)
+    _check_shared_sites(config)
     _check_stores(config)
     return config
 
@@ -266,6 +339,19 @@ def _check_stores(config: Config) -> None:
                 f"stores.{name}.url: {tenants[0]} and {tenants[1]} could read and overwrite each other's "
                 f"files; put {TENANT} in it, or set stores.{name}.tenants_trust_each_other"
             )
+
+
+def _check_shared_sites(config: Config) -> None:
+    """A site has one set of defaults, so one tenant's jobs could be charged to another's account."""
+    first: dict[str, tuple[str, Cluster]] = {}
+    for name in config.tenants:
+        for site in config.sites(name):
+            other, theirs = first.setdefault(site.name, (name, site.settings))
+            if (theirs.defaults, theirs.prologues) != (site.settings.defaults, site.settings.prologues):
+                raise ConfigError(
+                    f"tenants.{name}.logins.{site.cluster}: {name} and {other} share this login, so they "
+                    "need the same `defaults` and `prologue`"
+                )
 
 
 def _check_tenants(config: Config) -> None:

@@ -187,6 +187,21 @@ channels:
           name: hpc.requests
           type: topic
           durable: true
+  request.fetch:
+    address: '{tenant}.fetch'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      fetch:
+        $ref: '#/components/messages/request.fetch'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
   request.clusters:
     address: '{tenant}.clusters'
     parameters:
@@ -246,6 +261,8 @@ channels:
         $ref: '#/components/messages/reply.usage'
       log:
         $ref: '#/components/messages/reply.log'
+      files:
+        $ref: '#/components/messages/reply.files'
       clusters:
         $ref: '#/components/messages/reply.clusters'
       nodes:
@@ -581,6 +598,22 @@ operations:
       messages:
       - $ref: '#/channels/replies/messages/log'
       - $ref: '#/channels/replies/messages/error'
+  request.fetch:
+    action: receive
+    summary: Ask for the content of a finished job's stored outputs, a bounded piece at a time.
+    channel:
+      $ref: '#/channels/request.fetch'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/files'
+      - $ref: '#/channels/replies/messages/error'
   request.clusters:
     action: receive
     summary: Ask for the clusters that the tenant may use, with their health, load and queues.
@@ -834,6 +867,29 @@ components:
             array:
               end: 99
               max_running: 10
+      - name: submit-sweep
+        payload:
+          type: submit
+          job_id: rates
+          job:
+            script: 'train "$@" >"$HPC_RESULT"
+
+              '
+            resources: {}
+            container:
+              image: docker://python:3.12
+              mounts:
+              - /data:/data:ro
+            array:
+              items:
+              - args:
+                - --rate
+                - '0.1'
+              - args:
+                - --rate
+                - '0.01'
+                env:
+                  SEED: '7'
       - name: submit-after
         payload:
           type: submit
@@ -849,8 +905,8 @@ components:
             - job_id: run-42
             inputs:
             - path: data/
-              store: results
-              key: run-42/out/
+              from_job: run-42
+              output: out/
             outputs:
             - glob: '*.png'
               store: results
@@ -999,6 +1055,19 @@ components:
           job_id: run-42
           stream: stderr
           offset: 1024
+    request.fetch:
+      name: fetch
+      summary: Ask for the content of a finished job's stored outputs, a bounded piece at a time.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Fetch
+      examples:
+      - name: fetch
+        payload:
+          type: fetch
+          job_id: run-42
+          path: out/
     request.clusters:
       name: clusters
       summary: Ask for the clusters that the tenant may use, with their health, load and queues.
@@ -1155,6 +1224,24 @@ components:
           next_offset: 1031
           size: 1031
           end: false
+    reply.files:
+      name: files
+      summary: A page of the content of a job's outputs.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Files
+      examples:
+      - name: files
+        payload:
+          type: files
+          count: 1
+          size: 3
+          pieces:
+          - path: out/energy
+            size: 3
+            offset: 0
+            base64: NDIK
     reply.clusters:
       name: clusters
       summary: The clusters that the tenant may use.
@@ -1283,6 +1370,8 @@ components:
           previous: running
           attempt: 1
           exit_code: 0
+          result:
+            loss: 0.25
           index: 7
     event.job.usage:
       name: job.usage

@@ -13,7 +13,7 @@ from pamqp.common import FieldTable
 LANES = {
     "submit": ("submit",),
     "control": ("cancel", "hold", "release", "signal", "update"),
-    "query": ("get", "list", "history", "usage", "logs", "clusters", "nodes"),
+    "query": ("get", "list", "history", "usage", "logs", "fetch", "clusters", "nodes"),
     "explain": ("explain",),  # It is the only query that can be large, since it may carry a script.
 }
 QUERY_LANES = ("query", "explain")

@@ -17,6 +17,7 @@ from broker.jobs.phases import Phase
 from broker.messages.replies import Events, Jobs, JobStatus, Reply, UsageReport
 from broker.messages.requests import Get, History, List, SumUsage
 from broker.messages.states import Code, Refusal
+from broker.staging import files
 
 # Takes the caller and the request, and returns the reply or raises a Refusal.
 Handler = Callable[[Caller, Any], Awaitable[Reply]]
@@ -78,7 +79,7 @@ def _statuses(db: sa.Connection, known_sites: set[str], found: list[JobRecord]) 
 def _get(db: sa.Connection, known_sites: set[str], tenant: str, request: Get) -> JobStatus:
     job, task = find(db, tenant, request.job_id, request.index)
     if not task and job.outputs and job.outputs.count > len(job.outputs.files):
-        job.outputs.files = outputs.get(db, job.pk)
+        job.outputs.files = files.listing(outputs.get(db, job.pk))
     return views.status(job, task) if task else _statuses(db, known_sites, [job])[0]
 
 

@@ -1,11 +1,12 @@
 """The one object through which every front reaches the broker."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import structlog
 
 from broker.api import clusters, logs, queries, submits
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Sites, error
+from broker.api.downloads import Downloads
 from broker.api.recorder import Recorder
 from broker.api.turns import FairQueries
 from broker.config import Config
@@ -15,6 +16,7 @@ from broker.messages.replies import Reply
 from broker.messages.requests import Query
 from broker.messages.states import Refusal
 from broker.placement.cluster_view import RequirementsSource
+from broker.staging.stores.interface import FileStore
 
 log = structlog.get_logger()
 
@@ -29,14 +31,17 @@ class Api:
         sites: Sites,
         validate: submits.Validator,
         weigh: RequirementsSource,
+        stores: Mapping[str, FileStore],
     ) -> None:
         self._database = database
         self._recorder = Recorder(config, database, validate)
         fair = FairQueries(database, sites)
+        self.downloads = Downloads(fair, stores)
         self._handlers = {
             **queries.handlers(config, fair),
             **clusters.handlers(config, fair, weigh),
             "logs": logs.handler(config, fair),
+            "fetch": self.downloads.fetch,
         }
 
     async def execute(self, commands: Sequence[Command]) -> list[Reply]:

@@ -120,7 +120,7 @@ def _new_job(
         labels=spec.labels,
         accepted_at=now,
         traceparent=command.traceparent,
-        has_inputs=bool(spec.inputs),
+        has_inputs=spec.needs_staging,
         has_outputs=bool(spec.outputs),
         weight=command.size,
         state=State.ACCEPTED,

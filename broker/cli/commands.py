@@ -21,6 +21,8 @@ SECTIONS: dict[str, tuple[Command, ...]] = {
         Command("status", "user.status:status", "Show everything about a job."),
         Command("list", "user.listing:list_jobs", "List jobs, newest first."),
         Command("logs", "user.logs:logs", "Print or follow the output of jobs."),
+        Command("results", "user.results:results", "Show the values that a job's tasks returned."),
+        Command("fetch", "user.results:fetch", "Download a job's outputs."),
         Command("events", "user.events:events", "Show events as they happen."),
         Command("history", "user.events:history", "Show past events."),
     ),

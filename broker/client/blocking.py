@@ -185,6 +185,8 @@ class BlockingClient:
     nodes = _call(Client.nodes)
     explain = _call(Client.explain)
     logs = _call(Client.logs)
+    results = _call(Client.results)
+    fetch = _call(Client.fetch)
     wait = _call(Client.wait)
     wait_many = _call(Client.wait_many)
     as_ended = _generator(Client.as_ended)

@@ -2,23 +2,27 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from datetime import datetime
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from broker import config
 from broker.client.calls import IN_FLIGHT, Calls, JobLike, Stream, TraceSource, several
+from broker.client.downloads import Download
 from broker.client.endings import Endings
 from broker.client.events import EventStream
 from broker.client.retrying import until_answered
 from broker.client.selection import Selection
 from broker.client.transport import Transport
+from broker.messages.events import JobState, StateFields, TaskState
 from broker.messages.fields import NO_DOT_IN_ID, JobId, Name
-from broker.messages.replies import Events, JobStatus, Log
-from broker.messages.requests import History
+from broker.messages.replies import Events, Files, JobStatus, Log
+from broker.messages.requests import MAX_FETCH_BYTES, History
 from broker.messages.states import Code, Refusal, State
 
 # Up to this many jobs are asked for one by one, because a worker answers `get` ahead of `list`.
@@ -158,6 +162,30 @@ class Client(Calls):
             if not piece.text or piece.next_offset >= piece.size:
                 await asyncio.sleep(interval)
             piece = await until_answered(partial(read, offset=piece.next_offset))
+
+    async def results(self, job_id: str) -> dict[int | None, StateFields]:
+        """The final event of each finished task, with its `result`, by index. A plain job's key is None."""
+        ends = [
+            event
+            for event in await self.history(job_id)
+            if isinstance(event, JobState | TaskState) and event.state.final
+        ]
+        tasks = sorted((end for end in ends if isinstance(end, TaskState)), key=lambda end: end.index)
+        by_index: dict[int | None, StateFields] = {end.index: end for end in tasks}
+        return {None: ends[-1]} if ends and not tasks else by_index
+
+    async def fetch(
+        self, job_id: str, directory: str | PathLike[str], *, path: str | None = None
+    ) -> list[Path]:
+        """Download a finished job's outputs, or the file or folder at `path`. Returns the new files."""
+        ask = partial(self._ask, Files, "fetch", job_id=job_id, path=path, max_bytes=MAX_FETCH_BYTES)
+        with closing(Download(Path(directory))) as download:
+            cursor = None
+            while True:
+                page = await ask(cursor=cursor)
+                await asyncio.to_thread(download.add, page.pieces)
+                if not (cursor := page.next_cursor):
+                    return download.saved
 
     async def _get_many(self, job_ids: Sequence[str]) -> list[JobStatus]:
         """Return what `get` would for each job, with one `list` request for as many as possible."""

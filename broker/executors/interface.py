@@ -151,6 +151,8 @@ class Executor(ABC):
     # POSIX sh, run before every other command. It unsets variables that hide jobs, which a job still gets.
     query_prelude: ClassVar[str] = ""
     job_shell: ClassVar[JobShell]
+    # For each of `account`, `queue` and `qos`, the option with which a directive sets it.
+    field_options: ClassVar[Mapping[str, str]] = {}
     # How the answers of `version` begin for the releases that have passed the conformance suite.
     tried_versions: ClassVar[tuple[str, ...]] = ()
     # POSIX sh that sets $hb_through to the command or function through which the submit command is run.
@@ -166,6 +168,12 @@ class Executor(ABC):
     def apply_login(self, found: Directives, variables: Mapping[str, str]) -> None:
         """Change the directives as the login's environment variables would. Raises a Refusal."""
         return
+
+    def chosen_fields(self, job: Job, found: Directives) -> set[str]:
+        """Which of `account`, `queue` and `qos` the job has settled, so that no default may replace them."""
+        options = {words[0].partition("=")[0] for words in found.options}
+        directed = {field for field, option in self.field_options.items() if option in options}
+        return directed | {field for field in ("account", "queue", "qos") if getattr(job, field)}
 
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         """The same submission, with the options that are not plain moved from `argv` to the header."""

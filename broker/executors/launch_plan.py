@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from string import Formatter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from broker.executors.interface import TAG_LENGTH, Executor, Indexes, SubmitCommand, SubmitSpec
+from broker.executors import containers
+from broker.executors.interface import TAG_LENGTH, Directives, Executor, Indexes, SubmitCommand, SubmitSpec
 from broker.jobs.model import Layout, Paths
 from broker.messages import index_ranges
 from broker.messages.job import Job
@@ -22,6 +24,11 @@ class JobLocation(Struct, frozen=True, kw_only=True):
     absolute: Callable[[str], str]  # resolves a path against the login's home
     has_bash: bool = True
     variables: Mapping[str, str] = {}  # the login's environment
+    cache: str = "/tmp"  # The site's folder for pulled images and shared inputs.
+
+    @property
+    def images(self) -> str:
+        return f"{self.cache}/images"
 
 
 class LaunchPlan(Struct, kw_only=True):
@@ -30,6 +37,10 @@ class LaunchPlan(Struct, kw_only=True):
     job_id: str
     paths: Paths
     stdin: str
+    site_env: Mapping[str, str] = {}  # These variables yield to the directives' and the request's.
+    prologues: Sequence[str] = ()
+    modules: Sequence[str] = ()  # These are the cluster's own names.
+    container: containers.ContainerCommand | None = None
     all_indexes: Sequence[int] = ()  # Those of the whole array, although only some may be in this plan.
 
     @property
@@ -44,6 +55,7 @@ def plan(
     """Plan a job, or `only` these tasks of an array. Raises a Refusal for what this scheduler cannot take."""
     directives = executor.directives(job.script)
     executor.apply_login(directives, place.variables)
+    job = _with_defaults(executor, job, directives)
     array = Indexes(job.array.values(), job.array.max_running) if job.array else directives.array
     all_indexes = array.values if array else ()
     if array and only:
@@ -90,6 +102,12 @@ def plan(
         has_bash=place.has_bash,
     )
     paths = Paths(workdir, resolve(stdout), resolve(stderr))
+    cluster, modules, container = executor.cluster, job.modules, None
+    if job.container:
+        modules = [*containers.runtime_for(cluster, job.container).modules, *modules]
+        container = containers.run_command(
+            cluster, job.container, workdir, place.folder, place.images, place.absolute("~")
+        )
     return LaunchPlan(
         spec=spec,
         submission=executor.submission(spec),
@@ -97,7 +115,20 @@ def plan(
         paths=paths,
         stdin=resolve(stdin),
         all_indexes=all_indexes,
+        site_env=cluster.defaults.env,
+        prologues=cluster.prologues,
+        modules=cluster.module_names(modules),
+        container=container,
     )
+
+
+def _with_defaults(executor: Executor, job: Job, directives: Directives) -> Job:
+    defaults = executor.cluster.defaults
+    offered = {field: value for field in ("account", "queue", "qos") if (value := getattr(defaults, field))}
+    if not offered:
+        return job
+    chosen = executor.chosen_fields(job, directives)
+    return replace(job, **{field: value for field, value in offered.items() if field not in chosen})
 
 
 def trial(executor: Executor, job: Job) -> LaunchPlan:

@@ -4,8 +4,11 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from broker.config import Cluster, Config, ConfigError
+from broker.executors import launch_plan
 from broker.executors.interface import Executor
 from broker.executors.plugin import Scheduler
+from broker.messages.job import Job
+from broker.messages.states import Refusal
 
 GROUP = "hpc_broker.executors"
 
@@ -67,3 +70,10 @@ def check_settings(config: Config) -> None:
                 cluster.section(key, kind)
             except ConfigError as error:
                 raise ConfigError(f"clusters.{name}.{error}") from None
+    for site in config.sites():
+        try:
+            launch_plan.validate(executor_for(site.settings), Job(script="true"))
+        except Refusal as refusal:
+            raise ConfigError(
+                f"clusters.{site.cluster}.defaults: no job could run as {site.name}: {refusal}"
+            ) from None

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from broker.jobs import endings, usage, views
 from broker.jobs.model import Allocation, JobRecord, Task
 from broker.jobs.phases import Phase
@@ -76,6 +78,7 @@ def without_details(job: JobRecord) -> JobRecord:
         "phase", "site", "cluster",
     )  # fmt: skip
     bare = JobRecord(**{name: getattr(job, name) for name in kept})
+    bare.outcome = job.outcome and replace(job.outcome, result=None, result_error=None)
     if last := job.allocation_of(job):
         bare.allocations = (Allocation(uid=last.uid, phase=Phase.DONE, native_id=last.native_id),)
     return bare

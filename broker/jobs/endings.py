@@ -99,5 +99,6 @@ def array_outcome(job: JobRecord, tasks: Collection[Task]) -> Outcome:
         ended = [task for task in tasks if task.state is state]
         if ended and (first := ended[0].outcome):
             message = f"{len(ended)} of {len(tasks)} tasks {state}, first task {ended[0].index}"
-            return replace(first, message=f"{message}: {first.message}" if first.message else message)
+            message = f"{message}: {first.message}" if first.message else message
+            return replace(first, message=message, result=None, result_error=None)
     return Outcome(State.COMPLETED, 0)

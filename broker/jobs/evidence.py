@@ -62,6 +62,7 @@ class Exit(Struct, omit_defaults=True, frozen=True):
     killed: bool = False  # The signal `code - 128` ended it, rather than its own `exit`.
     told_to_stop: bool = False  # The wrapper got a terminating signal while the script ran.
     launch_error: str | None = None  # Why the script never began.
+    left_file: bool = False  # The spool has the script's result value, or more about `launch_error`.
     from_report: bool = False  # The exit record is gone, so `told_to_stop` is not known.
 
     @property

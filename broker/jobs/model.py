@@ -39,6 +39,8 @@ class Outcome(Struct, omit_defaults=True, frozen=True):
     signal: int | None = None
     reason: str | None = None
     message: str | None = None
+    result: str | None = None  # What the script wrote to $HPC_RESULT, as JSON text.
+    result_error: str | None = None
 
 
 class Numbering(Struct, frozen=True, omit_defaults=True):
@@ -189,7 +191,7 @@ class JobRecord(Progress, kw_only=True):
     labels: dict[str, str] = {}
     accepted_at: float
     traceparent: str | None = None
-    has_inputs: bool = False
+    has_inputs: bool = False  # An image that must be pulled counts as an input.
     has_outputs: bool = False
     weight: int = 0  # The size of the request, so that batches can be bounded in bytes.
 

@@ -5,6 +5,8 @@ After the database has gone back in time, what was announced stands, whatever el
 
 import re
 
+import msgspec
+
 from broker.jobs.model import PLANNER, UID_LENGTH, Allocation, Attempt, JobRecord, Outcome, Progress
 from broker.jobs.phases import Phase
 from broker.jobs.transitions import STARTED_STATES
@@ -39,7 +41,9 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str
     run.state, run.seq, run.previous, run.attempt = event.state, event.seq, event.previous, event.attempt
     run.time, run.message, run.outcome = event.time.timestamp(), event.message, None
     if event.state.final:
-        run.outcome = Outcome(event.state, event.exit_code, event.signal, event.reason, event.message)
+        result = None if event.result is None else msgspec.json.encode(event.result).decode()
+        ending = event.state, event.exit_code, event.signal, event.reason, event.message
+        run.outcome = Outcome(*ending, result, event.result_error)
     job.phase, job.site, job.cluster = Phase.RESTORED, site, event.cluster
     job.admitted &= not job.state.final
     allocation = _allocation(job, event.native_id)

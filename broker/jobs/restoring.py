@@ -109,7 +109,7 @@ def set_aside(job: JobRecord) -> None:
 
 def take_request(job: JobRecord, request: Job) -> None:
     """Fill in what a job that was rebuilt without its request could not know."""
-    job.name, job.has_inputs, job.has_outputs = request.name, bool(request.inputs), bool(request.outputs)
+    job.name, job.has_inputs, job.has_outputs = request.name, request.needs_staging, bool(request.outputs)
 
 
 def is_bound(job: JobRecord) -> bool:

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from broker.jobs import usage
@@ -39,6 +40,8 @@ def _state_fields(job: JobRecord, run: Progress) -> dict[str, Any]:
     fields.update(message=run.message, usage=usage.of(run))
     if run.outcome and run.state.final:
         fields.update(exit_code=run.outcome.exit_code, signal=run.outcome.signal, reason=run.outcome.reason)
+        result = run.outcome.result and msgspec.json.decode(run.outcome.result)
+        fields.update(result=result, result_error=run.outcome.result_error)
     return fields
 
 

@@ -1,6 +1,6 @@
 """What the broker announces on the events exchange."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from broker.messages.fields import Open, Time, doc
 from broker.messages.files import Collected
@@ -8,6 +8,8 @@ from broker.messages.inventory import Health, NodeState
 from broker.messages.job import Changes
 from broker.messages.records import Usage
 from broker.messages.states import State
+
+MAX_RESULT_BYTES = 64 * 1024
 
 
 class AboutJob(Open, kw_only=True, tag_field="type"):
@@ -34,11 +36,15 @@ class StateFields(AboutJob, kw_only=True):
         str | None,
         doc(
             "Why it did not complete: `exit_code`, `signal`, `time_limit`, `out_of_memory`, `node_failure`, "
-            "`preempted`, `launch_failure`, `dependency` or `staging`. The set may grow."
+            "`preempted`, `launch_failure`, `dependency`, `staging` or `missing_output`. The set may grow."
         ),
     ] = None
     message: Annotated[str | None, doc("Details for people, in the scheduler's words if it gave any.")] = None
     usage: Annotated[Usage | None, doc("What it consumed, once accounting has reported it.")] = None
+    result: Annotated[
+        Any, doc("In a final state: the JSON value that the script wrote to `$HPC_RESULT`.")
+    ] = None
+    result_error: Annotated[str | None, doc("Why what the script wrote there is not in `result`.")] = None
 
 
 class JobStateFields(StateFields, kw_only=True):

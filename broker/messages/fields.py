@@ -17,6 +17,7 @@ _NO_NUL = r"^[^\x00]*$"
 _LINE = r"^[^\x00-\x1f\x7f]*" + _END
 _WORD = r"^[A-Za-z0-9_][A-Za-z0-9_.@+-]*" + _END
 _VARIABLE = r"^[A-Za-z_][A-Za-z0-9_]*" + _END
+_MODULE = r"^[A-Za-z0-9_][A-Za-z0-9_./@+-]*" + _END
 
 # Error messages use these descriptions when a value does not match a pattern.
 PATTERN_MEANINGS = {
@@ -24,6 +25,7 @@ PATTERN_MEANINGS = {
     _NO_NUL: "text without a NUL character",
     _LINE: "one line of text without control characters",
     _WORD: "one word of letters, digits and `_.@+-`",
+    _MODULE: "one module's name: letters, digits and `_./@+-`",
     _VARIABLE: "a variable name: letters, digits and `_`, not starting with a digit",
 }
 NO_DOT_IN_ID = (
@@ -41,6 +43,7 @@ Line = Annotated[str, Meta(pattern=_LINE, min_length=1, max_length=1024)]
 Key = Annotated[str, Meta(pattern=_LINE, min_length=1, max_length=128)]
 Word = Annotated[str, Meta(pattern=_WORD, max_length=256)]
 Variable = Annotated[str, Meta(pattern=_VARIABLE, max_length=256)]
+Module = Annotated[str, Meta(pattern=_MODULE, max_length=256)]
 Count = Annotated[int, Meta(ge=1, le=10_000_000)]
 Amount = Annotated[int, Meta(ge=0, le=10_000_000)]
 Index = Annotated[int, Meta(ge=0, le=MAX_INDEX)]

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC
 from typing import Annotated, Literal
 
@@ -11,6 +11,7 @@ from msgspec import Meta, field
 
 from broker.messages import index_ranges, units
 from broker.messages.fields import (
+    MAX_INDEX,
     Amount,
     Count,
     Duration,
@@ -18,6 +19,7 @@ from broker.messages.fields import (
     JobId,
     Labels,
     Line,
+    Module,
     Name,
     ShortText,
     Size,
@@ -32,6 +34,7 @@ from broker.messages.files import Input, Output
 from broker.messages.pbs import PbsOptions
 from broker.messages.sge import SgeOptions
 from broker.messages.slurm import SlurmOptions
+from broker.messages.software import Container
 from broker.messages.torque import TorqueOptions
 
 MAX_SCRIPT_BYTES = 4 * 1024**2
@@ -64,35 +67,77 @@ class Resources(Strict, kw_only=True):
             raise ValueError("`max_nodes` is below `nodes`")
 
 
+def _check_sizes(env: dict[str, str], args: list[str], room: int = MAX_VALUES_BYTES) -> int:
+    """Return how many bytes of the room are left."""
+    sizes = [len(value.encode()) for value in (*env, *env.values(), *args)]
+    if sizes and (max(sizes) > MAX_VALUE_BYTES or sum(sizes) > room):
+        raise ValueError("`env` and `args` hold at most 127 KiB per value and 1 MiB in all")
+    return room - sum(sizes)
+
+
+class Item(Strict, kw_only=True):
+    """What one task of an array gets besides the job's own `args` and `env`."""
+
+    args: Annotated[list[Text], Meta(max_length=4096), doc("Arguments that follow the job's.")] = []
+    env: Annotated[
+        dict[Variable, Text], Meta(max_length=4096), doc("Variables that win over the job's.")
+    ] = {}
+
+
 class Array(Strict, kw_only=True):
     """Runs the script once per index, as one native array. Each task sees `HPC_ARRAY_INDEX`."""
 
     start: Annotated[Index, doc("The first index.")] = 0
-    end: Annotated[Index | None, doc("The last index, inclusive.")] = None
+    end: Annotated[Index | None, doc("The last index, inclusive. With `items` it may be left out.")] = None
     step: Annotated[Count, doc("The distance between indexes.")] = 1
     indexes: Annotated[
         Annotated[list[Index], Meta(min_length=1, max_length=MAX_TASKS)] | None,
         doc("Instead of `start`, `end` and `step`: the indexes themselves, in any order. Each runs once."),
     ] = None
     max_running: Annotated[Count | None, doc("The most tasks that may run at once.")] = None
+    items: Annotated[
+        list[Item],
+        Meta(max_length=MAX_TASKS),
+        doc("Each task's own `args` and `env`, in the order of the indexes."),
+    ] = []
 
     def __post_init__(self) -> None:
         if self.indexes is not None:
             if self.end is not None or (self.start, self.step) != (0, 1):
                 raise ValueError("give `indexes`, or `start`, `end` and `step`, not both")
+            if self.items:
+                if not len(self.items) == len(self.indexes) == len(set(self.indexes)):
+                    raise ValueError("`indexes` must have one different index for each of `items`")
+                by_index = dict(zip(self.indexes, self.items, strict=True))
+                self.items = [by_index[index] for index in sorted(by_index)]
             self.indexes = sorted(set(self.indexes))
-        elif self.end is None:
-            raise ValueError("an array needs either `end` or `indexes`")
-        elif self.end < self.start:
+        elif self.end is None and not self.items:
+            raise ValueError("an array needs either `end` or `indexes`, unless it has `items`")
+        elif self.end is not None and self.end < self.start:
             raise ValueError("`end` is below `start`")
-        if len(self.values()) > MAX_TASKS:
+        values = self.values()
+        if len(values) > MAX_TASKS:
             raise ValueError(f"`array` has at most {MAX_TASKS:,} tasks")
+        if self.items and len(self.items) != len(values):
+            raise ValueError(f"there are {len(self.items):,} `items` for {len(values):,} indexes")
+        if values and values[-1] > MAX_INDEX:
+            raise ValueError(f"`items` would need indexes over {MAX_INDEX:,}")
 
     def values(self) -> Sequence[int]:
         """Return the indexes in ascending order, as a `range` if they are evenly spaced."""
-        if self.end is None:
-            return index_ranges.compact(self.indexes or [])
-        return range(self.start, self.end + 1, self.step)
+        if self.indexes is not None:
+            return index_ranges.compact(self.indexes)
+        end = self.start + (len(self.items) - 1) * self.step if self.end is None else self.end
+        return range(self.start, end + 1, self.step)
+
+    def items_by_index(self) -> dict[int, Item]:
+        return dict(zip(self.values(), self.items, strict=False))
+
+    def only(self, indexes: Iterable[int]) -> "Array":
+        """Return an array of only these tasks, each of which keeps its index and its item."""
+        chosen, items = sorted(set(indexes)), self.items_by_index()
+        kept = [items[index] for index in chosen] if items else []
+        return Array(indexes=chosen, max_running=self.max_running, items=kept)
 
 
 class After(Strict, kw_only=True):
@@ -124,6 +169,12 @@ class Job(Strict, kw_only=True):
     resources: Annotated[Resources, doc("What the job needs.")] = field(default_factory=Resources)
     env: Annotated[dict[Variable, Text], Meta(max_length=4096), doc("Variables for the script.")] = {}
     args: Annotated[list[Text], Meta(max_length=4096), doc("Arguments for the script.")] = []
+    modules: Annotated[
+        list[Module],
+        Meta(max_length=64),
+        doc("Modules to load first. A cluster may have its own names for them."),
+    ] = []
+    container: Annotated[Container | None, doc("Runs the script in a container.")] = None
     workdir: Annotated[
         Line | None,
         doc(
@@ -170,15 +221,23 @@ class Job(Strict, kw_only=True):
             raise ValueError("`script` is empty")
         if len(self.script.encode()) > MAX_SCRIPT_BYTES:
             raise ValueError("`script` is over the limit of 4 MiB; send data as `inputs`")
-        sizes = [len(value.encode()) for value in (*self.env, *self.env.values(), *self.args)]
-        if sizes and (max(sizes) > MAX_VALUE_BYTES or sum(sizes) > MAX_VALUES_BYTES):
-            raise ValueError("`env` and `args` hold at most 127 KiB per value and 1 MiB in all")
+        room = _check_sizes(self.env, self.args)
+        for item in self.array.items if self.array else ():
+            _check_sizes(item.env, item.args, room)
         if self.start_at is not None:
             if not 1970 < self.start_at.year < 2200:
                 raise ValueError("`start_at` must lie between 1971 and 2199")
             self.start_at = self.start_at.astimezone(UTC)
+        named = {item.from_job for item in self.inputs if item.from_job}
+        if named and (unknown := named - {parent.job_id for parent in self.after}):
+            raise ValueError(f"an input's `from_job` must also be in `after`, but {min(unknown)} is not")
         if self.remove_workdir and (self.workdir or not self.outputs):
             raise ValueError("`remove_workdir` needs `outputs`, and applies only to the default `workdir`")
+
+    @property
+    def needs_staging(self) -> bool:
+        """Whether something must be brought to the cluster before the job is submitted."""
+        return bool(self.inputs or (self.container and self.container.remote))
 
     def digest(self) -> str:
         """Return a hash that recognises a repeated submit.

@@ -69,6 +69,24 @@ class Log(Base, kw_only=True, tag="log"):
     end: Annotated[bool, doc("Whether the job has ended and nothing follows.")]
 
 
+class FilePiece(Open, kw_only=True):
+    """Part of one output, or all of it. A file's pieces come in order, and an empty file has one."""
+
+    path: Annotated[str, doc("The file's path in the job's working directory.")]
+    size: Annotated[int, doc("The whole file's size in bytes.")]
+    offset: Annotated[int, doc("Where the piece starts, in bytes.")]
+    base64: Annotated[str, doc("The piece's bytes.")]
+
+
+class Files(Base, kw_only=True, tag="files"):
+    """A page of the content of a job's outputs."""
+
+    count: Annotated[int, doc("How many files all the pages have.")]
+    size: Annotated[int, doc("Their total size in bytes.")]
+    pieces: Annotated[list[FilePiece], doc("The pieces, in the order of their paths.")]
+    next_cursor: Annotated[str | None, doc("Asks for the next page; absent on the last.")] = None
+
+
 class Clusters(Base, kw_only=True, tag="clusters"):
     """The clusters that the tenant may use."""
 
@@ -102,4 +120,4 @@ class Error(Base, kw_only=True, tag="error"):
     message: Annotated[str, doc("The cause, naming the field where there is one.")]
 
 
-Reply = JobStatus | Jobs | Events | UsageReport | Log | Clusters | Nodes | Explanation | Error
+Reply = JobStatus | Jobs | Events | UsageReport | Log | Files | Clusters | Nodes | Explanation | Error

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from broker.messages.fields import Count, Index, JobId, Key, Labels, Name, Strict, Time, doc
+from broker.messages.fields import Count, Index, JobId, Key, Labels, Line, Name, Strict, Time, doc
 from broker.messages.job import MAX_TASKS, Changes, Job
 from broker.messages.states import State
 
 MAX_REQUEST_BYTES = 12 * 1024**2
 MAX_LOG_BYTES = 1024**2
+MAX_FETCH_BYTES = 4 * 1024**2
 MAX_PAGE = 1000
 # A signal may also be given by number. These numbers are the same on every common Linux architecture.
 SIGNALS = {
@@ -163,6 +164,19 @@ class Logs(Base, kw_only=True, tag="logs"):
             raise ValueError("give `offset` or `lines`, not both")
 
 
+class Fetch(Base, kw_only=True, tag="fetch"):
+    """Ask for the content of a finished job's stored outputs, a bounded piece at a time."""
+
+    job_id: Annotated[JobId, doc("The job.")]
+    path: Annotated[Line | None, doc("Only this file or folder, by its path in the working directory.")] = (
+        None
+    )
+    max_bytes: Annotated[
+        int, Meta(ge=1, le=MAX_FETCH_BYTES), doc("The most bytes of content in one reply.")
+    ] = 1024**2
+    cursor: Annotated[Cursor | None, doc("The last reply's `next_cursor`.")] = None
+
+
 class ListClusters(Base, kw_only=True, tag="clusters"):
     """Ask for the clusters that the tenant may use, with their health, load and queues."""
 
@@ -186,5 +200,5 @@ class Explain(Base, kw_only=True, tag="explain"):
 
 
 Control = Cancel | Hold | Release | Signal | Update
-Query = Get | List | History | SumUsage | Logs | ListClusters | ListNodes | Explain
+Query = Get | List | History | SumUsage | Logs | Fetch | ListClusters | ListNodes | Explain
 Request = Submit | Control | Query

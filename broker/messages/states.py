@@ -40,6 +40,7 @@ class Reason(StrEnum):
     LAUNCH_FAILURE = "launch_failure"
     DEPENDENCY = "dependency"
     STAGING = "staging"
+    MISSING_OUTPUT = "missing_output"
 
 
 class Code(StrEnum):

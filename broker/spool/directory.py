@@ -88,6 +88,9 @@ class Spool:
             absolute=self.link.account.absolute,
             has_bash=self.link.account.has_bash,
             variables=self.link.account.variables,
+            cache=self.link.account.absolute(
+                f"{self._site.settings.cache.directory or f'{root}/.cache'}/{self._folder}"
+            ),
         )
 
     def _script(self, lines: Iterable[str], *, submitting: bool = False) -> str:

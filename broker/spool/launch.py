@@ -1,18 +1,19 @@
 """Writing out how a job is to start: the batch script for the scheduler, and the wrapper's launch file."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from shlex import quote
 from string import Formatter
 
 from broker.executors.interface import JobShell, SubmitCommand
 from broker.executors.launch_plan import LaunchPlan
 from broker.jobs.model import Numbering
+from broker.spool import steps
 
 # As the kernel reads it: a program, and at most one argument.
 _SHEBANG = re.compile(r"#![ \t]*(\S+)[ \t]*([^\n]*)")
-# bash refuses to set these, or keeps its own value.
-_RESERVED = re.compile(r"E?UID|PPID|GROUPS|RANDOM|SECONDS|LINENO|SHELLOPTS|BASH(?:OPTS|PID|_VERSINFO)")
+# bash refuses to set these, or keeps its own value. Names that start with hb_ are the launch file's own.
+_RESERVED = re.compile(r"E?UID|PPID|GROUPS|RANDOM|SECONDS|LINENO|SHELLOPTS|BASH(?:OPTS|PID|_VERSINFO)|hb_.*")
 
 
 def _shell_word(template: str, shell: JobShell) -> str:
@@ -53,13 +54,80 @@ def _into_directories(plan: LaunchPlan) -> list[str]:
     ]
 
 
-def _exports(env: Mapping[str, str]) -> tuple[list[str], str]:
-    """The lines that set the variables, and a command through which the script must then be started."""
-    reserved = [name for name in env if _RESERVED.fullmatch(name)]
-    lines = ["export " + quote(f"{'hb_' * (name in reserved)}{name}={value}") for name, value in env.items()]
-    # env itself reads each value from a variable of another name, so it still shows in no command line.
-    renames = [*(f"-u hb_{name}" for name in reserved), *(f"{name}=${{hb_{name}}}" for name in reserved)]
-    return lines, f"/usr/bin/env -S {quote(' '.join(renames))}" if reserved else ""
+def _exports(env: Mapping[str, str], word: Callable[[str], str] = quote) -> list[str]:
+    """The commands that set the variables. A reserved name is set through `env` when the script starts."""
+    lines = []
+    for name, value in env.items():
+        if _RESERVED.fullmatch(name):
+            # env itself reads the value from a variable of another name, so it shows in no command line.
+            lines.append(f'hb_unset="$hb_unset -u hb_{name}" hb_set="$hb_set"\' {name}=${{hb_{name}}}\'')
+            name = f"hb_{name}"
+        lines.append(f"export {name}={word(value)}")
+    return lines
+
+
+def _on_one_line(text: str) -> str:
+    return '"$hb_newline"'.join(map(quote, text.split("\n")))
+
+
+def _item_lines(plan: LaunchPlan) -> list[str]:
+    """Each task's item is a comment at the top of the file, so that a task parses none but its own."""
+    array = plan.spec.job.array
+    if not (array and array.items and plan.spec.array):
+        return []
+    items, lines = array.items_by_index(), []
+    for index in plan.spec.array.values:
+        arguments = " ".join(map(_on_one_line, items[index].args))
+        commands = [
+            f'hb_with_item() {{ hb_run "$@" {arguments}; }}',
+            *_exports(items[index].env, _on_one_line),
+        ]
+        lines.append(f"#{index} {'; '.join(commands)}")
+    return lines
+
+
+_READ_ITEM = """hb_newline='
+'
+hb_item=$(LC_ALL=C command -p sed -n "/^#$hb_index /{s///p;q;};/^#/!q" "$hb_dir/launch.$hb_try")"""
+_NO_INTERPRETER = "the interpreter that the script's first line names was not found"
+
+
+def _own_variables(plan: LaunchPlan) -> list[str]:
+    return [
+        *_exports({"HPC_JOB_ID": plan.job_id, "HPC_JOB_NAME": plan.spec.name}),
+        'export HPC_RESULT="$hb_result"',
+        'export HPC_ARRAY_INDEX="$hb_index"' if plan.spec.array else "unset HPC_ARRAY_INDEX",
+    ]
+
+
+def _environment(plan: LaunchPlan, env: Mapping[str, str], has_items: bool) -> list[str]:
+    """The body of `hb_environment`. The item is read first, because the job may have a PATH of its own."""
+    lines = ["hb_unset= hb_set="]
+    if has_items:
+        lines += [steps.step("the task's item could not be read"), _READ_ITEM, '[ -n "$hb_item" ] || exit 97']
+    return [*lines, *_exports(env), *['eval "$hb_item"'] * has_items, *_own_variables(plan)]
+
+
+def _script(plan: LaunchPlan, has_items: bool) -> list[str]:
+    """The body of `hb_script`, which becomes the job's script."""
+    lines = []
+    if steps.needed(plan):
+        lines += [steps.step(_NO_INTERPRETER), '[ -x "$(command -v "$hb_program")" ] || exit 97']
+    if steps.needed(plan) or has_items:
+        lines.append(': >|"$hb_failure"')
+    return [*lines, " ".join(["hb_with_item" if has_items else "hb_run", *map(quote, plan.spec.job.args)])]
+
+
+# Each word is quoted by itself, because the job may have set IFS by now.
+_RUN = (
+    'exec ${hb_set:+"/usr/bin/env"} ${hb_set:+"-S"} ${hb_set:+"$hb_unset$hb_set"} '
+    '${hb_env:+"${hb_env% *}"} ${hb_env:+"${hb_env#* }"} '
+    '"$hb_program" ${hb_option:+"$hb_option"} "$hb_dir/script.$hb_try" "$@"'
+)
+
+
+def _function(name: str, body: Sequence[str]) -> list[str]:
+    return [f"{name}() {{", *body, "}"]
 
 
 def batch_name(plan: LaunchPlan, shell: JobShell, number: int) -> str:
@@ -71,13 +139,18 @@ def batch_name(plan: LaunchPlan, shell: JobShell, number: int) -> str:
 
 
 def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequence[int] = ()) -> str:
-    """What the wrapper reads. The job's variables are set here alone, so no command line shows them."""
-    job, order = plan.spec.job, plan.spec
+    """What the wrapper reads. The job's variables are set here alone, so no command line shows them.
+
+    Whatever runs a job sets $hb_dir and $hb_try, and reads this file. It then sets $hb_result and $hb_failure
+    to two paths in $hb_dir that are new for this start, enters $hb_workdir, and calls `hb_exec` in a subshell
+    with the job's streams. Afterwards, text in $hb_failure means that the script never began.
+    """
+    job, spec = plan.spec.job, plan.spec
     shebang = _SHEBANG.match(job.script)
     interpreter, option = (shebang[1], shebang[2].strip()) if shebang else ("bash", "")
     variables = {
         "id": f'"{shell.native_id}"',
-        "index": _index(plan.submission.numbering, shell) if order.array else "",
+        "index": _index(plan.submission.numbering, shell) if spec.array else "",
         "dropped": quote("".join(f" {index} " for index in dropped)),
         "size": len(job.script.encode()),
         "batch": batch_name(plan, shell, number),
@@ -89,35 +162,43 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
         "stderr": _shell_word(plan.paths.stderr, shell),
         "log": plan.submission.log and f"$hb_dir/{plan.submission.log}",
         "log_id": "",
-        "append": "1" * order.directives.append,
+        "append": "1" * spec.directives.append,
         "umask": "",
         "reserved": quote(" ".join(map(str, shell.reserved_exits))),
         "by_file": "1" * shell.signals_by_file,
     }
-    env = {
-        shell.submit_dir_variable: plan.paths.workdir,
-        **order.directives.env,
-        **job.env,
-        "HPC_JOB_ID": plan.job_id,
-        "HPC_JOB_NAME": order.name,
-    }
-    exports, renaming = _exports(env)
-    command = [
-        f'{renaming} $hb_env "$hb_interpreter" ${{hb_option:+"$hb_option"}} "$hb_dir/script.$hb_try"',
-        *map(quote, job.args),
-    ]
+    site_env = {shell.submit_dir_variable: plan.paths.workdir, **plan.site_env}
+    env, items = {**spec.directives.env, **job.env}, _item_lines(plan)
+    if steps.needed(plan):
+        # The site's variables are set before the prologue, and again over those of an image.
+        inherited = (
+            site_env if plan.container else {k: v for k, v in site_env.items() if _RESERVED.fullmatch(k)}
+        )
+        functions = _function("hb_prepare", steps.prepare(plan, [*_exports(site_env), *_own_variables(plan)]))
+        # The interpreter may come with a module or the image, so the runner must not look for it.
+        choice = ["hb_program=$hb_interpreter hb_interpreter=/bin/sh"]
+        new_shell = "/bin/bash --norc" if spec.has_bash else "/bin/sh"
+        start = [
+            steps.step("the job's software was not prepared"),
+            f"exec ${{hb_env-}} {new_shell} {steps.read_again('hb_prepare')}",
+        ]
+    else:
+        inherited, functions, choice = site_env, [], []
+        start = ["hb_program=$hb_interpreter", "hb_environment", "hb_script"]
+    updated = [f'if [ -e "$hb_dir/updated" ]; then\n{shell.after_update}fi'] if shell.after_update else []
     return "\n".join(
         [
+            *items,
+            *_function("hb_environment", _environment(plan, inherited | env, bool(items))),
+            *_function("hb_run", [_RUN]),
+            *_function("hb_script", _script(plan, bool(items))),
+            *functions,
+            *['[ -z "${hb_again-}" ] || return 0'] * bool(functions),
             *(f"hb_{name}={value}" for name, value in variables.items()),
-            *(_into_directories(plan) if order.directives.into_directories else ()),
+            *(_into_directories(plan) if spec.directives.into_directories else ()),
             *plan.submission.launch,
-            "hb_exec() {",
-            *([f'if [ -e "$hb_dir/updated" ]; then\n{shell.after_update}fi'] if shell.after_update else ()),
-            f"set -- {' '.join(command)}",
-            'export HPC_ARRAY_INDEX="$hb_index"' if order.array else "unset HPC_ARRAY_INDEX",
-            *exports,
-            'exec "$@"',
-            "}",
+            *choice,
+            *_function("hb_exec", [*updated, *start]),
             "hb_whole=1\n",
         ]
     )

@@ -5,7 +5,7 @@ import re
 from broker.executors.interface import CommandResult, Executor
 from broker.jobs.evidence import Deferred, Exit, Rejected, SubmitResult, Unclear, WrapperRecord
 
-_RECORD = re.compile(r"(\w+),([^,]+),(\d*),(\d{1,6}),(\d+)(?:,(\d+),(\w+),([01]))?", re.ASCII)
+_RECORD = re.compile(r"(\w+),([^,]+),(\d*),(\d{1,6}),(\d+)(?:,(\d+),(\w+),([01])(,result)?)?", re.ASCII)
 _LAUNCH_ERRORS = {
     "script": "the script in the spool is incomplete; is the file system full?",
     "workdir": "the compute node cannot enter the working directory",
@@ -13,6 +13,7 @@ _LAUNCH_ERRORS = {
     "stdout": "the compute node cannot write the file for standard output",
     "stderr": "the compute node cannot write the file for standard error",
     "interpreter": "the compute node does not have the interpreter that the script's first line names",
+    "software": "a prologue, a module or the container failed",
 }
 _NO_ROOM = re.compile("No space left|quota exceeded|Stale file handle|Input/output error", re.IGNORECASE)
 
@@ -21,8 +22,11 @@ def wrapper_record(name: str) -> WrapperRecord | None:
     match = _RECORD.fullmatch(name)
     if not match:
         return None
-    uid, native_id, index, start, time, code, how, stopped = match.groups()
-    exit = code and Exit(int(code), int(time), how == "killed", stopped == "1", _LAUNCH_ERRORS.get(how))
+    uid, native_id, index, start, time, code, how, stopped, has_result = match.groups()
+    left_file = bool(has_result) or how == "software"
+    exit = code and Exit(
+        int(code), int(time), how == "killed", stopped == "1", _LAUNCH_ERRORS.get(how), left_file
+    )
     return WrapperRecord(uid, native_id, int(index) if index else None, int(start), int(time), exit or None)
 
 

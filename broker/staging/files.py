@@ -102,6 +102,27 @@ def listing(stored: Sequence[StoredFile]) -> list[StoredFile]:
     return list(stored)
 
 
+def select(collected: Collected | None, job_id: str, path: str | None) -> list[StoredFile]:
+    """Return a job's outputs in the order of their paths: all, or the file or folder at `path`.
+
+    A file that went to several stores is returned once. Raises a Fault if there is none, or some are unknown.
+    """
+    if collected is None or not collected.count:
+        raise Fault(f"job {job_id} stored no outputs, or ended too long ago for their list to be kept")
+    if len(collected.files) < collected.count:
+        raise Fault(f"the list of the outputs of job {job_id} is incomplete; take them from the store by key")
+    top = normalize(path or "")
+    by_path = {}
+    for file in collected.files:
+        # The first release recorded no paths, but its keys were a prefix and then the path.
+        name = file.path or file.key.removeprefix(f"{job_id}/")
+        if not top or within(name, top):
+            by_path[name] = file if file.path else replace(file, path=name)
+    if not by_path:
+        raise Fault(f"job {job_id} stored no output {path}")
+    return [by_path[name] for name in sorted(by_path)]
+
+
 def after_collection(outcome: Outcome, collected: Collected, remark: str | None) -> Outcome:
     """Add the result of storing a job's outputs to its outcome.
 
@@ -116,11 +137,14 @@ def after_collection(outcome: Outcome, collected: Collected, remark: str | None)
         )
     messages = [
         outcome.message,
+        f"the required output {', '.join(collected.missing)} matched no file" if collected.missing else None,
         aside,
         error and f"outputs were not stored and are still on the cluster: {error}",
         remark,
     ]
     outcome = replace(outcome, message="; ".join(filter(None, messages)) or None)
+    if collected.missing and outcome.state is State.COMPLETED:
+        return replace(outcome, state=State.FAILED, reason=Reason.MISSING_OUTPUT.value)
     if error and outcome.state is State.COMPLETED:
         return replace(outcome, state=State.FAILED, reason=Reason.STAGING.value)
     return outcome

@@ -48,6 +48,7 @@ class Worker:
             self._site_queues,
             lambda site, job: launch_plan.validate(self._access[site.name].executor, job),
             RequirementsCache(),
+            self._stores,
         )
         self._intake = Intake(config, self._database, api)
         self._leases: LeaseManager | None = None

@@ -30,6 +30,7 @@ ANSWERS: dict[Kind, tuple[Kind, ...]] = {
     requests.History: (replies.Events,),
     requests.SumUsage: (replies.UsageReport,),
     requests.Logs: (replies.Log,),
+    requests.Fetch: (replies.Files,),
     requests.ListClusters: (replies.Clusters,),
     requests.ListNodes: (replies.Nodes,),
     requests.Explain: (replies.Explanation,),

@@ -76,6 +76,8 @@ def _as_sent_by_the_broker(definition: Schema) -> None:
     for field in definition.get("properties", {}).values():
         if field.get("default", ...) is None:
             del field["default"]
+            if "anyOf" not in field:
+                continue  # It may be any value.
             field["anyOf"].remove({"type": "null"})
             if len(field["anyOf"]) == 1:
                 field.update(field.pop("anyOf")[0])

@@ -7,8 +7,9 @@ import msgspec
 
 from broker.messages import events, inventory, replies, requests
 from broker.messages.files import Input, Output
-from broker.messages.job import After, Array, Changes, Job, Resources
+from broker.messages.job import After, Array, Changes, Item, Job, Resources
 from broker.messages.records import Measure, Record, Usage
+from broker.messages.software import Container
 from broker.messages.states import Code, Reason, State
 
 _MORNING = datetime(2027, 1, 5, 9, tzinfo=UTC)
@@ -60,6 +61,7 @@ _TYPICAL: list[msgspec.Struct] = [
     requests.History(since=_MORNING),
     requests.SumUsage(group_by=["cluster", "label:study"], since=_MORNING),
     requests.Logs(job_id="run-42", stream="stderr", offset=1024),
+    requests.Fetch(job_id="run-42", path="out/"),
     requests.ListClusters(),
     requests.ListNodes(cluster="alpha"),
     requests.Explain(job_id="run-42"),
@@ -70,6 +72,9 @@ _TYPICAL: list[msgspec.Struct] = [
         rows=[replies.UsageRow(group={"cluster": "alpha", "label:study": "x"}, jobs=12, core_hours=96.0)]
     ),
     replies.Log(text="step 9\n", offset=1024, next_offset=1031, size=1031, end=False),
+    replies.Files(
+        count=1, size=3, pieces=[replies.FilePiece(path="out/energy", size=3, offset=0, base64="NDIK")]
+    ),
     replies.Clusters(
         clusters=[
             inventory.ClusterInfo(
@@ -87,7 +92,7 @@ _TYPICAL: list[msgspec.Struct] = [
     ),
     replies.Error(code=Code.CONFLICT, message="`job_id` run-42 is taken by a different job"),
     _STARTED,
-    events.TaskState(index=7, state=State.COMPLETED, exit_code=0, **_ABOUT, **_ENDED),
+    events.TaskState(index=7, state=State.COMPLETED, exit_code=0, result={"loss": 0.25}, **_ABOUT, **_ENDED),
     events.JobUsage(
         usage=Usage(elapsed_seconds=1800.0, cpu_seconds=13900.0, rss_bytes=Measure(peak=1.5 * _GIB)), **_ABOUT
     ),
@@ -110,13 +115,23 @@ _VARIANTS: dict[str, msgspec.Struct] = {
     "submit-array": requests.Submit(
         job_id="sweep", job=Job(script='./point "$HPC_ARRAY_INDEX"\n', array=Array(end=99, max_running=10))
     ),
+    "submit-sweep": requests.Submit(
+        job_id="rates",
+        job=Job(
+            script='train "$@" >"$HPC_RESULT"\n',
+            container=Container(image="docker://python:3.12", mounts=["/data:/data:ro"]),
+            array=Array(
+                items=[Item(args=["--rate", "0.1"]), Item(args=["--rate", "0.01"], env={"SEED": "7"})]
+            ),
+        ),
+    ),
     "submit-after": requests.Submit(
         job_id="plot-42",
         job=Job(
             script="./plot data/*.nc\n",
             selector={"region": "eu"},
             after=[After(job_id="run-42")],
-            inputs=[Input(path="data/", store="results", key="run-42/out/")],
+            inputs=[Input(path="data/", from_job="run-42", output="out/")],
             outputs=[Output(glob="*.png", store="results")],
         ),
     ),

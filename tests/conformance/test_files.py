@@ -79,7 +79,15 @@ async def test_inputs_are_in_place_when_the_job_starts_and_outputs_when_it_has_e
     assert site.events.changes("fed")[-1]["outputs"] == {
         "count": 5,
         "size": sum(map(len, expected.values())),
-        "files": [{"store": "local", "key": f"fed/{key}", "size": len(expected[key])} for key in expected],
+        "files": [
+            {
+                "store": "local",
+                "key": f"fed/{key}",
+                "size": len(expected[key]),
+                "path": key.removeprefix("also/"),
+            }
+            for key in expected
+        ],
     }
     assert not [name for name in (await site.read(ends["fed"])).splitlines() if name.startswith(".")]
 

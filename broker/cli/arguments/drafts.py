@@ -85,8 +85,16 @@ def validate(location: str, request: object, fields: Fields) -> Submit:
         raise UsageError(
             f'{location}: a line looks like {{"job_id": "run-1", "job": {{"script": "echo hello"}}}}'
         )
+    job = merged(request["job"], fields)
+    if isinstance(after := job.get("after", []), list) and isinstance(inputs := fields.get("inputs"), list):
+        # `--from-job` implies `--after`, unless that is given too.
+        awaited = [parent.get("job_id") for parent in after if isinstance(parent, dict)]
+        parents = dict.fromkeys(
+            item["from_job"] for item in inputs if isinstance(item, dict) and "from_job" in item
+        )
+        job["after"] = [*after, *({"job_id": parent} for parent in parents if parent not in awaited)]
     try:
-        body = codec.encode({"type": "submit", **request, "job": merged(request["job"], fields)})
+        body = codec.encode({"type": "submit", **request, "job": job})
         submit = codec.decode_request(body)
     except Refusal as refusal:
         raise UsageError(f"{location}: {refusal.message}") from None

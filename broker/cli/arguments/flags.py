@@ -8,16 +8,18 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from broker.cli.arguments import local_files, sbatch, values
+from broker.cli.arguments import items, local_files, sbatch, values
 from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.options import UsageError
 from broker.messages.files import Output
 from broker.messages.job import Job, Resources
+from broker.messages.software import Container
 
 Fields = dict[str, Any]
 
 _JOB, _RESOURCES, _FILES = (Group.create_ordered(title) for title in ("The job", "Resources", "Files"))
 _FETCH = re.compile(r"(?:(?P<path>[^:]+)=)?(?P<store>[\w-]+):(?P<key>.+)")
+_FROM_JOB = re.compile(r"(?:(?P<path>[^:]+)=)?(?P<job_id>[\w-]+)(?::(?P<output>.+))?")
 
 _Count = Annotated[int | None, Parameter(metavar="N")]
 _Name = Annotated[str | None, Parameter(metavar="NAME")]
@@ -71,6 +73,13 @@ class JobFlags:
     "A variable for the script. Without a value, it is taken from this shell."
     arg: Annotated[_Several, Parameter(metavar="TEXT", allow_leading_hyphen=True)] = ()
     "An argument for the script."
+    module: Annotated[_Several, Parameter(metavar="NAME")] = ()
+    "A module to load before the script."
+    container: Annotated[str | None, Parameter(metavar="IMAGE"), described(Container, "image")] = None
+    mount: Annotated[_Several, Parameter(metavar="SOURCE[:/TARGET][:ro]")] = ()
+    "A path to make visible in the container."
+    items: Annotated[Path | None, Parameter(metavar="FILE")] = None
+    "Run once per item: JSON objects with `args` and `env`, or a .csv file whose columns are variables."
     array: Annotated[str | None, Parameter(alias="-a", metavar="INDEXES")] = None
     "Run once per index, such as 0-99, 0-99:2 or 4,8,12. Add %10 to run at most 10 at once."
     after: Annotated[_Several, Parameter(metavar="JOB_ID[:ON]")] = ()
@@ -90,6 +99,9 @@ class JobFlags:
             raise UsageError(f"--env {missing[0]}: there is no such variable here; give KEY=VALUE")
         env = dict(pair.split("=", 1) for pair in self.env if "=" in pair)
         parents = (parent.partition(":") for parent in values.items(self.after))
+        array: Fields = {} if self.array is None else {**values.array(self.array)}
+        if self.items:
+            array["items"] = items.read(self.items)
         fields = given(
             cluster=self.cluster,
             selector=values.pairs("--selector", self.selector),
@@ -102,7 +114,9 @@ class JobFlags:
             labels=values.pairs("--label", self.label),
             env={name: os.environ[name] for name in inherited} | env,
             args=list(self.arg),
-            array=None if self.array is None else values.array(self.array),
+            modules=[name for text in self.module for name in re.findall(r"[^\s,]+", text)],
+            container=given(image=self.container, mounts=list(self.mount)),
+            array=array,
             after=[{"job_id": job_id, "on": on.lower() or "completed"} for job_id, _, on in parents],
             hold=self.hold or None,
             start_at=values.moment("--start-at", self.start_at, ahead=True),
@@ -124,8 +138,13 @@ class FileFlags:
     "Send this local file or folder into the working directory."
     fetch: Annotated[_Several, Parameter(metavar="[PATH=]STORE:KEY")] = ()
     "Fetch this from a store first. A folder's key ends in `/`."
+    from_job: Annotated[_Several, Parameter(metavar="[PATH=]JOB_ID[:OUTPUT]")] = ()
+    "Wait for that job to complete, and fetch its outputs, or one file or folder of them."
     output: Annotated[_Several, Parameter(metavar="STORE:GLOB")] = ()
     "Put these files in a store when the job ends."
+    required_output: Annotated[_Several, Parameter(metavar="STORE:GLOB")] = ()
+    "Like --output, but the job fails if no file matches."
+    only_on_success: Annotated[bool, described(Output, "only_on_success")] = False
     output_prefix: Annotated[_Path, described(Output, "prefix")] = None
     remove_workdir: Annotated[bool, described(Job, "remove_workdir")] = False
     workdir: Annotated[_Path, Parameter(alias="--chdir"), described(Job, "workdir")] = None
@@ -134,8 +153,14 @@ class FileFlags:
     stderr: Annotated[_Path, described(Job, "stderr")] = None
 
     def fields(self) -> Fields:
-        if self.output_prefix and not self.output:
-            raise UsageError("--output-prefix needs --output")
+        if (self.output_prefix or self.only_on_success) and not (self.output or self.required_output):
+            raise UsageError(
+                f"{'--output-prefix' if self.output_prefix else '--only-on-success'} needs --output"
+            )
+        shared = given(prefix=self.output_prefix, only_on_success=self.only_on_success or None)
+        outputs = [_collected(output) | shared for output in self.output]
+        outputs += [_collected(output) | shared | {"required": True} for output in self.required_output]
+        from_parents = [_from_parent(text) for text in self.from_job]
         inputs = [*local_files.inputs(self.input), *map(_fetched, self.fetch)]
         paths: set[str] = set()
         for path in (entry["path"] for entry in inputs):
@@ -143,8 +168,8 @@ class FileFlags:
                 raise UsageError(f"two inputs would both become {path!r} in the working directory")
             paths.add(path)
         return given(
-            inputs=inputs,
-            outputs=[_collected(output, self.output_prefix) for output in self.output],
+            inputs=[*from_parents, *inputs],
+            outputs=outputs,
             remove_workdir=self.remove_workdir or None,
             workdir=self.workdir,
             stdin=self.stdin,
@@ -192,11 +217,20 @@ def _fetched(given: str) -> Fields:
     return {"path": path, "store": match["store"], "key": key}
 
 
-def _collected(output: str, prefix: str | None) -> Fields:
+def _from_parent(text: str) -> Fields:
+    match = _FROM_JOB.fullmatch(text)
+    if not match:
+        raise UsageError(f"--from-job takes [PATH=]JOB_ID[:OUTPUT], such as in/=mesh:out/, not {text!r}")
+    return given(
+        path=match["path"] or match["output"] or "./", from_job=match["job_id"], output=match["output"]
+    )
+
+
+def _collected(output: str) -> Fields:
     store, _, glob = output.partition(":")
     if not glob:
         raise UsageError(
             f"--output takes STORE:GLOB, such as 'results:out/*.nc', not {output!r}; "
             "--stdout names the file for standard output"
         )
-    return given(store=store, glob=glob, prefix=prefix)
+    return given(store=store, glob=glob)

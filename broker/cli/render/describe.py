@@ -104,6 +104,11 @@ def usage(used: Usage | None) -> str:
     return ", ".join(f"{name} {figure}" for name, figure in figures.items() if figure)
 
 
+def result(run: StateFields) -> str | None:
+    """Return the script's result value as JSON, or why it has none although it wrote one."""
+    return run.result_error if run.result is None else msgspec.json.encode(run.result).decode()
+
+
 def detail(run: StateFields) -> str:
     """Return the details to show beside the state of a job or task."""
     parts = []

@@ -57,6 +57,7 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
     yield "job", job.job_id if job.index is None else f"{job.job_id}[{job.index}]"
     yield "name", job.name if job.name != job.job_id else None
     yield "state", describe.state_with_detail(job)
+    yield "result", describe.result(job)
     yield "cluster", job.cluster
     yield "placed", describe.one_line(job.placement)
     yield "native id", job.native_id

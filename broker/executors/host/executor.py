@@ -37,7 +37,7 @@ from broker.executors.launch_plan import LaunchPlan
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages import units
 from broker.messages.inventory import Queue
-from broker.messages.job import Changes, Job
+from broker.messages.job import Changes, Item, Job
 from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
 from broker.placement.inventory import Inventory
@@ -85,6 +85,7 @@ def _function(machine: Machine) -> str:
 def _size(job: Job) -> tuple[int, int, int, int]:
     """CPUs, MiB of memory, GPUs and seconds. Raises a Refusal for what needs a real scheduler."""
     asked = job.resources
+    own: list[Job | Item] = [job, *(job.array.items if job.array else ())]
     unsupported = {
         **{
             name: getattr(job, name)
@@ -93,7 +94,7 @@ def _size(job: Job) -> tuple[int, int, int, int]:
         "resources.nodes": (asked.nodes or 1) > 1,
         "resources.tasks_per_socket": asked.tasks_per_socket,
         "resources.tasks_per_core": asked.tasks_per_core,
-        "env.CUDA_VISIBLE_DEVICES": "CUDA_VISIBLE_DEVICES" in job.env,
+        "env.CUDA_VISIBLE_DEVICES": any("CUDA_VISIBLE_DEVICES" in one.env for one in own),
     }
     if name := next((name for name, given in unsupported.items() if given), None):
         raise Refusal(Code.UNSUPPORTED, f"`{name}` cannot be used on a host with no scheduler")

@@ -50,6 +50,10 @@ class Pbs(PbsFamily):
     def directives(self, script: str) -> Directives:
         return qsub.read(script)
 
+    def chosen_fields(self, job: Job, found: Directives) -> set[str]:
+        # A reservation is a queue.
+        return super().chosen_fields(job, found) | ({"queue"} if job.reservation else set())
+
     def submission(self, spec: SubmitSpec) -> SubmitCommand:
         return qsub.submission(spec)
 

@@ -58,6 +58,7 @@ def usage_of(rows: Iterable[SchedulerRow]) -> dict[Target, Usage]:
 
 class PbsFamily(Executor):
     prelude = "unset PBS_DPREFIX"
+    field_options: ClassVar = {"account": "-A", "queue": "-q"}
     title: ClassVar[str]
     version_pattern: ClassVar[str]
     release_command: ClassVar[str] = 'qrls "$id"'

@@ -4,7 +4,7 @@ import re
 import shlex
 import time
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from broker.config import Cluster
 from broker.executors import unreadable
@@ -35,6 +35,7 @@ MAX_DESCRIBED = 200
 class GridEngine(Executor):
     tried_versions = ("Grid Engine (SGE 8.1.9)",)
     prelude = "unset SGE_DEBUG_LEVEL MORE_INFO"
+    field_options: ClassVar = {"account": "-A", "queue": "-q"}
     job_shell = JobShell(
         native_id="$JOB_ID",
         own_id="$JOB_ID",

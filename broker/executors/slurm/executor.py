@@ -4,7 +4,7 @@ import re
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from broker.config import Cluster
 from broker.executors.interface import (
@@ -52,6 +52,7 @@ class Slurm(Executor):
     submit_prelude = f"{remote_code('executors/slurm/retries.sh')}hb_through=without_retries"
     prelude = _PRELUDE
     query_prelude = _QUERY_PRELUDE
+    field_options: ClassVar = {"account": "--account", "queue": "--partition", "qos": "--qos"}
     job_shell = JobShell(
         native_id="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}",
         own_id="$SLURM_JOB_ID",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from more_itertools import chunked
 
 from broker.executors.interface import SchedulerError, Target
-from broker.jobs import identity, polls
+from broker.jobs import identity, polls, values
 from broker.jobs.evidence import RunLock
 from broker.jobs.model import Task, index_of
 from broker.jobs.phases import Phase
@@ -20,10 +20,12 @@ from broker.services.site.context import Context
 from broker.services.site.listings import Listing
 from broker.services.site.scheduler_logs import SchedulerLogs
 from broker.spool import records
+from broker.spool import values as spool_values
 from broker.ssh.login import SshError
 
 INBOX_INTERVAL = 0.5
 _TAILS_PER_CALL = 500
+_VALUES_PER_CALL = 200
 # The most queries that one poll makes, with accounting.
 _QUERIES_PER_POLL = 4
 _MAY_RUN = (Phase.SENDING, Phase.UNCONFIRMED, Phase.LIVE)
@@ -95,6 +97,7 @@ class Poller:
             polls.restart_grace(table)
         findings = polls.apply_poll(table, poll, began, queue, history, context.settings.grace_period)
         locks = await self._spool.locks(polls.locks_wanted(table, findings))
+        await self._fetch_values(findings.endings)
         await self._logs.copy(findings.endings)
         await self._fetch_tails(findings.endings)
         for ending in findings.endings:
@@ -126,6 +129,14 @@ class Poller:
             context.report_error("read accounting", error)
             return None
         return polls.group(rows, self._spool.prefix)
+
+    async def _fetch_values(self, endings: list[Ending]) -> None:
+        """A final event has its result value, so after an SshError these endings wait for the next poll."""
+        for some in chunked(filter(values.wanted, endings), _VALUES_PER_CALL):
+            starts = [(e.allocation.uid, index_of(e.run), e.attempt.start if e.attempt else 0) for e in some]
+            found = await spool_values.read(self._spool, starts)
+            for number, ending in enumerate(some):
+                values.apply(ending, found.values.get(number), found.failures.get(number))
 
     async def _fetch_tails(self, endings: list[Ending]) -> None:
         """Read the end of standard error for each job that fails. An array gets its first failed task's."""

@@ -13,6 +13,8 @@
 #   jobs/UID/run[.INDEX]    how often the job has started, and where its output goes
 #   jobs/UID/exit[.INDEX]   an empty file that becomes the exit record, so that ending takes no room
 #   jobs/UID/report.*       the wrapper's working file for one start
+#   jobs/UID/value.*        what the script wrote to $HPC_RESULT in one start, if anything
+#   jobs/UID/failure.*      the step, such as loading a module, that kept the script from starting
 #   jobs/UID/closed[.INDEX] it has had its final state, and may not start again
 
 # With -C, `>` creates a file only if it is not there, which makes it a lock.
@@ -119,11 +121,17 @@ close() {
     true 2>/dev/null >|"$spool/jobs/$1/closed$2"
 }
 
-# scrub UID...: remove what holds the request's text and variables.
+# scrub UID...: remove what holds the request's text and variables, and the values that have been read.
 scrub() {
     cd "$spool/jobs" || return
     for uid; do
         shift
+        # An array may have more of these than one command can take.
+        for file in "$uid"/value.* "$uid"/failure.*; do
+            [ -e "$file" ] || continue
+            find "$uid" \( -name 'value.*' -o -name 'failure.*' \) -prune -exec rm -rf {} +
+            break
+        done
         set -- "$@" "$uid"/script.* "$uid"/launch.*
     done
     rm -f -- "$@"

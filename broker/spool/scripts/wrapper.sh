@@ -36,6 +36,9 @@ hb_start=0
 hb_start=$((hb_start + 1))
 hb_report=$hb_dir/report$hb_task.$hb_start
 hb_signals=$hb_dir/signals$hb_task.$hb_start
+# These two files exist only if the job writes them.
+hb_result=$hb_dir/value$hb_task.$hb_start
+hb_failure=$hb_dir/failure$hb_task.$hb_start
 
 # Take the run lock, make every file that will be needed later, and record the start. This fails if the spool
 # is full.
@@ -62,7 +65,9 @@ hb_end() {
 
 # hb_finish CODE HOW. If the record cannot be written, the scheduler's report of this exit stands in for it.
 hb_finish() {
-    hb_insist 120 hb_end "$hb_record,$hb_start,$(date +%s),$1,$2,$hb_stopped"
+    hb_has_result=
+    [ ! -s "$hb_result" ] || hb_has_result=,result
+    hb_insist 120 hb_end "$hb_record,$hb_start,$(date +%s),$1,$2,$hb_stopped$hb_has_result"
     case " $hb_reserved " in *" $1 "*) exit 1 ;; esac
     exit "$1"
 }
@@ -209,4 +214,9 @@ while read -r hb_line; do
 done <"$hb_report"
 [ "$hb_code" -gt 128 ] && [ -n "$hb_remark" ] && hb_how=killed
 case $hb_signalled in *" $hb_code "*) hb_how=killed ;; esac
+# The script never began. If the job was stopped meanwhile, that is the cause, but it must not pass for success.
+if [ -s "$hb_failure" ]; then
+    [ "$hb_stopped" = 1 ] || hb_finish "$hb_refused" software
+    [ "$hb_code" != 0 ] || hb_code=$hb_refused
+fi
 hb_finish "$hb_code" "$hb_how"

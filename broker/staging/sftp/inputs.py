@@ -56,9 +56,20 @@ class InputWriter:
                 if not files.within(await client.realpath(target), await client.realpath(self._workdir)):
                     raise Fault(f"{path} leads out of the working directory by a symbolic link") from None
 
+    def target(self, path: str) -> str:
+        return f"{self._workdir}/{path}"
+
+    def unfinished(self) -> str:
+        """Return a new temporary name, for a file that `finish` will put in place."""
+        return f"{self._own}/{next(self._numbers)}"
+
+    def mode_word(self, *, executable: bool) -> str:
+        """The argument of `chmod` that gives a file the mode that `put` would. A bare `=` obeys the umask."""
+        return ("a=,u=rw" if self._mode == _PRIVATE else "a=,=rw") + "x" * executable
+
     async def put(self, path: str, size: int, source: Source, *, executable: bool) -> None:
         """Write one file. A symbolic link at `path` is replaced, not followed."""
-        sftp, unfinished, target = self._sftp, f"{self._own}/{next(self._numbers)}", f"{self._workdir}/{path}"
+        sftp, unfinished = self._sftp, self.unfinished()
         mode = SFTPAttrs(permissions=self._mode if executable else self._mode & 0o666)
         async with sftp.opened(unfinished, path, size, mode) as file:
 
@@ -68,6 +79,10 @@ class InputWriter:
                     await file.write(cast("bytes", data), offset)
 
             await each(range(0, size, PART_BYTES), copy, _PARTS_AT_ONCE)
+        await self.finish(unfinished, path)
+
+    async def finish(self, unfinished: str, path: str) -> None:
+        sftp, target = self._sftp, self.target(path)
         async with sftp.step("write", path):
             try:
                 await sftp.light.posix_rename(unfinished, target)

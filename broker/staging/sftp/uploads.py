@@ -6,7 +6,7 @@ from contextlib import suppress
 from asyncssh import SFTPAttrs, SFTPClientFile
 
 from broker.messages.files import StoredFile
-from broker.staging.files import Fault
+from broker.staging.files import Fault, printable
 from broker.staging.sftp.connection import Sftp
 from broker.staging.sftp.outputs import Found
 from broker.staging.stores.interface import PART_BYTES, Content, Entry, FileStore
@@ -25,7 +25,7 @@ async def upload(
     async with sftp.opened(found.source, found.path, found.size) as file:
         async with sftp.step("read", found.path):
             source = _Source(sftp, file, found.path, await file.stat())
-        stored = StoredFile(store=store.name, key=key, size=source.size)
+        stored = StoredFile(store=store.name, key=key, size=source.size, path=printable(found.path))
         if spare:
             if await _add(source, store, key, spare):
                 return stored

@@ -92,7 +92,8 @@ class DirectoryStore(FileStore):
             with self._path(key).open("rb") as file:
                 file.seek(start)
                 data, status = file.read(end - start), os.fstat(file.fileno())
-            return memoryview(data), status.st_size, (status.st_ino, status.st_mtime_ns)
+            # Tools such as `cp -p` change a file but set its mtime back, so the ctime counts too.
+            return memoryview(data), status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
         return await self._in_thread("read", key, read)
 

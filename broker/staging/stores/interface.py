@@ -76,6 +76,10 @@ class FileStore(ABC):
     async def _try_listing(self) -> None:
         """List the top of the store, but no more than it takes to see that this works."""
 
+    async def read_range(self, entry: Entry, start: int, length: int) -> tuple[memoryview, int, object]:
+        """Return up to `length` bytes, and the file's present size and version. The version may be None."""
+        return await self._read(entry.key, start, min(start + length, entry.size), entry.size)
+
     async def read(self, entry: Entry, start: int, versions: set[object]) -> memoryview:
         """Read one part of a file.
 

@@ -57,9 +57,8 @@ def test_the_good_file_stays_and_the_job_says_where_its_own_is(site, stores, kin
     assert stores[kind].read(f"{name}/result") == b"good"
     (file,) = (one for one in status.outputs.files if (one.store, one.instead_of) == (kind, f"{name}/result"))
     assert stores[kind].read(file.key) == b"half"
-    assert {"store": kind, "key": file.key, "size": 4, "instead_of": f"{name}/result"} in event["outputs"][
-        "files"
-    ]
+    listed = {"store": kind, "key": file.key, "size": 4, "path": "result", "instead_of": f"{name}/result"}
+    assert listed in event["outputs"]["files"]
     assert file.key.removesuffix("result") in event["message"] == status.message
 
 

@@ -18,6 +18,9 @@ DOCS = Path(__file__).parents[3] / "docs"
 SECTIONS = {
     "Top level": config.Config,
     "`[clusters.NAME]`": config.Cluster,
+    "`[clusters.NAME.defaults]`": config.Defaults,
+    "`[clusters.NAME.container]`": config.ContainerRuntime,
+    "`[clusters.NAME.cache]`": config.Cache,
     "`[clusters.NAME.sge]`": GridEngineNames,
     "`[clusters.NAME.machine]`": Machine,
     "`[stores.NAME]`": config.FileStore,

@@ -47,8 +47,8 @@ def check_event(message, namespace):
         assert event.get_extension("traceparent") == TRACEPARENT
 
 
-async def test_real_replies_and_events_fit_the_contract(rig):
-    rig = await rig()
+async def test_real_replies_and_events_fit_the_contract(rig, tmp_path):
+    rig = await rig(stores={"local": {"url": tmp_path.as_uri()}})
     asked = set()
 
     async def ask(kind, headers=None, **fields):
@@ -68,7 +68,16 @@ async def test_real_replies_and_events_fit_the_contract(rig):
     await ask(
         "submit", {"traceparent": TRACEPARENT}, job_id="run", job=job | {"script": script, "hold": True}
     )
-    await ask("submit", job_id="sweep", job=job | {"script": "true", "array": {"end": 1}})
+    await ask(
+        "submit",
+        job_id="sweep",
+        job=job
+        | {
+            "script": "echo [1] >$HPC_RESULT",
+            "array": {"end": 1},
+            "outputs": [{"glob": "*.out", "store": "local"}],
+        },
+    )
     await ask("submit", job_id="later", job=job | {"script": "true", "start_at": "2100-01-01T00:00:00Z"})
     assert (await ask("submit", job_id="run", job={"script": "false"}))["code"] == "conflict"
 
@@ -89,6 +98,7 @@ async def test_real_replies_and_events_fit_the_contract(rig):
     for job_id in ("sweep", "later"):
         await rig.events.end(job_id)
 
+    await ask("fetch", job_id="sweep")
     for kind in ("list", "history", "usage", "clusters"):
         await ask(kind)
     await ask("cancel", labels={"study": "x"})

@@ -31,7 +31,7 @@ file_name = st.lists(PIECES | CHARACTERS, max_size=8).map(lambda pieces: "f" + "
 SHELLS = {"dash": ["dash"], "bash": ["bash", "--posix", "-p"]}
 
 
-def run(shell, home, job):
+def run(shell, home, job, executor=SLURM, index=0):
     """Returns the job's exit record."""
     folder = home / "jobs/uid"
     for path in (folder, home / "inbox", home / job.workdir):
@@ -45,10 +45,10 @@ def run(shell, home, job):
     )
     (folder / "script.1").write_text(job.script)
     (folder / "launch.1").write_bytes(
-        launch.launch_file(launch_plan.plan(SLURM, job, place), SLURM.job_shell, 1).encode()
+        launch.launch_file(launch_plan.plan(executor, job, place), SLURM.job_shell, 1).encode()
     )
     (home / "wrapper.sh").write_text(remote_file("spool/scripts/wrapper.sh"))
-    env = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7"}
+    env = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": str(index)}
     # As a scheduler starts it: a shell cannot trap a signal that it was started ignoring.
     argv = ["env", "--default-signal", *SHELLS[shell], "wrapper.sh", folder, "1"]
     with subprocess.Popen(argv, cwd=home, env=env, start_new_session=True) as wrapper:
@@ -57,7 +57,9 @@ def run(shell, home, job):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(wrapper.pid, Signals.SIGKILL)
-    (end,) = [note.exit for file in (home / "inbox").iterdir() if (note := records.note(file.name)).exit]
+    (end,) = [
+        note.exit for file in (home / "inbox").iterdir() if (note := records.wrapper_record(file.name)).exit
+    ]
     assert end.code == status
     return end
 

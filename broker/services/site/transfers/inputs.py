@@ -7,16 +7,19 @@ from functools import partial
 from msgspec import Struct
 
 from broker import metrics
-from broker.database import leases
+from broker.database import leases, outputs
 from broker.executors import launch_plan
 from broker.jobs import endings
 from broker.jobs.model import JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.jobs.transfers import begin_staging, staged
-from broker.messages.files import Input
+from broker.messages.files import Collected, Input, StoredFile
 from broker.messages.job import Job
+from broker.messages.software import Container
 from broker.messages.states import Reason, Refusal, State
 from broker.services.site.context import Context
+from broker.services.site.transfers.cache import InputCache
+from broker.services.site.transfers.images import Images
 from broker.services.site.transfers.runner import HEAVY_AT_ONCE, LIGHT_AT_ONCE, Transfers
 from broker.staging import files
 from broker.staging.files import Fault
@@ -38,15 +41,22 @@ class _File(Struct, frozen=True):
 class _InputListing:
     """What the inputs come to. All are looked up before any is copied, so a missing one is told early."""
 
-    def __init__(self, transfers: Transfers, job: JobRecord, request: Job) -> None:
+    def __init__(self, context: Context, transfers: Transfers, job: JobRecord, request: Job) -> None:
+        self._database = context.database
         self._transfers, self._job, self._inputs = transfers, job, request.inputs
         self._parents = {parent.job_id for parent in request.after}
         self._found: dict[int, list[_File]] = {}
         self._count = 0
+        self._outputs: dict[str, Collected | None] = {}  # Those of parents, by job id.
         self.empty_folders: list[str] = []
 
     async def run(self) -> dict[str, _File]:
         inputs = self._inputs
+        if parents := {item.from_job for item in inputs if item.from_job}:
+            # Cancelling a read midway would close its connection to the database, so it is shielded.
+            self._outputs = await asyncio.shield(
+                self._database.read(outputs.of_parents, self._job.tenant, parents)
+            )
         await each(list(enumerate(inputs)), self._look_up, LIGHT_AT_ONCE)
         # Of two inputs for one path, the later wins.
         return {file.path: file for number in range(len(inputs)) for file in self._found[number]}
@@ -56,6 +66,8 @@ class _InputListing:
         self._found[number] = []
         if item.empty_folder:
             self.empty_folders.append(files.normalize(item.path))
+        elif item.from_job:
+            await self._take_outputs(item, item.from_job, self._found[number])
         elif item.store is None or item.key is None:
             self._found[number].append(_File(files.normalize(item.path), item.executable, item.content()))
         else:
@@ -64,6 +76,28 @@ class _InputListing:
                 if await self._take(item, store, key, self._found[number]):
                     return
             raise Fault(f"the input {item.key} is not in the store {store.name}")
+
+    async def _take_outputs(self, item: Input, parent: str, found: list[_File]) -> None:
+        top = files.normalize(item.output or "")
+
+        async def take(file: StoredFile) -> None:
+            self._count_one()
+            store, name = self._transfers.store(self._job, file.store), file.path or file.key
+            entry = await store.find(file.key)
+            if entry is None or entry.size != file.size:
+                raise Fault(f"{file.store}:{file.key} has been removed or replaced since {parent} stored it")
+            if name == top:
+                inside = name.rpartition("/")[2] if files.names_folder(item.path) else ""
+            else:
+                inside = name.removeprefix(top)
+            found.append(_File(files.normalize(item.path, inside), item.executable, (store, entry)))
+
+        await each(files.select(self._outputs.get(parent), parent, item.output), take, LIGHT_AT_ONCE)
+
+    def _count_one(self) -> None:
+        self._count += 1
+        if self._count > files.MAX_FILES:
+            raise Fault(f"the inputs come to over {files.MAX_FILES:,} files; pack them with tar")
 
     def _keys(self, store: str, key: str) -> list[str]:
         """In a shared store, `PARENT/...` means the outputs of this tenant's parent job, if it left any."""
@@ -79,9 +113,7 @@ class _InputListing:
         exists = False
         async for entry in store.under(key):
             exists = True
-            self._count += 1
-            if self._count > files.MAX_FILES:
-                raise Fault(f"the inputs come to over {files.MAX_FILES:,} files; pack them with tar")
+            self._count_one()
             path = files.normalize(item.path, entry.key.removeprefix(key))
             if entry.folder:
                 self.empty_folders.append(path)
@@ -94,6 +126,7 @@ class Staging:
     def __init__(self, context: Context, transfers: Transfers) -> None:
         self._context, self._table, self._transfers = context, context.table, transfers
         self._first_login, self._logged_in = asyncio.Lock(), False
+        self._cache, self._images = InputCache(context), Images(context)
 
     async def stage(self, job: JobRecord) -> None:
         table = self._table
@@ -115,9 +148,23 @@ class Staging:
             staged(table, job)
 
     async def _attempt(self, job: JobRecord, done: set[str]) -> None:
+        container, has_files = await self._needs(job)
+        await self._log_in()
+        if container and container.remote:
+            await self._images.provide(job, container)
+        if not has_files:
+            return
         async with AsyncExitStack() as stack:
             place, heavy = await self._begin(job, done, stack)
-            await each(heavy, partial(self._copy, place, done), HEAVY_AT_ONCE)
+            await each(heavy, partial(self._copy, job, place, done), HEAVY_AT_ONCE)
+
+    async def _needs(self, job: JobRecord) -> tuple[Container | None, bool]:
+        """The job's container, and whether it has inputs. Requests may be large, so one is read at a time."""
+        if self._context.settings.container is None:
+            return None, True
+        async with self._transfers.reading:
+            request = await self._transfers.request(job)
+        return request.container, bool(request.inputs)
 
     async def _begin(
         self, job: JobRecord, done: set[str], stack: AsyncExitStack
@@ -125,10 +172,10 @@ class Staging:
         """Do all but the heavy files, and return those."""
         transfers = self._transfers
         async with transfers.turn(job, lambda request: (item.store for item in request.inputs)) as request:
-            listing = _InputListing(transfers, job, request)
+            listing = _InputListing(self._context, transfers, job, request)
             wanted = await listing.run()
             folders = files.folders_for(wanted, listing.empty_folders)
-            workdir, default = await self._workdirs(job, request)
+            workdir, default = self._workdirs(job, request)
             sftp = await stack.enter_async_context(transfers.link.use())
             place = await stack.enter_async_context(
                 input_writer(sftp, workdir, job.uid, self._check_lease, default)
@@ -136,28 +183,39 @@ class Staging:
             await place.make_folders(folders)
             left = [file for path, file in wanted.items() if path not in done]
             await each(
-                [file for file in left if not file.heavy], partial(self._copy, place, done), LIGHT_AT_ONCE
+                [file for file in left if not file.heavy],
+                partial(self._copy, job, place, done),
+                LIGHT_AT_ONCE,
             )
         return place, [file for file in left if file.heavy]
 
     async def _check_lease(self) -> None:
         await asyncio.shield(self._context.database.write(leases.fence, self._table.lease))
 
-    async def _workdirs(self, job: JobRecord, request: Job) -> tuple[str, str]:
-        """The job's working directory, and the one that it would have by default."""
-        context = self._context
+    async def _log_in(self) -> None:
         async with self._first_login:
             if not self._logged_in:
-                async with context.link.shell():  # Opening one tells where the login's home is.
+                async with self._context.link.shell():  # Opening one tells where the login's home is.
                     self._logged_in = True
+
+    def _workdirs(self, job: JobRecord, request: Job) -> tuple[str, str]:
+        """The job's working directory, and the one that it would have by default."""
+        context = self._context
         place = context.spool.place(job)
         return launch_plan.plan(context.executor, request, place).paths.workdir, place.absolute(
             place.default_workdir
         )
 
-    async def _copy(self, place: InputWriter, done: set[str], file: _File) -> None:
+    async def _copy(self, job: JobRecord, place: InputWriter, done: set[str], file: _File) -> None:
+        source, send = file.source, partial(self._send, place, file)
+        if not isinstance(source, bytes) and self._cache.suits(source[1]):
+            await self._cache.put(job, place, file.path, source, send, executable=file.executable)
+        else:
+            await send(set())
+        done.add(file.path)
+
+    async def _send(self, place: InputWriter, file: _File, versions: set[object]) -> None:
         source = file.source
-        versions: set[object] = set()
 
         async def part(offset: int) -> bytes | memoryview:
             if isinstance(source, bytes):
@@ -167,5 +225,4 @@ class Staging:
         store, size = (None, len(source)) if isinstance(source, bytes) else (source[0].name, source[1].size)
         async with self._transfers.lane(store, size):
             await place.put(file.path, size, part, executable=file.executable)
-        done.add(file.path)
         metrics.TRANSFERRED.labels(self._context.site.cluster, "in").inc(size)

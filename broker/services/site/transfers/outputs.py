@@ -30,6 +30,7 @@ class _Upload(Struct, frozen=True, gc=False):
     key: str
     found: Found
     spare: str | None  # The key to use if `key` is taken, or None if the file may always replace another.
+    only_on_success: bool
 
 
 class _Collection:
@@ -42,6 +43,7 @@ class _Collection:
         self._completing = False
         self.remove_workdir = False
         self.unmatched: list[str] = []
+        self.missing: list[str] = []
         self.skipped: list[str] = []
         self._faults: defaultdict[str | None, list[Fault]] = defaultdict(list)  # By file store.
 
@@ -61,17 +63,21 @@ class _Collection:
         async with transfers.turn(job, lambda request: (item.store for item in request.outputs)) as request:
             self.remove_workdir = request.remove_workdir
             sftp = await stack.enter_async_context(transfers.link.use())
-            search = Search(sftp, [item.glob for item in request.outputs])
+            succeeded = job.outcome.state is State.COMPLETED
+            items = [item for item in request.outputs if succeeded or not item.only_on_success]
+            search = Search(sftp, [item.glob for item in items])
             await search.run(job.paths.workdir)
             matched = {number for found in search.found if not found.empty_folder for number in found.globs}
-            self.unmatched = [
-                item.glob for number, item in enumerate(request.outputs) if number not in matched
-            ]
-            wanted = self._uploads(request.outputs, search)
+            unmatched = [item for number, item in enumerate(items) if number not in matched]
+            self.unmatched = [item.glob for item in unmatched]
+            self.missing = [item.glob for item in unmatched if item.required and succeeded]
+            wanted = self._uploads(items, search)
             self.skipped = sorted(search.skipped)
-            missed = {why for number, why in search.missed.items() if not request.outputs[number].best_effort}
+            missed = {why for number, why in search.missed.items() if not items[number].best_effort}
             self._faults[None] += [*search.unreadable, *map(Fault, missed)]
-            self._completing = job.outcome.state is State.COMPLETED and not self._faults[None]
+            self._completing = succeeded and not self._faults[None] and not self.missing
+            if not self._completing:
+                wanted = {at: one for at, one in wanted.items() if not one.only_on_success}
             left = [one for at, one in wanted.items() if at not in self.stored and at not in self._folders]
             light = [one for one in left if one.found.size <= LIGHT_BYTES]
             await each(light, partial(self._copy, sftp), LIGHT_AT_ONCE)
@@ -95,7 +101,11 @@ class _Collection:
                 if (key := store.escape(exact)) != exact:
                     search.skip(found.path, f"the store cannot hold this name, so its key is {key}", [number])
                 one = _Upload(
-                    item.store, key, found, None if item.overwrite == "always" else store.escape(spare)
+                    item.store,
+                    key,
+                    found,
+                    None if item.overwrite == "always" else store.escape(spare),
+                    item.only_on_success,
                 )
                 if len(key.encode()) > files.MAX_KEY_BYTES:
                     self._faults[None].append(
@@ -103,8 +113,10 @@ class _Collection:
                     )
                 elif (other := wanted.setdefault((item.store, key), one)).found is not found:
                     self._faults[None].append(Fault(f"two files would both become {item.store}:{key}"))
-                elif other.spare and not one.spare:
-                    wanted[item.store, key] = one
+                elif other is not one:
+                    # Only the outputs that apply to a job that has not completed decide what it may replace.
+                    deciding = [it for it in (other, one) if not it.only_on_success] or [one]
+                    wanted[item.store, key] = min(deciding, key=lambda it: it.spare is not None)
             if len(wanted) > files.MAX_FILES:
                 raise Fault(f"the globs come to over {files.MAX_FILES:,} keys; pack the files with tar")
         return wanted
@@ -161,13 +173,14 @@ class Collecting:
             collection.stored.values(), key=lambda file: (not file.instead_of, file.store, file.key)
         )
         if len(stored) > views.FILES_IN_EVENT:
-            await self._context.database.write(outputs.put, self._table.lease, job.pk, files.listing(stored))
+            await self._context.database.write(outputs.put, self._table.lease, job.pk, stored)
         return Collected(
             count=len(stored),
             size=sum(file.size for file in stored),
             files=stored[: views.FILES_IN_EVENT],
             set_aside=sum(1 for file in stored if file.instead_of),
             unmatched=collection.unmatched,
+            missing=collection.missing,
             skipped=collection.skipped,
             error=error,
         )

@@ -37,7 +37,7 @@ class Transfers:
         self._waiting: dict[int, JobRecord] = {}
         self._running: dict[int, tuple[JobRecord, Phase, asyncio.Task[None]]] = {}
         self._wakeup = Wakeup()
-        self._reading = asyncio.Lock()
+        self.reading = asyncio.Lock()
         self._turns: defaultdict[frozenset[str | None], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_JOBS_AT_ONCE)
         )
@@ -92,7 +92,7 @@ class Transfers:
     @asynccontextmanager
     async def turn(self, job: JobRecord, stores: Callable[[Job], Iterable[str | None]]) -> AsyncIterator[Job]:
         """For listing, and for light files. A request may be large, so it is not kept while the job waits."""
-        async with self._reading:
+        async with self.reading:
             turns = self._turns[frozenset(stores(await self.request(job)))]
         async with turns:
             yield await self.request(job)

@@ -33,6 +33,9 @@ class Workdirs:
         assert job.outcome and job.outputs
         if job.outputs.unmatched:
             return f"{job.outputs.unmatched[0]} matched no file"
+        request = await self._transfers.request(job)
+        if job.outcome.state is not State.COMPLETED and any(item.only_on_success for item in request.outputs):
+            return "it may hold outputs that are stored only on success"
         if job.outcome.state is State.LOST:
             return "the job may still be using it"
         if (job.counts or {}).get(State.LOST):
