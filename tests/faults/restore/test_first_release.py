@@ -3,7 +3,10 @@
 import asyncio
 import os
 
+import pytest
+
 from broker.jobs.restoring import NOTICED
+from sandbox import slurm_releases
 from tests.faults.restore.backups import back_up, restore
 from tests.support import until
 
@@ -48,8 +51,8 @@ async def test_the_backup_from_before_an_upgrade_can_be_restored_after_it(sites,
         assert {job_id: r.runs(job_id) for job_id in runs} == runs
 
 
+@pytest.mark.skipif(slurm_releases.system_version() >= "23.02", reason="that release needs an older Slurm")
 async def test_a_restore_is_noticed_although_the_first_release_did_the_lost_work(sites, release):
-    # That release cannot follow a job to its end on a newer Slurm.
     async with sites(slurm="slurm-system", workers=0) as r:
         runs = await start_jobs(r, release)
         backup = await back_up(r)
