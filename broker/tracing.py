@@ -5,7 +5,8 @@ job's spans survive its move to another worker.
 """
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,30 @@ _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT
 # An unreachable collector must not use up a stopping worker's grace period.
 _EXPORT_TIMEOUT = 2
 
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+# W3C Trace Context asks that at least this much of a `tracestate` is passed on.
+_MAX_TRACESTATE = 512
+
 _tracer: "Tracer | None" = None
+
+
+def from_headers(headers: Mapping[str, object]) -> str | None:
+    """Return a request's trace context as the broker carries and stores it, under the name `traceparent`.
+
+    That is the `traceparent` header, followed by a space and the `tracestate` if there is one.
+    """
+    parent, state = headers.get("traceparent"), headers.get("tracestate")
+    if not isinstance(parent, str) or not _TRACEPARENT.fullmatch(parent):
+        return None
+    state = state.replace("\t", " ").strip() if isinstance(state, str) else ""
+    if len(state) > _MAX_TRACESTATE:  # Only whole entries may be dropped, and the oldest are at the end.
+        state = state[: _MAX_TRACESTATE + 1].rpartition(",")[0]
+    return f"{parent} {state}" if state and state.isascii() and state.isprintable() else parent
+
+
+def to_headers(context: str) -> dict[str, str]:
+    """The reverse of `from_headers`."""
+    return dict(zip(("traceparent", "tracestate"), context.split(" ", 1), strict=False))
 
 
 @contextmanager
@@ -54,7 +78,7 @@ def record(
 
     span = _tracer.start_span(
         name,
-        TraceContextTextMapPropagator().extract({"traceparent": traceparent}),
+        TraceContextTextMapPropagator().extract(to_headers(traceparent)),
         attributes={f"hpc.{key}": value for key, value in about.items() if value is not None},
         start_time=int(start * 1e9),
     )

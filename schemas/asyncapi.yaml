@@ -767,6 +767,9 @@ components:
           traceparent:
             type: string
             description: A W3C trace context, carried onto the events that the request causes.
+          tracestate:
+            type: string
+            description: Goes with `traceparent`. Entries beyond 512 characters are dropped.
       correlationId:
         location: $message.header#/correlation_id
     reply:
@@ -784,7 +787,7 @@ components:
         properties:
           ce-specversion:
             type: string
-            description: The version of CloudEvents, whose binary mode these headers follow.
+            description: The version of CloudEvents, whose RabbitMQ binding these headers follow.
           ce-id:
             type: string
             description: Names the event, and is the same on a repeat.
@@ -804,6 +807,12 @@ components:
             type: string
             description: The W3C trace context of the control that caused it, or else of the job's submit.
           ce-traceparent:
+            type: string
+            description: The same, as the CloudEvents extension for tracing.
+          tracestate:
+            type: string
+            description: The `tracestate` that came with that `traceparent`.
+          ce-tracestate:
             type: string
             description: The same, as the CloudEvents extension for tracing.
           hpc-request:

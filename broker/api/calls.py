@@ -35,7 +35,7 @@ class Command(Struct, frozen=True):
     caller: Caller
     request: Submit | Control | Unreadable
     size: int = 0  # of the encoded request, in bytes
-    traceparent: str | None = None
+    traceparent: str | None = None  # from `tracing.from_headers`, so it includes the `tracestate`
     correlation_id: str | None = None
     # A transport that may deliver a message twice gives each a key. If a control request has no
     # `request_id`, it is ignored when it is redelivered and its key is already known.

@@ -14,6 +14,7 @@ from msgspec import Struct
 from pamqp.commands import Basic
 from pamqp.common import FieldTable
 
+from broker import tracing
 from broker.consumers.delivery import USER_HEADER, Delivery, sender, short
 
 CAUSE_HEADER = "x-hpc-cause"
@@ -75,7 +76,7 @@ def _carried(delivery: Delivery, own_login: str | None, user: str | None) -> Bas
     original = delivery.properties
     headers: FieldTable = {USER_HEADER: user or ""}
     if delivery.traceparent:
-        headers["traceparent"] = delivery.traceparent
+        headers.update(tracing.to_headers(delivery.traceparent))
     return Basic.Properties(
         content_type=short(original.content_type),
         correlation_id=short(original.correlation_id),

@@ -1,13 +1,13 @@
 """One delivery: who sent it, whether they may, and what it asks."""
 
 import hashlib
-import re
 import time
 from typing import Any
 
 from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
+from broker import tracing
 from broker.amqp import codec
 from broker.amqp.connection import login, named_login
 from broker.amqp.internals import FAULT_HEADER
@@ -23,7 +23,6 @@ from broker.messages.states import Code, Refusal
 USER_HEADER = "x-hpc-user"
 
 _KINDS = {kind: lane for lane, kinds in LANES.items() for kind in kinds}
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 def short(text: str | None) -> str | None:
@@ -59,8 +58,7 @@ class Delivery:
 
     @property
     def traceparent(self) -> str | None:
-        value = self.headers.get("traceparent")
-        return value if isinstance(value, str) and _TRACEPARENT.fullmatch(value) else None
+        return tracing.from_headers(self.headers)
 
     @property
     def caller(self) -> Caller:

@@ -12,6 +12,7 @@ from aio_pika.abc import AbstractConnection
 from aiormq import Channel
 from aiormq.exceptions import DeliveryError
 
+from broker import tracing
 from broker.amqp import journal
 from broker.amqp.internals import Publisher
 from broker.amqp.size_limit import SizeLimit
@@ -102,7 +103,8 @@ class EventPublisher:
         if event.request:
             headers[journal.REQUEST] = event.request
         if event.traceparent:
-            headers["traceparent"] = headers["ce-traceparent"] = event.traceparent
+            for name, value in tracing.to_headers(event.traceparent).items():
+                headers[name] = headers[f"ce-{name}"] = value
         return headers
 
 

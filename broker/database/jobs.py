@@ -36,6 +36,10 @@ def select(db: sa.Connection, query: sa.Select[*tuple[Any, ...]], **values: obje
 ROWS = sa.select(jobs.c.id, jobs.c.data)
 
 
+def native_number(native_id: str | None) -> str | None:
+    return native_id and native_id.partition(".")[0].removesuffix("[]")
+
+
 def columns(job: JobRecord) -> dict[str, Any]:
     """The columns that change during a job's life."""
     return {
@@ -44,6 +48,7 @@ def columns(job: JobRecord) -> dict[str, Any]:
         "site": job.site,
         "cluster": job.cluster,
         "admitted": job.admitted,
+        "native_number": native_number(job.native_id),
         "ended": job.time if job.state.final else None,
         "data": encode(job),
     }
@@ -63,6 +68,7 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
     # Every worker inserts in the same order, so that no two deadlock.
     rows = [
         {"tenant": tenant, "job_id": job_id, "digest": new.digest, "accepted": new.job.accepted_at}
+        | {"name": new.job.name or None}
         | columns(new.job)
         for (tenant, job_id), new in sorted(by_key.items())
     ]

@@ -35,18 +35,26 @@ def position(job: JobRecord, request: List) -> Position:
 
 def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
     """One more job than the limit, if there is one. Each page starts in an index, however deep it lies."""
-    search = _by_id if request.job_ids is not None else _by_end if request.by_end else _by_acceptance
+    has_id = request.job_ids is not None or request.native_id
+    search = _by_id if has_id else _by_end if request.by_end else _by_acceptance
     found = search(db, tenant, request, before)
     return sorted(found, key=lambda job: position(job, request), reverse=True)[: request.limit + 1]
 
 
 def _by_id(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
+    """An id selects few jobs, so they are all read and the other filters are applied here."""
+    if request.job_ids is None:
+        numbered = jobs.c.native_number == job_rows.native_number(request.native_id)
+        candidates = job_rows.select(db, job_rows.ROWS.where(jobs.c.tenant == tenant, numbered))
+    else:
+        candidates = list(job_rows.find(db, {(tenant, job_id) for job_id in request.job_ids}).values())
+
     def within(time: float, since: datetime | None, until: datetime | None) -> bool:
         return seconds(since, -math.inf) <= time < seconds(until, math.inf)
 
     return [
         job
-        for job in job_rows.find(db, {(tenant, job_id) for job_id in request.job_ids or ()}).values()
+        for job in candidates
         if _fits(job, request)
         and within(job.accepted_at, request.since, request.until)
         and (
@@ -83,7 +91,7 @@ def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | No
     ends = sa.select(jobs.c.ended, jobs.c.id).where(jobs.c.tenant == tenant, jobs.c.ended.is_not(None))
     states = FINAL_STATES & set(request.states or FINAL_STATES)
     scans = [ends.where(jobs.c.state == state.value) for state in states]
-    narrowed = request.labels or request.cluster or request.since or request.until
+    narrowed = request.labels or request.cluster or request.name is not None or request.since or request.until
     others = _filters(tenant, replace(request, states=[])) if narrowed else []
     stride = max(wanted, _STRIDE) if narrowed else wanted
     read: list[list[Position]] = [[] for _ in others]
@@ -108,7 +116,10 @@ def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | No
 def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Position]) -> list[Position]:
     """The ends of the candidates that fit. With only keys in its condition, no query can pick a slow plan."""
     columns = (jobs.c.id, jobs.c.ended, jobs.c.accepted, jobs.c.state, jobs.c.cluster)
-    query = sa.select(*columns, sa.and_(sa.true(), *has_labels(jobs.c.id, request.labels)))
+    named = (
+        sa.true() if request.name is None else sa.func.coalesce(jobs.c.name, jobs.c.job_id) == request.name
+    )
+    query = sa.select(*columns, sa.and_(named, *has_labels(jobs.c.id, request.labels)))
     since, until = seconds(request.since, -math.inf), seconds(request.until, math.inf)
     ended_since = seconds(request.ended_since, -math.inf)
     return [
@@ -151,6 +162,9 @@ def _filters(tenant: str, request: List) -> list[list[_Scan]]:
         filters.append([everything.where(jobs.c.state == state.value) for state in set(request.states)])
     if request.cluster:
         filters.append([everything.where(jobs.c.cluster == request.cluster)])
+    if request.name is not None:
+        unnamed = everything.where(jobs.c.job_id == request.name, jobs.c.name.is_(None))
+        filters.append([everything.where(jobs.c.name == request.name), unnamed])
     return filters or [[everything]]
 
 
@@ -174,6 +188,11 @@ def _fits(job: JobRecord, request: List) -> bool:
     return (
         (not request.states or job.state in request.states)
         and request.cluster in (None, job.cluster)
+        and request.name in (None, job.name or job.job_id)
+        and (
+            not request.native_id
+            or request.native_id in (job.native_id, job_rows.native_number(job.native_id))
+        )
         and request.labels.items() <= job.labels.items()
     )
 

@@ -190,7 +190,7 @@ class JobRecord(Progress, kw_only=True):
     name: str | None = None
     labels: dict[str, str] = {}
     accepted_at: float
-    traceparent: str | None = None
+    traceparent: str | None = None  # The submit's, followed by its `tracestate`. See `tracing.from_headers`.
     has_inputs: bool = False  # An image that must be pulled counts as an input.
     has_outputs: bool = False
     weight: int = 0  # The size of the request, so that batches can be bounded in bytes.

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from broker.messages.fields import Count, Index, JobId, Key, Labels, Line, Name, Strict, Time, doc
+from broker.messages.fields import Count, Index, JobId, Key, Labels, Line, Name, ShortText, Strict, Time, doc
 from broker.messages.job import MAX_TASKS, Changes, Job
 from broker.messages.states import State
 
@@ -107,6 +107,12 @@ class List(Base, kw_only=True, tag="list"):
     states: Annotated[list[State], Meta(max_length=32), doc("Only jobs in one of these states.")] = []
     cluster: Annotated[Name | None, doc("Only jobs on this cluster.")] = None
     labels: Annotated[Labels, doc("Only jobs with all these labels.")] = {}
+    name: Annotated[ShortText | None, doc("Only jobs with this name, or this id if they have no name.")] = (
+        None
+    )
+    native_id: Annotated[
+        Key | None, doc("Only jobs with this id in a scheduler. `7` finds `7.server` too.")
+    ] = None
     job_ids: Annotated[
         Annotated[list[JobId], Meta(max_length=MAX_PAGE)] | None, doc("Only the jobs with these ids.")
     ] = None

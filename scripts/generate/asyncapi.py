@@ -60,10 +60,11 @@ _HEADERS = {
         "correlation_id": _CORRELATION_ID,
         "user_id": f"{_PROPERTY}: the RabbitMQ login. Required where tenants are configured.",
         "traceparent": "A W3C trace context, carried onto the events that the request causes.",
+        "tracestate": "Goes with `traceparent`. Entries beyond 512 characters are dropped.",
     },
     REPLIES: {"correlation_id": _CORRELATION_ID},
     EVENTS: {
-        "ce-specversion": "The version of CloudEvents, whose binary mode these headers follow.",
+        "ce-specversion": "The version of CloudEvents, whose RabbitMQ binding these headers follow.",
         "ce-id": "Names the event, and is the same on a repeat.",
         "ce-source": "`/<namespace>/<tenant>`, with `_` as the tenant of operators' events.",
         "ce-type": "The event's type.",
@@ -71,6 +72,8 @@ _HEADERS = {
         "ce-subject": "The job or cluster that the event is about.",
         "traceparent": "The W3C trace context of the control that caused it, or else of the job's submit.",
         "ce-traceparent": "The same, as the CloudEvents extension for tracing.",
+        "tracestate": "The `tracestate` that came with that `traceparent`.",
+        "ce-tracestate": "The same, as the CloudEvents extension for tracing.",
         "hpc-request": "On a job's first event, for the broker's own use after a restore. Ignore it.",
     },
 }

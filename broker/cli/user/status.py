@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -12,6 +12,9 @@ from broker.cli.render.output import Cell
 from broker.messages.records import Record
 from broker.messages.replies import JobStatus
 from broker.messages.states import Code, Refusal
+
+if TYPE_CHECKING:
+    from broker.client import Client
 
 
 async def status(
@@ -24,27 +27,49 @@ async def status(
     Parameters
     ----------
     job_ids
-        The jobs.
+        The jobs, by their ids or by the ids that their schedulers gave them.
     index
         One task of an array instead.
     """
     if not job_ids:
         raise options.UsageError("give a job id; `hpc-broker list` shows the jobs")
     async with options.connect() as client:
-        asked = (client.get(job_id, index=index) for job_id in job_ids)
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-    for position, (job_id, answer) in enumerate(zip(job_ids, answers, strict=True)):
+        answers = await asyncio.gather(
+            *(_find(client, job_id, index) for job_id in job_ids), return_exceptions=True
+        )
+    separate = False
+    for job_id, answer in zip(job_ids, answers, strict=True):
         if isinstance(answer, Refusal) and answer.code == Code.NOT_FOUND:
             output.refusal(job_id, answer)
-        elif isinstance(answer, BaseException):
+            continue
+        if isinstance(answer, BaseException):
             raise answer
-        elif json:
-            output.print_json(answer)
-        else:
-            if position:
+        for job in answer:
+            if json:
+                output.print_json(job)
+                continue
+            if separate:
                 output.say()
-            output.table(None, ((output.text(name, "bold"), fact) for name, fact in _facts(answer) if fact))
+            output.table(None, ((output.text(name, "bold"), fact) for name, fact in _facts(job) if fact))
+            separate = True
     return int(any(isinstance(answer, Refusal) for answer in answers))
+
+
+async def _find(client: "Client", wanted: str, index: int | None) -> list[JobStatus]:
+    """Return the job with this id. If there is none, return those that have it as their native id."""
+    try:
+        job = await client.get(wanted)
+    except Refusal as refusal:
+        if refusal.code not in (Code.NOT_FOUND, Code.INVALID):
+            raise
+        try:
+            found = await client.list(native_id=wanted)
+        except Refusal as second:
+            raise (refusal if second.code == Code.INVALID else second) from None
+        if not found:
+            raise
+        return [await client.get(one.job_id, index=index) for one in found]
+    return [job if index is None else await client.get(wanted, index=index)]
 
 
 def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:

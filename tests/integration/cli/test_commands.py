@@ -122,6 +122,8 @@ async def test_sbatch_habits_work_and_the_logs_of_several_jobs_have_headings(sit
     assert (job.name, job.record.queue) == ("NA12878.chr1", "batch")
     assert (job.record.memory_bytes, job.record.walltime_seconds) == (200 * 1024**2, 300)
     assert (await cli("list", "--label", "kind=habit", "-q")).out == "habit-b\nhabit-a\n"
+    assert (await cli("list", "--name", "NA12878.chr1", "--ids")).out == "habit-b\nhabit-a\n"
+    assert [one["job_id"] for one in (await cli("status", job.native_id, "--json")).lines] == ["habit-a"]
 
     both = await cli("logs", "habit-a", "absent", "habit-b")
     assert (both.status, both.out) == (1, "==> habit-a <==\nhabit-a\n\n==> habit-b <==\nhabit-b\n")
@@ -184,6 +186,7 @@ async def test_clusters_nodes_and_verdicts(site, cli):
         ("submit SCRIPT --walltime 10:00", 2, "schedulers differ"),
         ("submit SCRIPT --cluster nowhere", 1, "nowhere"),
         ("submit SCRIPT --id a.b", 2, "in the job's `name`"),
+        ("status a.b", 2, "in the job's `name`"),
         ("wait a.b", 2, "in the job's `name`"),
         ("submit SCRIPT --wrap true", 2, "or --wrap"),
         ("submit SCRIPT --memory 4000", 2, "schedulers differ"),

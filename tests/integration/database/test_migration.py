@@ -7,9 +7,10 @@ import pytest
 import sqlalchemy as sa
 from alembic import command
 
-from broker.database import jobs, schema, tables
+from broker.database import jobs, reports, schema, tables
 from broker.database.engine import DatabaseUnavailable
 from broker.jobs import views
+from broker.messages.requests import List
 
 TASKS = 450  # This takes more than two pages of the migration.
 RAN = {"start": 2, "requeued": 1, "started_at": 5.0, "exit": {"code": 3, "time": 6.0}}
@@ -18,7 +19,15 @@ RELEASED = {
     "unsent": {"phase": "ready", "state": "accepted", "dropped": [1]},
     "deferred": {"phase": "ready", "state": "waiting", "message": "full", **SENT},
     "unconfirmed": {"phase": "doubt", "state": "accepted", "doubt_until": 9.0, "unclear": 2, **SENT},
-    "running": {"phase": "live", "state": "running", "native_id": "7", "mark": "7", **SENT, **RAN},
+    "running": {
+        "phase": "live",
+        "state": "running",
+        "native_id": "7",
+        "mark": "7",
+        "name": "chr1",
+        **SENT,
+        **RAN,
+    },
     "collecting": {
         "phase": "collecting",
         "state": "collecting",
@@ -67,6 +76,8 @@ async def test_each_released_job_gets_the_allocation_and_attempts_that_it_had(ur
     }
     status = views.status(found["running"])
     assert (status.native_id, status.record.queue, status.record.ended_at) == ("7", "short", views.moment(6))
+    for request in (List(name="chr1"), List(native_id="7")):
+        assert [job.job_id for job in await database.read(reports.page, "a", request, None)] == ["running"]
     tasks = await database.read(jobs.tasks_of, found["array"].pk)
     assert [(task.latest.allocation, task.latest.exit.code) for task in tasks.values()] == [
         ("uid6", 3)

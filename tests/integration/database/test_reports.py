@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from broker.database import costs, reports, sql
+from broker.jobs.model import Allocation
 from broker.jobs.views import moment
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.requests import List, SumUsage
@@ -110,6 +111,33 @@ async def test_a_page_by_the_time_of_the_end_is_right_and_cheap(database):
                 assert [job.pk for job in found] == [job.pk for job in wanted[depth : depth + 11]], request
                 if not times and fields.keys() <= {"states"}:
                     assert cost < 150, (request, depth)
+
+    await database.write(check)
+
+
+async def test_jobs_are_found_by_name_native_id_or_id_without_reading_the_others(database):
+    everyone = population()[:3000]
+    for number, job in enumerate(everyone):
+        job.tenant, job.state, job.name = "a", State.FAILED, f"sample.{number % 1000}" if number % 2 else None
+        job.allocations = (Allocation(uid=job.uid, native_id=f"{number // 2}[].server{number % 2}"),)
+    await database.write(rows.add, [*everyone, rows.job("j2", tenant="b", name="sample.1")], False)
+    if "postgres" in database.address:
+        await database.write(lambda db: db.exec_driver_sql("ANALYZE"))
+
+    def check(db):
+        for fields, expected in (
+            ({"name": "sample.1"}, "j2001 j1001 j1"),
+            ({"name": "j2"}, "j2"),
+            ({"name": "j1"}, ""),
+            ({"native_id": "7"}, "j15 j14"),
+            ({"native_id": "7[].server0"}, "j14"),
+            ({"job_ids": ["j1", "j2", "absent"]}, "j2 j1"),
+            ({"job_ids": ["j1", "j2"], "name": "sample.1"}, "j1"),
+        ):
+            found, cost = effort(db, lambda: reports.page(db, "a", List(**fields), None))  # noqa: B023
+            by_end = reports.page(db, "a", List(ended_since=moment(0), **fields), None)
+            assert [job.job_id for job in found] == [job.job_id for job in by_end] == expected.split()
+            assert cost < 80, fields
 
     await database.write(check)
 

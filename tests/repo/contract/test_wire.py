@@ -45,6 +45,7 @@ def check_event(message, namespace):
     assert event.get_subject() == body.get("job_id", body.get("cluster"))
     if body["type"] == "job.state" and body["job_id"] == "run":
         assert event.get_extension("traceparent") == TRACEPARENT
+        assert event.get_extension("tracestate") == message.headers["tracestate"] == "a=1, b=x y"
 
 
 async def test_real_replies_and_events_fit_the_contract(rig, tmp_path):
@@ -66,7 +67,10 @@ async def test_real_replies_and_events_fit_the_contract(rig, tmp_path):
     job = {"cluster": "slurm", "labels": {"study": "x"}, "resources": {"walltime": "10m"}}
     script = f"trap 'echo ouch >&2; exit 3' USR1\necho ready\n{GATE}"
     await ask(
-        "submit", {"traceparent": TRACEPARENT}, job_id="run", job=job | {"script": script, "hold": True}
+        "submit",
+        {"traceparent": TRACEPARENT, "tracestate": "a=1, b=x y"},
+        job_id="run",
+        job=job | {"script": script, "hold": True},
     )
     await ask(
         "submit",

@@ -1,5 +1,5 @@
 """Split each job into job, attempt and allocation. Add what it takes to notice a restore, to remember where
-jobs live, and to list jobs by their end.
+jobs live, and to list jobs by their end, name or native id.
 
 Records are read and written here as plain maps, so that later changes to the structs cannot change this step.
 """
@@ -21,7 +21,9 @@ _EMPTY_STRUCT = b"\x80"
 _PAGE = 200
 
 _Map = dict[str, Any]
-_JOBS = sa.table("jobs", sa.column("id"), sa.column("data", sa.LargeBinary))
+_JOBS = sa.table(
+    "jobs", sa.column("id"), sa.column("data", sa.LargeBinary), sa.column("name"), sa.column("native_number")
+)
 _TASKS = sa.table("tasks", sa.column("job"), sa.column("number"), sa.column("data", sa.LargeBinary))
 
 # The fields of a job or a task that move to its attempt.
@@ -115,6 +117,12 @@ def _split_job(job: _Map) -> _Map:
     return job
 
 
+def _searchable(job: _Map) -> _Map:
+    """The new columns of a job that has not been split yet."""
+    number = (job.get("native_id") or "").partition(".")[0].removesuffix("[]")
+    return {"name": job.get("name") or None, "native_number": number or None}
+
+
 def _split_task(task: _Map, job: _Map) -> _Map:
     task["attempts"] = [_take_attempt(task, job)]
     return task
@@ -133,7 +141,7 @@ def _pages(
 def _split_records(db: sa.Connection) -> None:
     encode, key = msgspec.msgpack.encode, sa.bindparam("key", type_=sa.BigInteger)
     for jobs in _pages(db, sa.select(_JOBS.c.id, _JOBS.c.data), _JOBS.c.id):
-        rows = [{"key": pk, "data": encode(_split_job(job))} for pk, job in jobs.items()]
+        rows = [{"key": pk, **_searchable(job), "data": encode(_split_job(job))} for pk, job in jobs.items()]
         db.execute(sa.update(_JOBS).where(_JOBS.c.id == key), rows)
         for pk, job in jobs.items():
             if not job.get("counts"):
@@ -156,6 +164,8 @@ def _require_stopped_workers(db: sa.Connection) -> None:
 
 def upgrade() -> None:
     _require_stopped_workers(op.get_bind())
+    op.add_column("jobs", sa.Column("name", sa.Text()))
+    op.add_column("jobs", sa.Column("native_number", sa.Text()))
     _split_records(op.get_bind())
     _add_cost_totals()
     op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
@@ -163,6 +173,8 @@ def upgrade() -> None:
     unsent = sa.text("sent IS NULL")
     op.create_index("events_unsent", "events", ["tenant", "id"], sqlite_where=unsent, postgresql_where=unsent)
     _partial_index("jobs_by_end", ["tenant", "state", "ended", "id"], "ended IS NOT NULL")
+    _partial_index("jobs_by_name", ["tenant", "name", "accepted", "id"], "name IS NOT NULL")
+    _partial_index("jobs_by_native_number", ["tenant", "native_number"], "native_number IS NOT NULL")
     _partial_index("jobs_restored", ["id"], "phase IN ('restored', 'returned')")
     op.add_column("events", sa.Column("request", sa.Text()))
     op.create_table(
