@@ -37,7 +37,12 @@ def trim(db: sa.Connection, before: float) -> bool:
         for table in (specs, outputs, labels, tasks, events):
             db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))
         rows = [
-            {"pk": job.pk, "data": job_rows.encode(closing.without_details(job)), "trimmed": before}
+            {
+                "pk": job.pk,
+                "data": job_rows.encode(closing.without_details(job)),
+                "name": None,
+                "trimmed": before,
+            }
             for job in old
         ]
         db.execute(sa.update(jobs).where(jobs.c.id == sa.bindparam("pk")), rows)
