@@ -1,0 +1,139 @@
+"""What can happen in a scenario. Each function is drawn at random, between any two steps of a worker."""
+
+import asyncio
+
+import msgspec
+
+from broker.jobs.evidence import SchedulerState
+from broker.messages.job import Job
+from broker.messages.requests import Cancel, Hold, Release, Submit
+from broker.services.site.listings import MAX_AGE
+from tests.model.scheduler import CAUGHT, KILLED
+from tests.model.worker import Worker
+
+MAX_JOBS = 10
+WEIGHTS = {}
+QUEUED, HELD, RUNNING = SchedulerState.QUEUED, SchedulerState.HELD, SchedulerState.RUNNING
+
+
+def action(weight):
+    def register(function):
+        WEIGHTS[function] = weight
+        return function
+
+    return register
+
+
+# Users do these.
+
+
+@action(2)
+def submit(scenario, site):
+    random, requests = scenario.random, scenario.truth.requests
+    for _ in range(min(random.choice([1, 1, 3]), MAX_JOBS - len(requests))):
+        array = {"array": {"end": 1}} if random.random() < 0.3 else {}
+        fields = {"script": "true", "cluster": site.name, "hold": random.random() < 0.2, **array}
+        job_id = f"j{len(requests)}"
+        requests[job_id] = msgspec.convert(fields, Job)
+        scenario.request(Submit(job_id=job_id, job=requests[job_id]))
+
+
+@action(1)
+def cancel(scenario, site):
+    for job_id in scenario.pick(scenario.truth.unfinished()):
+        array = scenario.truth.requests[job_id].array
+        index = scenario.random.choice([None, *(array.values() if array else ())])
+        scenario.truth.cancelled.add((job_id, index))
+        scenario.request(Cancel(job_id=job_id, indexes=None if index is None else [index]))
+
+
+@action(0.5)
+def hold(scenario, site):
+    for job_id in scenario.pick(scenario.truth.unfinished()):
+        scenario.request(Hold(job_id=job_id))
+
+
+@action(1)
+def release(scenario, site):
+    for job_id in scenario.pick(scenario.truth.unfinished()):
+        scenario.truth.released.add(job_id)
+        scenario.request(Release(job_id=job_id))
+
+
+# These happen to workers.
+
+
+@action(0.5)
+def the_worker_dies(scenario, site):
+    scenario.worker.kill()
+    scenario.worker = Worker(scenario)
+
+
+@action(0.5)
+def the_worker_freezes_and_is_replaced(scenario, site):
+    frozen, scenario.worker = scenario.worker, Worker(scenario)
+    frozen.awake.clear()
+    scenario.former_workers.append(frozen)
+    asyncio.get_running_loop().call_later(scenario.random.choice([0, 0.05, 1, 10, 30]), frozen.awake.set)
+
+
+# These happen on a cluster.
+
+
+@action(0.7)
+def a_submission_lands_late(scenario, site):
+    for submission in scenario.pick(site.late):
+        site.late.remove(submission)
+        site.scheduler.accept(submission)
+
+
+@action(4)
+def a_job_starts(scenario, site):
+    for job in scenario.pick(site.scheduler.where(QUEUED)):
+        site.scheduler.start(job)
+
+
+@action(2)
+def a_job_exits(scenario, site):
+    for job in scenario.pick(site.scheduler.where(RUNNING)):
+        site.scheduler.finish(job, scenario.random.choice([0, 3]))
+
+
+@action(1)
+def a_job_runs_between_two_polls(scenario, site):
+    for job in scenario.pick(site.scheduler.where(QUEUED)):
+        site.scheduler.start(job)
+        if not job.over:
+            site.scheduler.finish(job, scenario.random.choice([0, 3]))
+
+
+@action(1.5)
+def a_job_is_requeued(scenario, site):
+    for job in scenario.pick(site.scheduler.where(RUNNING)):
+        site.scheduler.requeue(job, scenario.random.choice([None, CAUGHT, KILLED]))
+
+
+@action(0.5)
+def a_node_fails(scenario, site):
+    for job in scenario.pick(site.scheduler.where(RUNNING)):
+        site.scheduler.fail_node(job)
+
+
+@action(2)
+def the_scheduler_forgets_an_ended_job(scenario, site):
+    for job in scenario.pick([job for job in site.scheduler.jobs if job.over and job.listed]):
+        job.listed = False
+
+
+@action(0.3)
+def an_id_goes_to_another_user(scenario, site):
+    def reuse(native_id):
+        # A worker that has been frozen for so long cancels its services as soon as it wakes.
+        for worker in scenario.former_workers:
+            worker.kill()
+        site.scheduler.reuse(native_id)
+        scenario.reached["an id is reused"] += 1
+
+    for job in scenario.pick(site.scheduler.where(QUEUED, HELD, RUNNING)):
+        site.scheduler.lose(job.native_id)
+        asyncio.get_running_loop().call_later(MAX_AGE + 5, reuse, job.native_id)

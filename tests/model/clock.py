@@ -1,0 +1,26 @@
+"""An event loop whose clock jumps to the next timer, so that waiting takes no real time."""
+
+import asyncio
+import selectors
+import time
+
+_START = 1_800_000_000
+# Each turn of the loop takes a moment, as it does on a real clock.
+_TICK = 1e-4
+
+
+class _Clock(selectors.SelectSelector):
+    now = 1000.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "every task waits for another, and none for a timer"
+        self.now += timeout + _TICK
+        return []
+
+
+def virtual_loop(monkeypatch):
+    """Return a new loop, and make `time.time` and `time.monotonic` follow its clock."""
+    clock = _Clock()
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(time, "time", lambda: _START + clock.now)
+    return asyncio.SelectorEventLoop(clock)

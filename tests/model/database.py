@@ -1,0 +1,75 @@
+"""Real SQLite, in memory and without threads, so that a seed alone decides the order of transactions."""
+
+import functools
+import sqlite3
+import time
+from types import SimpleNamespace
+
+import sqlalchemy as sa
+
+from broker.database import schema
+from broker.database.engine import Database
+from broker.database.wakeups import Wakeups
+
+_UNIX_EPOCH = 2440587.5  # as a Julian day
+
+
+@functools.cache
+def _sqlite():
+    """One engine serves all scenarios, because compiling the statements takes longer than running them."""
+    connection, empty = sqlite3.connect(":memory:", isolation_level=None), sqlite3.connect(":memory:")
+    connection.create_function("julianday", 1, lambda _: _UNIX_EPOCH + time.time() / 86400)
+    engine = sa.create_engine("sqlite://", creator=lambda: connection, poolclass=sa.StaticPool)
+    with engine.begin() as db:
+        db.exec_driver_sql("BEGIN")
+        db.info["topics"] = set()
+        database_id = schema.migrate(db)
+    connection.backup(empty)
+    return SimpleNamespace(connection=connection, empty=empty, engine=engine, database_id=database_id)
+
+
+class Server:
+    """An empty database. It passes the body of each event to `announce` as soon as that is committed."""
+
+    def __init__(self, announce):
+        self._sqlite, self._announce, self._last_event = _sqlite(), announce, 0
+        self._sqlite.empty.backup(self._sqlite.connection)
+        self.id, self.wakeups = self._sqlite.database_id, Wakeups()
+
+    def transaction(self, work):
+        with self._sqlite.engine.begin() as db:
+            self._sqlite.connection.execute("BEGIN")
+            result = work(db)
+        query = "SELECT id, body FROM events WHERE id > ? ORDER BY id"
+        for id, body in self._sqlite.connection.execute(query, [self._last_event]).fetchall():
+            self._last_event = id
+            self._announce(body)
+        return result
+
+
+class Connection(Database):
+    """One process's way to the server. `travel` is awaited before and after a transaction, and may raise."""
+
+    def __init__(self, server, travel):
+        super().__init__("model")
+        self._server, self._travel, self.wakeups = server, travel, server.wakeups
+
+    async def _write(self, work):
+        await self._travel()
+        result = self._server.transaction(work)
+        await self._travel()
+        return result
+
+    _read = _query = _write
+
+    def _notify(self, db, topics):
+        """All connections share one `Wakeups`."""
+
+    async def listen(self):
+        raise NotImplementedError
+
+    def alone(self):
+        return False
+
+    async def close(self):
+        pass

@@ -1,0 +1,64 @@
+"""The real services, rules and SQL, against clusters that do all they may at the worst moments.
+
+MODEL_SEEDS=5000 runs more scenarios, and MODEL_SEEDS=17:18 only one. A failure shows the broker's log.
+To extend the model, add what can happen to actions.py, and what must hold to promises.py.
+"""
+
+import asyncio
+import os
+import secrets
+import time
+from collections import Counter
+from importlib.metadata import EntryPoint
+from random import Random
+
+import pytest
+import structlog
+
+from broker.executors import registry
+from tests.model import clock, worker
+from tests.model.scenario import Scenario
+
+SEEDS = os.environ.get("MODEL_SEEDS")
+SITUATIONS = (
+    *("completed", "failed", "cancelled", "rejected", "lost", "a second attempt", "an id is reused"),
+    *("two copies of a job", "two copies of an array"),
+    *("a former holder is fenced", "a submission is repeated"),
+)
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """Puts the fakes in place, and collects the broker's log."""
+    entry = EntryPoint("model", "tests.model.scheduler:PLUGIN", registry.GROUP)
+    monkeypatch.setitem(registry.installed(), "model", entry)
+    monkeypatch.setattr("broker.services.site.context.ShellPool", worker.ShellPool)
+    with structlog.testing.capture_logs([lambda _, __, entry: entry | {"at": time.monotonic()}]) as entries:
+        yield entries
+
+
+def play(seed, log):
+    """Run one scenario, and return the situations that it reached."""
+    log.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        tokens = Random(0)
+        patch.setattr(secrets, "token_hex", lambda size: tokens.randbytes(size).hex())
+        try:
+            with asyncio.Runner(loop_factory=lambda: clock.virtual_loop(patch)) as runner:
+                runner.get_loop()
+                scenario = Scenario(seed)
+                runner.run(scenario.run())
+            assert not [entry for entry in log if entry["log_level"] == "error"]
+        except Exception as error:
+            print(*log, sep="\n")
+            error.add_note(f"MODEL_SEEDS={seed}:{seed + 1} repeats this scenario.")
+            raise
+    return scenario.reached
+
+
+def test_the_services_keep_their_promises_through_any_mix_of_faults(log):
+    reached = Counter()
+    for seed in range(*map(int, (SEEDS or "60").split(":"))):
+        reached += play(seed, log)
+    print(reached)
+    assert SEEDS or not [situation for situation in SITUATIONS if not reached[situation]]

@@ -1,0 +1,112 @@
+"""A worker process made of the real services. Each of its calls can be delayed, cut, or its last."""
+
+import asyncio
+import contextvars
+import time
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+from broker.database import leases
+from broker.database.engine import DatabaseUnavailable
+from broker.database.leases import LeaseLost
+from broker.jobs.model import PLANNER
+from broker.services.planner import service as planner
+from broker.services.site import service
+from broker.services.site.context import Access
+from broker.ssh.login import SshError
+from broker.ssh.pool import LoginInfo
+from tests.model.database import Connection
+from tests.model.login_node import Script
+
+_WORKER = contextvars.ContextVar("worker")
+_NO_QUERIES = SimpleNamespace(serving=lambda *_: nullcontext())
+# A command is on its way for far less time than a listing of the queue stays fresh.
+_LONGEST_TRANSIT = 2
+
+
+class Worker:
+    """It takes every lease. A worker that has been replaced is not told, and goes on until it is fenced."""
+
+    def __init__(self, scenario):
+        self.scenario, self.awake, self.dead = scenario, asyncio.Event(), False
+        self.awake.set()
+        self._database = Connection(scenario.database, partial(self.travel, DatabaseUnavailable))
+        context = contextvars.copy_context()
+        context.run(_WORKER.set, self)
+        self._task = context.run(scenario.spawn, self._run())
+
+    def kill(self):
+        self.dead = True
+        self._task.cancel()
+
+    async def travel(self, error):
+        """A call or its answer is on its way, and anything may happen meanwhile."""
+        self.scenario.meanwhile()
+        await asyncio.sleep(self.scenario.latency())
+        await self.check_awake()
+        if self.scenario.happens("an SSH call is cut" if error is SshError else "a database call is cut"):
+            raise error("the connection was lost")
+
+    async def check_awake(self):
+        if not self.dead:
+            await self.awake.wait()
+        if self.dead:
+            raise asyncio.CancelledError
+
+    async def _run(self):
+        config, database, written = self.scenario.config, self._database, {}
+        services = {PLANNER: partial(planner.serve, config, database, written)}
+        for site in config.sites():
+            arguments = config, {}, _NO_QUERIES, Access(site), database, written, self.scenario.database.id
+            services[site.name] = partial(service.serve, *arguments)
+        async with asyncio.TaskGroup() as group:
+            for name, serve in services.items():
+                group.create_task(self._hold(name, serve))
+
+    async def _hold(self, name, serve):
+        """As in a real worker, a service that has failed starts again with a new epoch."""
+        while self.scenario.worker is self:
+            try:
+                lease = self.scenario.database.transaction(partial(leases.interrupt, name=name))
+                await serve(lease, asyncio.Event())
+            except* (DatabaseUnavailable, LeaseLost):
+                pass
+            await asyncio.sleep(1)
+
+
+class ShellPool:
+    """Stands in for the SSH connection to a site, and for each of its shells."""
+
+    account = LoginInfo("me", "/home/me", 0)
+    login = profile_problem = None
+
+    def __init__(self, settings, prelude):
+        self._worker = _WORKER.get()
+        self._scenario = self._worker.scenario
+        self._site = self._scenario.sites[settings.host]
+
+    @asynccontextmanager
+    async def shell(self):
+        yield self
+
+    async def run(self, text, time_limit, in_one_piece=False):
+        script = Script(self._scenario, self._site, text)
+        # Most calls only find the inbox empty. Faults are saved for the calls that matter.
+        if text.endswith("\ninbox") and not self._site.spool.inbox and not self._scenario.happens("any call"):
+            await self._worker.check_awake()
+            return await script.execute()
+        sent = time.monotonic()
+        await self._worker.travel(SshError)
+        if '["control"' in text and time.monotonic() > sent + _LONGEST_TRANSIT:
+            raise SshError("the connection was lost")
+        # The login node finishes a script even if the worker dies.
+        answer = await asyncio.shield(self._scenario.spawn(script.execute()))
+        await self._worker.travel(SshError)
+        return answer
+
+    async def lost(self):
+        await asyncio.Future()
+
+    def close(self):
+        pass
