@@ -1,18 +1,17 @@
 """What is particular to OpenPBS, on recordings of it."""
 
-import shlex
-
 import pytest
 
 from broker.executors.interface import Rejected
 from broker.jobs.evidence import Exit, SchedulerState
-from tests.unit.executors.pbs_family.judge import outcome
-from tests.unit.executors.pbs_family.tape import by_index, played
+from tests.unit.executors.pbs_family.outcomes import outcome
+from tests.unit.executors.pbs_family.recorder import played
+from tests.unit.executors.recorder import by_index
 
 
 @pytest.fixture(params=["pbs"], ids=["on_pbs"])
-async def site(request):
-    async with played(request.param, request) as site:
+def site(request):
+    with played(request.param, request) as site:
         yield site
 
 
@@ -54,42 +53,43 @@ async def test_old_style_directives_mix_with_fields(site):
 async def test_a_job_that_routing_drops_fails_to_launch(site):
     job = await site.submit(queue="route", resources={"walltime": "100h"})
     orphan = await site.submit("#PBS -W depend=afterok:99999\ntrue")
-    rows = await site.until(lambda rows: not rows[job] and rows[orphan][0].over)
+    rows = await site.until(site.poll, lambda rows: not rows[job] and rows[orphan][0].over)
     assert outcome(rows[orphan][0], started=False) == ("cancelled", "dependency", None)
-    (row,) = await site.executor.history(site.run, site.sought(job))
+    (row,) = await site.executor.history(site.run, site.queries(job))
     assert outcome(row, started=False) == ("failed", "launch_failure", None)
     # The same silence follows `qdel -x` on a job that ran.
     assert outcome(row, Exit(0, 0)) == ("completed", None, 0)
 
 
 async def test_without_history_running_jobs_still_show(site):
-    async with site.forgetful():
+    with site.forgetful():
         job, done = await site.submit("sleep 600"), await site.submit("exit 3")
         array = await site.submit('[ "$PBS_ARRAY_INDEX" = 1 ] && sleep 600; exit 4', array={"end": 1})
         await site.until(
+            site.poll,
             lambda rows: (
                 [row.seen for row in rows[job]] == [SchedulerState.RUNNING]
                 and not rows[done]
                 and [(row.indexes, row.seen) for row in rows[array]] == [((1,), SchedulerState.RUNNING)]
-            )
+            ),
         )
-        tasks = by_index(await site.executor.history(site.run, site.sought(array)))
+        tasks = by_index(await site.executor.history(site.run, site.queries(array)))
         assert outcome(tasks[0], Exit(4, 0)) == ("failed", "exit_code", 4)
-        assert await site.executor.history(site.run, site.sought(done)) == []
-        assert await site.executor.usage(site.run, site.sought(done)) is None
+        assert await site.executor.history(site.run, site.queries(done)) == []
+        assert await site.executor.usage(site.run, site.queries(done)) is None
         assert await site.control("cancel", job, array) == {}
 
 
 async def test_a_job_that_can_never_start_is_stuck(site):
     hook = "import pbs; pbs.event().reject('broken node')"
-    await site.admin("qmgr -c 'create hook broken event=execjob_begin'")
+    site.admin("qmgr -c 'create hook broken event=execjob_begin'")
     try:
         install = "qmgr -c 'import hook broken application/x-python default -'"
-        await site.admin(shlex.join(["sh", "-c", f'echo "{hook}" | {install}; sleep 5']))
+        site.admin(f'echo "{hook}" | {install}; sleep 5')
         job, array = await site.submit(), await site.submit(array={"end": 2, "max_running": 1})
         rows = await site.seen(stuck=[job, array])
     finally:
-        await site.admin("qmgr -c 'delete hook broken'")
+        site.admin("qmgr -c 'delete hook broken'")
     assert outcome(rows[job], started=False) == ("failed", "launch_failure", None)
     assert "too many failed attempts" in rows[job].message
 
@@ -97,7 +97,7 @@ async def test_a_job_that_can_never_start_is_stuck(site):
 async def test_a_large_waiting_array_is_one_row(site):
     array = await site.submit(array={"start": 1, "end": 10_000}, hold=True)
     highest = await site.submit(array={"start": 2**31 - 2, "end": 2**31 - 2}, hold=True)
-    numbering = site.executor.submission(site.last).numbering
+    numbering = site.last.submission.numbering
     rows = await site.poll()
     assert [(row.seen, row.indexes) for row in rows[array]] == [(SchedulerState.HELD, range(1, 10_001))]
     assert [(i, numbering.index(i)) for i in by_index(rows[highest])] == [(0, 2**31 - 2)]

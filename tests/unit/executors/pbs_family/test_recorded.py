@@ -7,16 +7,17 @@ import pytest
 from broker.executors.interface import AccountingQuery, Deferred, Rejected, SchedulerError, Target
 from broker.jobs.evidence import Exit, SchedulerState
 from broker.messages.states import Refusal
-from tests.unit.executors.pbs_family.judge import outcome
-from tests.unit.executors.pbs_family.tape import LOG_DIR, PREFIX, by_index, executor, played
+from tests.unit.executors.pbs_family.outcomes import outcome
+from tests.unit.executors.pbs_family.recorder import LOG_DIR, played
+from tests.unit.executors.recorder import PREFIX, by_index, executor
 
 FOREVER = "sleep 600"
 LATER = "2035-06-01T12:00:30+05:30"
 
 
 @pytest.fixture(params=["pbs", "torque"], ids=["on_pbs", "on_torque"])
-async def site(request):
-    async with played(request.param, request) as site:
+def site(request):
+    with played(request.param, request) as site:
         yield site
 
 
@@ -27,8 +28,8 @@ async def test_each_way_of_ending(site):
     waiting = await site.submit(hold=True)
     await site.seen(running=[running, signalled], held=[waiting])
     assert await site.control("cancel", running, waiting) == {}
-    await site.admin(f"qsig -s USR1 {signalled}")
-    rows = await site.seen(over=site.orders)
+    site.admin(f"qsig -s USR1 {signalled}")
+    rows = await site.seen(over=site.plans)
 
     stopped = Exit(0, 0, told_to_stop=True)
     assert outcome(rows[fine], Exit(0, 0)) == ("completed", None, 0)
@@ -44,12 +45,12 @@ async def test_each_way_of_ending(site):
 
 async def test_a_time_limit_is_known_where_the_server_forgets_jobs(site):
     short = {"walltime": "2s"}
-    async with site.forgetful():
+    with site.forgetful():
         late, failed = await site.submit(FOREVER, resources=short), await site.submit("exit 3")
         script = f'[ "{site.executor.job_shell.index}" = 0 ] || {FOREVER}'
         array = await site.submit(script, resources=short, array={"end": 1})
-        await site.until(lambda rows: not any(rows.values()))
-        rows = await site.executor.history(site.run, site.sought(late, failed, array))
+        await site.until(site.poll, lambda rows: not any(rows.values()))
+        rows = await site.executor.history(site.run, site.queries(late, failed, array))
 
     assert {(row.native_id, row.indexes) for row in rows} == {(late, None), (array, (1,))}
     for row in rows:
@@ -60,11 +61,11 @@ async def test_a_time_limit_is_known_where_the_server_forgets_jobs(site):
 async def test_a_rerun_hides_its_stale_exit_status(site):
     job, deleted = await site.submit(FOREVER, requeue=True), await site.submit(FOREVER, requeue=True)
     await site.seen(running=[job, deleted])
-    await site.admin(f"qsig -s suspend {job}")
+    site.admin(f"qsig -s suspend {job}")
     await site.seen(suspended=[job])
-    await site.admin(f"qsig -s resume {job}")
-    async with site.setting("scheduling", "false", "true"):
-        await site.admin(f"qrerun {job} {deleted}")
+    site.admin(f"qsig -s resume {job}")
+    with site.setting("scheduling", "false", "true"):
+        site.admin(f"qrerun {job} {deleted}")
         row = (await site.seen(queued=[job, deleted]))[job]
         assert (row.exit_code, row.record.nodes, row.record.started_at) == (None, None, None)
         await site.control("cancel", deleted)
@@ -76,7 +77,7 @@ async def test_waiting_is_queued_unless_someone_holds_it(site):
     parent = await site.submit("exit 1", hold=True)
     child = await site.submit(f"#PBS -W depend=afterok:{parent}\ntrue")
     later, stopped = await site.submit(start_at=LATER), await site.submit(start_at=LATER)
-    await site.admin(f"qhold -h s {stopped}")
+    site.admin(f"qhold -h s {stopped}")
     rows = await site.seen(held=[parent, stopped], queued=[child, later])
     assert parent in rows[child].record.pending_reason
     assert rows[later].record.pending_reason == "waiting for its start time"
@@ -111,7 +112,7 @@ async def test_an_array_has_a_result_for_each_task(site):
 
     async def reach(*states):
         wanted = dict(zip(range(0, 11, 2), states, strict=True))
-        return await site.until(lambda rows: {i: row.seen for i, row in rows.items()} == wanted, tasks)
+        return await site.until(tasks, lambda rows: {i: row.seen for i, row in rows.items()} == wanted)
 
     await reach(*["held"] * 6)
     assert await site.control("release", array) == {}
@@ -126,7 +127,7 @@ async def test_an_array_has_a_result_for_each_task(site):
     assert await site.control("cancel", Target(array, 4)) == {}
     rows = await reach("ended", "ended", "cancelled", "ended", "cancelled", "ended")
     assert [rows[i].exit_code for i in (0, 2, 6, 10)] == [0, 5, 0, 0]
-    used = await site.executor.usage(site.run, site.sought(array))
+    used = await site.executor.usage(site.run, site.queries(array))
     assert set(used) == {Target(array, i) for i in (0, 2, 4, 6, 10)}
 
 
@@ -135,10 +136,10 @@ async def test_cancelling_an_array_keeps_finished_tasks_as_they_were(site):
     array = await site.submit(script, array={"end": 2, "max_running": 1})
     untouched = await site.submit(array={"end": 1}, hold=True)
     await site.until(
-        lambda rows: (task := by_index(rows[array]).get(1)) and task.seen is SchedulerState.RUNNING
+        site.poll, lambda rows: (task := by_index(rows[array]).get(1)) and task.seen is SchedulerState.RUNNING
     )
     assert await site.control("cancel", array, untouched) == {}
-    rows = await site.until(lambda rows: all(row.over for row in rows[array] + rows[untouched]))
+    rows = await site.until(site.poll, lambda rows: all(row.over for row in rows[array] + rows[untouched]))
     tasks = by_index(rows[array])
     assert outcome(tasks[0], Exit(0, 0)) == ("completed", None, 0)
     assert outcome(tasks[1])[0] == outcome(tasks[2], started=False)[0] == "cancelled"
@@ -151,7 +152,9 @@ async def test_a_job_learns_the_id_that_qsub_printed(site):
     await site.run(f"rm -f {LOG_DIR}/ids")
     plain, one = await site.submit(script), await site.submit(script, array={"start": 7, "end": 7})
     two = await site.submit(f"#PBS {'-J' if site.scheduler == 'pbs' else '-t'} 3-4\n{script}")
-    rows = await site.until(lambda rows: sum(row.over for found in rows.values() for row in found) == 4)
+    rows = await site.until(
+        site.poll, lambda rows: sum(row.over for found in rows.values() for row in found) == 4
+    )
     assert (list(by_index(rows[one])), list(by_index(rows[two]))) == ([7], [3, 4])
     lines = (await site.run(f"cat {LOG_DIR}/ids")).stdout.splitlines()
     runs = ((plain, ""), (one, 7), (two, 3), (two, 4))
@@ -174,7 +177,7 @@ async def test_the_record_and_usage_of_a_known_load(site):
     assert 0 <= record.submitted_at.timestamp() - before < 30
     assert record.submitted_at <= record.eligible_at <= record.started_at < record.ended_at
     assert (rows[gpu].record.gpus, rows[gpu].record.nodes) == (2, "gpu01")
-    used = (await site.executor.usage(site.run, site.sought(job)))[Target(job)]
+    used = (await site.executor.usage(site.run, site.queries(job)))[Target(job)]
     assert used == rows[job].usage
     assert 3 <= used.cpu_seconds <= 5 and 15 <= used.elapsed_seconds < 60 and used.allocated_cpus == 12
     assert 200 << 20 <= used.rss_bytes.peak < 260 << 20
@@ -268,21 +271,18 @@ async def test_refusals_are_final_or_temporary(site):
 
 async def test_a_server_that_is_down_never_looks_empty(site):
     job = await site.submit(hold=True)
-    await site.outside("RECORD_SERVER", "stop")
-    try:
+    with site.controller_stopped():
         receipt = await site.offer()
         assert isinstance(receipt, Deferred) and receipt.down
         for ask in (
             site.poll,
-            lambda: site.executor.usage(site.run, site.sought(job)),
+            lambda: site.executor.usage(site.run, site.queries(job)),
             lambda: site.control("cancel", job),
             lambda: site.control("hold", job),
             lambda: site.update(job, resources={"walltime": "1m"}),
         ):
             with pytest.raises(SchedulerError, match="connect"):
                 await ask()
-    finally:
-        await site.outside("RECORD_SERVER", "start")
     await site.seen(held=[job])
 
 
@@ -290,10 +290,10 @@ async def test_jobs_in_doubt_are_found_by_tag(site):
     since = int((await site.run("date +%s")).stdout)
     jobs = [await site.submit(), await site.submit(array={"end": 1}), await site.submit(hold=True)]
     await site.seen(over=jobs[:2])
-    tags = {site.orders[job].tag: job for job in jobs}
+    tags = {site.tag(job): job for job in jobs}
     rows = await site.executor.queue(site.run, PREFIX, [])
     rows += await site.executor.history(
-        site.run, [AccountingQuery(tag, None, since) for tag in [*tags, PREFIX + "f" * 20]]
+        site.run, [AccountingQuery(tag, None, since) for tag in [*tags, PREFIX + "f" * 16]]
     )
     assert {row.tag: row.native_id for row in rows} == tags
     assert await site.executor.queue(site.run, "b-other-", []) == []
@@ -305,7 +305,7 @@ async def test_jobs_made_by_hand_neither_spoil_nor_forge_rows(site):
     # As if the script had submitted a job of its own.
     inherit = f"bash -c '. {LOG_DIR}/env; echo true | qsub -V -h -o /dev/null'"
     assert (await site.run(inherit)).status == 0
-    tag = site.orders[job].tag
+    tag = site.tag(job)
     forged = f"x\nJob Id: {job}\n    job_state = F\n</Job><Job><Job_Id>{job}</Job_Id>\nstatus 1\nend\n"
     made = await site.run(
         f"export A='{forged}' B=\"$(printf '\\001\\377')\" C=nan D='\\'; "

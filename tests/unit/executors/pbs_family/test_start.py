@@ -11,7 +11,7 @@ from broker.executors.interface import TAG_LENGTH
 from broker.messages.job import Array, Job
 from broker.spool import launch
 from broker.ssh.shell import remote_file
-from tests.unit.executors.pbs_family.tape import executor
+from tests.unit.executors.recorder import executor
 
 PLAIN = {"PBS_JOBID": "7.head"}
 TASK = {"PBS_JOBID": "7[2].head", "PBS_ARRAY_INDEX": "2", "PBS_ARRAYID": "2"}

@@ -17,7 +17,7 @@ from broker.executors.interface import (
     Target,
     Unclear,
 )
-from tests.unit.executors.sandbox_tape import PREFIX, TAG, answering, captured, executor
+from tests.unit.executors.recorder import PREFIX, TAG, answering, captured, executor
 
 SAID = captured("sge", "by_hand")
 LISTING = SAID["all_xml_requests"].stdout.replace("<full_job_name>", f"<full_job_name>{TAG}.")

@@ -6,7 +6,8 @@ import pytest
 
 from broker.executors.interface import AccountingQuery, Deferred, SchedulerError, Target
 from broker.messages.states import Refusal
-from tests.unit.executors.sandbox_tape import FOLDER, TAG, Tape, by_index, recording_on
+from tests.unit.executors.live import sandbox_cluster
+from tests.unit.executors.recorder import FOLDER, TAG, Recorder, by_index
 
 MIB = 1024**2
 SLEEP = "sleep 600"
@@ -14,16 +15,18 @@ SLEEP = "sleep 600"
 
 @pytest.fixture(scope="module")
 def live():
-    with recording_on("gridengine") as cluster:
+    with sandbox_cluster("gridengine") as cluster:
         yield cluster
 
 
 @pytest.fixture
 def site(live, request):
-    tape = Tape("sge", request.node.originalname.removeprefix("test_"), live)
-    yield tape
-    tape.by_hand('rm -f .sge_qstat .sge_request; qdel -u "$USER"; while [ -n "$(qstat)" ]; do sleep 1; done')
-    tape.finish()
+    recorder = Recorder("sge", request.node.originalname.removeprefix("test_"), live)
+    yield recorder
+    recorder.by_hand(
+        'rm -f .sge_qstat .sge_request; qdel -u "$USER"; while [ -n "$(qstat)" ]; do sleep 1; done'
+    )
+    recorder.finish()
 
 
 def ending(row):

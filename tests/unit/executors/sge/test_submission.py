@@ -6,7 +6,7 @@ import pytest
 
 from broker.executors.sge.settings import GridEngineNames
 from broker.messages.states import Refusal
-from tests.unit.executors.sandbox_tape import FOLDER, SITE_NAMES, TAG, executor, plan
+from tests.unit.executors.recorder import FOLDER, SITE_NAMES, TAG, executor, plan
 
 SGE = executor("sge")
 

@@ -3,7 +3,8 @@
 import pytest
 
 from broker.executors import unreadable
-from tests.unit.executors.sandbox_tape import Tape, recording_on
+from tests.unit.executors.live import sandbox_cluster
+from tests.unit.executors.recorder import Recorder
 
 VERSIONS = ("22.05", "24.11", "26.05")
 
@@ -23,7 +24,7 @@ def cluster_options():
 
 @pytest.fixture(scope="module")
 def live(version, cluster_options):
-    with recording_on("slurm", release=version, **cluster_options) as cluster:
+    with sandbox_cluster("slurm", release=version, **cluster_options) as cluster:
         yield cluster
 
 
@@ -42,9 +43,9 @@ def site(live, version, request, monkeypatch):
         assert all(quoting in text for _, text in taken), taken
         return [command for command, _ in taken]
 
-    tape = Tape("slurm", request.node.originalname.removeprefix("test_"), live, version)
-    tape.complaints = complaints
-    yield tape
-    tape.by_hand("scancel --me")
-    tape.finish()
+    recorder = Recorder("slurm", request.node.originalname.removeprefix("test_"), live, version)
+    recorder.complaints = complaints
+    yield recorder
+    recorder.by_hand("scancel --me")
+    recorder.finish()
     assert not reported

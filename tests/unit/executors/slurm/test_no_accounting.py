@@ -5,7 +5,7 @@ import pytest
 from broker.config import Cluster
 from broker.executors.interface import AccountingQuery
 from broker.executors.slurm.inventory.reader import SlurmInventoryReader
-from tests.unit.executors.sandbox_tape import TAG
+from tests.unit.executors.recorder import TAG
 
 
 @pytest.fixture(scope="module")

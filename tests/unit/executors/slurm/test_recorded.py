@@ -8,7 +8,7 @@ import pytest
 
 from broker.executors.interface import AccountingQuery, CommandResult, Deferred, SchedulerError, Target
 from broker.messages.states import Refusal
-from tests.unit.executors.sandbox_tape import PREFIX, TAG, answering, by_index
+from tests.unit.executors.recorder import PREFIX, TAG, answering, by_index
 
 MIB = 1024**2
 SLEEP = "sleep 600"
@@ -151,12 +151,12 @@ async def test_damaged_answers(site):
     assert site.complaints() == ["squeue"] * 3
 
     for old, new in (("FAILED", "NEW_STATE"), ("~3:0~", "~three~")):
-        rows = await site.executor.history(answering(accounted.replace(old, new, 1)), site.sought())
+        rows = await site.executor.history(answering(accounted.replace(old, new, 1)), site.queries())
         assert [row.native_id for row in rows] == [second]
         assert site.complaints(new.strip("~")) == ["sacct"]
 
     unreadable = accounted.replace(f"\n{first}~", "\n?~")
-    rows = await site.executor.history(answering(unreadable), site.sought())
+    rows = await site.executor.history(answering(unreadable), site.queries())
     assert [row.native_id for row in rows] == [second]
     assert site.complaints("?|FAILED|") == ["sacct"]
     for broken in ("", accounted[:-20], unreadable):
@@ -178,10 +178,10 @@ async def test_a_job_that_a_federation_gave_to_another_cluster_has_not_ended(sit
 
     (row,) = await site.executor.queue(revoked(polled, with_sibling=False), PREFIX, [])
     assert row.seen == "busy"
-    assert await site.executor.history(revoked(accounted, with_sibling=False), site.sought()) == []
+    assert await site.executor.history(revoked(accounted, with_sibling=False), site.queries()) == []
     rows = await site.executor.queue(revoked(polled, with_sibling=True), PREFIX, [])
     assert rows[-1].exit_code == 3
-    (row,) = await site.executor.history(revoked(accounted, with_sibling=True), site.sought())
+    (row,) = await site.executor.history(revoked(accounted, with_sibling=True), site.queries())
     assert row.exit_code == 3
 
 
@@ -291,7 +291,7 @@ async def test_usage(site):
     assert (step.rss_bytes.peak_node, step.rss_bytes.peak_task) in (("n1", 0), ("n2", 1))
 
     damaged = re.sub(r"\bmem=\d+,", "mem=lots,", site.outputs[-1].stdout)
-    await site.executor.usage(answering(damaged), site.sought())
+    await site.executor.usage(answering(damaged), site.queries())
     assert set(site.complaints("mem=lots")) == {"sacct"}
 
 

@@ -19,7 +19,7 @@ from broker.executors.interface import (
 from broker.executors.slurm.inventory.reader import SlurmInventoryReader
 from broker.ssh.shell import remote_code
 from sandbox import keeper
-from tests.unit.executors.sandbox_tape import PREFIX, TAG, answering, by_index, plan
+from tests.unit.executors.recorder import PREFIX, TAG, answering, by_index, plan
 
 REFUSED = [
     *("-p nope", "-A nope", "--qos nope", "--gres=fpga:1", "-C nope", "-w nope", "--reservation=nope"),

@@ -9,7 +9,7 @@ import pytest
 from broker.executors.slurm import indexes
 from broker.executors.slurm.sbatch import options
 from broker.messages.states import Refusal
-from tests.unit.executors.sandbox_tape import FOLDER, executor, plan
+from tests.unit.executors.recorder import FOLDER, executor, plan
 
 SLURM = executor("slurm")
 

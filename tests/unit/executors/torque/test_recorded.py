@@ -4,12 +4,13 @@ import pytest
 
 from broker.executors.interface import Rejected
 from broker.messages.states import Refusal
-from tests.unit.executors.pbs_family.tape import by_index, played
+from tests.unit.executors.pbs_family.recorder import played
+from tests.unit.executors.recorder import by_index
 
 
 @pytest.fixture(params=["torque"], ids=["on_torque"])
-async def site(request):
-    async with played(request.param, request) as site:
+def site(request):
+    with played(request.param, request) as site:
         yield site
 
 
@@ -42,8 +43,8 @@ async def test_what_no_node_has_is_rejected(site):
 
 async def test_indexes_beyond_the_servers_are_renumbered(site):
     array = await site.submit(array={"start": 99_998, "end": 100_002, "step": 2}, hold=True)
-    numbering = site.executor.submission(site.last).numbering
-    rows = await site.until(lambda rows: len(rows[array]) == 3)
+    numbering = site.last.submission.numbering
+    rows = await site.until(site.poll, lambda rows: len(rows[array]) == 3)
     assert [numbering.offset + numbering.scale * i for i in by_index(rows[array])] == [
         99_998,
         100_000,
@@ -54,7 +55,7 @@ async def test_indexes_beyond_the_servers_are_renumbered(site):
 
 
 async def test_without_keep_completed_a_job_just_goes(site):
-    async with site.forgetful():
+    with site.forgetful():
         job = await site.submit("exit 3")
-        await site.until(lambda rows: not rows[job])
-        assert await site.executor.usage(site.run, site.sought(job)) is None
+        await site.until(site.poll, lambda rows: not rows[job])
+        assert await site.executor.usage(site.run, site.queries(job)) is None

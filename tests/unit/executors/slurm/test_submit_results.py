@@ -3,7 +3,7 @@
 import pytest
 
 from broker.executors.interface import CommandResult, Deferred, Unclear
-from tests.unit.executors.sandbox_tape import executor
+from tests.unit.executors.recorder import executor
 
 FAILED = "sbatch: error: Batch job submission failed:"
 POLICY = f"{FAILED} Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)\n"

@@ -1,12 +1,11 @@
-"""Runs the Slurm and Grid Engine executors against recordings, or against a sandbox to make them.
+"""Runs an executor against a recording of a real scheduler, or against the scheduler to make one.
 
-A replay fails if the executor sends any command but the recorded one. `./scripts/record` records them again.
+A replay fails if the executor sends any command but the recorded one. live.py says how to record again.
 """
 
 import asyncio
 import hashlib
 import json
-import os
 import shlex
 import socket
 import time
@@ -17,14 +16,11 @@ import msgspec
 from msgspec.structs import asdict
 
 from broker.config import Cluster
-from broker.executors import launch_plan
+from broker.executors import launch_plan, registry
 from broker.executors.interface import Accepted, AccountingQuery, CommandResult, Target
-from broker.executors.sge import GridEngine
 from broker.executors.sge.settings import GridEngineNames
-from broker.executors.slurm import Slurm
 from broker.messages.job import Changes, Job
 from broker.ssh.pool import LoginInfo
-from sandbox import Sandbox
 
 PREFIX = "h-0a1b2c3d-"
 TAG = PREFIX + "0" * 16
@@ -35,11 +31,10 @@ SITE_NAMES = GridEngineNames(multi_node_environment="mpi", gpu_resource="gpu")
 def executor(scheduler, names=SITE_NAMES):
     # With so short an interval, Grid Engine is asked for details at every poll.
     cluster = Cluster(scheduler=scheduler, host="login", poll_interval=1e-9, sections={"sge": asdict(names)})
-    if scheduler == "sge":
-        return GridEngine(cluster)
-    slurm = Slurm(cluster)
-    slurm.fence = "~0123456789~"
-    return slurm
+    made = registry.executor_for(cluster)
+    if scheduler == "slurm":
+        made.fence = "~0123456789~"
+    return made
 
 
 def plan(executor, script="true", *, tag=TAG, folder=FOLDER, **fields):
@@ -54,7 +49,7 @@ def plan(executor, script="true", *, tag=TAG, folder=FOLDER, **fields):
 
 
 def answering(*outputs):
-    """A `Run` that gives these outputs in turn. Text stands for a success that printed it."""
+    """A `RunCommand` that gives these outputs in turn. Text stands for a success that printed it."""
     left = [CommandResult(0, each, "") if isinstance(each, str) else each for each in outputs]
 
     async def run(command):
@@ -75,20 +70,11 @@ def by_index(rows):
     return {index: row for row in rows for index in row.indexes or ()}
 
 
-@contextmanager
-def recording_on(component, **options):
-    """The cluster to record on, or None for a replay."""
-    if not os.environ.get("RECORD"):
-        yield None
-        return
-    Path(FOLDER).mkdir(exist_ok=True)
-    Path(FOLDER).chmod(0o777)
-    with Sandbox.temporary({component: options}) as box:
-        yield getattr(box, component)
-
-
-class Tape:
+class Recorder:
     """An executor and the jobs submitted through it. They run their script itself, with no wrapper."""
+
+    shebang = "#!/bin/sh"
+    log_dir = ""  # where the scheduler's own output goes, relative to FOLDER
 
     def __init__(self, scheduler, name, live, version=""):
         self.scheduler, self.name, self.live, self.version = scheduler, name, live, version
@@ -99,6 +85,7 @@ class Tape:
         self._path = Path(__file__).parent / scheduler / "recordings" / version / f"{name}.json"
         self._steps = [] if live else json.loads(self._path.read_text())
         self.outputs = []
+        self.by_hand(f"mkdir -p -m 777 {FOLDER}")
 
     def finish(self):
         if self.live:
@@ -117,13 +104,16 @@ class Tape:
 
     def _record(self, command):
         preludes = f"{self.executor.prelude}\n{self.executor.query_prelude}"
-        script = f"me=$(id -un)\n{self.profile}\n{preludes}\neval {shlex.quote(command)} </dev/null"
-        done = self.live.account.run("sh -s", stdin=script)
-        stdout, stderr = (
-            text.replace(str(self.live.dir), "/opt/cluster").replace(f" {socket.gethostname()}\n", " login\n")
-            for text in (done.stdout, done.stderr)
+        script = (
+            f"me=$(id -un) spool={FOLDER}\n{self.profile}\n{preludes}\neval {shlex.quote(command)} </dev/null"
         )
+        done = self.live.account.run("sh -s", stdin=script)
+        stdout, stderr = map(self._anonymous, (done.stdout, done.stderr))
         return {"command": command, "status": done.returncode, "stderr": stderr, "stdout": stdout.split("\n")}
+
+    def _anonymous(self, text):
+        text = text.replace(str(self.live.dir), "/opt/cluster") if self.live.dir else text
+        return text.replace(f" {socket.gethostname()}\n", " login\n")
 
     def by_hand(self, command, account=None):
         """What a user does beside the executor. Only its effects are in the recording."""
@@ -147,21 +137,22 @@ class Tape:
     async def offer(self, script="true", **fields):
         self.offers += 1
         tag = PREFIX + hashlib.sha256(f"{self.name}{self.offers}".encode()).hexdigest()[:16]
+        fields.setdefault("folder", str(Path(FOLDER, self.log_dir)))
         self.last = plan(self.executor, script, tag=tag, **fields)
         log = Path(self.last.spec.log_dir, self.last.submission.log)
         if self.live and self.last.submission.log and log.parent.is_dir():
             log.touch()
             log.chmod(0o666)
         body = [line for line in script.split("\n") if not line.startswith("#")]
-        lines = shlex.join(["#!/bin/sh", *self.last.submission.header, *body])
+        lines = shlex.join([self.shebang, *self.last.submission.header, *body])
         output = await self.run(f"printf '%s\\n' {lines} | {shlex.join(self.last.submission.argv)}")
         return self.executor.submit_result(output)
 
     async def submit(self, script="true", **fields):
-        receipt = await self.offer(script, **fields)
-        assert isinstance(receipt, Accepted), receipt
-        self.plans[receipt.native_id] = self.last
-        return receipt.native_id
+        result = await self.offer(script, **fields)
+        assert isinstance(result, Accepted), result
+        self.plans[result.native_id] = self.last
+        return result.native_id
 
     def tag(self, native_id):
         return self.plans[native_id].spec.tag
@@ -176,14 +167,15 @@ class Tape:
     async def poll(self):
         return self._grouped(await self.rows())
 
-    def sought(self):
-        return [AccountingQuery(self.tag(native_id), native_id, 0) for native_id in self.plans]
+    def queries(self, *native_ids):
+        """What to ask accounting about these jobs, or about all."""
+        return [AccountingQuery(self.tag(job), job, 0, self.log_dir) for job in native_ids or self.plans]
 
     async def history(self):
-        return self._grouped(await self.executor.history(self.run, self.sought()))
+        return self._grouped(await self.executor.history(self.run, self.queries()))
 
     async def usage(self):
-        return await self.executor.usage(self.run, self.sought())
+        return await self.executor.usage(self.run, self.queries())
 
     async def until(self, ask, wanted):
         """Ask until `wanted(answer)`. Only the answer that satisfies it is recorded."""
@@ -197,9 +189,11 @@ class Tape:
     async def seen(self, **states):
         """Wait until each job named under a state is in it, and return the last row of every job."""
         pairs = [(state, job) for state, jobs in states.items() for job in jobs]
-        rows = await self.until(
-            self.poll, lambda rows: all(rows[job] and rows[job][-1].seen == state for state, job in pairs)
-        )
+
+        def all_in(state, rows):
+            return rows and all(row.over if state == "over" else row.seen == state for row in rows)
+
+        rows = await self.until(self.poll, lambda rows: all(all_in(state, rows[job]) for state, job in pairs))
         return {job: found[-1] for job, found in rows.items() if found}
 
     async def accounted(self, *jobs):
@@ -215,6 +209,6 @@ class Tape:
         return await self.executor.control(self.run, action, targets)
 
     async def update(self, native_id, **changes):
-        changes, order = msgspec.convert(changes, Changes), self.plans[native_id].spec
-        await self.executor.update(self.run, native_id, order.job, changes)
-        order.job = changes.applied(order.job)
+        changes, spec = msgspec.convert(changes, Changes), self.plans[native_id].spec
+        await self.executor.update(self.run, native_id, spec.job, changes)
+        spec.job = changes.applied(spec.job)
