@@ -8,7 +8,6 @@ from urllib.parse import quote
 import pytest
 
 from broker.cli.arguments import local_files
-from broker.cli.arguments.options import UsageError
 from tests.support import Rig
 
 NAMES = [
@@ -112,14 +111,6 @@ def test_whatever_a_directory_holds_arrives(ends):
 
 def test_a_local_folder_is_sent_whole(ends):
     assert tree(Path(ends["sent"].workdir, "out")) == {"hollow": None, "run#1": b"1"}
-
-
-@pytest.mark.parametrize(("name", "shown"), [("a\nb", "a%0Ab"), ("caf\udce9", "caf%E9")])
-def test_a_local_name_that_no_request_can_hold_is_refused(tmp_path, name, shown):
-    (tmp_path / name).touch()
-
-    with pytest.raises(UsageError, match=shown):
-        list(local_files.inputs([tmp_path]))
 
 
 @pytest.mark.parametrize("name", [*UNFIT_INPUTS, *UNFIT_KEYS])

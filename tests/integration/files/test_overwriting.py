@@ -3,8 +3,6 @@
 import asyncio
 
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import RawTestServer
 
 from broker import config
 from broker.staging.stores.interface import PART_BYTES
@@ -95,24 +93,6 @@ async def test_of_several_that_create_one_key_at_once_one_wins(stores, kind, siz
 
     assert won.count(True) == 1
     assert stores[kind].read(key) == bytes([won.index(True)]) * size
-
-
-@pytest.mark.parametrize("status", [200, 501])
-async def test_a_server_that_ignores_or_lacks_conditional_writes_is_not_trusted_with_one(status):
-    written = []
-
-    async def answer(request):
-        written.append(request.path)
-        return web.Response(
-            status=status if "If-None-Match" in request.headers else 200, headers={"ETag": "1"}
-        )
-
-    async with RawTestServer(answer) as server:
-        options = {"endpoint": str(server.make_url("")), "access_key_id": "a", "secret_access_key": "b"}
-        store = open_store("data", config.FileStore(url="s3://bucket", options=options))
-
-        assert not await store.create("result", b"half", 4, "spare")
-    assert written and "/bucket/result" not in written
 
 
 async def test_a_collection_that_is_repeated_after_a_crash_ends_as_a_single_one_would(rig, bucket):

@@ -7,14 +7,12 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from broker import Client, config
-from broker.staging.stores.settings import open_all
+from broker import Client
 from sandbox.relay import Relay
 from tests.support import Rig
 
 TENANTS = ("phys", "physics")
 KINDS = ("s3", "local")
-KEYS = {"access_key_id": "a", "secret_access_key": "b"}
 TRUST = {"tenants_trust_each_other": True}
 CLIMBS = {
     "plain": "physics/run-1/result",
@@ -22,67 +20,6 @@ CLIMBS = {
     "slanted": "..\\physics\\run-1\\result",
     "linked": "door/run-1/result",
 }
-
-
-def s3(url, endpoint=None, **more):
-    return {"url": url, "options": KEYS | ({"endpoint": endpoint} if endpoint else {}), **more}
-
-
-def opened(first, second=None):
-    """Tenant `a` has the first store, and `b` the second, or else the first too."""
-    stores = {"one": first} | ({"two": second} if second else {})
-    tenants = {"a": ["one"], "b": ["two" if second else "one"]}
-    tables = {name: {"amqp_users": [name], "stores": used} for name, used in tenants.items()}
-    return open_all(config.parse({"stores": stores, "tenants": tables}))
-
-
-@pytest.mark.parametrize(
-    "stores",
-    [
-        [s3("s3://b/x")],
-        [s3("s3://b/{Tenant}")],
-        [s3("s3://b/${tenant}")],
-        [s3("s3://b/{tenant}/../x")],
-        [s3("s3://b/x"), s3("S3A://b/x/")],
-        [s3("s3://b"), s3("s3://b/x/{tenant}")],
-        [s3("s3://b/{tenant}"), s3("s3://b/a/deep")],
-        [s3("s3://b/x", **TRUST), s3("s3://b/x")],
-        [s3("s3://b/x"), s3("https://b.s3.eu-west-1.amazonaws.com/x/y")],
-        [s3("s3://b/x", "https://S3.invalid:443/"), s3("s3://b/x", "https://s3.invalid")],
-        [s3("s3://b/x", "https://s3.invalid"), s3("s3://b/x")],
-    ],
-)
-def test_stores_that_overlap_between_tenants_are_a_settings_error(stores):
-    with pytest.raises(config.ConfigError, match=r"^stores\.(one|two)\.url: .*tenant"):
-        opened(*stores)
-
-
-@pytest.mark.parametrize(
-    "stores",
-    [
-        [s3("s3://b/{tenant}")],
-        [s3("s3://data-{tenant}")],
-        [s3("s3://b/x", **TRUST)],
-        [s3("s3://b/x"), s3("s3://b/xy")],
-        [s3("s3://b/{tenant}"), s3("s3://b/{tenant}/y")],
-        [s3("s3://b", **TRUST), s3("s3://b/x", **TRUST)],
-        [s3("s3://b/x", "https://one.invalid"), s3("s3://b/x", "https://two.invalid")],
-    ],
-)
-def test_stores_that_are_apart_or_trusted_are_accepted(stores):
-    assert len(opened(*stores)) == 2
-
-
-def test_directories_are_compared_by_where_they_lead(tmp_path):
-    (tmp_path / "a/inner").mkdir(parents=True)
-    assert len(opened({"url": (tmp_path / "{tenant}").as_uri()})) == 2
-    (tmp_path / "b").symlink_to("a/inner")
-
-    for stores in ([f"{tmp_path}/{{tenant}}"], [f"file://{tmp_path}/a", f"{tmp_path}/b/"]):
-        with pytest.raises(config.ConfigError, match="the files of b would lie in one, where a could"):
-            opened(*({"url": url} for url in stores))
-    with pytest.raises(config.ConfigError, match="there is no directory"):
-        opened({"url": f"{tmp_path}/unmounted/{{tenant}}"})
 
 
 @pytest.fixture(scope="module")

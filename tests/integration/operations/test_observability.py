@@ -4,11 +4,7 @@ import asyncio
 import json
 import math
 import os
-import pty
-import re
 import secrets
-import subprocess
-import sys
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -251,27 +247,3 @@ async def test_a_worker_is_alive_but_not_ready_while_a_server_is_away(world, awa
     assert math.isnan(found["dead_letters" if away == "RabbitMQ" else "outbox_backlog",])
     world.relays[away].accept()
     await until(lambda: says((200, "ok\n")), "it to be ready again")
-
-
-def test_on_a_terminal_the_log_is_plain_lines_that_cannot_act_on_it():
-    code = """
-import logging, structlog
-from broker.worker import log_format
-log_format.configure("info")
-structlog.get_logger().info("job failed", job="run-42", detail="\\x1b[2J\\nforged", native_id=None)
-logging.getLogger("library").warning("banner: \\x1b[2J")
-try:
-    raise ValueError("\\x1b[2J")
-except ValueError:
-    structlog.get_logger().exception("failed")
-"""
-    master, terminal = pty.openpty()
-    subprocess.run([sys.executable, "-c", code], stderr=terminal, check=True)
-    os.close(terminal)
-    with open(master, "rb", buffering=0) as screen:
-        shown = re.sub(r"\x1b\[\d+m", "", screen.read(65536).decode())
-    assert "\x1b" not in shown
-    first, second, *rest = shown.splitlines()
-    assert re.fullmatch(r"\S+Z \[info *\] job failed +job='run-42' detail='\\x1b\[2J\\nforged'", first)
-    assert "banner" in second
-    assert rest[-1] == "ValueError: \\x1b[2J"

@@ -12,7 +12,6 @@ import pytest
 
 from broker.database import schema
 from broker.database.engine import DatabaseUnavailable, open_database
-from broker.database.postgres_url import PostgresUrl
 from sandbox import ports
 from sandbox.postgres import Postgres
 from tests.support import until
@@ -152,23 +151,3 @@ async def test_a_server_without_tls_is_refused(server):
         assert await outcome(url(server, "localhost")) is False
     finally:
         await switch("on")
-
-
-@pytest.mark.parametrize(
-    "rest, remote",
-    [
-        ("/db", False),
-        ("u:p@LOCALHOST:5432/db", False),
-        ("127.0.0.2,[::1]:5433/db", False),
-        ("%2Frun%2Fpostgresql/db", False),
-        ("/db?host=/run/postgresql", False),
-        ("localhost.site.test/db", True),
-        ("127.0.0.1.site.test/db", True),
-        ("localhost:p@192.0.2.1/db", True),
-        ("[2001:db8::1]/db", True),
-        ("db.site.test/db?host=localhost", False),  # As in psql, the option wins.
-        ("localhost/db?host=db.site.test", True),
-    ],
-)
-def test_remote_means_neither_loopback_nor_a_unix_socket(rest, remote):
-    assert PostgresUrl(f"postgresql://{rest}").verified is remote

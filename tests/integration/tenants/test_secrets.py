@@ -6,7 +6,6 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
-from broker import config
 from sandbox import ports
 from tests.support import until
 from tests.support.commands import command, process, write_config
@@ -83,11 +82,3 @@ async def test_failed_logins_and_outages_show_no_password(rig, box, servers):
         assert shown
         assert password[-12:] not in shown
         assert "Traceback" not in shown
-
-
-@pytest.mark.parametrize("key, scheme", [("amqp_url", "amqp"), ("database_url", "postgresql")])
-@pytest.mark.parametrize("password", ["hun/ter2", "hun?ter2", "hun#ter2", "hun@ter2", "12/ter2", "[hunter2"])
-def test_a_password_that_a_parser_would_split_is_refused_unseen(key, scheme, password):
-    with pytest.raises(config.ConfigError, match=f"{key}: .* percent-encoded") as raised:
-        config.parse({key: f"{scheme}://user:{password}@host/name"})
-    assert "ter2" not in str(raised.value)

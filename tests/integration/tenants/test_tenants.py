@@ -13,7 +13,7 @@ import msgspec
 import pytest
 from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 
-from broker import BlockingClient, Client, Refusal, config
+from broker import BlockingClient, Client, Refusal
 from tests.support import GATE, Rig, until
 from tests.support.commands import command
 
@@ -318,19 +318,3 @@ async def test_a_replay_has_the_rights_of_the_first_sender(world):
 async def letters(r, count):
     found = (await command(r.config_file, "dead-letters", "list", "--json")).lines
     return len(found) == count and found
-
-
-def test_two_tenants_on_one_login_are_an_error_unless_they_trust_each_other():
-    def parse(second="alpha", **settings):
-        clusters = {name: {"scheduler": "slurm", "host": host, **settings} for name, host in hosts.items()}
-        tenants = {
-            "a": {"amqp_users": [], "clusters": ["alpha"]},
-            "b": {"amqp_users": [], "clusters": [second]},
-        }
-        return config.parse({"clusters": clusters, "tenants": tenants})
-
-    hosts = {"alpha": "login.example.org", "again": "LOGIN.example.org"}
-    for second in hosts:
-        with pytest.raises(config.ConfigError, match="would share one login"):
-            parse(second)
-    assert len(parse(tenants_trust_each_other=True).sites()) == 1

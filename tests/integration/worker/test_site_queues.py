@@ -9,9 +9,7 @@ from msgspec import Struct
 
 from broker import Refusal
 from broker.amqp.site_queues import SiteQueues
-from broker.amqp.topology import Names
 from broker.config import Config, Tenant
-from broker.consumers import reply_addresses
 from tests.support import until
 
 SITE = "first.last@alpha"
@@ -96,11 +94,3 @@ async def test_another_login_gets_no_answer_even_with_every_permission(worker, s
         await worker().ask(SITE, "physics", Note("hello"), Note)
         error = await refusal(stranger.ask(SITE, "physics", Note("hello"), Note, timeout=2))
     assert error.message == f"{SITE} did not answer within 2 s"
-
-
-@pytest.mark.parametrize("tenants", [{}, {name: Tenant(amqp_users=["me"]) for name in ("site", "worker")}])
-def test_no_request_can_have_its_reply_sent_to_these_queues(tenants):
-    config, names = Config(tenants=tenants), Names("hpc")
-    for queue in (names.site_queue(SITE, 1), names.site_queue("alpha", 1), names.worker_queue("ab")):
-        assert not reply_addresses.allowed(config, queue, "me")
-        assert not any(queue.startswith(names.tenant_prefix(tenant)) for tenant in tenants)

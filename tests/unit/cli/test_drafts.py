@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from broker import After, Array, Input, Job, Output, Resources
-from broker.cli.arguments import drafts, values
+from broker.cli.arguments import drafts, local_files, values
 from broker.cli.arguments.flags import FileFlags, JobFlags, ResourceFlags
 from broker.cli.arguments.options import UsageError
 
@@ -147,3 +147,11 @@ def test_indexes_and_times():
     for wrong in ("9-7", "0-2000000000", "1-5:0"):
         with pytest.raises(UsageError, match="--index takes"):
             values.indexes([wrong])
+
+
+@pytest.mark.parametrize(("name", "shown"), [("a\nb", "a%0Ab"), ("caf\udce9", "caf%E9")])
+def test_a_local_name_that_no_request_can_hold_is_refused(tmp_path, name, shown):
+    (tmp_path / name).touch()
+
+    with pytest.raises(UsageError, match=shown):
+        list(local_files.inputs([tmp_path]))

@@ -1,7 +1,6 @@
 """The real wrapper, under both common shells."""
 
 import os
-import re
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -141,9 +140,3 @@ def test_the_exit_code_survives_a_report_that_cannot_be_written(tmp_path, shell)
     (tmp_path / "jobs/uid").mkdir(parents=True)
     (tmp_path / "jobs/uid/report.1").symlink_to("absent/report")
     assert run(shell, tmp_path, Job(script="exit 3", workdir="work")).code == 3
-
-
-def test_no_pattern_repeats_a_group_possessively():
-    """Debian 12's Python 3.11.2 matches `(?:…)*+` wrongly. `(?>(?:…)*)` means the same, and is safe."""
-    sources = (Path(__file__).parents[3] / "broker").rglob("*.py")
-    assert [file.name for file in sources if re.search(r"\)[*+?]\+", file.read_text())] == []

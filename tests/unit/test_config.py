@@ -50,3 +50,27 @@ def test_the_environment_overrides_the_urls(tmp_path, monkeypatch):
     monkeypatch.setenv("HPC_BROKER_AMQP_URL", "amqp://elsewhere/\n")
 
     assert load(tmp_path, "amqp_url = 'amqp://here/'").amqp_url == "amqp://elsewhere/"
+
+
+@pytest.mark.parametrize("key, scheme", [("amqp_url", "amqp"), ("database_url", "postgresql")])
+@pytest.mark.parametrize("password", ["hun/ter2", "hun?ter2", "hun#ter2", "hun@ter2", "12/ter2", "[hunter2"])
+def test_a_password_that_a_parser_would_split_is_refused_unseen(key, scheme, password):
+    with pytest.raises(config.ConfigError, match=f"{key}: .* percent-encoded") as raised:
+        config.parse({key: f"{scheme}://user:{password}@host/name"})
+    assert "ter2" not in str(raised.value)
+
+
+def test_two_tenants_on_one_login_are_an_error_unless_they_trust_each_other():
+    def parse(second="alpha", **settings):
+        clusters = {name: {"scheduler": "slurm", "host": host, **settings} for name, host in hosts.items()}
+        tenants = {
+            "a": {"amqp_users": [], "clusters": ["alpha"]},
+            "b": {"amqp_users": [], "clusters": [second]},
+        }
+        return config.parse({"clusters": clusters, "tenants": tenants})
+
+    hosts = {"alpha": "login.example.org", "again": "LOGIN.example.org"}
+    for second in hosts:
+        with pytest.raises(config.ConfigError, match="would share one login"):
+            parse(second)
+    assert len(parse(tenants_trust_each_other=True).sites()) == 1
