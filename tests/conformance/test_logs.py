@@ -83,7 +83,7 @@ async def test_long_output_comes_in_bounded_pieces(ended):
     assert (beyond.text, beyond.next_offset, beyond.size, beyond.end) == ("", 10**12, pieces[0].size, True)
 
 
-async def test_the_last_lines(ended):
+async def test_the_last_lines_of_a_log_are_found(ended):
     assert (await ended.client.logs("long", lines=2)).text == "199999\n200000\n"
     assert (await ended.client.logs("long", "stderr", lines=5)).text == "no newline"
     many = await follow(ended, "long", lines=190_000)

@@ -99,7 +99,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
-async def test_killed_when(bench, job_id, step):
+async def test_a_job_runs_once_if_the_worker_is_killed_when(bench, job_id, step):
     name, *patterns = STEPS[step]
     wire = bench.wires[name]
     # A state stands for the routing key of the job's event, which travels to both servers.

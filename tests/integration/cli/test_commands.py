@@ -160,7 +160,7 @@ async def test_control_commands_tell_what_the_scheduler_made_of_them(site, cli, 
     assert (await cli("wait", "signalled")).status == 12
 
 
-async def test_clusters_nodes_and_verdicts(site, cli):
+async def test_clusters_nodes_and_explain_describe_the_cluster(site, cli):
     async def listed():
         return (await site.client.clusters())[0].totals
 

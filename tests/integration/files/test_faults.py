@@ -128,7 +128,7 @@ async def test_outages_are_waited_out_within_the_patience(rig, bucket, wire, loc
         assert "127.0.0.1" not in end.message
 
 
-async def test_a_cluster_that_goes_away_in_mid_transfer(rig, servers, bucket, wire):
+async def test_jobs_survive_a_cluster_that_goes_away_in_mid_transfer(rig, servers, bucket, wire):
     """A job that the broker placed stages again elsewhere, one that must stay waits, and logs say so."""
     with Relay(servers.cluster("slurm").sshd.port) as ssh:
         near = servers.table("slurm", port=ssh.port, labels={"near": "yes"})

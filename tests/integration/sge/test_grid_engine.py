@@ -213,7 +213,7 @@ async def test_an_update_keeps_every_other_request(site):
     assert (await shown(site, job_id))["parallel environment"] == "mpi range: 8"
 
 
-async def test_suspending_and_rescheduling_by_hand(site):
+async def test_suspending_and_rescheduling_by_hand_show_as_events(site):
     job_id = await site.submit(f"{LEDGER}{GATE}", requeue=True)
     native = await native_id(site, job_id, "running")
     seq = 3

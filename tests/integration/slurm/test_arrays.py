@@ -29,7 +29,7 @@ async def test_ten_thousand_tasks_cost_no_more_each_than_a_thousand(site, accoun
     assert large < 25 * small
 
 
-async def test_an_uneven_array_and_a_task_cancelled_by_hand(site):
+async def test_an_uneven_array_runs_each_task_but_the_one_cancelled_by_hand(site):
     job_id = await site.submit('#SBATCH --array=1,2,7,40 --hold\necho "$HPC_ARRAY_INDEX" >>runs')
     await site.events.reaches(job_id, "held")
     native_id = (await site.client.get(job_id)).native_id

@@ -124,7 +124,7 @@ def differences(expected, found):
     }
 
 
-async def test_fields_that_scontrol_shows(site):
+async def test_fields_reach_slurm_as_scontrol_shows(site):
     jobs = await asyncio.gather(*(site.submit(hold=True, **request) for request, _ in SHOWN))
     found = [await shown(site, job_id) for job_id in jobs]
 
@@ -134,7 +134,7 @@ async def test_fields_that_scontrol_shows(site):
     assert [pair for pair in wrong if pair[1]] == []
 
 
-async def test_fields_that_the_job_sees(site):
+async def test_fields_reach_the_jobs_environment(site):
     ends = await asyncio.gather(*(site.run("env | grep ^SLURM_", **request) for request, _ in IN_THE_JOB))
 
     for (request, expected), end in zip(IN_THE_JOB, ends, strict=True):
@@ -142,7 +142,7 @@ async def test_fields_that_the_job_sees(site):
         assert differences(expected, variables) == {}, request
 
 
-async def test_fields_that_only_accounting_shows(site):
+async def test_fields_reach_accounting(site):
     ends = await asyncio.gather(*(site.run(**request) for request, _ in ON_THE_COMMAND_LINE))
 
     for (_, flag), end in zip(ON_THE_COMMAND_LINE, ends, strict=True):
@@ -154,7 +154,7 @@ async def test_fields_that_only_accounting_shows(site):
         assert flag in await until(words, "accounting", interval=0.5)
 
 
-async def test_fields_that_this_cluster_refuses(site):
+async def test_fields_that_this_cluster_lacks_are_rejected_in_slurms_words(site):
     ends = await asyncio.gather(*(site.run(**request) for request, _ in REFUSED))
 
     assert [(end.state, end.message.rpartition(": ")[2]) for end in ends] == [

@@ -29,7 +29,7 @@ async def test_directives_count_and_fields_win(site):
     assert plain["Comment"] == 'a "b"'
 
 
-async def test_directives_that_would_break_the_reply(site):
+async def test_directives_that_would_break_the_reply_are_dropped_or_refused(site):
     waits, quiet = [await site.submit(f"#SBATCH {flag}\n{GATE}exit 3") for flag in ("--wait", "--quiet")]
     for job_id in (waits, quiet):
         await site.events.reaches(job_id, "running")
@@ -42,7 +42,7 @@ async def test_directives_that_would_break_the_reply(site):
         assert site.events.states(job_id) == ["accepted", "queued", "running", "failed"]
 
 
-async def test_output_patterns_and_the_submit_directory(site):
+async def test_output_patterns_and_the_submit_directory_work_as_under_sbatch(site):
     script = '#SBATCH -J sim -o logs/%x-%j.out\ncd "$SLURM_SUBMIT_DIR" && pwd; echo err >&2'
     end = await site.run(script)
 

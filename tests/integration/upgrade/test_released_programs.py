@@ -64,7 +64,7 @@ async def prints(deployment, name, argv, text, meanwhile=None):
     return log.read_text()
 
 
-async def test_the_examples(deployment, release):
+async def test_the_released_examples_run_unchanged(deployment, release):
     # On a copy, beside the packages that the JavaScript ones import.
     examples = shutil.copytree(release / "examples", deployment.dir / "examples")
     (examples / "javascript/node_modules").symlink_to(CACHE.parent / "examples/javascript/node_modules")
@@ -104,7 +104,7 @@ async def test_the_examples(deployment, release):
     assert tried == {*examples.glob("python/*.py"), *examples.glob("javascript/*.js")}
 
 
-async def test_the_programs_in_the_docs(deployment, release):
+async def test_the_programs_in_the_released_docs_run_unchanged(deployment, release):
     pages = "".join(page.read_text() for page in sorted(release.rglob("*.md")))
     single, many, events = re.findall(r"(?ms)^```python\n(.*?)^```", pages)
     listener = [sys.executable, "-uc", AROUND_EVENTS.format(textwrap.indent(events, "    "))]

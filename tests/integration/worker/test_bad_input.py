@@ -78,7 +78,7 @@ async def test_unreadable_requests_are_answered_or_else_kept_and_their_batch_goe
     assert [(await r.end(job_id)).state for job_id in ("before", "behind")] == ["completed"] * 2
 
 
-async def test_unknown_routing_keys_tenants_and_exchanges(r):
+async def test_a_request_for_an_unknown_key_tenant_or_exchange_is_refused_or_kept(r):
     cases = [
         ("default.sumbit", None, "invalid", "default.sumbit"),
         ("submit", None, "forbidden", "default.submit"),
@@ -163,7 +163,7 @@ async def test_a_reply_address_that_leads_nowhere_harms_nothing(r):
     assert not r.worker.entries("interrupted")
 
 
-async def test_direct_reply_to(r):
+async def test_a_request_is_answered_through_direct_reply_to(r):
     replies, channel = asyncio.Queue(), await (await r.connection.channel()).get_underlay_channel()
     await channel.basic_consume("amq.rabbitmq.reply-to", replies.put, no_ack=True)
     for _ in range(2):

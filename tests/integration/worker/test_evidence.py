@@ -76,7 +76,7 @@ def forgetful():
         yield box.slurm
 
 
-async def test_jobs_that_slurm_forgot_while_the_worker_was_down(rig, forgetful):
+async def test_jobs_that_slurm_forgot_while_the_worker_was_down_get_their_true_result(rig, forgetful):
     r = await rig({"slurm": forgetful.cluster_config() | QUICK | {"poll_interval": 1}})
     scripts = {
         "fine": GATE,

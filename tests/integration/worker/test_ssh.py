@@ -17,7 +17,7 @@ def new_key(path):
     return path
 
 
-async def test_a_noisy_tcsh_account(rig, servers):
+async def test_jobs_run_on_a_noisy_tcsh_account(rig, servers):
     account = servers.account("slurm", "c", shell="tcsh", noisy=True)
     setup = "echo 'Submitted batch job 1'; printf '\\377 no newline'; export FROM_SETUP=yes"
     r = await rig({"slurm": servers.table("slurm", account, setup=setup)})
@@ -26,7 +26,7 @@ async def test_a_noisy_tcsh_account(rig, servers):
     assert (end.state, end.exit_code, await r.read(end)) == ("failed", 4, "!a\n'b' yes\n")
 
 
-async def test_agent_certificate_ssh_config_and_jump_host(rig, servers, tmp_path):
+async def test_a_login_can_use_an_agent_a_certificate_an_ssh_config_and_a_jump_host(rig, servers, tmp_path):
     sshd, account, table = servers.cluster("slurm").sshd, servers.account("slurm"), servers.table("slurm")
     (tmp_path / ".ssh").mkdir()
     shutil.copy(sshd.known_hosts, tmp_path / ".ssh/known_hosts")

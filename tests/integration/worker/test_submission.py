@@ -78,7 +78,7 @@ async def test_a_job_that_lands_after_the_next_try_never_runs(rig, servers, acco
     assert (await r.read(end, "runs"), await r.read(end)) == (f"{end.native_id}\n", "kept\n")
 
 
-async def test_a_worker_killed_between_sbatch_and_storing_the_id(rig, account):
+async def test_a_job_runs_once_if_the_worker_is_killed_between_sbatch_and_storing_the_id(rig, account):
     r = await rig()
     shim = f'id=$("$REAL" "$@"); echo "$id" >>~/signs/made; {WAIT}; echo "$id"'
     with account.shim("sbatch", shim):

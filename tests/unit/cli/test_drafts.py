@@ -137,7 +137,7 @@ def test_an_empty_shell_variable_never_widens_a_command():
             attempt()
 
 
-def test_indexes_and_times():
+def test_indexes_and_times_are_read_as_people_type_them():
     assert values.indexes(["7-9, 3", "0-4:4"]) == [0, 3, 4, 7, 8, 9]
     assert values.moment("--since", "2027-01-05t10:00+02:00") == datetime(2027, 1, 5, 8, tzinfo=UTC)
     assert abs(datetime.now(UTC) - values.moment("--since", "2H") - timedelta(hours=2)).total_seconds() < 5

@@ -39,7 +39,7 @@ def run(order, parents, batch=1, end=lambda job: State.COMPLETED):
 
 
 @pytest.mark.parametrize("state", [state for state in State if state.final])
-def test_each_condition_against_each_end(state):
+def test_a_dependent_runs_only_if_its_parents_end_meets_its_condition(state):
     parents = {"p": [], **{on: [("p", on)] for on in ("completed", "failed", "ended")}}
     ends = run(list(parents), parents, end=lambda job: state if job == "p" else State.COMPLETED)
     assert {on for on in parents if on != "p" and ends[on] is State.COMPLETED} == {

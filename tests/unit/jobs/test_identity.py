@@ -70,7 +70,7 @@ STOPPED = SEEN | STARTED | {"exit": Exit(143, SENT + 700, told_to_stop=True)}
         (row("h-a", native_id=""), {}, "unsure"),
     ],
 )
-def test_whose_a_row_is(listed, known, expected):
+def test_a_row_belongs_to_a_job_by_its_tag_or_else_by_its_times(listed, known, expected):
     assert whose(listed, **known) == expected
 
 

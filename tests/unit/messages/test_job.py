@@ -10,14 +10,14 @@ from broker.messages.job import Array, Job
 
 
 @pytest.mark.parametrize("text", ["8G", "8g", "8GB", "8GiB", "8 gib", "8192M", " 8192mb "])
-def test_spellings_of_a_size(text):
+def test_each_spelling_of_a_size_is_understood(text):
     assert units.parse_size(text) == 8 * 1024**3
 
 
 @pytest.mark.parametrize(
     "text", ["1:30:00", "0-01:30:00", "1h30m", "1H 30M", "90min", "1.5h", "PT1H30M", "pt90m"]
 )
-def test_spellings_of_a_time(text):
+def test_each_spelling_of_a_time_is_understood(text):
     assert units.parse_duration(text) == 5400
 
 

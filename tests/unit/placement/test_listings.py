@@ -45,7 +45,7 @@ async def test_a_busy_cluster_has_one_shape(name):
 
 # Each of these was also submitted to the recorded cluster.
 @pytest.mark.parametrize("name", SCHEDULERS)
-async def test_verdicts_on_it(name):
+async def test_each_request_gets_its_verdict_on_the_busy_cluster(name):
     inventory = await replay(name)
     table = [
         (job(resources={"gpus": 1}), "now", "has room now"),
@@ -107,7 +107,7 @@ async def test_a_failed_listing_is_no_empty_cluster(name, damage):
         await replay(name, damage)
 
 
-async def test_torque_devices_and_boards():
+async def test_torques_devices_and_boards_are_counted():
     """Written after the formats in Torque's source, since the recorded cluster had no such devices."""
     gpu = "gpu[{}]=gpu_id=0000:0{}:00.0;gpu_product_name=Tesla K80;gpu_mode=Exclusive_Process;gpu_state={},"
     node = (
@@ -146,7 +146,7 @@ async def test_the_vnodes_of_a_host_are_one_node_and_a_queue_may_own_nodes():
     ]
 
 
-async def test_slurm_states_and_free_text():
+async def test_slurms_node_states_are_read_whatever_their_notes_hold():
     states = {
         "IDLE+CLOUD+POWERED_DOWN": "free",
         "IDLE+CLOUD+NOT_RESPONDING+POWERING_UP": "free",
@@ -180,7 +180,7 @@ async def test_a_cloud_that_hides_its_nodes_rules_nothing_out():
     assert fit("slurm", inventory, job(resources={"nodes": 20})).when == "later"
 
 
-def test_slurm_notations():
+def test_slurms_host_lists_and_resource_counts_are_expanded():
     assert hosts("r[1-2]n[08-09,11],gpu") == ["r1n08", "r1n09", "r1n11", "r2n08", "r2n09", "r2n11", "gpu"]
     assert len(hosts("n[1-999999999][1-999999999]")) == MAX_HOSTS
     counted = generic_resources("gpu:A100:2(IDX:0,3),gres/gpu:v100,mps:(null):0(IDX:N/A),bb:no_consume:4K")

@@ -46,7 +46,7 @@ def job(**fields):
         ("A.NC", []),
     ],
 )
-def test_what_a_glob_takes(glob, expected):
+def test_a_glob_takes_the_paths_that_it_matches(glob, expected):
     assert [path for path in TREE if takes(glob, path)] == expected
 
 
@@ -133,7 +133,7 @@ def test_pieces_add_up_to_the_log(data, step):
 
 
 @given(st.text("a\r\n").map(str.encode), st.integers(1, 5))
-def test_the_last_lines(data, lines):
+def test_the_last_lines_of_a_log_are_found(data, lines):
     assert data[log_pieces.start_of_last(lines, data) or 0 :] == b"".join(
         io.BytesIO(data).readlines()[-lines:]
     )

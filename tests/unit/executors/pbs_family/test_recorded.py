@@ -21,7 +21,7 @@ def site(request):
         yield site
 
 
-async def test_each_way_of_ending(site):
+async def test_each_way_of_ending_is_told_apart(site):
     fine, three, high = [await site.submit(f"exit {code}") for code in (0, 3, 137)]
     late = await site.submit("trap 'exit 0' TERM; sleep 600 & wait", resources={"walltime": "2s"})
     running, signalled = await site.submit(FOREVER), await site.submit(FOREVER)
@@ -161,7 +161,7 @@ async def test_a_job_learns_the_id_that_qsub_printed(site):
     assert sorted(lines) == sorted(f"{job} {job.split('.')[0].rstrip('[]')} {index}" for job, index in runs)
 
 
-async def test_the_record_and_usage_of_a_known_load(site):
+async def test_the_record_and_usage_match_a_known_load(site):
     burn = "import time; x = b'x' * (200 << 20)\nwhile time.process_time() < 4: pass\ntime.sleep(12)"
     resources = {"nodes": 2, "tasks_per_node": 2, "cpus_per_task": 3, "memory": "1G", "walltime": "10m"}
     before = int((await site.run("date +%s")).stdout)

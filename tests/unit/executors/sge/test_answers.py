@@ -28,7 +28,7 @@ read = executor("sge").submit_result
     ("case", "native_id"),
     [("terse", "1"), ("not_terse", "2"), ("array_terse", "3"), ("array_not_terse", "4")],
 )
-def test_each_form_of_an_id(case, native_id):
+def test_the_id_is_read_from_each_form_of_the_answer(case, native_id):
     assert read(SAID[case]) == Accepted(native_id)
 
 
@@ -80,7 +80,7 @@ async def polled(listing):
     return await executor("sge").queue(answering(listing, "", SAID["empty"]), PREFIX, [])
 
 
-async def test_each_state():
+async def test_each_state_in_qstat_is_understood():
     assert {row.record.native_state: row.seen for row in await polled(LISTING)} == {
         **dict.fromkeys(("r", "hr", "Rr"), "running"),
         **dict.fromkeys(("s", "S"), "suspended"),
@@ -135,7 +135,7 @@ async def test_a_listing_cut_short_is_no_answer(listing):
         await polled(listing)
 
 
-async def test_univas_listing():
+async def test_univas_listing_is_read_like_ours():
     univa = LISTING.replace("</JAT_start_time>", ".652</JAT_start_time>")
     ours, theirs = (
         (await polled(LISTING))[0],
@@ -184,7 +184,7 @@ async def end(run):
         ("2020-06-11 13:22:28.652123", 652_123),
     ],
 )
-async def test_each_form_of_time(qacct, moment, microsecond):
+async def test_each_form_of_time_in_accounting_is_read(qacct, moment, microsecond):
     row = await end(
         qacct(entry(end_time=moment, ru_wallclock="314.272", wallclock="315.1", submit_cmd="qsub x"))
     )
@@ -201,7 +201,7 @@ async def test_each_form_of_time(qacct, moment, microsecond):
         ({"failed": "100 : assumedly after job", "deleted_by": "NONE"}, "ended", None),
     ],
 )
-async def test_univas_endings(qacct, changes, seen, reason):
+async def test_univas_endings_have_their_reasons(qacct, changes, seen, reason):
     row = await end(qacct(entry(exit_status=137, **changes)))
     assert (row.seen, row.reason) == (seen, reason)
 
@@ -234,7 +234,7 @@ async def test_a_renamed_job_is_told_from_others_with_its_id_by_its_submit_time(
     assert (row.tag, row.exit_code) == (TAG, 20)
 
 
-async def test_accounting_that_lags_or_fails(qacct):
+async def test_accounting_that_lags_is_told_from_accounting_that_fails(qacct):
     sge, sought = executor("sge"), [AccountingQuery(TAG, "7", 0)]
     assert await sge.usage(qacct(f"error: job name {TAG}.* not found\n", 1), sought) == {}
     assert (await sge.usage(qacct(entry()), sought)).keys() == {Target("7")}

@@ -39,7 +39,7 @@ async def test_a_new_cell_has_accounting_but_no_file_yet(site):
     assert await site.executor.version(site.run) == "Grid Engine (SGE 8.1.9)"
 
 
-async def test_each_way_of_ending(site):
+async def test_each_way_of_ending_is_told_apart(site):
     fine, three, high = [await site.submit(f"exit {code}") for code in (0, 3, 137)]
     terminated = await site.submit("kill -TERM $$")
     late = await site.submit(SLEEP, resources={"walltime": "2s"})
@@ -71,7 +71,7 @@ async def test_each_way_of_ending(site):
     assert row.exit_code is None, "the id was another job's"
 
 
-async def test_each_way_of_waiting_and_running(site):
+async def test_each_way_of_waiting_and_running_is_told_apart(site):
     held, unlaunched = await site.submit(hold=True), await site.submit(folder="/no/such/folder")
     parked = await site.submit("exit 100")
     follower = await site.submit(f"#$ -hold_jid {held}\ntrue")
@@ -109,7 +109,7 @@ async def test_each_way_of_waiting_and_running(site):
         assert "does not exist" in refused[Target("999999")]
 
 
-async def test_a_login_that_keeps_local_time(site):
+async def test_times_are_right_for_a_login_that_keeps_local_time(site):
     site.profile = "export TZ=JST-9"
     waiting, ran = await site.submit(start_at="2036-07-01T07:00:00-05:00"), await site.submit()
     now = int((await site.run("date +%s")).stdout)
@@ -133,7 +133,7 @@ async def test_default_files_and_other_users_jobs_hide_nothing(site):
     site.by_hand('qdel -u "$USER"', "other")
 
 
-async def test_an_array(site):
+async def test_each_task_of_an_array_has_its_own_state(site):
     script = f'[ "$SGE_TASK_ID" -gt 3 ] || exit "$((SGE_TASK_ID - 1))"; {SLEEP}'
     job = await site.submit(script, array={"start": 0, "end": 20, "step": 2, "max_running": 1})
     assert [site.last.submission.numbering.index(native) for native in (1, 21)] == [0, 20]
@@ -149,7 +149,7 @@ async def test_an_array(site):
     assert (await site.control("cancel", Target(job, 1), Target(job, 11))).keys() == {Target(job, 1)}
 
 
-async def test_usage(site):
+async def test_usage_matches_what_the_job_consumed(site):
     burn = "import time\nb = b'x' * (100 << 20)\nwhile time.process_time() < 2: pass\ntime.sleep(2)"
     write = f"dd if=/dev/zero of={FOLDER}/data.$JOB_ID bs=1M count=8 conv=fsync"
     job = await site.submit(f'python3 -c "{burn}"; {write}', resources={"cpus_per_task": 2, "memory": "1G"})
@@ -164,7 +164,7 @@ async def test_usage(site):
     assert (usage.allocated_cpus, usage.allocated_memory_bytes, usage.energy_joules) == (2, 1024 * MIB, None)
 
 
-async def test_refused_updates(site):
+async def test_a_refused_update_says_why_and_changes_nothing(site):
     waiting, running = await site.submit(hold=True, resources={"walltime": "20m"}), await site.submit(SLEEP)
     before = (await site.seen(running=[running]))[waiting].record
     with pytest.raises(Refusal, match='unknown queue "nope"'):
@@ -175,7 +175,7 @@ async def test_refused_updates(site):
     assert (await site.poll())[waiting][0].record == before
 
 
-async def test_a_qmaster_that_is_down(site):
+async def test_a_qmaster_that_is_down_never_looks_empty(site):
     job = await site.submit(hold=True)
     with site.controller_stopped():
         receipt = await site.offer()

@@ -59,7 +59,7 @@ def test_resources_become_slots_and_amounts_per_slot(resources, environment, req
     assert f"-l {requests} " in text if requests else " -l " not in text
 
 
-def test_a_sites_own_names():
+def test_a_sites_own_names_for_resources_are_used():
     names = GridEngineNames(
         multi_node_environment="mpi-{slots_per_node}",
         memory_resource="m_mem_free",

@@ -19,7 +19,7 @@ def ending(row):
     return row.seen, row.reason, row.exit_code, row.signal
 
 
-async def test_each_way_of_ending(site):
+async def test_each_way_of_ending_is_told_apart(site):
     fine, three, high = [await site.submit(f"exit {code}") for code in (0, 3, 137)]
     killed = await site.submit("kill -9 $$")
     late = await site.submit(SLEEP, resources={"walltime": "1m"}, slurm={"nodelist": "n1"})
@@ -54,7 +54,7 @@ async def test_each_way_of_ending(site):
     assert all(row.tag == site.tag(job) for job, row in rows.items())
 
 
-async def test_each_way_of_waiting_and_running(site):
+async def test_each_way_of_waiting_and_running_is_told_apart(site):
     failed = await site.submit("exit 1")
     doomed = await site.submit(slurm={"dependency": f"afterok:{failed}"})
     held, blocked = await site.submit(hold=True), await site.submit(start_at="2036-07-01T12:00:00Z")
@@ -92,7 +92,7 @@ async def test_each_way_of_waiting_and_running(site):
     }
 
 
-async def test_a_login_that_hides_jobs_and_keeps_local_time(site):
+async def test_a_login_that_hides_jobs_and_keeps_local_time_changes_no_row(site):
     site.profile = (
         "export TZ=JST-9 SLURM_TIME_FORMAT=relative SQUEUE_PARTITION=short SQUEUE_STATES=R SQUEUE_NAMES=other"
         " SQUEUE_USERS=root SBATCH_ARRAY_INX=1-3 SCANCEL_STATE=RUNNING SCANCEL_NAME=other"
@@ -127,7 +127,7 @@ async def test_names_and_comments_forge_no_rows(site):
     assert (rows[forger][0].tag, rows[forger][0].exit_code, rows[victim]) == (site.tag(forger), 3, [])
 
 
-async def test_damaged_answers(site):
+async def test_a_damaged_answer_is_reported_and_ends_no_job(site):
     first, second = await site.submit("exit 3"), await site.submit("exit 4")
     await site.seen(ended=[first, second])
     await site.accounted(first, second)
@@ -212,7 +212,7 @@ async def test_accounting_finds_a_job_by_tag_and_not_by_a_reused_id(site):
     assert await site.executor.history(site.run, [AccountingQuery(TAG, ran, 0)]) == []
 
 
-async def test_an_array(site):
+async def test_each_task_of_an_array_has_its_own_state(site):
     script = f'[ "$SLURM_ARRAY_TASK_ID" -gt 2 ] || exit "$SLURM_ARRAY_TASK_ID"; {SLEEP}'
     job = await site.submit(script, array={"start": 0, "end": 400, "step": 2, "max_running": 1})
     await site.until(site.poll, lambda rows: by_index(rows[job])[4].seen == "running")
@@ -265,7 +265,7 @@ async def test_a_heterogeneous_job_is_one_job(site):
     assert usage[Target(job)].allocated_cpus == 3
 
 
-async def test_usage(site):
+async def test_usage_matches_what_the_job_consumed(site):
     burn = "import time\nb = b'x' * (100 << 20)\nwhile time.process_time() < 2: pass\ntime.sleep(2)"
     needs = {"nodes": 2, "tasks": 2, "memory": "300M"}
     job = await site.submit(f'srun python3 -c "{burn}"', resources=needs)
@@ -322,7 +322,7 @@ async def test_a_refused_update_changes_nothing(site):
     assert (await site.poll())[job][0].record == before
 
 
-async def test_a_controller_that_is_down(site):
+async def test_a_controller_that_is_down_never_looks_empty(site):
     job = await site.submit(hold=True)
     with site.controller_stopped():
         receipt = await site.offer()

@@ -52,7 +52,7 @@ async def sbatch(site, options, *, launcher=""):
     return site.executor.submit_result(output), output.stderr.strip()
 
 
-async def test_each_form_of_an_id(site):
+async def test_the_id_is_read_from_each_form_of_the_answer(site):
     forms = ("", "--parsable", "--parsable -M lab", "-M lab", "--parsable -N2 -n1")
     receipts = [(await sbatch(site, f"--hold {options}"))[0] for options in forms]
     first = int(receipts[0].native_id)
@@ -67,7 +67,7 @@ async def test_a_lasting_refusal_keeps_slurms_words(site):
     assert "allocation of this project is spent" in answers["-J spent"][1]
 
 
-async def test_text_that_is_too_long(site):
+async def test_text_that_is_too_long_for_slurm_is_rejected(site):
     for option in ("-J ", "--comment="):
         receipt, words = await sbatch(site, f"{option}$(printf %01100d 0)")
         assert receipt == Rejected(words)
@@ -169,7 +169,7 @@ async def test_an_expedited_requeue_is_waiting(site):
     assert (rows[job].record.native_state, rows[job].record.restarts) == ("EXPEDITING", 1)
 
 
-async def test_the_listing_and_the_dry_run(site):
+async def test_the_inventory_and_the_dry_run_show_what_the_site_allows(site):
     site.admin(f"sacctmgr -i modify user {site.live and site.live.account.user} set MaxJobs=7")
     needs = {"gpus": 1, "cpus_per_task": 2, "memory": "1G"}
     job = await site.submit("#SBATCH -L matlab:3\nsleep 600", resources=needs)
