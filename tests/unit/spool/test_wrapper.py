@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from signal import Signals
@@ -63,18 +64,22 @@ def run(shell, home, job, executor=SLURM, index=0):
     return end
 
 
-@pytest.mark.parametrize("shell", SHELLS)
 @settings(max_examples=40)
 @given(name=text, value=text, args=st.lists(text, max_size=3), workdir=file_name, stdout=file_name)
-def test_text_stays_text(shell, name, value, args, workdir, stdout):
+def test_text_stays_text(name, value, args, workdir, stdout):
     script = '#!/bin/sh\nprintf "%s\\0" "$HPC_JOB_NAME" "$V" "$PWD" "$@"'
     job = Job(script=script, name=name, env={"V": value}, args=args, workdir=workdir, stdout=stdout)
-    with tempfile.TemporaryDirectory() as directory:
-        home = Path(directory)
+
+    def check(shell):
+        (home := Path(directory, shell)).mkdir()
         assert run(shell, home, job).clean
         printed = (home / workdir / stdout).read_bytes().decode().split("\0")[:-1]
         assert printed == [name or "j", value, f"{home}/{workdir}", *args]
         assert not list(home.rglob("pwned"))
+
+    # The wrapper mostly waits, so the shells run side by side.
+    with tempfile.TemporaryDirectory() as directory, ThreadPoolExecutor() as pool:
+        list(pool.map(check, SHELLS))
 
 
 # The wrapper leads the script's process group.
