@@ -5,7 +5,7 @@ import subprocess
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from sandbox import commands
 from sandbox.account import Account
@@ -49,17 +49,9 @@ class Cluster(Server):
     ) -> subprocess.CompletedProcess[str]:
         return commands.run(*argv, env=self.env, stdin=stdin, check=check)
 
-    def cluster_config(self, account: Account | None = None) -> dict[str, str | int]:
+    def cluster_config(self, account: Account | None = None) -> dict[str, Any]:
         """This cluster's `[clusters.NAME]` table."""
-        account = account or self.account
-        return {
-            "scheduler": self.scheduler,
-            "host": self.sshd.host,
-            "port": self.sshd.port,
-            "user": account.user,
-            "key": str(account.key),
-            "known_hosts": str(self.sshd.known_hosts),
-        }
+        return {"scheduler": self.scheduler} | self.sshd.login_settings(account or self.account)
 
     def detach(self) -> None:
         super().detach()

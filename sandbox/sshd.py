@@ -4,18 +4,27 @@ Each key has a forced command that sets up the account's home, environment and s
 lets one ordinary user stand in for several accounts.
 """
 
+import hashlib
 import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.hashes import SHA1
+from cryptography.hazmat.primitives.twofactor.hotp import HOTP
 
 from sandbox import commands, ports, users
 from sandbox.account import Account
 from sandbox.commands import SandboxError
-from sandbox.server import Server, make_directory, render, write
+from sandbox.server import TEMPLATES, Server, make_directory, render, write
 
 MAIN = "main"
+_SECOND_FACTOR = """UsePAM yes
+KbdInteractiveAuthentication yes
+AuthenticationMethods publickey,keyboard-interactive
+"""
 _SFTP_SERVER = "/usr/lib/openssh/sftp-server"
 
 
@@ -26,14 +35,27 @@ def _public_key(private: Path) -> str:
 
 
 class Sshd(Server):
+    """With `second_factor`, each login needs a `one_time_password` after its key. With
+    `certificate_seconds`, a key gets in only with a certificate, and those last that long.
+    """
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
         env: Mapping[str, str] | None = None,
         *,
         extra_conf: str = "",
+        second_factor: bool = False,
+        certificate_seconds: int | None = None,
     ) -> None:
-        super().__init__(directory, env=dict(env or {}), extra_conf=extra_conf)
+        super().__init__(
+            directory,
+            env=dict(env or {}),
+            extra_conf=extra_conf,
+            second_factor=second_factor,
+            certificate_seconds=certificate_seconds,
+        )
+        self._second_factor, self._certificate_seconds = second_factor, certificate_seconds
         self._env = commands.environment(env)
         self._extra_conf = extra_conf
         self.host = ports.HOST
@@ -69,9 +91,39 @@ class Sshd(Server):
         """A new key that gets in only through the certificate beside it, KEY-cert.pub."""
         key = account.key.with_name(f"certified-{os.urandom(4).hex()}")
         _public_key(key)
-        identity = ("-I", account.name, "-n", account.name, "-V", validity)
-        commands.run("ssh-keygen", "-q", "-s", self.user_ca, *identity, f"{key}.pub")
+        commands.run(*self._signing_command(account, key, validity))
         return key
+
+    def login_settings(self, account: Account) -> dict[str, Any]:
+        """The keys of a `[clusters.NAME]` table with which this account gets in."""
+        settings: dict[str, Any] = {
+            "host": self.host,
+            "port": self.port,
+            "user": account.user,
+            "key": str(account.key),
+            "known_hosts": str(self.known_hosts),
+        }
+        if self._certificate_seconds:
+            validity = f"-1m:+{self._certificate_seconds}s"
+            settings["before_login"] = self._signing_command(account, account.key, validity)
+        if self._second_factor:
+            settings["interactive"] = True
+        return settings
+
+    def one_time_password(self, account: Account) -> str:
+        """The next code that the account's token would show."""
+        with self._locked("tokens"):
+            counter = self.dir / f"{account.user}.counter"
+            used = int(counter.read_text()) if counter.exists() else 0
+            write(counter, str(used + 1))
+        return HOTP(self._token_seed(account), 6, SHA1()).generate(used).decode()
+
+    def _token_seed(self, account: Account) -> bytes:
+        return hashlib.sha1(f"{self._secret('tokens')}{account.user}".encode()).digest()
+
+    def _signing_command(self, account: Account, key: Path, validity: str) -> list[str]:
+        identity = ("-I", account.name, "-n", account.name, "-V", validity)
+        return ["ssh-keygen", "-q", "-s", str(self.user_ca), *identity, f"{key}.pub"]
 
     def logins(self, account: Account | None = None) -> int:
         """How many logins have succeeded: in all, or with one account's own key."""
@@ -108,13 +160,28 @@ class Sshd(Server):
         options = f'command="exec {login}",environment="HOME={account.home}"'
         authority = f'cert-authority,principals="{account.name}"'
         keys = make_directory(self.dir / "authorized") / account.user
+        plain = f"{options} {_public_key(account.key)}\n"
         write(
             keys,
             (keys.read_text() if keys.exists() else "")
-            + f"{options} {_public_key(account.key)}\n"
+            + ("" if self._certificate_seconds else plain)
             + f"{authority},{options} {_public_key(self.user_ca)}\n",
         )
+        if self._second_factor:
+            self._once(f"{account.user}.token", lambda: self._add_token(account))
         self.on_new_account(account)
+
+    def _add_token(self, account: Account) -> None:
+        with (self.dir / "users.oath").open("a") as tokens:
+            tokens.write(f"HOTP {account.user} - {self._token_seed(account).hex()}\n")
+
+    def _pam_environment(self) -> dict[str, str]:
+        """Give this sshd PAM rules of its own, and leave the machine's alone."""
+        rules, library = make_directory(self.dir / "pam"), self.dir / "pam-preload.so"
+        write(rules / "sshd", render("pam-sshd", dir=self.dir))
+        argv = ("cc", "-shared", "-fPIC", "-o", library, TEMPLATES / "pam-preload.c", "-l:libpam.so.0")
+        self._once("pam-preload", lambda: commands.run(*argv))
+        return {"LD_PRELOAD": str(library), "SANDBOX_PAM": str(rules)}
 
     def _start(self) -> None:
         if os.geteuid() == 0:
@@ -126,9 +193,11 @@ class Sshd(Server):
         write(self.dir / "banner", "Sandbox cluster. Authorised use only.\n")
         # The first value of a keyword wins, so the caller's lines come first.
         conf = render("sshd_config", dir=self.dir, port=self.port, sftp_server=_SFTP_SERVER)
-        path = write(self.dir / "sshd_config", f"{self._extra_conf}\n{conf}")
+        second_factor = _SECOND_FACTOR if self._second_factor else ""
+        path = write(self.dir / "sshd_config", f"{self._extra_conf}\n{second_factor}{conf}")
         # From OpenSSH 9.8, one test's failed logins would lock out all of loopback.
         knows_penalties = "persourcepenalties" in commands.run("sshd", "-Tf", path).stdout
         options = ["-oPerSourcePenalties=no"] if knows_penalties else []
-        self.daemons.launch("sshd", "sshd", "-D", "-f", path, "-E", self.log, *options)
+        env = self._pam_environment() if self._second_factor else None
+        self.daemons.launch("sshd", "sshd", "-D", "-f", path, "-E", self.log, *options, env=env)
         self.daemons.wait(lambda: ports.is_listening(self.port), "sshd")
