@@ -13,6 +13,8 @@ RUN python3 -m venv /opt/hpc-broker \
     && /opt/hpc-broker/bin/pip uninstall --yes pip setuptools
 
 FROM ${PYTHON_IMAGE}
+# `ssh -G` reads the ssh config for the worker.
+RUN apt-get update && apt-get install --yes --no-install-recommends openssh-client && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/hpc-broker broker
 COPY --from=build /opt/hpc-broker /opt/hpc-broker
 ENV PATH=/opt/hpc-broker/bin:$PATH HPC_BROKER_CONFIG=/etc/hpc-broker/broker.toml

@@ -22,6 +22,7 @@ _OVERRIDES = {"amqp_url": "HPC_BROKER_AMQP_URL", "database_url": "HPC_BROKER_DAT
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
+Host = Annotated[str, Meta(min_length=1)]
 T = TypeVar("T")
 
 
@@ -83,10 +84,15 @@ class Cache(Section, kw_only=True, frozen=True):
 
 class Cluster(Section, kw_only=True, frozen=True):
     scheduler: str  # the name of an entry point; see executors/registry.py
-    host: Annotated[str, Meta(min_length=1)]
+    host: Host
+    fallback_hosts: list[Host] = []
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     user: str | None = None
     key: str | None = None
+    passphrase_file: str | None = None
+    before_login: list[str] = []
+    before_login_timeout: Seconds = 60
+    interactive: bool = False
     known_hosts: str | None = None
     ssh_config: str | None = None
     read_profile: bool = True
@@ -119,6 +125,11 @@ class Cluster(Section, kw_only=True, frozen=True):
         """This cluster's own names for these modules. A name that its table lacks stays as it is."""
         return [own for name in wanted for own in _listed(self.modules.get(name, name))]
 
+    @property
+    def hosts(self) -> list[str]:
+        """The cluster's login nodes, in the order in which they are first tried."""
+        return list(dict.fromkeys([self.host, *self.fallback_hosts]))
+
     def section(self, key: str, kind: type[T]) -> T:
         """A scheduler's own table, or its defaults if the file has none. Raises a ConfigError."""
         return _convert(self.sections.get(key, {}), kind, key)
@@ -140,8 +151,13 @@ class FileStore(Section, kw_only=True, frozen=True):
 
 
 class Login(Section, kw_only=True, frozen=True):
+    """A tenant's own login. What it leaves out comes from the cluster's setting of the same name."""
+
     user: str
     key: str | None = None
+    passphrase_file: str | None = None
+    before_login: list[str] | None = None
+    interactive: bool | None = None
     defaults: Defaults = Defaults()
     prologue: Text | list[Text] = []
 
@@ -196,6 +212,9 @@ class Config(Section, kw_only=True, frozen=True):
             settings,
             user=login.user,
             key=login.key or settings.key,
+            passphrase_file=login.passphrase_file or settings.passphrase_file,
+            before_login=settings.before_login if login.before_login is None else login.before_login,
+            interactive=settings.interactive if login.interactive is None else login.interactive,
             defaults=login.defaults.over(settings.defaults),
             prologue=[*settings.prologues, *_listed(login.prologue)],
         )
@@ -235,6 +254,8 @@ def parse(table: dict[str, Any]) -> Config:
     for group, kind in (("clusters", Cluster), ("stores", FileStore), ("tenants", Tenant)):
         for name, section in _convert(table.get(group, {}), dict[str, Any], group).items():
             _check_name(f"{group}.{name}", name)
+            if kind is Cluster and isinstance(section, dict) and isinstance(section.get("host"), list):
+                raise ConfigError(f"clusters.{name}.host: give one name, and the others in `fallback_hosts`")
             _convert(section, kind, f"{group}.{name}")
     if isinstance(nodes := table.get("amqp_url"), list):
         table = table | {"amqp_url": ",".join(_convert(nodes, list[str], "amqp_url"))}
@@ -364,12 +385,10 @@ def _check_tenants(config: Config) -> None:
         ):
             if unknown := [item for item in used if item not in known]:
                 raise ConfigError(f"tenants.{name}.{key}: {unknown[0]!r} is not one of {sorted(known)}")
-        for cluster in tenant.clusters:
+        for cluster, host in ((c, host) for c in tenant.clusters for host in config.clusters[c].hosts):
             login = config.site(name, cluster).settings
             # Logins are compared by address, because two clusters in the settings may be the same machine.
-            owner, where = owners.setdefault(
-                (login.host.lower(), login.port or 22, login.user), (name, cluster)
-            )
+            owner, where = owners.setdefault((host.lower(), login.port or 22, login.user), (name, cluster))
             if owner != name and not all(
                 config.clusters[c].tenants_trust_each_other for c in (cluster, where)
             ):

@@ -55,6 +55,9 @@ JOBS_UNFOLLOWED = Gauge(
 SITE_UP = Gauge(
     "hpc_broker_site_up", "Whether a site has a lease holder that can work there.", ["cluster", "site"]
 )
+SITE_LOGIN_NEEDED = Gauge(
+    "hpc_broker_site_login_needed", "Whether a site waits for `hpc-broker login`.", ["cluster", "site"]
+)
 OUTBOX_BACKLOG = Gauge("hpc_broker_outbox_backlog", "Events not yet confirmed.")
 OUTBOX_AGE = Gauge("hpc_broker_outbox_age_seconds", "The age of the oldest event not yet confirmed.")
 DEAD_LETTERS = Gauge("hpc_broker_dead_letters", "Messages in the dead-letter queue.")

@@ -712,7 +712,7 @@ operations:
         deliveryMode: 2
   event.cluster.health:
     action: send
-    summary: 'For operators: a site went down or came back, or a warning about it began or ended.'
+    summary: 'For operators: a site went down, needs a login or came back, or a warning began or ended.'
     channel:
       $ref: '#/channels/event.cluster.health'
     bindings:
@@ -1465,7 +1465,7 @@ components:
           message: Object contains unknown field `memroy` - at `$.job.resources`
     event.cluster.health:
       name: cluster.health
-      summary: 'For operators: a site went down or came back, or a warning about it began or ended.'
+      summary: 'For operators: a site went down, needs a login or came back, or a warning began or ended.'
       traits:
       - $ref: '#/components/messageTraits/event'
       payload:

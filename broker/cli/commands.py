@@ -43,6 +43,7 @@ SECTIONS: dict[str, tuple[Command, ...]] = {
     "Operating": (
         Command("worker", "operator.operate:worker", "Run a worker."),
         Command("check", "operator.check:check", "Test RabbitMQ, the database and each cluster."),
+        Command("login", "operator.login:login", "Answer a cluster's prompts for a second factor."),
         Command("dead-letters", "operator.dead_letters:app", "Manage unreadable or unroutable requests."),
         Command("store", "operator.operate:store", "Manage the database."),
         Command("give-up", "operator.operate:give_up", "End the jobs of a site that will not come back."),

@@ -26,8 +26,10 @@ class Holdings(Struct):
     surplus: list[str]  # to be given up, so that a newcomer has its share
     others: int  # live workers besides this one
     blocked: bool = False  # a lease was locked, so it is worth asking again soon
+    superseded: list[str] = []  # This worker has pinned these, but so has the worker that holds them.
 
 
+_PIN = "pin:"
 _FENCE = sa.select(leases.c.epoch).where(leases.c.name == sa.bindparam("name")).with_for_update(read=True)
 
 
@@ -43,8 +45,12 @@ def renew(
     groups: Sequence[Sequence[str]],
     lifetime: float,
     ended: Collection[Lease] = (),
+    pinned: Collection[str] = (),
 ) -> Holdings:
-    """Stay alive for `lifetime`, give up `ended`, and take free leases up to a fair share of each group."""
+    """Stay alive for `lifetime`, give up `ended`, and take free leases up to a fair share of each group.
+
+    A lease that a live worker has pinned is not shared out. It goes to that worker.
+    """
     sql.end_abandoned_transactions(db)
     released = [_change(db, lease, holder=None) for lease in ended]
     if any(released):
@@ -52,21 +58,36 @@ def renew(
     # Before the workers, or one that joined and took a lease between the two reads would seem dead.
     rows = {row.name: row for row in db.execute(sa.select(leases))}
     now = sql.now(db)
-    digests = [hashlib.sha256(repr(sorted(names)).encode()).hexdigest()[:16] for names in groups]
+    digests = [_digest(sorted(names)) for names in groups]
     alive = {row.name: row.sites for row in db.execute(sa.select(workers).where(workers.c.expires > now))}
-    serves = " ".join(digests)
+    serves = " ".join([*digests, *map(_pin, sorted(pinned))])
     sql.upsert(db, workers, [{"name": worker, "expires": now + lifetime, "sites": serves}])
     if alive.get(worker) != serves:
         alive[worker] = serves
         sql.wake(db, wakeups.LEASES)
     held = [Lease(row.name, row.epoch) for row in rows.values() if row.holder == worker]
     holdings = Holdings(held, [], len(alive) - 1, blocked=not all(released))
-    for names, digest in zip(groups, digests, strict=True):
+    offers = {name: set(words.split()) for name, words in alive.items()}
+    every_pin = {word for words in offers.values() for word in words if word.startswith(_PIN)}
+    bound = {name for name in rows if _pin(name) in every_pin} if every_pin else set()
+    for name in bound:
+        holder = rows[name].holder
+        if holder not in alive:
+            if name in pinned and (lease := _take(db, name, rows[name], worker, now)):
+                held.append(lease)
+            else:
+                holdings.blocked |= name in pinned
+        elif holder == worker and name not in pinned:
+            holdings.surplus.append(name)
+        elif holder != worker and name in pinned and _pin(name) in offers[holder]:
+            holdings.superseded.append(name)
+    for group, digest in zip(groups, digests, strict=True):
+        names = [name for name in group if name not in bound]
         holders = {name: rows[name].holder if name in rows else None for name in names}
         loads = Counter(holders.values())
         mine = [name for name in names if holders[name] == worker]
         free = [name for name in names if holders[name] not in alive]
-        peers = [name for name in alive if name != worker and digest in alive[name].split()]
+        peers = [name for name in alive if name != worker and digest in offers[name]]
         share = _share(len(mine), len(free), [loads[peer] for peer in peers])
         holdings.surplus += mine[share:]
         # Workers that renew at the same moment want the same lease, and whoever misses it tries the next.
@@ -77,6 +98,15 @@ def renew(
                 wanted -= 1
         holdings.blocked |= wanted > 0 and bool(free)
     return holdings
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _pin(name: str) -> str:
+    """Return the word by which a worker's row says that it has pinned this lease."""
+    return _PIN + _digest(name)
 
 
 def _share(mine: int, free: int, others: Sequence[int]) -> int:

@@ -1,13 +1,15 @@
 """Checking one login: SSH, the scheduler, the spool and, on request, a real job."""
 
+import asyncio
 import re
 import secrets
 from contextlib import suppress
 from shlex import join, quote
 
+import asyncssh
 from msgspec.structs import replace
 
-from broker.config import Config, Site
+from broker.config import DEFAULT_TENANT, Config, Site
 from broker.diagnostics.findings import Report
 from broker.diagnostics.trial_job import SHARED, UNREADABLE_REMEDY, JobCheck
 from broker.diagnostics.trial_job import Trial as Trial
@@ -15,8 +17,11 @@ from broker.executors import unreadable
 from broker.executors.interface import Executor, SchedulerError
 from broker.executors.registry import executor_for, loadable
 from broker.spool.directory import Spool
-from broker.ssh.login import SshError
+from broker.ssh.authentication import Operator
+from broker.ssh.login import LoginNeeded, SshError
 from broker.ssh.pool import SetupError, ShellPool
+from broker.ssh.sftp import SharedSftp
+from broker.ssh.shell import ShellRefused
 
 
 class SiteCheck:
@@ -32,15 +37,41 @@ class SiteCheck:
             site, self._link, self._executor, f"check{secrets.token_hex(4)}", config.namespace, 1
         )
         self._leftovers: list[str] = []
+        self._login_error: SshError | None = None
+        self._moves_files = any(
+            tenant.stores and site.name in (one.name for one in config.sites(name))
+            for name in config.tenants or [DEFAULT_TENANT]
+            if (tenant := config.tenant(name))
+        )
+
+    async def log_in_with(self, operator: Operator) -> None:
+        """Call this before `run` for an `interactive` site. `run` reports how it went."""
+        try:
+            await self._link.log_in(operator)
+        except SshError as error:
+            self._login_error = error
 
     async def run(self, trial: Trial | None) -> None:
         try:
             await self._log_in()
             usable = [await self._scheduler(), await self._directories()]
+            if self._settings.fallback_hosts and not self._settings.interactive and usable[1]:
+                await self._each_node()
+            if self._moves_files:
+                await self._sftp()
             if trial and all(usable) and not self._link.profile_problem:
                 job = JobCheck(self.site, self._executor, self._spool, self.report)
                 self._leftovers.append(job.workdir)
                 await job.run(trial)
+        except LoginNeeded:
+            remedy = f"Run `hpc-broker check --login {self.site.cluster}`, and answer its prompts."
+            self.report.warn("login", "the cluster is interactive, so it was not tried", remedy)
+        except ShellRefused as error:
+            remedy = (
+                "Ask the site for a login that may run a shell. The manual's page "
+                '"What the broker runs on a login node" is written for its administrators.'
+            )
+            self.report.fail("shell", str(error), remedy)
         except SetupError as error:
             remedy = (
                 f"SSH works. Mend {self._key}.setup or the login's profile, "
@@ -52,7 +83,8 @@ class SiteCheck:
             port = f" -p {settings.port}" if settings.port else ""
             key = f" -i {quote(settings.key)}" if settings.key else ""
             target = f"{settings.user}@{settings.host}" if settings.user else settings.host
-            remedy = f"Check [{self._key}]; `ssh{port}{key} {target} true` must work here without a prompt."
+            how = "" if settings.interactive or settings.passphrase_file else " without a prompt"
+            remedy = f"Check [{self._key}]; `ssh{port}{key} {target} true` must work here{how}."
             self.report.fail("login", str(error), remedy)
         finally:
             if self._leftovers:
@@ -61,6 +93,8 @@ class SiteCheck:
             self._link.close()
 
     async def _log_in(self) -> None:
+        if self._login_error:
+            raise self._login_error
         async with self._link.shell():
             pass
         node = (await self._spool.run("uname -n")).stdout.strip()
@@ -69,6 +103,42 @@ class SiteCheck:
         if self._link.profile_problem:
             remedy = f"SSH works. Mend the login's profile, or set {self._key}.read_profile = false."
             self.report.fail("profile", self._link.profile_problem, remedy)
+
+    async def _sftp(self) -> None:
+        """Some sites serve SFTP from another root, in which the shell's paths lead nowhere."""
+        home, shared = self._link.account.home, SharedSftp(self._link)
+        remedy = "Jobs with inputs or outputs need SFTP. Ask the site to allow it for this login."
+        try:
+            async with shared.use() as session, asyncio.timeout(self._settings.query_timeout):
+                await session.light.stat(home)
+        except SshError as error:
+            self.report.fail("sftp", str(error), remedy)
+        except (asyncssh.Error, OSError) as error:
+            self.report.fail("sftp", f"cannot reach {home} over SFTP: {str(error) or 'timed out'}", remedy)
+        else:
+            self.report.ok("sftp", "files can be moved")
+        finally:
+            shared.close()
+
+    async def _each_node(self) -> None:
+        """Each login node is tried now, since a worker would find a fault only when it has to fail over."""
+        for host in self._settings.hosts:
+            shells = ShellPool(replace(self._settings, host=host, fallback_hosts=[]), self._executor.prelude)
+            try:
+                async with shells.shell() as shell:
+                    seen = await shell.run(f"test -d {quote(self._spool.path)}", self._settings.query_timeout)
+            except SshError as error:
+                self.report.warn(
+                    "node", f"{host}: {error}", "Workers pass over it for as long as that lasts."
+                )
+            else:
+                if seen.status:
+                    remedy = "List only login nodes of one cluster, which share its file systems."
+                    self.report.fail("node", f"{host} does not see the spool", remedy)
+                else:
+                    self.report.ok("node", f"{host} lets us in and sees the spool")
+            finally:
+                shells.close()
 
     async def _scheduler(self) -> bool:
         name = self._settings.scheduler

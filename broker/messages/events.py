@@ -100,13 +100,13 @@ class Refused(Open, kw_only=True, tag_field="type", tag="refused"):
 
 
 class ClusterHealth(Open, kw_only=True, tag_field="type", tag="cluster.health"):
-    """For operators: a site went down or came back, or a warning about it began or ended."""
+    """For operators: a site went down, needs a login or came back, or a warning began or ended."""
 
     cluster: Annotated[str, doc("The cluster's name.")]
     site: Annotated[str, doc("The cluster and login: `alpha`, or `physics@alpha` for a tenant's own.")]
     time: Annotated[Time, doc("When it was noticed.")]
     health: Annotated[Health, doc("Whether the broker can work there.")]
-    cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
+    cause: Annotated[str | None, doc("What is wrong, when it is not up.")] = None
     warning: Annotated[str | None, doc("A problem that does not stop work.")] = None
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from broker.messages.fields import Open, Time, doc
 
-Health = Literal["up", "down", "unknown"]
+Health = Literal["up", "down", "login_needed", "unknown"]
 NodeState = Literal["free", "partly_used", "full", "reserved", "offline", "down", "unknown"]
 QueueState = Literal["open", "stopped", "disabled", "suspended", "load_alarm"]
 When = Literal["now", "later", "never"]

@@ -6,150 +6,181 @@ hosts with options that its caller cannot set. So each hop is opened here, with 
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
+import socket
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import asyncssh
-from asyncssh.config import SSHClientConfig
-from asyncssh.connection import _canonicalize_host
+from asyncssh import encryption, kex, mac, public_key
 from asyncssh.known_hosts import SSHKnownHosts
-from msgspec import Struct
 
-KEEPALIVE = 5  # A silent connection is closed after four of these intervals.
-MAX_HOPS = 10
+from broker.ssh import authentication, keys
+from broker.ssh.authentication import Operator
+from broker.ssh.programs import last_words
+from broker.ssh.proxy import Proxy
+from broker.ssh.route import GLOBAL_KNOWN_HOSTS, Hop
+
+CONNECT_TIMEOUT = 20
+KEEPALIVE = 5
+# A silent connection is closed after this long. One that took an operator to open is worth a longer wait.
+_SILENCE = 20
+_SILENCE_WITH_OPERATOR = 300
+_CHEAPEST_CIPHER = "aes256-gcm@openssh.com"
 
 _EVERY_HOP: dict[str, Any] = {
+    "config": None,  # `ssh -G` has read it.
+    "client_keys": None,  # `authentication.Client` offers them.
+    "preferred_auth": "publickey,keyboard-interactive,password",
+    "login_timeout": 0,
     "keepalive_interval": KEEPALIVE,
-    "keepalive_count_max": 3,
-    "preferred_auth": "publickey",
     "agent_forwarding": False,
     "request_pty": False,
-    "encryption_algs": "^aes256-gcm@openssh.com",  # This cipher costs the worker the least CPU.
     # With either of these, a host could get in without a key from the known hosts.
     "gss_kex": False,
     "x509_trusted_certs": None,
 }
-_USER_FILES = ["~/.ssh/known_hosts", "~/.ssh/known_hosts2"]
-_GLOBAL_FILES = ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known_hosts2"]
+_KEY_ALGORITHMS = public_key.get_certificate_algs() + public_key.get_public_key_algs()
+# For each keyword of the ssh config, this gives asyncssh's option and the algorithms that it has.
+_ALGORITHMS = {
+    "ciphers": ("encryption_algs", encryption.get_encryption_algs()),
+    "macs": ("mac_algs", mac.get_mac_algs()),
+    "kexalgorithms": ("kex_algs", kex.get_kex_algs()),
+    "hostkeyalgorithms": ("server_host_key_algs", _KEY_ALGORITHMS),
+    "pubkeyacceptedalgorithms": ("pubkey_signature_algs", _KEY_ALGORITHMS),
+    "casignaturealgorithms": ("ca_signature_algs", public_key.get_ca_signature_algs()),
+}
 
-# asyncssh skips the keywords that it does not know, and would let a revoked key in.
-SSHClientConfig._handlers["revokedhostkeys"] = ("RevokedHostKeys", SSHClientConfig._set_string)
+
+class Unreachable(Exception):
+    """The attempt ended without the host saying anything against us."""
+
+
+class Untrusted(Exception):
+    """A host could not prove who it is."""
 
 
 class Refused(Exception):
-    """A host turned the login down, or could not prove who it is."""
+    """A host turned us away during authentication."""
 
 
-class Hop(Struct):
-    host: str
-    options: dict[str, Any]  # for asyncssh, over what the ssh config says
-    known_hosts: list[str]
-    revoked: str | None
-    identities: list[str]
-
-    @property
-    def files(self) -> list[str]:
-        """The files in which a change could let a refused login through."""
-        certificates = [f"{file}-cert.pub" for file in self.identities]
-        return [*self.known_hosts, *self.identities, *certificates, *filter(None, [self.revoked])]
+class Dropped(Refused):
+    """The connection ended during authentication with no reason given, as it also does in an outage."""
 
 
-async def route(host: str, options: Mapping[str, Any]) -> list[Hop]:
-    """The jump hosts in order, then the host. As with `ssh`, the jump hosts share only its `config`."""
-    shared = {"config": options.get("config", ())}  # only this value makes asyncssh read ~/.ssh/config
-    hop, jumps = await _resolve(host, {**options, **shared})
-    hops = [hop]
-    while jumps:
-        if len(hops) > MAX_HOPS:
-            raise ValueError(f"`ProxyJump` goes round in a loop, or through more than {MAX_HOPS} hosts")
-        address = urlsplit("//" + jumps.pop().strip().removeprefix("ssh://"))
-        if not address.hostname:
-            raise ValueError("`ProxyJump` must be a list of [user@]host[:port]")
-        given = {"username": address.username or (), "port": address.port or ()}
-        hop, its_jumps = await _resolve(address.hostname, shared | given)
-        hops.insert(0, hop)
-        jumps = jumps or its_jumps  # only the first of a list is reached through its own jump hosts
-    return hops
-
-
-async def _resolve(host: str, options: Mapping[str, Any]) -> tuple[Hop, list[str]]:
-    """What the ssh config says of one host, and the jump hosts that it names."""
-    resolved = await asyncio.to_thread(asyncssh.SSHClientConnectionOptions, host=host, **options)
-    first = resolved.config
-    canonical, final = await _canonicalize_host(asyncio.get_running_loop(), resolved), first.has_match_final()
-    if canonical or final:
-        await asyncio.to_thread(
-            resolved.update, host=canonical or host, reload=True, canonical=bool(canonical), final=final
-        )
-
-    def setting(name: str, default: object = None) -> Any:
-        """As in OpenSSH, the second reading of the config only adds to the first."""
-        return first.get(name, resolved.config.get(name, default))
-
-    files = setting("UserKnownHostsFile", _USER_FILES) + setting("GlobalKnownHostsFile", _GLOBAL_FILES)
-    hop = Hop(
-        host=host,
-        options=dict(options),
-        known_hosts=[options["known_hosts"]] if "known_hosts" in options else files,
-        revoked=setting("RevokedHostKeys"),
-        identities=setting("IdentityFile", []),
-    )
-    jumps = setting("ProxyJump")
-    return hop, jumps.split(",") if jumps else []
-
-
-async def connect(hops: Sequence[Hop]) -> asyncssh.SSHClientConnection:
-    """The connection to the last hop. Closing it closes those before it."""
+async def connect(hops: Sequence[Hop], operator: Operator | None = None) -> asyncssh.SSHClientConnection:
+    """Return the connection to the last hop. Closing it closes those before it."""
     *jumps, hop = hops
     trusted = await asyncio.to_thread(_trusted_keys, hop)
-    tunnel = await connect(jumps) if jumps else None
-    try:
-        options: dict[str, Any] = hop.options | _EVERY_HOP | {"known_hosts": trusted}
-        connection = await asyncssh.connect(hop.host, tunnel=tunnel, **options)
-    except BaseException as error:
-        if tunnel:
-            tunnel.close()
-        if isinstance(error, asyncssh.PermissionDenied | asyncssh.HostKeyNotVerifiable):
-            raise Refused(_refusal(hop, error)) from None
-        raise
-    connection.set_tunnel(tunnel)
+    async with keys.load(hop) as offered:
+        if offered.problems and not offered.pairs and not operator:
+            raise Unreachable("; ".join(offered.problems))  # Trying would only count against us.
+        tunnel: Any = (
+            await connect(jumps, operator) if jumps else hop.proxy_command and Proxy(hop.proxy_command)
+        )
+        timeout = asyncio.timeout(CONNECT_TIMEOUT)
+        client = authentication.Client(hop, offered, operator, timeout)
+        silence = _SILENCE_WITH_OPERATOR if operator else _SILENCE
+        try:
+            async with timeout:
+                connection = await asyncssh.connect(
+                    hop.address,
+                    hop.port,
+                    tunnel=tunnel,
+                    known_hosts=trusted,
+                    client_factory=lambda: client,
+                    keepalive_count_max=silence // KEEPALIVE - 1,
+                    **_EVERY_HOP | _options(hop),
+                )
+        except BaseException as error:
+            if tunnel:
+                tunnel.close()
+            if isinstance(tunnel, Proxy) and tunnel.last_words:
+                error.add_note(f"`ProxyCommand` said: {tunnel.last_words}")
+            if isinstance(error, OSError | asyncssh.Error):
+                raise _explain(error, hop, client, offered) from None
+            raise
+    if tunnel:
+        connection.set_tunnel(tunnel)
     return connection
+
+
+def _options(hop: Hop) -> dict[str, Any]:
+    """Translate the ssh config into asyncssh's options."""
+    families = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
+    source = hop.setting("bindaddress")
+    options: dict[str, Any] = {
+        "username": hop.user,
+        "host_key_alias": hop.setting("hostkeyalias"),
+        "family": families.get(hop.setting("addressfamily") or "", socket.AF_UNSPEC),
+        "local_addr": (source, 0) if source else None,
+        "public_key_auth": hop.setting("pubkeyauthentication") not in ("false", "no"),
+        "compression_algs": ["zlib@openssh.com", "none"] if hop.setting("compression") == "yes" else ["none"],
+        "env": hop.settings.get("setenv", []),
+        # Most systems send the locale, but the worker's must not change how schedulers and jobs write.
+        "send_env": [
+            name for name in hop.settings.get("sendenv", []) if not name.startswith(("LANG", "LC_"))
+        ],
+        "encryption_algs": f"^{_CHEAPEST_CIPHER}",
+    }
+    for keyword, (option, known) in _ALGORITHMS.items():
+        if listed := hop.setting(keyword):
+            usable = [name for name in listed.split(",") if name.encode() in known]
+            options[option] = sorted(usable, key=lambda name: name != _CHEAPEST_CIPHER)
+    return options
 
 
 def _trusted_keys(hop: Hop) -> Callable[[str, str, int | None], tuple[Any, ...]]:
     known = SSHKnownHosts()
-    for file in map(os.path.expanduser, hop.known_hosts):
-        if os.access(file, os.R_OK):  # `ssh` too passes over a file that is missing
+    for file in hop.known_hosts:
+        if os.access(file, os.R_OK):  # `ssh` too passes over a file that is missing.
             known.load(Path(file).read_text(errors="replace"))
     revoked = _revoked_keys(hop.revoked) if hop.revoked else []
 
     def match(host: str, _address: str, port: int | None) -> tuple[Any, ...]:
         # By name alone, as in `ssh`. Otherwise a false DNS answer could lead to any other known host.
-        keys, authorities, marked, *_ = known.match(host, "", port)
-        return keys, authorities, [*marked, *revoked]
+        trusted, authorities, marked, *_ = known.match(host, "", port)
+        return trusted, authorities, [*marked, *revoked]
 
     return match
 
 
 def _revoked_keys(file: str) -> Sequence[asyncssh.SSHKey]:
-    path = Path(file).expanduser()
-    if path.read_bytes().startswith(b"SSHKRL"):
+    if Path(file).read_bytes().startswith(b"SSHKRL"):
         raise ValueError(f"`RevokedHostKeys` {file} is a binary revocation list; give a file of public keys")
-    return asyncssh.read_public_key_list(path)
+    return asyncssh.read_public_key_list(file)
 
 
-def _refusal(hop: Hop, error: asyncssh.Error) -> str:
-    if isinstance(error, asyncssh.PermissionDenied):
-        return (
-            f"login refused: {error.reason}; check `user`, and that the key or certificate is current there"
+def _explain(error: Exception, hop: Hop, client: authentication.Client, offered: keys.Keys) -> Exception:
+    if isinstance(error, asyncssh.HostKeyNotVerifiable):
+        return Untrusted(_untrusted(hop, error))
+    if not client.began or isinstance(error, TimeoutError):
+        return Unreachable(
+            "; ".join([last_words(str(error)) or "timed out", *getattr(error, "__notes__", [])])
         )
-    if hop.known_hosts[:1] in ([], _GLOBAL_FILES[:1], [os.devnull]):
+    if isinstance(error, OSError | asyncssh.ConnectionLost):
+        # This is how sshd turns away a locked or expired account, after it has sent PAM's words as a banner.
+        said = f", after saying: {last_words(client.banner)}" if client.banner.strip() else ""
+        return Dropped(f"login refused: {hop.name} closed the connection during authentication{said}")
+    if client.unanswered:
+        remedy = f"it asks {client.unanswered!r}, so set `interactive = true` and run `hpc-broker login`"
+    elif client.answered:
+        remedy = "the answers were not accepted"
+    else:
+        remedy = "check `user`, and that the key or certificate is current there"
+        if len(offered.pairs) > 2:
+            remedy += f"; there are {len(offered.pairs)} keys to offer, so name the right one in `key`"
+        if client.offers_prompts:
+            remedy += "; if the site requires a password, set `interactive = true`"
+    return Refused("; ".join([f"login refused: {last_words(str(error))}", *offered.problems, remedy]))
+
+
+def _untrusted(hop: Hop, error: asyncssh.Error) -> str:
+    if hop.known_hosts[:1] in ([], GLOBAL_KNOWN_HOSTS[:1], [os.devnull]):
         place = "a file, and name that in `UserKnownHostsFile`, since the ssh config gives this host none"
     else:
         place = hop.known_hosts[0]
     return (
-        f"the host key of {hop.host} is unknown or has changed ({error.reason}); check its fingerprint with "
+        f"the host key of {hop.name} is unknown or has changed ({error.reason}); check its fingerprint with "
         f"the site, then add it to {place}"
     )

@@ -1,42 +1,56 @@
-"""A site's SSH connection, and the few shells that all its work shares."""
+"""The few shells that all the work on a site shares."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import Protocol, TypeVar
 
 import asyncssh
 
 from broker.backoff import Backoff
 from broker.config import Cluster
 from broker.ssh import environment
+from broker.ssh.authentication import Operator
 from broker.ssh.environment import LoginInfo as LoginInfo
 from broker.ssh.environment import SetupError as SetupError
-from broker.ssh.login import Login, SshError
+from broker.ssh.login import Pause, SshError
+from broker.ssh.sessions import Connection, NoRoom, Session, Start
 from broker.ssh.shell import Shell, start_command
 
 # sshd allows ten sessions on a connection by default.
 MAX_SHELLS = 8
 # Shells are renewed now and then, so that changes to the login's environment take effect.
 SHELL_LIFETIME = 900
-_SESSION_TIMEOUT = 30
+
+
+class Guest(Session, Protocol):
+    """A session of another kind on the shells' connection. Where sshd allows only one, they take turns."""
+
+    closed: asyncio.Future[None]
+
+    def give_way(self) -> None:
+        """Close as soon as the work that has begun is done."""
+
+
+G = TypeVar("G", bound=Guest)
 
 
 class ShellPool:
     def __init__(self, cluster: Cluster, prelude: str) -> None:
-        self.login = Login(cluster)
+        self.connection = Connection(cluster)
         # If the last attempt to read the login's profile failed, this says why.
         self.profile_problem: str | None = None
         self._cluster, self._prelude = cluster, prelude
-        self._connection: asyncssh.SSHClientConnection | None = None
-        self._connecting = asyncio.Lock()
         self._borrowers = asyncio.Semaphore(MAX_SHELLS)
+        self._shells: list[Shell] = []  # These are ready for work, whether idle or borrowed.
         self._idle: list[Shell] = []
+        self._guest: Guest | None = None
         self._opening: set[asyncio.Task[None]] = set()
         self._waiting: list[asyncio.Future[None]] = []
         self._login_info: LoginInfo | None = None
         self._setup_failures = Backoff(2, 60)
-        self._setup_failure: tuple[float, SshError] | None = None
+        self._setup_pause = Pause()
         self._guard_profile = False
         self._profile_failures = Backoff(2, 300)
         self._profile_retry_at = 0.0
@@ -57,23 +71,66 @@ class ShellPool:
             finally:
                 self._offer(shell)
 
+    @property
+    def needs_login(self) -> bool:
+        """Whether nothing can be done here until an operator has logged in."""
+        return self.connection.interactive and not self.connection.is_open
+
+    async def log_in(self, operator: Operator) -> None:
+        """Connect with an operator's help, and prove that a shell starts. Raises SshError."""
+        await self.connection.log_in(operator)
+        self._setup_pause.end()
+        if not self._guest:
+            async with self.shell():
+                pass
+
+    async def open_guest(self, start: Start[G]) -> G:
+        """Open a session that is not a shell on this connection, in place of a shell if there is no room."""
+        try:
+            if self._has_room():
+                return self._admit(await self.connection.open(start))
+        except NoRoom:
+            pass
+        async with self.shell() as shell:
+            try:
+                return self._admit(await self.connection.open(start, make_room=shell.close))
+            except NoRoom:
+                raise SshError("sshd opens no more sessions") from None
+
     async def lost(self) -> None:
         """Wait until the present connection has gone."""
-        if self._connection:
-            await self._connection.wait_closed()
+        await self.connection.wait_closed()
 
     def close(self) -> None:
         for task in self._opening:
             task.cancel()
-        if self._connection:
-            self._connection.close()
+        self.connection.close()
+
+    def _admit(self, guest: G) -> G:
+        def left(_: object) -> None:
+            if self._guest is guest:
+                self._guest = None
+            self._wake_waiting()
+
+        self._guest = guest
+        guest.closed.add_done_callback(left)
+        return guest
+
+    def _has_room(self) -> bool:
+        self._shells = [shell for shell in self._shells if shell.usable]
+        return len(self._shells) + len(self._opening) + bool(self._guest) < self.connection.limit
 
     async def _find_shell(self) -> Shell:
         """A profile can take seconds, so whichever comes first is taken: a new shell or a returned one."""
+        if self._waiting:
+            await asyncio.sleep(0)  # Those who were waiting get the first chance.
         while (shell := self._take_idle()) is None:
             self._waiting.append(waiter := asyncio.get_running_loop().create_future())
-            if len(self._opening) < len(self._waiting):
-                self._start_opening()
+            if self._has_room():
+                if len(self._opening) < len(self._waiting):
+                    self._start_opening()
+            elif self._guest and not self._shells and not self._opening:
+                self._guest.give_way()
             try:
                 await waiter
             finally:
@@ -94,11 +151,11 @@ class ShellPool:
                 waiter.set_result(None)
 
     def _take_idle(self) -> Shell | None:
-        """A shell that is due for renewal goes on serving until its successor is ready."""
+        """A shell that is due for renewal goes on serving until its successor is ready, if both fit."""
         now = time.monotonic()
         fresh = [shell for shell in self._idle if shell.usable and not self._is_due(shell, now)]
         old = [shell for shell in self._idle if shell.usable and now - shell.opened < 2 * SHELL_LIFETIME]
-        kept = fresh or old
+        kept = fresh or (old if self._opening or self._has_room() else [])
         for shell in self._idle:
             if shell not in kept:
                 shell.close()
@@ -125,34 +182,31 @@ class ShellPool:
             raise error  # No caller will see this error, so the event loop is made to log it.
 
     async def _add_shell(self) -> None:
-        backoff, deadline = Backoff(0.02, 1), time.monotonic() + _SESSION_TIMEOUT
-        while True:
+        self._setup_pause.raise_if_active()
+        with suppress(NoRoom):  # Those who wait get one of the open shells instead.
             try:
-                return self._offer(await self._open_shell())
-            except asyncssh.ChannelOpenError as error:
-                # sshd's limit may be lower than ours, and it frees closed sessions late.
-                if time.monotonic() > deadline:
-                    raise SshError(f"sshd opens no more sessions: {error.reason}") from None
-            await asyncio.sleep(backoff.next())
-            if not self._waiting:
-                return None
+                shell = await self._open_shell()
+            except SshError as error:
+                if self.connection.is_open:
+                    self._setup_pause.begin(error, self._setup_failures.next())
+                    self.connection.fail_over()
+                raise
+            self._setup_failures.reset()
+            self._shells.append(shell)
+            self._offer(shell)
 
     async def _open_shell(self) -> Shell:
-        if self._setup_failure and time.monotonic() < self._setup_failure[0]:
-            raise type(self._setup_failure[1])(str(self._setup_failure[1]))
         cluster = self._cluster
         shell, home = await self._session_with_profile()
         try:
-            login_info = await environment.prepare(
+            self._login_info = await environment.prepare(
                 shell, cluster.setup, self._prelude, cluster.query_timeout, home
             )
         except SshError as error:
             shell.close()
-            failure = SetupError(f"{error}; {shell.profile_problem}") if shell.profile_problem else error
-            self._setup_failure = time.monotonic() + self._setup_failures.next(), failure
-            raise failure from None
-        self._login_info = login_info
-        self._setup_failures.reset()
+            if shell.profile_problem:
+                raise SetupError(f"{error}; {shell.profile_problem}") from None
+            raise
         return shell
 
     async def _session_with_profile(self) -> tuple[Shell, str | None]:
@@ -164,7 +218,7 @@ class ShellPool:
                 try:
                     home = await environment.read_profile(shell, self._cluster.query_timeout, guarded=guarded)
                 except environment.ProfileError as error:
-                    if self._connection is None or self._connection.is_closed():
+                    if not self.connection.is_open:
                         raise SshError(str(error)) from None
                     causes.append(str(error))
                 else:
@@ -181,17 +235,9 @@ class ShellPool:
         return shell, None
 
     async def _session(self) -> Shell:
-        async with self._connecting:
-            if self._connection is None or self._connection.is_closed():
-                self._connection = await self.login.connect()
-            connection = self._connection
-        try:
-            async with asyncio.timeout(self._cluster.query_timeout):
-                _, shell = await connection.create_session(Shell, start_command(), encoding=None)
-        except asyncssh.ChannelOpenError:
-            raise
-        except (OSError, asyncssh.Error) as error:
-            connection.abort()
-            raise SshError(f"cannot open a session: {str(error) or 'timed out'}") from None
-        assert isinstance(shell, Shell)
-        return shell
+        async def start(connection: asyncssh.SSHClientConnection) -> Shell:
+            _, shell = await connection.create_session(Shell, start_command(), encoding=None)
+            assert isinstance(shell, Shell)
+            return shell
+
+        return await self.connection.open(start)

@@ -14,6 +14,7 @@ import asyncssh
 from msgspec import Struct
 
 from broker.ssh.login import SshError
+from broker.ssh.programs import last_words
 
 # We wait this much longer than a script's time limit, because the script and its answer have to travel.
 _SLACK = 15
@@ -51,6 +52,10 @@ def remote_code(path: str) -> str:
     return "".join(line for line in remote_file(path).splitlines(True) if not line.lstrip().startswith("#"))
 
 
+class ShellRefused(SshError):
+    """The login works, but something else ran in place of our shell."""
+
+
 class Frame(Struct, frozen=True):
     """One part of a script's output, which the script began with `say KIND FIELD...`."""
 
@@ -79,6 +84,9 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         self.profile_problem: str | None = None
         self._received = bytearray()
         self._errors = b""
+        # Until the first answer, this collects the standard output. Later output may hold secrets.
+        self._greeting: bytes | None = b""
+        self._cut_off = False
         self._end = b""
         self._answered: asyncio.Future[None] | None = None
 
@@ -88,13 +96,16 @@ class Shell(asyncssh.SSHClientSession[bytes]):
     def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
         if datatype == asyncssh.EXTENDED_DATA_STDERR:
             self._errors = (self._errors + data)[-1000:]
-        elif self._answered and not self._answered.done():
+            return
+        if self._greeting is not None:
+            self._greeting = (self._greeting + data)[-1000:]
+        if self._answered and not self._answered.done():
             self._received += data
             if self._received.find(self._end, -len(data) - len(self._end)) >= 0:
                 self._answered.set_result(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.usable = False
+        self.usable, self._cut_off = False, exc is not None
         if self._answered and not self._answered.done():
             cause = exc or self._errors.decode(errors="replace").strip() or "no cause given"
             self._answered.set_exception(SshError(f"the connection or its shell was closed: {cause}"))
@@ -144,10 +155,30 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         text = f"{{\nhb_key={key}\n{remote_code('ssh/scripts/frames.sh')}{script}\n}} </dev/null"
         ending = quote(rf"\n{key} status %s\n\n{key} over\n")
         request = f'{len(text.encode())} {command}; printf {ending} "$?"; {then}\n{text}'
-        received = await self.converse(request, f"\n{key} over\n", time_limit + _SLACK)
+        try:
+            received = await self.converse(request, f"\n{key} over\n", time_limit + _SLACK)
+        except SshError as error:
+            raise self._refusal(key) or error from None
+        self._greeting = None
         frames = []
         for piece in received.split(f"\n{key} ".encode())[1:-1]:
             head, _, body = piece.partition(b"\n")
             kind, *fields = head.decode(errors="replace").split(" ")
             frames.append(Frame(kind, fields, body))
         return Answer(frames[:-1], int(frames[-1].fields[0]))
+
+    def _refusal(self, key: str) -> ShellRefused | None:
+        """If our shell never ran, return an error that quotes what ran instead."""
+        if self._greeting is None or self._cut_off or f"\n{key} ".encode() in self._received:
+            return None
+        words, status = last_words(self._greeting + b" " + self._errors), self._channel.get_exit_status()
+        if not words and status is None:
+            return None
+        return ShellRefused(
+            "the login works, but the broker's shell was not started, as happens with a forced command; "
+            + (
+                f"the login node said: {words}"
+                if words
+                else f"it printed nothing, and its status was {status}"
+            )
+        )

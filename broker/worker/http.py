@@ -18,6 +18,7 @@ from broker.database import leases, outbox, reports, sites
 from broker.database.engine import Database, DatabaseUnavailable
 from broker.jobs.model import PLANNER
 from broker.jobs.phases import Phase
+from broker.messages.inventory import Health
 from broker.messages.states import State
 
 _SCRAPE_TIMEOUT = 4
@@ -80,16 +81,16 @@ async def _or_none(read: Callable[[], Awaitable[T]], skip: bool = False) -> T | 
 
 class _Counts(NamedTuple):
     jobs: list[tuple[str, str | None, str, str, int]]
-    sites_up: set[str]
+    health: dict[str, Health]  # This has only the sites that a worker holds.
     backlog: tuple[int, float | None]
     by_site: dict[str, int]
 
 
 def _read_counts(db: sa.Connection) -> _Counts:
-    up = {name for name, status in sites.statuses(db).items() if status.health == "up"}
+    held = leases.holders(db)
     return _Counts(
         reports.open_counts(db),
-        up & leases.holders(db).keys(),
+        {name: status.health for name, status in sites.statuses(db).items() if name in held},
         outbox.backlog(db),
         reports.unfinished_by_site(db),
     )
@@ -97,7 +98,7 @@ def _read_counts(db: sa.Connection) -> _Counts:
 
 def _set_database_gauges(config: Config, counts: _Counts | None) -> None:
     """What cannot be read is left out or NaN. A stale value could hide other workers' true ones."""
-    for gauge in (metrics.JOBS, metrics.JOBS_IN_DOUBT, metrics.SITE_UP):
+    for gauge in (metrics.JOBS, metrics.JOBS_IN_DOUBT, metrics.SITE_UP, metrics.SITE_LOGIN_NEEDED):
         gauge.clear()
     if counts is None:
         for gauge in (
@@ -109,7 +110,9 @@ def _set_database_gauges(config: Config, counts: _Counts | None) -> None:
             gauge.set(math.nan)
         return
     for site in config.sites():
-        metrics.SITE_UP.labels(site.cluster, site.name).set(site.name in counts.sites_up)
+        health = counts.health.get(site.name)
+        metrics.SITE_UP.labels(site.cluster, site.name).set(health == "up")
+        metrics.SITE_LOGIN_NEEDED.labels(site.cluster, site.name).set(health == "login_needed")
         metrics.JOBS_IN_DOUBT.labels(site.cluster)
         # Each series starts at zero. Otherwise `increase` would miss its first job, and graphs show gaps.
         for state in State:

@@ -53,7 +53,10 @@ class _LeasedService:
 
 
 class LeaseManager:
-    """Each group of services is shared out evenly among workers. `given_up` is told of a lost lease."""
+    """Each group of services is shared out evenly among workers. `given_up` is told of a lost lease.
+
+    `pinned` returns the leases that only this worker can serve. They stay with it, or come back to it.
+    """
 
     def __init__(
         self,
@@ -61,10 +64,12 @@ class LeaseManager:
         written: serials.Written,
         groups: Sequence[Mapping[str, Service]],
         given_up: Callable[[str], None],
+        pinned: Callable[[], Collection[str]] = tuple,
     ) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self.others = 0
         self._database, self._written, self._given_up = database, written, given_up
+        self._pinned = pinned
         self._groups = [list(group) for group in groups]
         self._services = {name: service for group in groups for name, service in group.items()}
         self._running: dict[str, _LeasedService] = {}
@@ -108,7 +113,7 @@ class LeaseManager:
                 self._left_to_others[service.lease.name] = began + _LEAVE_TO_OTHERS
         groups = [[name for name in g if self._left_to_others.get(name, 0) <= began] for g in self._groups]
         holdings = await self._database.write(
-            leases.renew, self.name, groups, LIFETIME, [service.lease for service in ended]
+            leases.renew, self.name, groups, LIFETIME, [service.lease for service in ended], self._pinned()
         )
         self._failed, self._renewed, self.others = False, began, holdings.others
         if self._expiry:
@@ -129,6 +134,8 @@ class LeaseManager:
         for name in holdings.surplus:
             self._running[name].stop(_HANDOVER)
         self._log_changes(held.keys())
+        for name in holdings.superseded:
+            self._given_up(name)
         return _WHILE_LOCKED if holdings.blocked else RENEWAL
 
     async def _look_for_restore(self) -> None:
@@ -145,7 +152,7 @@ class LeaseManager:
     def _log_changes(self, held: Collection[str]) -> None:
         for name in self._held.symmetric_difference(held):
             log.info("lease taken" if name in held else "lease given up", site=name)
-            if name not in held:
+            if name not in held and name not in self._pinned():
                 self._given_up(name)
         self._held = set(held)
         metrics.LEASES.set(len(held))

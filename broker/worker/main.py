@@ -123,12 +123,16 @@ class Worker:
 
     def _given_up(self, lease: str) -> None:
         if access := self._access.get(lease):
+            access.relayed_login.stop()
             access.link.close()
+
+    def _pinned(self) -> set[str]:
+        return {name for name, access in self._access.items() if access.relayed_login.binds_site}
 
     async def _work(self, database_id: str) -> None:
         stop = self.stop
         manager = self._leases = LeaseManager(
-            self._database, self._written, self._services(database_id), self._given_up
+            self._database, self._written, self._services(database_id), self._given_up, self._pinned
         )
         log.info(
             "worker started",

@@ -22,13 +22,24 @@ groups:
           description: Its /readyz says which.
 
       - alert: HpcBrokerSiteDown
-        expr: max by (cluster, site) (hpc_broker_site_up) == 0
+        expr: >-
+          max by (cluster, site) (hpc_broker_site_up) == 0
+          unless max by (cluster, site) (hpc_broker_site_login_needed) == 1
         for: 10m
         labels:
           severity: critical
         annotations:
           summary: The broker cannot work on {{ $labels.site }}
           description: Its jobs wait. `hpc-broker clusters` gives the cause, and `hpc-broker check` the cure.
+
+      - alert: HpcBrokerLoginNeeded
+        expr: max by (cluster, site) (hpc_broker_site_login_needed) == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.site }} waits for an operator to log in"
+          description: Its jobs run on, but none is submitted or followed. Run `hpc-broker login {{ $labels.site }}`.
 
       - alert: HpcBrokerOutputUnreadable
         expr: sum by (site, query) (increase(hpc_broker_unreadable_rows_total[15m])) > 0

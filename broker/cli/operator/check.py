@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Iterable, Iterator
 from itertools import combinations
 
 from broker.cli.arguments import options, values
+from broker.cli.operator import terminal
 from broker.cli.render import output
 from broker.config import Config
 from broker.diagnostics import servers, unfinished_jobs
@@ -19,6 +20,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 async def check(
     *clusters: str,
     job: bool = False,
+    login: bool = False,
     queue: str | None = None,
     account: str | None = None,
     wait: str = "5m",
@@ -34,6 +36,8 @@ async def check(
         Only these clusters. Default: all.
     job
         Also run a tiny job with each login, to prove that compute nodes see the spool.
+    login
+        Also try the clusters that have `interactive = true`, and ask their prompts here.
     queue
         The queue for that job.
     account
@@ -52,6 +56,12 @@ async def check(
     trial = Trial(queue, account, values.seconds("--wait", wait) or 0) if job else None
     log_format.quieten_libraries()
 
+    sites = [
+        SiteCheck(settings, site) for site in settings.sites() if not clusters or site.cluster in clusters
+    ]
+    for site in sites:
+        if login and site.site.settings.interactive:
+            await site.log_in_with(terminal.ask)
     database_id = asyncio.create_task(servers.check_database(database := Report("database"), settings))
     rabbitmq, jobs, files, rest = (
         Report("RabbitMQ"),
@@ -59,9 +69,6 @@ async def check(
         Report("file stores"),
         Report("settings"),
     )
-    sites = [
-        SiteCheck(settings, site) for site in settings.sites() if not clusters or site.cluster in clusters
-    ]
     steps: list[tuple[Report, Awaitable[object]]] = [
         (database, database_id),
         (rabbitmq, asyncio.create_task(servers.rabbitmq(rabbitmq, settings, database_id))),

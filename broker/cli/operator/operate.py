@@ -54,7 +54,7 @@ async def copy_store(target: Annotated[str, Parameter(env_var="HPC_BROKER_TARGET
         A postgresql:// URL. To keep its password out of `ps`, set the variable instead.
     """
     config.check_database_url("TARGET", target)
-    async with _database(options.settings().database_url) as old, _database(target) as new:
+    async with opened_database(options.settings().database_url) as old, opened_database(target) as new:
         if not isinstance(old, Sqlite) or isinstance(new, Sqlite):
             raise options.UsageError("this copies from SQLite, in `database_url`, to a postgresql:// URL")
         counts = await copy.copy(old, new)
@@ -70,7 +70,7 @@ async def adopt() -> None:
     """
     settings = options.settings()
     names = topology.Names(settings.namespace)
-    async with rabbitmq(settings) as link, _database(settings.database_url) as database:
+    async with rabbitmq(settings) as link, opened_database(settings.database_url) as database:
         database_id = await database.write(schema.migrate)
         try:
             await topology.claim(link, names, database_id)
@@ -101,7 +101,7 @@ async def give_up(site: str, /, *, yes: bool = False) -> None:
         Do it. Without this, only say which jobs it would concern.
     """
     settings = options.settings()
-    async with rabbitmq(settings) as link, _database(settings.database_url) as database:
+    async with rabbitmq(settings) as link, opened_database(settings.database_url) as database:
         database_id = await database.write(schema.migrate)
         await topology.claim(link, topology.Names(settings.namespace), database_id)
         await replay.catch_up(settings, database, link)  # a job that has ended must not get a second end
@@ -165,7 +165,7 @@ async def rabbitmq(settings: Config) -> AsyncIterator[AbstractConnection]:
 
 
 @asynccontextmanager
-async def _database(url: str) -> AsyncIterator[Database]:
+async def opened_database(url: str) -> AsyncIterator[Database]:
     database = open_database(url)
     try:
         with _database_faults():

@@ -28,7 +28,7 @@ _WORDS_BY_STYLE = {
     "green": "completed up free open now",
     "cyan": "running collecting partly_used full",
     "yellow": "queued held suspended waiting staging later reserved stopped disabled load_alarm unknown",
-    "red": "failed rejected lost refused stuck down never",
+    "red": "failed rejected lost refused stuck down login_needed never",
     "magenta": "cancelled offline",
 }
 _STYLES = {word: style for style, words in _WORDS_BY_STYLE.items() for word in words.split()}

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from more_itertools import chunked
 from msgspec import Meta
 
-from broker.config import Cluster, Positive, Section
+from broker.config import Cluster, ConfigError, Positive, Section
 from broker.executors.host import listing
 from broker.executors.host.listing import MIB, QUEUE
 from broker.executors.interface import (
@@ -124,6 +124,9 @@ class Host(Executor):
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
+        if cluster.fallback_hosts:
+            # Another machine would not find the jobs' processes, and would take them for dead.
+            raise ConfigError(f"{cluster.host} has no scheduler, so it cannot have `fallback_hosts`")
         self._function = _function(cluster.section("machine", Machine))
         self.submit_prelude = self._function + _SUBMIT
 

@@ -25,6 +25,7 @@ from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
 from broker.ssh.login import SshError
 from broker.ssh.pool import ShellPool
+from broker.ssh.relayed_login import RelayedLogin
 
 _IN_SPOOL = (Phase.LIVE, Phase.UNCONFIRMED, Phase.COLLECTING)
 
@@ -44,6 +45,7 @@ class Access:
         self.site = site
         self.executor = executor_for(site.settings)
         self.link = ShellPool(site.settings, self.executor.prelude)
+        self.relayed_login = RelayedLogin(site.name, self.link)
         self.budget = TokenBucket(site.settings.queries_per_minute, time.monotonic())
 
 
@@ -52,6 +54,7 @@ class Context:
         self.config, self.table, self.database = config, table, table.database
         self.site, self.settings = access.site, access.site.settings
         self.executor, self.link, self.budget = access.executor, access.link, access.budget
+        self.relayed_login = access.relayed_login
         self.spool = Spool(
             self.site, self.link, self.executor, database_id, config.namespace, table.lease.epoch
         )

@@ -105,7 +105,8 @@ class Health:
                 self.tell("spool", spool_problem)
                 self.tell("ssh", None)
             if self.problem("ssh") or self.problem("spool"):
-                await asyncio.sleep(backoff.next())
+                # While a login is needed a probe reaches no server, and the operator wants to see the effect.
+                await asyncio.sleep(0.5 if self._spool.link.needs_login else backoff.next())
                 continue
             backoff.reset()
             lost = asyncio.create_task(self._spool.link.lost())
@@ -144,6 +145,8 @@ class Health:
         if self._unheard and not self._problems:
             return status
         status = replace(status, cause=self.cause, source=self._source, warning=self._warning)
+        if self._source == "ssh" and self._spool.link.needs_login:
+            return replace(status, health="login_needed")
         return replace(status, health="down" if self._problems else "up")
 
     def _event(self, status: SiteStatus) -> ClusterHealth:

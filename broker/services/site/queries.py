@@ -11,6 +11,7 @@ from broker.executors.interface import SchedulerError
 from broker.messages.states import Code, Refusal
 from broker.services.site.context import Context
 from broker.ssh.login import SshError
+from broker.ssh.relayed_login import AnswerLogin, BeginLogin, CancelLogin
 
 
 async def run(context: Context, queues: SiteQueues, handlers: Handlers) -> None:
@@ -24,6 +25,8 @@ async def run(context: Context, queues: SiteQueues, handlers: Handlers) -> None:
             cause = "the database cannot be reached" if isinstance(error, DatabaseUnavailable) else error
             raise Refusal(Code.UNAVAILABLE, f"{site}: {cause}") from None
 
+    login = context.relayed_login
+    handlers = {**handlers, BeginLogin: login.begin, AnswerLogin: login.answer, CancelLogin: login.cancel}
     guarded = {kind: partial(answer, handler) for kind, handler in handlers.items()}
     with queues.serving(site, context.table.lease.epoch, guarded):
         await asyncio.Future()

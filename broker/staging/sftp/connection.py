@@ -61,7 +61,7 @@ class Sftp:
                 yield
         except (asyncssh.Error, OSError) as error:
             if isinstance(error, _GONE) or not isinstance(error, asyncssh.SFTPError):
-                self._session.abort()
+                self._session.close()
             cause = str(error) or "no answer in time"
             if cause == "Failure":  # This is all that OpenSSH says for most errors.
                 cause = "the file system refused; is it full, or the quota used up?"
@@ -101,4 +101,4 @@ class TransferConnection:
             yield Sftp(session)
 
     def abort(self) -> None:
-        self._shared.abort()
+        self._shared.close()

@@ -120,16 +120,22 @@ async def test_the_config_cannot_turn_the_check_off_as_it_can_for_openssh(site):
         await login.connect()
 
 
-async def test_a_block_for_the_canonical_name_counts(site, monkeypatch):
+async def test_a_block_for_the_canonical_name_counts(site, monkeypatch, tmp_path):
+    # `ssh -G` finds the name in this file, so no DNS server is asked.
+    (tmp_path / "hosts").write_text(f"{site.sshd.host} target.site.test\n")
+    (tmp_path / "known").write_text(f"[target.site.test]:* {site.host_key.read_text()}")
+    monkeypatch.setenv("LD_PRELOAD", "libnss_wrapper.so")
+    monkeypatch.setenv("NSS_WRAPPER_HOSTS", str(tmp_path / "hosts"))
     lookup = socket.getaddrinfo
 
     def resolver(host, *rest, **named):
-        return lookup(site.sshd.host, 0) if host == "target.site.test" else lookup(host, *rest, **named)
+        return lookup(site.sshd.host if host == "target.site.test" else host, *rest, **named)
 
     monkeypatch.setattr(socket, "getaddrinfo", resolver)
-    text = "CanonicalizeHostname yes\nCanonicalDomains site.test\nHost *.site.test\n UserKnownHostsFile "
+    text = "HostName %h\nCanonicalizeHostname yes\nCanonicalDomains site.test\n"
+    text += "Host *.site.test\n UserKnownHostsFile "
 
-    async with await site.login(text + "{right}\n").connect():
+    async with await site.login(text + f"{tmp_path}/known\n").connect():
         pass
     with pytest.raises(SshError, match="the host key of target"):
         await site.login(text + "none\n").connect()

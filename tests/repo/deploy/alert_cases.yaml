@@ -22,6 +22,18 @@ tests:
         eval_time: 20m
         exp_samples: []
 
+  - name: a site that needs a login is not also called down
+    interval: 1m
+    input_series:
+      - { series: 'hpc_broker_ready{instance="a"}', values: 1x20 }
+      - { series: 'hpc_broker_site_up{cluster="c", site="c"}', values: 0x20 }
+      - { series: 'hpc_broker_site_login_needed{cluster="c", site="c"}', values: 1x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="HpcBrokerLoginNeeded"}', value: 1 }
+
   - name: every worker is gone
     interval: 1m
     input_series:

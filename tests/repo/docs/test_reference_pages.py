@@ -12,6 +12,7 @@ from prometheus_client.metrics import MetricWrapperBase
 from broker import config, metrics
 from broker.executors.host.executor import Machine
 from broker.executors.sge.settings import GridEngineNames
+from broker.ssh.shell import start_command
 from tests.support.commands import command, write_config
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -89,3 +90,7 @@ async def test_the_example_permissions_are_what_is_printed(tmp_path):
 def test_every_alert_is_listed():
     alerts = re.findall(r"alert: (\w+)", (DOCS.parent / "deploy/monitoring/alerts.yaml").read_text())
     assert set(table("how-to/monitor.md", "Set up metrics and alerts")) == set(alerts)
+
+
+def test_administrators_are_shown_the_command_that_sshd_is_asked_for():
+    assert f"```sh\n{start_command()}\n```" in (DOCS / "reference/login-node.md").read_text()

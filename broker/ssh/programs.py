@@ -1,0 +1,50 @@
+"""Running a program on the worker's own machine, as part of a login."""
+
+import asyncio
+import os
+import signal
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+
+class ProgramFailed(Exception):
+    """The message says how it failed, and quotes the end of its standard error."""
+
+
+def last_words(output: bytes | str, length: int = 500) -> str:
+    """Return the end of what a program or server printed, as one line that can go into a message."""
+    text = output if isinstance(output, str) else output.decode(errors="replace")
+    return " ".join("".join(c if c.isprintable() else " " for c in text[-4 * length :]).split())[-length:]
+
+
+async def run(argv: Sequence[str], time_limit: float, env: Mapping[str, str] | None = None) -> str:
+    """Return the program's standard output. At the time limit it is killed, with all that it started."""
+    # Pipes would stay open for as long as a daemon that the program leaves behind, such as an agent.
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *argv,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env={**os.environ, **(env or {})},
+                start_new_session=True,  # This also keeps it from prompting on the worker's terminal.
+            )
+        except OSError as error:
+            raise ProgramFailed(f"cannot start {argv[0]}: {error.strerror}") from None
+        try:
+            status = await asyncio.wait_for(process.wait(), time_limit)
+            failure = f"{argv[0]} ended with status {status}" if status else None
+        except TimeoutError:
+            failure = f"{argv[0]} did not end within {time_limit:g} s"
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+        out.seek(0)
+        err.seek(0)
+        if failure:
+            raise ProgramFailed(": ".join(filter(None, [failure, last_words(err.read())])))
+        return os.fsdecode(out.read())
