@@ -21,7 +21,7 @@ from broker.spool.directory import Spool
 from broker.ssh.login import SshError
 
 # A problem with one of these explains any problem with those after it.
-Source = Literal["ssh", "spool", "poll", "submit"]
+Source = Literal["ssh", "settings", "spool", "poll", "submit"]
 
 # A spool that has been full must take this many files, or the site would flap as single files come and go.
 _ROOM_TO_RECOVER = 32

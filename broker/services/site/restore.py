@@ -100,11 +100,12 @@ class Reconciler:
             return
         sent = home.sent(await self._database.read(spools.open_jobs, site.name))
         while why := await home.problem(site, self._spool, context.executor, context.query, recorded, sent):
-            if (cause := f"{why}. {homes.remedy(site.name)}") != context.health.problem("poll"):
+            if (cause := f"{why}. {homes.remedy(site.name)}") != context.health.problem("settings"):
                 context.log.warning("the settings no longer lead to the site's jobs", cause=cause)
-            context.health.tell("poll", cause)
+            context.health.tell("settings", cause)
             await self._looked()
             await asyncio.sleep(context.settings.poll_interval)
+        context.health.tell("settings", None)
 
     async def _folders_are_ahead(self, state: folders.SpoolState) -> bool:
         """The first release wrote no serial, so the first look compares each job with its folder."""

@@ -34,8 +34,12 @@ async def test_another_login_is_not_taken_for_the_one_that_has_the_jobs(sites, s
         await r.worker.stop()
         clusters = r.settings["clusters"] | {"alpha": servers.table("slurm")}
         await r.start_worker(clusters=clusters)
-        down = await r.events.first(type="cluster.health", site="alpha", health="down")
-        assert "1 unfinished job (job) went to" in down["cause"]
+
+        def causes():
+            return " ".join(event["cause"] for event in r.events.matching(site="alpha", health="down"))
+
+        # The missing spool may be noticed first, but it must not hide the reason why it is missing.
+        await until(lambda: "1 unfinished job (job) went to" in causes(), "the site to name its job")
         assert (await command(r.write_config(clusters=clusters), "check", "alpha")).status == 1
         await r.worker.stop()
 
