@@ -23,10 +23,28 @@ def get(db: sa.Connection, pk: int) -> list[StoredFile]:
 
 
 def of(db: sa.Connection, job: JobRecord) -> Collected | None:
-    """What the job stored, with all the files. None if it had no outputs, or ended too long ago."""
-    if job.outputs and job.outputs.count > len(job.outputs.files):
-        return replace(job.outputs, files=get(db, job.pk))
-    return job.outputs
+    """What the job stored, with all the files. None if it had no outputs, or ended too long ago.
+
+    A rerun of an array leaves out the tasks that had completed, so the earlier run's files are listed first.
+    """
+    if job.outputs is None:
+        return None
+    found, run = _whole(db, job), job
+    while run.counts and run.rerun_of:
+        earlier = jobs.find(db, [(job.tenant, run.rerun_of)]).get((job.tenant, run.rerun_of))
+        if earlier is None or (earlier.counts is None and earlier.native_id):
+            return None  # Retention has removed the earlier list, so this one would be incomplete.
+        if sum((earlier.counts or {}).values()) > sum(run.counts.values()):
+            more = _whole(db, earlier)
+            count, size = more.count + found.count, more.size + found.size
+            found = Collected(count=count, size=size, files=more.files + found.files)
+        run = earlier
+    return found
+
+
+def _whole(db: sa.Connection, job: JobRecord) -> Collected:
+    own = job.outputs or Collected(count=0, size=0, files=[])
+    return replace(own, files=get(db, job.pk)) if own.count > len(own.files) else own
 
 
 def of_parents(db: sa.Connection, tenant: str, job_ids: Collection[str]) -> dict[str, Collected | None]:

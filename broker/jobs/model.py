@@ -206,6 +206,8 @@ class JobRecord(Progress, kw_only=True):
     paths: Paths | None = None
     allocations: tuple[Allocation, ...] = ()  # The oldest comes first.
 
+    rerun_of: str | None = None  # The id of the job that a rerun made this one from.
+
     hold: bool | None = None  # What the latest hold or release asked for.
     changes: tuple[Changes, ...] = ()
     passed_on: int | None = None  # The id of the latest control request that may have reached the scheduler.

@@ -7,8 +7,12 @@ from msgspec import Meta, Struct
 
 from broker.messages.fields import Line, Strict, doc
 
-_REMOTE = re.compile(r"(?:docker|oras|library)://[A-Za-z0-9][\w./:@+-]*", re.ASCII)
-_FILE_SUFFIXES = (".sif", ".simg", ".sqsh", ".tar")
+# The request's schema has these patterns too. A name that could also be a path, such as `a.sif`, is a path.
+IMAGE_NAME = (
+    r"^\s*((docker|oras|library)://)?[A-Za-z0-9][A-Za-z0-9_./@+-]*(:[A-Za-z0-9][A-Za-z0-9_./@+-]*)*\s*$"
+)
+IMAGE_PATH = r"^\s*(/|~/|\.\.?/)|^[^:]*\.(sif|SIF|simg|sqsh|tar)\s*$"
+MOUNT = r'^([^,:"\\]+)(?::(/[^,:"\\]*))?(?::(ro|rw))?$'
 # Runtimes read these signs as separators in their options, and have no common way to escape them.
 SEPARATORS = re.compile(r'[,:"\\\x00-\x1f]')
 
@@ -20,18 +24,11 @@ class Mount(Struct, frozen=True):
 
 
 def parse_mount(text: str) -> Mount:
-    source, *rest = text.split(":")
-    mode = rest.pop() if rest and rest[-1] in ("ro", "rw") else "rw"
-    if (
-        not source
-        or rest[1:]
-        or (rest and not rest[0].startswith("/"))
-        or SEPARATORS.search(text.replace(":", ""))
-    ):
+    if not (match := re.fullmatch(MOUNT, text)):
         raise ValueError(
             f"`mounts` takes SOURCE[:/TARGET][:ro], with no comma, double quote or backslash, not {text!r}"
         )
-    return Mount(source, rest[0] if rest else None, mode == "ro")
+    return Mount(match[1], match[2], match[3] == "ro")
 
 
 class Container(Strict, kw_only=True):
@@ -51,21 +48,18 @@ class Container(Strict, kw_only=True):
     ] = []
 
     def __post_init__(self) -> None:
-        image = self.image.strip()
-        scheme, has_scheme, rest = image.partition("://")
-        if has_scheme:
-            image = f"{scheme.lower()}://{rest}"
-        elif not image.startswith(("/", "~/", "./", "../")) and not image.lower().endswith(_FILE_SUFFIXES):
-            image = f"docker://{image}"
-        self.image = image
-        if self.remote and not _REMOTE.fullmatch(image):
-            raise ValueError(
-                f"`image` must be a path, or a name in docker://, oras:// or library://, not {image!r}"
-            )
+        self.image = self.image.strip()
+        if not re.search(IMAGE_PATH, self.image):
+            if not re.fullmatch(IMAGE_NAME, self.image):
+                raise ValueError(
+                    "`image` must be a path, or a name in docker://, oras:// or library://, "
+                    f"not {self.image!r}"
+                )
+            self.image = self.image if self.remote else f"docker://{self.image}"
         for mount in self.mounts:
             parse_mount(mount)
 
     @property
     def remote(self) -> bool:
         """Whether the image must be pulled from a registry."""
-        return "://" in self.image
+        return self.image.startswith(("docker://", "oras://", "library://"))

@@ -6,6 +6,7 @@
 from typing import Any
 
 from broker.messages.requests import SIGNALS
+from broker.messages.software import IMAGE_NAME, IMAGE_PATH, MOUNT
 
 Schema = dict[str, Any]
 
@@ -65,17 +66,31 @@ BY_STRUCT: dict[str, list[Schema]] = {
         ),
     ],
     "Array": [
-        _one_of(_given("end"), _given("indexes")),
+        {"anyOf": [_given("end"), _given("indexes"), _given("items", unless=[])]},
+        _not_both(_given("end"), _given("indexes")),
         _needs(_given("indexes"), _fields(start={"const": 0}, step={"const": 1})),
     ],
     "Input": [
-        _one_of(_given("text"), _given("base64"), _given("store"), _given("empty_folder", unless=False)),
+        _one_of(
+            _given("text"),
+            _given("base64"),
+            _given("store"),
+            _given("from_job"),
+            _given("empty_folder", unless=False),
+        ),
+        _needs(_given("output"), _given("from_job")),
         _needs(_given("store"), _given("key")),
         _needs(_given("key"), _given("store")),
         _needs(_one_of(_given("text"), _given("base64")), _fields(path=_never(r"(^|/)\.?$"))),
-        _fields(path=_INSIDE, key=_INSIDE, base64={"pattern": _BASE64}),
+        _fields(path=_INSIDE, key=_INSIDE, output=_INSIDE, base64={"pattern": _BASE64}),
     ],
     "Output": [_fields(glob=_INSIDE, prefix=_INSIDE)],
+    "Container": [
+        _fields(
+            image={"anyOf": [{"pattern": IMAGE_NAME}, {"pattern": IMAGE_PATH}]},
+            mounts={"items": {"pattern": MOUNT}},
+        )
+    ],
     "SlurmOptions": [
         _not_both(_given("memory_per_cpu"), _given("memory_per_gpu")),
         _not_both(_given("distribution"), _given("plane_size")),

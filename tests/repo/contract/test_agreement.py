@@ -22,6 +22,7 @@ DEFINITIONS = json_schema.document(json_schema.REQUESTS)["definitions"]
 # The refusals that JSON Schema has no good way to state, because they compare fields or compute a quantity.
 BEYOND_SCHEMA = re.compile(
     r"is below `|at most (100,000 tasks|1P|366 days|18:12:15)|must lie between"
+    r"|`items` for |for each of `items`|`items` would need|must also be in `after`"
     r"|is not base64: (Incorrect padding|.*number of data characters)"
 )
 
