@@ -17,6 +17,7 @@ from broker.messages.events import (
 from broker.messages.files import Input, Output
 from broker.messages.job import After, Array, Changes, Item, Job, Mail, Resources
 from broker.messages.replies import JobStatus
+from broker.messages.retry import Retry
 from broker.messages.software import Container
 from broker.messages.states import Code, Reason, Refusal, State
 
@@ -62,6 +63,7 @@ __all__ = [
     "Refusal",
     "Refused",
     "Resources",
+    "Retry",
     "State",
     "TaskState",
     "Unreachable",

@@ -37,6 +37,21 @@ channels:
           name: hpc.requests
           type: topic
           durable: true
+  request.rerun:
+    address: '{tenant}.rerun'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      rerun:
+        $ref: '#/components/messages/request.rerun'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
   request.cancel:
     address: '{tenant}.cancel'
     parameters:
@@ -437,6 +452,22 @@ operations:
       messages:
       - $ref: '#/channels/replies/messages/job'
       - $ref: '#/channels/replies/messages/error'
+  request.rerun:
+    action: receive
+    summary: Make new jobs from finished ones that did not complete, and from those cancelled because of them.
+    channel:
+      $ref: '#/channels/request.rerun'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/jobs'
+      - $ref: '#/channels/replies/messages/error'
   request.cancel:
     action: receive
     summary: End a job, some tasks of an array, or every unfinished job with some labels.
@@ -504,7 +535,7 @@ operations:
       - $ref: '#/channels/replies/messages/error'
   request.update:
     action: receive
-    summary: Change a job's queue, QOS or resources. Once it is submitted, the scheduler decides.
+    summary: Change a job's cluster, queue, QOS or resources. Once it is submitted, the scheduler decides.
     channel:
       $ref: '#/channels/request.update'
     bindings:
@@ -919,6 +950,23 @@ components:
             outputs:
             - glob: '*.png'
               store: results
+    request.rerun:
+      name: rerun
+      summary: Make new jobs from finished ones that did not complete, and from those cancelled because of them.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Rerun
+      examples:
+      - name: rerun
+        payload:
+          type: rerun
+          labels:
+            study: x
+          changes:
+            resources:
+              walltime: 00:30:00
+          request_id: mend-1
     request.cancel:
       name: cancel
       summary: End a job, some tasks of an array, or every unfinished job with some labels.
@@ -980,7 +1028,7 @@ components:
           signal: USR1
     request.update:
       name: update
-      summary: Change a job's queue, QOS or resources. Once it is submitted, the scheduler decides.
+      summary: Change a job's cluster, queue, QOS or resources. Once it is submitted, the scheduler decides.
       traits:
       - $ref: '#/components/messageTraits/request'
       payload:

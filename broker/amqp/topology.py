@@ -12,7 +12,7 @@ from pamqp.common import FieldTable
 # The request types of each queue. They are kept apart so that a cancel never waits behind a burst of submits.
 LANES = {
     "submit": ("submit",),
-    "control": ("cancel", "hold", "release", "signal", "update"),
+    "control": ("cancel", "hold", "release", "signal", "update", "rerun"),
     "query": ("get", "list", "history", "usage", "logs", "fetch", "clusters", "nodes"),
     "explain": ("explain",),  # It is the only query that can be large, since it may carry a script.
 }

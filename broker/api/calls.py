@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 from msgspec import Struct
 
 from broker.messages.replies import Error
-from broker.messages.requests import Control, Submit
+from broker.messages.requests import Control, Rerun, Submit
 from broker.messages.states import Code, Refusal
 
 T = TypeVar("T", bound=Struct)
@@ -33,7 +33,7 @@ class Command(Struct, frozen=True):
     """A request that changes something, with what the transport knows about it."""
 
     caller: Caller
-    request: Submit | Control | Unreadable
+    request: Submit | Rerun | Control | Unreadable
     size: int = 0  # of the encoded request, in bytes
     traceparent: str | None = None  # from `tracing.from_headers`, so it includes the `tracestate`
     correlation_id: str | None = None

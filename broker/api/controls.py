@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 from msgspec.structs import replace
 
+from broker.api import submits
 from broker.api.calls import Command, error
 from broker.config import Config
 from broker.database import controls, jobs, reports, sql, wakeups
 from broker.jobs import control, views
 from broker.jobs.model import PLANNER, JobRecord
 from broker.messages.replies import Jobs, Reply
-from broker.messages.requests import Cancel, Control
+from broker.messages.requests import Cancel, Control, Update
 from broker.messages.states import Code, Refusal
 
 _LISTED = 100
@@ -27,7 +28,9 @@ def _key(command: Command, request: Control) -> Key | None:
     return (command.caller.tenant, command.delivery_key) if command.delivery_key else None
 
 
-def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Command, Control]]) -> list[Reply]:
+def record(
+    db: sa.Connection, config: Config, validate: submits.Validator, batch: Sequence[tuple[Command, Control]]
+) -> list[Reply]:
     """Store the requests in their order, and return their replies."""
     now = time.time()
     found = jobs.find(db, {(one.caller.tenant, request.job_id) for one, request in batch if request.job_id})
@@ -51,6 +54,8 @@ def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Command, Con
             else:
                 reply, chosen = _control_one(request, found.get((tenant, request.job_id)), repeat, config)
                 per_job = [request]
+                if isinstance(request, Update) and request.changes.cluster and not repeat:
+                    _check_destination(db, config, validate, chosen[0], request)
         except Refusal as refusal:
             replies.append(error(refusal))
             continue
@@ -66,7 +71,7 @@ def record(db: sa.Connection, config: Config, batch: Sequence[tuple[Command, Con
 
 def _topic(job: JobRecord) -> str:
     """Whom to wake. A job that the planner places may be moving between sites, so all are woken for it."""
-    if job.site == PLANNER or job.placement:
+    if job.site == PLANNER or job.placement or job.moving:
         return wakeups.EVERY_SITE
     return wakeups.site(job.site)
 
@@ -86,6 +91,18 @@ def _control_one(
     status = views.status(job)
     status.cancel_requested |= isinstance(request, Cancel) and not request.indexes and not job.outcome
     return status, [job]
+
+
+def _check_destination(
+    db: sa.Connection, config: Config, validate: submits.Validator, job: JobRecord, request: Update
+) -> None:
+    """Refuse a move to a cluster that could not take the job, while the job still has its place."""
+    if submitted := jobs.requests(db, [job.pk]).get(job.pk):
+        try:
+            moved = request.changes.applied(replace(job, placed_queue=None).current(submitted))
+        except ValueError as problem:
+            raise Refusal(Code.INVALID, f"`changes`: {problem}") from None
+        submits.check(config, validate, job.tenant, moved)
 
 
 def _cancel_labelled(db: sa.Connection, tenant: str, request: Cancel) -> tuple[Reply, list[JobRecord]]:

@@ -9,14 +9,15 @@ import sqlalchemy as sa
 from broker.api.calls import Caller
 from broker.api.turns import FairQueries
 from broker.config import Config
-from broker.database import costs, jobs, outbox, outputs, reports, sites
+from broker.database import costs, jobs, outbox, outputs, reports, reruns, sites
 from broker.database.sites import SiteStatus
 from broker.jobs import views
 from broker.jobs.model import PLANNER, JobRecord, Task
 from broker.jobs.phases import Phase
+from broker.jobs.restoring import LOST_REQUEST
 from broker.messages.replies import Events, Jobs, JobStatus, Reply, UsageReport
 from broker.messages.requests import Get, History, List, SumUsage
-from broker.messages.states import Code, Refusal
+from broker.messages.states import Code, Refusal, State
 from broker.staging import files
 
 # Takes the caller and the request, and returns the reply or raises a Refusal.
@@ -71,7 +72,15 @@ def site_obstacle(job: JobRecord, known_sites: set[str], statuses: Mapping[str, 
 def _statuses(db: sa.Connection, known_sites: set[str], found: list[JobRecord]) -> list[JobStatus]:
     statuses = sites.statuses(db) if any(job.phase in _UNSENT for job in found) else {}
     replies = [views.status(job) for job in found]
+    # A job that waits at the planner may have been rerun just before its parent's failure cancels it.
+    failed = [
+        job.job_id
+        for job in found
+        if job.state is not State.COMPLETED and (job.outcome or job.site == PLANNER)
+    ]
+    rerun_as = reruns.of(db, found[0].tenant, failed) if failed else {}
     for job, reply in zip(found, replies, strict=True):
+        reply.rerun_as = rerun_as.get(job.job_id)
         reply.message = site_obstacle(job, known_sites, statuses) or reply.message
     return replies
 
@@ -80,7 +89,13 @@ def _get(db: sa.Connection, known_sites: set[str], tenant: str, request: Get) ->
     job, task = find(db, tenant, request.job_id, request.index)
     if not task and job.outputs and job.outputs.count > len(job.outputs.files):
         job.outputs.files = files.listing(outputs.get(db, job.pk))
-    return views.status(job, task) if task else _statuses(db, known_sites, [job])[0]
+    reply = views.status(job, task) if task else _statuses(db, known_sites, [job])[0]
+    if request.request:
+        submitted = jobs.requests(db, [job.pk]).get(job.pk, LOST_REQUEST)
+        if submitted == LOST_REQUEST:
+            raise Refusal(Code.NOT_FOUND, f"the request of job {job.job_id} is no longer stored")
+        reply.request = views.without_env_values(submitted)
+    return reply
 
 
 def _list(db: sa.Connection, known_sites: set[str], tenant: str, request: List) -> Jobs:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 import structlog
 from msgspec.structs import replace
 
-from broker.api import controls, submits
+from broker.api import controls, reruns, submits
 from broker.api.calls import INTERNAL_ERROR, Command, Unreadable
 from broker.config import Config
 from broker.database import outbox
@@ -15,7 +15,7 @@ from broker.database.engine import Database, DatabaseUnavailable
 from broker.jobs import views
 from broker.messages.events import Refused
 from broker.messages.replies import Error, Reply
-from broker.messages.requests import Control, Submit
+from broker.messages.requests import Control, Rerun, Submit
 
 log = structlog.get_logger()
 
@@ -45,11 +45,15 @@ class Recorder:
         new_jobs = [(one, one.request) for one in batch if isinstance(one.request, Submit)]
         new_controls = [(one, one.request) for one in batch if isinstance(one.request, Control)]
         submitted = iter(submits.record(db, self._config, self._validate, new_jobs) if new_jobs else ())
-        controlled = iter(controls.record(db, self._config, new_controls) if new_controls else ())
+        controlled = iter(
+            controls.record(db, self._config, self._validate, new_controls) if new_controls else ()
+        )
         replies: list[Reply] = []
         for command in batch:
             if isinstance(command.request, Unreadable):
                 replies.append(command.request.error)
+            elif isinstance(command.request, Rerun):
+                replies.append(reruns.record(db, self._config, self._validate, command, command.request))
             else:
                 replies.append(next(submitted if isinstance(command.request, Submit) else controlled))
         _announce_refusals(db, batch, replies)

@@ -1,7 +1,7 @@
 """Recording submits. Under a known id, an equal job is a repeat and a different job is a conflict."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -41,8 +41,21 @@ def check_rights(config: Config, tenant_name: str, job: Job) -> None:
         raise Refusal(Code.INVALID, f"`job.selector`: the cluster {job.cluster} does not have these labels")
 
 
+def check(config: Config, validate: Validator, tenant: str, job: Job) -> Site | None:
+    """Raise a Refusal if the job could not be submitted. Returns its site, if it names a cluster."""
+    check_rights(config, tenant, job)
+    site = config.site(tenant, job.cluster) if job.cluster else None
+    if site:
+        validate(site, job)
+    return site
+
+
 def record(
-    db: sa.Connection, config: Config, validate: Validator, batch: Sequence[tuple[Command, Submit]]
+    db: sa.Connection,
+    config: Config,
+    validate: Validator,
+    batch: Sequence[tuple[Command, Submit]],
+    reruns_of: Mapping[str, str] | None = None,
 ) -> list[Reply]:
     """Store the new jobs with their first events, and return the replies."""
     life, now = Lifecycle(time.time), time.time()
@@ -57,7 +70,15 @@ def record(
             continue
         try:
             # Jobs are accepted a microsecond apart, so that they are sent and listed in the order they came.
-            job = _new_job(config, validate, command, request, database_id, now + position / 1e6)
+            job = _new_job(
+                config,
+                validate,
+                command,
+                request,
+                database_id,
+                now + position / 1e6,
+                (reruns_of or {}).get(request.job_id),
+            )
         except Refusal as refusal:
             refusals[position] = refusal
         else:
@@ -68,7 +89,8 @@ def record(
     added = {(job.tenant, job.job_id): job for job in jobs.add(db, list(arrivals.values()))}
     accepted = [(job, event) for job, event in life.changes.events if job and job.pk]
     summaries = (
-        restoring.summary(arrivals[job.tenant, job.job_id].digest, job.has_outputs) for job, _ in accepted
+        restoring.summary(arrivals[job.tenant, job.job_id].digest, job.has_outputs or bool(job.retry))
+        for job, _ in accepted
     )
     outbox.add(
         db, [row | {"request": text} for row, text in zip(outbox.rows(accepted), summaries, strict=True)]
@@ -105,14 +127,17 @@ def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[Job
 
 
 def _new_job(
-    config: Config, validate: Validator, command: Command, request: Submit, database_id: str, now: float
+    config: Config,
+    validate: Validator,
+    command: Command,
+    request: Submit,
+    database_id: str,
+    now: float,
+    rerun_of: str | None,
 ) -> JobRecord:
-    spec, site = request.job, None
-    check_rights(config, command.caller.tenant, spec)
-    if spec.cluster:
-        site = config.site(command.caller.tenant, spec.cluster)
-        validate(site, spec)
-    return JobRecord(
+    spec = request.job
+    site = check(config, validate, command.caller.tenant, spec)
+    job = JobRecord(
         uid=restoring.uid_for(database_id, command.caller.tenant, request.job_id),
         tenant=command.caller.tenant,
         job_id=request.job_id,
@@ -128,3 +153,5 @@ def _new_job(
         site=site.name if site and not spec.after else PLANNER,
         cluster=spec.cluster,
     )
+    job.take_policy(spec, rerun_of)
+    return job

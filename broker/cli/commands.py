@@ -31,7 +31,8 @@ SECTIONS: dict[str, tuple[Command, ...]] = {
         Command("hold", "user.control:hold", "Keep jobs from starting."),
         Command("release", "user.control:release", "Let held jobs start."),
         Command("signal", "user.control:signal", "Send a signal to a running script."),
-        Command("update", "user.control:update", "Change jobs that were submitted."),
+        Command("update", "user.control:update", "Change jobs that were submitted, or move them."),
+        Command("rerun", "user.rerun:rerun", "Run jobs again that did not complete."),
     ),
     "Clusters": (
         Command("top", "user.top:top", "Watch clusters, jobs and events on one screen."),

@@ -180,6 +180,7 @@ class BlockingClient:
     release = _call(Client.release)
     signal = _call(Client.signal)
     update = _call(Client.update)
+    rerun = _call(Client.rerun)
     usage = _call(Client.usage)
     clusters = _call(Client.clusters)
     nodes = _call(Client.nodes)

@@ -82,9 +82,9 @@ class Calls:
         )
         return _expect(JobStatus, reply)
 
-    async def get(self, job_id: str, *, index: int | None = None) -> JobStatus:
-        """A job, or one task of an array, as it stands now."""
-        return await self._ask(JobStatus, "get", job_id=job_id, index=index)
+    async def get(self, job_id: str, *, index: int | None = None, request: bool = False) -> JobStatus:
+        """A job, or one task of an array, as it stands now. `request` adds the job as it was submitted."""
+        return await self._ask(JobStatus, "get", job_id=job_id, index=index, request=request or None)
 
     async def list(
         self,
@@ -185,9 +185,23 @@ class Calls:
         if_seq: int | None = None,
         request_id: str | None = None,
     ) -> JobStatus:
-        """Change a job's queue, QOS or resources. A `job.updated` or a `refused` event tells how it went."""
+        """Change a job's cluster, queue, QOS or resources. A `job.updated` or `refused` event follows."""
         return await self._ask(
             JobStatus, "update", job_id=job_id, changes=changes, if_seq=if_seq, request_id=request_id
+        )
+
+    async def rerun(
+        self,
+        job_id: str | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        changes: Changes | Mapping[str, Any] | None = None,
+        force: bool = False,
+        request_id: str | None = None,
+    ) -> Jobs:
+        """Make anew a job that did not complete, or all such with these labels, and their descendants."""
+        return await self._ask(
+            Jobs, "rerun", job_id=job_id, labels=labels, changes=changes, force=force, request_id=request_id
         )
 
     async def usage(
@@ -223,12 +237,13 @@ class Calls:
         stream: Stream = "stdout",
         *,
         index: int | None = None,
+        attempt: int | None = None,
         offset: int = 0,
         lines: int | None = None,
         max_bytes: int | None = None,
     ) -> Log:
         """One piece of a job's output, from a byte `offset` or the last `lines`."""
-        where = {"index": index, "offset": offset, "lines": lines, "max_bytes": max_bytes}
+        where = {"index": index, "attempt": attempt, "offset": offset, "lines": lines, "max_bytes": max_bytes}
         return await self._ask(Log, "logs", job_id=job_id, stream=stream, **where)
 
     async def _ask(self, expected: type[R], kind: str, **fields: object) -> R:

@@ -146,12 +146,13 @@ class Client(Calls):
         stream: Stream = "stdout",
         *,
         index: int | None = None,
+        attempt: int | None = None,
         offset: int = 0,
         lines: int | None = None,
         interval: float = 1,
     ) -> AsyncGenerator[Log]:
-        """The job's output piece by piece, to the end of the job. Outages are waited out."""
-        read = partial(self.logs, job_id, stream, index=index)
+        """The output piece by piece, to the end of the job or of one `attempt`. Outages are waited out."""
+        read = partial(self.logs, job_id, stream, index=index, attempt=attempt)
         await self.get(job_id, index=index)  # This raises at once for a wrong id or a missing worker.
         piece = await until_answered(partial(read, offset=offset, lines=lines))
         while True:
@@ -161,7 +162,16 @@ class Client(Calls):
                 return
             if not piece.text or piece.next_offset >= piece.size:
                 await asyncio.sleep(interval)
-            piece = await until_answered(partial(read, offset=piece.next_offset))
+            last, piece = piece, await until_answered(partial(read, offset=piece.next_offset))
+            if attempt is None and piece.attempt > last.attempt:
+                # A retry writes a new file. What is left of the earlier ones comes first.
+                for number in range(last.attempt, piece.attempt):
+                    start = last.next_offset if number == last.attempt else 0
+                    async for rest in self.follow(job_id, stream, index=index, attempt=number, offset=start):
+                        if rest.attempt == number:
+                            yield rest
+                piece = await until_answered(partial(read, attempt=piece.attempt))
+                piece.end = False  # That told only of the attempt's end, and the job may go on.
 
     async def results(self, job_id: str) -> dict[int | None, StateFields]:
         """The final event of each finished task, with its `result`, by index. A plain job's key is None."""

@@ -16,7 +16,7 @@ from broker.api.calls import INTERNAL_ERROR, Caller, Command, Unreadable, error
 from broker.config import Config
 from broker.consumers import reply_addresses
 from broker.messages.replies import Error, Reply
-from broker.messages.requests import Control, Request, Submit
+from broker.messages.requests import Control, Request, Rerun, Submit
 from broker.messages.states import Code, Refusal
 
 # On a dead letter, and on its replay: the `user_id` that it came with.
@@ -68,13 +68,13 @@ class Delivery:
         """What the API is to record, if anything. A stranger's request must not cause a tenant's events."""
         if not self.trusted or self.lane in QUERY_LANES:
             return None
-        request: Submit | Control | Unreadable
-        if isinstance(self.request, Submit | Control):
+        request: Submit | Rerun | Control | Unreadable
+        if isinstance(self.request, Submit | Rerun | Control):
             request = self.request
         else:
             assert isinstance(self.reply, Error)
             request = Unreadable(self.kind, codec.named_job(self.message.body, self.encoding), self.reply)
-        needs_key = isinstance(request, Control) and request.request_id is None
+        needs_key = isinstance(request, Rerun | Control) and request.request_id is None
         return Command(
             self.caller,
             request,

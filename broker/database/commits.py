@@ -34,8 +34,6 @@ class Commit:
 
 
 def _cost(job: JobRecord) -> dict[str, Any]:
-    used = usage.of(job)
-    assert used
     return {
         "job": job.pk,
         "tenant": job.tenant,
@@ -43,7 +41,7 @@ def _cost(job: JobRecord) -> dict[str, Any]:
         "account": job.record and job.record.account,
         "day": views.moment(job.time).date().isoformat(),
         "ended": job.time,
-        **msgspec.structs.asdict(usage.cost(used, job.record.node_count if job.record else None)),
+        **msgspec.structs.asdict(usage.cost_of(job)),
     }
 
 

@@ -6,7 +6,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from broker.database import jobs, leases, sql
+from broker.database import jobs, leases, reruns, sql
 from broker.database.tables import outputs
 from broker.jobs.model import JobRecord
 from broker.messages.files import Collected, StoredFile
@@ -30,8 +30,9 @@ def of(db: sa.Connection, job: JobRecord) -> Collected | None:
     if job.outputs is None:
         return None
     found, run = _whole(db, job), job
-    while run.counts and run.rerun_of:
-        earlier = jobs.find(db, [(job.tenant, run.rerun_of)]).get((job.tenant, run.rerun_of))
+    # The record of a job that a restore had to rebuild does not say that it is a rerun.
+    while run.counts and (origin := run.rerun_of or reruns.origin(db, job.tenant, run.job_id)):
+        earlier = jobs.find(db, [(job.tenant, origin)]).get((job.tenant, origin))
         if earlier is None or (earlier.counts is None and earlier.native_id):
             return None  # Retention has removed the earlier list, so this one would be incomplete.
         if sum((earlier.counts or {}).values()) > sum(run.counts.values()):

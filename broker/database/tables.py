@@ -151,6 +151,18 @@ request_keys = sa.Table(
     sa.Index("request_keys_by_time", "time"),
 )
 
+# The job that a rerun made from each job. Like a job's id and final state, it outlasts retention.
+reruns = sa.Table(
+    "reruns",
+    metadata,
+    sa.Column("tenant", sa.Text, primary_key=True),
+    sa.Column("job_id", sa.Text, primary_key=True),
+    sa.Column("rerun_as", sa.Text, nullable=False),
+    sa.Column("request", sa.Text),  # The key by which a repeat of the request is recognised.
+    sa.Index("reruns_by_new_id", "tenant", "rerun_as"),
+    sa.Index("reruns_by_request", "tenant", "request"),
+)
+
 # Jobs that have ended, until the planner has told their children.
 endings = sa.Table(
     "endings",

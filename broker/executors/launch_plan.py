@@ -41,6 +41,7 @@ class LaunchPlan(Struct, kw_only=True):
     prologues: Sequence[str] = ()
     modules: Sequence[str] = ()  # These are the cluster's own names.
     container: containers.ContainerCommand | None = None
+    attempt: int = 1
     all_indexes: Sequence[int] = ()  # Those of the whole array, although only some may be in this plan.
 
     @property

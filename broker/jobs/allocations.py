@@ -101,8 +101,16 @@ def reset(table: JobTable, job: JobRecord, submissions: int = 0) -> None:
     An allocation keeps its uid and its count of submissions, which is raised to `submissions`. The claims of
     earlier submissions stay in the spool, so their numbers cannot be used again if the job comes back.
     """
-    kept = [one for one in job.allocations if one.phase is Phase.DONE and one.native_id]
-    unsent = [one for one in job.allocations if not (one.phase is Phase.DONE and one.native_id)]
+    used = [
+        one.left or (one.phase is Phase.DONE and (one.native_id or one.lock_holder))
+        for one in job.allocations
+    ]
+    cut = max((position + 1 for position, yes in enumerate(used) if yes), default=0)
+    kept, unsent = job.allocations[:cut], job.allocations[cut:]
+    for allocation in kept:
+        if allocation.phase is not Phase.DONE:
+            table.set_allocation_phase(job, allocation, Phase.DONE)
+        allocation.left = True
     count = max([submissions, *(one.submissions for one in unsent)])
     uids = {one.uid for one in unsent}
     job.attempts = tuple(attempt for attempt in job.attempts if attempt.allocation not in uids)

@@ -53,6 +53,12 @@ def end_unsent(table: JobTable, job: JobRecord) -> None:
     for allocation in job.open_allocations:
         if job.cancelling and not allocation.may_exist:
             endings.close_allocation(table, job, allocation)
+        elif allocation.retry_at is not None:
+            # A task that waits for its retry ends at once, and does not wait for the delay.
+            tasks = table.tasks[job.pk]
+            allocation.indexes = tuple(index for index in allocation.indexes if not tasks[index].cancelling)
+            if not allocation.indexes:
+                endings.close_allocation(table, job, allocation)
     for task in allocations.unsent_tasks(table, job):
         if job.cancelling or task.cancelling:
             endings.end(table, job, task, CANCELLED)

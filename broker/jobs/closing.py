@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from broker.jobs import endings, usage, views
+from broker.jobs import endings, usage
 from broker.jobs.model import Allocation, JobRecord, Task
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
-from broker.messages.events import JobUsage
 from broker.messages.records import Usage
 
 # Accounting that has not told an allocation's usage so many seconds after its end never will.
@@ -50,9 +49,7 @@ def announce_usage(table: JobTable, job: JobRecord) -> None:
         job.array_usage = usage.total(known)
     job.measured = True
     table.touch(job)
-    if used := usage.of(job):
-        table.changes.measured.append(job)
-        table.announce(JobUsage(usage=used, **views.about(job, table.clock())), job)
+    table.announce_usage(job)
 
 
 def can_let_go(table: JobTable, job: JobRecord, allocation: Allocation) -> bool:
@@ -75,7 +72,7 @@ def without_details(job: JobRecord) -> JobRecord:
     """What stays of a job after retention, so that a repeat of its request still gets its final state."""
     kept = (
         "state", "seq", "previous", "time", "attempt", "outcome", "uid", "tenant", "job_id", "accepted_at",
-        "phase", "site", "cluster",
+        "phase", "site", "cluster", "policy",
     )  # fmt: skip
     bare = JobRecord(**{name: getattr(job, name) for name in kept})
     bare.outcome = job.outcome and replace(job.outcome, result=None, result_error=None)

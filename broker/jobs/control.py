@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from broker.jobs import cancels, views
+from broker.jobs import cancels, moves, views
 from broker.jobs.model import Allocation, JobRecord
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
@@ -14,7 +14,7 @@ from broker.messages.states import Code, Refusal, State
 
 class Next(Enum):
     DONE = auto()
-    WAIT = auto()  # The request must wait for the result of a submission.
+    WAIT = auto()  # The request must wait for the result of a submission, or for a move.
     ACT = auto()  # It needs the scheduler, or the job's request from the database.
 
 
@@ -25,6 +25,8 @@ def check(job: JobRecord, request: Control) -> None:
             Code.CONFLICT, f"`if_seq` is {request.if_seq}, but the job is at seq {job.seq} ({job.state})"
         )
     check_unfinished(job, request)
+    if isinstance(request, Update) and moves.is_move(job, request.changes):
+        moves.check(job)
 
 
 def check_unfinished(job: JobRecord, request: Control) -> None:
@@ -38,6 +40,8 @@ def apply(table: JobTable, job: JobRecord, request: Control, traceparent: str | 
     if isinstance(request, Release) and job.outcome and any(run.started for run in table.runs(job)):
         # This very request may have let the job run, in an earlier call whose answer was lost.
         return Next.DONE
+    if job.moving and not job.outcome and not isinstance(request, Cancel):
+        return Next.WAIT
     check(job, request)
     if isinstance(request, Cancel):
         cancels.request(table, job, request.indexes, traceparent)

@@ -16,6 +16,9 @@ def end(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome) -> Non
 
     An array ends with its last task. If the array is ended first, its unfinished tasks get the same outcome.
     """
+    if outcome.state is State.REJECTED and run.latest and run.latest.outcome:
+        # It has run, so what counts is how that ended.
+        outcome = remarked(run.latest.outcome, f"its retry was refused: {outcome.message}")
     if run is not job:
         _end_task(table, job, run, outcome)
         end_array_if_over(table, job)
@@ -27,13 +30,20 @@ def end(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome) -> Non
     end_attempt(table, job, job, outcome)
     close_allocations(table, job)
     # A job that was requeued has run and may have outputs, although it is not running now.
-    if job.has_outputs and (job.state in STARTED_STATES or any(one.started for one in table.runs(job))):
+    collectable = job.has_outputs and job.paths and job.state is not State.STAGING
+    if collectable and (job.state in STARTED_STATES or any(one.started for one in table.runs(job))):
         table.set_phase(job, Phase.COLLECTING)
         table.move(job, job, State.COLLECTING)
         return
     in_spool = job.paths or any(one.phase is Phase.CLOSING for one in job.allocations)
     table.set_phase(job, Phase.CLOSING if in_spool else Phase.DONE)
     table.move(job, job, outcome.state, outcome.message)
+    if not in_spool:
+        table.announce_usage(job)  # It may have run at a site that it has left.
+
+
+def remarked(outcome: Outcome, remark: str) -> Outcome:
+    return replace(outcome, message=f"{outcome.message}; {remark}" if outcome.message else remark)
 
 
 def _end_task(table: JobTable, job: JobRecord, task: Progress, outcome: Outcome) -> None:
@@ -83,13 +93,14 @@ def abandon(table: JobTable, job: JobRecord, allocation: Allocation, outcome: Ou
     if not tasks or (job.cancelling and not others):
         end(table, job, job, outcome)
         return
+    unlaunched = outcome
     if outcome.state is State.REJECTED:
         # The scheduler has taken other tasks of this array, so it is too late for `rejected`.
-        outcome = Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=outcome.message)
+        unlaunched = Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=outcome.message)
     carried = [run for run, _ in table.live_attempts(job, allocation)]
     for task in (*carried, *(tasks[index] for index in allocation.indexes)):
         if task.outcome is None:
-            end(table, job, task, outcome)
+            end(table, job, task, outcome if task.latest and task.latest.outcome else unlaunched)
     close_allocation(table, job, allocation)
 
 

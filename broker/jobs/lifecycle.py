@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable
 
-from broker.jobs import transitions, views
+from broker.jobs import transitions, usage, views
 from broker.jobs.changes import ChangeSet
 from broker.jobs.model import JobRecord, Progress, Task
-from broker.messages.events import Event
+from broker.messages.events import Event, JobUsage
 from broker.messages.states import State
 
 
@@ -27,6 +27,12 @@ class Lifecycle:
         if cause:
             self.changes.causes[len(self.changes.events)] = cause
         self.changes.events.append((job, event))
+
+    def announce_usage(self, job: JobRecord) -> None:
+        if used := usage.of(job):
+            job.measured = True
+            self.changes.measured.append(job)
+            self.announce(JobUsage(usage=used, **views.about(job, self.clock())), job)
 
     def set_admitted(self, job: JobRecord, admitted: bool) -> None:
         job.admitted = admitted

@@ -5,7 +5,7 @@ import codecs
 
 from msgspec import Struct
 
-from broker.jobs.model import JobRecord, Progress
+from broker.jobs.model import Attempt, JobRecord, Progress
 from broker.messages.replies import Log
 from broker.messages.states import Code, Reason, Refusal
 
@@ -20,6 +20,23 @@ class Span(Struct, frozen=True):
 
 def nothing(offset: int, *, end: bool) -> Log:
     return Log(text="", offset=offset, next_offset=offset, size=0, end=end)
+
+
+def attempt_for(run: Progress, number: int | None) -> Attempt | None:
+    """The attempt with that number, or else the latest that has begun. Raises a Refusal."""
+    if number is None:
+        return next((one for one in reversed(run.attempts) if one.start), None)
+    if number > run.attempt:
+        raise Refusal(Code.NOT_FOUND, f"there is no attempt {number}; the latest is {run.attempt}")
+    # The starts that a scheduler's requeues caused share their attempt's files.
+    return next((one for one in run.attempts if one.number <= number < one.number + one.start), None)
+
+
+def has_ended(run: Progress, attempt: Attempt | None, number: int | None) -> bool:
+    """Whether no more output is to come, from the attempt that was asked for or else from any."""
+    if run.outcome is not None or number is None:
+        return run.outcome is not None
+    return attempt.outcome is not None if attempt else number < run.attempt
 
 
 def piece(span: Span, *, ended: bool) -> Log:

@@ -18,10 +18,11 @@ from msgspec.structs import replace
 
 from broker.jobs.evidence import Exit
 from broker.jobs.phases import OPEN_PHASES, Phase
-from broker.messages import index_ranges
+from broker.messages import index_ranges, units
 from broker.messages.files import Collected
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Record, Usage
+from broker.messages.retry import Retry
 from broker.messages.states import State
 
 # This stands in place of a site for jobs that wait for a parent, or for a cluster to be chosen.
@@ -103,6 +104,9 @@ class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
     numbering: Numbering | None = None  # This is set for an array.
     resources: Resources | None = None  # What the request asked for when it was sent.
     sent_held: bool = False
+    # It is a retry, due at this time. It may not be sent until the site's retrier has cleared this.
+    retry_at: float | None = None
+    left: bool = False  # The job has since left the site at which this was submitted.
 
     submissions: int = 0  # The number of the latest submission, counted from 1.
     sent_at: float | None = None  # When the first submission was sent, by the cluster's clock.
@@ -135,6 +139,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True, gc=False):
     """One go at running a job or a task. A scheduler's requeue is a new start within the same attempt."""
 
     allocation: str  # The allocation's uid.
+    number: int = 1  # What `Progress.attempt` was when it began.
     cluster: str | None = None
     resources: Resources | None = None
 
@@ -151,6 +156,30 @@ class Attempt(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     outcome: Outcome | None = None
     usage: Usage | None = None
+    logs_renamed: bool = False  # Their names have got `log_ending`, so that a retry does not overwrite them.
+
+    @property
+    def log_ending(self) -> str:
+        return f".attempt-{self.number}"
+
+
+class Move(Struct, frozen=True, omit_defaults=True):
+    """A move to the cluster that `changes` names, while it is under way."""
+
+    changes: Changes
+    placement: str | None = None  # Why the job moves, if the broker decided that.
+    control: int | None = None  # Otherwise, the id of the update that asked for it.
+    request_id: str | None = None
+    traceparent: str | None = None
+
+
+class Policy(Struct, omit_defaults=True, gc=False):
+    """What concerns retries, moves and reruns. It is kept apart because most jobs have none of it."""
+
+    retry: Retry | None = None
+    staging_retries: int = 0  # These retries made no attempt, because the inputs could not be staged.
+    max_queue_time: int | None = None  # In seconds.
+    rerun_of: str | None = None  # The id of the job that a rerun made this one from.
 
 
 class Progress(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -167,6 +196,8 @@ class Progress(Struct, kw_only=True, omit_defaults=True, gc=False):
     # The state that a control request asked for, and that request's traceparent.
     asked: tuple[State, str] | None = None
     cancelling: bool = False
+    cause: Outcome | None = None  # The failure that led to the latest retry.
+    raised: Resources | None = None  # What its retries have been given more of.
 
     @property
     def latest(self) -> Attempt | None:
@@ -206,7 +237,8 @@ class JobRecord(Progress, kw_only=True):
     paths: Paths | None = None
     allocations: tuple[Allocation, ...] = ()  # The oldest comes first.
 
-    rerun_of: str | None = None  # The id of the job that a rerun made this one from.
+    policy: Policy | None = None
+    moving: Move | None = None
 
     hold: bool | None = None  # What the latest hold or release asked for.
     changes: tuple[Changes, ...] = ()
@@ -229,8 +261,33 @@ class JobRecord(Progress, kw_only=True):
         if isinstance(run, Task):
             uid = run.latest and run.latest.allocation
             return next((one for one in reversed(self.allocations) if one.uid == uid), None)
-        taken = (one for one in reversed(self.allocations) if one.native_id)
-        return next(taken, self.allocations[-1]) if self.allocations else None
+        if not self.allocations or self.allocations[-1].left:
+            return None
+        taken = (one for one in reversed(self.allocations) if one.native_id and not one.left)
+        return next(taken, self.allocations[-1])
+
+    @property
+    def awaits_retry(self) -> bool:
+        return self.retry is not None and any(one.retry_at is not None for one in self.open_allocations)
+
+    @property
+    def retry(self) -> Retry | None:
+        return self.policy.retry if self.policy else None
+
+    @property
+    def max_queue_time(self) -> int | None:
+        return self.policy.max_queue_time if self.policy else None
+
+    @property
+    def rerun_of(self) -> str | None:
+        return self.policy.rerun_of if self.policy else None
+
+    def take_policy(self, request: Job, rerun_of: str | None = None) -> None:
+        """Copy what the rules must know of the request at any moment, without reading it."""
+        if request.retry or request.max_queue_time or rerun_of:
+            policy = self.policy = self.policy or Policy(rerun_of=rerun_of)
+            policy.retry, limit = request.retry, request.max_queue_time
+            policy.max_queue_time = units.parse_duration(limit) if limit else None
 
     @property
     def open_allocations(self) -> list[Allocation]:

@@ -49,7 +49,7 @@ JOB_STEPS: Steps = {
     Phase.SENDING: {Phase.READY, Phase.UNCONFIRMED, Phase.LIVE, Phase.COLLECTING, *_ENDS},
     Phase.UNCONFIRMED: {Phase.READY, Phase.SENDING, Phase.LIVE, Phase.COLLECTING, *_ENDS},
     Phase.LIVE: {Phase.READY, Phase.SENDING, Phase.UNCONFIRMED, Phase.COLLECTING, *_ENDS},
-    Phase.COLLECTING: _ENDS,
+    Phase.COLLECTING: {Phase.READY, *_ENDS},
     Phase.CLOSING: {Phase.DONE},
     Phase.DONE: set(),
 }

@@ -1,11 +1,10 @@
 """Giving a job to a site, taking it back, and reporting that it can never start there."""
 
-from broker.jobs import allocations, views
-from broker.jobs.model import PLANNER, JobRecord
+from broker.jobs import moves, views
+from broker.jobs.model import JobRecord
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
 from broker.messages.events import JobStuck
-from broker.messages.states import State
 
 
 def choose_cluster(job: JobRecord, cluster: str, queue: str | None, why: str) -> None:
@@ -21,15 +20,12 @@ def send_to(table: JobTable, job: JobRecord, site: str) -> None:
 def can_withdraw(job: JobRecord) -> bool:
     """Whether the broker chose the job's cluster, and no submission can have made a job there."""
     unsent = job.phase in (Phase.READY, Phase.STAGING) and not job.may_exist and not job.counts
-    return unsent and job.placement is not None
+    return unsent and moves.placed_by_broker(job) and not (job.native_id or job.moving or job.awaits_retry)
 
 
 def withdraw(table: JobTable, job: JobRecord, cause: str) -> None:
     """Give the job back to the planner, to be placed again."""
-    message, job.cluster = f"leaving {job.cluster}: {cause}", None
-    allocations.reset(table, job)
-    table.move(job, job, State.WAITING, message)
-    table.hand_over(job, PLANNER)
+    moves.leave(table, job, None, f"leaving {job.cluster}: {cause}")
 
 
 def set_stuck(table: JobTable, job: JobRecord, why: str | None) -> bool:

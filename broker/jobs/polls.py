@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from broker.jobs import allocations, endings, outcomes, submissions
+from broker.jobs import allocations, endings, moves, outcomes, retries, submissions
 from broker.jobs.evidence import RunLock, SchedulerRow, SchedulerState, WrapperRecord
 from broker.jobs.model import BROKER, Allocation, Attempt, JobRecord, Outcome, Owned, Progress, Task, index_of
 from broker.jobs.phases import Phase
@@ -197,7 +197,9 @@ def locks_wanted(table: JobTable, findings: Findings) -> dict[str, str | None]:
     return wanted
 
 
-def conclude(table: JobTable, ending: Ending, lock: RunLock | None) -> None:
+def conclude(
+    table: JobTable, ending: Ending, lock: RunLock | None, raiser: retries.Raiser | None = None
+) -> None:
     """Apply the outcome, unless the run lock shows that it was about the wrong copy of the job."""
     job, allocation, run, attempt = ending.job, ending.allocation, ending.run, ending.attempt
     if not ending.started and lock is None:
@@ -205,6 +207,9 @@ def conclude(table: JobTable, ending: Ending, lock: RunLock | None) -> None:
     if lock:
         allocations.apply_lock(table, job, allocation, lock)
     if not allocation.open or allocation.native_id != ending.native_id:
+        return
+    if job.moving and allocation.lock_holder == BROKER and not job.cancelling:
+        moves.give_up_allocation(table, job, allocation)  # The move's own lock is what stopped it.
         return
     if attempt is None:
         endings.abandon(table, job, allocation, ending.outcome)
@@ -221,7 +226,7 @@ def conclude(table: JobTable, ending: Ending, lock: RunLock | None) -> None:
         outcomes.apply_record(table, job, run, start)
         if ending.if_unstarted or ending.outcome.state is State.LOST:
             return
-    endings.end(table, job, run, ending.outcome)
+    retries.end_or_retry(table, job, run, ending.outcome, raiser)
 
 
 def keep_stderr_tail(job: JobRecord, tail: str) -> None:

@@ -7,10 +7,12 @@ import re
 
 import msgspec
 
-from broker.jobs.model import PLANNER, UID_LENGTH, Allocation, Attempt, JobRecord, Outcome, Progress
+from broker.jobs import allocations, restoring, retries
+from broker.jobs.model import PLANNER, UID_LENGTH, Allocation, Attempt, JobRecord, Outcome, Policy, Progress
 from broker.jobs.phases import Phase
-from broker.jobs.transitions import STARTED_STATES
+from broker.jobs.transitions import STARTED_STATES, UNSENT_STATES
 from broker.messages.events import JobState, TaskState
+from broker.messages.job import Changes
 from broker.messages.states import State
 
 _EVENT_KEY = re.compile(rf"([0-9a-f]{{{UID_LENGTH}}})(?:\.\d+)?-\d+")
@@ -38,6 +40,8 @@ def job_of_event(event: JobState | TaskState, uid: str, has_outputs: bool) -> Jo
 
 def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str) -> None:
     """Put the job or task where the event says that it stood, and set the job aside."""
+    if event.seq > run.seq:
+        _step_back(job, run, event)
     run.state, run.seq, run.previous, run.attempt = event.state, event.seq, event.previous, event.attempt
     run.time, run.message, run.outcome = event.time.timestamp(), event.message, None
     if event.state.final:
@@ -46,31 +50,66 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str
         run.outcome = Outcome(*ending, result, event.result_error)
     job.phase, job.site, job.cluster = Phase.RESTORED, site, event.cluster
     job.admitted &= not job.state.final
-    allocation = _allocation(job, event.native_id)
     if isinstance(event, JobState):
         job.placement, job.counts, job.outputs = event.placement, event.tasks, event.outputs or job.outputs
         if event.tasks:
             job.array_usage = event.usage
-            return  # An array has no attempts of its own.
-    if allocation is None:
-        return
-    if not run.latest or run.latest.allocation != allocation.uid:
-        run.attempts += (Attempt(allocation=allocation.uid, cluster=event.cluster),)
+    if run.cause and event.state in UNSENT_STATES:
+        return  # The event's native id is that of the attempt that failed.
+    allocation = _allocation(job, event.native_id)
+    if allocation is None or (isinstance(event, JobState) and event.tasks):
+        return  # An array has no attempts of its own.
+    if not run.latest or (run.latest.outcome and run.cause and event.state in (State.QUEUED, State.HELD)):
+        run.attempts += (Attempt(allocation=allocation.uid, number=event.attempt, cluster=event.cluster),)
     attempt = run.attempts[-1]
-    attempt.outcome, attempt.usage = run.outcome, event.usage
-    if event.state is State.RUNNING and attempt.start < event.attempt:
+    if attempt.outcome and run.cause and event.attempt >= attempt.number + max(1, attempt.start):
+        return  # It ended while it waited for its retry.
+    attempt.outcome = run.outcome
+    if len(run.attempts) == 1:  # An event's usage is that of all attempts together.
+        attempt.usage = event.usage
+    start = event.attempt - attempt.number + 1
+    if event.state is State.RUNNING and attempt.start < start:
         # The event may be far later than the start, so its time would vouch for a job that took the id since.
-        attempt.start, attempt.started_at, attempt.exit = event.attempt, None, None
+        attempt.start, attempt.started_at, attempt.exit = start, None, None
     elif event.state is State.QUEUED and event.previous in STARTED_STATES:
         attempt.requeued, attempt.exit = attempt.start, None
 
 
+def _step_back(job: JobRecord, run: Progress, event: JobState | TaskState) -> None:
+    """Follow a retry or a move, if the event shows one. The folders tell the rest, in `resuming.py`."""
+    waits = event.state is State.WAITING
+    if waits and event.attempt > run.attempt:
+        run.cause = Outcome(State.FAILED, event.exit_code, event.signal, event.reason, event.message)
+        retries.take_raised(job, run, event.raised)
+        if event.previous is State.STAGING:
+            job.policy = job.policy or Policy()
+            job.policy.staging_retries += 1
+        elif run.latest:
+            run.latest.outcome = run.cause
+            if run is job and job.allocations[-1].native_id:
+                job.allocations += (Allocation(uid=allocations.uid_for(job.uid, len(job.allocations) + 1)),)
+        return
+    moved = waits and event.previous in (State.QUEUED, State.HELD)
+    if moved:
+        run.attempts, run.cause = tuple(one for one in run.attempts if one.start or one.outcome), None
+    if isinstance(event, JobState) and (moved or job.cluster not in (None, event.cluster)):
+        if used := max((n for n, one in enumerate(job.allocations, 1) if one.native_id), default=0):
+            job.allocations = tuple(restoring.after_leaving(job, used))
+        job.staged = False
+        if event.cluster and not event.placement:
+            job.changes += (Changes(cluster=event.cluster),)
+
+
 def _allocation(job: JobRecord, native_id: str | None) -> Allocation | None:
-    """The allocation that an event names. An id that the job does not have replaces that of its first one."""
-    if native_id and not job.allocations:
-        job.allocations = (Allocation(uid=job.uid),)
-    if not job.allocations:
+    """The allocation that an event names. An id that the job does not have replaces that of its latest one.
+
+    Of an array with several allocations that may be the wrong one, which its folders then put right.
+    """
+    if native_id and (not job.allocations or job.allocations[-1].left):
+        job.allocations += (Allocation(uid=allocations.uid_for(job.uid, len(job.allocations) + 1)),)
+    here = [one for one in job.allocations if not one.left]
+    if not here:
         return None
-    allocation = next((one for one in job.allocations if one.native_id == native_id), job.allocations[0])
+    allocation = next((one for one in reversed(here) if one.native_id == native_id), here[-1])
     allocation.native_id = native_id
     return allocation if native_id else None

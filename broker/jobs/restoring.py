@@ -1,18 +1,30 @@
 """Bringing a job up to date from its folder in a spool, after the database has gone back in time.
 
 The folder tells whether the job was submitted, and how it ended. `replaying.py` has by then put back what was
-announced. Only the folder of a job's first allocation is read.
+announced. A job that has had several allocations is taken up by `resuming.py`.
 """
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.jobs import allocations, endings, polls, submissions
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult, Unclear, WrapperRecord
-from broker.jobs.model import BROKER, PLANNER, UID_LENGTH, Allocation, JobRecord, Layout, Progress, Task
+from broker.jobs.manifests import Manifest
+from broker.jobs.model import (
+    BROKER,
+    PLANNER,
+    UID_LENGTH,
+    Allocation,
+    JobRecord,
+    Layout,
+    Outcome,
+    Progress,
+    Task,
+)
 from broker.jobs.phases import Phase
 from broker.jobs.results import End, Result
 from broker.jobs.table import JobTable
@@ -24,6 +36,10 @@ NOTICED = "the database has gone back in time; reconciling its jobs"
 # This stands in for the request of a job that the backup lacks, until it is repeated. It is never sent.
 LOST_REQUEST = Job(script="exit 97 # The request was lost when the store was restored.")
 
+UNKNOWN_FAILURE = Outcome(
+    State.FAILED, message="it was retried; why is lost, since the database was restored"
+)
+
 _START_OF_2025 = 1_735_689_600
 
 
@@ -33,7 +49,7 @@ def uid_for(database_id: str, tenant: str, job_id: str) -> str:
 
 
 def summary(digest: str, has_outputs: bool) -> str:
-    """What the journal keeps of a request."""
+    """What the journal keeps of a request. Like outputs, `retry` needs the request later on."""
     return f"{digest} outputs" if has_outputs else digest
 
 
@@ -63,6 +79,8 @@ class Finding(Struct, omit_defaults=True):
     certain: bool = False  # The job was submitted here, or ended here.
     possible: bool = False  # A submission may have made a job here.
     finished: bool = False  # The folder has the job's result.
+    left: int = 0  # How many allocations the job had used before it came here.
+    stopped: bool = False  # What it last had here may not start, so it may have gone on to another site.
 
 
 class Folder(Struct):
@@ -73,10 +91,28 @@ class Folder(Struct):
     records: list[WrapperRecord] = []
     result: Result | None = None
     closed: bool = False
+    manifests: list[Manifest] = []
+    others: dict[str, "Folder"] = {}  # The folders that the manifests name, by uid.
+
+    @property
+    def left(self) -> int:
+        return max((one.left for one in self.manifests), default=0)
+
+    def since_arrival(self) -> list[tuple[Manifest | None, "Folder"]]:
+        """The job's allocations since it last came to this site, in order. The first may have no manifest."""
+        found: dict[int, tuple[Manifest | None, Folder]] = {} if self.left else {1: (None, self)}
+        for manifest in sorted(self.manifests, key=lambda one: one.submission):
+            folder = self.others.get(manifest.uid, self)
+            # A submission that was never claimed does not replace one that was.
+            if manifest.number > self.left and (
+                manifest.submission <= max(folder.submit_results, default=manifest.submission)
+            ):
+                found[manifest.number] = manifest, folder
+        return [found[number] for number in sorted(found)]
 
     @property
     def native_id(self) -> str | None:
-        if self.result:
+        if self.result and not self.manifests:
             return self.result.native_id
         if self.holder not in (None, BROKER):
             return self.holder
@@ -85,11 +121,15 @@ class Folder(Struct):
 
     @property
     def finding(self) -> Finding:
+        folders = [folder for _, folder in self.since_arrival()] or [Folder()]
+        results = [result for folder in folders for result in folder.submit_results.values()]
         return Finding(
-            submissions=max(self.submit_results, default=0),
-            certain=bool(self.result or self.holder or self.native_id),
-            possible=any(not isinstance(one, Deferred) for one in self.submit_results.values()),
+            submissions=max(folders[0].submit_results, default=0),
+            certain=bool(self.result or any(folder.holder or folder.native_id for folder in folders)),
+            possible=any(not isinstance(one, Deferred) for one in results),
             finished=self.result is not None,
+            left=self.left,
+            stopped=not self.result and (folders[-1].closed or folders[-1].holder == BROKER),
         )
 
 
@@ -110,11 +150,34 @@ def set_aside(job: JobRecord) -> None:
 def take_request(job: JobRecord, request: Job) -> None:
     """Fill in what a job that was rebuilt without its request could not know."""
     job.name, job.has_inputs, job.has_outputs = request.name, request.needs_staging, bool(request.outputs)
+    job.take_policy(request)
 
 
 def is_bound(job: JobRecord) -> bool:
-    """Whether the record shows that its site's scheduler may have the job. Such a job never leaves it."""
-    return any(one.native_id or one.unconfirmed_until is not None for one in job.allocations)
+    """Whether the record shows that its site's scheduler may have the job. Only a move ends that."""
+    here = (one for one in job.allocations if not one.left)
+    return any(one.native_id or one.unconfirmed_until is not None for one in here)
+
+
+def current_findings(table: JobTable, job: JobRecord, findings: Mapping[str, Finding]) -> dict[str, Finding]:
+    """Leave out the sites that the job has left. A spool may know of a later move than the database does."""
+    known = sum(one.left for one in job.allocations)
+    left = max([known, *(one.left for one in findings.values())])
+    if left > known:
+        table.set_allocations(job, after_leaving(job, left))
+    return {site: one for site, one in findings.items() if one.left == left or one.finished}
+
+
+def after_leaving(job: JobRecord, count: int) -> list[Allocation]:
+    """The job's allocations, given that it left its site after so many. Its record forgets that site."""
+    known = job.allocations[:count]
+    unknown = (Allocation(uid=allocations.uid_for(job.uid, n)) for n in range(len(known) + 1, count + 1))
+    job.attempts = tuple(
+        replace(one, outcome=one.outcome or UNKNOWN_FAILURE) for one in job.attempts if one.start
+    )
+    job.paths = job.workdir_root = job.placed_queue = job.moving = None
+    job.staged = False
+    return [replace(one, phase=Phase.DONE, left=True, retry_at=None) for one in (*known, *unknown)]
 
 
 def return_to(table: JobTable, job: JobRecord, site: str, cluster: str | None) -> None:
@@ -173,9 +236,9 @@ def resume(
     else:
         job.indexes = tuple(indexes)
     if job.state.final:
-        _close(table, job)
+        close(table, job)
     elif folder.result:
-        _finish(table, job, folder.result, journal_gap)
+        finish(table, job, folder.result, journal_gap)
     else:
         if journal_gap:
             skip_seqs(table, job)
@@ -207,7 +270,7 @@ def _add_attempts(table: JobTable, job: JobRecord, allocation: Allocation, index
             table.begin_attempt(job, run, allocation)
 
 
-def _close(table: JobTable, job: JobRecord, phase: Phase = Phase.CLOSING) -> None:
+def close(table: JobTable, job: JobRecord, phase: Phase = Phase.CLOSING) -> None:
     table.set_phase(job, phase)
     endings.close_allocations(table, job)
 
@@ -221,7 +284,7 @@ def _follow(table: JobTable, job: JobRecord, allocation: Allocation, folder: Fol
         table.set_phase(job, Phase.SENDING)
         table.set_allocation_phase(job, allocation, Phase.SENDING)
     elif job.outcome:
-        _close(table, job, Phase.COLLECTING)
+        close(table, job, Phase.COLLECTING)
     else:
         table.set_allocation_phase(job, allocation, Phase.LIVE)
         if job.state in UNSENT_STATES:
@@ -231,13 +294,14 @@ def _follow(table: JobTable, job: JobRecord, allocation: Allocation, folder: Fol
 
 
 def take_records(table: JobTable, job: JobRecord, folder: Folder) -> None:
-    table.acted_on(job.allocations[0])
-    polls.apply_records(table, folder.records)
+    for allocation in job.allocations:
+        table.acted_on(allocation)
+    polls.apply_records(table, [record for _, one in folder.since_arrival() for record in one.records])
 
 
-def _finish(table: JobTable, job: JobRecord, result: Result, journal_gap: bool) -> None:
+def finish(table: JobTable, job: JobRecord, result: Result, journal_gap: bool) -> None:
     job.outputs, tasks = result.outputs, table.tasks.get(job.pk, {})
-    _close(table, job)
+    close(table, job)
     if not journal_gap:
         _announce_earlier_states(table, job, job, result.end)
     for index, end in result.ends_by_task().items():
@@ -267,7 +331,7 @@ def _end(table: JobTable, job: JobRecord, run: Progress, end: End, journal_gap: 
             job.counts = dict(+counts)
         run.state, run.seq = end.previous, max(run.seq, end.seq - 1)
     run.outcome, run.attempt = end.outcome, end.attempt
-    if run.latest:
+    if run.latest and not run.latest.outcome:
         run.latest.start = end.start
     endings.end_attempt(table, job, run, end.outcome)
     table.move(job, run, end.outcome.state, end.outcome.message)

@@ -25,7 +25,8 @@ _NO_ANSWER = re.compile(r"timed? ?out|no answer|not finished|failed receiving|co
 
 def needs_admission(job: JobRecord) -> bool:
     """Whether the job must be admitted, or have its inputs staged, before it can be sent."""
-    return job.phase is Phase.READY and not (job.admitted and (job.staged or not job.has_inputs))
+    ready = job.phase is Phase.READY and not (job.admitted and (job.staged or not job.has_inputs))
+    return ready and not job.moving and not job.awaits_retry
 
 
 def admit(table: JobTable, job: JobRecord) -> None:
@@ -41,14 +42,15 @@ def _unsent(job: JobRecord) -> Allocation | None:
     """Until the scheduler has taken some of a job, only its first open allocation is sent."""
     candidates = job.open_allocations if job.counts else job.open_allocations[:1]
     repeats = (one for one in candidates if one.phase is Phase.SENDING)
-    return next(repeats, None) or next((one for one in candidates if one.phase is Phase.READY), None)
+    ready = (one for one in candidates if one.phase is Phase.READY and one.retry_at is None)
+    return next(repeats, None) or next(ready, None)
 
 
 def sendable(job: JobRecord) -> bool:
     """Whether the job has an allocation to send, or is due to get one."""
-    if job.cancelling or job.phase not in OPEN_PHASES or needs_admission(job):
+    if job.cancelling or job.moving or job.phase not in OPEN_PHASES or needs_admission(job):
         return False
-    return job.phase is Phase.READY or _unsent(job) is not None
+    return (job.phase is Phase.READY and not job.awaits_retry) or _unsent(job) is not None
 
 
 def next_allocation(table: JobTable, job: JobRecord, workdir_root: str) -> Allocation:

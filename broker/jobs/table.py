@@ -129,10 +129,19 @@ class JobTable(Lifecycle):
 
     def begin_attempt(self, job: JobRecord, run: Progress, allocation: Allocation) -> None:
         assert not run.attempts or run.attempts[-1].outcome, "two attempts may never overlap"
-        attempt = Attempt(allocation=allocation.uid, cluster=job.cluster, resources=allocation.resources)
+        attempt = Attempt(
+            allocation=allocation.uid, number=run.attempt, cluster=job.cluster, resources=allocation.resources
+        )
         run.attempts += (attempt,)
         if isinstance(run, Task):
             self._index_attempt(run, attempt)
+        self.touch(job, run)
+
+    def forget_attempt(self, job: JobRecord, run: Progress, attempt: Attempt) -> None:
+        """Take back the latest attempt, which never began and never will."""
+        assert run.latest is attempt and not attempt.start
+        run.attempts = run.attempts[:-1]
+        self.attempt_ended(run, attempt)
         self.touch(job, run)
 
     def _index_attempt(self, task: Task, attempt: Attempt) -> None:

@@ -1,5 +1,6 @@
 """What staging a job's inputs and collecting its outputs change in the job."""
 
+from broker.jobs import retries
 from broker.jobs.model import JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
@@ -35,6 +36,11 @@ def outputs_stored(table: JobTable, job: JobRecord, outputs: Collected) -> None:
 
 def collected(table: JobTable, job: JobRecord, outcome: Outcome) -> None:
     """Give the job the final state that was held back while its outputs were stored."""
+    if job.outcome and job.outcome.state is State.COMPLETED and not job.counts:
+        # The script succeeded, so a failure is that of its outputs, and no retry has been considered yet.
+        if not (final := retries.retry_if_asked(table, job, job, outcome)):
+            return
+        outcome = job.attempts[-1].outcome = final
     job.outcome = outcome
     table.set_phase(job, Phase.CLOSING)
     table.move(job, job, outcome.state, outcome.message)

@@ -3,8 +3,9 @@
 The table keeps these rules:
 
 - A final state has no way out, and only a job that ran can complete.
-- A job that the scheduler has taken is never `rejected`.
+- A job that a scheduler has, or that has run, is never `rejected`.
 - `running` to `queued` is a requeue, which raises `attempt`.
+- A step back to `waiting` is a retry, which raises `attempt`, or a move of a job that has not started.
 - A job that ran, was requeued and then ends still has outputs, so `queued` can lead to `collecting`.
 - A job is `lost` before `queued` only if its site is given up while its submission is unconfirmed.
 """
@@ -19,13 +20,13 @@ _SENT_ENDS = {S.CANCELLED, S.FAILED, S.LOST}
 
 TRANSITIONS: dict[S, frozenset[S]] = {
     S.ACCEPTED: frozenset({S.WAITING, S.STAGING, S.QUEUED, S.HELD, *_UNSENT_ENDS}),
-    S.WAITING: frozenset({S.STAGING, S.QUEUED, S.HELD, *_UNSENT_ENDS}),
+    S.WAITING: frozenset({S.STAGING, S.QUEUED, S.HELD, S.COLLECTING, *_UNSENT_ENDS}),
     S.STAGING: frozenset({S.WAITING, S.QUEUED, S.HELD, *_UNSENT_ENDS}),
-    S.QUEUED: frozenset({S.HELD, S.RUNNING, S.COLLECTING, *_SENT_ENDS}),
-    S.HELD: frozenset({S.QUEUED, S.RUNNING, S.COLLECTING, *_SENT_ENDS}),
-    S.RUNNING: frozenset({S.SUSPENDED, S.QUEUED, S.COLLECTING, S.COMPLETED, *_SENT_ENDS}),
-    S.SUSPENDED: frozenset({S.RUNNING, S.QUEUED, S.COLLECTING, S.COMPLETED, *_SENT_ENDS}),
-    S.COLLECTING: frozenset({S.COMPLETED, *_SENT_ENDS}),
+    S.QUEUED: frozenset({S.WAITING, S.HELD, S.RUNNING, S.COLLECTING, *_SENT_ENDS}),
+    S.HELD: frozenset({S.WAITING, S.QUEUED, S.RUNNING, S.COLLECTING, *_SENT_ENDS}),
+    S.RUNNING: frozenset({S.WAITING, S.SUSPENDED, S.QUEUED, S.COLLECTING, S.COMPLETED, *_SENT_ENDS}),
+    S.SUSPENDED: frozenset({S.WAITING, S.RUNNING, S.QUEUED, S.COLLECTING, S.COMPLETED, *_SENT_ENDS}),
+    S.COLLECTING: frozenset({S.WAITING, S.COMPLETED, *_SENT_ENDS}),
     S.COMPLETED: frozenset(),
     S.FAILED: frozenset(),
     S.CANCELLED: frozenset(),

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from broker.jobs.model import JobRecord, Progress
 from broker.messages.records import Measure, Usage
@@ -83,3 +84,12 @@ def cost(usage: Usage, nodes: int | None) -> Cost:
         share = memory / (nodes or 1) if usage.rss_bytes.peak_node else memory
         result.memory_used, result.memory_given = usage.rss_bytes.peak * elapsed, share * elapsed
     return result
+
+
+def cost_of(job: JobRecord) -> Cost:
+    """Attempts may have had different amounts of memory, so each is weighed by itself."""
+    parts = [(one.usage, one.record) for one in job.attempts if one.usage]
+    if not parts[1:]:
+        return cost(of(job) or Usage(), job.record.node_count if job.record else None)
+    costs = [astuple(cost(used, record.node_count if record else None)) for used, record in parts]
+    return Cost(*(sum(known) if (known := _known(column)) else None for column in zip(*costs, strict=True)))

@@ -7,11 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from broker.jobs import usage
-from broker.jobs.model import JobRecord, Progress, Task
+from broker.jobs.model import Attempt, JobRecord, Outcome, Progress, Task
 from broker.messages.events import JobState, TaskState
 from broker.messages.files import Collected
+from broker.messages.job import Job
 from broker.messages.records import Record
-from broker.messages.replies import JobStatus
+from broker.messages.replies import AttemptStatus, JobStatus
 from broker.messages.states import State
 
 FILES_IN_EVENT = 20
@@ -42,6 +43,9 @@ def _state_fields(job: JobRecord, run: Progress) -> dict[str, Any]:
         fields.update(exit_code=run.outcome.exit_code, signal=run.outcome.signal, reason=run.outcome.reason)
         result = run.outcome.result and msgspec.json.decode(run.outcome.result)
         fields.update(result=result, result_error=run.outcome.result_error)
+    elif run.cause and run.state is State.WAITING:
+        fields.update(exit_code=run.cause.exit_code, signal=run.cause.signal, reason=run.cause.reason)
+        fields.update(raised=run.raised)
     return fields
 
 
@@ -100,6 +104,23 @@ def _record(job: JobRecord, run: Progress) -> Record | None:
     return replace(record, started_at=started, ended_at=ended, pending_reason=None, expected_start=None)
 
 
+def _attempt_status(job: JobRecord, run: Progress, attempt: Attempt) -> AttemptStatus:
+    outcome = attempt.outcome or Outcome(run.state)
+    return AttemptStatus(
+        attempt=attempt.number,
+        cluster=attempt.cluster,
+        native_id=next((one.native_id for one in job.allocations if one.uid == attempt.allocation), None),
+        resources=attempt.resources,
+        state=outcome.state,
+        exit_code=outcome.exit_code,
+        signal=outcome.signal,
+        reason=outcome.reason,
+        message=outcome.message,
+        record=attempt.record,
+        usage=attempt.usage,
+    )
+
+
 def status(job: JobRecord, task: Task | None = None) -> JobStatus:
     run = task or job
     reply = JobStatus(
@@ -110,6 +131,9 @@ def status(job: JobRecord, task: Task | None = None) -> JobStatus:
         record=_record(job, run),
         **_state_fields(job, run),
     )
+    reply.rerun_of = job.rerun_of
+    if job.retry:
+        reply.attempts = [_attempt_status(job, run, attempt) for attempt in run.attempts]
     if task:
         reply.index = task.index
     else:
@@ -120,3 +144,12 @@ def status(job: JobRecord, task: Task | None = None) -> JobStatus:
         reply.workdir = job.paths.workdir
         reply.stdout, reply.stderr = _path(job.paths.stdout, job, task), _path(job.paths.stderr, job, task)
     return reply
+
+
+def without_env_values(request: Job) -> dict[str, Any]:
+    """Variables often hold secrets, so only their names are shown."""
+    plain: dict[str, Any] = msgspec.to_builtins(request)
+    for holder in (plain, *plain.get("array", {}).get("items", ())):
+        if "env" in holder:
+            holder["env"] = dict.fromkeys(holder["env"])
+    return plain

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from broker.messages.fields import Open, Time, doc
 from broker.messages.files import Collected
 from broker.messages.inventory import Health, NodeState
-from broker.messages.job import Changes
+from broker.messages.job import Changes, Resources
 from broker.messages.records import Usage
 from broker.messages.states import State
 
@@ -29,7 +29,7 @@ class StateFields(AboutJob, kw_only=True):
     seq: Annotated[int, doc("The number of this change: from 1, with no gaps. Drop any that you have seen.")]
     state: Annotated[State, doc("The state entered.")]
     previous: Annotated[State | None, doc("The state left.")] = None
-    attempt: Annotated[int, doc("It starts at 1, and goes up each time the scheduler requeues the job.")]
+    attempt: Annotated[int, doc("It starts at 1, and goes up with each retry and each requeue.")]
     exit_code: Annotated[int | None, doc("The script's exit code; 128 + n if signal n ended it.")] = None
     signal: Annotated[int | None, doc("The signal that ended the script.")] = None
     reason: Annotated[
@@ -40,6 +40,9 @@ class StateFields(AboutJob, kw_only=True):
         ),
     ] = None
     message: Annotated[str | None, doc("Details for people, in the scheduler's words if it gave any.")] = None
+    raised: Annotated[
+        Resources | None, doc("While it waits for a retry: the resource that the retry gets more of.")
+    ] = None
     usage: Annotated[Usage | None, doc("What it consumed, once accounting has reported it.")] = None
     result: Annotated[
         Any, doc("In a final state: the JSON value that the script wrote to `$HPC_RESULT`.")

@@ -32,6 +32,7 @@ from broker.messages.fields import (
 )
 from broker.messages.files import Input, Output
 from broker.messages.pbs import PbsOptions
+from broker.messages.retry import Retry
 from broker.messages.sge import SgeOptions
 from broker.messages.slurm import SlurmOptions
 from broker.messages.software import Container
@@ -65,6 +66,10 @@ class Resources(Strict, kw_only=True):
         self.walltime = units.canonical_duration("walltime", self.walltime)
         if self.nodes and self.max_nodes and self.max_nodes < self.nodes:
             raise ValueError("`max_nodes` is below `nodes`")
+
+    def over(self, base: "Resources") -> "Resources":
+        """Return `base` with the values that are set here."""
+        return Resources(**{**msgspec.to_builtins(base), **msgspec.to_builtins(self)})
 
 
 def _check_sizes(env: dict[str, str], args: list[str], room: int = MAX_VALUES_BYTES) -> int:
@@ -195,6 +200,11 @@ class Job(Strict, kw_only=True):
     mail: Annotated[Mail | None, doc("Mail from the scheduler.")] = None
     exclusive: Annotated[bool, doc("Share the nodes with no other job.")] = False
     requeue: Annotated[bool | None, doc("Whether the scheduler may run the job again after a fault.")] = None
+    retry: Annotated[Retry | None, doc("When the broker is to run the job again after a failure.")] = None
+    max_queue_time: Annotated[
+        Duration | None,
+        doc("After waiting so long, a job that the broker placed moves to a cluster that can start it now."),
+    ] = None
     priority: Annotated[
         Annotated[int, Meta(ge=-1023, le=1023)] | None,
         doc("Higher starts sooner. Most sites let users go only below 0."),
@@ -224,6 +234,7 @@ class Job(Strict, kw_only=True):
         room = _check_sizes(self.env, self.args)
         for item in self.array.items if self.array else ():
             _check_sizes(item.env, item.args, room)
+        self.max_queue_time = units.canonical_duration("max_queue_time", self.max_queue_time)
         if self.start_at is not None:
             if not 1970 < self.start_at.year < 2200:
                 raise ValueError("`start_at` must lie between 1971 and 2199")
@@ -255,8 +266,9 @@ class Job(Strict, kw_only=True):
 
 
 class Changes(Strict, kw_only=True):
-    """What an `update` changes. Everything else stays as it is."""
+    """What an `update` or a `rerun` changes. Everything else stays as it is."""
 
+    cluster: Annotated[Name | None, doc("The cluster to move to, if the job has not started.")] = None
     queue: Annotated[Line | None, doc("The new queue or partition.")] = None
     qos: Annotated[Line | None, doc("The new quality of service.")] = None
     resources: Annotated[Resources, doc("The resources to change.")] = field(default_factory=Resources)
@@ -268,7 +280,10 @@ class Changes(Strict, kw_only=True):
         return [*plain, *resources]
 
     def applied(self, to: "Job") -> "Job":
-        resources = {**msgspec.to_builtins(to.resources), **msgspec.to_builtins(self.resources)}
         return msgspec.structs.replace(
-            to, queue=self.queue or to.queue, qos=self.qos or to.qos, resources=Resources(**resources)
+            to,
+            cluster=self.cluster or to.cluster,
+            queue=self.queue or to.queue,
+            qos=self.qos or to.qos,
+            resources=self.resources.over(to.resources),
         )

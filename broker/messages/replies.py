@@ -1,15 +1,33 @@
 """What the broker answers."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from broker.messages.events import JobStateFields
 from broker.messages.fields import Open, Time, doc
 from broker.messages.inventory import ClusterInfo, Node, Verdict
-from broker.messages.records import Record
+from broker.messages.job import Resources
+from broker.messages.records import Record, Usage
+from broker.messages.states import State
 
 
 class Base(Open, tag_field="type"):
     pass
+
+
+class AttemptStatus(Open, kw_only=True):
+    """One attempt of a job or a task."""
+
+    attempt: Annotated[int, doc("Its number. If the scheduler requeued it, it has the next numbers too.")]
+    cluster: Annotated[str | None, doc("Where it was submitted.")] = None
+    native_id: Annotated[str | None, doc("The scheduler's id for it.")] = None
+    resources: Annotated[Resources | None, doc("What it asked for, apart from directives.")] = None
+    state: Annotated[State, doc("How it ended, or where it stands.")]
+    exit_code: Annotated[int | None, doc("The script's exit code.")] = None
+    signal: Annotated[int | None, doc("The signal that ended the script.")] = None
+    reason: Annotated[str | None, doc("Why it did not complete.")] = None
+    message: Annotated[str | None, doc("Details for people.")] = None
+    record: Annotated[Record | None, doc("What the scheduler knew of it.")] = None
+    usage: Annotated[Usage | None, doc("What it consumed.")] = None
 
 
 class JobStatus(JobStateFields, kw_only=True, tag="job"):
@@ -24,6 +42,12 @@ class JobStatus(JobStateFields, kw_only=True, tag="job"):
     stderr: Annotated[str | None, doc("The file that takes standard error.")] = None
     stderr_tail: Annotated[str | None, doc("The last lines of a failed job's standard error.")] = None
     record: Annotated[Record | None, doc("What the scheduler knows.")] = None
+    attempts: Annotated[list[AttemptStatus], doc("For a job with `retry`: its attempts, oldest first.")] = []
+    rerun_of: Annotated[str | None, doc("The job that this one is a rerun of.")] = None
+    rerun_as: Annotated[str | None, doc("The job that a `rerun` has made from this one.")] = None
+    request: Annotated[
+        dict[str, Any] | None, doc("If asked for: the job as submitted, with null for each value in `env`.")
+    ] = None
 
 
 class Jobs(Base, kw_only=True, tag="jobs"):
@@ -31,7 +55,7 @@ class Jobs(Base, kw_only=True, tag="jobs"):
 
     jobs: Annotated[list[JobStatus], doc("The jobs, newest first.")]
     next_cursor: Annotated[str | None, doc("Asks for the next page; absent on the last.")] = None
-    matched: Annotated[int | None, doc("For a cancel by label: how many jobs it chose in all.")] = None
+    matched: Annotated[int | None, doc("For a rerun, or a cancel by label: how many jobs in all.")] = None
 
 
 class Events(Base, kw_only=True, tag="events"):
@@ -66,7 +90,8 @@ class Log(Base, kw_only=True, tag="log"):
     offset: Annotated[int, doc("Where the piece starts, in bytes.")]
     next_offset: Annotated[int, doc("The `offset` that asks for what follows.")]
     size: Annotated[int, doc("The file's size so far.")]
-    end: Annotated[bool, doc("Whether the job has ended and nothing follows.")]
+    end: Annotated[bool, doc("Whether nothing follows: the job, or the `attempt` asked for, has ended.")]
+    attempt: Annotated[int, doc("The attempt that wrote it. Each attempt has a file of its own.")] = 1
 
 
 class FilePiece(Open, kw_only=True):

@@ -84,7 +84,7 @@ class Signal(ControlBase, kw_only=True, tag="signal"):
 
 
 class Update(ControlBase, kw_only=True, tag="update"):
-    """Change a job's queue, QOS or resources. Once it is submitted, the scheduler decides."""
+    """Change a job's cluster, queue, QOS or resources. Once it is submitted, the scheduler decides."""
 
     job_id: Annotated[JobId, doc("The job.")]
     changes: Annotated[Changes, doc("What to change.")]
@@ -94,11 +94,30 @@ class Update(ControlBase, kw_only=True, tag="update"):
             raise ValueError("`changes` is empty")
 
 
+class Rerun(Base, kw_only=True, tag="rerun"):
+    """Make new jobs from finished ones that did not complete, and from those cancelled because of them."""
+
+    job_id: Annotated[JobId | None, doc("The job.")] = None
+    labels: Annotated[Labels, doc("Instead of `job_id`: every such job with all these labels.")] = {}
+    changes: Annotated[Changes | None, doc("What to change in those jobs, but not in their descendants.")] = (
+        None
+    )
+    force: Annotated[bool, doc("Rerun the named job even if it is `lost`, and so may still run.")] = False
+    request_id: Annotated[Key | None, doc("Makes a repeat harmless: it gets the same jobs.")] = None
+
+    def __post_init__(self) -> None:
+        if (self.job_id is None) == (not self.labels):
+            raise ValueError("a rerun needs either `job_id` or `labels`")
+        if self.force and self.labels:
+            raise ValueError("`force` needs a `job_id`")
+
+
 class Get(Base, kw_only=True, tag="get"):
     """Ask for a job, or for one task of an array."""
 
     job_id: Annotated[JobId, doc("The job.")]
     index: Annotated[Index | None, doc("The task.")] = None
+    request: Annotated[bool, doc("Also return the job as it was submitted, without `env` values.")] = False
 
 
 class List(Base, kw_only=True, tag="list"):
@@ -160,6 +179,7 @@ class Logs(Base, kw_only=True, tag="logs"):
 
     job_id: Annotated[JobId, doc("The job.")]
     index: Annotated[Index | None, doc("The task, for an array.")] = None
+    attempt: Annotated[Count | None, doc("The attempt whose output to read. Default: the latest.")] = None
     stream: Annotated[Literal["stdout", "stderr"], doc("Which output.")] = "stdout"
     offset: Annotated[int, Meta(ge=0, le=2**53), doc("Where to start, in bytes.")] = 0
     lines: Annotated[Count | None, doc("Instead of `offset`: the last so many lines.")] = None
@@ -207,4 +227,4 @@ class Explain(Base, kw_only=True, tag="explain"):
 
 Control = Cancel | Hold | Release | Signal | Update
 Query = Get | List | History | SumUsage | Logs | Fetch | ListClusters | ListNodes | Explain
-Request = Submit | Control | Query
+Request = Submit | Rerun | Control | Query

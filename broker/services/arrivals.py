@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from broker.database import controls, jobs, wakeups
 from broker.database.controls import Recorded
-from broker.jobs import cancels, control
+from broker.jobs import cancels, control, moves
 from broker.jobs.control import Next
-from broker.jobs.model import JobRecord
+from broker.jobs.model import JobRecord, Move, Task
 from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.requests import Cancel, Update
@@ -42,7 +42,10 @@ class Arrivals:
                     known = {one.id for _, queue in self._requests.values() for one in queue}
                     known.update(table.changes.controls_done)  # These were finished during the last commit.
                     found, recorded = await table.database.read(_read_new, name, known)
-                    self._take(found, recorded)
+                    # An array that has moved brings its tasks with it.
+                    moved = [job.pk for job in found.values() if job.counts and job.phase is Phase.NEW]
+                    tasks = {pk: await table.database.read(jobs.tasks_of, pk) for pk in moved}
+                    self._take(found, tasks, recorded)
                 if len(found) < PAGE:
                     await wakeup.wait()
 
@@ -66,11 +69,13 @@ class Arrivals:
         for pk in unanswered:
             self._advance(pk)
 
-    def _take(self, found: dict[int, JobRecord], recorded: list[Recorded]) -> None:
+    def _take(
+        self, found: dict[int, JobRecord], tasks: dict[int, dict[int, Task]], recorded: list[Recorded]
+    ) -> None:
         table = self._table
         for job in sorted(found.values(), key=lambda job: job.accepted_at):
             if job.phase is Phase.NEW and job.site == table.lease.name and job.pk not in table.jobs:
-                table.add(job)
+                table.add(job, tasks.get(job.pk))
                 table.set_phase(job, self._start)
         # Requests are applied in the same step, so that a job whose cancel came first is never sent.
         for one in recorded:
@@ -114,11 +119,22 @@ class Arrivals:
                 changed = request.changes.applied(job.current(spec))
             except ValueError as error:
                 raise Refusal(Code.INVALID, f"`changes`: {error}") from None
-            if job.phase is not Phase.LIVE and job.outcome is None:
+            if moves.is_move(job, request.changes):
+                return self._move(job, recorded, request)
+            if request.changes.named() == ["cluster"] or (
+                job.phase is not Phase.LIVE and job.outcome is None
+            ):
                 self._validate(job, changed)
                 control.updated(self._table, job, request, recorded.traceparent)
                 return Next.DONE
         return step
+
+    def _move(self, job: JobRecord, recorded: Recorded, request: Update) -> Next:
+        """The API has checked that the new cluster can take the job."""
+        move = Move(request.changes, None, recorded.id, request.request_id, recorded.traceparent)
+        moves.begin(self._table, job, move)
+        moves.settle(self._table, job)
+        return Next.WAIT if job.moving else Next.DONE
 
     def _close_first(self, job: JobRecord, refusal: Refusal | None) -> None:
         _, queue = self._requests[job.pk]

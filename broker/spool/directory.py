@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from shlex import join, quote
 
 from more_itertools import chunked
-from msgspec import Struct
+from msgspec import Struct, json
 
 from broker.config import Site
 from broker.executors import launch_plan
 from broker.executors.interface import TAG_LENGTH, CommandResult, Executor, SchedulerError
 from broker.jobs.evidence import Deferred, RunLock, SubmitResult, Unclear, WrapperRecord
+from broker.jobs.manifests import Manifest
 from broker.jobs.model import UID_LENGTH, Allocation, JobRecord
 from broker.spool import launch, records
 from broker.ssh.login import SshError
@@ -37,6 +38,7 @@ class Submission(Struct):
     number: int
     plan: launch_plan.LaunchPlan
     dropped: Sequence[int] = ()  # The tasks that the wrapper must refuse to start.
+    manifest: Manifest | None = None
 
 
 class Submitted(Struct):
@@ -164,6 +166,8 @@ class Spool:
                     *submission.argv,
                 ),
             ]
+            if one.manifest:
+                lines.append(join(["keep_manifest", one.job.uid, json.encode(one.manifest).decode()]))
             lines += [f"say next {one.allocation.uid}", join(["submit", *arguments])]
         script = self._script([*lines, "say done"], submitting=True)
         answer = self._checked(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))

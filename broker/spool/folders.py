@@ -8,9 +8,11 @@ from contextlib import suppress
 from shlex import join
 
 import msgspec
+from more_itertools import chunked
 
 from broker.executors.interface import Executor
 from broker.jobs.evidence import Exit, WrapperRecord
+from broker.jobs.manifests import Manifest
 from broker.jobs.model import UID_LENGTH
 from broker.jobs.restoring import Folder
 from broker.jobs.results import Result
@@ -18,6 +20,7 @@ from broker.spool import records
 from broker.spool.directory import Spool
 from broker.ssh.shell import remote_code
 
+_FOLDERS_PER_CALL = 500
 _FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
 
 
@@ -61,7 +64,21 @@ async def changed(spool: Spool, seconds: float | None) -> set[str]:
 
 
 async def read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[str, Folder]:
-    """What the folders hold, but for records that are still in the inbox. Empty ones are left out."""
+    """What the folders hold, but for records that are still in the inbox. Empty ones are left out.
+
+    A job's own folder comes with those that its manifests name, in `others`.
+    """
+    found = await _read(spool, executor, uids)
+    named = {one.uid for folder in found.values() for one in folder.manifests} - set(uids)
+    known = dict(found)
+    for some in chunked(sorted(named), _FOLDERS_PER_CALL):
+        known |= await _read(spool, executor, some)
+    for uid, folder in found.items():
+        folder.others = {one.uid: known.get(one.uid, Folder()) for one in folder.manifests if one.uid != uid}
+    return found
+
+
+async def _read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[str, Folder]:
     answer = await spool.call([remote_code("spool/scripts/folders.sh"), join(["show_folders", *uids])])
     found: defaultdict[str, Folder] = defaultdict(Folder)
     for frame in answer.of("claim"):
@@ -77,6 +94,9 @@ async def read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[st
             if line.startswith("{"):
                 with suppress(msgspec.DecodeError):  # If a full disk cut it short, it was written again.
                     folder.result = msgspec.json.decode(line, type=Result)
+            elif line.startswith("sent "):
+                with suppress(msgspec.DecodeError):  # If it was cut short, its submission was not made.
+                    folder.manifests.append(msgspec.json.decode(line[5:], type=Manifest))
             elif record := records.wrapper_record(line):
                 folder.records.append(record)
     return dict(found)

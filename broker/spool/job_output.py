@@ -17,6 +17,7 @@ class Wanted(Struct, frozen=True):
     stream: str
     offset: int | None  # None for the file's last bytes
     length: int
+    ending: str = ""  # What a retry has added to the file's name.
 
 
 async def read(spool: Spool, wanted: Sequence[Wanted], seconds: float) -> dict[Wanted, Span | None]:
@@ -35,4 +36,6 @@ async def read(spool: Spool, wanted: Sequence[Wanted], seconds: float) -> dict[W
 
 def _line(number: int, one: Wanted) -> str:
     offset = "" if one.offset is None else str(one.offset)
-    return join(["read_log", str(number), one.uid, suffix(one.index), one.stream, offset, str(one.length)])
+    return join(
+        ["read_log", str(number), one.uid, suffix(one.index), one.stream, offset, str(one.length), one.ending]
+    )

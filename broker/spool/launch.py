@@ -95,6 +95,8 @@ _NO_INTERPRETER = "the interpreter that the script's first line names was not fo
 def _own_variables(plan: LaunchPlan) -> list[str]:
     return [
         *_exports({"HPC_JOB_ID": plan.job_id, "HPC_JOB_NAME": plan.spec.name}),
+        # Each requeue by the scheduler is one more start, and counts as an attempt too.
+        f'export HPC_ATTEMPT="$(({plan.attempt - 1} + ${{hb_start:-1}}))"',
         'export HPC_RESULT="$hb_result"',
         'export HPC_ARRAY_INDEX="$hb_index"' if plan.spec.array else "unset HPC_ARRAY_INDEX",
     ]

@@ -20,7 +20,7 @@ FIND_MODULE = """for hb_file in "${MODULESHOME-}/init/sh" /etc/profile.d/lmod.sh
 command -v module >/dev/null || [ ! -r "$hb_file" ] || . "$hb_file"
 done"""
 
-_PASSED = ("dir", "try", "index", "program", "option", "result", "failure")
+_PASSED = ("dir", "try", "index", "program", "option", "result", "failure", "start")
 # Schedulers set these for a job that has GPUs, which may have been asked for in a directive.
 _IF_GIVEN_GPUS = (
     "case ${CUDA_VISIBLE_DEVICES-}${ROCR_VISIBLE_DEVICES-} in '' | NoDevFiles* | -1) ;; *) %s ;; esac"

@@ -25,6 +25,7 @@ ANSWERS: dict[Kind, tuple[Kind, ...]] = {
     requests.Release: (replies.JobStatus,),
     requests.Signal: (replies.JobStatus,),
     requests.Update: (replies.JobStatus,),
+    requests.Rerun: (replies.Jobs,),
     requests.Get: (replies.JobStatus,),
     requests.List: (replies.Jobs,),
     requests.History: (replies.Events,),

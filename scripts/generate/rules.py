@@ -108,6 +108,10 @@ BY_STRUCT: dict[str, list[Schema]] = {
         _one_of(_given("job_id"), _given("labels", unless={})),
         _not_both(_given("labels", unless={}), {"anyOf": [_given("indexes"), _given("if_seq")]}),
     ],
+    "Rerun": [
+        _one_of(_given("job_id"), _given("labels", unless={})),
+        _not_both(_given("labels", unless={}), _given("force", unless=False)),
+    ],
     "Signal": [_fields(signal={"pattern": _SIGNAL})],
     "Update": [_fields(changes={"not": _fields(resources=_ALL_NULL) | _ALL_NULL})],
     "SumUsage": [_fields(group_by={"items": {"pattern": "^(cluster|account|day)$|^label:"}})],

@@ -56,6 +56,7 @@ _TYPICAL: list[msgspec.Struct] = [
     requests.Release(job_id="run-42", request_id="release-1"),
     requests.Signal(job_id="run-42", signal="USR1", request_id="checkpoint-1"),
     requests.Update(job_id="run-42", changes=_CHANGES, request_id="shorten-1"),
+    requests.Rerun(labels=_LABELS, changes=_CHANGES, request_id="mend-1"),
     requests.Get(job_id="run-42"),
     requests.List(states=[State.QUEUED, State.RUNNING], labels=_LABELS, limit=50),
     requests.History(since=_MORNING),

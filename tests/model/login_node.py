@@ -23,9 +23,10 @@ SUBMIT_FAULTS = (
     *("lies", "lands late", "is slow", "fails oddly", "defers", "rejects"),
     *("dies before", "dies after", "uses up the batch's time"),
 )
-_LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh")
+_LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh")
 # The model has no output files and no restores.
 _WITHOUT_EFFECT = {"chmod", "mkdir", "scrub", "copy_log", "stderr_tail", "keep_records", "keep_result"}
+_WITHOUT_EFFECT |= {"keep_manifest", "rename_logs"}
 _COMMAND = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\n'"])+""")
 _PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"]+)""")
 _WORD = re.compile(f"(?:{_PIECE.pattern})+")
@@ -106,6 +107,8 @@ class Script:
         if folder := self._spool.folders.get(uid):
             folder.closed.add(int(suffix[1:]) if suffix else None)
 
+    seal = close
+
     def untouched(self, minutes):
         self.say("untouched")
 
@@ -154,6 +157,7 @@ class Script:
             claims[number] = claim = Claim(time.time())
             dropped = list(map(int, re.findall(r"\d+", re.search("^hb_dropped=.*", launch, re.M)[0])))
             submission = Submission(uid, *json.loads(command[1]), dropped)
+            submission.attempt = 1 + int(re.search(r'HPC_ATTEMPT="\$\(\((\d+)', launch)[1])
             self._scenario.truth.submitting(self._site, submission, number)
             native_id, error = await self._submit_command(submission)
             claim.result = f"{native_id}\n{uid} status {int(bool(error))}\n{error}\n{uid} end\n"

@@ -13,6 +13,7 @@ from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.options import UsageError
 from broker.messages.files import Output
 from broker.messages.job import Job, Resources
+from broker.messages.retry import Retry
 from broker.messages.software import Container
 
 Fields = dict[str, Any]
@@ -90,6 +91,14 @@ class JobFlags:
     exclusive: Annotated[bool, described(Job, "exclusive")] = False
     requeue: Annotated[bool | None, Parameter(negative="--no-requeue"), described(Job, "requeue")] = None
     priority: Annotated[_Count, described(Job, "priority")] = None
+    retry: Annotated[_Count, described(Retry, "max")] = None
+    retry_on: Annotated[_Several, Parameter(metavar="REASON|CODE")] = ()
+    "The reasons and exit codes to retry, such as time_limit,75. Default: node_failure,preempted."
+    retry_delay: Annotated[str | None, Parameter(metavar="SPAN"), described(Retry, "delay")] = None
+    max_memory: Annotated[str | None, Parameter(metavar="SIZE"), described(Retry, "max_memory")] = None
+    max_walltime: Annotated[str | None, Parameter(metavar="SPAN"), described(Retry, "max_walltime")] = None
+    retry_elsewhere: Annotated[bool, described(Retry, "elsewhere")] = False
+    max_queue_time: Annotated[str | None, Parameter(metavar="SPAN"), described(Job, "max_queue_time")] = None
     set: Annotated[_Several, Parameter(metavar="FIELD=VALUE")] = ()
     "Any other field, as text or JSON, such as `slurm.constraint=avx2`."
 
@@ -123,12 +132,26 @@ class JobFlags:
             exclusive=self.exclusive or None,
             requeue=self.requeue,
             priority=self.priority,
+            retry=self._retry(),
+            max_queue_time=self.max_queue_time,
         )
         if not all(values.items(self.after)):
             raise UsageError("--after needs a job id")
         for path, text in values.pairs("--set", self.set).items():
             fields = merged(fields, _nested(path, text))
         return fields
+
+    def _retry(self) -> Fields:
+        causes = [cause.lower().replace("-", "_") for cause in values.items(self.retry_on)]
+        return given(
+            max=self.retry,
+            on=[cause for cause in causes if not cause.isdecimal()],
+            exit_codes=[int(cause) for cause in causes if cause.isdecimal()],
+            delay=self.retry_delay,
+            max_memory=self.max_memory,
+            max_walltime=self.max_walltime,
+            elsewhere=self.retry_elsewhere or None,
+        )
 
 
 @Parameter(name="*", group=_FILES)

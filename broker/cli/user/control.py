@@ -122,20 +122,21 @@ async def signal(job_id: values.JobId, signal: str, /, *, json: options.Json = F
 
 async def update(
     *job_ids: values.JobId,
+    cluster: Annotated[values.Cluster, described(Changes, "cluster")] = None,
     queue: Annotated[flags.Queue, described(Changes, "queue")] = None,
     qos: Annotated[str | None, Parameter(metavar="NAME"), described(Changes, "qos")] = None,
     wait: Wait = True,
     json: options.Json = False,
     resources: flags.ResourceFlags = _NO_RESOURCES,
 ) -> int:
-    """Change the queue, QOS or resources of jobs.
+    """Change the cluster, queue, QOS or resources of jobs.
 
     Parameters
     ----------
     job_ids
         The jobs.
     """
-    changes = flags.given(queue=queue, qos=qos) | resources.fields()
+    changes = flags.given(cluster=cluster, queue=queue, qos=qos) | resources.fields()
     if not changes:
         raise UsageError("say what to change, such as --walltime 2h")
     return await _control("update", job_ids, {"changes": changes}, wait, json)

@@ -26,6 +26,7 @@ async def logs(
     follow: Annotated[bool, Parameter(alias="-f")] = False,
     stderr: bool = False,
     index: Annotated[int | None, Parameter(metavar="N"), described(Logs, "index")] = None,
+    attempt: Annotated[int | None, Parameter(metavar="N"), described(Logs, "attempt")] = None,
     lines: Annotated[
         int | None, Parameter(alias=("--tail", "-n"), metavar="N", validator=validators.Number(gte=1))
     ] = None,
@@ -53,9 +54,11 @@ async def logs(
     async def print_one(client: "Client", job_id: str) -> int:
         try:
             if follow:
-                pieces: AsyncIterator[Log] = client.follow(job_id, stream, index=index, lines=lines)
+                pieces: AsyncIterator[Log] = client.follow(
+                    job_id, stream, index=index, attempt=attempt, lines=lines
+                )
             else:
-                pieces = _so_far(client, job_id, stream, index, lines)
+                pieces = _so_far(client, job_id, stream, index, attempt, lines)
             async for piece in pieces:
                 printer.show(job_id, piece)
         except Refusal as refusal:
@@ -72,14 +75,21 @@ async def logs(
 
 
 async def _so_far(
-    client: "Client", job_id: str, stream: Stream, index: int | None, lines: int | None
+    client: "Client", job_id: str, stream: Stream, index: int | None, attempt: int | None, lines: int | None
 ) -> AsyncIterator[Log]:
-    piece = await client.logs(job_id, stream, index=index, lines=lines, max_bytes=MAX_LOG_BYTES)
+    piece = await client.logs(
+        job_id, stream, index=index, attempt=attempt, lines=lines, max_bytes=MAX_LOG_BYTES
+    )
     yield piece
     size = piece.size  # Stop at the first size seen, because the job may write faster than this reads.
     while piece.text and piece.next_offset < size:
         piece = await client.logs(
-            job_id, stream, index=index, offset=piece.next_offset, max_bytes=MAX_LOG_BYTES
+            job_id,
+            stream,
+            index=index,
+            attempt=piece.attempt,
+            offset=piece.next_offset,
+            max_bytes=MAX_LOG_BYTES,
         )
         yield piece
 

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 from cyclopts import Parameter
 
 from broker.cli.arguments import options, values
 from broker.cli.render import describe, output
 from broker.cli.render.output import Cell
 from broker.messages.records import Record
-from broker.messages.replies import JobStatus
-from broker.messages.states import Code, Refusal
+from broker.messages.replies import AttemptStatus, JobStatus
+from broker.messages.states import Code, Reason, Refusal
 
 if TYPE_CHECKING:
     from broker.client import Client
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 async def status(
     *job_ids: values.JobId,
     index: Annotated[int | None, Parameter(metavar="N")] = None,
+    request: bool = False,
     json: options.Json = False,
 ) -> int:
     """Show all that is known of jobs.
@@ -30,12 +32,14 @@ async def status(
         The jobs, by their ids or by the ids that their schedulers gave them.
     index
         One task of an array instead.
+    request
+        Also show the job as it was submitted, without the values of its variables.
     """
     if not job_ids:
         raise options.UsageError("give a job id; `hpc-broker list` shows the jobs")
     async with options.connect() as client:
         answers = await asyncio.gather(
-            *(_find(client, job_id, index) for job_id in job_ids), return_exceptions=True
+            *(_find(client, job_id, index, request) for job_id in job_ids), return_exceptions=True
         )
     separate = False
     for job_id, answer in zip(job_ids, answers, strict=True):
@@ -55,7 +59,7 @@ async def status(
     return int(any(isinstance(answer, Refusal) for answer in answers))
 
 
-async def _find(client: "Client", wanted: str, index: int | None) -> list[JobStatus]:
+async def _find(client: "Client", wanted: str, index: int | None, request: bool) -> list[JobStatus]:
     """Return the job with this id. If there is none, return those that have it as their native id."""
     try:
         job = await client.get(wanted)
@@ -68,8 +72,8 @@ async def _find(client: "Client", wanted: str, index: int | None) -> list[JobSta
             raise (refusal if second.code == Code.INVALID else second) from None
         if not found:
             raise
-        return [await client.get(one.job_id, index=index) for one in found]
-    return [job if index is None else await client.get(wanted, index=index)]
+        return [await client.get(one.job_id, index=index, request=request) for one in found]
+    return [job if index is None and not request else await client.get(wanted, index=index, request=request)]
 
 
 def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
@@ -83,6 +87,8 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
     yield "name", job.name if job.name != job.job_id else None
     yield "state", describe.state_with_detail(job)
     yield "result", describe.result(job)
+    yield "rerun of", job.rerun_of
+    yield "rerun as", job.rerun_as
     yield "cluster", job.cluster
     yield "placed", describe.one_line(job.placement)
     yield "native id", job.native_id
@@ -97,6 +103,8 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
     yield "started", describe.time(record.started_at)
     yield "ended", describe.time(record.ended_at or (job.time if job.state.final else None))
     yield ("usage", describe.usage(job.usage)) if job.usage else ("elapsed", describe.elapsed(job))
+    for attempt in job.attempts:
+        yield f"attempt {attempt.attempt}", _attempt(attempt)
     yield "workdir", job.workdir
     yield "stdout", job.stdout
     yield "stderr", job.stderr
@@ -104,3 +112,15 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
         yield "" if position else "outputs", f"{file.store}:{file.key} ({describe.size(file.size)})"
     for position, line in enumerate((job.stderr_tail or "").splitlines()):
         yield "" if position else "stderr ends", line.expandtabs()
+    request = msgspec.json.format(msgspec.json.encode(job.request)).decode() if job.request else ""
+    for position, line in enumerate(request.split("\n")):
+        yield "" if position else "request", line
+
+
+def _attempt(attempt: AttemptStatus) -> Cell:
+    asked = describe.pairs(msgspec.to_builtins(attempt.resources) or {})
+    why = f"exit code {attempt.exit_code}" if attempt.reason == Reason.EXIT_CODE else attempt.reason
+    used = describe.usage(attempt.usage) if attempt.usage else None
+    return output.line(
+        describe.state(attempt.state), why and f"({why})", f"on {attempt.cluster}", asked, used
+    )

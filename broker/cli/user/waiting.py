@@ -33,7 +33,7 @@ async def wait(
     job_ids
         The jobs. They may have ended long ago.
     label
-        Instead of ids: every job that has these labels now.
+        Instead of ids: every job that has these labels now, and has not been rerun.
     timeout
         Give up after so many seconds, or a span such as 2h, with exit status 124.
     """
@@ -42,7 +42,9 @@ async def wait(
         raise options.UsageError("give either job ids or --label")
     async with options.connect() as client:
         if labels:
-            job_ids = tuple(job.job_id for job in reversed(await client.list(labels=labels)))
+            job_ids = tuple(
+                job.job_id for job in reversed(await client.list(labels=labels)) if not job.rerun_as
+            )
             if not job_ids:
                 raise options.UsageError(f"no job has the labels {describe.pairs(labels)}")
         return await until_ended(client, job_ids, timeout=limit, json=json)

@@ -10,6 +10,7 @@ from more_itertools import chunked
 
 from broker.config import Config
 from broker.database import commits, controls, jobs, restores, spools, sql, wakeups
+from broker.database import sites as site_rows
 from broker.database.engine import Database
 from broker.database.leases import Lease
 from broker.jobs import closing, endings, restoring
@@ -29,10 +30,14 @@ _SEND_AGAIN = "the database was restored, and lacks this job's request; send the
 async def run(config: Config, database: Database, lease: Lease, number: int) -> None:
     decided: dict[int, tuple[bool, bool]] = {}
     awaited: set[str] | None = None
-    with database.wakeups.listen(wakeups.RESTORE) as wakeup:
+    down: set[str] = set()
+    with database.wakeups.listen(wakeups.RESTORE, wakeups.HEALTH) as wakeup:
         while True:
             began = time.monotonic()
             before, awaited = awaited, await database.read(_unreported, config)
+            were_down, down = down, await database.read(_unreachable)
+            if (down ^ were_down) & awaited:
+                decided.clear()
             if awaited != before:
                 decided.clear()
                 if not awaited and await database.write(restores.finish, number):
@@ -52,6 +57,10 @@ def _unreported(db: sa.Connection, config: Config) -> set[str]:
     return spools.unreported(db, config, restores.state(db))
 
 
+def _unreachable(db: sa.Connection) -> set[str]:
+    return {name for name, status in site_rows.statuses(db).items() if status.cause}
+
+
 def _decide_page(
     db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], awaited: set[str]
 ) -> None:
@@ -59,14 +68,21 @@ def _decide_page(
     table = JobTable(time.time)
     found = jobs.by_pk(db, list(restores.among_set_aside(db, pks)))
     findings = restores.findings(db, [job.uid for job in found])
-    cancelled = controls.cancelled(db, pks)
+    cancelled, unreachable = controls.cancelled(db, pks), _unreachable(db)
     for page in pages(found):
         specs = jobs.requests(db, [job.pk for job in page])
         for job in page:
             restoring.set_aside(job)  # The restore changed only the column, and not the record.
             table.add(job)
             _decide(
-                table, config, job, specs[job.pk], findings.get(job.uid, {}), awaited, job.pk in cancelled
+                table,
+                config,
+                job,
+                specs[job.pk],
+                findings.get(job.uid, {}),
+                awaited,
+                unreachable,
+                job.pk in cancelled,
             )
             if journal_gap and job.phase is Phase.NEW:
                 restoring.skip_seqs(table, job)
@@ -84,15 +100,23 @@ def _decide(
     spec: Job,
     findings: Mapping[str, Finding],
     awaited: Collection[str],
+    unreachable: Collection[str],
     cancelled: bool,
 ) -> None:
     sites = {site.name: site for site in config.sites()}
     lost = spec == LOST_REQUEST
     if not lost:
         restoring.take_request(job, spec)
+    findings = restoring.current_findings(table, job, findings)
     bound = job.site if restoring.is_bound(job) else None
     site = bound or next((name for name, one in findings.items() if one.certain), None)
-    possible = [site] if site else _candidates(config, job, spec)
+    possible = [site] if site else _candidates(config, job, job.current(spec))
+    # A move that the database has lost may have taken the job to any of the tenant's clusters.
+    everywhere = {one.name for one in config.sites(job.tenant)}
+    if site in findings and findings[site].stopped and not job.state.final:
+        possible = sorted({*possible, *everywhere})
+    elif site is None:
+        possible = sorted({*possible, *everywhere.difference(unreachable)})
     if missing := sorted(name for name in possible if name in awaited or name not in sites):
         _wait(
             table,
@@ -115,7 +139,7 @@ def _decide(
         endings.end(table, job, job, CANCELLED)
     else:
         claimed = max((one.submissions for one in findings.values()), default=0)
-        restoring.start_afresh(table, job, spec.cluster, claimed)
+        restoring.start_afresh(table, job, job.current(spec).cluster, claimed)
 
 
 def _candidates(config: Config, job: JobRecord, spec: Job) -> list[str]:

@@ -5,11 +5,11 @@ import time
 from broker import metrics
 from broker.database import jobs as job_rows
 from broker.executors import launch_plan
-from broker.jobs import submissions
+from broker.jobs import manifests, retries, submissions
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
 from broker.jobs.model import BROKER, Allocation, JobRecord, Outcome
 from broker.jobs.phases import Phase
-from broker.messages.job import Job
+from broker.messages.job import Changes, Job
 from broker.messages.states import Refusal, State
 from broker.services.site.context import Context
 from broker.spool.directory import Submission
@@ -63,10 +63,15 @@ async def send(context: Context, jobs: list[JobRecord]) -> tuple[dict[int, Submi
 
 def _open(context: Context, job: JobRecord, allocation: Allocation, request: Job) -> Submission:
     table, location = context.table, context.spool.place(job, allocation.uid)
+    attempt, raised = retries.as_sent(table, job, allocation)
+    request = Changes(resources=raised).applied(request) if raised else request
     plan = launch_plan.plan(context.executor, request, location, job.hold, allocation.indexes)
+    plan.attempt = attempt
     submissions.begin(table, job, allocation, request, plan.layout, context.link.account.now())
     dropped = submissions.dropped_tasks(table, job, allocation)
-    return Submission(job, allocation, allocation.submissions, plan, dropped)
+    return Submission(
+        job, allocation, allocation.submissions, plan, dropped, manifests.of(job, allocation, attempt, raised)
+    )
 
 
 def _count(context: Context, job: JobRecord, result: SubmitResult) -> None:

@@ -7,6 +7,8 @@ from functools import partial
 from shlex import join
 from typing import Literal
 
+from msgspec.structs import replace
+
 from broker.backoff import Backoff
 from broker.database.controls import Recorded
 from broker.database.wakeups import Wakeup
@@ -128,7 +130,7 @@ class _Round:
                 await self._signal(job, one, one.request.signal)
             elif isinstance(one.request, Update):
                 assert one.spec
-                request, changes = job.current(one.spec), one.request.changes
+                request, changes = job.current(one.spec), replace(one.request.changes, cluster=None)
                 for allocation in await self._allocations(job):
                     act = partial(self._act, allocation)
                     await context.executor.update(

@@ -16,7 +16,7 @@ from broker.database import jobs
 from broker.database.wakeups import Wakeup
 from broker.jobs import log_pieces
 from broker.jobs.log_pieces import Span
-from broker.jobs.model import JobRecord, Progress
+from broker.jobs.model import Attempt, JobRecord, Progress
 from broker.messages.replies import Log
 from broker.messages.requests import MAX_LOG_BYTES, Logs
 from broker.messages.states import Code, Refusal
@@ -103,19 +103,26 @@ class Reader:
     async def answer(self, tenant: str, request: Logs) -> Log:
         context = self._context
         job, run = await context.database.query(_find, tenant, request)
-        uid = run.latest.allocation if run.latest else job.uid
+        attempt = log_pieces.attempt_for(run, request.attempt)
+        if attempt is None or attempt.cluster not in (None, context.site.cluster):
+            return log_pieces.nothing(request.offset, end=False)  # A retry has begun elsewhere meanwhile.
         if request.lines:
-            span = await self._last_lines(uid, request, request.lines)
+            span = await self._last_lines(attempt, request, request.lines)
         else:
-            span = await self._read(uid, request, request.offset, request.max_bytes)
-        if span is None:
-            return log_pieces.without_file(
-                job, run, request.offset, time.time(), context.settings.grace_period
-            )
-        return log_pieces.piece(span, ended=run.outcome is not None)
+            span = await self._read(attempt, request, request.offset, request.max_bytes)
+        ended = log_pieces.has_ended(run, attempt, request.attempt)
+        if span:
+            reply = log_pieces.piece(span, ended=ended)
+        elif attempt.outcome and attempt is not run.latest and ended:
+            reply = log_pieces.nothing(request.offset, end=True)
+        else:
+            grace = context.settings.grace_period
+            reply = log_pieces.without_file(job, run, request.offset, time.time(), grace)
+        reply.attempt = attempt.number
+        return reply
 
-    async def _last_lines(self, uid: str, request: Logs, lines: int) -> Span | None:
-        tail = await self._read(uid, request, None, _FIRST_LOOK)
+    async def _last_lines(self, attempt: Attempt, request: Logs, lines: int) -> Span | None:
+        tail = await self._read(attempt, request, None, _FIRST_LOOK)
         while tail:
             start = log_pieces.start_of_last(lines, tail.data)
             length = min(tail.offset, MAX_LOG_BYTES, 8 * len(tail.data), MAX_TAIL_BYTES - len(tail.data))
@@ -123,16 +130,17 @@ class Reader:
                 start = tail.data.find(b"\n", 0, -1) + 1 if tail.offset else 0
             if start is not None:
                 return Span(tail.offset + start, tail.data[start : start + request.max_bytes], tail.size)
-            earlier = await self._read(uid, request, tail.offset - length, length)
+            earlier = await self._read(attempt, request, tail.offset - length, length)
             if earlier is None or len(earlier.data) < length:
                 raise Refusal(Code.UNAVAILABLE, "the file was cut short while it was being read")
             tail = Span(earlier.offset, earlier.data + tail.data, tail.size)
         return None
 
-    async def _read(self, uid: str, request: Logs, offset: int | None, length: int) -> Span | None:
+    async def _read(self, attempt: Attempt, request: Logs, offset: int | None, length: int) -> Span | None:
         if problem := self._context.health.problem("ssh"):
             raise SshError(problem)
-        wanted = Wanted(uid, request.index, request.stream, offset, length)
+        ending = attempt.log_ending if attempt.logs_renamed else ""
+        wanted = Wanted(attempt.allocation, request.index, request.stream, offset, length, ending)
         if _file(wanted) not in self._slow_files:
             with suppress(_Stuck):
                 return await self._quick.read(wanted)

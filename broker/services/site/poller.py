@@ -15,7 +15,7 @@ from broker.jobs.model import Task, index_of
 from broker.jobs.phases import Phase
 from broker.jobs.polls import Ending, Findings, Rows
 from broker.messages.states import State
-from broker.services.site import listings
+from broker.services.site import headroom, listings
 from broker.services.site.context import Context
 from broker.services.site.listings import Listing
 from broker.services.site.scheduler_logs import SchedulerLogs
@@ -100,8 +100,9 @@ class Poller:
         await self._fetch_values(findings.endings)
         await self._logs.copy(findings.endings)
         await self._fetch_tails(findings.endings)
+        raiser = await headroom.raiser(context, findings.endings)
         for ending in findings.endings:
-            polls.conclude(table, ending, locks.get(ending.allocation.uid))
+            polls.conclude(table, ending, locks.get(ending.allocation.uid), raiser)
         polls.find_gone(table, poll, queue)
         self._plan_next(findings, history is None)
         await self._remove_extras(listing, locks)

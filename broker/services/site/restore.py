@@ -17,7 +17,7 @@ from broker.database.restores import Recovery
 from broker.database.spools import SpoolRecord
 from broker.executors import launch_plan
 from broker.executors.interface import SchedulerError
-from broker.jobs import homes, restoring
+from broker.jobs import homes, restoring, resuming
 from broker.jobs.model import JobRecord, Layout
 from broker.jobs.phases import Phase
 from broker.jobs.restoring import Folder
@@ -152,9 +152,8 @@ class Reconciler:
         for job in page:
             folder = found.get(job.uid, Folder())
             layout, timeout = self._layout(job, specs[job.pk]), context.settings.submit_timeout
-            restoring.resume(
-                table, job, tasks.get(job.pk), folder, layout, timeout, self._recovery.journal_gap
-            )
+            resume = resuming.resume if resuming.applies(job, folder) else restoring.resume
+            resume(table, job, tasks.get(job.pk), folder, layout, timeout, self._recovery.journal_gap)
         # A record that left the inbox meanwhile was ignored, since its job was not here yet.
         live = [job for job in page if job.phase is Phase.LIVE]
         found = await self._read(live)
@@ -171,9 +170,10 @@ class Reconciler:
             # The inbox comes first, because records move from there to the folders.
             waiting = await self._spool.wrapper_records()
             found = await folders.read(self._spool, self._context.executor, [job.uid for job in page])
+            every = found | {uid: one for folder in found.values() for uid, one in folder.others.items()}
             for record in waiting:
-                if record.uid in found:
-                    found[record.uid].records.append(record)
+                if record.uid in every:
+                    every[record.uid].records.append(record)
             await folders.add_discarded_records(self._spool, found)
             return found
 

@@ -5,6 +5,9 @@ table's `keep` loop brings that list here before it stores the changes. A job no
 
     arrivals -> admission -> transfers (inputs) -> submitter -> poller -> transfers (outputs) -> finalizer
 
+A retry goes from the poller to the retrier, and from there to the submitter again. The mover takes a job that
+has not started back to the planner.
+
 Some time may pass between a change and its handoff, so a service checks that a job is still its to work on.
 """
 
@@ -21,6 +24,8 @@ from broker.services.site.controller import Controller
 from broker.services.site.finalizer import Finalizer
 from broker.services.site.health import Source
 from broker.services.site.inventory_refresh import InventoryRefresher
+from broker.services.site.mover import Mover
+from broker.services.site.retrier import Retrier
 from broker.services.site.submitter import Submitter
 from broker.services.site.transfers.runner import Transfers
 
@@ -34,6 +39,8 @@ class Router(Struct):
     controller: Controller
     finalizer: Finalizer
     inventory: InventoryRefresher
+    retrier: Retrier
+    mover: Mover
 
     def route(self, handoffs: Handoffs) -> None:
         for job in handoffs.jobs.values():
@@ -51,6 +58,8 @@ class Router(Struct):
         self.context.arrivals.resume(job)  # Control requests may have waited for it to move on.
         self.transfers.update(job)  # This starts a transfer in STAGING and COLLECTING, and stops any other.
         self.submitter.update(job)  # This queues it if it has something to send.
+        self.retrier.update(job)
+        self.mover.update(job)
         match job.phase:
             case Phase.READY if submissions.needs_admission(job):
                 self.admission.add(job)
@@ -62,6 +71,8 @@ class Router(Struct):
     def _route_allocation(self, job: JobRecord, allocation: Allocation) -> None:
         self.context.arrivals.resume(job)
         self.submitter.update(job)
+        self.retrier.update(job)
+        self.mover.update(job)
         match allocation.phase:
             case Phase.UNCONFIRMED:
                 self.context.poll_now()

@@ -23,8 +23,10 @@ from broker.services.site.context import Access, Context
 from broker.services.site.controller import Controller
 from broker.services.site.finalizer import Finalizer
 from broker.services.site.inventory_refresh import InventoryRefresher
+from broker.services.site.mover import Mover
 from broker.services.site.poller import Poller
 from broker.services.site.restore import Reconciler
+from broker.services.site.retrier import Retrier
 from broker.services.site.routing import Router
 from broker.services.site.stuck import Stuck
 from broker.services.site.submitter import Submitter
@@ -49,7 +51,10 @@ def _services(
     transfers = Transfers(context, stores)
     transfers.serve(Phase.STAGING, Staging(context, transfers).stage)
     transfers.serve(Phase.COLLECTING, Collecting(context, transfers).collect)
-    router = Router(context, admission, transfers, submitter, canceller, controller, finalizer, inventory)
+    retrier, mover = Retrier(context), Mover(context)
+    router = Router(
+        context, admission, transfers, submitter, canceller, controller, finalizer, inventory, retrier, mover
+    )
     reader = log_reader.Reader(context)
     handlers: Handlers = {Explain: inventory.dry_run, Logs: reader.answer}
 
@@ -69,6 +74,9 @@ def _services(
         Poller(context).run,
         canceller.run,
         controller.run,
+        retrier.run,
+        mover.run,
+        mover.watch_queue_times,
         finalizer.seal,
         finalizer.measure,
         partial(sweeper.run, context),

@@ -1,10 +1,12 @@
 # shellcheck shell=sh disable=SC2154
 # Reads jobs' output. It follows spool.sh.
 
-# read_log NUMBER UID SUFFIX STREAM OFFSET BYTES: with no OFFSET, the last BYTES.
+# read_log NUMBER UID SUFFIX STREAM OFFSET BYTES ENDING: with no OFFSET, the last BYTES. A retry has added ENDING
+# to the name of the file.
 read_log() {
     output_paths "$2" "$3" || return
     if [ "$4" = stdout ]; then file=$stdout; else file=$stderr; fi
+    [ ! -f "$file$7" ] || file=$file$7
     # When a working directory is removed, its logs move to the spool.
     kept=$spool/jobs/$2/$4$3
     [ "$stdout" != "$stderr" ] || kept=$spool/jobs/$2/stdout$3

@@ -81,3 +81,13 @@ receipt() {
         printf '%s\n' "$hb_line"
     done <"$hb_claim"
 }
+
+# keep_manifest UID JSON: a restore could not find an allocation without its manifest, so the rest of the batch
+# is left if this cannot be written.
+keep_manifest() {
+    [ -z "$hb_late" ] || return
+    { [ -d "$hb_spool/jobs/$1" ] || mkdir -m 700 "$hb_spool/jobs/$1"; } &&
+        printf '\nsent %s\n' "$2" >>"$hb_spool/jobs/$1/result" && return
+    hb_late=1
+    say unwritable
+}

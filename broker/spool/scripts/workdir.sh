@@ -32,7 +32,8 @@ save_log() {
     fi
 }
 
-# save_logs UID WORKDIR BYTES: logs of up to BYTES go to the spool, where `logs` still finds them.
+# save_logs UID WORKDIR BYTES ENDING: logs of up to BYTES go to the spool, where `logs` still finds them. The
+# logs of an attempt that was retried have ENDING after their names.
 save_logs() {
     dir=$spool/jobs/$1 workdir=$2 most=$3 runs=0
     real=$(cd "$workdir" 2>/dev/null && pwd -P) || real=$workdir
@@ -41,6 +42,8 @@ save_logs() {
         task=${record#"$dir/run"}
         output_paths "$1" "$task" || continue
         runs=$((runs + 1))
+        [ ! -f "$stdout$4" ] || stdout=$stdout$4
+        [ ! -f "$stderr$4" ] || stderr=$stderr$4
         save_log "$stdout" "$dir/stdout$task"
         [ "$stdout" = "$stderr" ] || save_log "$stderr" "$dir/stderr$task"
     done

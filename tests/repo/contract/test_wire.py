@@ -102,6 +102,7 @@ async def test_real_replies_and_events_fit_the_contract(rig, tmp_path):
     for job_id in ("sweep", "later"):
         await rig.events.end(job_id)
 
+    await ask("rerun", job_id="later")
     await ask("fetch", job_id="sweep")
     for kind in ("list", "history", "usage", "clusters"):
         await ask(kind)

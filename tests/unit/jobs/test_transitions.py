@@ -26,7 +26,7 @@ def test_the_ground_rules_hold():
     assert {state for state, ways in TRANSITIONS.items() if not ways} == FINAL_STATES
     assert reachable(State.ACCEPTED) == set(State) - {State.ACCEPTED}
     assert State.COMPLETED not in reachable(State.ACCEPTED, avoiding=[State.RUNNING, State.COLLECTING])
-    assert State.REJECTED not in reachable(State.QUEUED)
+    assert State.REJECTED not in reachable(State.QUEUED, avoiding=[State.WAITING])
     assert all(State.CANCELLED in TRANSITIONS[state] for state in set(State) - FINAL_STATES)
 
 

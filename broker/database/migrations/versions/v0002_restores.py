@@ -178,6 +178,15 @@ def upgrade() -> None:
     _partial_index("jobs_restored", ["id"], "phase IN ('restored', 'returned')")
     op.add_column("events", sa.Column("request", sa.Text()))
     op.create_table(
+        "reruns",
+        sa.Column("tenant", sa.Text(), primary_key=True),
+        sa.Column("job_id", sa.Text(), primary_key=True),
+        sa.Column("rerun_as", sa.Text(), nullable=False),
+        sa.Column("request", sa.Text()),
+    )
+    op.create_index("reruns_by_new_id", "reruns", ["tenant", "rerun_as"])
+    op.create_index("reruns_by_request", "reruns", ["tenant", "request"])
+    op.create_table(
         "serials",
         sa.Column("name", sa.Text(), primary_key=True),
         sa.Column("value", sa.BigInteger(), nullable=False),

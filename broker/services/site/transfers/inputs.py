@@ -9,7 +9,7 @@ from msgspec import Struct
 from broker import metrics
 from broker.database import leases, outputs
 from broker.executors import launch_plan
-from broker.jobs import endings
+from broker.jobs import retries
 from broker.jobs.model import JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.jobs.transfers import begin_staging, staged
@@ -143,7 +143,7 @@ class Staging:
         if not table.has(job, Phase.STAGING):
             return  # It has just been cancelled or withdrawn.
         if failure:
-            endings.end(table, job, job, failure)
+            retries.end_or_retry(table, job, job, failure)
         else:
             staged(table, job)
 

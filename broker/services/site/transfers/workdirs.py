@@ -62,10 +62,12 @@ class Workdirs:
     async def _save_logs(self, job: JobRecord, workdir: str) -> None:
         """Raises a Fault unless every log is in the spool, among the stored outputs, or somewhere else."""
         globs = Globs([item.glob for item in (await self._transfers.request(job)).outputs])
-        attempts = (run.latest for run in self._context.table.runs(job))
-        started = Counter(attempt.allocation for attempt in attempts if attempt and attempt.start)
+        here = {one.uid for one in job.allocations if not one.left}
+        attempts = [attempt for run in self._context.table.runs(job) for attempt in run.attempts]
+        endings = {one.allocation: one.log_ending for one in attempts if one.logs_renamed}
+        started = Counter(one.allocation for one in attempts if one.start and one.allocation in here)
         for uid in started or [job.uid]:
-            answer = await self._call("save_logs", uid, workdir, str(KEPT_LOG_BYTES))
+            answer = await self._call("save_logs", uid, workdir, str(KEPT_LOG_BYTES), endings.get(uid, ""))
             for frame in answer.of("unsaved"):
                 path, why = posixpath.normpath(frame.text), _WHY_NOT_SAVED[frame.fields[0]]
                 if path.startswith("../") or not globs.takes(path):

@@ -1,0 +1,45 @@
+"""What a spool keeps of each allocation that is not simply the whole job, sent for the first time.
+
+All the manifests of a job at one site are kept in the folder that has the job's own uid. After a restore,
+that one folder so leads to all the others.
+"""
+
+from msgspec import Struct
+
+from broker.jobs.model import Allocation, JobRecord, Numbering
+from broker.messages.job import Resources
+
+
+class Manifest(Struct, kw_only=True, omit_defaults=True):
+    """Later releases must be able to read this, so it may only gain fields that have defaults."""
+
+    uid: str
+    number: int  # The allocation's place among the job's, counted from 1.
+    submission: int = 1
+    left: int = 0  # How many allocations the job had used before it came to this site.
+    attempt: int = 1
+    indexes: tuple[int, ...] = ()
+    numbering: Numbering | None = None
+    resources: Resources | None = None
+    raised: Resources | None = None
+
+
+def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources | None) -> Manifest | None:
+    # An array that goes whole at last needs one too, to supersede that of an earlier submission of a piece.
+    if (
+        allocation.uid == job.uid
+        and not allocation.indexes
+        and (allocation.submissions == 1 or not allocation.numbering)
+    ):
+        return None
+    return Manifest(
+        uid=allocation.uid,
+        number=1 + next(position for position, one in enumerate(job.allocations) if one is allocation),
+        submission=allocation.submissions,
+        left=sum(one.left for one in job.allocations),
+        attempt=attempt,
+        indexes=allocation.indexes,
+        numbering=allocation.numbering,
+        resources=allocation.resources,
+        raised=raised or job.raised,
+    )
