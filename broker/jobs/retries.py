@@ -23,8 +23,8 @@ Raiser = Callable[[JobRecord, Progress, Outcome], Resources | None]
 _BY_DEFAULT = (Reason.NODE_FAILURE, Reason.PREEMPTED)
 # Doubling takes a delay no further than so many seconds.
 _LONGEST_DELAY = 3600
-# Tasks that fail within so many seconds of each other are retried in one allocation.
-_GATHERING = 2
+# Tasks that fail within so many seconds of each other are retried in one allocation, up to so many.
+_GATHERING, _MOST_TASKS = 2, 2000
 
 
 def covers(retry: Retry, outcome: Outcome) -> bool:
@@ -114,7 +114,9 @@ def schedule(table: JobTable, job: JobRecord, run: Progress, seconds: float) -> 
     for allocation in reversed(job.allocations):
         if allocation.open and allocation.retry_at is not None and allocation.retry_at >= due:
             other = tasks[allocation.indexes[0]]
-            if (other.attempt, other.raised) == (run.attempt, run.raised):
+            if (other.attempt, other.raised) == (run.attempt, run.raised) and len(
+                allocation.indexes
+            ) < _MOST_TASKS:
                 allocation.indexes += (run.index,)
                 table.touch(job)
                 return

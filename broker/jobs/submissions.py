@@ -57,9 +57,12 @@ def next_allocation(table: JobTable, job: JobRecord, workdir_root: str) -> Alloc
     """The allocation to send for a `sendable` job. If it has none, one is made for all that is left."""
     if not job.staged and not job.may_exist and not job.counts:
         job.workdir_root = workdir_root
-    return _unsent(job) or allocations.add(
-        table, job, (task.index for task in allocations.unsent_tasks(table, job))
-    )
+    if unsent := _unsent(job):
+        return unsent
+    # The tasks of one allocation share their resources and the number of their attempt.
+    tasks = allocations.unsent_tasks(table, job)
+    alike = (task for task in tasks if (task.attempt, task.raised) == (tasks[0].attempt, tasks[0].raised))
+    return allocations.add(table, job, (task.index for task in alike))
 
 
 def begin(

@@ -1,6 +1,5 @@
 """When and how a job that has failed is to be run again."""
 
-import re
 from typing import Annotated
 
 from msgspec import Meta
@@ -13,8 +12,16 @@ MAX_RETRIES = 100
 _DEFAULT_FACTOR = 2.0
 
 Factor = Annotated[float, Meta(ge=1, le=100)]
-
-_NO_DELAY = re.compile(r"\s*(0+\s*[smh]?|0+:00:00|pt0s)\s*", re.IGNORECASE)
+# Unlike a time limit, a delay may be zero.
+_NO_DELAY = ("0s", "0m", "0:00:00", "00:00:00", "PT0S")
+Delay = Annotated[
+    str,
+    Meta(
+        max_length=64,
+        examples=["30s"],
+        extra_json_schema={"if": {"enum": list(_NO_DELAY)}, "else": units.DURATION_SCHEMA},
+    ),
+]
 
 
 class Retry(Strict, kw_only=True):
@@ -32,7 +39,7 @@ class Retry(Strict, kw_only=True):
         doc("The script's own exit codes to retry."),
     ] = []
     delay: Annotated[
-        Duration | None, doc("The wait before the first retry. It doubles with each further one.")
+        Delay | None, doc("The wait before the first retry. It doubles with each further one.")
     ] = None
     memory_factor: Annotated[Factor, doc("Multiplies memory after `out_of_memory`.")] = _DEFAULT_FACTOR
     max_memory: Annotated[Size | None, doc("The most memory per node that a retry may ask for.")] = None
@@ -42,7 +49,7 @@ class Retry(Strict, kw_only=True):
 
     def __post_init__(self) -> None:
         self.on, self.exit_codes = sorted(set(self.on)), sorted(set(self.exit_codes))
-        if self.delay is not None and _NO_DELAY.fullmatch(self.delay):
+        if self.delay in _NO_DELAY:
             self.delay = None
         self.delay = units.canonical_duration("delay", self.delay)
         self.max_memory = units.canonical_size("max_memory", self.max_memory)
