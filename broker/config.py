@@ -107,6 +107,7 @@ class Cluster(Section, kw_only=True, frozen=True):
     query_timeout: Seconds = 60
     grace_period: Seconds = 120
     submit_channels: Annotated[int, Meta(ge=1, le=6)] = 4
+    submits_per_minute: Annotated[float, Meta(gt=0, le=10**6)] | None = None
     max_active_jobs: Positive | None = None
     tenants_trust_each_other: bool = False
     defaults: Defaults = Defaults()

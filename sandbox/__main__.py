@@ -13,7 +13,9 @@ def main() -> None:
     up = actions.add_parser("up", help="start servers, leave them running, write DIR/broker.toml")
     up.add_argument("dir")
     up.add_argument(
-        "components", nargs="*", help=f"any of {', '.join(COMPONENTS)}; default: all but slurm-system"
+        "components",
+        nargs="*",
+        help=f"any of {', '.join(COMPONENTS)}; default: all but slurm-system and strict",
     )
     actions.add_parser("down", help="stop them and keep their state").add_argument("dir")
     args = parser.parse_args()

@@ -18,12 +18,14 @@ from sandbox.rabbitmq import RabbitMQ
 from sandbox.s3 import S3
 from sandbox.server import Server, make_directory, write
 from sandbox.slurm import Slurm
+from sandbox.strict import StrictCentre
 
 CLASSES: dict[str, type[Server]] = {
     "rabbitmq": RabbitMQ,
     "postgres": Postgres,
     "slurm": Slurm,
     "slurm-system": Slurm,
+    "strict": StrictCentre,
     "gridengine": GridEngine,
     "s3": S3,
 }
@@ -32,9 +34,9 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "postgres": {"tls": True},
     "slurm-system": {"release": "system"},
 }
-_CLUSTER_NAMES = {"slurm": "slurm", "slurm-system": "slurm-system", "gridengine": "sge"}
+_CLUSTER_NAMES = {"slurm": "slurm", "slurm-system": "slurm-system", "strict": "strict", "gridengine": "sge"}
 COMPONENTS = tuple(CLASSES)
-_USUAL = tuple(name for name in COMPONENTS if name != "slurm-system")
+_USUAL = tuple(name for name in COMPONENTS if name not in ("slurm-system", "strict"))
 
 
 class Sandbox:
@@ -90,6 +92,10 @@ class Sandbox:
     def system_slurm(self) -> Slurm:
         """A second cluster, on the machine's own Slurm."""
         return cast("Slurm", self._running("slurm-system"))
+
+    @property
+    def strict(self) -> StrictCentre:
+        return cast("StrictCentre", self._running("strict"))
 
     @property
     def gridengine(self) -> GridEngine:

@@ -22,11 +22,14 @@ from broker.messages.requests import Explain, ListClusters, ListNodes
 from broker.messages.states import Code, Refusal, State
 from broker.placement.cluster_view import ClusterView, RequirementsSource, where_expected
 from broker.placement.feasibility import RANK, Fit
-from broker.placement.inventory import SETTINGS_INTERVAL
 from broker.placement.ranking import Candidate
 
 _UNFINISHED = [state.value for state in State if not state.final]
 _WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
+# As for placing a job, settings that are older than so many seconds cannot rule it out.
+_TRUSTED_SECONDS = 60
+# How long an answer waits for such settings to be read again.
+_REFRESH_WAIT = 5
 
 
 def handlers(config: Config, fair: FairQueries, weigh: RequirementsSource) -> dict[str, queries.Handler]:
@@ -88,10 +91,7 @@ class Explainer:
     def __init__(self, config: Config, fair: FairQueries, weigh: RequirementsSource) -> None:
         self._config, self._fair = config, fair
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
-        # An inventory counts as stale once its site has missed a few refreshes.
-        self._view = ClusterView(
-            config, weigh, lambda site: SETTINGS_INTERVAL + 3 * site.settings.inventory_interval
-        )
+        self._view = ClusterView(config, weigh, lambda _: _TRUSTED_SECONDS)
         self._reading = asyncio.Lock()
 
     async def explain(self, caller: Caller, request: Explain) -> Explanation:
@@ -105,7 +105,8 @@ class Explainer:
             return Explanation(clusters=[], message=message)
         verdicts = await self._verdicts(caller, spec, request.confirm, job)
         for verdict in verdicts:
-            if job.stuck and job.state is State.QUEUED:
+            recent = (verdict.settings_age_seconds or 0) <= _TRUSTED_SECONDS
+            if job.stuck and job.state is State.QUEUED and recent:
                 verdict.verdict = "never"
             elif verdict.verdict == "now" and message:
                 # The cluster has room, so the job waits for another reason.
@@ -152,11 +153,8 @@ class Explainer:
     ) -> list[Verdict]:
         view, tenant = self._view, caller.tenant
         matching = {site.name: site for site in view.matching(tenant, job)}
-        async with self._reading:  # Without the lock, a slow read could overwrite a newer inventory.
-            view.learn(await self._fair.look_up(caller, inventories.news, matching, view.listed))
-        now = time.time()
         pending = []
-        for candidate in view.candidates(tenant, job, now):
+        for candidate in await self._candidates(caller, job, matching):
             fit = candidate.fit()
             if known and not where_expected(fit, known.record):
                 fit = Fit("later", cause="the site has put the job in another queue")
@@ -167,16 +165,38 @@ class Explainer:
             verdicts += [Verdict(cluster=name, verdict="never", reasons=[why]) for name, why in unmatched]
         return sorted(verdicts, key=lambda it: (RANK[it.verdict], len(it.unmet), it.cluster))
 
+    async def _candidates(self, caller: Caller, job: Job, matching: dict[str, Site]) -> list[Candidate]:
+        """Where old settings would rule the job out, have them read again, and wait a little for that."""
+        view, deadline, asked = self._view, time.monotonic() + _REFRESH_WAIT, False
+        while True:
+            async with self._reading:  # Without the lock, a slow read could overwrite a newer inventory.
+                view.learn(await self._fair.look_up(caller, inventories.news, matching, view.listed))
+            candidates = view.candidates(caller.tenant, job, time.time())
+            stale = [
+                it.site
+                for it in candidates
+                if it.outdated
+                and not (it.down or it.refusal)
+                and replace(it, outdated=False).fit().when == "never"
+            ]
+            if not stale or time.monotonic() > deadline:
+                return candidates
+            if not asked:
+                await self._fair.wake(*(inventories.wanted(site, True) for site in stale))
+                asked = True
+            await asyncio.sleep(0.5)
+
     async def _verdict(
         self, caller: Caller, site: Site, job: Job, candidate: Candidate, fit: Fit, confirm: bool
     ) -> Verdict:
-        listed = self._view.snapshots[site.name].summary.time
+        summary = self._view.snapshots[site.name].summary
         verdict = Verdict(
             cluster=site.cluster,
             verdict=fit.when,
             reasons=fit.reasons,
             unmet=list(fit.unmet),
-            age_seconds=_age(listed) if listed else None,
+            age_seconds=_age(summary.time) if summary.time else None,
+            settings_age_seconds=_age(summary.settings_time) if summary.settings_time else None,
         )
         if not confirm or candidate.refusal:
             return verdict

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from broker.api.calls import Caller, Sites
+from broker.database import sql
 from broker.database.engine import Database, StatementLimit
 from broker.messages.states import Code, Refusal
 
@@ -95,6 +96,9 @@ class FairQueries:
         """Read what may be many rows. Each kind of request has its own line."""
         async with self._scans.turn(caller.tenant, f"`{kind}`"):
             return await self._read(function, *args, **kwargs)
+
+    async def wake(self, *topics: str) -> None:
+        await self._database.write(sql.wake, *topics)
 
     async def ask(self, caller: Caller, site: str, message: Struct, reply_type: type[S]) -> S:
         async with self._site_calls.turn(caller.tenant, site):

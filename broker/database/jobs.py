@@ -49,6 +49,7 @@ def columns(job: JobRecord) -> dict[str, Any]:
         "cluster": job.cluster,
         "admitted": job.admitted,
         "native_number": native_number(job.native_id),
+        "slots": job.slots,
         "ended": job.time if job.state.final else None,
         "data": encode(job),
     }
@@ -167,11 +168,25 @@ def task(db: sa.Connection, pk: int, index: int) -> Task | None:
     return None if data is None else _TASK.decode(data)
 
 
+def _room(db: sa.Connection, tenant: str, limit: int, without: Sequence[int]) -> int:
+    """What the tenant's other jobs leave of its limit. No other site takes any until the transaction ends."""
+    sql.lock(db, f"admit {tenant}")
+    others = sa.select(sa.func.sum(jobs.c.slots)).where(
+        sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.admitted, jobs.c.id.not_in(without)
+    )
+    return max(0, limit - (db.execute(others).scalar() or 0))
+
+
+def widen(db: sa.Connection, tenant: str, limit: int, pk: int, held: int, wanted: int) -> int:
+    """Give an admitted array up to `wanted` slots in all, and return how many it now has."""
+    slots = max(held, min(wanted, _room(db, tenant, limit, [pk])))
+    db.execute(sa.update(jobs).where(jobs.c.id == pk).values(slots=slots))
+    return slots
+
+
 def admit(db: sa.Connection, tenant: str, limit: int, wanted: Sequence[int]) -> Sequence[int]:
     """Count as many of `wanted` as active as the tenant's limit over all sites has room for."""
-    sql.lock(db, f"admit {tenant}")
-    active = sa.select(sa.func.count()).where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.admitted)
-    chosen = wanted[: max(0, limit - db.execute(active.where(jobs.c.id.not_in(wanted))).scalar_one())]
+    chosen = wanted[: _room(db, tenant, limit, wanted)]
     if chosen:
         db.execute(sa.update(jobs).where(jobs.c.id.in_(chosen)).values(admitted=True))
     return chosen

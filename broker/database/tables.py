@@ -46,6 +46,7 @@ jobs = sa.Table(
     sa.Column("site", sa.Text, nullable=False),
     sa.Column("cluster", sa.Text),
     sa.Column("admitted", sa.Boolean, nullable=False),
+    sa.Column("slots", sa.Integer, nullable=False, server_default="1"),
     sa.Column("ended", sa.Double),
     sa.Column("trimmed", sa.Double),
     sa.Column("name", sa.Text),

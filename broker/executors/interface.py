@@ -52,6 +52,7 @@ class Indexes(Struct, frozen=True):
 
     values: Sequence[int]
     max_running: int | None = None
+    piece: bool = False  # These are not the indexes that a directive or the request spells.
 
 
 class Directives(Struct, kw_only=True):
@@ -106,6 +107,7 @@ class SubmitCommand(Struct, kw_only=True):
     commands: list[str] = []
     # Lines of sh that the wrapper runs first. They may change its hb_ variables, and export the job's.
     launch: list[str] = []
+    max_running: int | None = None  # An array's throttle, if a directive other than the array's own gives it.
 
 
 def is_plain(word: str) -> bool:
@@ -157,6 +159,11 @@ class Executor(ABC):
     tried_versions: ClassVar[tuple[str, ...]] = ()
     # POSIX sh that sets $hb_through to the command or function through which the submit command is run.
     submit_prelude: str = "hb_through=exec"
+    # What the submit command says when the login has too many jobs queued, and when an array is too large or
+    # its indexes too high. Both `grep -E` and Python must be able to read these patterns.
+    cap_refusal: ClassVar[str] = ""
+    array_refusal: ClassVar[str] = ""
+    tasks_count_as_jobs: ClassVar[bool] = True  # Each task of an array counts towards a cap on queued jobs.
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -174,6 +181,19 @@ class Executor(ABC):
         options = {words[0].partition("=")[0] for words in found.options}
         directed = {field for field, option in self.field_options.items() if option in options}
         return directed | {field for field in ("account", "queue", "qos") if getattr(job, field)}
+
+    def refused_at_cap(self, words: str) -> bool:
+        return bool(self.cap_refusal and re.search(self.cap_refusal, words))
+
+    def refused_array(self, words: str) -> bool:
+        return bool(self.array_refusal and re.search(self.array_refusal, words))
+
+    def array_variables(self, indexes: Sequence[int]) -> Mapping[str, str]:
+        """The scheduler's variables about an array with these indexes, each as a word of sh.
+
+        A script gets them if the scheduler has only a piece of its array, or has other numbers for the tasks.
+        """
+        return {}
 
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         """The same submission, with the options that are not plain moved from `argv` to the header."""

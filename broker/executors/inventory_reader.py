@@ -3,12 +3,14 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from itertools import pairwise
 
 from msgspec import Struct
 
 from broker.config import Cluster
 from broker.executors.interface import CommandResult, RunCommand, SchedulerError
 from broker.executors.launch_plan import LaunchPlan
+from broker.jobs.caps import SubmitLimits
 from broker.messages.inventory import When
 from broker.placement.inventory import Inventory
 from broker.placement.requirements import Requirements
@@ -42,6 +44,11 @@ class InventoryReader(ABC):
 
         The answer is cached, so it may depend only on the plan's command line and header, and the inventory.
         """
+
+    def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
+        """The caps that the job falls under, with no I/O. Any that is left out is learnt from refusals."""
+        job = plan.spec.job
+        return SubmitLimits(scope="/".join(name or "" for name in (job.queue, job.account, job.qos)))
 
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun | None:
         """Ask the scheduler to check the job. Returns None if it cannot, and may raise SchedulerError."""
@@ -78,6 +85,12 @@ def sections(output: CommandResult, names: list[str]) -> dict[str, str]:
         said = output.stderr.strip() or (output.status and len(pieces) > 3 and pieces[-4].strip())
         raise SchedulerError((said or "the listing was cut short")[-2000:])
     return {name: text for text, name, status in zip(*[iter(pieces)] * 3, strict=False) if status == "0"}
+
+
+def option_values(plan: LaunchPlan, *options: str) -> list[str]:
+    """The word after each of these options in the submit command, or an empty one if it is not there."""
+    given = dict(pairwise(plan.submission.argv))
+    return [given.get(option, "") for option in options]
 
 
 def number(text: str | None) -> float | None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from broker.executors import containers
 from broker.executors.interface import TAG_LENGTH, Directives, Executor, Indexes, SubmitCommand, SubmitSpec
-from broker.jobs.model import Layout, Paths
+from broker.jobs.model import Layout, Numbering, Paths
 from broker.messages import index_ranges
 from broker.messages.job import Job
 
@@ -43,6 +43,8 @@ class LaunchPlan(Struct, kw_only=True):
     container: containers.ContainerCommand | None = None
     attempt: int = 1
     all_indexes: Sequence[int] = ()  # Those of the whole array, although only some may be in this plan.
+    max_running: int | None = None  # Likewise, the throttle of the whole array.
+    variables: Mapping[str, str] = {}  # See `Executor.array_variables`.
 
     @property
     def layout(self) -> Layout:
@@ -51,16 +53,27 @@ class LaunchPlan(Struct, kw_only=True):
 
 
 def plan(
-    executor: Executor, job: Job, place: JobLocation, hold: bool | None = None, only: Sequence[int] = ()
+    executor: Executor,
+    job: Job,
+    place: JobLocation,
+    hold: bool | None = None,
+    only: Sequence[int] = (),
+    *,
+    share: int | None = None,
+    renumbered: bool = False,
 ) -> LaunchPlan:
-    """Plan a job, or `only` these tasks of an array. Raises a Refusal for what this scheduler cannot take."""
+    """Plan a job, or `only` these tasks of an array. Raises a Refusal for what this scheduler cannot take.
+
+    `share` replaces the array's throttle. If it is `renumbered`, the scheduler counts the tasks from 0.
+    """
     directives = executor.directives(job.script)
     executor.apply_login(directives, place.variables)
     job = _with_defaults(executor, job, directives)
     array = Indexes(job.array.values(), job.array.max_running) if job.array else directives.array
     all_indexes = array.values if array else ()
-    if array and only:
-        array = Indexes(index_ranges.compact(only), array.max_running)
+    max_running = array.max_running if array else None
+    if array and (only or renumbered):
+        array = Indexes(index_ranges.compact(only or all_indexes), share or max_running, piece=True)
     name = job.name or directives.name or place.job_id
     if job.workdir or not directives.workdir:
         workdir = place.absolute(job.workdir or place.default_workdir)
@@ -109,9 +122,10 @@ def plan(
         container = containers.run_command(
             cluster, job.container, workdir, place.folder, place.images, place.absolute("~")
         )
+    submission = _counting(executor, spec, array) if array and renumbered else executor.submission(spec)
     return LaunchPlan(
         spec=spec,
-        submission=executor.submission(spec),
+        submission=submission,
         job_id=place.job_id,
         paths=paths,
         stdin=resolve(stdin),
@@ -120,7 +134,21 @@ def plan(
         prologues=cluster.prologues,
         modules=cluster.module_names(modules),
         container=container,
+        max_running=max_running or submission.max_running,
+        variables=executor.array_variables(all_indexes) if array and _differs(array, submission) else {},
     )
+
+
+def _counting(executor: Executor, spec: SubmitSpec, array: Indexes) -> SubmitCommand:
+    submission = executor.submission(replace(spec, array=replace(array, values=range(len(array.values)))))
+    first = submission.numbering.native(0)
+    if first is None:
+        return replace(submission, numbering=Numbering(array.values[0], plain=True))
+    return replace(submission, numbering=Numbering.counting(array.values, first))
+
+
+def _differs(array: Indexes, submission: SubmitCommand) -> bool:
+    return array.piece or submission.numbering != Numbering()
 
 
 def _with_defaults(executor: Executor, job: Job, directives: Directives) -> Job:

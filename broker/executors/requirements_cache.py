@@ -6,6 +6,7 @@ from broker.config import Cluster, Site
 from broker.executors import launch_plan, registry
 from broker.executors.interface import RunCommand, SchedulerError
 from broker.executors.inventory_reader import DryRun, NoInventory
+from broker.jobs.caps import SubmitLimits
 from broker.messages.job import Job
 from broker.placement.inventory import Inventory
 from broker.placement.requirements import Requirements
@@ -47,6 +48,9 @@ class ClusterInventory:
                 )
             self._cache[key] = replace(requirements, held=plan.spec.hold)
         return self._cache[key]
+
+    def limits(self, plan: launch_plan.LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
+        return self._reader.limits(plan, inventory)
 
     async def dry_run(self, run: RunCommand, job: Job) -> DryRun | None:
         """Ask the scheduler to check the job without submitting it. Returns None if it has no such check."""

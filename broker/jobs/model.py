@@ -107,6 +107,9 @@ class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
     # It is a retry, due at this time. It may not be sent until the site's retrier has cleared this.
     retry_at: float | None = None
     left: bool = False  # The job has since left the site at which this was submitted.
+    scope: str = ""  # The queue, account and QOS that it named, which decide the cap that it counts towards.
+    max_running: int | None = None  # For a piece of an array, its share of the throttle.
+    renumbered: bool = False  # Its indexes are too high for the scheduler, which counts its tasks instead.
 
     submissions: int = 0  # The number of the latest submission, counted from 1.
     sent_at: float | None = None  # When the first submission was sent, by the cluster's clock.
@@ -232,6 +235,7 @@ class JobRecord(Progress, kw_only=True):
     placement: str | None = None  # Why the broker chose the cluster. If it did, it may choose again.
     placed_queue: str | None = None  # The queue, if the broker chose that too.
     admitted: bool = False  # It counts against the limits on active jobs.
+    slots: int = 1  # As how many jobs it counts there. An array has one for each task in the scheduler.
     staged: bool = False
     workdir_root: str | None = None  # The setting as it was when the job was staged or sent.
     paths: Paths | None = None

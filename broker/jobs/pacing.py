@@ -16,12 +16,12 @@ class TokenBucket:
     # Queries that are not urgent wait for this many tokens, which leaves some for a job that ends.
     SPARE = 5
 
-    def __init__(self, per_minute: float, now: float) -> None:
-        self.interval = 60 / per_minute
+    def __init__(self, per_minute: float, now: float, burst: int = BURST) -> None:
+        self.interval, self._burst = 60 / per_minute, burst
         self._full_at = now
 
     def tokens(self, now: float) -> float:
-        return self.BURST - max(0, self._full_at - now) / self.interval
+        return self._burst - max(0, self._full_at - now) / self.interval
 
     def until(self, tokens: float, now: float) -> float:
         """How long it takes to have so many tokens."""
@@ -31,6 +31,23 @@ class TokenBucket:
         """Spend a token, and return how long to wait before using it."""
         self._full_at = max(self._full_at, now) + self.interval
         return max(0, -self.tokens(now) * self.interval)
+
+    def give_back(self) -> None:
+        """Return a token that was not used after all."""
+        self._full_at -= self.interval
+
+
+def submit_budget(per_minute: float, now: float) -> TokenBucket:
+    """Submissions are spread over the minute, with at most a second's worth at once."""
+    return TokenBucket(per_minute, now, burst=max(1, int(per_minute / 60)))
+
+
+def idle_interval(quiet: float, shortest: float, longest: float) -> float:
+    """How long to wait before looking again, when nothing has happened for `quiet` seconds.
+
+    A change is then seen within a twentieth of the time that it took to come.
+    """
+    return max(shortest, min(longest, quiet / 20))
 
 
 class PollTimes:

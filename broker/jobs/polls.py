@@ -67,6 +67,15 @@ def apply_records(table: JobTable, records: Iterable[WrapperRecord]) -> bool:
     return ended
 
 
+def any_started(table: JobTable) -> bool:
+    """Whether some script has begun and not ended."""
+    return any(
+        attempt.start > attempt.requeued
+        for owned in table.allocations_in[Phase.LIVE].values()
+        for _, attempt in table.live_attempts(*owned)
+    )
+
+
 def _by_index(allocation: Allocation, rows: Iterable[SchedulerRow]) -> dict[int | None, SchedulerRow]:
     found: dict[int | None, SchedulerRow] = {}
     for row in rows:

@@ -85,6 +85,11 @@ def begin(
     table.set_allocation_phase(job, allocation, Phase.SENDING)
 
 
+def set_scope(allocation: Allocation, scope: str) -> None:
+    """It is stored with the submission that follows."""
+    allocation.scope = scope
+
+
 def dropped_tasks(table: JobTable, job: JobRecord, allocation: Allocation) -> list[int]:
     """The tasks that were cancelled before they were sent. The wrapper refuses to start them."""
     if tasks := table.tasks.get(job.pk):

@@ -162,6 +162,9 @@ class JobTable(Lifecycle):
             return [(task, task.attempts[-1]) for task in self._live_in[allocation.uid].values()]
         return [(job, one) for one in job.attempts if one.allocation == allocation.uid and not one.outcome]
 
+    def live_tasks(self, allocation: Allocation) -> int:
+        return len(self._live_in.get(allocation.uid, ()))
+
     def all_attempts(self, job: JobRecord, allocation: Allocation) -> list[tuple[Progress, Attempt]]:
         runs: Iterable[Progress] = self._tasks_in.get(allocation.uid, (job,))
         return [(run, one) for run in runs for one in run.attempts if one.allocation == allocation.uid]

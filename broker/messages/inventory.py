@@ -121,4 +121,7 @@ class Verdict(Open, kw_only=True):
     reasons: Annotated[list[str], doc("Why, in plain words.")]
     unmet: Annotated[list[str], doc("The job's soft preferences that this cluster does not meet.")] = []
     age_seconds: Annotated[float | None, doc("How old the listing behind the verdict is.")] = None
+    settings_age_seconds: Annotated[
+        float | None, doc("How long ago the cluster's limits and access rules were read.")
+    ] = None
     dry_run: Annotated[str | None, doc("With `confirm`: what the scheduler's own dry run said.")] = None

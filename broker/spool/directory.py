@@ -13,7 +13,7 @@ from msgspec import Struct, json
 from broker.config import Site
 from broker.executors import launch_plan
 from broker.executors.interface import TAG_LENGTH, CommandResult, Executor, SchedulerError
-from broker.jobs.evidence import Deferred, RunLock, SubmitResult, Unclear, WrapperRecord
+from broker.jobs.evidence import Deferred, Rejected, RunLock, SubmitResult, Unclear, WrapperRecord
 from broker.jobs.manifests import Manifest
 from broker.jobs.model import UID_LENGTH, Allocation, JobRecord
 from broker.spool import launch, records
@@ -148,6 +148,7 @@ class Spool:
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
         lines = [
             f"hb_expiry={int(self.link.account.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
+            f"hb_cap_refusal={quote(self._executor.cap_refusal)}",
             f"hb_wrapper_text={quote(wrapper_text)}",
             self._executor.submit_prelude,
             remote_code("spool/scripts/submit.sh"),
@@ -177,6 +178,8 @@ class Spool:
         }
         for frame in answer.of("unwritten"):
             results[frame.fields[0]] = Deferred("the spool on the cluster cannot be written")
+        for frame in answer.of("packed"):
+            results[frame.fields[0]] = Rejected("the spool shows that the job has already ended")
         unwritable, reached = bool(answer.of("unwritable")), answer.of("next")
         if not answer.of("done") and not unwritable:
             if not reached:
@@ -232,7 +235,9 @@ class Spool:
         """Discard records that are stored, and keep jobs and tasks that have ended from starting again."""
         closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
         scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
-        await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs])
+        # An array may go on for long, and until then each finished task keeps only `run` and `closed`.
+        drops = _calls("drop", [f"{uid}/report.{index}.1" for uid, index in ended if index is not None])
+        await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs, *drops])
 
     async def locks(self, wanted: Mapping[str, str | None]) -> dict[str, RunLock]:
         """Take each uid's run lock for the given holder if it is free. With None for a holder, only look.

@@ -16,7 +16,7 @@ from broker.jobs.manifests import Manifest
 from broker.jobs.model import UID_LENGTH
 from broker.jobs.restoring import Folder
 from broker.jobs.results import Result
-from broker.spool import records
+from broker.spool import packing, records
 from broker.spool.directory import Spool
 from broker.ssh.shell import remote_code
 
@@ -81,6 +81,16 @@ async def read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[st
 async def _read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[str, Folder]:
     answer = await spool.call([remote_code("spool/scripts/folders.sh"), join(["show_folders", *uids])])
     found: defaultdict[str, Folder] = defaultdict(Folder)
+    for frame in answer.of("packed"):
+        uid = frame.fields[0]
+        for name, text in packing.files(frame.text).items():
+            if name.startswith("try."):
+                once = "".join(text.partition(f"\n{uid} end\n")[:2])
+                found[uid].submit_results[int(name[4:])] = records.submit_result(executor, uid, once)
+            elif name == "mark":
+                found[uid].holder = text.split()[0]
+            elif name == "result":
+                _add_result_lines(found[uid], text)
     for frame in answer.of("claim"):
         uid, number = frame.fields
         found[uid].submit_results[int(number)] = records.submit_result(executor, uid, frame.text)
@@ -89,17 +99,22 @@ async def _read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[s
     for frame in answer.of("closed"):
         found[frame.fields[0]].closed = True
     for frame in answer.of("result"):
-        folder = found[frame.fields[0]]
-        for line in frame.text.split("\n"):
-            if line.startswith("{"):
-                with suppress(msgspec.DecodeError):  # If a full disk cut it short, it was written again.
-                    folder.result = msgspec.json.decode(line, type=Result)
-            elif line.startswith("sent "):
-                with suppress(msgspec.DecodeError):  # If it was cut short, its submission was not made.
-                    folder.manifests.append(msgspec.json.decode(line[5:], type=Manifest))
-            elif record := records.wrapper_record(line):
-                folder.records.append(record)
+        _add_result_lines(found[frame.fields[0]], frame.text)
+    for folder in found.values():  # A folder that was packed twice has its later lines first.
+        folder.manifests.sort(key=lambda one: (one.number, one.submission))
     return dict(found)
+
+
+def _add_result_lines(folder: Folder, text: str) -> None:
+    for line in text.split("\n"):
+        if line.startswith("{"):
+            with suppress(msgspec.DecodeError):  # If a full disk cut it short, it was written again.
+                folder.result = msgspec.json.decode(line, type=Result)
+        elif line.startswith("sent "):
+            with suppress(msgspec.DecodeError):  # If it was cut short, its submission was not made.
+                folder.manifests.append(msgspec.json.decode(line[5:], type=Manifest))
+        elif record := records.wrapper_record(line):
+            folder.records.append(record)
 
 
 async def add_discarded_records(spool: Spool, found: Mapping[str, Folder]) -> None:

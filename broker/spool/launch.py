@@ -99,6 +99,7 @@ def _own_variables(plan: LaunchPlan) -> list[str]:
         f'export HPC_ATTEMPT="$(({plan.attempt - 1} + ${{hb_start:-1}}))"',
         'export HPC_RESULT="$hb_result"',
         'export HPC_ARRAY_INDEX="$hb_index"' if plan.spec.array else "unset HPC_ARRAY_INDEX",
+        *(f"export {name}={word}" for name, word in plan.variables.items()),
     ]
 
 

@@ -153,6 +153,9 @@ def _show(explanation: Explanation) -> None:
         reasons = [*verdict.reasons, *(f"not as preferred: {unmet}" for unmet in verdict.unmet)]
         if verdict.dry_run:
             reasons.append(f"dry run: {describe.one_line(verdict.dry_run)}")
+        if listed := describe.age(verdict.age_seconds):
+            settings = describe.age(verdict.settings_age_seconds)
+            reasons.append(f"listed {listed}" + f"; settings read {settings}" * bool(settings))
         first, *rest = [line for reason in reasons for line in reason.splitlines()] or [""]
         rows.append((verdict.cluster, describe.state(verdict.verdict), first))
         rows += [(None, None, reason) for reason in rest]

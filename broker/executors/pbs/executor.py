@@ -46,6 +46,8 @@ class Pbs(PbsFamily):
     tried_versions = ("PBS 23.06",)
     version_pattern = r"^pbs_version = (\S+)"
     job_shell = job_shell("PBS_ARRAY_INDEX")
+    cap_refusal = "would exceed|Maximum number of jobs already in"
+    array_refusal = "Array job exceeds server or queue size limit"
 
     def directives(self, script: str) -> Directives:
         return qsub.read(script)
@@ -56,6 +58,9 @@ class Pbs(PbsFamily):
 
     def submission(self, spec: SubmitSpec) -> SubmitCommand:
         return qsub.submission(spec)
+
+    def array_variables(self, indexes: Sequence[int]) -> Mapping[str, str]:
+        return {"PBS_ARRAY_INDEX": '"$hb_index"'}
 
     def submit_result(self, output: CommandResult) -> SubmitResult:
         return qsub.submit_result(output)

@@ -13,6 +13,8 @@ from broker.executors.launch_plan import LaunchPlan
 from broker.executors.pbs import select
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family import queues as family
+from broker.executors.pbs_family.queues import limits
+from broker.jobs.caps import SubmitLimits
 from broker.messages.inventory import Capacity, Node
 from broker.placement.inventory import Attributes, Inventory, occupancy
 from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Requirements, amounts
@@ -35,6 +37,9 @@ class PbsInventoryReader(InventoryReader):
     async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         answers = await ask(run, family.QUEUES) | await ask(run, {"nodes": _NODES})
         return await asyncio.to_thread(read, answers)
+
+    def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
+        return limits(plan, inventory)
 
     def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         reported = inventory.setting("reported")

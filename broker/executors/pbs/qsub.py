@@ -11,6 +11,7 @@ from broker.executors.interface import (
     SubmitResult,
     SubmitSpec,
 )
+from broker.executors.inventory_reader import count
 from broker.executors.pbs import select
 from broker.executors.pbs_family import directives, layout, qsub, start
 from broker.messages import index_ranges
@@ -75,7 +76,7 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
         if job.queue:
             raise Refusal(Code.UNSUPPORTED, "job.reservation: on PBS it is a queue, so leave out job.queue")
         command.flags["-q"] = qsub.queue_name(re.split(r"[.\[]", job.reservation)[0], "job.reservation")
-    numbering = Numbering()
+    numbering, throttle = Numbering(), count(command.attributes.get("max_run_subjobs"))
     if spec.array:
         if command.flags.get("-r") == "n":
             field = "job.requeue" if job.requeue is False else "job.script: `#PBS -r n`"
@@ -90,7 +91,9 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
         for name in {"min_walltime", "max_walltime"} - set(section.resources):
             resources.pop(name, None)  # with these the scheduler would choose the limit
     launch = start.launch(spec, ".$PBS_ARRAY_INDEX", '"$PBS_JOBID.OU"', '"$PBS_JOBID.ER"')
-    return SubmitCommand(argv=command.argv(resources), numbering=numbering, launch=launch)
+    return SubmitCommand(
+        argv=command.argv(resources), numbering=numbering, launch=launch, max_running=throttle
+    )
 
 
 def _range(array: Indexes) -> tuple[str, Numbering]:

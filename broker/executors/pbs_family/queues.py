@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from broker.executors import unreadable
 from broker.executors.interface import SchedulerError
-from broker.executors.inventory_reader import count
+from broker.executors.inventory_reader import count, option_values
+from broker.executors.launch_plan import LaunchPlan
 from broker.executors.pbs_family import attributes
+from broker.jobs.caps import SubmitLimits
 from broker.messages import units
 from broker.messages.inventory import Capacity, Node, NodeState, Queue
 from broker.placement.feasibility import over_limit
@@ -81,9 +83,36 @@ def inventory(
     shared |= _pools(server, "the server")
     settings = {
         "queue": {name: _kept(fields) for name, fields in described.items()},
+        "caps": {name: _caps(fields) for name, fields in {**described, "": server}.items()},
         "server": {"": _kept(server) | {"nodect": server.get("resources_available.nodect", "")}},
     }
     return Inventory(nodes=nodes, queues=queues, shared=shared, settings=settings)
+
+
+def _caps(fields: Attributes) -> Attributes:
+    """The caps of a queue or of the server, as OpenPBS and Torque each name them."""
+    per_user = re.search(r"\[u:PBS_GENERIC=(\d+)\]", fields.get("max_queued", ""))
+    # A cap for a user by name replaces the generic one, so the scheduler's refusals must then tell.
+    generic = per_user[1] if per_user and fields["max_queued"].count("[u:") == 1 else None
+    caps = {
+        "jobs": generic or fields.get("max_user_queuable"),
+        "array": fields.get("max_array_size") or fields.get("max_job_array_size"),
+        "default_queue": fields.get("default_queue"),
+    }
+    return {name: value for name, value in caps.items() if value}
+
+
+def limits(plan: LaunchPlan, listing: Inventory | None) -> SubmitLimits:
+    names = option_values(plan, "-q", "-A", "-P")
+    if listing is None:
+        return SubmitLimits(scope="/".join(names))
+    server = listing.setting("caps")
+    queue = names[0] or server.get("default_queue", "")
+    holders = {f"queue {queue}": listing.setting("caps", queue), "the server": server}
+    jobs = {name: most for name, caps in holders.items() if (most := count(caps.get("jobs")))}
+    holder = min(jobs, key=jobs.__getitem__, default=None)
+    size = min(filter(None, (count(caps.get("array")) for caps in holders.values())), default=None)
+    return SubmitLimits(scope="/".join(names), holder=holder, jobs=jobs.get(holder or ""), array_size=size)
 
 
 def _kept(fields: Attributes) -> Attributes:

@@ -36,6 +36,9 @@ class GridEngine(Executor):
     tried_versions = ("Grid Engine (SGE 8.1.9)",)
     prelude = "unset SGE_DEBUG_LEVEL MORE_INFO"
     field_options: ClassVar = {"account": "-A", "queue": "-q"}
+    cap_refusal = "jobs are allowed per"
+    array_refusal = "more than [0-9]+ tasks"
+    tasks_count_as_jobs = False
     job_shell = JobShell(
         native_id="$JOB_ID",
         own_id="$JOB_ID",
@@ -63,6 +66,9 @@ class GridEngine(Executor):
 
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return qsub.for_wrappers(submission)
+
+    def array_variables(self, indexes: Sequence[int]) -> Mapping[str, str]:
+        return qsub.array_variables(indexes)
 
     def submit_result(self, output: CommandResult) -> SubmitResult:
         return qsub.submit_result(output)

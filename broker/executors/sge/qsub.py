@@ -1,6 +1,7 @@
 """The qsub command, and what its answer means."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 from msgspec.structs import replace
@@ -110,7 +111,9 @@ def submission(spec: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
         flags += ["-q", ",".join(queues[scope])] if queues[scope] else []
         argv += [scope, *flags] if flags else []
     commands, launch = start.commands(shell), start.launch(spec, name)
-    return SubmitCommand(argv=argv, numbering=numbering, log=_LOG, commands=commands, launch=launch)
+    return SubmitCommand(
+        argv=argv, numbering=numbering, log=_LOG, commands=commands, launch=launch, max_running=throttle
+    )
 
 
 def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
@@ -182,6 +185,18 @@ def _array(array: Indexes, throttle: int | None) -> tuple[list[str], Numbering]:
     if limit := array.max_running or throttle:
         flags += ["-tc", str(limit)]
     return flags, numbering
+
+
+def array_variables(indexes: Sequence[int]) -> dict[str, str]:
+    """A range from 0 is shifted by one, as it is when the array goes whole."""
+    tasks = index_ranges.compact(indexes)
+    shift, step = (int(tasks[0] == 0), tasks.step) if isinstance(tasks, range) else (0, 1)
+    return {
+        "SGE_TASK_ID": f"$((hb_index + {shift}))",
+        "SGE_TASK_FIRST": str(tasks[0] + shift),
+        "SGE_TASK_LAST": str(tasks[-1] + shift),
+        "SGE_TASK_STEPSIZE": str(step),
+    }
 
 
 def submit_result(output: CommandResult) -> SubmitResult:

@@ -53,6 +53,8 @@ class Slurm(Executor):
     prelude = _PRELUDE
     query_prelude = _QUERY_PRELUDE
     field_options: ClassVar = {"account": "--account", "queue": "--partition", "qos": "--qos"}
+    cap_refusal = "error: (QOS|Assoc|Max)[A-Za-z]*Submit"
+    array_refusal = "Invalid job array specification"
     job_shell = JobShell(
         native_id="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}",
         own_id="$SLURM_JOB_ID",
@@ -73,6 +75,17 @@ class Slurm(Executor):
 
     def apply_login(self, found: Directives, variables: Mapping[str, str]) -> None:
         directives.apply_login(found, variables)
+
+    def array_variables(self, indexes: Sequence[int]) -> Mapping[str, str]:
+        step = indexes.step if isinstance(indexes, range) else 1
+        words = {
+            "ID": '"$hb_index"',
+            "MIN": indexes[0],
+            "MAX": indexes[-1],
+            "STEP": step,
+            "COUNT": len(indexes),
+        }
+        return {f"SLURM_ARRAY_TASK_{name}": str(word) for name, word in words.items()}
 
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
         return command.for_wrappers(submission)

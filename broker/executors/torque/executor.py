@@ -36,6 +36,8 @@ class Torque(PbsFamily):
     tried_versions = ("Torque 6.1",)
     version_pattern = r"^[Vv]ersion: (\d\S*)"
     job_shell = job_shell("PBS_ARRAYID")
+    cap_refusal = "Maximum number of jobs already in"
+    array_refusal = "array size too large"
     # qrls fails on a job that is not held, and in an array stops at the first such task.
     release_command = 'qhold "$id" && qrls "$id"'
     # A task that is deleted while the throttle holds it keeps that hold, and uses up one of the array's
@@ -47,6 +49,9 @@ class Torque(PbsFamily):
 
     def submission(self, spec: SubmitSpec) -> SubmitCommand:
         return qsub.submission(spec)
+
+    def array_variables(self, indexes: Sequence[int]) -> Mapping[str, str]:
+        return {"PBS_ARRAYID": '"$hb_index"'}
 
     def submit_result(self, output: CommandResult) -> SubmitResult:
         return qsub.submit_result(output)

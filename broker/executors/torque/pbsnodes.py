@@ -13,7 +13,9 @@ from broker.executors.inventory_reader import InventoryReader, ask, count, numbe
 from broker.executors.launch_plan import LaunchPlan
 from broker.executors.pbs_family import attributes
 from broker.executors.pbs_family import queues as family
+from broker.executors.pbs_family.queues import limits
 from broker.executors.torque import nodes as node_requests
+from broker.jobs.caps import SubmitLimits
 from broker.messages.inventory import Capacity, Node
 from broker.placement.inventory import Attributes, Inventory, occupancy
 from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Requirements, amounts
@@ -42,6 +44,9 @@ class TorqueInventoryReader(InventoryReader):
         if any("<gpus>" in it and "<jobs>" in it and "<gpu_status>" not in it for it in records):
             answers |= await ask(run, {}, {"gpus": _GPUS})
         return await asyncio.to_thread(read, answers)
+
+    def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
+        return limits(plan, inventory)
 
     def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         argv, properties = plan.submission.argv, inventory.setting("properties")

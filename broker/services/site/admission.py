@@ -1,17 +1,24 @@
-"""The limits on active jobs, per site and per tenant. A job over a limit waits; it never fails."""
+"""The limits on active jobs, per site and per tenant. A job over a limit waits; it never fails.
 
+Each task that an array has in the scheduler counts as a job. An array is admitted like any job, with one
+slot, and asks for more slots whenever it has a piece to send.
+"""
+
+import asyncio
 import math
 from itertools import islice
 
 from broker.database import jobs, wakeups
 from broker.database.wakeups import BACKSTOP, Wakeup
-from broker.jobs import submissions
+from broker.jobs import pieces, submissions
 from broker.jobs.model import JobRecord
 from broker.jobs.pacing import RoundRobinQueue
 from broker.jobs.phases import Phase
 from broker.services.site.context import Context
 
 _AT_ONCE = 500
+# The slots of tasks that have ended are given back this often.
+_RECOUNT_INTERVAL = 0.5
 
 
 class Admission:
@@ -25,11 +32,52 @@ class Admission:
             if tenant.max_active_jobs
         }
         self._waiting = RoundRobinQueue()
-        self._wakeup = Wakeup()
+        self._arrays: dict[int, JobRecord] = {}  # Those that a limit applies to.
+        self._wakeup, self._new_array = Wakeup(), Wakeup()
+
+    def limits(self, job: JobRecord) -> bool:
+        return bool(self._context.settings.max_active_jobs) or job.tenant in self._tenant_limits
+
+    def update(self, job: JobRecord) -> None:
+        if (job.counts or job.slots > 1) and self.limits(job) and self._arrays.get(job.pk) is not job:
+            self._arrays[job.pk] = job
+            self._new_array.notify()
+
+    async def widen(self, job: JobRecord, unsent: int) -> None:
+        """Get slots for as many of an array's unsent tasks as there is room for."""
+        table = self._table
+        wanted = int(min(pieces.in_scheduler(table, job) + unsent, job.slots + self._room()))
+        if wanted <= job.slots:
+            return
+        if limit := self._tenant_limits.get(job.tenant):
+            async with table.settled():
+                wanted = await table.database.write(jobs.widen, job.tenant, limit, job.pk, job.slots, wanted)
+                pieces.set_slots(table, job, int(min(wanted, job.slots + self._room())))
+                table.touch(job)  # The database may have given more than the site still has.
+        else:
+            pieces.set_slots(table, job, wanted)
+        self.update(job)
+
+    def _room(self) -> float:
+        extra = sum(job.slots - 1 for job in self._arrays.values() if job.admitted)
+        return max(0, (self._context.settings.max_active_jobs or math.inf) - self._table.active - extra)
+
+    async def recount(self) -> None:
+        """Give back the slots of tasks that have ended, and any that a piece did not need."""
+        table = self._table
+        while True:
+            if not self._arrays:
+                await self._new_array.wait(None)
+            await asyncio.sleep(_RECOUNT_INTERVAL)
+            for job in list(self._arrays.values()):
+                if not (table.has(job, job.phase) and job.admitted):
+                    del self._arrays[job.pk]
+                elif job.slots != (sent := max(1, pieces.in_scheduler(table, job))):
+                    pieces.set_slots(table, job, sent)
+                    self._wakeup.notify()
 
     def add(self, job: JobRecord) -> None:
-        limited = self._context.settings.max_active_jobs or job.tenant in self._tenant_limits
-        if limited and not job.admitted:
+        if self.limits(job) and not job.admitted:
             self._waiting.push(job)
             self._wakeup.notify()
         else:
@@ -50,7 +98,7 @@ class Admission:
         limit = self._context.settings.max_active_jobs
         full: dict[str, str] = {}
         while tenants := [name for name in self._waiting.lines if name not in full]:
-            room = (limit or math.inf) - self._table.active
+            room = self._room()
             if room <= 0:
                 return dict.fromkeys(tenants, f"the site has its limit of {limit} active jobs") | full
             tenant = tenants[0]

@@ -1,24 +1,33 @@
 """Sending one batch: store the submissions, run them on the login node, and apply their results."""
 
 import time
+from contextlib import suppress
+from typing import NamedTuple
 
 from broker import metrics
 from broker.database import jobs as job_rows
 from broker.executors import launch_plan
-from broker.jobs import manifests, retries, submissions
+from broker.jobs import allocations, manifests, pieces, retries, submissions
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
 from broker.jobs.model import BROKER, Allocation, JobRecord, Outcome
-from broker.jobs.phases import Phase
+from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.messages.job import Changes, Job
 from broker.messages.states import Refusal, State
 from broker.services.site.context import Context
+from broker.services.site.limits import Limits
 from broker.spool.directory import Submission
 
 _Refused = tuple[JobRecord, Allocation, Outcome]
 
 
-async def send(context: Context, jobs: list[JobRecord]) -> tuple[dict[int, SubmitResult], bool]:
-    """Send one allocation of each job. Returns the results by job, and whether the spool refused a write.
+class Sent(NamedTuple):
+    results: dict[int, SubmitResult]  # By the job's primary key.
+    at_limit: set[int]  # The jobs that were refused for a limit which is now known, and need no back-off.
+    unwritable: bool  # The spool refused a write.
+
+
+async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
+    """Send one allocation of each job that the site has room for.
 
     After an SshError the submissions stay open, and sending them again fetches their results.
     """
@@ -28,25 +37,41 @@ async def send(context: Context, jobs: list[JobRecord]) -> tuple[dict[int, Submi
     # The shell comes first, so that a site that cannot be reached leaves its jobs free to go elsewhere.
     async with context.link.shell() as shell:
         requests = await context.database.read(job_rows.requests, [job.pk for job in jobs])
-        jobs = [job for job in jobs if table.has(job, job.phase) and submissions.sendable(job)]
+        for job in jobs:
+            if limits.admission.limits(job) and limits.sendable(job):
+                await _widen(context, limits, job, job.current(requests[job.pk]))
+        jobs = [job for job in jobs if limits.sendable(job)]
         if problem := shell.profile_problem:
             # Without its modules and its default account, a script could fail or charge the wrong project.
             for job in jobs:
                 submissions.wait(table, job, problem)
-            return {job.pk: Deferred(problem, down=True) for job in jobs}, False
+            return Sent({job.pk: Deferred(problem, down=True) for job in jobs}, set(), False)
+        limits.recount()
         for job in jobs:
+            known = len(job.allocations)
             allocation = submissions.next_allocation(table, job, context.settings.workdir_root)
             first_send = allocation.phase is Phase.READY
             try:
-                opened.append((_open(context, job, allocation, job.current(requests[job.pk])), first_send))
+                if submission := _open(context, limits, job, allocation, job.current(requests[job.pk])):
+                    opened.append((submission, first_send))
+                elif len(job.allocations) > known:
+                    pieces.put_back(table, job, allocation)
             except Refusal as refusal:  # The login's variables forbid it, or the settings have changed.
                 refused.append((job, allocation, Outcome(State.REJECTED, message=refusal.message)))
         await table.flush()
         submitted = await context.spool.submit(shell, [one for one, _ in opened]) if opened else None
-    results = {}
+    results: dict[int, SubmitResult] = {}
+    capped: list[tuple[Allocation, str]] = []
+    at_limit: list[Submission] = []
     for one, first_send in opened:
         job, allocation = one.job, one.allocation
         result = submitted.results.get(allocation.uid) if submitted else None
+        if instead := limits.too_large(one.plan, result):
+            result = instead
+            at_limit.append(one)
+        elif isinstance(result, Deferred) and context.executor.refused_at_cap(result.message):
+            capped.append((allocation, result.message))
+            at_limit.append(one)
         if result:
             results[job.pk] = result
             _count(context, job, result)
@@ -57,15 +82,46 @@ async def send(context: Context, jobs: list[JobRecord]) -> tuple[dict[int, Submi
             table, job, allocation, result, timeout, first_send=first_send
         ):
             refused.append((job, allocation, outcome))
+    limits.learn([one.allocation for one, _ in opened if one.allocation.phase is Phase.LIVE], capped)
     await _give_up(context, refused)
-    return results, bool(submitted and submitted.unwritable)
+    await _withdraw(context, [one for one in at_limit if one.plan.spec.array and one.allocation.may_exist])
+    return Sent(results, {one.job.pk for one in at_limit}, bool(submitted and submitted.unwritable))
 
 
-def _open(context: Context, job: JobRecord, allocation: Allocation, request: Job) -> Submission:
+async def _widen(context: Context, limits: Limits, job: JobRecord, request: Job) -> None:
+    if job.counts:
+        await limits.admission.widen(job, pieces.unfinished(job) - pieces.in_scheduler(context.table, job))
+        return
+    with suppress(Refusal):  # Opening the submission meets the same refusal, and reports it.
+        if not job.may_exist and (indexes := launch_plan.validate(context.executor, request)):
+            await limits.admission.widen(job, len(indexes))
+
+
+def _open(
+    context: Context, limits: Limits, job: JobRecord, allocation: Allocation, request: Job
+) -> Submission | None:
+    """Returns None if the job has to wait for room."""
     table, location = context.table, context.spool.place(job, allocation.uid)
     attempt, raised = retries.as_sent(table, job, allocation)
     request = Changes(resources=raised).applied(request) if raised else request
-    plan = launch_plan.plan(context.executor, request, location, job.hold, allocation.indexes)
+
+    def planned() -> launch_plan.LaunchPlan:
+        share, renumbered = allocation.max_running, allocation.renumbered
+        return launch_plan.plan(
+            context.executor,
+            request,
+            location,
+            job.hold,
+            allocation.indexes,
+            share=share,
+            renumbered=renumbered,
+        )
+
+    plan = planned()
+    if allocation.phase is Phase.READY:
+        if not limits.fit(job, allocation, plan):
+            return None
+        plan = planned() if plan.spec.array else plan
     plan.attempt = attempt
     submissions.begin(table, job, allocation, request, plan.layout, context.link.account.now())
     dropped = submissions.dropped_tasks(table, job, allocation)
@@ -78,6 +134,14 @@ def _count(context: Context, job: JobRecord, result: SubmitResult) -> None:
     metrics.SCHEDULER_CALLS.labels(context.site.name, "submit").inc()
     if isinstance(result, Accepted) and len(job.allocations) == 1:
         metrics.SUBMIT_SECONDS.labels(context.site.cluster).observe(time.time() - job.accepted_at)
+
+
+async def _withdraw(context: Context, too_large: list[Submission]) -> None:
+    locks = await context.spool.locks({one.allocation.uid: BROKER for one in too_large})
+    for one in too_large:
+        if (lock := locks.get(one.allocation.uid)) and context.table.has(one.job, *OPEN_PHASES):
+            allocations.apply_lock(context.table, one.job, one.allocation, lock)
+            pieces.withdraw(context.table, one.job, one.allocation)
 
 
 async def _give_up(context: Context, refused: list[_Refused]) -> None:

@@ -67,6 +67,8 @@ class Context:
         self.arrivals = Arrivals(table, Phase.READY, lambda _, job: launch_plan.validate(self.executor, job))
         self.poll_times = PollTimes(self.settings.poll_interval, self.budget, time.monotonic())
         self.poller_wakeup = Wakeup()
+        self.active_at = time.monotonic()  # When a job was last sent, acted on, started or ended.
+        self.health.quiet = lambda: time.monotonic() - self.active_at
         self.stopping = False
         self._in_flight = 0
         self._finished = Wakeup()
@@ -95,12 +97,14 @@ class Context:
             await asyncio.sleep(min(wait + 0.01, deadline - now))
 
     def poll_now(self) -> None:
-        self.poll_times.hurry(time.monotonic())
+        self.active_at = time.monotonic()
+        self.poll_times.hurry(self.active_at)
         self.poller_wakeup.notify()
 
     def poll_soon(self) -> None:
         """Poll once the budget has queries to spare, to see the effect of something that is not urgent."""
-        self.poll_times.look_soon(time.monotonic())
+        self.active_at = time.monotonic()
+        self.poll_times.look_soon(self.active_at)
         self.poller_wakeup.notify()
 
     def accounting_query(self, job: JobRecord, allocation: Allocation) -> AccountingQuery:

@@ -14,7 +14,7 @@ from broker.jobs.model import Allocation, JobRecord, Owned
 from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.messages.records import Usage
 from broker.services.site.context import Context
-from broker.spool import folders
+from broker.spool import folders, packing
 from broker.ssh.login import SshError
 
 _AT_ONCE = 2000
@@ -61,11 +61,10 @@ class Finalizer:
                 closing.announce_usage(table, job)
             try:
                 failed = await self._write(jobs)
+                await self._pack_and_let_go(jobs)
             except SshError as error:
                 context.report_error("seal finished jobs", error)
                 failed = jobs
-            for job in jobs:
-                self._let_go(job)
             if failed:
                 self._due |= {job.pk: job for job in failed}
                 context.health.suspect()
@@ -92,13 +91,32 @@ class Finalizer:
             self._sealed.update(unsealed)
         return [job for job in final if job.uid in unwritten]
 
-    def _let_go(self, job: JobRecord) -> None:
+    async def _pack_and_let_go(self, jobs: list[JobRecord]) -> None:
+        table = self._table
+        over: dict[int, list[Allocation]] = {}
+        finished: dict[str, packing.Finished] = {}
+        for job in jobs:
+            if not table.has(job, *_PHASES):
+                continue
+            sealed = (one for one in _closing(job) if one.uid in self._sealed)
+            some = over[job.pk] = [one for one in sealed if closing.can_let_go(table, job, one)]
+            last = job.pk in self._with_result and len(some) == len(_closing(job))
+            with_logs = last and job.has_outputs
+            if last:  # The job's result is in its first folder, which may have been packed before.
+                finished[job.uid] = packing.Finished(job.uid, None, with_logs)
+            for one in job.allocations if with_logs else some:
+                finished[one.uid] = packing.Finished(one.uid, one.lock_holder, with_logs)
+        await packing.pack(self._context.spool, finished.values())
+        for job in jobs:
+            self._let_go(job, over.get(job.pk, []))
+
+    def _let_go(self, job: JobRecord, packed: list[Allocation]) -> None:
         table = self._table
         if not table.has(job, *_PHASES):
             return
         closing.announce_usage(table, job)
-        for allocation in _closing(job):
-            if allocation.uid in self._sealed and closing.can_let_go(table, job, allocation):
+        for allocation in packed:
+            if closing.can_let_go(table, job, allocation):
                 self._sealed.remove(allocation.uid)
                 table.set_allocation_phase(job, allocation, Phase.DONE)
         if job.pk in self._with_result and not _closing(job):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, get_args
 
@@ -15,6 +16,7 @@ from broker.database import sites
 from broker.database.sites import SiteStatus
 from broker.database.wakeups import Wakeup
 from broker.jobs import views
+from broker.jobs.pacing import idle_interval
 from broker.messages.events import ClusterHealth
 from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
@@ -38,6 +40,7 @@ class Health:
         self._changed, self._suspected = Wakeup(), asyncio.Event()
         self._reachable = asyncio.Event()
         self._changes: list[tuple[Source, bool]] = []
+        self.quiet: Callable[[], float] = lambda: 0  # For how long nothing has happened to the site's jobs.
         self.down_since: float | None = None  # This is on the monotonic clock.
         self.recoveries: Counter[Source] = Counter()
 
@@ -118,8 +121,11 @@ class Health:
 
     async def _until_probe_is_due(self) -> None:
         while True:
+            longest = self._site.settings.poll_interval
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(_PROBE_INTERVAL, self._site.settings.poll_interval)):
+                async with asyncio.timeout(
+                    idle_interval(self.quiet(), min(_PROBE_INTERVAL, longest), longest)
+                ):
                     await self._suspected.wait()
             if self._suspected.is_set() or self._spool.in_use():
                 self._suspected.clear()

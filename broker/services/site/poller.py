@@ -1,4 +1,4 @@
-"""Following a site's allocations: wrapper records twice a second, and the scheduler within its budget.
+"""Following a site's allocations: wrapper records up to twice a second, and the scheduler within its budget.
 
 One loop does both, so that a poll is never applied after a record that is newer than it.
 """
@@ -12,6 +12,7 @@ from broker.executors.interface import SchedulerError, Target
 from broker.jobs import identity, polls, values
 from broker.jobs.evidence import RunLock
 from broker.jobs.model import Task, index_of
+from broker.jobs.pacing import idle_interval
 from broker.jobs.phases import Phase
 from broker.jobs.polls import Ending, Findings, Rows
 from broker.messages.states import State
@@ -24,6 +25,8 @@ from broker.spool import values as spool_values
 from broker.ssh.login import SshError
 
 INBOX_INTERVAL = 0.5
+# However long a script has run, its end is seen within so many seconds.
+_INBOX_INTERVAL_WHILE_RUNNING = 5
 _TAILS_PER_CALL = 500
 _VALUES_PER_CALL = 200
 # The most queries that one poll makes, with accounting.
@@ -38,10 +41,11 @@ class Poller:
         self._spool_recoveries = 0
 
     async def run(self) -> None:
-        context, inbox_due = self._context, 0.0
+        context, inbox_read, interval = self._context, 0.0, INBOX_INTERVAL
         while True:
             wait = self._times.wait(time.monotonic())
             if self._any_may_run():
+                inbox_due = inbox_read + (INBOX_INTERVAL if context.active_at > inbox_read else interval)
                 wait = min(wait, inbox_due - time.monotonic())
             if problem := context.health.problem("ssh"):
                 context.listings.fail(SshError(problem))
@@ -57,7 +61,16 @@ class Poller:
                 context.listings.fail(error)
                 self._times.again(time.monotonic())
                 await context.poller_wakeup.wait(INBOX_INTERVAL)
-            inbox_due = time.monotonic() + INBOX_INTERVAL
+            inbox_read, interval = time.monotonic(), self._inbox_interval()
+
+    def _inbox_interval(self) -> float:
+        """Listing a directory costs a shared file system, so it is done less often while nothing happens."""
+        context = self._context
+        quiet = time.monotonic() - context.active_at
+        interval = idle_interval(quiet, INBOX_INTERVAL, context.settings.poll_interval)
+        if interval > _INBOX_INTERVAL_WHILE_RUNNING and polls.any_started(self._table):
+            return _INBOX_INTERVAL_WHILE_RUNNING
+        return interval
 
     def _any_may_run(self) -> bool:
         return any(self._table.allocations_in[phase] for phase in _MAY_RUN)
@@ -65,6 +78,7 @@ class Poller:
     async def _read_inbox(self) -> None:
         if not (names := await self._spool.inbox()):
             return
+        self._context.active_at = time.monotonic()
         if polls.apply_records(self._table, filter(None, map(records.wrapper_record, names))):
             self._times.hurry(time.monotonic())
         # Only the lease's present holder may discard a record, and only once it is stored.

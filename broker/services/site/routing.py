@@ -60,6 +60,7 @@ class Router(Struct):
         self.submitter.update(job)  # This queues it if it has something to send.
         self.retrier.update(job)
         self.mover.update(job)
+        self.admission.update(job)  # This counts the tasks of an array towards the limits.
         match job.phase:
             case Phase.READY if submissions.needs_admission(job):
                 self.admission.add(job)

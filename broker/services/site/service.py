@@ -23,6 +23,7 @@ from broker.services.site.context import Access, Context
 from broker.services.site.controller import Controller
 from broker.services.site.finalizer import Finalizer
 from broker.services.site.inventory_refresh import InventoryRefresher
+from broker.services.site.limits import Limits
 from broker.services.site.mover import Mover
 from broker.services.site.poller import Poller
 from broker.services.site.restore import Reconciler
@@ -46,8 +47,9 @@ def _services(
     reconciler: Reconciler,
     recorded: Home | None,
 ) -> list[Service]:
-    admission, submitter, finalizer = Admission(context), Submitter(context), Finalizer(context)
+    admission, finalizer = Admission(context), Finalizer(context)
     canceller, controller, inventory = Canceller(context), Controller(context), InventoryRefresher(context)
+    submitter = Submitter(context, Limits(context, admission, inventory))
     transfers = Transfers(context, stores)
     transfers.serve(Phase.STAGING, Staging(context, transfers).stage)
     transfers.serve(Phase.COLLECTING, Collecting(context, transfers).collect)
@@ -88,6 +90,7 @@ def _services(
         context.health.report,
         reconciler.run,
         admission.run,
+        admission.recount,
         submitter.run,
         *(partial(when_ready, service) for service in on_the_spool),
         inventory.run,

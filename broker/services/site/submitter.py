@@ -6,12 +6,13 @@ import time
 
 from broker.backoff import Backoff
 from broker.database.wakeups import Wakeup
-from broker.jobs import placing, submissions
+from broker.jobs import placing
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
 from broker.jobs.model import JobRecord
-from broker.jobs.pacing import DeferredJobs, RoundRobinQueue
+from broker.jobs.pacing import DeferredJobs, RoundRobinQueue, submit_budget
 from broker.services.site import batch
 from broker.services.site.context import Context
+from broker.services.site.limits import RECOUNT_INTERVAL, Limits
 from broker.ssh.login import SshError
 
 BATCH_JOBS = 50
@@ -25,14 +26,18 @@ _WITHDRAW_AFTER = 5
 class Submitter:
     """A job is queued once, however many allocations it has to send, and sends one with each batch."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._table = context, context.table
+    def __init__(self, context: Context, limits: Limits) -> None:
+        self._context, self._table, self._limits = context, context.table, limits
+        self._sendable = limits.sendable
+        rate = context.settings.submits_per_minute
+        self._budget = submit_budget(rate, time.monotonic()) if rate else None
         self._wakeup = Wakeup()
         self._ready = RoundRobinQueue()
         self._deferred = DeferredJobs(2 * context.settings.poll_interval)
-        self._queued: dict[int, JobRecord] = {}  # Every job that is ready, deferred or in a batch.
+        self._queued: dict[int, JobRecord] = {}  # Every job that is ready, waiting or in a batch.
         self._movable: dict[int, JobRecord] = {}  # The jobs to withdraw if the site goes down.
         self._batches = 0
+        self._recount_at = 0.0
         self._sending = False
         # While the site turns everything away, a single job is sent at this time to see if that is over.
         self._resume_at: float | None = None
@@ -66,14 +71,15 @@ class Submitter:
                 now = time.monotonic()
                 for job in self._deferred.release(now):
                     self._ready.push_front(job)
+                if now >= self._recount_at:
+                    self._recount_at = now + RECOUNT_INTERVAL
+                    for job in reversed(list(self._limits.release(now))):
+                        self._ready.push_front(job)
                 self._withdraw(now)
                 while jobs := self._next_batch(now):
                     self._batches += 1
                     batches.create_task(self._send(jobs))
                 await self._wakeup.wait(self._idle_time(now))
-
-    def _sendable(self, job: JobRecord) -> bool:
-        return self._table.has(job, job.phase) and submissions.sendable(job)
 
     def _forget(self, job: JobRecord) -> None:
         if self._queued.get(job.pk) is job:
@@ -98,13 +104,18 @@ class Submitter:
         # Batches shrink towards the end of a burst, so that the channels finish together.
         share = max(_LEAST_SHARE, math.ceil(len(self._ready) / channels))
         size = 1 if self._resume_at else min(BATCH_JOBS, share)
+        if self._budget and (size := min(size, int(self._budget.tokens(now)))) < 1:
+            return []
         jobs: list[JobRecord] = []
         weight = 0
         while self._ready.lines and len(jobs) < size and weight < BATCH_BYTES:
             if self._sendable(job := self._ready.pop()):
                 jobs.append(job)
                 weight += job.weight
+                if self._budget:
+                    self._budget.take(now)
             else:
+                self._limits.keeps(job)
                 self._forget(job)
         if self._resume_at and not jobs:
             self._resume()  # No job is left to try the scheduler with, so only polls can tell how it is.
@@ -112,6 +123,10 @@ class Submitter:
 
     def _idle_time(self, now: float) -> float | None:
         times = [self._deferred.due(), self._resume_at]
+        if self._limits.any_waiting:
+            times.append(self._recount_at)
+        if self._budget and self._ready.lines:
+            times.append(now + self._budget.until(1, now))
         if self._movable and self._context.health.cause:
             times.append(now + 1)
         return min((at - now for at in times if at and at > now), default=None)
@@ -120,9 +135,10 @@ class Submitter:
         context = self._context
         deferrals = {job.pk: [one.message for one in job.allocations if one.message] for job in jobs}
         results: dict[int, SubmitResult] = {}
+        at_limit: set[int] = set()
         try:
             with context.in_flight():
-                results, unwritable = await batch.send(context, [job for job in jobs if self._sendable(job)])
+                results, at_limit, unwritable = await batch.send(context, self._limits, jobs)
         except SshError as error:
             context.report_error("submit", error)
             self._pause()
@@ -132,9 +148,12 @@ class Submitter:
             result = results.get(job.pk)
             if isinstance(result, Accepted) and deferrals[job.pk]:
                 self._deferred.passed(deferrals[job.pk][-1])
-            if not self._sendable(job):
+            if self._limits.keeps(job):
+                if self._budget:
+                    self._budget.give_back()
+            elif not self._sendable(job):
                 self._forget(job)
-            elif isinstance(result, Deferred) and not result.down:
+            elif isinstance(result, Deferred) and not result.down and job.pk not in at_limit:
                 self._deferred.add(job, result.message, time.monotonic())
             elif isinstance(result, Accepted):
                 self._ready.push(job)  # Its next allocation takes its turn behind the other jobs.

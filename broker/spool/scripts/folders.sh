@@ -39,6 +39,10 @@ show_folders() {
     for uid; do
         [ -d "$uid" ] || continue
         [ -r "$uid" ] && [ -x "$uid" ] || exit
+        if [ -s "$uid/closed" ]; then
+            say packed "$uid"
+            packed "$uid" || exit
+        fi
         for claim in "$uid"/try.*; do
             [ -e "$claim" ] || continue
             say claim "$uid" "${claim##*.}"

@@ -8,17 +8,21 @@ read_log() {
     if [ "$4" = stdout ]; then file=$stdout; else file=$stderr; fi
     [ ! -f "$file$7" ] || file=$file$7
     # When a working directory is removed, its logs move to the spool.
-    kept=$spool/jobs/$2/$4$3
-    [ "$stdout" != "$stderr" ] || kept=$spool/jobs/$2/stdout$3
-    [ ! -f "$kept" ] || file=$kept
-    if [ ! -f "$file" ]; then
+    name=$4$3 start=0 size=
+    [ "$stdout" != "$stderr" ] || name=stdout$3
+    if [ -f "$spool/jobs/$2/$name" ]; then
+        file=$spool/jobs/$2/$name
+    elif place=$(packed "$2" | grep -a "^log $name "); then
+        file=$spool/jobs/$2/closed size=${place##* } place=${place% *}
+        start=$(($(wc -c <"$file") - ${place##* }))
+    elif [ ! -f "$file" ]; then
         # /dev/null is an empty log, and opening a pipe would hang.
         [ ! -e "$file" ] || say piece "$1" 0 0 0
         return
     fi
-    size=$(wc -c <"$file") || return
+    [ -n "$size" ] || size=$(wc -c <"$file") || return
     from=${5:-$((size > $6 ? size - $6 : 0))}
     count=$((size - from > $6 ? $6 : size - from))
     say piece "$1" "$((size))" "$from" "$count"
-    [ "$count" -le 0 ] || tail -c "+$((from + 1))" <"$file" | head -c "$count"
+    [ "$count" -le 0 ] || tail -c "+$((start + from + 1))" <"$file" | head -c "$count"
 }

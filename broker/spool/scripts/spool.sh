@@ -16,6 +16,8 @@
 #   jobs/UID/value.*        what the script wrote to $HPC_RESULT in one start, if anything
 #   jobs/UID/failure.*      the step, such as loading a module, that kept the script from starting
 #   jobs/UID/closed[.INDEX] it has had its final state, and may not start again
+#
+# In the end, pack.sh moves all that is still needed into `closed`, and removes the rest.
 
 # With -C, `>` creates a file only if it is not there, which makes it a lock.
 set -C
@@ -118,7 +120,17 @@ mark() {
 
 # close UID SUFFIX
 close() {
-    true 2>/dev/null >|"$spool/jobs/$1/closed$2"
+    true 2>/dev/null >>"$spool/jobs/$1/closed$2"
+}
+
+# packed UID: the lines of a folder that has been packed.
+packed() {
+    [ ! -s "$spool/jobs/$1/closed" ] || LC_ALL=C sed '/^end$/q' <"$spool/jobs/$1/closed"
+}
+
+# drop FILE...: remove these files of jobs' folders.
+drop() {
+    cd "$spool/jobs" && rm -f -- "$@"
 }
 
 # scrub UID...: remove what holds the request's text and variables, and the values that have been read.
@@ -154,10 +166,14 @@ sweep() {
 # shellcheck disable=SC2034
 output_paths() {
     log='' log_id=''
-    {
-        read -r _ && IFS= read -r stdout && IFS= read -r stderr &&
-            { IFS= read -r log; read -r log_id || :; }
-    } 2>/dev/null <"$spool/jobs/$1/run$2"
+    read_paths 2>/dev/null <"$spool/jobs/$1/run$2" || read_paths <<END
+$(packed "$1" | LC_ALL=C sed -n "s|^\./run$2:||p")
+END
+}
+
+# shellcheck disable=SC2034
+read_paths() {
+    read -r _ && IFS= read -r stdout && IFS= read -r stderr && { IFS= read -r log; read -r log_id || :; }
 }
 
 # copy_log UID SUFFIX: add the scheduler's new lines to the job's standard error, where it would have put them.

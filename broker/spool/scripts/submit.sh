@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Submits a batch. The broker has set $hb_expiry, $hb_wrapper and $hb_wrapper_text, and $hb_through, which is
-# `exec` or a function that runs the submit command.
+# Submits a batch. The broker has set $hb_expiry, $hb_wrapper, $hb_wrapper_text, $hb_cap_refusal, and
+# $hb_through, which is `exec` or a function that runs the submit command.
 #
 # A job inherits this shell's environment. Every variable here starts with hb_, so that none overwrites one
 # that the login's profile has exported.
@@ -36,6 +36,12 @@ submit() {
     hb_batch_file=$hb_dir/$7 hb_log=$8 hb_claim=$hb_dir/try.$hb_try
     shift 8
     if true 2>/dev/null >"$hb_claim"; then
+        # Packing removes the claims, so this is looked at only once the claim is ours.
+        if [ -s "$hb_dir/closed" ]; then
+            rm -f "$hb_claim"
+            say packed "$hb_uid"
+            return
+        fi
         attempt "$@"
     elif [ -e "$hb_claim" ]; then
         receipt
@@ -67,6 +73,10 @@ attempt() {
         # A site's wrapper around the command may look at the file, and at the directory that it runs in.
         hb_errors=$(exec 2>&1 >>"$hb_claim" && cd "$hb_workdir" && "$hb_through" "$@" "$hb_batch_file")
         hb_status=$?
+        # At the site's cap on queued jobs, the rest of the batch would only be refused too.
+        if [ "$hb_status" != 0 ] && [ -n "$hb_cap_refusal" ]; then
+            printf '%s\n' "$hb_errors" | grep -Eq -- "$hb_cap_refusal" && hb_late=1
+        fi
     else
         hb_errors=$(mkdir -p -- "$hb_workdir" 2>&1 && echo 'Permission denied')
         hb_status=workdir

@@ -1,6 +1,7 @@
 """A store that goes back in time. Leaving a rig checks that each job's events have no gap and one end."""
 
 import asyncio
+from contextlib import suppress
 
 import aiohttp
 import pytest
@@ -26,8 +27,9 @@ async def standings(r, job_ids):
 
 async def results_kept(r, count):
     def kept():
-        files = [file for name in r.accounts for file in r.spool_files(name, "jobs/*/result")]
-        return sum("{" in file.read_text() for file in files) >= count
+        files = [file for name in r.accounts for file in r.spool_files(name, "jobs/*/[rc][el][so]*")]
+        with suppress(FileNotFoundError):  # `result` moves into `closed` when the folder is packed.
+            return len({file.parent for file in files if b'"digest"' in file.read_bytes()}) >= count
 
     await until(kept, "the results to be in the spools")
 

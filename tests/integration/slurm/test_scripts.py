@@ -1,6 +1,7 @@
 """A script that works under sbatch works here."""
 
 import asyncio
+import re
 import shlex
 
 import pytest
@@ -118,17 +119,17 @@ async def test_a_native_dependency_that_cannot_be_met_ends_the_job(site):
 
 async def test_a_submit_limit_makes_a_job_wait_and_say_why(site):
     small = {"qos": "tiny", "hold": True, "resources": {"walltime": "5m"}}
+    too_long = await site.run(**small | {"resources": {"walltime": "1h"}})
     allowed = await asyncio.gather(site.submit(**small), site.submit(**small))
     for job_id in allowed:
         await site.events.reaches(job_id, "held")
     third = await site.submit(**small | {"hold": False})
     waiting = await site.events.reaches(third, "waiting")
-    unlimited, too_long = await asyncio.gather(
-        site.run(), site.run(**small | {"resources": {"walltime": "1h"}})
-    )
+    unlimited = await site.run()
     await site.client.cancel(allowed[0])
 
-    assert "QOSMaxSubmitJobPerUserLimit" in waiting["message"]
+    # The cap is known from Slurm's settings, or else from its refusal.
+    assert re.search("QOSMaxSubmitJobPerUserLimit|cap on queued jobs, 2", waiting["message"])
     assert (await site.end(third)).state == unlimited.state == "completed"
     assert site.events.states(third) == ["accepted", "waiting", "queued", "running", "completed"]
     assert too_long.state == "rejected" and "QOSMaxWallDurationPerJobLimit" in too_long.message

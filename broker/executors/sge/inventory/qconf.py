@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from broker.executors import unreadable
-from broker.executors.inventory_reader import number
+from broker.executors.inventory_reader import count, number
 from broker.executors.sge import values
 from broker.executors.sge.settings import GridEngineNames
+from broker.jobs.caps import SubmitLimits
 from broker.messages.inventory import Capacity
-from broker.placement.inventory import Attributes
+from broker.placement.inventory import Attributes, Inventory
 from broker.placement.requirements import GPUS
 
 Settings = dict[str, dict[str, Attributes]]
@@ -27,7 +28,8 @@ NEEDED = {
     "cell": f"{_QCONF} -se global",
     "login": 'echo "$me"; id -Gn || :',
 }
-OPTIONAL = {"quotas": f"{_QCONF} -srqs", "projects": "qconf -sprjl"}
+_CAPS = "qconf -sconf | grep -E '^max_(u_jobs|jobs|aj_tasks) '"
+OPTIONAL = {"quotas": f"{_QCONF} -srqs", "projects": "qconf -sprjl", "caps": _CAPS}
 
 LIMITS = tuple(
     f"{kind}_{name}"
@@ -64,6 +66,13 @@ def objects(text: str, key: str) -> dict[str, Attributes]:
         if found and name:
             found[-1][name] = value.strip()
     return {fields[key]: fields for fields in found}
+
+
+def limits(inventory: Inventory | None) -> SubmitLimits:
+    """Grid Engine's caps hold for the whole cluster, and 0 means that there is none."""
+    caps = inventory.setting("caps") if inventory else {}
+    jobs = min(filter(None, (count(caps.get(name)) for name in ("max_u_jobs", "max_jobs"))), default=None)
+    return SubmitLimits(jobs=jobs, array_size=count(caps.get("max_aj_tasks")) or None)
 
 
 def listed(text: str) -> list[str]:
@@ -161,6 +170,7 @@ def read(
     settings: Settings = {
         "complex": {row[0]: dict(zip(columns, row[1:], strict=False)) for row in rows if len(row) > 6},
         "group": {row[0]: {"hosts": " ".join(row[1:])} for row in resolved if row},
+        "caps": {"": dict(re.findall(r"^(\w+) +(\d+)", answers.get("caps", ""), re.MULTILINE))},
         "global": {"": assignments(objects(answers["cell"], "hostname")["global"].get("complex_values", ""))},
         "environment": {
             name: {"allowed": allowed(it), "slots": it["slots"], "allocation_rule": it["allocation_rule"]}

@@ -19,6 +19,7 @@ from broker.executors.sge import qsub, values
 from broker.executors.sge.inventory import qconf, requirements
 from broker.executors.sge.inventory.qconf import LIMITS, LOAD_VALUES, Complexes, Settings, assignments
 from broker.executors.sge.settings import GridEngineNames
+from broker.jobs.caps import SubmitLimits
 from broker.messages import index_ranges
 from broker.messages.inventory import Capacity, Node, NodeState, ParallelEnvironment, Queue, QueueState
 from broker.placement.inventory import Inventory, occupancy
@@ -114,6 +115,9 @@ class GridEngineInventoryReader(InventoryReader):
             elif host.name in self._outdated or not left.keys() <= self._capacities.get(host.name, {}).keys():
                 busy.append(host.name)
         return busy[:_HOSTS_PER_LISTING]
+
+    def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
+        return qconf.limits(inventory)
 
     def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return requirements.read(plan.submission.argv, inventory, self._names)

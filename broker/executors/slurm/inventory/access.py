@@ -78,6 +78,19 @@ class Access:
                 )
         return None
 
+    def submit_cap(self) -> tuple[str | None, int | None]:
+        """The lowest cap on the login's queued jobs, and whose it is. A QOS's wins over the association's."""
+        if "limits" not in self._enforced:
+            return None, None
+        caps = self._inventory.setting("submit_caps")
+        own = [*(f"a user in QOS {name}" for name in self._in_force), f"the login in account {self._member}"]
+        shared = [f"{who}QOS {name}" for name in self._in_force for who in ("", "an account in ")]
+        shared += [f"account {name}" for name in self._accounts()]
+        holders = [*[name for name in own if name in caps][:1], *(name for name in shared if name in caps)]
+        return min(
+            ((name, int(caps[name])) for name in holders), key=lambda cap: cap[1], default=(None, None)
+        )
+
     def quotas(self, option: Option) -> dict[str, float]:
         holders = [f"{who}QOS {name}" for name in self._in_force for who in ("", "a user in ")]
         holders += [f"the login in account {self._member}", *(f"account {name}" for name in self._accounts())]

@@ -55,6 +55,7 @@ def read(answers: Mapping[str, str]) -> tuple[Settings, dict[str, Capacity]]:
         "qos": {},
         "account": {},
         "member": {},
+        "submit_caps": {"": {}},
     }
     shared: dict[str, Capacity] = {}
     for row in _rows(answers.get("associations", ""), 5):
@@ -71,6 +72,10 @@ def read(answers: Mapping[str, str]) -> tuple[Settings, dict[str, Capacity]]:
             shared |= _quotas(f"QOS {name}", fields.get("GrpJobs"), fields.get("GrpTRES"))
             own = re.search(rf"[ (]{login.get('uid')}\)?=\{{([^}}]*)", line.partition(" User Limits=")[2])
             in_use[name] = pairs(own[1]) if own else {}
+            _submit_cap(settings, f"QOS {name}", fields.get("GrpSubmitJobs"))
+            # These two are the same for everyone, and are shown beside each user and account that has jobs.
+            for who, key in (("a user", "MaxSubmitJobsPU"), ("an account", "MaxSubmitJobsPA")):
+                _submit_cap(settings, f"{who} in QOS {name}", line.partition(f"{key}=")[2])
         elif line.startswith("ClusterName=") and _name(fields.get("UserName", "")) in ("", login.get("user")):
             _association(fields, settings, shared)
     for name, flags, jobs, resources in _rows(answers.get("qos", ""), 4):
@@ -89,12 +94,21 @@ def _association(fields: Attributes, settings: Settings, shared: dict[str, Capac
     account = fields.get("Account", "")
     if not fields.get("UserName"):
         settings["account"][account] = {"parent": _name(fields.get("ParentAccount", ""))}
+        _submit_cap(settings, f"account {account}", fields.get("GrpSubmitJobs"))
         shared |= _quotas(f"account {account}", fields.get("GrpJobs"), fields.get("GrpTRES"))
         return
     key = f"{account} {fields.get('Partition', '')}".strip()
     settings["member"].setdefault(key, {}).update((it, fields[it]) for it in _PER_JOB if fields.get(it))
+    for name in ("GrpSubmitJobs", "MaxSubmitJobs"):
+        _submit_cap(settings, f"the login in account {key}", fields.get(name))
     jobs = fields.get("MaxJobs") or fields.get("GrpJobs")
     shared |= _quotas(f"the login in account {key}", jobs, fields.get("GrpTRES"))
+
+
+def _submit_cap(settings: Settings, holder: str, text: str | None) -> None:
+    if (quota := _QUOTA.match(text or "")) and quota[1] != "N":
+        caps = settings["submit_caps"][""]
+        caps[holder] = min(quota[1], caps.get(holder, quota[1]), key=int)
 
 
 def _quotas(holder: str, jobs: str | None, resources: str | None) -> dict[str, Capacity]:

@@ -15,6 +15,7 @@ from broker.executors.slurm import states, values
 from broker.executors.slurm.inventory import limits, requirements
 from broker.executors.slurm.inventory.notation import generic_resources, hosts, pairs
 from broker.executors.slurm.sbatch import command, results
+from broker.jobs.caps import SubmitLimits
 from broker.messages import index_ranges
 from broker.messages.inventory import Capacity, Node, NodeState, Queue, QueueState
 from broker.placement.inventory import Attributes, Inventory, occupancy
@@ -55,6 +56,9 @@ class SlurmInventoryReader(InventoryReader):
         answers = self._settings | await ask(run, _NODES, _EXTRAS)
         answers |= await ask(run, _JOBS, limits.usage_commands(self._settings))
         return await asyncio.to_thread(read, answers)
+
+    def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
+        return requirements.limits(plan.submission, inventory)
 
     def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return requirements.read(plan.submission, inventory)

@@ -12,6 +12,7 @@ from broker.executors.slurm import values
 from broker.executors.slurm.inventory.access import Access
 from broker.executors.slurm.inventory.notation import generic_resources, host_set, hosts
 from broker.executors.slurm.sbatch import options
+from broker.jobs.caps import SubmitLimits
 from broker.placement.inventory import Attributes, Inventory
 from broker.placement.requirements import (
     CPUS,
@@ -64,6 +65,18 @@ def read(submission: SubmitCommand, inventory: Inventory) -> Requirements:
     return Requirements(options=offers(flags), preferences=tuple(preferences))
 
 
+def limits(submission: SubmitCommand, inventory: Inventory | None) -> SubmitLimits:
+    flags = _flags(submission, inventory.setting("login") if inventory else {})
+    scope = "/".join(flags.get(name, "") for name in ("partition", "account", "qos"))
+    if inventory is None:
+        return SubmitLimits(scope=scope)
+    default = next((queue.name for queue in inventory.queues if queue.default), "")
+    partition = flags.get("partition", default).partition(",")[0]
+    holder, jobs = Access(flags.get("account"), flags.get("qos"), partition, inventory).submit_cap()
+    size = count(inventory.setting("config").get("MaxArraySize")) or None
+    return SubmitLimits(scope=scope, holder=holder, jobs=jobs, array_size=size, max_index=size and size - 1)
+
+
 def _flags(submission: SubmitCommand, login: Attributes) -> dict[str, str]:
     """The command line wins over the environment, and that over directives."""
     lines = (line.removeprefix("#SBATCH") for line in submission.header if line.startswith("#SBATCH"))
@@ -82,10 +95,8 @@ def _barred(flags: Flags, inventory: Inventory) -> str | None:
     for licence in _licences(flags):
         if "licences" in known and licence not in inventory.shared:
             return f"there are no {licence}"
-    limit = count(inventory.setting("config").get("MaxArraySize"))
-    last = max(map(int, re.findall(r"(?<![:%\d])\d+", flags.get("array", ""))), default=None)
-    if last is not None and limit is not None and last >= limit:
-        return f"its array has the index {last}; indexes must be below {limit}"
+    if "array" in flags and count(inventory.setting("config").get("MaxArraySize")) == 0:
+        return "the cluster takes no arrays"
     return None
 
 

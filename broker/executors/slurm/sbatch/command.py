@@ -45,7 +45,7 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
         # If Slurm removed a job whose dependency failed, that would look like a cancel. Left in the queue,
         # the job shows the real reason.
         chosen["kill-on-invalid-dep"] = "no"
-    written = None if job.array else scripted.get("array")
+    written = None if job.array or (spec.array and spec.array.piece) else scripted.get("array")
     array, numbering = _array(spec.array, written) if spec.array else (False, Numbering())
     chosen |= {"hold": spec.hold, "array": array}
     chosen |= {"job-name": _fit(spec.name), "chdir": spec.workdir}
@@ -147,12 +147,7 @@ def _array(array: Indexes, written: str | None) -> tuple[str, Numbering]:
     throttle = f"%{array.max_running}" if array.max_running else ""
     text += throttle
     if len(text) > _MAX_ARRAY_BYTES:
-        if not written:
-            return f"0-{len(array.values) - 1}{throttle}", Numbering.counting(array.values)
-        raise Refusal(
-            Code.UNSUPPORTED,
-            f"job.script: `#SBATCH --array` is over Slurm's limit of {_MAX_ARRAY_BYTES:,} characters",
-        )
+        return f"0-{len(array.values) - 1}{throttle}", Numbering.counting(array.values)
     return text, Numbering()
 
 

@@ -95,12 +95,14 @@ def test_an_array_is_never_spelled_longer_than_in_the_script():
     assert "--array=10-20" in planned("--array=1", array={"start": 10, "end": 20}).submission.argv
 
 
-def test_an_array_that_is_too_long_for_slurm_is_refused_by_name():
+def test_an_array_that_is_too_long_for_slurm_is_counted_from_zero():
     uneven = [10_000 + 3 * number + number % 2 for number in range(682)]
     listed = ",".join(map(str, uneven))
     assert f"--array={listed}%1000" in planned(f"--array={listed}%1000").submission.argv
-    with pytest.raises(Refusal, match=r"--array.*limit of 4,096"):
-        planned(f"--array={listed}%10000")
+    plan = planned(f"--array={listed}%10000")
+    assert "--array=0-681%10000" in plan.submission.argv
+    assert [plan.submission.numbering.index(native) for native in range(682)] == uneven
+    assert plan.variables["SLURM_ARRAY_TASK_MAX"] == str(uneven[-1])
 
 
 def test_the_broker_takes_over_names_paths_holds_and_arrays():

@@ -1,0 +1,35 @@
+"""Packing the folders of finished jobs, and reading them back. `scripts/pack.sh` has the format."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from shlex import join
+from typing import NamedTuple
+
+from more_itertools import chunked
+
+from broker.spool.directory import Spool
+from broker.ssh.shell import remote_code
+
+_FOLDERS_PER_CALL = 200
+
+
+class Finished(NamedTuple):
+    uid: str
+    lock_holder: str | None
+    with_logs: bool  # Logs may have been saved to the folder, and no more will be.
+
+
+async def pack(spool: Spool, folders: Iterable[Finished]) -> None:
+    for some in chunked(folders, _FOLDERS_PER_CALL):
+        lines = [join(["pack", one.uid, one.lock_holder or "", "1" * one.with_logs]) for one in some]
+        await spool.call([remote_code("spool/scripts/pack.sh"), "fence", *lines, "remove_packed"])
+
+
+def files(packed: str) -> dict[str, str]:
+    """The text of each file in a pack. One that was packed twice has its lines twice."""
+    lines = defaultdict(list)
+    for line in packed.split("\n"):
+        name, colon, text = line.partition(":")
+        if colon:
+            lines[name.removeprefix("./")].append(text + "\n")
+    return {name: "".join(texts) for name, texts in lines.items()}

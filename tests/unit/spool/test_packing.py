@@ -1,0 +1,75 @@
+"""Packing folders, with the real scripts in a local shell."""
+
+import subprocess
+
+import pytest
+
+from broker.spool import packing
+from broker.ssh.shell import remote_code
+
+UID = "00000000000000ff"
+CLAIM = f"17\n\n{UID} status 0\n\n{UID} end\n"
+LOGS = {"stdout.1": b"one\nend\n\0\xff", "stderr.1": b"", "stdout.10": b"ten\n" * 5000}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "jobs" / UID
+    for path in (folder, tmp_path / "inbox", tmp_path / "epochs"):
+        path.mkdir(parents=True)
+    for index in (1, 10):
+        (folder / f"run.{index}").write_text(f"1\n/gone/a: b.{index}.out\n/gone/{index}.err\n\n\n")
+    for name, text in {
+        "try.1": CLAIM,
+        "closed": "",
+        "closed.1": "",
+        "slurm.log": "x",
+        "result": "\nfirst\n",
+    }.items():
+        (folder / name).write_text(text)
+    (folder / "mark").symlink_to("17")
+    return folder
+
+
+def sh(folder, lines, *scripts, shell="dash"):
+    head = f'say() {{ echo "$*"; }}; spool={folder.parents[1]} hb_spool={folder.parents[1]}'
+    code = [remote_code(f"spool/scripts/{name}.sh") for name in ("spool", *scripts)]
+    return subprocess.run([shell, "-c", "\n".join([head, *code, lines])], capture_output=True).stdout
+
+
+def pack(folder, logs="", **options):
+    sh(folder, f"pack {UID} 17 '{logs}'; remove_packed", "pack", **options)
+    return sorted(file.name for file in folder.iterdir())
+
+
+@pytest.mark.parametrize("shell", ["dash", "bash"])
+def test_all_that_is_needed_later_survives_in_one_file(folder, shell):
+    assert pack(folder, shell=shell) == ["closed"]
+    assert sh(folder, f"save_logs {UID} /gone 100", "workdir") == b"runs 2\n"
+    for name, data in LOGS.items():
+        (folder / name).write_bytes(data)
+    for _ in range(2):  # The next holder of the lease may do it all again.
+        (folder / "result").write_text("\nlast\n")
+        assert pack(folder, "1", shell=shell) == ["closed"]
+        for name, data in LOGS.items():
+            stream, index = name.split(".")
+            piece = sh(folder, f"read_log 0 {UID} .{index} {stream} 0 99999", "logs", shell=shell)
+            assert piece == f"piece 0 {len(data)} 0 {len(data)}\n".encode() + data
+    assert sh(folder, f"read_log 0 {UID} .1 stdout '' 2", "logs") == b"piece 0 10 8 2\n\0\xff"
+    files = packing.files(sh(folder, f"packed {UID}").decode())
+    assert files["try.1"] == CLAIM and set(files["result"].split()) == {"first", "last"}
+
+
+def test_a_late_duplicate_submits_nothing_and_a_script_that_resubmits_itself_stays(folder):
+    (folder / "kept.1.sh").write_text("sbatch again")
+    assert pack(folder) == ["closed", "kept.1.sh"]
+    submit = f"hb_through=exec; submit {UID} 1 / script launch batch script.1.sh '' touch {folder}/submitted"
+    assert sh(folder, submit, "submit") == f"packed {UID}\n".encode()
+    assert sorted(file.name for file in folder.iterdir()) == ["closed", "kept.1.sh"]
+
+
+def test_a_folder_that_cannot_be_packed_loses_nothing(folder):
+    before = {file.name for file in folder.iterdir()}
+    (folder / "packing").symlink_to("/dev/full")
+    assert set(pack(folder)) == before
+    assert (folder / "closed").read_text() == ""
