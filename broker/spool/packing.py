@@ -10,7 +10,7 @@ from more_itertools import chunked
 from broker.spool.directory import Spool
 from broker.ssh.shell import remote_code
 
-_FOLDERS_PER_CALL = 200
+_FOLDERS_PER_CALL = 50
 
 
 class Finished(NamedTuple):

@@ -31,7 +31,8 @@ def action(weight):
 def submit(scenario, site):
     random, requests = scenario.random, scenario.truth.requests
     for _ in range(min(random.choice([1, 1, 3]), MAX_JOBS - len(requests))):
-        array = {"array": {"end": 1}} if random.random() < 0.3 else {}
+        tasks = {"end": random.choice([1, 1, 5]), "max_running": random.choice([None, 2])}
+        array = {"array": tasks} if random.random() < 0.3 else {}
         fields = {"script": "true", "cluster": site.name, "hold": random.random() < 0.2, **array}
         job_id = f"j{len(requests)}"
         requests[job_id] = msgspec.convert(fields, Job)
@@ -103,7 +104,7 @@ def a_job_exits(scenario, site):
 def a_job_runs_between_two_polls(scenario, site):
     for job in scenario.pick(site.scheduler.where(QUEUED)):
         site.scheduler.start(job)
-        if not job.over:
+        if job.state is RUNNING:
             site.scheduler.finish(job, scenario.random.choice([0, 3]))
 
 

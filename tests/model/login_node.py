@@ -14,7 +14,7 @@ import time
 import msgspec
 
 from broker.ssh.shell import Answer, Frame, remote_code, remote_file
-from tests.model.scheduler import Submission
+from tests.model.scheduler import AT_CAP, Submission
 from tests.model.spool import Claim, Folder
 
 SUBMIT_TIMEOUT = 8
@@ -23,10 +23,10 @@ SUBMIT_FAULTS = (
     *("lies", "lands late", "is slow", "fails oddly", "defers", "rejects"),
     *("dies before", "dies after", "uses up the batch's time"),
 )
-_LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh")
+_LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh", "pack.sh")
 # The model has no output files and no restores.
 _WITHOUT_EFFECT = {"chmod", "mkdir", "scrub", "copy_log", "stderr_tail", "keep_records", "keep_result"}
-_WITHOUT_EFFECT |= {"keep_manifest", "rename_logs"}
+_WITHOUT_EFFECT |= {"keep_manifest", "rename_logs", "drop", "remove_packed"}
 _COMMAND = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\n'"])+""")
 _PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"]+)""")
 _WORD = re.compile(f"(?:{_PIECE.pattern})+")
@@ -109,6 +109,11 @@ class Script:
 
     seal = close
 
+    def pack(self, uid, holder, with_logs):
+        if folder := self._spool.folders.get(uid):
+            folder.closed.add(None)
+            folder.packed = True
+
     def untouched(self, minutes):
         self.say("untouched")
 
@@ -152,6 +157,9 @@ class Script:
     async def submit(self, uid, number, workdir, script, launch, batch, batch_file, log, *command):
         if self._out_of_time:
             return
+        if self._spool.folders[uid].packed:
+            self.say("packed", uid)
+            return
         claims = self._spool.folders[uid].claims
         if number not in claims:
             claims[number] = claim = Claim(time.time())
@@ -168,6 +176,9 @@ class Script:
 
     async def _submit_command(self, submission):
         """Returns what the command writes to its standard output and standard error."""
+        if not self._site.scheduler.has_room(submission):
+            self._out_of_time = True  # The batch stops here.
+            return "", AT_CAP
         fault, accept = self._scenario.submit_fault(), self._site.scheduler.accept
         match fault:
             case "lies":

@@ -54,6 +54,9 @@ class Truth:
         assert not {self.state(job_id), self.state(job_id, job.index)} & FINAL_STATES, f"it has ended: {job}"
         assert job_id in self.released or not self.requests[job_id].hold, f"it was never released: {job}"
         script.starts, script.running, script.end = script.starts + 1, True, None
+        if (array := self.requests[job_id].array) and array.max_running:
+            running = sum(self.scripts[job_id, index].running for index in array.values())
+            assert running <= array.max_running, f"the array is over its throttle: {job}"
 
     def stopped(self, job, how):
         script = self.of(job)

@@ -32,7 +32,7 @@ CHANCES = {
     "any call": 0.2,
     "an action": 0.15,
 }
-_FAULTY_SECONDS, _CALM_SECONDS = 60, 300
+_FAULTY_SECONDS, _CALM_SECONDS = 60, 600
 
 
 @dataclass
@@ -58,12 +58,15 @@ class Scenario:
         for name in clusters:
             spool = Spool(lambda: self.happens("a record lags") and random.uniform(0, GRACE / 2))
             traits = {"accounting": random.random() < 0.5, "abrupt": random.random() < 0.5}
+            traits["cap"] = random.choice([3, 4, 1000, 1000])
             self.sites[name] = Site(name, spool, Scheduler(spool, self.truth, **traits))
         tables = {name: {"scheduler": "model", "host": name, "grace_period": GRACE} for name in clusters}
+        for table in tables.values():
+            table["max_active_jobs"] = random.choice([4, None, None])
         self.config = config.parse({"clusters": {name: table | SETTINGS for name, table in tables.items()}})
         self.database = database.Server(self._announced)
         connection = database.Connection(self.database, lambda: asyncio.sleep(0))
-        self._api = Api(self.config, connection, None, lambda site, job: None, RequirementsCache())
+        self._api = Api(self.config, connection, None, lambda site, job: None, RequirementsCache(), {})
 
     async def run(self):
         async with asyncio.TaskGroup() as self._tasks:
@@ -143,6 +146,8 @@ class Scenario:
     def _count_situations(self):
         for site in self.sites.values():
             firsts = [job for job in site.scheduler.jobs if not job.index]
+            pieces = {(job.submission.job_id, job.submission.uid) for job in site.scheduler.jobs}
+            self.reached["an array in pieces"] += len(pieces) - len({job_id for job_id, _ in pieces})
             for (_, index), copies in Counter((job.submission.uid, job.index) for job in firsts).items():
                 self.reached["two copies of a job" if index is None else "two copies of an array"] += (
                     copies > 1

@@ -19,6 +19,7 @@ from broker.messages.states import Reason
 REFUSED = 97
 # How a script takes being told to stop, as its exit record puts it. It exits as if all were well, or it dies.
 CAUGHT, KILLED = "0,exit,1", "143,killed,1"
+AT_CAP = "the cap on queued jobs is reached"
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Submission:
     job_id: str
     held: bool
     indexes: list[int] | None
+    max_running: int | None
     dropped: list[int]
     late: bool = False  # It reaches the scheduler after its command has given up.
 
@@ -65,9 +67,9 @@ def _row(native_id, tag, state, submitted_at, **fields):
 class Scheduler:
     """With `abrupt` it is like Grid Engine: a cancel kills without a record, and ended jobs leave at once."""
 
-    def __init__(self, spool, truth, *, accounting, abrupt):
+    def __init__(self, spool, truth, *, accounting, abrupt, cap):
         self._spool, self._truth, self._accounting, self._abrupt = spool, truth, accounting, abrupt
-        self.jobs, self.strangers = [], {}
+        self.jobs, self.strangers, self._cap = [], {}, cap
         self._ids = itertools.count(1)
 
     def where(self, *states):
@@ -115,6 +117,9 @@ class Scheduler:
 
     # The scheduler and the jobs do these by themselves.
 
+    def has_room(self, submission):
+        return sum(not job.over for job in self.jobs) + len(submission.indexes or [None]) <= self._cap
+
     def accept(self, submission):
         native_id = str(next(self._ids))
         state = SchedulerState.HELD if submission.held else SchedulerState.QUEUED
@@ -123,6 +128,9 @@ class Scheduler:
         return native_id
 
     def start(self, job):
+        running = sum(other.native_id == job.native_id for other in self.where(SchedulerState.RUNNING))
+        if running == job.submission.max_running:
+            return
         if self._spool.begin_script(job):
             job.state = SchedulerState.RUNNING
             self._truth.started(job)
@@ -167,6 +175,7 @@ class Executor(interface.Executor):
     """Each command is a JSON list of the name and arguments of a method of `Scheduler`."""
 
     prelude = submit_prelude = ""
+    cap_refusal = AT_CAP
     job_shell = interface.JobShell(native_id="$ID", own_id="$ID", index="$INDEX", submit_dir_variable="DIR")
 
     def directives(self, script):
@@ -174,12 +183,14 @@ class Executor(interface.Executor):
 
     def submission(self, spec):
         indexes = list(spec.array.values) if spec.array else None
-        return interface.SubmitCommand(argv=["submit", json.dumps([spec.tag, spec.name, spec.hold, indexes])])
+        asked = [spec.tag, spec.name, spec.hold, indexes, spec.array and spec.array.max_running]
+        return interface.SubmitCommand(argv=["submit", json.dumps(asked)])
 
     def submit_result(self, output):
         if output.status == 0:
             return Accepted(output.stdout)
-        return {"too many jobs": Deferred, "no such queue": Rejected}.get(output.words, Unclear)(output.words)
+        known = {"too many jobs": Deferred, AT_CAP: Deferred, "no such queue": Rejected}
+        return known.get(output.words, Unclear)(output.words)
 
     async def queue(self, run, prefix, known):
         return await _ask(run, list[SchedulerRow], "queue", known)

@@ -18,6 +18,7 @@ class Folder:
     lock: str | None = None
     starts: Counter = field(default_factory=Counter)  # by index, which is None outside an array
     closed: set = field(default_factory=set)  # of indexes, with None for the whole job
+    packed: bool = False
 
 
 class Spool:

@@ -22,7 +22,7 @@ from tests.model.scenario import Scenario
 SEEDS = os.environ.get("MODEL_SEEDS")
 SITUATIONS = (
     *("completed", "failed", "cancelled", "rejected", "lost", "a second attempt", "an id is reused"),
-    *("two copies of a job", "two copies of an array"),
+    *("two copies of a job", "two copies of an array", "an array in pieces"),
     *("a former holder is fenced", "a submission is repeated"),
 )
 

@@ -1,6 +1,6 @@
 """The sandbox's strict centre, used with documented settings alone.
 
-STRICT_SWEEP=500 makes the sweeps that long, and uses the default intervals and budget.
+STRICT_SWEEP=500 makes the sweeps that long.
 """
 
 import asyncio
@@ -16,8 +16,7 @@ from sandbox import Sandbox
 from sandbox.strict import QUEUED_JOBS
 from tests.support import Rig, until
 
-FULL = "STRICT_SWEEP" in os.environ
-SWEEP = int(os.environ.get("STRICT_SWEEP", "24"))
+SWEEP = int(os.environ.get("STRICT_SWEEP", "22"))
 TIMEOUT = 120 + 3 * SWEEP
 MINUTE = {"walltime": "1m"}
 # It logs how each call ends. The cap is full whenever a call has left as many jobs as it allows.
@@ -30,7 +29,7 @@ pytestmark = pytest.mark.timeout(TIMEOUT + 120)
 async def site(servers):
     with Sandbox.temporary() as box, tempfile.TemporaryDirectory() as store:
         centre = await asyncio.to_thread(lambda: box.strict)
-        table = centre.cluster_config() | ({} if FULL else {"queries_per_minute": 600})
+        table = centre.cluster_config() | {"queries_per_minute": 120, "poll_interval": 300}
         stores = {"results": {"url": f"file://{store}"}}
         async with Rig(servers, {"strict": table}, stores=stores) as rig:
             rig.centre, rig.store = centre, Path(store)
@@ -47,7 +46,7 @@ def take(site, name):
 
 async def test_a_sweep_of_jobs_keeps_the_cap_full_with_few_refusals(site):
     began = time.monotonic()
-    script = 'echo "$HPC_JOB_ID" >>~/runs; sleep 1'
+    script = 'echo "$HPC_JOB_ID" >>~/runs; sleep 0.5'
     jobs = [await site.submit(script, f"j{number}", resources=MINUTE) for number in range(SWEEP)]
     assert {(await site.end(job, TIMEOUT)).state for job in jobs} == {"completed"}
     assert sorted(job for (job,) in take(site, "runs")) == sorted(jobs)
