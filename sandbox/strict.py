@@ -14,6 +14,9 @@ QUEUED_JOBS = 8
 MAX_ARRAY_SIZE = 20
 SPOOL_FILES = 2500
 _CERTIFICATE_SECONDS = 60
+_FIND_MODULE = (
+    "for root in /usr/share/lmod/lmod /usr/share/modules; do [ ! -d $root ] || . $root/init/bash; done"
+)
 _MODULE = "#%Module\nsetenv SOLVER_VERSION 2.1\n"
 
 
@@ -76,4 +79,4 @@ class StrictCentre(Slurm):
         modules = make_directory(self.dir / "modulefiles")
         write(modules / "solver", _MODULE)
         with (account.home / ".profile").open("a") as profile:
-            profile.write(f"module use {modules}\n")
+            profile.write(f"{_FIND_MODULE}\nmodule use {modules}\n")

@@ -80,6 +80,7 @@ class ShellPool:
 
     account = LoginInfo("me", "/home/me", 0)
     login = profile_problem = None
+    needs_login = False
 
     def __init__(self, settings, prelude):
         self._worker = _WORKER.get()
