@@ -18,14 +18,14 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     cache = _cache_file(shell)
     stamp = f"\n# {_installation()}\n"
     try:
-        script = cache.read_text()
-    except OSError:
+        script = cache.read_text("utf-8")
+    except (OSError, UnicodeDecodeError):
         script = ""
     if not script.endswith(stamp):  # The stamp comes last, so a file that is half written does not have it.
         script = parser.build().generate_completion(shell=shell) + stamp
         with suppress(OSError):  # A read-only home only costs time.
             cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            cache.write_text(script)
+            cache.write_text(script, "utf-8")
     sys.stdout.write(script)
 
 
