@@ -242,7 +242,8 @@ with BlockingClient(timeout=20) as client, client.events(job_id, states=["cancel
 async def test_a_blocking_client_works_in_a_forked_child_and_goes_on_in_the_parent(site, tag):
     done = await asyncio.to_thread(
         subprocess.run,
-        [sys.executable, "-c", FORKING, tag],
+        # From 3.12, Python itself warns of any fork in a process that has threads.
+        [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", FORKING, tag],
         env=os.environ | {"HPC_BROKER_CONFIG": str(site.config_file)},
         capture_output=True,
         text=True,

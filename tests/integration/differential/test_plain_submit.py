@@ -24,11 +24,16 @@ from tests.support import Rig, until
 # Every remaining difference in what a script finds, with its reason. The manual has the same list.
 DIFFERENCES = {
     "`$0` and `JOB_SCRIPT`": "The script is in the broker's spool, not the scheduler's.",
-    "`HPC_JOB_ID`, `HPC_JOB_NAME` and `HPC_ARRAY_INDEX`": "The broker adds them.",
+    "`HPC_JOB_ID`, `HPC_JOB_NAME`, `HPC_ATTEMPT`, `HPC_RESULT` and `HPC_ARRAY_INDEX`": (
+        "The broker adds them."
+    ),
     "`SHLVL`, `_` and `OLDPWD`": "Other shells lie between the login and the script.",
     "`SSH_TTY`, `TERM`, `LINES`, `COLUMNS` and where `module` prints": "The broker's login has no terminal.",
     "On Grid Engine, all the profile's functions are exported": "A second shell runs the script.",
     "On Grid Engine, the output files follow the profile's umask": "The wrapper opens them, after it.",
+    "On Grid Engine, what the profile, a prolog or an epilog prints follows the script's standard error": (
+        "It is copied from the scheduler's log in the spool. For an array it stays there."
+    ),
     "On PBS and Torque, standard input is `/dev/null`, not an empty pipe": "The pipe is the login shell's.",
     "On PBS and Torque, standard output lacks what the profile, a prologue or an epilogue prints": (
         "It stays in the scheduler's log in the spool. Their errors follow the script's own."
@@ -139,6 +144,9 @@ def comparable(name, data, workdir, native_id, scheduler):
     text = data.decode(errors="replace").replace(workdir, "WORKDIR")
     if scheduler in PBS:
         text = without_what_pbs_adds(name, text)
+    if scheduler == "sge":
+        # The scheduler picks whichever queue has room, and the queue's name is part of TMPDIR.
+        text = re.sub(r"\b\w+\.q\b", "QUEUE", LOGIN_TALK.sub("", text))
     if name.startswith("functions"):
         return text.replace("declare -fx", "declare -f")
     if not name.startswith("environment"):
@@ -148,8 +156,8 @@ def comparable(name, data, workdir, native_id, scheduler):
     number = re.match(r"\d+", native_id)[0]
     variables = dict(item.split("=", 1) for item in text.split("\0") if item)
     return {
-        key: re.sub(rf"(?<![\d-]){number}(?=\.|\[|$)", "ID", value)
-        if re.search("ID|DIR|FILE|TMP|PATH", key)
+        key: re.sub(rf"(?<![\d-])(?<!amd){number}(?=\.|\[|$)", "ID", value, count=1)
+        if re.search("ID|DIR|FILE|TMP|PATH", key) and "MODULES" not in key
         else value
         for key, value in variables.items()
         if not ALLOWED.fullmatch(key) and not VOLATILE.fullmatch(key)

@@ -63,7 +63,9 @@ async def ends(servers, stores, tmp_path_factory):
     for name, make in UNFIT_INPUTS.items():
         local.put(f"{name}/fine", b"")
         make(local.path / name / "odd")
-    odd = [f"/{bucket.url.removeprefix('s3://')}/{name}/{quote(key)}" for name, key in UNFIT_KEYS.items()]
+    # moto takes no key with a line feed, so there a carriage return stands in for it.
+    keys = UNFIT_KEYS | ({"newline": "a\rb"} if bucket.server.server == "moto" else {})
+    odd = [f"/{bucket.url.removeprefix('s3://')}/{name}/{quote(key)}" for name, key in keys.items()]
     assert [bucket.server._request("PUT", path) for path in odd] == [200, 200]
     sent = tmp_path_factory.mktemp("sent") / "out"
     (sent / "hollow").mkdir(parents=True)
