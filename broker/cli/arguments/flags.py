@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from broker.cli.arguments import items, local_files, sbatch, values
+from broker.cli.arguments import items, local_files, short_forms, values
 from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.options import UsageError
 from broker.messages.files import Output
@@ -44,13 +44,13 @@ class ResourceFlags:
     cpus_per_task: Annotated[_Count, Parameter(alias="--cpus"), described(Resources, "cpus_per_task")] = None
     memory: Annotated[
         str | None,
-        Parameter(alias="--mem", metavar="SIZE", converter=sbatch.memory),
+        Parameter(alias="--mem", metavar="SIZE", converter=short_forms.memory),
         described(Resources, "memory"),
     ] = None
     gpus: Annotated[_Count, described(Resources, "gpus")] = None
     walltime: Annotated[
         str | None,
-        Parameter(alias=("--time", "-t"), metavar="SPAN", converter=sbatch.walltime),
+        Parameter(alias=("--time", "-t"), metavar="SPAN", converter=short_forms.walltime),
         described(Resources, "walltime"),
     ] = None
 

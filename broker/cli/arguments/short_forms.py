@@ -19,7 +19,7 @@ def memory(_: object, tokens: Sequence[Token]) -> str:
 def walltime(_: object, tokens: Sequence[Token]) -> str:
     option, value = tokens[0].keyword, tokens[0].value.strip()
     if option == "-t" and re.fullmatch(r"\d+-(?!0)\d+(:\d+)?", value):
-        raise UsageError(f"-t {value} is a time to sbatch and an array to qsub; write --time or --array")
+        raise UsageError(f"-t {value} could be a time limit or an array; write --time or --array")
     if option in ("--time", "-t") and (short := re.fullmatch(r"(\d+)(?::(\d+))?", value)):
         return f"{short[1]}m{short[2] or 0}s"
     return value
