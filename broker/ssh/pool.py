@@ -46,6 +46,7 @@ class ShellPool:
         self._shells: list[Shell] = []  # These are ready for work, whether idle or borrowed.
         self._idle: list[Shell] = []
         self._guest: Guest | None = None
+        self._guest_is_alone = False
         self._opening: set[asyncio.Task[None]] = set()
         self._waiting: list[asyncio.Future[None]] = []
         self._login_info: LoginInfo | None = None
@@ -75,6 +76,11 @@ class ShellPool:
     def needs_login(self) -> bool:
         """Whether nothing can be done here until an operator has logged in."""
         return self.connection.interactive and not self.connection.is_open
+
+    @property
+    def taking_turns(self) -> bool:
+        """Whether SFTP may have the only session. A transfer that waited for a shell would then never end."""
+        return self._guest is not None and self._guest_is_alone
 
     async def log_in(self, operator: Operator) -> None:
         """Connect with an operator's help, and prove that a shell starts. Raises SshError."""
@@ -112,7 +118,7 @@ class ShellPool:
                 self._guest = None
             self._wake_waiting()
 
-        self._guest = guest
+        self._guest, self._guest_is_alone = guest, not any(shell.usable for shell in self._shells)
         guest.closed.add_done_callback(left)
         return guest
 

@@ -46,12 +46,15 @@ async def test_one_login_carries_jobs_and_files_and_the_next_picks_jobs_up(rig, 
     site = centre(second_factor=True, extra_conf="MaxSessions 1")
     codes = [site.sshd.one_time_password(site.account) for _ in range(3)]
     (home / "store").mkdir()
+    (home / "store/shared").write_text("data" * 1000)
+    table = site.table | {"cache": {"min_file_size": "1K"}}
     with Relay(site.sshd.port) as relay:
-        r = await rig(
-            {"slurm": site.table | {"port": relay.port}}, stores={"s": {"url": str(home / "store")}}
-        )
+        r = await rig({"slurm": table | {"port": relay.port}}, stores={"s": {"url": str(home / "store")}})
         await r.events.first(type="cluster.health", health="login_needed")
-        files = {"inputs": [{"path": "in", "text": "data"}], "outputs": [{"glob": "out", "store": "s"}]}
+        files = {
+            "inputs": [{"path": "in", "store": "s", "key": "shared"}],
+            "outputs": [{"glob": "out", "store": "s"}],
+        }
         job_ids = [await r.submit("cp in out", **files) for _ in range(3)]
         held = await r.submit("until [ -e go ]; do sleep 0.2; done; touch ended")
         assert "hpc-broker login" in (await r.client.get(held)).message
@@ -61,7 +64,7 @@ async def test_one_login_carries_jobs_and_files_and_the_next_picks_jobs_up(rig, 
         assert (status, out.count("One-time password"), out.splitlines()[-1]) == (0, 2, "Logged in to slurm.")
         assert "Authorised use only" in out
         assert {(await r.end(job_id)).state for job_id in job_ids} == {"completed"}
-        assert [(home / "store" / job_id / "out").read_text() for job_id in job_ids] == ["data"] * 3
+        assert [(home / "store" / job_id / "out").read_text() for job_id in job_ids] == ["data" * 1000] * 3
         workdir = (await r.status_when(held, lambda status: status.state == "running")).workdir
         assert relay.connections == 1
 

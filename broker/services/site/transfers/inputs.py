@@ -208,7 +208,8 @@ class Staging:
 
     async def _copy(self, job: JobRecord, place: InputWriter, done: set[str], file: _File) -> None:
         source, send = file.source, partial(self._send, place, file)
-        if not isinstance(source, bytes) and self._cache.suits(source[1]):
+        has_shell = not self._context.link.taking_turns  # The cache is worked with shell commands.
+        if has_shell and not isinstance(source, bytes) and self._cache.suits(source[1]):
             await self._cache.put(job, place, file.path, source, send, executable=file.executable)
         else:
             await send(set())
