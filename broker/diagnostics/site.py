@@ -98,7 +98,7 @@ class SiteCheck:
         async with self._link.shell():
             pass
         node = (await self._spool.run("uname -n")).stdout.strip()
-        self.login = f"{self._link.account.user}@{node}:{self._link.account.home}"
+        self.login = f"{self._link.login_info.user}@{node}:{self._link.login_info.home}"
         self.report.ok("login", self.login)
         if self._link.profile_problem:
             remedy = f"SSH works. Mend the login's profile, or set {self._key}.read_profile = false."
@@ -106,7 +106,7 @@ class SiteCheck:
 
     async def _sftp(self) -> None:
         """Some sites serve SFTP from another root, in which the shell's paths lead nowhere."""
-        home, shared = self._link.account.home, SharedSftp(self._link)
+        home, shared = self._link.login_info.home, SharedSftp(self._link)
         remedy = "Jobs with inputs or outputs need SFTP. Ask the site to allow it for this login."
         try:
             async with shared.use() as session, asyncio.timeout(self._settings.query_timeout):
@@ -188,7 +188,7 @@ class SiteCheck:
         return version, None
 
     async def _directories(self) -> bool:
-        spool, root = map(self._link.account.absolute, (self._settings.spool, self._settings.workdir_root))
+        spool, root = map(self._link.login_info.absolute, (self._settings.spool, self._settings.workdir_root))
         self._leftovers.append(self._spool.path)
         if problem := await self._spool.probe():
             self.report.fail("spool", problem, f"Free some room, or set {self._key}.spool to {SHARED}.")

@@ -68,7 +68,7 @@ class JobCheck:
         )
         self._table.add(job)
         self._allocation = allocations.add(self._table, job)
-        self.workdir = spool.link.account.absolute(f"{self._settings.workdir_root}/.check-{job.uid}")
+        self.workdir = spool.link.login_info.absolute(f"{self._settings.workdir_root}/.check-{job.uid}")
 
     async def run(self, trial: Trial) -> None:
         steps = {
@@ -137,7 +137,7 @@ class JobCheck:
         except (Refusal, msgspec.ValidationError) as error:
             raise _Failure(str(error), remedy) from None
         allocation = self._allocation
-        submissions.begin(self._table, job, allocation, request, plan.layout, spool.link.account.now())
+        submissions.begin(self._table, job, allocation, request, plan.layout, spool.link.login_info.now())
         async with spool.link.shell() as shell:
             submitted = await spool.submit(shell, [Submission(job, allocation, allocation.submissions, plan)])
         result = submitted.results.get(allocation.uid)

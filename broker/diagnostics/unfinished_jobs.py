@@ -76,7 +76,7 @@ async def _site(
         with suppress(SshError, SchedulerError):  # the cluster's own check says what is wrong
             if why := await home.problem(site, spool, access.executor, spool.run, recorded, jobs):
                 report.fail("spool", why, homes.remedy(site.name))
-            elif recorded and recorded.path != access.link.account.absolute(wanted):
+            elif recorded and recorded.path != access.link.login_info.absolute(wanted):
                 report.fail(
                     "spool",
                     f"{site.name} cannot change to {wanted} while {recorded.path} has {homes.named(jobs)}",

@@ -73,7 +73,7 @@ class Spool:
     @property
     def path(self) -> str:
         """This is known only once a shell has been opened on the login node."""
-        return f"{self.link.account.absolute(self._site.settings.spool)}/{self._folder}"
+        return f"{self.link.login_info.absolute(self._site.settings.spool)}/{self._folder}"
 
     def tag(self, uid: str) -> str:
         return self.prefix + uid
@@ -87,10 +87,10 @@ class Spool:
             tag=self.tag(uid),
             folder=f"{self.path}/jobs/{uid}",
             default_workdir=f"{root}/{self._namespace}/{job.tenant}/{job.job_id}",
-            absolute=self.link.account.absolute,
-            has_bash=self.link.account.has_bash,
-            variables=self.link.account.variables,
-            cache=self.link.account.absolute(
+            absolute=self.link.login_info.absolute,
+            has_bash=self.link.login_info.has_bash,
+            variables=self.link.login_info.variables,
+            cache=self.link.login_info.absolute(
                 f"{self._site.settings.cache.directory or f'{root}/.cache'}/{self._folder}"
             ),
         )
@@ -98,7 +98,7 @@ class Spool:
     def _script(self, lines: Iterable[str], *, submitting: bool = False) -> str:
         head = f"hb_spool={quote(self.path)} hb_epoch={self._epoch} hb_in_use={'1' * self.in_use()}"
         if not submitting:  # A job would inherit these changes to the login's variables.
-            head += f" spool=$hb_spool me={quote(self.link.account.user)}\n{self._executor.query_prelude}"
+            head += f" spool=$hb_spool me={quote(self.link.login_info.user)}\n{self._executor.query_prelude}"
         return "\n".join([head, remote_code("spool/scripts/spool.sh"), *lines])
 
     def _checked(self, answer: Answer) -> Answer:
@@ -147,7 +147,7 @@ class Spool:
         wrapper_text = remote_file("spool/scripts/wrapper.sh")
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
         lines = [
-            f"hb_expiry={int(self.link.account.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
+            f"hb_expiry={int(self.link.login_info.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
             f"hb_cap_refusal={quote(self._executor.cap_refusal)}",
             f"hb_wrapper_text={quote(wrapper_text)}",
             self._executor.submit_prelude,
@@ -193,7 +193,7 @@ class Spool:
         defaults, others = [], []
         for one in batch:
             workdir, default = one.plan.paths.workdir, self.place(one.job).default_workdir
-            default = self.link.account.absolute(default)
+            default = self.link.login_info.absolute(default)
             if f"{workdir}/".startswith(f"{default}/"):
                 defaults.append(default)
             if workdir != default:

@@ -57,7 +57,7 @@ class ShellPool:
         self._profile_retry_at = 0.0
 
     @property
-    def account(self) -> LoginInfo:
+    def login_info(self) -> LoginInfo:
         """What is known about the login. It is available once a shell has been opened."""
         assert self._login_info
         return self._login_info

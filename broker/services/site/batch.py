@@ -123,7 +123,7 @@ def _open(
             return None
         plan = planned() if plan.spec.array else plan
     plan.attempt = attempt
-    submissions.begin(table, job, allocation, request, plan.layout, context.link.account.now())
+    submissions.begin(table, job, allocation, request, plan.layout, context.link.login_info.now())
     dropped = submissions.dropped_tasks(table, job, allocation)
     return Submission(
         job, allocation, allocation.submissions, plan, dropped, manifests.of(job, allocation, attempt, raised)

@@ -37,7 +37,7 @@ def login_changed(site: Site, recorded: Home | None) -> bool:
 
 def current(site: Site, spool: Spool) -> Home:
     """This is known only once a shell has been opened on the login node."""
-    settings, account = site.settings, spool.link.account
+    settings, account = site.settings, spool.link.login_info
     return Home(settings.host, settings.port, settings.spool, account.user, account.absolute(settings.spool))
 
 
