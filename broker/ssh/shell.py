@@ -6,6 +6,7 @@ Because the shell is kept, a script does not wait for a new channel, the login's
 import asyncio
 import secrets
 import time
+from contextlib import suppress
 from functools import cache
 from importlib import resources
 from shlex import quote
@@ -138,7 +139,9 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         self._end = end.encode()
         self._answered = asyncio.get_running_loop().create_future()
         try:
-            self._channel.write(text.encode())
+            # If the other end has closed, its last output and `connection_lost` are still to come.
+            with suppress(BrokenPipeError):
+                self._channel.write(text.encode())
             async with asyncio.timeout(time_limit):
                 await self._answered
         except BaseException as error:

@@ -241,6 +241,23 @@ async def test_a_forced_commands_words_are_in_check_and_in_the_health(rig, serve
     assert (await findings(servers, home, site.table))[0] == {"shell": f"failed: {cause}"}
 
 
+async def test_a_forced_commands_words_are_kept_when_it_ends_before_a_busy_worker_writes(centre):
+    async def busy():
+        while True:
+            time.sleep(0.03)
+            await asyncio.sleep(0)
+
+    shells = ShellPool(Cluster(**centre(extra_conf="ForceCommand echo Not allowed").table), "")
+    await shells.connection.log_in(None)
+    load = asyncio.create_task(busy())
+    try:
+        with pytest.raises(SshError, match="the login node said: Not allowed"):
+            await echo(shells)
+    finally:
+        load.cancel()
+        shells.close()
+
+
 async def test_check_tries_sftp_when_there_are_stores(servers, centre, home):
     site, stores = centre(), {"files": {"url": str(home)}}
     assert (await findings(servers, home, site.table, stores=stores))[0]["sftp"].startswith("ok")
