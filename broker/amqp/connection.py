@@ -23,7 +23,7 @@ from broker.config import ConfigError, amqp_nodes
 # What an operation raises when RabbitMQ or the way to it is gone. TimeoutError is an OSError.
 FAULTS = (AMQPError, ChannelInvalidStateError, OSError)
 
-# A silent peer is noticed after about three of these.
+# In seconds. A peer that has gone silent is noticed after about three heartbeats.
 HEARTBEAT = 10
 TIMEOUT = 15
 # How long a node may take to answer while there is another to try.
@@ -39,13 +39,16 @@ def address(url: str) -> str:
 
 
 def login(url: str) -> str | None:
-    """The name for `user_id`. With a certificate RabbitMQ derives it, so only the URL can tell it."""
+    """The login to put in `user_id`. It is None for a certificate login that the URL does not name."""
     first = URL(amqp_nodes(url)[0])
     return first.user or (None if first.query.get("auth", "").lower() == "external" else "guest")
 
 
 def named_login(url: str) -> str:
-    """For work that tells the workers' messages from those of tenants. Raises a ConfigError."""
+    """Like `login`, but raises a ConfigError if there is none.
+
+    It is for code that must tell the workers' own messages from those of tenants.
+    """
     if (name := login(url)) is None:
         raise ConfigError(
             "amqp_url: name the certificate's RabbitMQ user, as in amqps://NAME@host/?auth=external"
@@ -58,7 +61,7 @@ def vhost(url: str) -> str:
 
 
 def explain(url: str, error: BaseException) -> str:
-    """A fault in an operator's words."""
+    """Describe a connection error for an operator, without the password."""
     if isinstance(error, AuthenticationError | ProbableAuthenticationError):
         return f"{address(url)} refused the login"
     if isinstance(error, InvalidFrameError) and "OpenOk" in str(error):  # aiormq drops RabbitMQ's words

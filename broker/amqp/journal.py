@@ -30,7 +30,10 @@ _ARGUMENTS: FieldTable = {
 
 
 class Marker(NamedTuple):
-    """A message that stands for a position. Its token shows whether the stream has been replaced."""
+    """A message that we append to the stream, to give a position in it a name.
+
+    If its offset no longer holds its token, the stream has been truncated or replaced.
+    """
 
     offset: int
     token: str

@@ -32,7 +32,11 @@ class TopicPermit(Struct):
 def needed(
     names: Names, vhost: str, worker: str, users_by_tenant: Mapping[str, Sequence[str]]
 ) -> tuple[list[Permit], list[TopicPermit]]:
-    """Names of namespaces and tenants have no character that means something in a pattern."""
+    """Return the permissions that the workers' login and each tenant's logins need.
+
+    Names of namespaces and tenants need no escaping, because they hold no character that is special in a
+    pattern.
+    """
     everything = rf"^{names.namespace}\."
     # The default exchange reaches every queue, so only workers may use it, for replies.
     permits = [Permit(worker, vhost, everything, rf"{everything}|^amq\.default$", everything)]

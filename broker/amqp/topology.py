@@ -9,7 +9,8 @@ from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
 from msgspec import Struct
 from pamqp.common import FieldTable
 
-# The request types of each queue. They are kept apart so that a cancel never waits behind a burst of submits.
+# A lane is one of the request queues, and this gives the request types that go to each. They are kept apart
+# so that a cancel never waits behind a burst of submits.
 LANES = {
     "submit": ("submit",),
     "control": ("cancel", "hold", "release", "signal", "update", "rerun"),
@@ -72,7 +73,10 @@ class OtherDatabase(Exception):
 
 
 async def declare(channel: AbstractChannel, names: Names) -> None:
-    """Arguments are fixed for a queue's life, so nothing here may change between releases."""
+    """Declare the namespace's exchanges, queues and bindings.
+
+    RabbitMQ refuses to declare a queue again with other arguments, so these may not change between releases.
+    """
     quorum: FieldTable = {
         "x-queue-type": "quorum",
         "x-delivery-limit": DELIVERY_LIMIT,
@@ -99,7 +103,10 @@ async def declare(channel: AbstractChannel, names: Names) -> None:
 
 
 async def remove_old_bindings(channel: AbstractChannel, names: Names) -> None:
-    """Only a worker may do this. `check` may run beside workers of the first release, which need them."""
+    """Remove the bindings that only the first release used.
+
+    `check` must not call this, because it may run beside workers of that release, which still need them.
+    """
     await (await channel.get_queue(names.queue("query"))).unbind(names.requests, "*.explain")
 
 

@@ -1,1 +1,1 @@
-"""The AMQP front: deliveries, replies, dead letters, and publishing events."""
+"""The AMQP front end: deliveries, replies, dead letters, and publishing events."""

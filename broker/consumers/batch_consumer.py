@@ -15,9 +15,10 @@ _MAX_BYTES = 16 * 1024**2
 
 
 class BatchConsumer:
-    """A batch is whatever has come since the last was taken.
+    """Consumes one queue. Each batch is what has been delivered since the previous one was taken.
 
-    Too many bytes in flight pause the channel's whole connection, so each consumer needs its own.
+    Too many bytes in flight pause the channel's whole connection, so each consumer needs a connection of its
+    own.
     """
 
     def __init__(self, channel: Channel, queue: str) -> None:

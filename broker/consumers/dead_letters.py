@@ -1,7 +1,8 @@
-"""Dead letters: how one is written, what it tells, and how it goes back.
+"""Writing, reading and replaying dead letters.
 
 Most are written by a worker. RabbitMQ adds those that expired or ran out of deliveries, and they still have
-every header that their sender chose. So headers count only under the workers' own `user_id`.
+every header that their sender chose. So our headers are trusted only on a message that has the workers' own
+`user_id`.
 """
 
 import hashlib
@@ -47,7 +48,7 @@ def dead_letter_properties(delivery: Delivery, cause: str, own_login: str | None
 
 
 def dated(message: DeliveredMessage, letter: DeadLetter, own_login: str | None) -> Basic.Properties:
-    """Properties for a copy with the present time. If the original cannot be replayed, nor can it."""
+    """Return the properties for a copy that is dated now. It can be replayed only if the original can."""
     exchange = None if letter.obstacle else letter.exchange
     return _stamped(replay_properties(message, letter, own_login), letter.cause, exchange, letter.routing_key)
 

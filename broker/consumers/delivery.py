@@ -26,12 +26,19 @@ _KINDS = {kind: lane for lane, kinds in LANES.items() for kind in kinds}
 
 
 def short(text: str | None) -> str | None:
-    """As much as an AMQP property holds. Replacing bytes that were not UTF-8 can have made it longer."""
+    """Cut text to the 255 bytes that an AMQP property holds.
+
+    A property that was received may be longer by now, because bytes that were not UTF-8 have been replaced.
+    """
     return text and text.encode()[:255].decode(errors="ignore")
 
 
 def sender(properties: Basic.Properties, own_login: str | None) -> str | None:
-    """The login that a request came from. Only the workers' own can pass one on in another's name."""
+    """Return the login that a request came from.
+
+    A replayed dead letter names its first sender in a header, which is trusted only from the workers' own
+    login.
+    """
     headers = properties.headers or {}
     if USER_HEADER not in headers:
         return properties.user_id
@@ -65,7 +72,10 @@ class Delivery:
         return Caller(self.tenant, self.user)
 
     def command(self) -> Command | None:
-        """What the API is to record, if anything. A stranger's request must not cause a tenant's events."""
+        """Return what the API is to record, or None for a query or an unauthorised sender.
+
+        Even a refusal is an event, so recording it would let an outsider publish events to the tenant.
+        """
         if not self.trusted or self.lane in QUERY_LANES:
             return None
         request: Submit | Rerun | Control | Unreadable

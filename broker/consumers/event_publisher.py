@@ -50,7 +50,11 @@ class EventPublisher:
         await asyncio.gather(*(self._stream(stream, confirms) for stream in streams.values()))
 
     async def _stream(self, events: list[Outgoing], confirms: Confirms) -> None:
-        """An array's tasks go side by side, but keep their order with the events of the array itself."""
+        """Publish one stream, such as one job's events, in order.
+
+        Different tasks of an array are published concurrently, but none overtakes an event of the array
+        itself.
+        """
         for of_tasks, run in groupby(events, key=lambda event: event.task is not None):
             if of_tasks:
                 tasks = defaultdict(list)
@@ -109,7 +113,7 @@ class EventPublisher:
 
 
 def _ever_shorter(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each form still fits the event's schema, and the last one is under 4 KiB."""
+    """Yield ever shorter forms of an event. Each still fits its schema, and the last is under 4 KiB."""
     if fields.get("outputs"):
         fields["outputs"] |= {"files": [], "unmatched": [], "skipped": []}
     for section in (fields, fields.get("outputs") or {}):

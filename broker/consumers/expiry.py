@@ -13,8 +13,8 @@ from broker.amqp import connection, topology
 from broker.consumers import dead_letters
 from broker.consumers.dead_letters import DeadLetter
 
-# Letters lie in the order of their times, except where a sender has forged one. So retention looks past
-# those that it keeps, but not through the whole of a long queue.
+# Dead letters are queued in the order of their timestamps, unless a sender has forged one. So retention does
+# not stop at the first that is too young to remove, but only after this many.
 _LOOK_AHEAD = 100
 _CLOCK_SKEW = 60
 
@@ -50,7 +50,7 @@ class DeadLetterQueue:
         return (await self._channel.queue_purge(self._names.dead)).message_count or 0
 
     async def replay(self, letter: DeadLetter, message: DeliveredMessage) -> None:
-        """It leaves the dead letters only once RabbitMQ has confirmed its copy."""
+        """Send the request again. The dead letter is removed only once RabbitMQ has confirmed the copy."""
         await self._channel.basic_publish(
             message.body,
             exchange=self._names.requests,

@@ -31,7 +31,8 @@ log = structlog.get_logger()
 _ACK_SETTLES = 5
 # RabbitMQ fills the next batch while this one is being recorded.
 _COMMAND_PREFETCH = 2 * BATCH
-# This is more than the API lets one slow line of queries hold, so that other queries still get through.
+# This is more than the API lets one tenant's slow queries of one kind take up, so that others still get
+# through.
 _QUERY_PREFETCH = 1000
 
 

@@ -14,7 +14,8 @@ class RefusalPolicy:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self.retry_at: float = 0  # The first is at once, for what an earlier lease holder left.
+        # The first retry is due at once, because an earlier lease holder may have left refused events.
+        self.retry_at: float = 0
         self._delay = _FIRST_DELAY
         self._give_up_at = math.inf
         self._skip_until = -math.inf

@@ -96,7 +96,11 @@ class _Relay:
                         await wakeup.wait()
 
     async def _publish_for(self, tenant: str, wakeup: Wakeup) -> None:
-        """Refused events get one batch now and then, so that no number of them can crowd out the rest."""
+        """Publish one tenant's events.
+
+        Events that RabbitMQ has refused are retried only one batch at a time, so that they cannot crowd out
+        new ones.
+        """
         policy = RefusalPolicy(self._config.subscriber_timeout)
         while True:
             stopping = self._stopping
@@ -144,7 +148,8 @@ class _Relay:
             watching.cancel()
         self._idle_publishers.append(publisher)
         if confirms.skipped:
-            # A refusal does not name its queue. This raises if it is the journal that takes nothing.
+            # RabbitMQ does not say which queue refused an event. A subscriber may miss events but the journal
+            # may not, so this writes a marker to the journal, which raises if that is the queue that refuses.
             await journal.mark(self._amqp, self._names)
         async with self._settling:
             self._written[LEASE] = await self._database.write(_settle, self._written[LEASE], events, confirms)
@@ -177,7 +182,11 @@ async def _report_stall(tenant: str, amqp: AbstractConnection) -> None:
 
 
 def _read_checked(db: sa.Connection, read: _Read, tenant: str, written: serials.Written) -> list[Outgoing]:
-    """What is written after an unnoticed restore may contradict what has been announced."""
+    """Read a batch of events, and raise WentBack if the database has been restored.
+
+    Events that were written after a restore that nobody has noticed may contradict those that were published
+    before.
+    """
     if events := read(db, tenant, BATCH):
         serials.check(db, written)
     return events
@@ -189,6 +198,7 @@ def _check_still_stored(db: sa.Connection, events: list[Outgoing]) -> None:
 
 
 def _settle(db: sa.Connection, written: int, events: list[Outgoing], confirms: Confirms) -> int:
+    """Record which events were published and which refused, and return the relay's new serial."""
     _check_still_stored(db, events)
     outbox.settle(db, confirms.sent, confirms.refused, time.time())
     return serials.advance(db, LEASE, written)
@@ -197,7 +207,11 @@ def _settle(db: sa.Connection, written: int, events: list[Outgoing], confirms: C
 def _checkpoint(
     db: sa.Connection, marker: journal.Marker, written: serials.Written, in_flight: Iterable[list[Outgoing]]
 ) -> None:
-    """Events in flight may be in the journal before the marker, and no serial covers them yet."""
+    """Record that the database has every event that the journal holds before the marker.
+
+    Events in flight may be among those, and the serials cannot yet show that they were lost, so they are
+    looked up.
+    """
     for events in in_flight:
         _check_still_stored(db, events)
     replay_rows.checkpoint(db, marker, written)

@@ -14,7 +14,8 @@ def allowed(config: Config, address: str, user: str | None) -> bool:
     """Whether a request from this login may name the address in `reply_to`."""
     namespace, tenant, rest = _parts(address)
     if not config.tenants:
-        return namespace != config.namespace or rest is not None  # the broker's own names have two words
+        # This keeps out the broker's own queues, such as `hpc.submit`.
+        return namespace != config.namespace or rest is not None
     if _SERVER_NAMED.fullmatch(address):
         return True
     owner = config.tenants.get(tenant or "")

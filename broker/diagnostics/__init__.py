@@ -1,1 +1,1 @@
-"""What `check` finds, as values that any front can show."""
+"""What `check` finds, as values that any front end can show."""

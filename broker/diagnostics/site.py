@@ -25,7 +25,7 @@ from broker.ssh.shell import ShellRefused
 
 
 class SiteCheck:
-    """Works in a spool folder of its own, with tags of its own, so that no worker meets its job."""
+    """Checks one site. It has its own folder in the spool and its own tags, so no worker sees its job."""
 
     def __init__(self, config: Config, site: Site) -> None:
         self.site, self.report = site, Report(f"cluster {site.name}")

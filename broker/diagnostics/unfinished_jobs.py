@@ -71,7 +71,7 @@ async def _site(
     wanted, site = site.settings.spool, home.with_recorded_spool(site, recorded) if recorded else site
     access = Access(site)
     spool = Spool(site, access.link, access.executor, database_id, settings.namespace, 0)
-    spool.in_use = lambda: True  # so that a check never makes it
+    spool.in_use = lambda: True  # This keeps a check from creating a spool that is missing.
     try:
         with suppress(SshError, SchedulerError):  # the cluster's own check says what is wrong
             if why := await home.problem(site, spool, access.executor, spool.run, recorded, jobs):

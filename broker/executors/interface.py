@@ -52,7 +52,7 @@ class Indexes(Struct, frozen=True):
 
     values: Sequence[int]
     max_running: int | None = None
-    piece: bool = False  # These are not the indexes that a directive or the request spells.
+    piece: bool = False  # These are not the array as it was written, but a part or a renumbering of it.
 
 
 class Directives(Struct, kw_only=True):

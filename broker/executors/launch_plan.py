@@ -161,7 +161,7 @@ def _with_defaults(executor: Executor, job: Job, directives: Directives) -> Job:
 
 
 def trial(executor: Executor, job: Job) -> LaunchPlan:
-    """Plan a job for no place in particular, to learn whether and how the scheduler could take it."""
+    """Plan a job with dummy paths, to learn whether and how the scheduler could take it."""
     tag = "t-".ljust(TAG_LENGTH, "0")
     place = JobLocation(
         job_id="job",

@@ -56,7 +56,7 @@ class NodeGroup:
         return any(fnmatchcase(feature, pattern.lower()) for pattern in patterns for feature in self.features)
 
     def holds(self, part: Chunk) -> int:
-        """How many pieces an empty node could have."""
+        """How many pieces of the chunk one of these nodes could hold if it were empty."""
         left = {name: self.has(name) - amount for name, amount in part.per_node}
         if any(amount < 0 for amount in left.values()):
             return 0

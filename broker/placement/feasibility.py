@@ -71,7 +71,11 @@ class FeasibilityChecker:
         self._fixed: dict[Option, Finding | None] = {}
 
     def fit(self, requirements: Requirements, detours: bool = False) -> Fit:
-        """With `detours`, a job that its own queues can never start may be given another."""
+        """Work out when the cluster could start the job.
+
+        With `detours`, a job that can never start in the queues that it would go to may be given another
+        queue.
+        """
         if requirements.barred:
             return Fit("never", cause=requirements.barred)
         findings = [self.finding(option) for option in requirements.options if not option.detour]

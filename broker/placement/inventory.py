@@ -17,9 +17,11 @@ class Inventory(Struct, kw_only=True, omit_defaults=True):
     nodes: list[Node]
     queues: list[Queue]
     parallel_environments: list[ParallelEnvironment] = []
-    # What is counted over the whole cluster, named for a sentence: licences, and quotas, which have no total.
+    # Resources that are counted over the whole cluster: licences, and quotas, which have no total. The keys
+    # appear in messages, so they are worded for people.
     shared: dict[str, Capacity] = {}
-    # The scheduler's own settings by kind and name, for its folder alone to read when it reads a job.
+    # The scheduler's own settings, by kind and name. Only that scheduler's executor reads them, to work out a
+    # job's requirements.
     settings: dict[str, dict[str, Attributes]] = {}
 
     def setting(self, kind: str, name: str = "") -> Attributes:

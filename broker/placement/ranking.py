@@ -18,6 +18,8 @@ _MAX_REASON_CHARS = 4000
 
 
 class Sent(Struct, frozen=True):
+    """What is reserved for a job that was sent to a site after the site's latest inventory was read."""
+
     option: Option
     copies: int
 
@@ -83,7 +85,10 @@ class SiteLoad:
             self._work[sent.option.queue, resource, walltime is not None] += sign * amount
 
     def wait(self, option: Option, copies: int, usual: float) -> float:
-        """Seconds that the nodes need for all their work and this job's, if unknown jobs take `usual`."""
+        """Estimate how many seconds the queue's nodes need for all their work and this job.
+
+        A job whose time limit is not known is assumed to take `usual` seconds.
+        """
         size = self._size(option)
         # Queues that share nodes compete for them.
         rivals = {queue for group in self.capacity.groups(option) for queue in group.sample.queues}

@@ -75,7 +75,7 @@ class Option(Struct, frozen=True, kw_only=True, cache_hash=True):
     limited: bool = True  # whether the queue's limits are certain to bind it
     barred: str | None = None  # Why the queue can never run it, where only the scheduler's own code can tell.
     delayed: str | None = None  # Why it must wait, where only the scheduler's own code can tell.
-    detour: bool = False  # the job comes here only if this queue is named for it
+    detour: bool = False  # The job would not go to this queue by itself, so the broker must name it.
 
     @property
     def queues(self) -> tuple[str, ...]:

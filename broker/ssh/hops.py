@@ -53,7 +53,7 @@ _ALGORITHMS = {
 
 
 class Unreachable(Exception):
-    """The attempt ended without the host saying anything against us."""
+    """No login was attempted or it timed out, so the host has refused nothing."""
 
 
 class Untrusted(Exception):
@@ -74,7 +74,8 @@ async def connect(hops: Sequence[Hop], operator: Operator | None = None) -> asyn
     trusted = await asyncio.to_thread(_trusted_keys, hop)
     async with keys.load(hop) as offered:
         if offered.problems and not offered.pairs and not operator:
-            raise Unreachable("; ".join(offered.problems))  # Trying would only count against us.
+            # A login without a key would fail, and count towards a ban.
+            raise Unreachable("; ".join(offered.problems))
         tunnel: Any = (
             await connect(jumps, operator) if jumps else hop.proxy_command and Proxy(hop.proxy_command)
         )

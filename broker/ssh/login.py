@@ -63,7 +63,7 @@ class Login:
         # The node that worked last stays in front.
         self._nodes = deque(_Node(host, longest_pause) for host in cluster.hosts)
         self._pause = Pause()  # This one holds for all nodes, because they share the account.
-        # Ban lists commonly allow five failures in ten minutes. This makes four.
+        # Sites commonly ban a client after five failed logins in ten minutes. These delays allow only four.
         self._refusals = Backoff(60, 900)
         self._refused = False
         self._program_failures = Backoff(2, 300)
@@ -102,7 +102,8 @@ class Login:
             self._watch(found)
             connection = await hops.connect(found, operator)
         except hops.Refused as refusal:
-            # The first silent close may have been the network. It is retried soon, but uses up its pause.
+            # The first connection that closes without a reason may be a network fault, so it is retried soon.
+            # It still advances the back-off, in case the host counted it as a failed login.
             seconds = self._refusals.next()
             if isinstance(refusal, hops.Dropped) and not self._refused:
                 seconds = node.outages.next()
@@ -136,7 +137,8 @@ class Login:
             failure = SshError(f"`before_login` failed: {error}")
             raise self._pause.begin(failure, self._program_failures.next()) from None
         finally:
-            self._watched = _versions(self._watched)  # What the program itself has written is no news.
+            # Files that the program has just changed must not end a pause.
+            self._watched = _versions(self._watched)
         self._program_failures.reset()
 
     def _watch(self, found: list[route.Hop]) -> None:

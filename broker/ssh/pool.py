@@ -25,7 +25,10 @@ SHELL_LIFETIME = 900
 
 
 class Guest(Session, Protocol):
-    """A session of another kind on the shells' connection. Where sshd allows only one, they take turns."""
+    """A session other than a shell, such as SFTP, on the shells' connection.
+
+    Where sshd allows only one session, the guest and the shells take turns.
+    """
 
     closed: asyncio.Future[None]
 

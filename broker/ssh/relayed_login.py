@@ -124,7 +124,10 @@ class _Attempt:
 
 
 class RelayedLogin:
-    """The worker's end. It outlives the site's services, so that their restart does not cost a password."""
+    """The worker's side of an interactive login.
+
+    It outlives the site's services, so that an operator need not log in again when they restart.
+    """
 
     def __init__(self, site: str, shells: ShellPool) -> None:
         self._site, self._shells = site, shells

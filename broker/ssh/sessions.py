@@ -14,7 +14,8 @@ from broker.ssh.login import Login, SshError
 
 # sshd frees a session some time after we have closed it, and a refusal is retried for up to this long.
 _FREEING_TIMEOUT = 30
-# While other sessions are open, a refusal more likely shows the limit, unless one was closed this recently.
+# If sshd refuses a session while others are open, we have probably reached its limit. But if one has just
+# been closed, sshd may not have freed it yet, so we first keep trying for this many seconds.
 _FREEING_TIME = 1
 # A limit that was learned is tested again after this long, in case a hung session had made it seem lower.
 _LIMIT_LIFETIME = 300

@@ -24,7 +24,8 @@ _DAY = 86400
 
 async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
     async with asyncio.TaskGroup() as group:
-        # This one waits out its own faults, so that the database is trimmed while RabbitMQ is away.
+        # Expiry is retried by itself, so that an outage of RabbitMQ does not stop the trimming of the
+        # database.
         letters = group.create_task(retry("dead letters", partial(_expire_letters, config, stop), stop))
         await _trim_database(config, database, stop)
         letters.cancel()
@@ -40,7 +41,11 @@ async def _trim_database(config: Config, database: Database, stop: asyncio.Event
 
 
 async def _expire_letters(config: Config, stop: asyncio.Event) -> None:
-    """RabbitMQ cannot do this: a queue's arguments are fixed, and a policy needs an administrator."""
+    """Remove dead letters that are older than `retention_days`.
+
+    RabbitMQ's own expiry will not do, because a queue's arguments are fixed and a policy needs an
+    administrator.
+    """
     url, names, keep = config.amqp_url, topology.Names(config.namespace), config.retention_days * _DAY
     while not stop.is_set():
         oldest = math.inf

@@ -1,4 +1,4 @@
-"""Holding this worker's share of the leases, and running each one's service for as long."""
+"""Holding this worker's share of the leases, and running the service of each while it is held."""
 
 import asyncio
 import secrets
@@ -22,9 +22,11 @@ log = structlog.get_logger()
 RENEWAL = 2
 # A killed worker's sites are taken over this long after its last renewal, and at most one renewal later.
 LIFETIME = 10
-# Work in flight gets this long when a lease is given up for a newcomer.
+# When a lease is given up so that a new worker has its share, work in flight gets this many seconds to
+# finish.
 _HANDOVER = 6
-# A worker that lost RabbitMQ leaves the lease that needs it to the others for this long.
+# If a service ended because this worker lost RabbitMQ, the worker does not take its lease again for this many
+# seconds, so that a worker that still has RabbitMQ can.
 _LEAVE_TO_OTHERS = 3
 # How soon to try again for a lease whose row was locked.
 _WHILE_LOCKED = 0.25
@@ -84,7 +86,8 @@ class LeaseManager:
         return not self._failed and time.monotonic() - self._renewed < 3 * RENEWAL
 
     async def run(self) -> None:
-        if self._database.alone():  # a restart need not wait out its own leases
+        # Every lease in the database is then a dead worker's, so there is no need to wait for it.
+        if self._database.alone():
             await self._database.write(leases.retire, None)
         with self._database.wakeups.listen(wakeups.LEASES) as self._wakeup:
             try:
@@ -139,7 +142,11 @@ class LeaseManager:
         return _WHILE_LOCKED if holdings.blocked else RENEWAL
 
     async def _look_for_restore(self) -> None:
-        """This comes before any lease changes hands, since the next holder's writes would hide the loss."""
+        """Notice a restore, by checking that the database still has all that this worker has written.
+
+        This must happen before a lease changes hands, because the next holder's writes would raise the serial
+        again and hide the loss.
+        """
         written = dict(self._written)
         try:
             await self._database.read(serials.check, written)

@@ -83,7 +83,10 @@ class Worker:
         return None if joining.cancel() else joining.result()
 
     async def _join(self) -> str:
-        """No site is touched before the namespace is known to be this database's."""
+        """Migrate the database, tie the namespace to it, and return its id.
+
+        This comes before any work on a site, because two databases could each run the same request.
+        """
         self._migrated = False
         database_id = await self._database.write(schema.migrate)
         self._migrated = True

@@ -11,7 +11,7 @@ from broker.cli.arguments.options import UsageError
 from broker.staging.files import printable
 
 STDIN = Path("-")
-# Base64 adds a third to this, which still leaves bytes_left for the rest of a request.
+# Base64 adds a third to this, which still leaves room for the rest of a request.
 MAX_INPUT_BYTES = 8 * 1024**2
 MAX_INPUT_FILES = 10_000
 

@@ -99,7 +99,10 @@ def _check_settings(report: Report, settings: Config, sites: list[SiteCheck]) ->
 
 
 def _sharing(settings: Config, sites: Iterable[SiteCheck]) -> Iterator[tuple[str, str, str]]:
-    """What the settings alone cannot show, since an ssh config may give one login several names."""
+    """Find tenants that share a login.
+
+    The settings alone cannot show that, because an ssh config may give one login several names.
+    """
     logins = {check.site.name: check.login for check in sites}
     uses = [(name, site) for name in settings.tenants for site in settings.sites(name)]
     for (first, one), (second, other) in combinations(uses, 2):

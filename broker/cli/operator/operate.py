@@ -81,7 +81,8 @@ async def adopt() -> None:
                     f"the old database is not gone: {workers} of its workers are running. Stop them, or "
                     "point `database_url` at their database",
                 ) from None
-            await journal.delete(link, names)  # Its events would be taken for lost ones.
+            # The new database would take the old events for a sign of a restore.
+            await journal.delete(link, names)
             await topology.disown(link, names)
             await topology.claim(link, names, database_id)
     output.say(f"Namespace {names.namespace} belongs to {database.address}.")
@@ -159,7 +160,8 @@ async def rabbitmq(settings: Config) -> AsyncIterator[AbstractConnection]:
         async with connection.connect(settings.amqp_url, "hpc-broker operator") as link:
             yield link
     except connection.FAULTS as error:
-        if isinstance(error, BrokenPipeError):  # of standard output
+        # This is a closed standard output, and no fault of RabbitMQ's.
+        if isinstance(error, BrokenPipeError):
             raise
         raise Refusal(Code.UNAVAILABLE, f"RabbitMQ: {connection.explain(settings.amqp_url, error)}") from None
 

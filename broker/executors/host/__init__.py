@@ -7,5 +7,5 @@ SCHEDULER = Scheduler(
     executor=Host,
     settings={"machine": Machine},
     inventory_reader=HostInventoryReader,
-    detectable=False,  # every login node would pass for one
+    detectable=False,  # `check` must not suggest it, because it would work on any login node.
 )

@@ -35,7 +35,8 @@ def overlaid(given: Mapping[str, str], wanted: Resources, typed: list[PbsChunk])
         chunks = _reshaped(chunks_of(given), wanted)
         for _, chunk in chunks:
             _equip(chunk, wanted)
-        # Chunks are nodes only while they are kept apart.
+        # PBS may put several chunks on one node, so a count of nodes needs an arrangement that keeps them
+        # apart.
         if wanted.nodes or wanted.tasks_per_node:
             arrangement = "scatter" if sum(count for count, _ in chunks) > 1 else arrangement
     return _with_place(_selecting(resources, chunks), {"arrangement": arrangement})

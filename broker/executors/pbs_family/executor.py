@@ -97,7 +97,8 @@ class PbsFamily(Executor):
         layout.check(job.resources, self.title, "changes.resources")
         wanted = changes.resources
         if layout.shapes(wanted):
-            # Nodes, tasks and CPUs are one resource here, so those that stay are needed to spell it.
+            # PBS writes nodes, tasks and CPUs as a single resource, so changing one needs the present values
+            # of the others.
             wanted = msgspec.structs.replace(
                 job.resources, memory=wanted.memory, gpus=wanted.gpus, walltime=wanted.walltime
             )

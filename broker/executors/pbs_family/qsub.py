@@ -115,7 +115,11 @@ def words(output: CommandResult) -> str:
 def submit_result(
     output: CommandResult, never: Collection[int], later: Collection[int], refusal: str
 ) -> SubmitResult:
-    """`never` and `later` are exit codes. `refusal` matches what qsub says when it stops by itself."""
+    """Work out what qsub's output means.
+
+    `never` has the exit codes of a permanent refusal, and `later` those of a temporary one. `refusal` matches
+    what qsub says when it refuses a job without asking the server.
+    """
     ids = _ID.findall(output.stdout)
     # Submit filters may print around the id, and a number of theirs has no server in it.
     ids = [found for found in ids if not found.isdigit()] or ids

@@ -1,4 +1,4 @@
-"""Queues and the server, which OpenPBS and Torque describe alike, and the way of a job through them."""
+"""Reading queues and the server, which OpenPBS and Torque describe alike, and following routing queues."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -92,7 +92,8 @@ def inventory(
 def _caps(fields: Attributes) -> Attributes:
     """The caps of a queue or of the server, as OpenPBS and Torque each name them."""
     per_user = re.search(r"\[u:PBS_GENERIC=(\d+)\]", fields.get("max_queued", ""))
-    # A cap for a user by name replaces the generic one, so the scheduler's refusals must then tell.
+    # A cap that names a user replaces the generic one. It is not read here, so it is learnt from the
+    # scheduler's refusals.
     generic = per_user[1] if per_user and fields["max_queued"].count("[u:") == 1 else None
     caps = {
         "jobs": generic or fields.get("max_user_queuable"),

@@ -102,7 +102,7 @@ class GridEngine(Executor):
     async def _describe(self, run: RunCommand, rows: list[qstat.Row]) -> None:
         """Fetch `qstat -j`: at once for jobs in the error state, and for others at most every second poll."""
         old = self._details
-        # The name tells a job from an earlier one with the same id.
+        # Ids are reused, so the name is compared too, to tell this job from an earlier one.
         kept = [
             row.id for row in rows if row.id in old and qstat.tag(old[row.id].name) == qstat.tag(row.name)
         ]

@@ -28,7 +28,7 @@ def flags(folder: str, name: str) -> list[str]:
 
 
 def log_name(tag: str, *, array: bool) -> str:
-    """It holds no job id, so that the file can be made before the job is."""
+    """The name of Slurm's own log. It has no job id, so that the file can be made before the job is."""
     return f"slurm.{tag}.{'all_tasks' if array else 'job'}.log"
 
 

@@ -42,7 +42,10 @@ def read(attempts: Sequence[Attempt]) -> dict[Target, Usage]:
 
 
 def _settled(attempt: Attempt) -> bool:
-    """The job's row can be final before its steps' rows are, and they hold all the figures."""
+    """Whether the usage is complete.
+
+    The job's row can be final before its steps' rows are, and it is those that hold the figures.
+    """
     rows = [attempt.row, *(row for _, row in attempt.steps)]
     if not attempt.row["ReqTRES"]:  # a short job's end is stored seconds before its start, steps and requests
         return False

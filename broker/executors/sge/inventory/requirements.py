@@ -85,7 +85,7 @@ def _requests(argv: Sequence[str]) -> tuple[Request, Request]:
 
 
 def _alternatives(expression: str) -> tuple[str, ...]:
-    """Negation and conjunction are left to Grid Engine."""
+    """Split `a|b` into its alternatives. An expression with `!` or `&` is left for Grid Engine to judge."""
     return ("*",) if any(sign in expression for sign in "!&()") else tuple(expression.split("|"))
 
 

@@ -213,7 +213,10 @@ def _gpus(text: str | None) -> dict[str, float]:
 
 
 def _features(constraint: str) -> tuple[tuple[str, ...], ...]:
-    """Counts, brackets and mixed operators are left to Slurm."""
+    """Split a `--constraint` into groups of alternatives.
+
+    One that has counts, brackets or mixed operators is left for Slurm to judge.
+    """
     if not _FEATURES.fullmatch(constraint):
         return ()
     return tuple(tuple(group.split("|")) for group in re.split("[&,]", constraint))
