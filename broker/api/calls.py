@@ -1,4 +1,4 @@
-"""What a front, such as the AMQP consumers, hands to the API."""
+"""What a front end, such as the AMQP consumers, hands to the API."""
 
 from typing import Protocol, TypeVar
 

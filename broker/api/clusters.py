@@ -26,7 +26,7 @@ from broker.placement.ranking import Candidate
 
 _UNFINISHED = [state.value for state in State if not state.final]
 _WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
-# As for placing a job, settings that are older than so many seconds cannot rule it out.
+# As in placement, a cluster's settings rule a job out only if they were read within this many seconds.
 _TRUSTED_SECONDS = 60
 # How long an answer waits for such settings to be read again.
 _REFRESH_WAIT = 5

@@ -22,7 +22,7 @@ Key = tuple[str, str]
 
 
 def _key(command: Command, request: Control) -> Key | None:
-    """What a repeat of the request is recognised by."""
+    """Return the key by which a repeat of the request is recognised, if it has one."""
     if request.request_id is not None:
         return command.caller.tenant, f"{request.type} {request.job_id} {request.request_id}"
     return (command.caller.tenant, command.delivery_key) if command.delivery_key else None
@@ -70,7 +70,7 @@ def record(
 
 
 def _topic(job: JobRecord) -> str:
-    """Whom to wake. A job that the planner places may be moving between sites, so all are woken for it."""
+    """Return the wake-up topic of the job's site, or that of all sites if the job may be changing site."""
     if job.site == PLANNER or job.placement or job.moving:
         return wakeups.EVERY_SITE
     return wakeups.site(job.site)

@@ -62,7 +62,11 @@ def _check(
     tenant: str,
     made: Sequence[tuple[JobRecord, Submit]],
 ) -> None:
-    """An equal job under a new id is no conflict. It was made by this rerun, before a restore."""
+    """Raise a Refusal unless every new job can be submitted.
+
+    If a new id is already taken by an equal job, that is no conflict, because this same rerun made it before
+    a restore.
+    """
     known = jobs.find_with_digests(db, [(tenant, submit.job_id) for _, submit in made])
     for old, submit in made:
         try:

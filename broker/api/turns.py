@@ -20,15 +20,17 @@ S = TypeVar("S", bound=Struct)
 
 # How long a query may take in the database, including its wait for a turn.
 TIMEOUT = 20
-# A line that is over its backlog turns newcomers away once its oldest query is this old.
+# Once `backlog` queries wait under one key, further ones are refused when the oldest is this many seconds
+# old.
 _BACKLOG_AGE = 2
 
 
 class Turns:
-    """Each key has a line of its own. `each` of a line's queries run at once, and `total` of all lines'.
+    """Lets queries wait in a separate line for each tenant and subject.
 
-    Both semaphores are first in, first out, and a line has no more than `each` waiting at the second. So the
-    lines take turns, however long one of them is.
+    At most `each` queries of one line run at once, and `total` of all lines. Both semaphores are first in,
+    first out, and no more than `each` queries of a line can wait for `total`. So the lines take turns,
+    however long one is.
     """
 
     def __init__(self, each: int, total: int, backlog: int, timeout: float | None = TIMEOUT) -> None:
