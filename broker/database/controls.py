@@ -18,7 +18,7 @@ class Recorded(msgspec.Struct):
     job: int
     request: Control
     traceparent: str | None = None
-    spec: Job | None = None  # The job's own request, if it takes that to apply this one.
+    spec: Job | None = None  # The job's submitted request, where applying this one needs it.
     repeat: bool = False  # It was passed to the scheduler before, and no answer came.
 
 
@@ -61,7 +61,7 @@ def pending(db: sa.Connection, site: str, known: Collection[int]) -> list[Record
 
 
 def cancelled(db: sa.Connection, pks: Sequence[int]) -> set[int]:
-    """Those of the jobs for which a cancel waits that has no conditions."""
+    """Which of these jobs have a pending cancel of the whole job, without `if_seq`."""
     same = (jobs.c.tenant == controls.c.tenant) & (jobs.c.job_id == controls.c.job_id)
     rows = db.execute(sa.select(jobs.c.id, controls.c.data).join(controls, same).where(jobs.c.id.in_(pks)))
     requests = ((pk, _DECODER.decode(data)) for pk, data in rows)

@@ -13,7 +13,7 @@ from broker.database.tables import identity
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 8 * 1024**2
-# These describe processes, which do not move.
+# These tables are not copied row by row. The identity is set separately, and the workers have stopped.
 _LEFT_BEHIND = (identity, tables.workers)
 
 
@@ -115,7 +115,11 @@ def _batches(old: sa.Connection, table: sa.Table) -> Iterator[list[dict[str, Any
 
 
 def _continue_ids(db: sa.Connection, old: sa.Connection, table: sa.Table) -> None:
-    """Past deleted rows too: spools remember signals by their request's id, and clients hold cursors."""
+    """Make the new database's ids continue after the highest that the old one ever issued.
+
+    Not even a deleted row's id may be reused, because spools remember signals by their request's id, and
+    clients hold cursors.
+    """
     if (column := table.autoincrement_column) is None:
         return
     issued = old.exec_driver_sql("SELECT seq FROM sqlite_sequence WHERE name = ?", (table.name,)).scalar()

@@ -1,6 +1,7 @@
 """How the planner learns that a parent has ended.
 
-`endings` only spares it from asking after every parent again and again. A new planner starts from `jobs`.
+The `endings` table only saves the planner from polling every parent. Losing a row is harmless when the lease
+changes hands, because a new planner reads the parents' states from `jobs`.
 """
 
 from collections import defaultdict

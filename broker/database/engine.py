@@ -32,7 +32,7 @@ _STATEMENT_TIMEOUT = 30
 # With several servers, a dead one must leave time to reach the next before the leases run out.
 _FAILOVER_TIMEOUT = 3
 QUERY_CONNECTIONS = 8
-# The last comes from a connection that the server ended between statements.
+# asyncpg raises InternalClientError if the server has ended a connection between two statements.
 _DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 # A prepared statement is missing, or its name is taken: the session is being shared with other clients.
 _POOLER_STATES = ("26000", "42P05")

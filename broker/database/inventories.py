@@ -42,7 +42,11 @@ def whole(db: sa.Connection, site: str) -> tuple[Summary, Listing | None]:
 def news(
     db: sa.Connection, names: Collection[str], listed: Mapping[str, float | None]
 ) -> dict[str, SiteSnapshot]:
-    """`listed` has the times of the listings that the reader has, which are not read again."""
+    """Return a snapshot of each of these sites.
+
+    `listed` has the time of each inventory that the caller already has. Inventories are large, so those are
+    left out.
+    """
     statuses, found = sites.statuses(db), {}
     for name, summary in summaries(db, names).items():
         summary, listing = whole(db, name) if summary.time != listed.get(name) else (summary, None)

@@ -55,7 +55,8 @@ def renew(
     released = [_change(db, lease, holder=None) for lease in ended]
     if any(released):
         sql.wake(db, wakeups.LEASES)
-    # Before the workers, or one that joined and took a lease between the two reads would seem dead.
+    # Leases are read before workers. Otherwise a worker that joined and took a lease between the two reads
+    # would seem to be dead.
     rows = {row.name: row for row in db.execute(sa.select(leases))}
     now = sql.now(db)
     digests = [_digest(sorted(names)) for names in groups]
@@ -110,7 +111,10 @@ def _pin(name: str) -> str:
 
 
 def _share(mine: int, free: int, others: Sequence[int]) -> int:
-    """How many leases to hold: the same as everyone, and one of the remainder if nobody goes short for it."""
+    """Return how many leases this worker should hold.
+
+    That is an equal share, plus one of the remainder if every other worker can still get its share.
+    """
     least, remainder = divmod(mine + free + sum(others), len(others) + 1)
     wanted_by_others = sum(max(0, least - load) for load in others)
     return least + 1 if remainder and mine + free - wanted_by_others > least else least
@@ -119,7 +123,8 @@ def _share(mine: int, free: int, others: Sequence[int]) -> int:
 def _take(
     db: sa.Connection, name: str, row: sa.Row[*tuple[Any, ...]] | None, worker: str, now: float
 ) -> Lease | None:
-    # Clusters remember the highest epoch, so it follows the clock: a restored backup then still goes forward.
+    # A spool refuses any epoch below the highest that it has seen. Epochs follow the clock, so that they
+    # still go up after the database has been restored from a backup.
     epoch = max(int(now), row.epoch + 1 if row else 0)
     if row is None:
         insert = sql.insert(db, leases).values(name=name, holder=worker, epoch=epoch)

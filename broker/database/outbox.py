@@ -113,7 +113,7 @@ def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], refus
 
 
 def still_has(db: sa.Connection, published: Sequence[Outgoing]) -> bool:
-    """After a restore an id may be missing, or be another event's."""
+    """Whether the database still has these events. After a restore, an id may be missing or reused."""
     query = sa.select(events.c.id, events.c.key, events.c.time)
     stored = db.execute(query.where(events.c.id.in_([one.id for one in published])))
     return set(stored) == {(one.id, one.key, one.time) for one in published}

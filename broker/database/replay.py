@@ -27,7 +27,10 @@ class Announced(msgspec.Struct):
 
 
 def missing(db: sa.Connection, page: Sequence[Announced]) -> list[Announced]:
-    """Those that the database lacks, other than through retention. An event's key and time identify it."""
+    """Return the events that the database lacks, except those that retention has removed.
+
+    An event is identified by its key together with its time.
+    """
     times = [one.event.time.timestamp() for one in page]
     stored = set(db.execute(sa.select(events.c.key, events.c.time).where(events.c.time.in_(times))))
     absent = list(
@@ -74,7 +77,11 @@ def apply(db: sa.Connection, page: Sequence[Announced], site_of: SiteOf) -> int 
 
 
 def _send_again(db: sa.Connection, recovery: restores.Recovery, repeats: Sequence[Announced]) -> None:
-    """An event is in the journal twice if a subscriber's queue refused it, and so may still be owed."""
+    """Mark replayed events as unsent if the journal has them more than once.
+
+    An event is published again when a subscriber's queue refuses it, so that subscriber may still be waiting
+    for it.
+    """
     if recovery.replaying and repeats:
         replayed = sa.update(events).where(events.c.id >= recovery.number * 10**6).values(sent=None)
         times = [one.event.time.timestamp() for one in repeats]
@@ -121,7 +128,11 @@ def finish(db: sa.Connection, began: restores.Recovery, end: tuple[int, str], un
 
 
 def checkpoint(db: sa.Connection, marker: tuple[int, str], written: serials.Written) -> None:
-    """For the relay, which has seen all that it published in the database, and need not read it back."""
+    """Move the checkpoint to the marker without reading the journal.
+
+    Only the relay may do this, because it has checked that the database still has every event that it
+    published.
+    """
     recovery = restores.state(db, "update")
     serials.check(db, written)
     if not recovery.replaying:

@@ -34,7 +34,10 @@ def position(job: JobRecord, request: List) -> Position:
 
 
 def page(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
-    """One more job than the limit, if there is one. Each page starts in an index, however deep it lies."""
+    """Return a page of jobs, with one more than the limit if another page follows.
+
+    Each page starts with an index seek, so a late page is as quick as the first.
+    """
     has_id = request.job_ids is not None or request.native_id
     search = _by_id if has_id else _by_end if request.by_end else _by_acceptance
     found = search(db, tenant, request, before)
@@ -66,8 +69,11 @@ def _by_id(db: sa.Connection, tenant: str, request: List, before: Position | Non
 
 
 def _by_acceptance(db: sa.Connection, tenant: str, request: List, before: Position | None) -> list[JobRecord]:
-    """No index serves two filters, and no planner knows which is the rarest here. So each filter reads a
-    stretch of its own index, and the one that gets furthest back supplies the jobs to be tested.
+    """Find a page of jobs in the order of their acceptance.
+
+    No index serves two filters, and the database cannot tell which filter is the most selective. So the same
+    number of rows is read from each filter's index. The filter whose rows reach furthest back is the most
+    selective, and its jobs are tested against the others.
     """
     before = _start(before, request.until)
     filters, wanted = _filters(tenant, request), request.limit + 1
@@ -114,7 +120,10 @@ def _by_end(db: sa.Connection, tenant: str, request: List, before: Position | No
 
 
 def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Position]) -> list[Position]:
-    """The ends of the candidates that fit. With only keys in its condition, no query can pick a slow plan."""
+    """Return the end time and key of each candidate that passes the filters.
+
+    The query selects by primary key alone, so that the database cannot choose a slow plan.
+    """
     columns = (jobs.c.id, jobs.c.ended, jobs.c.accepted, jobs.c.state, jobs.c.cluster)
     named = (
         sa.true() if request.name is None else sa.func.coalesce(jobs.c.name, jobs.c.job_id) == request.name

@@ -61,7 +61,10 @@ def notice(db: sa.Connection) -> Recovery:
 
 
 def notice_unless_whole(db: sa.Connection, written: serials.Written) -> str | None:
-    """Returns what the database lacks, unless another worker has noticed it meanwhile."""
+    """Begin handling a restore if the database lacks some of this worker's writes, and say what it lacks.
+
+    Returns None if it lacks nothing, as when another worker has noticed the restore meanwhile.
+    """
     state(db, "update")
     try:
         serials.check(db, written)
@@ -72,7 +75,7 @@ def notice_unless_whole(db: sa.Connection, written: serials.Written) -> str | No
 
 
 def finish(db: sa.Connection, number: int) -> bool:
-    """Every site has reported on that restore. Returns whether this is news."""
+    """Record that every site has reported on that restore. Returns False if that changed nothing."""
     found = state(db, "update")
     if news := found.reconciling and found.number == number:
         found.reconciling = False
@@ -106,7 +109,7 @@ def _is_lost(spec: sa.ColumnElement[bytes]) -> sa.ColumnElement[bool]:
 
 
 def supply_requests(db: sa.Connection, repeated: Sequence[job_rows.Arrival]) -> None:
-    """Keep the requests of jobs that had lost theirs."""
+    """Store the requests that producers have sent again, for jobs whose requests a restore had lost."""
     if repeated:
         unknown = sa.update(jobs).where(jobs.c.id == sa.bindparam("pk"), jobs.c.digest == "")
         db.execute(unknown, [{"pk": one.job.pk, "digest": one.digest} for one in repeated])

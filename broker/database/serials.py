@@ -1,4 +1,8 @@
-"""Counting each lease's writes, so that a database which has lost some can be told from one that has not."""
+"""Counting each lease's writes, to notice a database that has been restored from a backup.
+
+The count is called the lease's serial. Workers and spools keep copies of it, so a database whose serial is
+below a copy has lost writes.
+"""
 
 from collections.abc import Mapping
 
@@ -23,7 +27,7 @@ class Serial(Struct):
 
 
 def begin(db: sa.Connection, name: str, written: int) -> Serial:
-    """For a new holder of the lease. Raises WentBack."""
+    """Return the serial that a new holder of the lease starts from. Raises WentBack."""
     db.execute(sql.insert(db, serials).values(name=name, value=0, spooled=0).on_conflict_do_nothing())
     check(db, {name: written})
     return Serial(*db.execute(sa.select(serials).where(serials.c.name == name)).one()[1:])
@@ -62,7 +66,7 @@ def advance(db: sa.Connection, name: str, written: int, spooled_at: float | None
 
 
 def raise_to(db: sa.Connection, least: int, name: str | None = None) -> None:
-    """Pass the copies that were made before a restore, so that they do not show it a second time."""
+    """Raise serials above the copies in workers and spools, so that one restore is not noticed twice."""
     behind = sa.update(serials).where(serials.c.value < least).values(value=least)
     db.execute(behind.where(serials.c.name == name) if name else behind)
 

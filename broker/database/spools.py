@@ -55,7 +55,7 @@ _UNFINISHED = (sa.text(tables.OPEN), jobs.c.ended.is_(None))
 
 
 def unfinished(db: sa.Connection) -> list[JobRecord]:
-    """Those that are not already set aside after a restore."""
+    """The unfinished jobs of all sites, without those that are set aside after a restore."""
     return job_rows.select(db, job_rows.ROWS.where(*_UNFINISHED, sa.text(f"NOT ({tables.RESTORED})")))
 
 

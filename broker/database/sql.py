@@ -59,7 +59,11 @@ def lock(db: sa.Connection, name: str) -> None:
 
 
 def end_abandoned_transactions(db: sa.Connection) -> None:
-    """PostgreSQL limits how long a client may be silent between statements, but not in the middle of one."""
+    """End the transactions of workers that have frozen while they hold locks.
+
+    PostgreSQL's own timeout covers a client that is silent between statements, but not one that stops in the
+    middle of sending one.
+    """
     if on_postgres(db):
         db.execute(_END_ABANDONED)
 
