@@ -1,4 +1,4 @@
-"""Making allocations, and tying each to the scheduler's job that turns out to be it."""
+"""Making allocations, and linking each to its job in the scheduler once the native id is known."""
 
 from collections.abc import Iterable
 
@@ -96,7 +96,7 @@ def apply_lock(table: JobTable, job: JobRecord, allocation: Allocation, lock: Ru
 
 
 def reset(table: JobTable, job: JobRecord, submissions: int = 0) -> None:
-    """Forget what was settled for the present cluster, where no submission can have made a job.
+    """Prepare the job to start again on any cluster. None of its submissions may still make a job here.
 
     An allocation keeps its uid and its count of submissions, which is raised to `submissions`. The claims of
     earlier submissions stay in the spool, so their numbers cannot be used again if the job comes back.

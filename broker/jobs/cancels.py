@@ -65,6 +65,7 @@ def end_unsent(table: JobTable, job: JobRecord) -> None:
 
 
 def locks_wanted(cancelled: Iterable[Owned]) -> dict[str, str]:
+    """The run locks that the broker must take, by uid, so that these allocations can never start."""
     return {
         allocation.uid: BROKER
         for job, allocation in cancelled
@@ -86,7 +87,11 @@ def targets(table: JobTable, job: JobRecord, allocation: Allocation) -> list[tup
 
 
 def taken(table: JobTable, job: JobRecord, allocation: Allocation, task: Task | None, native_id: str) -> bool:
-    """The scheduler has accepted a cancel. Returns whether it takes a poll to show the end."""
+    """Record that the scheduler has accepted a cancel.
+
+    Returns whether the script may have started, in which case a poll must show that it has ended. A cancel
+    that is out of date or already recorded gives False.
+    """
     cancelled = task.attempts[-1] if task else allocation
     if native_id != allocation.native_id or cancelled.cancel_taken or not allocation.open:
         return False

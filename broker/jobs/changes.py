@@ -1,4 +1,4 @@
-"""What the rules have changed. They only write it down here, and never call a service."""
+"""The changes that the rules in this package have made. The rules record them here, and call no service."""
 
 from broker.jobs.model import JobRecord, Owned, Task
 from broker.messages.events import Event

@@ -1,4 +1,4 @@
-"""What is left to do once an allocation or a job has ended: learning its usage, and letting go of it."""
+"""What is left to do once an allocation or a job has ended: learning its usage, and marking it DONE."""
 
 from collections.abc import Callable
 

@@ -68,7 +68,10 @@ def apply(table: JobTable, job: JobRecord, request: Control, traceparent: str | 
 
 
 def passing_on(table: JobTable, job: JobRecord, request_id: int) -> None:
-    """The request is about to go to the scheduler. If it is met again later, it may have had its effect."""
+    """Record that the request is about to go to the scheduler.
+
+    If the answer is lost and the request is applied again, this shows that it may already have taken effect.
+    """
     job.passed_on = request_id
     table.touch(job)
 
@@ -98,7 +101,10 @@ def updated(table: JobTable, job: JobRecord, request: Update, traceparent: str |
 
 
 def after_lost_answer(refusal: Refusal) -> Refusal:
-    """A conflict may now be the request's own doing, as when its signal has ended the job."""
+    """Turn a `conflict` into `uncertain`, for a request that was repeated after its answer was lost.
+
+    The first call may have caused the conflict, as when its signal has ended the job.
+    """
     if refusal.code != Code.CONFLICT:
         return refusal
     cause = "it may have taken effect: the cluster's answer was lost, and another try was refused"

@@ -74,7 +74,7 @@ def end_attempt(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome
 
 
 def close_allocation(table: JobTable, job: JobRecord, allocation: Allocation) -> None:
-    """One that never reached this site's spool leaves nothing for the finalizer to do."""
+    """End an open allocation. If it never reached the spool, it needs no finalizer and is DONE at once."""
     if allocation.open:
         allocation.closed_at = table.clock()
         in_spool = job.paths or allocation.native_id

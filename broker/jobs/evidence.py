@@ -44,7 +44,8 @@ class SchedulerRow(Struct, kw_only=True, gc=False):
     message: str | None = None
     record: Record | None = None
     usage: Usage | None = None
-    # The ending holds only if the script never began. If it did, the row says no more than its absence would.
+    # The row's final state is true only if the script never began. If the script did begin, the row is
+    # treated as if the scheduler had not listed the job.
     unless_started: bool = False
     # The scheduler started the batch script itself, so no login shell or starter has changed `exit_code`.
     direct: bool = False

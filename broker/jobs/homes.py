@@ -10,6 +10,8 @@ from broker.jobs.model import JobRecord
 
 
 class Home(Struct, frozen=True, omit_defaults=True):
+    """The login and the spool through which a site's jobs were submitted."""
+
     host: str
     port: int | None
     spool: str  # As the settings gave it.

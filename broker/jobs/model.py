@@ -114,8 +114,9 @@ class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
     submissions: int = 0  # The number of the latest submission, counted from 1.
     sent_at: float | None = None  # When the first submission was sent, by the cluster's clock.
     message: str | None = None  # Why the latest submission was deferred or is unconfirmed.
-    unclear: int = 0  # How many submissions in a row got the same answer, in words that we do not know.
-    # This is set once a submission may have made a job that nobody has seen. It is when that one times out.
+    unclear: int = 0  # How many submissions in a row got the same answer that we do not recognise.
+    # This is set once a submission is unconfirmed. Until this time, that submission may still reach the
+    # scheduler and make a job.
     unconfirmed_until: float | None = None
 
     native_id: str | None = None
@@ -235,7 +236,7 @@ class JobRecord(Progress, kw_only=True):
     placement: str | None = None  # Why the broker chose the cluster. If it did, it may choose again.
     placed_queue: str | None = None  # The queue, if the broker chose that too.
     admitted: bool = False  # It counts against the limits on active jobs.
-    slots: int = 1  # As how many jobs it counts there. An array has one for each task in the scheduler.
+    slots: int = 1  # How much it counts towards those limits: one for each task that is in the scheduler.
     staged: bool = False
     workdir_root: str | None = None  # The setting as it was when the job was staged or sent.
     paths: Paths | None = None

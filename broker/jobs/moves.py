@@ -68,7 +68,10 @@ def apply_locks(table: JobTable, job: JobRecord, locks: Mapping[str, RunLock]) -
 
 
 def give_up_allocation(table: JobTable, job: JobRecord, allocation: Allocation) -> None:
-    """Nothing in it began or ever will, so it counts as no attempt, and its work is unsent again."""
+    """Close an allocation whose run lock the broker has taken for a move.
+
+    Nothing in it has begun or ever will, so its attempts are removed, and its job or tasks can be sent again.
+    """
     for run, attempt in table.live_attempts(job, allocation):
         table.forget_attempt(job, run, attempt)
     allocation.closed_at = table.clock()

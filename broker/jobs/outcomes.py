@@ -86,6 +86,7 @@ def _requeue(life: Lifecycle, job: JobRecord, run: Progress) -> None:
 
 
 def _follow(life: Lifecycle, job: JobRecord, run: Progress, row: SchedulerRow) -> None:
+    """Bring the state up to date from a row that shows the attempt as unfinished."""
     attempt = run.attempts[-1]
     if attempt.gone_since is not None:
         attempt.gone_since, attempt.gone_polls = None, 0

@@ -1,4 +1,4 @@
-"""How fast a site may be asked, and in which order its jobs go."""
+"""How often a site's scheduler may be queried, and in which order its jobs are submitted."""
 
 import math
 import re

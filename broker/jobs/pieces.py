@@ -76,8 +76,9 @@ def cut(
     most = min(room.tasks, room.largest)
     share = free_share(table, job, throttle) if throttle else None
     if throttle and share is not None and (share < throttle or len(wanted) > most):
-        # Each running task gets a run of others to follow it. The runs get shorter towards the end of the
-        # array, or its last piece would work through its tasks alone, with only a part of the throttle.
+        # A piece holds several tasks for each that it may run at once, so that it keeps running without a new
+        # submission. Pieces get smaller towards the end of the array. Otherwise the last piece would be left
+        # to work through many tasks with only its own share of the throttle.
         most = min(most, share * max(1, min(room.largest // throttle, len(wanted) // (2 * throttle))))
     if most < 1:
         return False
@@ -116,7 +117,7 @@ def withdraw(table: JobTable, job: JobRecord, allocation: Allocation) -> None:
 
 
 def set_slots(table: JobTable, job: JobRecord, slots: int) -> None:
-    """An admitted array keeps one slot however few tasks it has in the scheduler, so it can always go on."""
+    """Set how many jobs an array counts as. It always keeps one slot, so that it can send its next piece."""
     if (slots := max(1, slots)) != job.slots:
         job.slots = slots
         table.touch(job)

@@ -36,7 +36,8 @@ class Ending(Struct):
 
 class Findings(Struct):
     endings: list[Ending] = []
-    # The uids that unfinished jobs in the scheduler carry although we do not follow those jobs.
+    # The uids of allocations for which the scheduler has an unfinished job that we do not follow, such as a
+    # duplicate.
     extras: set[str] = set()
     unsettled: bool = False  # Another poll should come soon.
 

@@ -69,7 +69,8 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str
         attempt.usage = event.usage
     start = event.attempt - attempt.number + 1
     if event.state is State.RUNNING and attempt.start < start:
-        # The event may be far later than the start, so its time would vouch for a job that took the id since.
+        # The start time is left unknown. The event may be much later than the start, and `identity.py` would
+        # then accept another job that had been given the same native id in between.
         attempt.start, attempt.started_at, attempt.exit = start, None, None
     elif event.state is State.QUEUED and event.previous in STARTED_STATES:
         attempt.requeued, attempt.exit = attempt.start, None

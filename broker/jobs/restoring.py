@@ -49,7 +49,10 @@ def uid_for(database_id: str, tenant: str, job_id: str) -> str:
 
 
 def summary(digest: str, has_outputs: bool) -> str:
-    """What the journal keeps of a request. Like outputs, `retry` needs the request later on."""
+    """What the journal keeps of a request: its digest, and whether it is needed after the job is sent.
+
+    Callers set `has_outputs` for a job with `retry` too, because that also needs its request later.
+    """
     return f"{digest} outputs" if has_outputs else digest
 
 
@@ -73,7 +76,7 @@ def job_of_result(result: Result, uid: str) -> JobRecord:
 
 
 class Finding(Struct, omit_defaults=True):
-    """What a job's folder on one site comes to."""
+    """A summary of a job's folder on one site, from which the planner decides where the job belongs."""
 
     submissions: int = 0
     certain: bool = False  # The job was submitted here, or ended here.
@@ -186,7 +189,10 @@ def return_to(table: JobTable, job: JobRecord, site: str, cluster: str | None) -
 
 
 def skip_seqs(table: JobTable, job: JobRecord) -> None:
-    """Jump past any `seq` that subscribers may have seen. It follows the clock, to pass earlier jumps too."""
+    """Raise each `seq` above any that subscribers may have seen, when the journal has a gap.
+
+    The new value follows the clock, so that it is also above those that an earlier restore gave out.
+    """
     for run in (job, *table.tasks.get(job.pk, {}).values()):
         if not run.state.final:
             run.seq = max(run.seq, int(table.clock()) - _START_OF_2025)

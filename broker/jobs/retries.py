@@ -126,7 +126,7 @@ def schedule(table: JobTable, job: JobRecord, run: Progress, seconds: float) -> 
 
 
 def failed_attempts(table: JobTable, job: JobRecord, retry: Allocation) -> list[tuple[Progress, Attempt]]:
-    """The attempts at this site that the retry's are to follow."""
+    """The failed attempts at this site that must be over before this retry may be sent."""
     runs: list[Progress] = [table.tasks[job.pk][index] for index in retry.indexes]
     here = {one.uid for one in job.allocations if not one.left}
     return [(run, run.latest) for run in runs or [job] if run.latest and run.latest.allocation in here]
@@ -149,7 +149,11 @@ def goes_elsewhere(job: JobRecord) -> bool:
 
 
 def is_due(job: JobRecord, retry: Allocation, now: float) -> bool:
-    """A job leaves its site only once the site has finished with its failed attempt, and knows its usage."""
+    """Whether the retrier should now take up this retry.
+
+    If the job is to leave the site, it first waits until the finalizer is done with the failed attempt and
+    has its usage.
+    """
     if job.moving or goes_elsewhere(job):
         if any(one.phase is Phase.CLOSING for one in job.allocations):
             return False
@@ -169,7 +173,7 @@ def release(table: JobTable, job: JobRecord, retry: Allocation) -> None:
 
 
 def as_sent(table: JobTable, job: JobRecord, allocation: Allocation) -> tuple[int, Resources | None]:
-    """The number of the attempts in an unsent allocation, and the resources raised for its tasks."""
+    """The attempt number that an unsent allocation will have, and any resources raised for its tasks."""
     tasks = table.tasks.get(job.pk)
     task = tasks[allocation.indexes[0]] if tasks and allocation.indexes else None
     return (task.attempt, task.raised) if task else (job.attempt, None)

@@ -39,7 +39,10 @@ def admit(table: JobTable, job: JobRecord) -> None:
 
 
 def _unsent(job: JobRecord) -> Allocation | None:
-    """Until the scheduler has taken some of a job, only its first open allocation is sent."""
+    """Return the allocation to send next, preferring one whose submission has no result yet.
+
+    Until the scheduler has taken some of a job, only its first open allocation is sent.
+    """
     candidates = job.open_allocations if job.counts else job.open_allocations[:1]
     repeats = (one for one in candidates if one.phase is Phase.SENDING)
     ready = (one for one in candidates if one.phase is Phase.READY and one.retry_at is None)
@@ -86,7 +89,7 @@ def begin(
 
 
 def set_scope(allocation: Allocation, scope: str) -> None:
-    """It is stored with the submission that follows."""
+    """Record which cap the allocation counts towards. The submission that follows stores it."""
     allocation.scope = scope
 
 

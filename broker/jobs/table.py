@@ -93,7 +93,7 @@ class JobTable(Lifecycle):
     # Allocations
 
     def set_allocations(self, job: JobRecord, allocations: Iterable[Allocation]) -> None:
-        """Those that the job already has keep their attempts."""
+        """Replace the job's allocations. Those that it already had keep their attempts."""
         before = {id(one): one for one in job.allocations}
         job.allocations = tuple(allocations)
         added = [one for one in job.allocations if before.pop(id(one), None) is None]

@@ -37,7 +37,8 @@ def outputs_stored(table: JobTable, job: JobRecord, outputs: Collected) -> None:
 def collected(table: JobTable, job: JobRecord, outcome: Outcome) -> None:
     """Give the job the final state that was held back while its outputs were stored."""
     if job.outcome and job.outcome.state is State.COMPLETED and not job.counts:
-        # The script succeeded, so a failure is that of its outputs, and no retry has been considered yet.
+        # The script succeeded, so any failure comes from storing its outputs. The poller never saw that
+        # failure, so a retry is considered here.
         if not (final := retries.retry_if_asked(table, job, job, outcome)):
             return
         outcome = job.attempts[-1].outcome = final
