@@ -22,7 +22,10 @@ Validator = Callable[[JobRecord, Job], Collection[int] | None]
 
 
 class Arrivals:
-    """Arrivals begin in the phase `start`. Requests that need the cluster gather in `for_cluster`."""
+    """Adds new jobs to the table in the phase `start`, and applies control requests.
+
+    A request that needs the cluster waits in `for_cluster`, where the site's controller finds it.
+    """
 
     def __init__(self, table: PersistentJobTable, start: Phase, validate: Validator) -> None:
         self._table, self._start, self._validate = table, start, validate

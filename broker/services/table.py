@@ -35,8 +35,9 @@ class PersistentJobTable(JobTable):
         super().__init__(time.time)
         self.database, self.lease = database, lease
         self._written = written
-        # The serial that may be written to the site's spool. It stands still until the spool has been
-        # `verified`. Otherwise the database could catch up with a spool that is ahead, and hide a restore.
+        # The serial that may be written to the site's spool (see database/serials.py). It does not advance
+        # until the spool has been `verified`. Otherwise a restored database could count up to the serial that
+        # the spool already has, and the restore would go unnoticed.
         self.spooled = 0
         self.spooled_at: float | None = None  # When an earlier holder last advanced that serial.
         self.verified = False

@@ -26,7 +26,8 @@ _START_TIMEOUT = 15
 # How long it waits for a site to look at its spool, which may hold the only sign of a restore. A site that
 # cannot be reached says so sooner.
 _SPOOL_TIMEOUT = 30
-# How many jobs that went to a site by other ways are counted before each page is placed.
+# Jobs that the planner did not place add to a site's load too. At most this many of them are counted before
+# each page is placed.
 _ADOPTED_AT_ONCE = 1000
 
 
@@ -122,7 +123,8 @@ class Placing:
             self._undecided[job.pk] = job, {it.site for it in candidates}, len(job.changes)
             stale = {inventories.wanted(it.site, True) for it in candidates if it.outdated and not it.down}
             self._wanted |= stale
-            # Confirming a listing takes moments, and is not worth an event.
+            # A fresh inventory comes within moments, so a job that waits only for that keeps its state and
+            # gets no event.
             self._table.move(job, job, job.state if stale else State.WAITING, decision.why)
 
     def _reject(self, job: JobRecord, why: str) -> None:

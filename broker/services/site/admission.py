@@ -32,7 +32,7 @@ class Admission:
             if tenant.max_active_jobs
         }
         self._waiting = RoundRobinQueue()
-        self._arrays: dict[int, JobRecord] = {}  # Those that a limit applies to.
+        self._arrays: dict[int, JobRecord] = {}  # The arrays that a limit applies to.
         self._wakeup, self._new_array = Wakeup(), Wakeup()
 
     def limits(self, job: JobRecord) -> bool:

@@ -89,6 +89,7 @@ async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
 
 
 async def _widen(context: Context, limits: Limits, job: JobRecord, request: Job) -> None:
+    """Ask admission for a slot for each task of an array that has yet to be sent."""
     if job.counts:
         await limits.admission.widen(job, pieces.unfinished(job) - pieces.in_scheduler(context.table, job))
         return
@@ -100,7 +101,7 @@ async def _widen(context: Context, limits: Limits, job: JobRecord, request: Job)
 def _open(
     context: Context, limits: Limits, job: JobRecord, allocation: Allocation, request: Job
 ) -> Submission | None:
-    """Returns None if the job has to wait for room."""
+    """Plan the allocation and open its next submission. Returns None if the job has to wait for room."""
     table, location = context.table, context.spool.place(job, allocation.uid)
     attempt, raised = retries.as_sent(table, job, allocation)
     request = Changes(resources=raised).applied(request) if raised else request
@@ -137,6 +138,7 @@ def _count(context: Context, job: JobRecord, result: SubmitResult) -> None:
 
 
 async def _withdraw(context: Context, too_large: list[Submission]) -> None:
+    """Take the run locks of pieces that are too large, so that their tasks can be sent in smaller ones."""
     locks = await context.spool.locks({one.allocation.uid: BROKER for one in too_large})
     for one in too_large:
         if (lock := locks.get(one.allocation.uid)) and context.table.has(one.job, *OPEN_PHASES):
@@ -145,7 +147,11 @@ async def _withdraw(context: Context, too_large: list[Submission]) -> None:
 
 
 async def _give_up(context: Context, refused: list[_Refused]) -> None:
-    """An earlier submission may have made a job, and then only the run lock can keep that from starting."""
+    """End the allocations that were refused.
+
+    An earlier submission may have made a job, and then only taking the run lock can keep that job from
+    starting.
+    """
     locks = await context.spool.locks({one.uid: BROKER for _, one, _ in refused if one.may_exist})
     for job, allocation, outcome in refused:
         submissions.give_up(context.table, job, allocation, outcome, locks.get(allocation.uid))

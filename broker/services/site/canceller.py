@@ -1,4 +1,4 @@
-"""The one place where cancels are carried out on the cluster, many to a call."""
+"""Carrying out cancel requests on the cluster, many to a call."""
 
 import asyncio
 import time
@@ -75,7 +75,10 @@ class Canceller:
             raise SshError("the run lock could not be taken in the spool")
 
     async def _tell_scheduler(self, cancelled: list[Owned], listing: Listing) -> None:
-        """One that the listing does not show is left to the polls, which end it or bring it back here."""
+        """Have the scheduler cancel the allocations that the listing shows to be ours.
+
+        The others are left to the poller, which either ends them or hands them back here.
+        """
         context, table = self._context, self._table
         targets = {
             Target(allocation.native_id or "", index): (job, allocation, task)

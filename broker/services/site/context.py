@@ -39,7 +39,11 @@ def accounting_query(
 
 
 class Access:
-    """A worker's way into a site. It outlives a lease, so that restarts cost no logins and no queries."""
+    """A worker's executor, shells and query budget for one site.
+
+    They outlive a lease, so that restarting the site's services needs no new login and does not refill the
+    budget.
+    """
 
     def __init__(self, site: Site) -> None:
         self.site = site

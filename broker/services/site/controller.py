@@ -60,7 +60,11 @@ def _shown(job: JobRecord, listing: Listing) -> list[Allocation]:
 
 
 class _Round:
-    """The requests that are waiting. Each acts only on allocations that a later listing shows to be ours."""
+    """Carries out the requests that are waiting, once.
+
+    A native id may have been reused, so a request acts only on allocations that a listing made after it
+    arrived shows to be ours.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context, self._arrivals = context, context.arrivals
@@ -145,7 +149,7 @@ class _Round:
             self._arrivals.finish(job)
 
     async def _signal(self, job: JobRecord, one: Recorded, signal: str) -> None:
-        """The signal counts as sent if it reached some allocation, and is in question for none."""
+        """Signal each running allocation. Raises a Refusal if none got it, or if it is uncertain for any."""
         what = "no task of the array is running" if job.counts else "the job is not running"
         sent, refusal = False, Refusal(Code.CONFLICT, what)
         for allocation in await self._allocations(job):

@@ -22,7 +22,7 @@ from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
 from broker.ssh.login import SshError
 
-# A problem with one of these explains any problem with those after it.
+# The parts that can fail. A fault in one also breaks those after it, so only the first is reported.
 Source = Literal["ssh", "settings", "spool", "poll", "submit"]
 
 # A spool that has been full must take this many files, or the site would flap as single files come and go.

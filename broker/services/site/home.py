@@ -17,7 +17,7 @@ _SAMPLE = 500
 
 
 def sent(jobs: Sequence[JobRecord]) -> list[JobRecord]:
-    """The unfinished ones that the cluster may have."""
+    """The unfinished jobs that the scheduler may have."""
     return [job for job in jobs if not job.state.final and job.may_exist]
 
 
@@ -27,7 +27,7 @@ def with_recorded_spool(site: Site, recorded: Home) -> Site:
 
 
 def login_changed(site: Site, recorded: Home | None) -> bool:
-    """As far as the settings alone can tell."""
+    """Whether the settings name another host, port or user than the one that was recorded."""
     settings = site.settings
     return recorded is not None and (
         (settings.host, settings.port) != (recorded.host, recorded.port)
@@ -76,7 +76,10 @@ async def problem(
 async def _same_scheduler(
     spool: Spool, executor: Executor, query: RunCommand, submitted: Sequence[Owned]
 ) -> bool:
-    """Two clusters may share a file system, so the folders do not prove it."""
+    """Whether this login node's scheduler is the one that has the jobs.
+
+    Two clusters may share a file system, so finding the jobs' folders does not prove that.
+    """
     rows = await executor.queue(query, spool.prefix, [one.native_id or "" for _, one in submitted])
     if any(row.tag and row.tag.startswith(spool.prefix) for row in rows):
         return True

@@ -1,4 +1,4 @@
-"""Keeping a site's listing fresh, and asking its scheduler for a dry run."""
+"""Keeping a site's inventory fresh, and asking its scheduler for a dry run."""
 
 import asyncio
 import math
@@ -19,7 +19,8 @@ from broker.placement.inventory import SETTINGS_INTERVAL, Inventory, Listing, Su
 from broker.services.site.context import Context
 from broker.ssh.login import SshError
 
-# A listing takes three queries at most. Listings are this many apart, so most of the budget is for polls.
+# Reading the inventory takes at most three queries. It is read no more often than once in the time that the
+# budget needs for this many, which leaves most of the budget for polls.
 _QUERIES_APART = 9
 # How long one of its queries waits for the budget to have some to spare, before it takes its turn anyway.
 _BUDGET_WAIT, _BUDGET_WAIT_IF_WANTED = 30, 3
@@ -121,7 +122,8 @@ class InventoryRefresher:
         context = self._context
 
         async def run(line: str) -> CommandResult:
-            # Anyone may ask for these, so they never borrow from polls. The question times out instead.
+            # Any user can ask for a dry run, so it uses only queries that polls can spare. If there are none,
+            # the request times out.
             await context.spare_budget(math.inf)
             return await context.query(line)
 

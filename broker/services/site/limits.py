@@ -53,7 +53,7 @@ class Limits:
         return bool(self._paused) or any(line.waiting.lines for line in self._lines.values())
 
     def recount(self) -> None:
-        """Counts hold only until the next `await`, so a batch calls this before it asks what fits."""
+        """Forget the cached counts. Any `await` can outdate them, so a batch calls this before `fit`."""
         self._counts = None
 
     def fit(self, job: JobRecord, allocation: Allocation, plan: LaunchPlan) -> bool:
@@ -62,7 +62,9 @@ class Limits:
         line = self._line(shown)
         limit = line.cap.limit
         room = math.inf if limit is None else limit - self._used()[line]
-        # An earlier submission may have fixed its tasks. If they can never fit, a refusal must show that.
+        # If an earlier submission may have made a job, the allocation can no longer be cut. One that is
+        # larger than the whole cap is sent once the cap is all free, so that the scheduler refuses it and it
+        # does not wait for ever.
         fixed = pieces.size(self._table, allocation) if allocation.may_exist else 1
         needed = min(self._weight(fixed), limit or 1)
         if room < needed or (line.waiting.lines and job.pk not in line.released):
@@ -135,7 +137,10 @@ class Limits:
         return self._counts
 
     def _unfinished(self, line: _Line) -> int:
-        """Jobs whose scripts have exited may have left the scheduler already, so they prove nothing."""
+        """Count the jobs under this cap that are certainly still in the scheduler.
+
+        One whose script has exited may have left already, so it is not counted.
+        """
         table = self._table
         return sum(
             self._weight(count)

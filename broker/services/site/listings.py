@@ -17,7 +17,8 @@ from broker.jobs.polls import Rows
 from broker.spool import submit_times
 from broker.spool.directory import Spool
 
-# No scheduler loses its state, comes back and hands out an id again within so many seconds.
+# A listing may be acted on for this many seconds. That is too short for a scheduler to lose its state,
+# restart and give one of the ids to another job.
 MAX_AGE = 10
 
 

@@ -1,6 +1,7 @@
 """Following a site's allocations: wrapper records up to twice a second, and the scheduler within its budget.
 
-One loop does both, so that a poll is never applied after a record that is newer than it.
+Wrappers leave their records in the spool's `inbox` folder. One loop reads both sources, so that a poll is
+never applied after a record that is newer than it.
 """
 
 import time
@@ -186,6 +187,7 @@ class Poller:
             await self._spool.tidy([], tasks)
 
     async def _remove_extras(self, listing: Listing, locks: dict[str, RunLock]) -> None:
+        """Cancel the scheduler's jobs that may not run: duplicates, and those whose allocation has ended."""
         context = self._context
         targets = [Target(native_id) for native_id in polls.barred(listing.queue, locks)]
         if not targets:

@@ -57,7 +57,9 @@ class Reconciler:
         await self._retry("look at the spool", self._find_home)
         state = await self._retry("look at the spool", lambda: folders.state(self._spool))
         if max(state.epochs, default=0) > table.lease.epoch:
-            raise LeaseLost(table.lease.name)  # Epochs follow the clock, so a later one will be higher.
+            # The spool has seen a higher epoch. Epochs follow the clock, so taking the lease again will in
+            # time give one above it.
+            raise LeaseLost(table.lease.name)
         if recovery.reconciling and record.reconciled != recovery.number:
             await self._retry("reconcile the spool", lambda: self._report(state.busy))
         elif state.serial > table.spooled or await self._folders_are_ahead(state):
@@ -87,7 +89,7 @@ class Reconciler:
             await asyncio.sleep(backoff.next())
 
     async def _looked(self) -> None:
-        """Let the planner go on without this site."""
+        """Record that this site has tried to check its spool, so that the planner stops waiting for it."""
         if self._record.looked != self._table.lease.epoch:
             self._record.looked = self._table.lease.epoch
             await self._database.write(spools.save, self._table.lease, self._record)
@@ -204,7 +206,11 @@ def _save(db: sa.Connection, lease: Lease, record: SpoolRecord, in_spool: int) -
 
 
 def _store_folders(db: sa.Connection, lease: Lease, found: dict[str, Folder]) -> None:
-    """A result says whose it is, so a finished job that the database lacks is made without its request."""
+    """Store what the folders show.
+
+    A result names its tenant and job, so a finished job that the database lacks is added from it, without its
+    request.
+    """
     restores.state(db, "update")
     leases.fence(db, lease)
     results = {uid: folder.result for uid, folder in found.items() if folder.result}

@@ -18,7 +18,8 @@ from broker.services.planner.requests import with_specs
 from broker.services.site.context import Context
 from broker.services.site.inventory_refresh import InventoryRefresher
 
-# The settings behind a report were read at most this long before the job was queued.
+# A job is reported only if the cluster's settings were read no more than this many seconds before it was
+# queued.
 _TRUSTED_SECONDS = 60
 _JOBS_PER_SECOND = 1000
 

@@ -39,7 +39,10 @@ class _File(Struct, frozen=True):
 
 
 class _InputListing:
-    """What the inputs come to. All are looked up before any is copied, so a missing one is told early."""
+    """Finds the files that a job's inputs stand for.
+
+    All are looked up before any is copied, so that a missing one is reported early.
+    """
 
     def __init__(self, context: Context, transfers: Transfers, job: JobRecord, request: Job) -> None:
         self._database = context.database

@@ -23,7 +23,8 @@ Work = Callable[[JobRecord], Coroutine[None, None, None]]
 LIGHT_AT_ONCE = 32
 HEAVY_AT_ONCE = 2
 _JOBS_AT_ONCE = 16
-# Files wait only behind others of their own class of size: the most bytes, and how many go at once.
+# Files are grouped by size into lanes, so that a small one never waits behind a large one. Each pair has the
+# largest size in a lane, and how many of its files are transferred at once.
 _LANES = ((LIGHT_BYTES, LIGHT_AT_ONCE), (8 * 1024**2, 4), (256 * 1024**2, 2), (float("inf"), 2))
 
 
@@ -91,7 +92,10 @@ class Transfers:
 
     @asynccontextmanager
     async def turn(self, job: JobRecord, stores: Callable[[Job], Iterable[str | None]]) -> AsyncIterator[Job]:
-        """For listing, and for light files. A request may be large, so it is not kept while the job waits."""
+        """Wait for the job's turn to list its files and copy the small ones, and yield its request.
+
+        A request may be large, so it is read again afterwards rather than kept while the job waits.
+        """
         async with self.reading:
             turns = self._turns[frozenset(stores(await self.request(job)))]
         async with turns:
