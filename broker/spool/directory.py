@@ -61,9 +61,11 @@ class Spool:
     ) -> None:
         self.link = link
         self._site, self._executor, self._namespace, self._epoch = site, executor, namespace, epoch
-        # Whether some job has been sent here. Until then a missing spool is simply made.
+        # Whether some job has been sent here. Until then, a spool that is missing is created. Afterwards it
+        # is an error.
         self.in_use: Callable[[], bool] = lambda: False
-        # Gives the lines that leave evidence for a restored database. It is told which records are to go.
+        # Returns the shell lines that save what a restored database would need: the serial, and copies of the
+        # named records, which are about to be removed from the inbox.
         self.evidence: Callable[[Sequence[str]], list[str]] = lambda _: []
         # Two sites may share a home and even a scheduler, so folders and tags are a site's own.
         self._folder = f"{database_id}-{site.name}"

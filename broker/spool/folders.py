@@ -118,9 +118,9 @@ def _add_result_lines(folder: Folder, text: str) -> None:
 
 
 async def add_discarded_records(spool: Spool, found: Mapping[str, Folder]) -> None:
-    """The first release kept no copy of a record that it had stored, so the wrapper's other files stand in.
+    """Add the wrapper records that the first release discarded once it had stored them.
 
-    They do not tell the time, which is given as 0.
+    They are rebuilt from the wrapper's other files. Those do not tell the time, so it is given as 0.
     """
     uids = [uid for uid, folder in found.items() if folder.holder and not folder.result]
     if not uids:

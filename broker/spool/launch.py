@@ -134,7 +134,11 @@ def _function(name: str, body: Sequence[str]) -> list[str]:
 
 
 def batch_name(plan: LaunchPlan, shell: JobShell, number: int) -> str:
-    """A script that submits itself again needs its file for later legs. Any other is removed with the job."""
+    """Return the batch script's file name.
+
+    A script that may ask the scheduler for its own path, to submit itself again, gets a `kept` file that
+    outlasts the job. Any other is removed with the job.
+    """
     asks = shell.path_commands and re.search(
         rf"\b(?:{'|'.join(shell.path_commands)})\b", plan.spec.job.script
     )
@@ -208,10 +212,11 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
 
 
 def batch_script(plan: LaunchPlan, submission: SubmitCommand, wrapper: str, number: int) -> str:
-    """What the scheduler is given. With none of the user's script, only the header can be a directive.
+    """Return the script that the scheduler is given, which starts the wrapper.
 
-    dash would drop the login's exported functions, and `bash -p` hands them on untouched. The last two lines
-    are valid in csh as well, since Grid Engine may read the script with any shell.
+    It has none of the user's script, so the scheduler finds no directive but those in the header. dash would
+    drop the login's exported functions, and `bash -p` hands them on untouched. The last two lines are valid
+    in csh as well, since Grid Engine may read the script with any shell.
     """
     has_bash = plan.spec.has_bash
     return "\n".join(

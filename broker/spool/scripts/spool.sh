@@ -2,7 +2,9 @@
 # What a lease holder does in its site's spool. The broker has set $hb_spool and $hb_epoch, and $hb_in_use if
 # the spool must already exist. Except in a submission, $spool is set as well.
 #
-#   epochs/N                the newest lease that has acted here
+#   epochs/N                the epoch of the newest lease holder that has acted here
+#   serial                  the database's count of this site's writes, which shows a restore; see results.sh
+#   wrapper-DIGEST.sh       wrapper.sh, which every job runs
 #   inbox/RECORD            starts and exits, all in the file's name, until the broker has stored them
 #   jobs/UID/try.N          the claim on submission N, and then the submit command's result
 #   jobs/UID/script.N       the user's script; launch.N says how to run it
@@ -15,8 +17,12 @@
 #   jobs/UID/report.*       the wrapper's working file for one start
 #   jobs/UID/value.*        what the script wrote to $HPC_RESULT in one start, if anything
 #   jobs/UID/failure.*      the step, such as loading a module, that kept the script from starting
-#   jobs/UID/closed[.INDEX] it has had its final state, and may not start again
+#   jobs/UID/once.REQUEST   the claim on sending one request's signal; see signal.sh
+#   jobs/UID/signals*       signals for the wrapper to pass on, where the scheduler cannot send them
+#   jobs/UID/result         what a restored database needs: manifests, wrapper records and the job's result
+#   jobs/UID/closed[.INDEX] the allocation, or that task of it, has ended and may not start again
 #
+# UID is an allocation's uid. A job's first allocation has the job's own.
 # In the end, pack.sh moves all that is still needed into `closed`, and removes the rest.
 
 # With -C, `>` creates a file only if it is not there, which makes it a lock.
@@ -118,7 +124,7 @@ mark() {
     done
 }
 
-# close UID SUFFIX
+# close UID SUFFIX: keep the allocation, or with a SUFFIX such as `.3` that task, from starting again.
 close() {
     true 2>/dev/null >>"$spool/jobs/$1/closed$2"
 }

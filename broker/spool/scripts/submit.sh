@@ -7,8 +7,8 @@
 
 # Finish and record each result, even if the connection is lost.
 trap '' HUP PIPE
-# `timeout` sends this signal when the batch has had its time. The current job is finished and the rest are
-# left.
+# `timeout` sends URG when the batch's time is up. Once $hb_late is set, for that or another reason, the
+# current submission is finished and the rest are skipped.
 hb_late=
 trap 'hb_late=1' URG
 
@@ -36,7 +36,8 @@ submit() {
     hb_batch_file=$hb_dir/$7 hb_log=$8 hb_claim=$hb_dir/try.$hb_try
     shift 8
     if true 2>/dev/null >"$hb_claim"; then
-        # Packing removes the claims, so this is looked at only once the claim is ours.
+        # Packing a finished job's folder removes its claims, so winning the claim does not prove that the job
+        # is new. `closed` is checked after the claim, so that packing cannot come between the two.
         if [ -s "$hb_dir/closed" ]; then
             rm -f "$hb_claim"
             say packed "$hb_uid"
