@@ -73,6 +73,8 @@ def resume(
         restoring.close(table, job, Phase.COLLECTING)
         return
     job.outcome = None
+    if job.hold is None and (job.state is State.QUEUED or any(one.records for _, one in found)):
+        job.hold = False  # If it was sent held, it has been released, and later allocations must not be held.
     for run in behind:
         table.move(job, run, State.WAITING, UNKNOWN_FAILURE.message)
     _follow(table, job, sent, folder)

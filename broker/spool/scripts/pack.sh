@@ -20,6 +20,10 @@ list_logs() {
 # contents HOLDER
 contents() {
     [ -z "$1" ] || echo "mark:$1"
+    # A poll may have read records that are still in the inbox. They are not kept again when they leave it.
+    for record in "$spool/inbox/${PWD##*/}",*; do
+        [ ! -e "$record" ] || echo "result:${record##*/}"
+    done
     # grep fails if it finds no line, but it complains only if it could not read or write.
     { errors=$(LC_ALL=C find . -type f \( -name 'try.*' -o -name 'run*' -o -name 'tasks*' -o -name result \) \
         -exec grep -a '' /dev/null {} + 2>&1 >&3); } 3>&1

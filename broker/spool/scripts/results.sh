@@ -16,6 +16,7 @@ note_serial() {
 # keep_records RECORD...
 keep_records() {
     for hb_record; do
+        [ ! -s "$hb_spool/jobs/${hb_record%%,*}/closed" ] || continue # It was packed with the folder.
         printf '\n%s\n' "$hb_record" 2>/dev/null >>"$hb_spool/jobs/${hb_record%%,*}/result"
     done
 }

@@ -81,8 +81,9 @@ async def test_an_array_over_every_limit_keeps_its_indexes_and_its_throttle(site
 async def test_a_pipeline_with_files_and_a_module(site):
     common = {"resources": MINUTE, "remove_workdir": True}
     await site.submit(
-        "#!/bin/bash\nmodule load solver\necho $HPC_ARRAY_INDEX $SOLVER_VERSION | tee part.$HPC_ARRAY_INDEX",
+        "echo $HPC_ARRAY_INDEX $SOLVER_VERSION | tee part.$HPC_ARRAY_INDEX",
         "solve",
+        modules=["solver"],
         array={"start": 1, "end": 10},
         outputs=[{"glob": "part.*", "store": "results"}],
         **common,

@@ -68,6 +68,15 @@ def test_a_late_duplicate_submits_nothing_and_a_script_that_resubmits_itself_sta
     assert sorted(file.name for file in folder.iterdir()) == ["closed", "kept.1.sh"]
 
 
+def test_a_record_that_leaves_the_inbox_late_is_in_the_pack_and_makes_no_file(folder):
+    record = f"{UID},17,1,1,5,0,exited,0"
+    (folder.parents[1] / "inbox" / record).touch()
+    pack(folder)
+    sh(folder, f"keep_records {record}", "results")
+    assert [file.name for file in folder.iterdir()] == ["closed"]
+    assert record in packing.files(sh(folder, f"packed {UID}").decode())["result"].split()
+
+
 def test_a_folder_that_cannot_be_packed_loses_nothing(folder):
     before = {file.name for file in folder.iterdir()}
     (folder / "packing").symlink_to("/dev/full")
