@@ -118,7 +118,8 @@ class Pbs(PbsFamily):
         if moved:
             try:
                 there = qstat.parse(await run(qstat.command(moved, options="-t"))).jobs
-            except SchedulerError as error:  # they stay M, and the others are not held up
+            # These jobs keep the state M, so that the poll still works for the others.
+            except SchedulerError as error:
                 unreadable.report("qstat", f"{moved[0]} has moved to a server that gives no answer: {error}")
             else:
                 finished = [name.partition("@")[0] for name in moved]

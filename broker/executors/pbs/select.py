@@ -92,7 +92,7 @@ def _only_tasks(given: Mapping[str, str], wanted: Resources) -> bool:
     by_node = wanted.nodes or wanted.max_nodes or wanted.tasks_per_node or wanted.memory or wanted.gpus
     if not wanted.tasks or by_node:
         return False
-    if "select" in given:  # as this function wrote it, when a job is updated
+    if "select" in given:  # In an update, the job may have the `select` that `overlaid` wrote for such tasks.
         pattern = r"\d+:ncpus=\d+:mpiprocs=1(:ompthreads=\d+)?"
         mine = re.fullmatch(pattern, given["select"]) and _placement(given).get("arrangement") == "free"
         return bool(mine and (wanted.cpus_per_task or ":ncpus=1:" in given["select"]))

@@ -38,7 +38,7 @@ async def cancel(run: RunCommand, targets: Sequence[Target], for_tasks: str | No
             unexplained |= line.startswith("qdel:") and not named
     if output.status and (unexplained or not output.stderr.strip()):
         raise SchedulerError(output.words)
-    # What is left names single tasks of an array that was cancelled as a whole.
+    # Any other complaint is about a single task of an array that was cancelled as a whole, and is no refusal.
     return refused
 
 

@@ -61,7 +61,8 @@ def command(spec: SubmitSpec, mail_letters: Mapping[str, str], log_suffix: str =
     # The tag is the name of the scheduler's own output file. Unlike a variable, that is not handed down to
     # the jobs that a script submits with `qsub -V`, which would then look like duplicates.
     out, err = (f"{spec.log_dir}/{spec.tag}{kind}.log{log_suffix}" for kind in ("", ".err"))
-    # The two are kept apart, so that a profile's greeting is not passed on among the job's errors.
+    # `-j n` keeps the scheduler's two logs apart. Its error log is copied to the job's standard error, which
+    # should not get a profile's greeting.
     flags |= {"-N": job_name(spec), "-j": "n", "-o": out, "-e": err}
     if spec.hold:
         flags["-h"] = None
@@ -121,7 +122,7 @@ def submit_result(
     what qsub says when it refuses a job without asking the server.
     """
     ids = _ID.findall(output.stdout)
-    # Submit filters may print around the id, and a number of theirs has no server in it.
+    # A site's submit filter may print numbers too. An id with a server's name is preferred to a bare number.
     ids = [found for found in ids if not found.isdigit()] or ids
     message = words(output)
     if output.status == 0 and len(ids) == 1:

@@ -41,7 +41,10 @@ def commands(shell: str) -> list[str]:
 
 
 def launch(spec: SubmitSpec, name: str) -> list[str]:
-    """Grid Engine's variables would show the broker's tag and its spool."""
+    """Return lines for the wrapper that choose the interpreter and correct Grid Engine's variables.
+
+    Those variables would otherwise show the broker's tag and its spool, and not the job's name and paths.
+    """
     lines = [
         f"export JOB_NAME={name} REQUEST={name} REQNAME={name}",
         'export SGE_CWD_PATH="$hb_workdir" JOB_SCRIPT="$hb_dir/script.$hb_try" SGE_STDIN_PATH="$hb_stdin"',

@@ -254,7 +254,8 @@ def _scheduler_row(attempt: Attempt) -> SchedulerRow:
     )
     record.native_state = row["State"].partition(" ")[0]
     scheduler_row.indexes = attempt.tasks
-    # A cancel names who asked for it. Without a name, this is also how accounting closes every open row when
-    # the controller has lost its state, which says nothing of how a script that had started came to its end.
+    # After a real cancel, the state is `CANCELLED by UID`. A bare CANCELLED is also what accounting writes
+    # for every open row when the controller has lost its state, so it does not tell how a started script
+    # ended.
     scheduler_row.unless_started = row["State"] == "CANCELLED"
     return scheduler_row

@@ -97,7 +97,10 @@ def _settings(changes: Changes, now: _Part) -> Settings:
 
 
 def _totals(job: Job, scripted: Settings, wanted: Settings, now: Settings) -> Settings:
-    """The counts that sbatch derives. scontrol does not, and would leave three tasks on one CPU."""
+    """Work out the task and CPU counts that sbatch would derive from the new values.
+
+    scontrol does not derive them, and could leave three tasks on one CPU.
+    """
     own, new = job.slurm or SlurmOptions(), now | wanted
     tasks, per_node, cpus = (
         values.amount(new[key]) or 0 for key in ("NumTasks", "TasksPerNode", "CPUsPerTask")

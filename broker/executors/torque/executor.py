@@ -84,7 +84,8 @@ class Torque(PbsFamily):
         return _live_jobs(await run(qstat.MINE)).get(native_id)
 
     def _resources(self, now: Mapping[str, str], wanted: Resources, job: Job) -> dict[str, str]:
-        if layout.shapes(wanted):  # the total follows the number of nodes
+        # Torque's `mem` is for the whole job, so it changes with the number of nodes.
+        if layout.shapes(wanted):
             wanted = msgspec.structs.replace(wanted, memory=job.resources.memory)
         resources = nodes.overlaid(now, wanted, [])
         if attributes.size(resources.get("mem")) == attributes.size(now.get("mem")):

@@ -194,7 +194,8 @@ def read(
             total = complexes.amount(name, cell.get(name, ""))
             shared[complexes.key(name)] = Capacity(total, complexes.amount(name, text))
         else:
-            cell[name] = text if source == "f" else "*"  # a load value may be anything by then
+            # A load value may change before the job starts, so it matches any request.
+            cell[name] = text if source == "f" else "*"
     nodes = [_node(host, complexes, capacities.get(host.name, {})) for host in real]
     _add_host_resources(real, nodes, complexes, settings)
     queues = [_queue(name, members[name], settings) for name in settings["queue"]]

@@ -295,7 +295,10 @@ class Cell:
 
 
 def _across(options: Sequence[Option]) -> Option:
-    """A parallel job may have slots in several queues at once. It is held to what they all ask of it."""
+    """Merge the options of several queues, because a parallel job may have slots in all of them at once.
+
+    Only the requirements that they have in common are kept.
+    """
     parts = [option.parts[0] for option in options]
     queues = tuple(option.queue for option in options)
     part = replace(

@@ -15,7 +15,8 @@ from broker.messages.states import Code, Refusal
 _MAX_TEXT_BYTES = 1024  # of a name or a comment
 _MAX_ARRAY_BYTES = 4096  # Past this, Slurm says only that some parameter is too long.
 
-# A flag overrides the directive of its own name. These others would make sbatch fail, or would win.
+# A flag overrides the directive of the same name. This gives, for each flag, the other directives that must
+# be dropped because they would make sbatch fail, or would override the flag.
 _RIVALS = {
     "mem": ("mem-per-cpu", "mem-per-gpu"),
     "mem-per-cpu": ("mem", "mem-per-gpu"),
