@@ -28,10 +28,10 @@ class SizeLimit:
             return True
         async with self._lock:
             if size > self._fits and self.bytes is None:
-                await self._try(1 << (size - 1).bit_length())
+                await self._probe(1 << (size - 1).bit_length())
         return size <= self._fits
 
-    async def _try(self, size: int) -> None:
+    async def _probe(self, size: int) -> None:
         channel = await connection.open_channel(self._amqp)
         try:
             await channel.basic_publish(bytes(size))  # With no routing key, it reaches no queue.

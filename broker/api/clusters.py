@@ -32,13 +32,15 @@ _TRUSTED_SECONDS = 60
 _REFRESH_WAIT = 5
 
 
-def handlers(config: Config, fair: FairQueries, weigh: RequirementsSource) -> dict[str, queries.Handler]:
+def handlers(
+    config: Config, fair: FairQueries, requirements: RequirementsSource
+) -> dict[str, queries.Handler]:
     return {
         "clusters": lambda caller, request: fair.scan(
             caller, "clusters", _clusters, config, caller.tenant, request
         ),
         "nodes": lambda caller, request: fair.scan(caller, "nodes", _nodes, config, caller.tenant, request),
-        "explain": Explainer(config, fair, weigh).explain,
+        "explain": Explainer(config, fair, requirements).explain,
     }
 
 
@@ -88,10 +90,10 @@ def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -
 
 
 class Explainer:
-    def __init__(self, config: Config, fair: FairQueries, weigh: RequirementsSource) -> None:
+    def __init__(self, config: Config, fair: FairQueries, requirements: RequirementsSource) -> None:
         self._config, self._fair = config, fair
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
-        self._view = ClusterView(config, weigh, lambda _: _TRUSTED_SECONDS)
+        self._view = ClusterView(config, requirements, lambda _: _TRUSTED_SECONDS)
         self._reading = asyncio.Lock()
 
     async def explain(self, caller: Caller, request: Explain) -> Explanation:

@@ -30,7 +30,7 @@ class Api:
         database: Database,
         sites: Sites,
         validate: submits.Validator,
-        weigh: RequirementsSource,
+        requirements: RequirementsSource,
         stores: Mapping[str, FileStore],
     ) -> None:
         self._database = database
@@ -39,7 +39,7 @@ class Api:
         self.downloads = Downloads(fair, stores)
         self._handlers = {
             **queries.handlers(config, fair),
-            **clusters.handlers(config, fair, weigh),
+            **clusters.handlers(config, fair, requirements),
             "logs": logs.handler(config, fair),
             "fetch": self.downloads.fetch,
         }

@@ -32,9 +32,9 @@ class SiteCheck:
         self.login: str | None = None  # as the login node tells it
         self._settings, self._key = site.settings, f"clusters.{site.cluster}"
         self._executor = executor_for(site.settings)
-        self._link = ShellPool(site.settings, self._executor.prelude)
+        self._shells = ShellPool(site.settings, self._executor.prelude)
         self._spool = Spool(
-            site, self._link, self._executor, f"check{secrets.token_hex(4)}", config.namespace, 1
+            site, self._shells, self._executor, f"check{secrets.token_hex(4)}", config.namespace, 1
         )
         self._leftovers: list[str] = []
         self._login_error: SshError | None = None
@@ -47,7 +47,7 @@ class SiteCheck:
     async def log_in_with(self, operator: Operator) -> None:
         """Call this before `run` for an `interactive` site. `run` reports how it went."""
         try:
-            await self._link.log_in(operator)
+            await self._shells.log_in(operator)
         except SshError as error:
             self._login_error = error
 
@@ -59,7 +59,7 @@ class SiteCheck:
                 await self._each_node()
             if self._moves_files:
                 await self._sftp()
-            if trial and all(usable) and not self._link.profile_problem:
+            if trial and all(usable) and not self._shells.profile_problem:
                 job = JobCheck(self.site, self._executor, self._spool, self.report)
                 self._leftovers.append(job.workdir)
                 await job.run(trial)
@@ -90,23 +90,23 @@ class SiteCheck:
             if self._leftovers:
                 with suppress(SshError):
                     await self._spool.call([join(["rm", "-rf", "--", *self._leftovers])])
-            self._link.close()
+            self._shells.close()
 
     async def _log_in(self) -> None:
         if self._login_error:
             raise self._login_error
-        async with self._link.shell():
+        async with self._shells.shell():
             pass
         node = (await self._spool.run("uname -n")).stdout.strip()
-        self.login = f"{self._link.login_info.user}@{node}:{self._link.login_info.home}"
+        self.login = f"{self._shells.login_info.user}@{node}:{self._shells.login_info.home}"
         self.report.ok("login", self.login)
-        if self._link.profile_problem:
+        if self._shells.profile_problem:
             remedy = f"SSH works. Mend the login's profile, or set {self._key}.read_profile = false."
-            self.report.fail("profile", self._link.profile_problem, remedy)
+            self.report.fail("profile", self._shells.profile_problem, remedy)
 
     async def _sftp(self) -> None:
         """Some sites serve SFTP from another root, in which the shell's paths lead nowhere."""
-        home, shared = self._link.login_info.home, SharedSftp(self._link)
+        home, shared = self._shells.login_info.home, SharedSftp(self._shells)
         remedy = "Jobs with inputs or outputs need SFTP. Ask the site to allow it for this login."
         try:
             async with shared.use() as session, asyncio.timeout(self._settings.query_timeout):
@@ -188,7 +188,9 @@ class SiteCheck:
         return version, None
 
     async def _directories(self) -> bool:
-        spool, root = map(self._link.login_info.absolute, (self._settings.spool, self._settings.workdir_root))
+        spool, root = map(
+            self._shells.login_info.absolute, (self._settings.spool, self._settings.workdir_root)
+        )
         self._leftovers.append(self._spool.path)
         if problem := await self._spool.probe():
             self.report.fail("spool", problem, f"Free some room, or set {self._key}.spool to {SHARED}.")

@@ -32,13 +32,13 @@ from broker.ssh.login import SshError
 SHARED = "a directory that login and compute nodes share and this login can write"
 UNREADABLE_REMEDY = "The broker does not know this form. Report it, with the scheduler's version."
 # Grid Engine writes its accounting every 15 s by default.
-_ACCOUNTING_PATIENCE = 45
+_ACCOUNTING_TIMEOUT = 45
 
 
 class Trial(NamedTuple):
     queue: str | None
     account: str | None
-    patience: float
+    timeout: float
 
 
 class _Failure(Exception):
@@ -99,7 +99,7 @@ class JobCheck:
         await self._submit(trial)
         try:
             await self._release()
-            outcome = await self._follow(began + trial.patience)
+            outcome = await self._follow(began + trial.timeout)
         finally:  # Ctrl-C too
             if job.state is not State.COMPLETED:
                 await self._cancel()
@@ -206,7 +206,7 @@ class JobCheck:
 
     async def _account(self) -> None:
         job, wanted = self._job, [accounting_query(self._spool, self._matcher, self._job, self._allocation)]
-        deadline, pauses = time.monotonic() + _ACCOUNTING_PATIENCE, Backoff(0.5, 10)
+        deadline, pauses = time.monotonic() + _ACCOUNTING_TIMEOUT, Backoff(0.5, 10)
         with unreadable.reading("accounting") as rows:
             while (usage := await self._executor.usage(self._query, wanted)) == {}:
                 if rows or time.monotonic() > deadline:
@@ -223,7 +223,7 @@ class JobCheck:
         elif usage:
             self._report.ok("accounting", f"it has the usage of {job.native_id}")
         else:
-            detail = f"it has nothing on {job.native_id} after {_ACCOUNTING_PATIENCE} s"
+            detail = f"it has nothing on {job.native_id} after {_ACCOUNTING_TIMEOUT} s"
             self._report.warn("accounting", detail, "Jobs may have no usage. Ask the site who may read it.")
 
     async def _list_nodes(self) -> None:

@@ -70,21 +70,21 @@ async def adopt() -> None:
     """
     settings = options.settings()
     names = topology.Names(settings.namespace)
-    async with rabbitmq(settings) as link, opened_database(settings.database_url) as database:
+    async with rabbitmq(settings) as amqp, opened_database(settings.database_url) as database:
         database_id = await database.write(schema.migrate)
         try:
-            await topology.claim(link, names, database_id)
+            await topology.claim(amqp, names, database_id)
         except topology.OtherDatabase:
-            if workers := await topology.workers(link, names):
+            if workers := await topology.workers(amqp, names):
                 raise Refusal(
                     Code.CONFLICT,
                     f"the old database is not gone: {workers} of its workers are running. Stop them, or "
                     "point `database_url` at their database",
                 ) from None
             # The new database would take the old events for a sign of a restore.
-            await journal.delete(link, names)
-            await topology.disown(link, names)
-            await topology.claim(link, names, database_id)
+            await journal.delete(amqp, names)
+            await topology.disown(amqp, names)
+            await topology.claim(amqp, names, database_id)
     output.say(f"Namespace {names.namespace} belongs to {database.address}.")
 
 
@@ -102,10 +102,10 @@ async def give_up(site: str, /, *, yes: bool = False) -> None:
         Do it. Without this, only say which jobs it would concern.
     """
     settings = options.settings()
-    async with rabbitmq(settings) as link, opened_database(settings.database_url) as database:
+    async with rabbitmq(settings) as amqp, opened_database(settings.database_url) as database:
         database_id = await database.write(schema.migrate)
-        await topology.claim(link, topology.Names(settings.namespace), database_id)
-        await replay.catch_up(settings, database, link)  # a job that has ended must not get a second end
+        await topology.claim(amqp, topology.Names(settings.namespace), database_id)
+        await replay.catch_up(settings, database, amqp)  # a job that has ended must not get a second end
         jobs = await database.read(giving_up.affected, settings, site)
         if not jobs and site not in (one.name for one in settings.sites()):
             raise Refusal(
@@ -157,8 +157,8 @@ async def rabbitmq(settings: Config) -> AsyncIterator[AbstractConnection]:
     log_format.quieten_libraries()
     internals.tolerate_undecodable_properties()
     try:
-        async with connection.connect(settings.amqp_url, "hpc-broker operator") as link:
-            yield link
+        async with connection.connect(settings.amqp_url, "hpc-broker operator") as amqp:
+            yield amqp
     except connection.FAULTS as error:
         # This is a closed standard output, and no fault of RabbitMQ's.
         if isinstance(error, BrokenPipeError):

@@ -47,10 +47,15 @@ class Attempt(Struct):
 
 
 def command(
-    queries: Sequence[AccountingQuery], fields: Sequence[str], fence: str, *, steps: bool, window: int | None
+    queries: Sequence[AccountingQuery],
+    fields: Sequence[str],
+    separator: str,
+    *,
+    steps: bool,
+    window: int | None,
 ) -> str:
     sacct = (
-        f"{values.FORMATS} sacct --parsable --delimiter={shlex.quote(fence)} --noconvert --duplicates"
+        f"{values.FORMATS} sacct --parsable --delimiter={shlex.quote(separator)} --noconvert --duplicates"
         f' --format={",".join(fields)} ${{SLURM_CLUSTERS:+"--clusters=$SLURM_CLUSTERS"}}'
     ) + ("" if steps else " --allocations")
     ids = list(dict.fromkeys(job.native_id for job in queries if job.native_id))
@@ -85,7 +90,7 @@ def is_off(output: CommandResult) -> bool:
 
 
 def attempts(
-    output: CommandResult, fields: Sequence[str], fence: str, queries: Sequence[AccountingQuery]
+    output: CommandResult, fields: Sequence[str], separator: str, queries: Sequence[AccountingQuery]
 ) -> list[Attempt]:
     """The latest attempt of each job and task that was asked for.
 
@@ -95,7 +100,7 @@ def attempts(
     unconfirmed = {job.tag for job in queries if job.native_id is None}
     latest: dict[tuple[str, str | None], Attempt] = {}
     current = None
-    for row in _rows(output, fields, fence):
+    for row in _rows(output, fields, separator):
         match = _JOB_ID.fullmatch(row["JobID"])
         if not match:
             current = None
@@ -124,10 +129,10 @@ def attempts(
     return _without_overlap(list(latest.values()))
 
 
-def _rows(output: CommandResult, fields: Sequence[str], fence: str) -> Iterator[Row]:
+def _rows(output: CommandResult, fields: Sequence[str], separator: str) -> Iterator[Row]:
     if output.status or is_too_wide(output) or _DATABASE_FAULT.search(output.stderr):
         raise SchedulerError(f"sacct: {output.words}")
-    *cells, tail = output.stdout.split(fence)
+    *cells, tail = output.stdout.split(separator)
     if not cells or len(cells) % len(fields) or tail.strip():
         unreadable.report("sacct", output.stdout[-300:])
         raise SchedulerError("sacct: its answer is incomplete")

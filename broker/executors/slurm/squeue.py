@@ -19,18 +19,18 @@ _FREE_TEXT = ("STDOUT", "STDIN", "Comment")
 _PIECES_PER_ROW = 1 + len(_FREE_TEXT)
 
 
-def command(fence: str) -> str:
+def command(separator: str) -> str:
     """squeue escapes nothing, so free text is put between random separators that no job's author can know."""
-    layout = ",".join(f"{piece}:{fence}" for piece in (f":{_GAP},".join(_FIELDS), *_FREE_TEXT))
+    layout = ",".join(f"{piece}:{separator}" for piece in (f":{_GAP},".join(_FIELDS), *_FREE_TEXT))
     # The heading stays: it tells an empty queue from no answer.
     return f'{values.FORMATS} squeue --user="$me" --all --states=all --Format={shlex.quote(layout)}'
 
 
-def read(output: CommandResult, fence: str, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
+def read(output: CommandResult, separator: str, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
     followed = set(known)
     rows: list[tuple[SchedulerRow, bool]] = []
     components = []
-    for row, log_path, input_path, comment in _rows(output, fence):
+    for row, log_path, input_path, comment in _rows(output, separator):
         fields = row.lstrip().split(_GAP, len(_FIELDS) - 1)
         tag = tags.in_queue(comment, log_path, input_path)
         if not (tag and tag.startswith(prefix)) and followed.isdisjoint(fields[:2]):
@@ -65,10 +65,10 @@ def read(output: CommandResult, fence: str, prefix: str, known: Sequence[str]) -
     return found
 
 
-def _rows(output: CommandResult, fence: str) -> Iterator[list[str]]:
+def _rows(output: CommandResult, separator: str) -> Iterator[list[str]]:
     if output.status:
         raise SchedulerError(f"squeue: {output.words}")
-    *pieces, tail = output.stdout.split(fence)
+    *pieces, tail = output.stdout.split(separator)
     if not pieces or len(pieces) % _PIECES_PER_ROW or tail.strip():
         unreadable.report("squeue", output.stdout[-300:])
         raise SchedulerError("squeue: its answer is incomplete")

@@ -108,9 +108,11 @@ class Placing:
 
     def _expected(self, site: Site, now: float) -> bool:
         """Whether the site's first listing in a long while is probably on its way."""
-        news, age = self.view.snapshots[site.name], self.view.age(site, now)
+        snapshot, age = self.view.snapshots[site.name], self.view.age(site, now)
         lacking = age is None or age > 2 * site.settings.inventory_interval + _FRESH_SECONDS
-        return lacking and now < self._began + _START_TIMEOUT and not (news.down or news.summary.error)
+        return (
+            lacking and now < self._began + _START_TIMEOUT and not (snapshot.down or snapshot.summary.error)
+        )
 
     def _decide(self, job: JobRecord, candidates: Sequence[Candidate]) -> None:
         decision = self._placer.place(job.pk, candidates)

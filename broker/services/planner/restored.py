@@ -44,8 +44,8 @@ async def run(config: Config, database: Database, lease: Lease, number: int) -> 
                     log.info("every site has been reconciled with the restored database")
             set_aside = await database.read(restores.set_aside)
             listing = time.monotonic() - began
-            news = sorted(pk for pk, facts in set_aside.items() if decided.get(pk) != facts)
-            for page in chunked(news, PAGE_JOBS):
+            changed = sorted(pk for pk, facts in set_aside.items() if decided.get(pk) != facts)
+            for page in chunked(changed, PAGE_JOBS):
                 await database.write(_decide_page, config, lease, page, awaited)
             decided = set_aside
             # However many jobs wait for a site that is down, listing them takes a bounded share of the time.

@@ -158,8 +158,8 @@ class Staging:
         if not has_files:
             return
         async with AsyncExitStack() as stack:
-            place, heavy = await self._begin(job, done, stack)
-            await each(heavy, partial(self._copy, job, place, done), HEAVY_AT_ONCE)
+            writer, heavy = await self._begin(job, done, stack)
+            await each(heavy, partial(self._copy, job, writer, done), HEAVY_AT_ONCE)
 
     async def _needs(self, job: JobRecord) -> tuple[Container | None, bool]:
         """The job's container, and whether it has inputs. Requests may be large, so one is read at a time."""
@@ -179,18 +179,18 @@ class Staging:
             wanted = await listing.run()
             folders = files.folders_for(wanted, listing.empty_folders)
             workdir, default = self._workdirs(job, request)
-            sftp = await stack.enter_async_context(transfers.link.use())
-            place = await stack.enter_async_context(
+            sftp = await stack.enter_async_context(transfers.sftp.use())
+            writer = await stack.enter_async_context(
                 input_writer(sftp, workdir, job.uid, self._check_lease, default)
             )
-            await place.make_folders(folders)
+            await writer.make_folders(folders)
             left = [file for path, file in wanted.items() if path not in done]
             await each(
                 [file for file in left if not file.heavy],
-                partial(self._copy, job, place, done),
+                partial(self._copy, job, writer, done),
                 LIGHT_AT_ONCE,
             )
-        return place, [file for file in left if file.heavy]
+        return writer, [file for file in left if file.heavy]
 
     async def _check_lease(self) -> None:
         await asyncio.shield(self._context.database.write(leases.fence, self._table.lease))
@@ -209,16 +209,16 @@ class Staging:
             place.default_workdir
         )
 
-    async def _copy(self, job: JobRecord, place: InputWriter, done: set[str], file: _File) -> None:
-        source, send = file.source, partial(self._send, place, file)
+    async def _copy(self, job: JobRecord, writer: InputWriter, done: set[str], file: _File) -> None:
+        source, send = file.source, partial(self._send, writer, file)
         has_shell = not self._context.link.taking_turns  # The cache is worked with shell commands.
         if has_shell and not isinstance(source, bytes) and self._cache.suits(source[1]):
-            await self._cache.put(job, place, file.path, source, send, executable=file.executable)
+            await self._cache.put(job, writer, file.path, source, send, executable=file.executable)
         else:
             await send(set())
         done.add(file.path)
 
-    async def _send(self, place: InputWriter, file: _File, versions: set[object]) -> None:
+    async def _send(self, writer: InputWriter, file: _File, versions: set[object]) -> None:
         source = file.source
 
         async def part(offset: int) -> bytes | memoryview:
@@ -228,5 +228,5 @@ class Staging:
 
         store, size = (None, len(source)) if isinstance(source, bytes) else (source[0].name, source[1].size)
         async with self._transfers.lane(store, size):
-            await place.put(file.path, size, part, executable=file.executable)
+            await writer.put(file.path, size, part, executable=file.executable)
         metrics.TRANSFERRED.labels(self._context.site.cluster, "in").inc(size)

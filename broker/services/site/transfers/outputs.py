@@ -62,7 +62,7 @@ class _Collection:
         assert job.paths and job.outcome
         async with transfers.turn(job, lambda request: (item.store for item in request.outputs)) as request:
             self.remove_workdir = request.remove_workdir
-            sftp = await stack.enter_async_context(transfers.link.use())
+            sftp = await stack.enter_async_context(transfers.sftp.use())
             succeeded = job.outcome.state is State.COMPLETED
             items = [item for item in request.outputs if succeeded or not item.only_on_success]
             search = Search(sftp, [item.glob for item in items])

@@ -33,7 +33,7 @@ class Transfers:
 
     def __init__(self, context: Context, stores: Mapping[str, FileStore]) -> None:
         self._context, self._table, self._stores = context, context.table, stores
-        self.link = TransferConnection(context.link)
+        self.sftp = TransferConnection(context.link)
         self._work: dict[Phase, Work] = {}
         self._waiting: dict[int, JobRecord] = {}
         self._running: dict[int, tuple[JobRecord, Phase, asyncio.Task[None]]] = {}
@@ -64,7 +64,7 @@ class Transfers:
                             )
                     await self._wakeup.wait(None)
             finally:
-                self.link.abort()  # Otherwise a cancelled task could wait for the cluster on its way out.
+                self.sftp.abort()  # Otherwise a cancelled task could wait for the cluster on its way out.
 
     def update(self, job: JobRecord) -> None:
         """Stop a transfer whose job has moved on, and start the one that its phase calls for."""
