@@ -83,7 +83,8 @@ class Arrivals:
         # Requests are applied in the same step, so that a job whose cancel came first is never sent.
         for one in recorded:
             job = table.jobs.get(one.job) or found[one.job]
-            if job.phase is not Phase.NEW:
+            # An unfinished job that is not here was taken up by a later holder of the lease.
+            if job.phase is not Phase.NEW and (job.pk in table.jobs or job.state.final):
                 self._requests.setdefault(job.pk, (job, deque()))[1].append(one)
                 self._advance(job.pk)
 
