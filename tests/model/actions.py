@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 
 from broker.jobs.evidence import SchedulerState
-from broker.messages.job import Job
-from broker.messages.requests import Cancel, Hold, Release, Submit
+from broker.messages.job import Changes, Job
+from broker.messages.requests import Cancel, Hold, Release, Rerun, Submit, Update
 from broker.services.site.listings import MAX_AGE
 from tests.model.scheduler import CAUGHT, KILLED
 from tests.model.worker import Worker
@@ -34,6 +34,9 @@ def submit(scenario, site):
         tasks = {"end": random.choice([1, 1, 5]), "max_running": random.choice([None, 2])}
         array = {"array": tasks} if random.random() < 0.3 else {}
         fields = {"script": "true", "cluster": site.name, "hold": random.random() < 0.2, **array}
+        if random.random() < 0.4:
+            delay = random.choice([None, "3s"])
+            fields["retry"] = {"max": 2, "on": ["node_failure"], "exit_codes": [3], "delay": delay}
         job_id = f"j{len(requests)}"
         requests[job_id] = msgspec.convert(fields, Job)
         scenario.request(Submit(job_id=job_id, job=requests[job_id]))
@@ -59,6 +62,20 @@ def release(scenario, site):
     for job_id in scenario.pick(scenario.truth.unfinished()):
         scenario.truth.released.add(job_id)
         scenario.request(Release(job_id=job_id))
+
+
+@action(1)
+def move(scenario, site):
+    for job_id in scenario.pick(scenario.truth.unfinished()):
+        scenario.request(Update(job_id=job_id, changes=Changes(cluster=site.name)))
+
+
+@action(0.5)
+def rerun(scenario, site):
+    """The request is sent twice, and may name a job that cannot be rerun."""
+    for job_id in scenario.pick([job_id for job_id in scenario.truth.requests if "rerun" not in job_id]):
+        for _ in range(2):
+            scenario.request(Rerun(job_id=job_id, request_id="again"))
 
 
 # These happen to workers.
@@ -118,6 +135,23 @@ def a_job_is_requeued(scenario, site):
 def a_node_fails(scenario, site):
     for job in scenario.pick(site.scheduler.where(RUNNING)):
         site.scheduler.fail_node(job)
+
+
+@action(3)
+def a_failed_attempt_is_requeued(scenario, site):
+    """The broker has begun a retry by now, and the old job may start again before its folder is sealed."""
+    truth = scenario.truth
+    failed = [
+        job
+        for job in site.scheduler.jobs
+        if job.over and job.listed and truth.of(job).latest is job
+        for event in truth.changes.get((job.submission.job_id, job.index), [])[-1:]
+        if event["state"] == "waiting" and event["attempt"] > job.submission.attempt
+    ]
+    for job in scenario.pick(failed):
+        site.scheduler.revive(job)
+        site.scheduler.start(job)
+        scenario.reached["a failed attempt is requeued"] += 1
 
 
 @action(2)

@@ -4,6 +4,8 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from broker.jobs.model import BROKER
 from broker.jobs.transitions import TRANSITIONS
 from broker.messages.states import FINAL_STATES, State
@@ -18,6 +20,9 @@ class Script:
     running: bool = False
     end: int | str | None = None  # of the latest start: its code, "cancelled", "requeued" or "node failed"
     dropped: bool = False  # The scheduler lost a job that had it.
+    retries: int = 0
+    latest: object = None  # The job in the scheduler that started it last.
+    revived_and_running: bool = False
 
 
 class Truth:
@@ -50,7 +55,17 @@ class Truth:
 
     def started(self, job):
         script, job_id = self.of(job), job.submission.job_id
-        assert script.starts <= script.requeues, f"a script ran twice: {job}"
+        if job.revived:
+            script.revived_and_running = True
+            return
+        assert not script.running and not script.revived_and_running, f"two attempts overlap: {job}"
+        if script.latest and job.submission.attempt > script.latest.submission.attempt:
+            retry = self.requests[job_id].retry
+            assert retry and script.retries < retry.max, f"it was retried too often: {job}"
+            assert script.end in (3, "node failed"), f"it was retried after {script.end}: {job}"
+            script.retries += 1
+        script.latest = job
+        assert script.starts <= script.requeues + script.retries, f"an attempt ran twice: {job}"
         assert not {self.state(job_id), self.state(job_id, job.index)} & FINAL_STATES, f"it has ended: {job}"
         assert job_id in self.released or not self.requests[job_id].hold, f"it was never released: {job}"
         script.starts, script.running, script.end = script.starts + 1, True, None
@@ -60,6 +75,9 @@ class Truth:
 
     def stopped(self, job, how):
         script = self.of(job)
+        if job.revived:
+            script.revived_and_running = False
+            return
         script.running, script.end = False, how
         script.requeues += how == "requeued"
 
@@ -68,6 +86,8 @@ class Truth:
         if "seq" not in event:
             return
         job_id, index = event["job_id"], event.get("index")
+        if job_id not in self.requests:
+            self._take_rerun(job_id)
         changes = self.changes[job_id, index]
         assert event["seq"] == len(changes) + 1, event
         if changes:
@@ -81,6 +101,20 @@ class Truth:
                 self._check_array([self.scripts[job_id, index] for index in array.values()], event)
             else:
                 self._check_end(job_id, index, changes)
+
+    def _take_rerun(self, job_id):
+        """It may run only what did not complete, and only once that is certain not to be running."""
+        old = job_id.removesuffix("-rerun1")
+        request = self.requests[old]
+        assert self.state(old) in ("failed", "cancelled", "rejected"), f"{old} may not be rerun"
+        if request.array:
+            ends = {index: self.state(old, index) for index in request.array.values()}
+            assert "lost" not in ends.values(), f"{old} has a lost task"
+            left = [index for index, state in ends.items() if state != "completed"]
+            request = replace(request, array=request.array.only(left or ends))
+        self.requests[job_id] = request
+        if old in self.released:
+            self.released.add(job_id)
 
     def _check_locked(self, end):
         """No copy that is waiting, or still on its way, could take the run lock of a job that has ended."""
@@ -97,10 +131,10 @@ class Truth:
 
     def _check_end(self, job_id, index, changes):
         end, script = changes[-1], self.scripts[job_id, index]
-        about = end, script
+        about, retry = (end, script), self.requests[job_id].retry
         assert not script.running, about
         assert bool(script.starts) == any(event["state"] == "running" for event in changes), about
-        assert end.get("attempt", 0) <= 1 + script.requeues, about
+        assert end.get("attempt", 0) <= 1 + script.requeues + script.retries + bool(retry), about
         match end["state"]:
             case "completed":
                 assert script.end == 0, about
@@ -112,6 +146,9 @@ class Truth:
                 assert script.end == "node failed" or script.dropped or self._gave_up(job_id), about
             case "failed" if script.starts:
                 cut_short = script.end == "node failed" or (script.end == "requeued" and script.dropped)
+                if retry and not self.cancelled & {(job_id, index), (job_id, None)}:
+                    spent = script.retries == retry.max or job_id in self.refused or self._gave_up(job_id)
+                    assert spent or script.end != 3 or script.dropped, f"it was not retried: {about}"
                 assert cut_short or script.end == end.get("exit_code") != 0, about
             case "failed":
                 assert self._gave_up(job_id), about

@@ -46,8 +46,9 @@ class Site:
 class Scenario:
     """Each seed draws its own mix of faults, since some bugs show only when other faults are absent."""
 
-    def __init__(self, seed, clusters=("alpha",)):
+    def __init__(self, seed, clusters=None):
         self.random = random = Random(seed)
+        clusters = clusters or random.choice([("alpha",), ("alpha", "beta")])
         self.reached, self.sites, self.former_workers = Counter(), {}, []
         self.truth = Truth(self.sites)
         self._chances = {name: most * random.choice([0, 0.3, 1, 1]) for name, most in CHANCES.items()}
@@ -154,6 +155,10 @@ class Scenario:
                 )
         for changes in self.truth.changes.values():
             self.reached[changes[-1]["state"]] += 1
+            steps = [event for event in changes if event["state"] == "waiting"]
+            self.reached["a retry"] += any(event["previous"] == "running" for event in steps)
+            self.reached["a move"] += any(event["previous"] in ("queued", "held") for event in steps)
+            self.reached["a rerun"] += changes[-1]["job_id"].endswith("-rerun1")
             self.reached["a second attempt"] += changes[-1].get("attempt", 0) > 1
 
 

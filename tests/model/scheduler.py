@@ -33,6 +33,7 @@ class Submission:
     indexes: list[int] | None
     max_running: int | None
     dropped: list[int]
+    attempt: int = 1  # What the script sees in HPC_ATTEMPT at its first start.
     late: bool = False  # It reaches the scheduler after its command has given up.
 
 
@@ -48,6 +49,7 @@ class NativeJob:
     ending: dict = field(default_factory=dict)
     listed: bool = True
     accounted: bool = True
+    revived: bool = False  # It was requeued after the scheduler had shown it as ended.
 
     @property
     def over(self):
@@ -148,6 +150,9 @@ class Scheduler:
     def fail_node(self, job):
         self._stop(job, "node failed", None)
         self._end(job, reason=Reason.NODE_FAILURE)
+
+    def revive(self, job):
+        job.state, job.ending, job.listed, job.revived = SchedulerState.QUEUED, {}, True, True
 
     def lose(self, native_id):
         """Forget a job without a trace, as a scheduler does that loses its state."""

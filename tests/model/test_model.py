@@ -22,6 +22,7 @@ from tests.model.scenario import Scenario
 SEEDS = os.environ.get("MODEL_SEEDS")
 SITUATIONS = (
     *("completed", "failed", "cancelled", "rejected", "lost", "a second attempt", "an id is reused"),
+    *("a retry", "a move", "a rerun", "a failed attempt is requeued"),
     *("two copies of a job", "two copies of an array", "an array in pieces"),
     *("a former holder is fenced", "a submission is repeated"),
 )
@@ -58,7 +59,7 @@ def play(seed, log):
 
 def test_the_services_keep_their_promises_through_any_mix_of_faults(log):
     reached = Counter()
-    for seed in range(*map(int, (SEEDS or "60").split(":"))):
+    for seed in range(*map(int, (SEEDS or "70").split(":"))):
         reached += play(seed, log)
     print(reached)
     assert SEEDS or not [situation for situation in SITUATIONS if not reached[situation]]
