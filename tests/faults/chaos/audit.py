@@ -8,20 +8,29 @@ from tests.faults.chaos.workload import FOR_EVER
 
 
 def read_ledgers(texts):
-    """How often each of `began` and `ended` was written, by job and index."""
+    """How often each of `began` and `ended` was written, by job, index and attempt."""
     lines = (line.split() for text in texts for line in text.splitlines())
-    return Counter((word, job_id, None if index == "-" else int(index)) for word, job_id, index in lines)
+    return Counter(
+        (word, job_id, None if index == "-" else int(index), int(attempt))
+        for word, job_id, index, attempt in lines
+    )
 
 
 def breaches(order, events, ledger, wiped):
     """Every way in which the order's events are not the truth. `wiped` says that its scheduler lost it."""
     for index in dict.fromkeys([None, *order.indexes]):
         changes = events.changes(order.job_id, index)
-        began, ended = (ledger[word, order.job_id, index] for word in ("began", "ended"))
+        # One more attempt than the order allows is looked up, to see that it never ran.
+        attempts = range(1, order.retries + 3)
+        runs = [ledger["began", order.job_id, index, attempt] for attempt in attempts]
+        began, ended = max(runs), ledger["ended", order.job_id, index, order.retries + 1]
         if order.tasks and index is None:
             found = _of_array(order, changes, events)
         else:
-            found = _of_run(order, changes, began, ended, wiped)
+            found = [
+                *_of_run(order, changes, began, ended, wiped),
+                *_of_attempts(order, changes, runs, wiped),
+            ]
         if index is not None and not changes and not began and order.cancel_after is not None:
             found = []  # the array was cancelled before it had tasks
         story = [(event["state"], event.get("exit_code"), event.get("message")) for event in changes]
@@ -44,6 +53,10 @@ def _of_run(order, changes, began, ended, wiped):
     last = changes[-1] if changes else {"state": None}
     if last["state"] == "cancelled":
         true = order.cancel_after is not None
+    elif last.get("exit_code") == 75:
+        true = (
+            order.retries and order.cancel_after is not None
+        )  # A cancel keeps a failure from being retried.
     else:
         expected = ("failed" if order.code else "completed", order.code)
         true = ended and order.seconds != FOR_EVER and (last["state"], last.get("exit_code")) == expected
@@ -51,11 +64,23 @@ def _of_run(order, changes, began, ended, wiped):
         yield "its final state is not true"
 
 
+def _of_attempts(order, changes, runs, wiped):
+    """`runs` has how often each attempt began."""
+    ran = [attempt for attempt, count in enumerate(runs, 1) if count]
+    announced = {event["attempt"] for event in changes if event["state"] == "running"}
+    if ran != list(range(1, len(ran) + 1)) or len(ran) > order.retries + 1:
+        yield f"the attempts {ran} ran"
+    if not announced.issuperset(ran):
+        yield f"the attempts {ran} ran, but only {sorted(announced)} were announced"
+    if ran and not wiped and changes[-1:] and changes[-1].get("cluster") != order.last_cluster:
+        yield "it ran on the wrong cluster"
+
+
 def _tells_of_a_wipe(order, last, began):
     """A wipe kills what runs and drops what waits, which accounting may record as a cancel."""
     if last["state"] == "failed":
         return last.get("signal") in (SIGKILL, SIGTERM)
-    return last["state"] == "lost" or (last["state"] == "cancelled" and not began)
+    return last["state"] == "lost" or (last["state"] == "cancelled" and (not began or last["attempt"] > 1))
 
 
 def _of_array(order, changes, events):

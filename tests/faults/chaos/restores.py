@@ -41,5 +41,11 @@ async def restore(stage, sent, order, seconds):
 
 
 def is_repeated_release(refusal, repeated):
-    """The database has forgotten the first one's `request_id`, and the job is no longer held."""
-    return (refusal["request"], refusal["code"]) == ("release", "conflict") and refusal["job_id"] in repeated
+    """The database has forgotten the first one's `request_id`, and the job is no longer held.
+
+    A repeated move can be too late in the same way. A rerun is asked for until it is made.
+    """
+    if refusal["code"] != "conflict":
+        return False
+    late = refusal["request"] in ("release", "update") and refusal["job_id"] in repeated
+    return late or (refusal["request"] == "rerun" and bool(repeated))

@@ -44,7 +44,8 @@ async def run(*, jobs, fault_count, seed, longest, gap, say=print, keep=None):
 class _Run:
     def __init__(self, stage, random, jobs, longest, say):
         self._stage, self._random, self._say = stage, random, say
-        self._orders = [workload.draw(random, number) for number in range(jobs)]
+        self._orders = [order for number in range(jobs) for order in workload.draw(random, number)]
+        self._originals = [order for order in self._orders if not order.is_rerun]
         self._faults = faults.Faults(stage, longest)
         self._open = set()
         self._began = self._progressed = time.monotonic()
@@ -53,7 +54,9 @@ class _Run:
         async with asyncio.TaskGroup() as group:
             for number, (target, action) in enumerate(faults.deal(self._random, fault_count)):
                 await self._wait_until_open(BACKLOG)
-                share = self._orders[number::fault_count]
+                originals = self._originals[number::fault_count]
+                reruns = {order.rerun for order in originals}.intersection(self._orders)
+                share = [*originals, *sorted(reruns, key=lambda order: order.job_id)]
                 strike = self._random.randrange(len(share))
                 for position, order in enumerate(share):
                     self._open.add(order.job_id)
@@ -132,6 +135,9 @@ class _Run:
             "arrays": sum(bool(order.tasks) for order in orders),
             "duplicate submits": sum(len(order.repeats) for order in orders),
             "cancels": sum(order.cancel_after is not None for order in orders),
+            "jobs with retries": sum(bool(order.retries) for order in orders),
+            "moves": sum(order.moves for order in orders),
+            "reruns": sum(order.is_rerun for order in orders),
             "faults": self._faults.done.total(),
             "faults by kind": dict(sorted(self._faults.done.items())),
             "jobs made by a submit that failed": self._landings,

@@ -1,7 +1,7 @@
 """The requests of a chaos run, and a producer that sends them through whatever happens."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from broker.client.errors import ClientError
 from broker.messages.states import Code, Refusal
@@ -26,6 +26,17 @@ class Order:
     cancel_after: float | None  # seconds from the first submit, which the cancel may overtake
     repeats: tuple[float, ...]  # likewise, for duplicates of the submit
     postponed: bool = False  # it stays queued
+    retries: int = 0  # so many attempts exit with 75 before one exits with `code`
+    moves: bool = False  # it is moved to the other cluster while it is held
+    is_rerun: bool = False  # it is made by a rerun of the order whose id it extends
+
+    @property
+    def rerun(self):
+        return replace(self, job_id=f"{self.job_id}-rerun1", is_rerun=True, repeats=())
+
+    @property
+    def last_cluster(self):
+        return CLUSTERS[1 - CLUSTERS.index(self.cluster)] if self.moves else self.cluster
 
     @property
     def indexes(self):
@@ -33,18 +44,33 @@ class Order:
 
     @property
     def job(self):
-        note = f'echo "{{}} $HPC_JOB_ID ${{{{HPC_ARRAY_INDEX:--}}}}" >>"$HOME/{LEDGER}"'.format
+        note = f'echo "{{}} $HPC_JOB_ID ${{{{HPC_ARRAY_INDEX:--}}}} $HPC_ATTEMPT" >>"$HOME/{LEDGER}"'.format
         pause = f"sleep {self.seconds}\n" if self.seconds else ""
         later = "#SBATCH --begin=now+1day\n#$ -a 206801010000\n" if self.postponed else ""
+        code = f"$((HPC_ATTEMPT > {self.retries} ? {self.code} : 75))" if self.retries else self.code
         job = {
             "cluster": self.cluster,
-            "script": f"#!/bin/sh\n{later}{note('began')}\n{pause}{note('ended')}\nexit {self.code}\n",
+            "script": f"#!/bin/sh\n{later}{note('began')}\n{pause}{note('ended')}\nexit {code}\n",
             "hold": self.hold,
         }
+        if self.retries:
+            job["retry"] = {"max": self.retries, "exit_codes": [75]}
         return job | ({"array": {"start": 0, "end": self.tasks - 1}} if self.tasks else {})
 
 
 def draw(random, number):
+    """Returns an order, followed by its rerun if it is to have one."""
+    order = _draw(random, number)
+    order = replace(
+        order,
+        retries=random.choice((1, 1, 2)) if random.random() < 0.15 else 0,
+        moves=order.hold and order.cancel_after is None and random.random() < 0.7,
+    )
+    fails = order.code and not (order.hold or order.tasks) and order.cancel_after is None
+    return [order, order.rerun] if fails and random.random() < 0.2 else [order]
+
+
+def _draw(random, number):
     cancelled = random.random() < 0.12
     return Order(
         job_id=f"job-{number}",
@@ -120,8 +146,30 @@ async def send(client, order):
         except Refusal as refusal:  # it has ended, and the audit will ask why
             assert refusal.code == Code.CONFLICT, refusal
 
+    async def move():
+        try:
+            await client.update(order.job_id, {"cluster": order.last_cluster}, request_id="move")
+        except Refusal as refusal:  # it has ended, and the audit will ask why
+            assert refusal.code == Code.CONFLICT, refusal
+
+    async def rerun():
+        """The old job may have yet to be submitted or to end, or a restore may have lost its request."""
+        old = order.job_id.removesuffix("-rerun1")
+        try:
+            if (await client.get(old)).state.final:
+                return await client.rerun(old, force=True, request_id="rerun")
+        except Refusal as refusal:
+            assert refusal.code in (Code.NOT_FOUND, Code.CONFLICT), refusal
+        return None
+
     async def first():
+        if order.is_rerun:
+            while not await _answered(rerun, after=1):
+                pass
+            return
         await _answered(submit)
+        if order.moves:
+            await _answered(move, after=1)
         if order.hold and order.cancel_after is None:
             await _answered(release, after=1)
 
