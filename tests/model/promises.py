@@ -151,7 +151,8 @@ class Truth:
                     assert spent or script.end != 3 or script.dropped, f"it was not retried: {about}"
                 assert cut_short or script.end == end.get("exit_code") != 0, about
             case "failed":
-                assert self._gave_up(job_id), about
+                # A task fails without a start if the scheduler refuses the piece that it is in.
+                assert self._gave_up(job_id) or (index is not None and job_id in self.refused), about
 
     def _gave_up(self, job_id):
         """Whether the broker holds the run lock, so that the job can never start."""
