@@ -105,7 +105,7 @@ class SiteCheck:
             self.report.fail("profile", self._shells.profile_problem, remedy)
 
     async def _sftp(self) -> None:
-        """Some sites serve SFTP from another root, in which the shell's paths lead nowhere."""
+        """Check that SFTP reaches the login's home. Some sites confine SFTP to a different root directory."""
         home, shared = self._shells.login_info.home, SharedSftp(self._shells)
         remedy = "Jobs with inputs or outputs need SFTP. Ask the site to allow it for this login."
         try:
