@@ -16,6 +16,11 @@ SUBMIT_SECONDS = Histogram(
     buckets=_BUCKETS,
 )
 JOBS_ENDED = Counter("hpc_broker_jobs_ended", "Jobs given a final state.", ["cluster", "state"])
+JOB_FAULTS = Counter(
+    "hpc_broker_job_faults", "Internal errors in `planning`, `submitting` or `judging` one job.", ["stage"]
+)
+for _stage in ("planning", "submitting", "judging"):
+    JOB_FAULTS.labels(_stage)  # It must exist at zero, or Prometheus's `increase` misses the first error.
 SCHEDULER_CALLS = Counter(
     "hpc_broker_scheduler_calls", "Calls to a scheduler: `submit`, `query` or `control`.", ["site", "kind"]
 )

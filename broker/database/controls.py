@@ -20,6 +20,9 @@ class Recorded(msgspec.Struct):
     traceparent: str | None = None
     spec: Job | None = None  # The job's submitted request, where applying this one needs it.
     repeat: bool = False  # It was passed to the scheduler before, and no answer came.
+    # How often the scheduler has failed it while answering polls, and when it first did.
+    failures: int = 0
+    failing_since: float | None = None
 
 
 def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control, str | None]]) -> None:
@@ -52,12 +55,27 @@ _PENDING = (
 )
 
 
-def pending(db: sa.Connection, site: str, known: Collection[int]) -> list[Recorded]:
+def pending(db: sa.Connection, site: str, known: Collection[int], limit: int | None = None) -> list[Recorded]:
     """Those for the site's jobs, in the order recorded."""
-    found = db.execute(_PENDING, {"site": site})
+    found = db.execute(_PENDING if limit is None else _PENDING.limit(len(known) + limit), {"site": site})
     return [
         Recorded(id, job, _DECODER.decode(data), trace) for id, job, data, trace in found if id not in known
     ]
+
+
+def later(db: sa.Connection, pks: Sequence[int], after: int) -> list[Recorded]:
+    """Those for these jobs that were recorded after the request with the id `after`, in order."""
+    found = []
+    for some in sql.chunks(pks):
+        keys = sa.select(jobs.c.id, jobs.c.tenant, jobs.c.job_id).where(jobs.c.id.in_(some))
+        pk_of = {(tenant, job_id): pk for pk, tenant, job_id in db.execute(keys)}
+        theirs = controls.c.job_id.in_([job_id for _, job_id in pk_of])
+        for row in db.execute(
+            sa.select(controls).where(controls.c.id > after, theirs).order_by(controls.c.id)
+        ):
+            if pk := pk_of.get((row.tenant, row.job_id)):
+                found.append(Recorded(row.id, pk, _DECODER.decode(row.data), row.traceparent))
+    return found
 
 
 def cancelled(db: sa.Connection, pks: Sequence[int]) -> set[int]:

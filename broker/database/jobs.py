@@ -131,17 +131,39 @@ _OPEN = (
 _NEW = _OF_SITE.where(sa.text(tables.NEW)).order_by(jobs.c.id).limit(sa.bindparam("limit"))
 
 
-def open_at(db: sa.Connection, site: str, after: int, limit: int) -> list[JobRecord]:
+def open_at(
+    db: sa.Connection, site: str, after: int, limit: int, *, with_new: bool = True
+) -> list[JobRecord]:
     """A page of the jobs that the site still has work on."""
-    found = []
-    for pk, data, admitted in db.execute(_OPEN, {"site": site, "after": after, "limit": limit}):
+    found, query = [], _OPEN if with_new else _OPEN.where(sa.text(f"NOT ({tables.NEW})"))
+    for pk, data, admitted in db.execute(query, {"site": site, "after": after, "limit": limit}):
         found.append(job := decode(pk, data))
         job.admitted = admitted  # `admit` writes only the column, and its caller may have died just then.
     return found
 
 
-def new_at(db: sa.Connection, site: str, limit: int) -> list[JobRecord]:
-    return select(db, _NEW, site=site, after=0, limit=limit)
+_NEW_OF_TENANT = _NEW.where(jobs.c.tenant == sa.bindparam("tenant"))
+_NEXT_TENANT = (
+    sa.select(jobs.c.tenant)
+    .where(jobs.c.site == sa.bindparam("site"), sa.text(tables.NEW), jobs.c.tenant > sa.bindparam("tenant"))
+    .order_by(jobs.c.tenant)
+    .limit(1)
+)
+
+
+def new_at(db: sa.Connection, site: str, limit: int, but: Collection[str] = ()) -> list[JobRecord]:
+    """A page of the jobs that the site has not seen, apart from those of the tenants in `but`."""
+    if not but:
+        return select(db, _NEW, site=site, after=0, limit=limit)
+    # Stepping from one tenant to the next in the index avoids reading past each job that is left out.
+    tenant, wanted = "", []
+    while tenant := db.execute(_NEXT_TENANT, {"site": site, "tenant": tenant}).scalar() or "":
+        if tenant not in but:
+            wanted.append(tenant)
+    found: list[JobRecord] = []
+    for tenant in wanted:
+        found += select(db, _NEW_OF_TENANT, site=site, tenant=tenant, after=0, limit=limit - len(found))
+    return found
 
 
 _SPECS = sa.select(specs).where(specs.c.job.in_(sa.bindparam("pks", expanding=True)))

@@ -62,6 +62,7 @@ jobs = sa.Table(
     sa.Index("jobs_restored", "id", **_where(RESTORED)),
     sa.Index("jobs_open", "site", "id", **_where(OPEN)),
     sa.Index("jobs_new", "site", "id", **_where(NEW)),
+    sa.Index("jobs_new_by_tenant", "site", "tenant", "id", **_where(NEW)),
     sa.Index("jobs_done", "site", "ended", **_where(DONE)),
     sa.Index("jobs_untrimmed", "ended", **_where(UNTRIMMED)),
 )

@@ -140,6 +140,8 @@ class JobCheck:
         submissions.begin(self._table, job, allocation, request, plan.layout, spool.link.login_info.now())
         async with spool.link.shell() as shell:
             submitted = await spool.submit(shell, [Submission(job, allocation, allocation.submissions, plan)])
+        if fault := submitted.faults.get(allocation.uid):
+            raise fault
         result = submitted.results.get(allocation.uid)
         if not isinstance(result, Accepted):
             raise _Failure(result.message if result else "the spool took no files", remedy)

@@ -4,7 +4,7 @@ An allocation that has not started is cancelled by taking its run lock. From the
 the scheduler does. One that has started is cancelled when a poll shows that it has ended.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from broker.jobs import allocations, endings, submissions
 from broker.jobs.model import BROKER, Allocation, JobRecord, Outcome, Owned, Task
@@ -99,6 +99,21 @@ def taken(table: JobTable, job: JobRecord, allocation: Allocation, task: Task | 
     table.acted_on(allocation)
     table.touch(job, task)
     return allocation.lock_holder != BROKER
+
+
+def unstarted_task_steps(table: JobTable, job: JobRecord) -> Iterator[None]:
+    """End the tasks of a cancelled array that can no longer start, one in each step.
+
+    The last is left for `end_if_unstarted` or `end_unsent`, which end the array with it.
+    """
+    if not (job.cancelling and job.counts):
+        return
+    barred = [one for one in job.open_allocations if one.lock_holder == BROKER]
+    tasks = [run for one in barred for run, _ in table.live_attempts(job, one)]
+    for task in [*tasks, *allocations.unsent_tasks(table, job)][:-1]:
+        yield
+        if task.outcome is None:
+            endings.end(table, job, task, CANCELLED)
 
 
 def end_if_unstarted(table: JobTable, job: JobRecord, allocation: Allocation, timeout: float) -> bool:

@@ -4,6 +4,11 @@ from broker.jobs.model import JobRecord, Owned, Task
 from broker.messages.events import Event
 from broker.messages.states import State
 
+# Work on many jobs or tasks stops for a commit once it has changed so many rows, or once the labels that its
+# events repeat come to so many characters.
+FULL_ROWS = 2000
+FULL_LABEL_CHARS = 4 * 1024**2
+
 
 class ChangeSet:
     """The changes since the last commit. The database stores all of them or none."""
@@ -19,6 +24,12 @@ class ChangeSet:
         self.causes: dict[int, str] = {}
         # Each state that a traced job has left, with the times at which it entered and left it.
         self.spans: list[tuple[JobRecord, State, float, float]] = []
+        self.label_chars = 0
+
+    @property
+    def full(self) -> bool:
+        rows = len(self.jobs) + len(self.tasks) + len(self.events)
+        return rows >= FULL_ROWS or self.label_chars >= FULL_LABEL_CHARS
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.events or self.controls_done)

@@ -1,11 +1,11 @@
 """What is left to do once an allocation or a job has ended: learning its usage, and marking it DONE."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from broker.jobs import endings, usage
-from broker.jobs.model import Allocation, JobRecord, Task
+from broker.jobs.model import Allocation, JobRecord, Owned, Task
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
 from broker.messages.records import Usage
@@ -30,10 +30,22 @@ def apply_usage(
         if told and attempt.start and (found := told(index)):
             attempt.usage = found
             table.touch(job, run)
-    if told is None or table.clock() > max(allocation.closed_at or 0, job.time) + USAGE_TIMEOUT:
+    if told is None or _usage_overdue(table, job, allocation):
         allocation.measured = True
         table.touch(job)
     table.hand_off(job, allocation)
+
+
+def _usage_overdue(table: JobTable, job: JobRecord, allocation: Allocation) -> bool:
+    return table.clock() > max(allocation.closed_at or 0, job.time) + USAGE_TIMEOUT
+
+
+def usage_timeout_steps(table: JobTable, unmeasured: Iterable[Owned]) -> Iterator[None]:
+    """Accounting has failed. Stop waiting for the usage of the allocations that have waited long enough."""
+    for job, allocation in unmeasured:
+        if awaits_usage(table, job, allocation) and _usage_overdue(table, job, allocation):
+            apply_usage(table, job, allocation, None)
+        yield
 
 
 def announce_usage(table: JobTable, job: JobRecord) -> None:

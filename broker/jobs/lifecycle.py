@@ -27,6 +27,8 @@ class Lifecycle:
         if cause:
             self.changes.causes[len(self.changes.events)] = cause
         self.changes.events.append((job, event))
+        if job and job.labels:
+            self.changes.label_chars += sum(map(len, job.labels)) + sum(map(len, job.labels.values()))
 
     def announce_usage(self, job: JobRecord) -> None:
         if used := usage.of(job):

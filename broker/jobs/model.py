@@ -122,6 +122,7 @@ class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
     native_id: str | None = None
     lock_holder: str | None = None  # The native id that has the run lock, or BROKER, if that is known.
     record: Record | None = None  # The scheduler's view, or until the first poll what was asked for.
+    queued_record: Record | None = None  # For an array, its view of the first task that is queued.
     cancel_taken: bool = False  # The scheduler accepted a cancel of all of it, so it was still there then.
 
     closed_at: float | None = None

@@ -8,6 +8,8 @@ forgotten the job, or if it saw the wrapper itself exit with 0.
 from contextlib import suppress
 from signal import Signals
 
+from msgspec.structs import replace
+
 from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState, WrapperRecord
 from broker.jobs.lifecycle import Lifecycle
 from broker.jobs.model import Attempt, JobRecord, Outcome, Progress, Task
@@ -58,8 +60,13 @@ def apply_row(
     """
     attempt = run.attempts[-1]
     if row and row.record and row.record != attempt.record:
-        attempt.record = row.record
-        life.touch(job, run)
+        # A scheduler changes these two for all the queued tasks of an array at once, and often. They are
+        # stored once, with the allocation, and `views` shows them from there.
+        old, new = attempt.record, row.record
+        attempt.record = new
+        alike = old and replace(old, priority=new.priority, expected_start=new.expected_start) == new
+        if not (alike and isinstance(run, Task) and run.state is State.QUEUED):
+            life.touch(job, run)
     if row and not row.over and row.seen is not SchedulerState.STUCK:
         _follow(life, job, run, row)
         return None

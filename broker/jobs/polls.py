@@ -1,11 +1,12 @@
 """Applying a whole site's evidence to its allocations: wrapper records, and a poll of the scheduler."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from more_itertools import consume
 from msgspec import Struct
 
-from broker.jobs import allocations, endings, moves, outcomes, retries, submissions
+from broker.jobs import allocations, endings, faults, moves, outcomes, retries, submissions
 from broker.jobs.evidence import RunLock, SchedulerRow, SchedulerState, WrapperRecord
 from broker.jobs.model import BROKER, Allocation, Attempt, JobRecord, Outcome, Owned, Progress, Task, index_of
 from broker.jobs.phases import Phase
@@ -52,9 +53,18 @@ def _open(table: JobTable, uid: str) -> Owned | None:
 
 def apply_records(table: JobTable, records: Iterable[WrapperRecord]) -> bool:
     """Returns whether some script has newly ended."""
-    ended = False
+    ended: list[WrapperRecord] = []
+    consume(record_steps(table, records, ended))
+    return bool(ended)
+
+
+def record_steps(
+    table: JobTable, records: Iterable[WrapperRecord], ended: list[WrapperRecord]
+) -> Iterator[None]:
+    """Apply one record in each step. Those of scripts that have newly ended are added to `ended`."""
     for record in sorted(records, key=lambda record: (record.start, record.exit is not None)):
-        if not (owned := _open(table, record.uid)):
+        yield
+        if not (owned := _open(table, record.uid)) or owned[0].uid in table.unjudged:
             continue
         job, allocation = owned
         if allocation.lock_holder != record.native_id:
@@ -63,9 +73,10 @@ def apply_records(table: JobTable, records: Iterable[WrapperRecord]) -> bool:
         run = job if record.index is None else table.tasks.get(job.pk, {}).get(record.index)
         if run and (attempt := run.latest) and attempt.allocation == allocation.uid:
             before = attempt.exit
-            outcomes.apply_record(table, job, run, record)
-            ended |= attempt.exit is not None and attempt.exit != before
-    return ended
+            with faults.judging(table, job, run):
+                outcomes.apply_record(table, job, run, record)
+            if attempt.exit is not None and attempt.exit != before:
+                ended.append(record)
 
 
 def any_started(table: JobTable) -> bool:
@@ -136,7 +147,22 @@ def apply_poll(
     table: JobTable, poll: int, began: float, queue: Rows, history: Rows | None, grace: float
 ) -> Findings:
     """`history` is None if accounting could not be asked. Absence from the queue then proves little."""
-    findings, complete, history = Findings(), history is not None, history or {}
+    findings = Findings()
+    consume(poll_steps(table, poll, began, queue, history, grace, findings))
+    return findings
+
+
+def poll_steps(
+    table: JobTable,
+    poll: int,
+    began: float,
+    queue: Rows,
+    history: Rows | None,
+    grace: float,
+    findings: Findings,
+) -> Iterator[None]:
+    """Do the work of `apply_poll`, with a step for each job and task."""
+    complete, history = history is not None, history or {}
     for uid in queue.keys() | history.keys():
         if (owned := _open(table, uid)) and owned[1].native_id is None:
             allocations.adopt(table, *owned, (queue.get(uid) or history[uid])[0].native_id)
@@ -149,10 +175,18 @@ def apply_poll(
         if complete and (outcome := submissions.not_found(table, job, allocation, began)):
             findings.endings.append(Ending(job, allocation, job, None, outcome, None))
     for uid, (job, allocation) in list(table.allocations_in[Phase.LIVE].items()):
-        if table.poll_is_current(poll, allocation):
+        if _may_judge(table, poll, job, allocation):
             found = _by_index(allocation, history.get(uid, ())) | _by_index(allocation, queue.get(uid, ()))
-            _apply_rows(table, job, allocation, found, complete, grace, findings)
-    return findings
+            for _ in _apply_rows(table, job, allocation, found, complete, grace, findings):
+                yield
+                if not _may_judge(table, poll, job, allocation):
+                    findings.unsettled = True
+                    break
+
+
+def _may_judge(table: JobTable, poll: int, job: JobRecord, allocation: Allocation) -> bool:
+    current = allocation.phase is Phase.LIVE and table.poll_is_current(poll, allocation)
+    return current and job.uid not in table.unjudged
 
 
 def _followed_id(table: JobTable, uid: str) -> str | None:
@@ -168,14 +202,22 @@ def _apply_rows(
     complete: bool,
     grace: float,
     findings: Findings,
-) -> None:
+) -> Iterator[None]:
     live, native_id = table.live_attempts(job, allocation), allocation.native_id
     for run, attempt in live:
+        yield
+        if attempt.outcome:
+            continue
         row = _row(found, run)
         cancelling = job.cancelling or run.cancelling
         if row is None and not complete and not (attempt.exit and attempt.exit.undisturbed):
             continue
-        if outcome := outcomes.apply_row(table, job, run, row, grace, cancel_taken=allocation.cancel_taken):
+        outcome = None
+        with faults.judging(table, job, run):
+            outcome = outcomes.apply_row(table, job, run, row, grace, cancel_taken=allocation.cancel_taken)
+        if job.uid in table.unjudged:
+            return
+        if outcome:
             if_unstarted = row is not None and row.unless_started
             findings.endings.append(Ending(job, allocation, run, attempt, outcome, native_id, if_unstarted))
         elif run is job and (outcome := outcomes.never_started(attempt, row, cancelling)):
@@ -185,8 +227,9 @@ def _apply_rows(
             if cancelling and row and not row.over and row.seen is not SchedulerState.BUSY:
                 table.hand_off_cancel(job, just_listed=True)  # It is still there, so cancel it again.
     record = next((attempt.record for _, attempt in live if attempt.record), allocation.record)
-    if record != allocation.record:
-        allocation.record = record
+    queued = next((one.record for run, one in live if run is not job and run.state is State.QUEUED), None)
+    if (record, queued) != (allocation.record, allocation.queued_record):
+        allocation.record, allocation.queued_record = record, queued
         table.touch(job)
     if job.counts and job.state in (State.QUEUED, State.HELD):
         # An array is held while all its unfinished tasks are. Once one has started, it stays `running`.
@@ -237,6 +280,19 @@ def conclude(
         if ending.if_unstarted or ending.outcome.state is State.LOST:
             return
     retries.end_or_retry(table, job, run, ending.outcome, raiser)
+
+
+def conclusion_steps(
+    table: JobTable,
+    found: Iterable[Ending],
+    locks: Mapping[str, RunLock],
+    raiser: retries.Raiser | None = None,
+) -> Iterator[None]:
+    for ending in found:
+        yield
+        if ending.job.uid not in table.unjudged:
+            with faults.judging(table, ending.job, ending.run):
+                conclude(table, ending, locks.get(ending.allocation.uid), raiser)
 
 
 def keep_stderr_tail(job: JobRecord, tail: str) -> None:

@@ -20,6 +20,8 @@ class JobTable(Lifecycle):
         self.allocations_in: defaultdict[Phase, dict[str, Owned]] = defaultdict(dict)
         self.active = 0  # How many jobs are admitted.
         self.handoffs = Handoffs()
+        self.unadmitted: defaultdict[str, set[int]] = defaultdict(set)  # The ready jobs, by tenant.
+        self.unjudged: dict[str, float] = {}  # Until when polls leave out a job after a fault, by its uid.
         # For each allocation of an array, by uid: every task that has an attempt in it, and the unended ones.
         self._tasks_in: defaultdict[str, list[Task]] = defaultdict(list)
         self._live_in: defaultdict[str, dict[int, Task]] = defaultdict(dict)
@@ -30,6 +32,7 @@ class JobTable(Lifecycle):
         """Take up a job as it was stored. Services hear of it as if it had just entered its phase."""
         self.jobs[job.pk] = self.in_phase[job.phase][job.pk] = job
         self.active += job.admitted
+        self._index_admission(job)
         if tasks:
             self.tasks[job.pk] = tasks
             for task in tasks.values():
@@ -51,6 +54,10 @@ class JobTable(Lifecycle):
         """Whether a job that a service took up a while ago is still here, in one of these phases."""
         return self.jobs.get(job.pk) is job and job.phase in wanted
 
+    def report_fault(self, job: JobRecord, stage: str, error: Exception) -> None:
+        """Only a table that can make the error known may carry on after it."""
+        raise error
+
     def hand_off(self, job: JobRecord, allocation: Allocation | None = None) -> None:
         """Have the job, or one of its allocations, passed to the service for its phase."""
         if allocation:
@@ -69,12 +76,20 @@ class JobTable(Lifecycle):
         del self.in_phase[job.phase][job.pk]
         self.in_phase[phase][job.pk] = job
         job.phase = phase
+        self._index_admission(job)
         self.touch(job)
         self.hand_off(job)
 
     def set_admitted(self, job: JobRecord, admitted: bool) -> None:
         self.active += admitted - job.admitted
         super().set_admitted(job, admitted)
+        self._index_admission(job)
+
+    def _index_admission(self, job: JobRecord) -> None:
+        if job.phase is Phase.READY and not job.admitted:
+            self.unadmitted[job.tenant].add(job.pk)
+        else:
+            self.unadmitted[job.tenant].discard(job.pk)
 
     def hand_over(self, job: JobRecord, site: str) -> None:
         """Make the job another site's, or the planner's, as of the next commit."""

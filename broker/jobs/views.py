@@ -96,6 +96,10 @@ def _record(job: JobRecord, run: Progress) -> Record | None:
     """The scheduler's record, with the wrapper's times where the scheduler gave none."""
     attempt = run.latest
     record = (attempt.record if attempt else None) or (job.record if run is job else None)
+    if record and run is not job and run.state is State.QUEUED:
+        allocation = job.allocation_of(run)
+        if allocation and (shared := allocation.queued_record):
+            record = replace(record, priority=shared.priority, expected_start=shared.expected_start)
     if not attempt or not attempt.started_at or attempt.start == attempt.requeued:
         return record
     record = record or Record()

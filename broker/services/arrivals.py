@@ -17,6 +17,11 @@ from broker.messages.requests import Cancel, Update
 from broker.messages.states import Code, Refusal
 from broker.services.table import PAGE, PersistentJobTable
 
+# Once so many of a tenant's jobs wait to be admitted, its later ones stay in the database. They would be
+# admitted in order anyway. A job for which a control request comes is read at once.
+MAX_UNADMITTED = 5000
+_REFILL_INTERVAL = 0.5
+
 # Checks that a request could be submitted, and returns its array's indexes. Raises a Refusal.
 Validator = Callable[[JobRecord, Job], Collection[int] | None]
 
@@ -44,13 +49,14 @@ class Arrivals:
                         self._forget_if_left(job)
                     known = {one.id for _, queue in self._requests.values() for one in queue}
                     known.update(table.changes.controls_done)  # These were finished during the last commit.
-                    found, recorded = await table.database.read(_read_new, name, known)
+                    full = [tenant for tenant, pks in table.unadmitted.items() if len(pks) >= MAX_UNADMITTED]
+                    found, recorded = await table.database.read(_read_new, name, known, full)
                     # An array that has moved brings its tasks with it.
                     moved = [job.pk for job in found.values() if job.counts and job.phase is Phase.NEW]
                     tasks = {pk: await table.database.read(jobs.tasks_of, pk) for pk in moved}
                     self._take(found, tasks, recorded)
-                if len(found) < PAGE:
-                    await wakeup.wait()
+                if len(found) < PAGE and len(recorded) < PAGE:
+                    await wakeup.wait(_REFILL_INTERVAL if full else wakeups.BACKSTOP)
 
     def resume(self, job: JobRecord) -> None:
         """Go on with the job's requests, which may have waited for the result of a submission."""
@@ -153,12 +159,15 @@ class Arrivals:
 
 
 def _read_new(
-    db: sa.Connection, site: str, known: Collection[int]
+    db: sa.Connection, site: str, known: Collection[int], full: Collection[str]
 ) -> tuple[dict[int, JobRecord], list[Recorded]]:
     """New jobs are read before requests, so that no job comes without the requests that preceded it."""
-    found = {job.pk: job for job in jobs.new_at(db, site, PAGE)}
-    recorded = controls.pending(db, site, known)
+    found = {job.pk: job for job in jobs.new_at(db, site, PAGE, full)}
+    recorded = controls.pending(db, site, known, PAGE)
     found |= {job.pk: job for job in jobs.by_pk(db, list({one.job for one in recorded} - found.keys()))}
+    if len(recorded) >= PAGE:
+        new = [job.pk for job in found.values() if job.phase is Phase.NEW]
+        recorded += [one for one in controls.later(db, new, recorded[-1].id) if one.id not in known]
     with_spec = [
         one
         for one in recorded

@@ -6,7 +6,7 @@ then starts afresh from the database, under a new epoch.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 import sqlalchemy as sa
@@ -28,6 +28,10 @@ log = structlog.get_logger()
 
 PAGE = 1000
 _LEAVING = (Phase.DONE, Phase.NEW)
+# Work on many jobs lets the rest of the worker run after so many seconds.
+_TURN = 0.02
+# This outlives a table, because some faults make its holder start afresh.
+_unjudged: dict[str, dict[str, float]] = {}
 
 
 class PersistentJobTable(JobTable):
@@ -44,6 +48,11 @@ class PersistentJobTable(JobTable):
         self.changed = Wakeup()
         self._lock = asyncio.Lock()
         self._commit_unfinished = False
+        self.unjudged = _unjudged.setdefault(lease.name, {})
+
+    def report_fault(self, job: JobRecord, stage: str, error: Exception) -> None:
+        log.error(f"internal error in {stage} a job", job=job.job_id, tenant=job.tenant, exc_info=error)
+        metrics.JOB_FAULTS.labels(stage).inc()
 
     def touch(self, job: JobRecord, run: Progress | None = None) -> None:
         super().touch(job, run)
@@ -63,11 +72,10 @@ class PersistentJobTable(JobTable):
         serial = await self.database.write(serials.begin, name, self._written.get(name, 0))
         self._written[name], self.spooled, self.spooled_at = serial.value, serial.spooled, serial.spooled_at
         after = 0
-        while page := await self.database.read(jobs.open_at, self.lease.name, after, PAGE):
+        while page := await self.database.read(jobs.open_at, name, after, PAGE, with_new=False):
             after = page[-1].pk
             for job in page:
-                if job.phase is not Phase.NEW:
-                    self.add(job, await self.database.read(jobs.tasks_of, job.pk) if job.counts else None)
+                self.add(job, await self.database.read(jobs.tasks_of, job.pk) if job.counts else None)
 
     async def keep(self, route: Callable[[Handoffs], None]) -> None:
         """Pass changed jobs to their next service, and commit. What gathers during one commit is the next.
@@ -87,6 +95,22 @@ class PersistentJobTable(JobTable):
         """Return once all changes so far are stored. With `fence`, check the lease even if there are none."""
         async with self._lock:
             await self._commit(fence)
+
+    async def in_steps(self, steps: Iterable[object]) -> None:
+        """Run an iterator that changes jobs, with pauses that keep commits small and the event loop free.
+
+        Each step must leave the jobs fit to be stored, and must allow for changes since the step before it.
+        """
+        pause_at = time.monotonic() + _TURN
+        for _ in steps:
+            if self.changes.full:
+                await self.flush()
+            elif time.monotonic() >= pause_at:
+                # With no delay, other work would advance by only one `await` for each turn of ours.
+                await asyncio.sleep(_TURN / 10)
+            else:
+                continue
+            pause_at = time.monotonic() + _TURN
 
     @asynccontextmanager
     async def settled(self) -> AsyncIterator[None]:

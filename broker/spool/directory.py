@@ -4,6 +4,7 @@ import hashlib
 import math
 import posixpath
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from shlex import join, quote
 
@@ -19,12 +20,16 @@ from broker.jobs.model import UID_LENGTH, Allocation, JobRecord
 from broker.spool import launch, records
 from broker.ssh.login import SshError
 from broker.ssh.pool import ShellPool
-from broker.ssh.shell import KILLED, Answer, Shell, remote_code, remote_file
+from broker.ssh.shell import KILLED, Answer, Frame, Shell, remote_code, remote_file
 
 # How many seconds a batch may take to reach the login node. Claims are kept for much longer than this.
 EXPIRY = 300
 TAIL_BYTES = 2000
 _NAMES_PER_COMMAND = 500
+# After so many seconds, a working directory or a job's standard error is taken to hang.
+_WORKDIR_TIMEOUT, _FILE_TIMEOUT = 3, 2
+# So many files may hang before the rest of a call's files are left unread.
+_MAX_HUNG_FILES = 2
 _FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
 
 
@@ -44,6 +49,7 @@ class Submission(Struct):
 class Submitted(Struct):
     results: dict[str, SubmitResult]  # By uid. The batch never reached an allocation that has none.
     unwritable: bool
+    faults: dict[str, Exception]  # Errors of our own, by uid. Those that have no result were left out.
 
 
 def suffix(index: int | None) -> str:
@@ -67,6 +73,7 @@ class Spool:
         # Returns the shell lines that save what a restored database would need: the serial, and copies of the
         # named records, which are about to be removed from the inbox.
         self.evidence: Callable[[Sequence[str]], list[str]] = lambda _: []
+        self._hung_files: deque[tuple[str, int | None]] = deque(maxlen=1000)
         # Two sites may share a home and even a scheduler, so folders and tags are a site's own.
         self._folder = f"{database_id}-{site.name}"
         digest = hashlib.sha256(self._folder.encode()).hexdigest()
@@ -157,27 +164,25 @@ class Spool:
             *self._making_directories(batch),
             *self.evidence(()),
         ]
+        faults: dict[str, Exception] = {}
         for one in batch:
-            plan, submission = one.plan, self._executor.for_wrappers(one.plan.submission)
-            arguments = [
-                *(one.allocation.uid, str(one.number), plan.paths.workdir, plan.spec.job.script),
-                launch.launch_file(plan, self._executor.job_shell, one.number, one.dropped),
-                launch.batch_script(plan, submission, wrapper, one.number),
-                *(
-                    launch.batch_name(plan, self._executor.job_shell, one.number),
-                    submission.log,
-                    *submission.argv,
-                ),
-            ]
+            try:
+                arguments = self._submit_arguments(one, wrapper)
+            except Exception as error:
+                faults[one.allocation.uid] = error
+                continue
             if one.manifest:
                 lines.append(join(["keep_manifest", one.job.uid, json.encode(one.manifest).decode()]))
             lines += [f"say next {one.allocation.uid}", join(["submit", *arguments])]
         script = self._script([*lines, "say done"], submitting=True)
         answer = self._checked(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))
-        results = {
-            frame.fields[0]: records.submit_result(self._executor, frame.fields[0], frame.text)
-            for frame in answer.of("receipt")
-        }
+        results: dict[str, SubmitResult] = {}
+        for frame in answer.of("receipt"):
+            uid = frame.fields[0]
+            try:
+                results[uid] = records.submit_result(self._executor, uid, frame.text)
+            except Exception as error:
+                results[uid], faults[uid] = Unclear("its answer could not be read"), error
         for frame in answer.of("unwritten"):
             results[frame.fields[0]] = Deferred("the spool on the cluster cannot be written")
         for frame in answer.of("packed"):
@@ -188,24 +193,44 @@ class Spool:
                 shell.close()  # A new shell reads the cluster's clock again.
                 raise SshError(f"the batch expired or was cut off before it began (status {answer.status})")
             results.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
-        return Submitted(results, unwritable)
+        return Submitted(results, unwritable, faults)
+
+    def _submit_arguments(self, one: Submission, wrapper: str) -> list[str]:
+        plan, submission = one.plan, self._executor.for_wrappers(one.plan.submission)
+        return [
+            *(one.allocation.uid, str(one.number), plan.paths.workdir, plan.spec.job.script),
+            launch.launch_file(plan, self._executor.job_shell, one.number, one.dropped),
+            launch.batch_script(plan, submission, wrapper, one.number),
+            *(
+                launch.batch_name(plan, self._executor.job_shell, one.number),
+                submission.log,
+                *submission.argv,
+            ),
+        ]
 
     def _making_directories(self, batch: Sequence[Submission]) -> list[str]:
         """A default working directory and the tenant's above it are private. Others follow the umask."""
-        defaults, others = [], []
+        defaults, others = [], dict[str, list[str]]()
         for one in batch:
             workdir, default = one.plan.paths.workdir, self.place(one.job).default_workdir
             default = self.link.login_info.absolute(default)
             if f"{workdir}/".startswith(f"{default}/"):
                 defaults.append(default)
             if workdir != default:
-                others.append(workdir)
+                others.setdefault(workdir, []).append(one.allocation.uid)
         tenants = sorted(set(map(posixpath.dirname, defaults)))
         lines = [join(["begin", *(one.plan.spec.log_dir for one in batch), *tenants, *defaults])]
         if tenants:
             lines.append(join(["chmod", "go=", "--", *tenants]))  # An earlier release may have made them.
         if others:
-            lines.append(join(["mkdir", "-p", "--", *others]))
+            # If making them all at once hangs, the batch is split, and each is made by itself to find which.
+            apart = " ".join(f"{join(['name_if_hung', path, *uids])} &" for path, uids in others.items())
+            lines += [
+                f"hb_mkdir_limit={min(_WORKDIR_TIMEOUT, self._site.settings.submit_timeout / 3):.3f}",
+                remote_code("spool/scripts/make_workdirs.sh"),
+                # The search uses up the batch's time, so the other jobs would never get their turn.
+                f"{join(['make_workdirs', *others])} || {{ hb_hung=$({apart} wait); hb_late=; }}",
+            ]
         return lines
 
     async def probe(self, files: int = 1) -> str | None:
@@ -262,18 +287,36 @@ class Spool:
 
     async def copy_logs(self, runs: Iterable[tuple[str, int | None]]) -> None:
         """Add what the scheduler has printed about these jobs and tasks to their standard error."""
-        await self.call(join(["copy_log", uid, suffix(index)]) for uid, index in runs)
+        await self._on_job_files("copy_log", runs)
+
+    async def _on_job_files(
+        self, function: str, runs: Iterable[tuple[str, int | None]], *more: str
+    ) -> list[Frame]:
+        """Call a function for each job or task, and leave out those whose files hang."""
+        left, frames, hung = [run for run in runs if run not in self._hung_files], [], 0
+        while left and hung < _MAX_HUNG_FILES:
+            lines = [f"say next\n{join([function, uid, suffix(index), *more])}" for uid, index in left]
+            answer = await self.call_for(_FILE_TIMEOUT, [*lines, "say done"])
+            frames += answer.frames
+            if answer.of("done"):
+                break
+            if not (begun := len(answer.of("next"))):
+                raise SshError(f"a command on the login node did not begin (status {answer.status})")
+            if begun == 1:  # It had all the time to itself. Any later one may only have been interrupted.
+                self._hung_files.append(left[0])
+                hung += 1
+            left = left[max(1, begun - 1) :]
+        return frames
 
     async def stderr_tails(self, wanted: Mapping[str, int | None]) -> dict[str, str]:
         if not wanted:
             return {}
-        answer = await self.call(
-            join(["stderr_tail", uid, suffix(index), str(TAIL_BYTES)]) for uid, index in wanted.items()
-        )
+        frames = await self._on_job_files("stderr_tail", wanted.items(), str(TAIL_BYTES))
         # A tail that was cut starts at its first whole line.
         return {
             frame.fields[0]: (len(frame.body) == TAIL_BYTES and frame.text.partition("\n")[2]) or frame.text
-            for frame in answer.of("tail")
+            for frame in frames
+            if frame.kind == "tail"
         }
 
     async def untouched(self, seconds: float) -> list[str]:

@@ -15,6 +15,7 @@ _LAUNCH_ERRORS = {
     "interpreter": "the compute node does not have the interpreter that the script's first line names",
     "software": "a prologue, a module or the container failed",
 }
+WORKDIR_HANGS = "its working directory hung the batch that it was in; is that file system down?"
 _NO_ROOM = re.compile("No space left|quota exceeded|Stale file handle|Input/output error", re.IGNORECASE)
 
 
@@ -36,6 +37,8 @@ def submit_result(executor: Executor, uid: str, text: str) -> SubmitResult:
     stderr = rest.removesuffix(f"\n{uid} end\n")
     if not begun or stderr == rest:
         return Unclear("the submit command has not finished, or was cut off")
+    if status == "hung":
+        return Deferred(WORKDIR_HANGS)
     if status == "workdir":
         message = f"cannot make the working directory: {stderr}"
         return Deferred(message) if _NO_ROOM.search(stderr) else Rejected(message)

@@ -49,6 +49,14 @@ groups:
           summary: The broker cannot read some of the scheduler's output on {{ $labels.site }} ({{ $labels.query }})
           description: Jobs there may not be seen to end. The worker's log quotes a row. Was the scheduler upgraded?
 
+      - alert: HpcBrokerJobFault
+        expr: sum by (stage) (increase(hpc_broker_job_faults_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The broker met an internal error in {{ $labels.stage }} a job
+          description: Other jobs go on. The worker's log names the job, and has the traceback for a bug report.
+
       - alert: HpcBrokerStoreRestored
         expr: sum(increase(hpc_broker_restores_total[1h])) > 0
         labels:

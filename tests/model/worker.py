@@ -78,7 +78,7 @@ class Worker:
 class ShellPool:
     """Stands in for the SSH connection to a site, and for each of its shells."""
 
-    account = LoginInfo("me", "/home/me", 0)
+    login_info = LoginInfo("me", "/home/me", 0)
     login = profile_problem = None
     needs_login = False
 

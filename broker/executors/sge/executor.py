@@ -57,6 +57,7 @@ class GridEngine(Executor):
         self._described_at = time.monotonic()
         # Whether jobs lose their tag here, which is not known until a poll has met one.
         self._renamed: bool | None = None
+        self._listed_for_updates: tuple[CommandResult, dict[str, list[qstat.Row]]] | None = None
 
     def directives(self, script: str) -> Directives:
         return directives.read(script)
@@ -165,7 +166,11 @@ class GridEngine(Executor):
     async def update(
         self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
-        rows = qstat.by_id(await (query or run)(qstat.command("prs"))).get(native_id)
+        output = await (query or run)(qstat.command("prs"))
+        # Updates that come together share one answer, which is parsed only once.
+        if not self._listed_for_updates or self._listed_for_updates[0] is not output:
+            self._listed_for_updates = output, qstat.by_id(output)
+        rows = self._listed_for_updates[1].get(native_id)
         if not rows:
             raise Refusal(Code.CONFLICT, f"job {native_id} is no longer in the queue")
         if argv := qalter.alteration(rows, job, changes, self._names):

@@ -7,7 +7,7 @@ from broker.config import Config, Site
 from broker.database import inventories, jobs, spools, sql, wakeups
 from broker.database.wakeups import BACKSTOP, Wakeup
 from broker.executors.requirements_cache import RequirementsCache
-from broker.jobs import endings, placing
+from broker.jobs import endings, faults, placing
 from broker.jobs.model import JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.messages.job import Job
@@ -79,7 +79,10 @@ class Placing:
                 self._ready += [] if gone else [job]
 
     async def _place(self, page: Sequence[tuple[JobRecord, Job]]) -> None:
-        choices = {job.pk: self.view.matching(job.tenant, spec) for job, spec in page}
+        choices: dict[int, Sequence[Site]] = {}
+        for job, spec in page:
+            with faults.planning(self._table, job):
+                choices[job.pk] = self.view.matching(job.tenant, spec)
         await self._learn({site.name for sites in choices.values() for site in sites})
         # With one cluster to choose from, its load does not matter.
         for site in {
@@ -91,7 +94,7 @@ class Placing:
         now = time.time()
         if now > self._began + _SPOOL_TIMEOUT:
             self._unchecked_spools.clear()
-        ranked: list[tuple[JobRecord, list[Candidate]]] = []
+        ranked = []
         for job, spec in page:
             if not self._table.has(job, Phase.PLANNING):
                 continue
@@ -102,9 +105,12 @@ class Placing:
             ):
                 self._early.append(job)
             else:
-                ranked.append((job, self.view.candidates(job.tenant, as_it_stands(job, spec), now)))
-        for job, candidates in sorted(ranked, key=lambda pair: len(pair[1]) > 1 and urgency(pair[1])):
-            self._decide(job, candidates)
+                with faults.planning(self._table, job):
+                    candidates = self.view.candidates(job.tenant, as_it_stands(job, spec), now)
+                    ranked.append((len(candidates) > 1 and urgency(candidates), job, candidates))
+        for _, job, candidates in sorted(ranked, key=lambda entry: entry[0]):
+            with faults.planning(self._table, job):
+                self._decide(job, candidates)
 
     def _expected(self, site: Site, now: float) -> bool:
         """Whether the site's first listing in a long while is probably on its way."""
@@ -149,6 +155,9 @@ class Placing:
                         site, as_it_stands(job, specs[job.pk]), account.capacity.inventory
                     )
                 except (Refusal, KeyError):
+                    needs = None
+                except Exception as error:  # The job is another holder's, so it is only left uncounted.
+                    self._table.report_fault(job, "planning", error)
                     needs = None
                 if needs and not needs.held and (best := account.checker.fit(needs).best):
                     account.reserve(job.pk, best.option, needs.copies)

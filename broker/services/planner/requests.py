@@ -12,7 +12,7 @@ from broker.services.table import PersistentJobTable
 
 # A page is small enough that working through it blocks the event loop for a fraction of a second.
 PAGE_JOBS = 250
-PAGE_BYTES = 16 * 1024**2
+PAGE_BYTES = 1024**2
 
 
 def pages(wanted: Iterable[JobRecord]) -> Iterator[list[JobRecord]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from broker.config import Config
 from broker.database import endings as ending_rows
@@ -14,7 +14,7 @@ from broker.database.serials import Written
 from broker.database.wakeups import BACKSTOP, Wakeup
 from broker.executors import launch_plan
 from broker.executors.registry import executor_for
-from broker.jobs import endings
+from broker.jobs import endings, faults
 from broker.jobs.changes import Handoffs
 from broker.jobs.dependencies import Graph
 from broker.jobs.model import JobRecord
@@ -62,22 +62,25 @@ class Dependencies:
                     await self._expire()
                     self._graph.reject_cycles(surely=True)
                     due = time.monotonic() + self._period
-                self._settle()
+                await self._table.in_steps(self._settle())
                 await self._wakeup.wait(max(0, due - time.monotonic()))
 
     async def _admit(self, page: list[tuple[JobRecord, Job]]) -> None:
         parents: set[Key] = set()
         for job, spec in page:
-            if spec.after:
-                self._waiting[_key(job)] = job
-                self._graph.add(_key(job), spec.after, max(job.accepted_at, self._began))
-                parents.update((job.tenant, edge.job_id) for edge in spec.after)
-            else:
-                self._placing.offer(job)
+            with faults.planning(self._table, job):
+                if spec.after:
+                    self._waiting[_key(job)] = job
+                    since = max(job.accepted_at, self._began)
+                    # A job that an earlier planner let wait is not refused now.
+                    limited = job.state is State.ACCEPTED
+                    parents.update(self._graph.add(_key(job), spec.after, since, limited=limited))
+                else:
+                    self._placing.offer(job)
         # The edges are in by now, so a parent's end comes either with this answer or as a later ending.
         await self._look_up(parents)
         self._graph.reject_cycles(surely=False)
-        self._settle()
+        await self._table.in_steps(self._settle())
         for job, _ in page:
             if _key(job) in self._graph and self._table.has(job, Phase.PLANNING):
                 self._table.move(job, job, State.WAITING, self._graph.awaited(_key(job)))
@@ -101,7 +104,7 @@ class Dependencies:
         await self._look_up(overdue)
         self._graph.expire(overdue, now)
 
-    def _settle(self) -> None:
+    def _settle(self) -> Iterator[None]:
         ended, self._ended = self._ended, []
         for over in ended:
             self._waiting.pop(_key(over), None)
@@ -113,6 +116,7 @@ class Dependencies:
                     endings.end(self._table, job, job, outcome)
                 else:
                     self._placing.offer(job)
+            yield
 
 
 def _key(job: JobRecord) -> Key:

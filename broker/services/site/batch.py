@@ -7,7 +7,7 @@ from typing import NamedTuple
 from broker import metrics
 from broker.database import jobs as job_rows
 from broker.executors import launch_plan
-from broker.jobs import allocations, manifests, pieces, retries, submissions
+from broker.jobs import allocations, faults, manifests, pieces, retries, submissions
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
 from broker.jobs.model import BROKER, Allocation, JobRecord, Outcome
 from broker.jobs.phases import OPEN_PHASES, Phase
@@ -58,6 +58,8 @@ async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
                     pieces.put_back(table, job, allocation)
             except Refusal as refusal:  # The login's variables forbid it, or the settings have changed.
                 refused.append((job, allocation, Outcome(State.REJECTED, message=refusal.message)))
+            except Exception as error:
+                refused.append((job, allocation, faults.rejection(table, job, "submitting", error)))
         await table.flush()
         submitted = await context.spool.submit(shell, [one for one, _ in opened]) if opened else None
     results: dict[int, SubmitResult] = {}
@@ -66,6 +68,10 @@ async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
     for one, first_send in opened:
         job, allocation = one.job, one.allocation
         result = submitted.results.get(allocation.uid) if submitted else None
+        if fault := submitted and submitted.faults.get(allocation.uid):
+            rejection = faults.rejection(table, job, "submitting", fault)
+            if not result:  # Otherwise it was sent, and polls look for it.
+                refused.append((job, allocation, rejection))
         if instead := limits.too_large(one.plan, result):
             result = instead
             at_limit.append(one)
@@ -93,9 +99,11 @@ async def _widen(context: Context, limits: Limits, job: JobRecord, request: Job)
     if job.counts:
         await limits.admission.widen(job, pieces.unfinished(job) - pieces.in_scheduler(context.table, job))
         return
-    with suppress(Refusal):  # Opening the submission meets the same refusal, and reports it.
-        if not job.may_exist and (indexes := launch_plan.validate(context.executor, request)):
-            await limits.admission.widen(job, len(indexes))
+    indexes = None
+    with suppress(Exception):  # Opening the submission meets the same refusal or error, and reports it.
+        indexes = None if job.may_exist else launch_plan.validate(context.executor, request)
+    if indexes:
+        await limits.admission.widen(job, len(indexes))
 
 
 def _open(

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from itertools import islice
 
 from broker.backoff import Backoff
@@ -59,20 +60,31 @@ class Canceller:
                 allocations.apply_lock(table, job, allocation, lock)
         # A job may have ended meanwhile or, if only some of its tasks are cancelled, have left the site.
         cancelled = [(job, one) for job, one in cancelled if table.has(job, *OPEN_PHASES)]
+        fault = None
         try:
             if any(cancels.targets(table, *owned) for owned in cancelled):
                 listing = await context.listings.since(since)
                 with context.in_flight():
                     await self._tell_scheduler(cancelled, listing)
-        finally:
-            for job, allocation in cancelled:
-                if cancels.end_if_unstarted(table, job, allocation, context.settings.submit_timeout):
-                    context.poll_now()
-            for job in jobs:
-                if table.has(job, *OPEN_PHASES):
-                    cancels.end_unsent(table, job)
+        except (SshError, SchedulerError) as error:
+            fault = error  # What can no longer start ends all the same.
+        await table.in_steps(self._ending_steps(jobs))
+        if fault:
+            raise fault
         if any(job.cancelling and one.open and one.phase is not Phase.LIVE for job, one in cancelled):
             raise SshError("the run lock could not be taken in the spool")
+
+    def _ending_steps(self, jobs: list[JobRecord]) -> Iterator[None]:
+        """Arrays come last, since a large one takes a while."""
+        context, table = self._context, self._table
+        for job in sorted(jobs, key=lambda job: bool(job.counts)):
+            yield from cancels.unstarted_task_steps(table, job)
+            if table.has(job, *OPEN_PHASES):
+                for allocation in job.open_allocations:
+                    if cancels.end_if_unstarted(table, job, allocation, context.settings.submit_timeout):
+                        context.poll_now()
+                cancels.end_unsent(table, job)
+            yield
 
     async def _tell_scheduler(self, cancelled: list[Owned], listing: Listing) -> None:
         """Have the scheduler cancel the allocations that the listing shows to be ours.

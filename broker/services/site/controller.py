@@ -26,6 +26,9 @@ from broker.ssh.login import SshError
 
 # So many commands for single jobs may run at once. The other shells are left for submissions and polls.
 _AT_ONCE = 2
+# A request is refused once it has failed this often and for so many seconds, while polls were answered.
+# Otherwise it would hold up its job's later requests for ever, even a cancel.
+_MAX_FAILURES, _FAILING_TIMEOUT = 5, 60
 _NOT_SHOWN = "the scheduler no longer lists the job, or its id there cannot be shown to be this job's"
 
 
@@ -57,6 +60,13 @@ class Controller:
 def _shown(job: JobRecord, listing: Listing) -> list[Allocation]:
     """The job's open allocations that the listing proves to be ours."""
     return [allocation for allocation in job.open_allocations if listing.shown(allocation)]
+
+
+def _keeps_failing(one: Recorded) -> bool:
+    """Count a failure of the request, and tell whether that was its last."""
+    now = time.monotonic()
+    one.failures, one.failing_since = one.failures + 1, one.failing_since or now
+    return one.failures >= _MAX_FAILURES and now - one.failing_since >= _FAILING_TIMEOUT
 
 
 class _Round:
@@ -97,6 +107,8 @@ class _Round:
             if updated and context.executor.job_shell.after_update:
                 await context.spool.call(f"post {uid} updated yes" for uid in updated)
             singles = [(job, one) for job, one in requests if isinstance(one.request, Signal | Update)]
+            # A failure ends the round, so a request that has failed before must not go ahead of the others.
+            singles.sort(key=lambda single: single[1].failures)
             await asyncio.gather(*(self._single(job, one) for job, one in singles))
         if self._fault:
             raise self._fault
@@ -144,7 +156,10 @@ class _Round:
         except Refusal as refusal:
             self._arrivals.finish(job, refusal)
         except (SshError, SchedulerError) as error:
-            self._fault = self._fault or error
+            if isinstance(error, SchedulerError) and error is not self._fault and _keeps_failing(one):
+                self._arrivals.finish(job, Refusal(Code.UNCERTAIN, f"the command keeps failing: {error}"))
+            else:
+                self._fault = self._fault or error
         else:
             self._arrivals.finish(job)
 

@@ -17,6 +17,7 @@ from broker.services.site.context import Context
 from broker.spool import folders, packing
 from broker.ssh.login import SshError
 
+_USAGES_AT_ONCE = 5000
 _AT_ONCE = 2000
 # A job that is COLLECTING still needs its folders, and comes back here once it has its final state.
 _PHASES = (*OPEN_PHASES, Phase.STAGING, Phase.CLOSING)
@@ -135,12 +136,19 @@ class Finalizer:
             # Answers are by native id, which two allocations can share after a scheduler has lost its state.
             # Such allocations take turns.
             asked = list({owned[1].native_id: owned for owned in self._still_unmeasured()}.values())
+            asked = asked[:_USAGES_AT_ONCE]
+            for _, allocation in asked:  # The others go first next time.
+                self._unmeasured[allocation.uid] = self._unmeasured.pop(allocation.uid)
             try:
                 with context.reading("usage"):
                     queries = [context.accounting_query(*owned) for owned in asked]
                     answer = await context.executor.usage(context.query, queries)
             except (SshError, SchedulerError) as error:
                 context.report_error("read usage", error)
+                if isinstance(error, SchedulerError):
+                    await self._table.in_steps(
+                        closing.usage_timeout_steps(self._table, self._still_unmeasured())
+                    )
                 continue
             for job, allocation in asked:
                 told = None if answer is None else partial(_look_up, answer, allocation)

@@ -10,8 +10,8 @@ from contextlib import suppress
 from more_itertools import chunked
 
 from broker.executors.interface import SchedulerError, Target
-from broker.jobs import identity, polls, values
-from broker.jobs.evidence import RunLock
+from broker.jobs import faults, identity, polls, values
+from broker.jobs.evidence import RunLock, WrapperRecord
 from broker.jobs.model import Task, index_of
 from broker.jobs.pacing import idle_interval
 from broker.jobs.phases import Phase
@@ -80,8 +80,14 @@ class Poller:
         if not (names := await self._spool.inbox()):
             return
         self._context.active_at = time.monotonic()
-        if polls.apply_records(self._table, filter(None, map(records.wrapper_record, names))):
+        table, ended = self._table, list[WrapperRecord]()
+        found = {name: records.wrapper_record(name) for name in names}
+        await table.in_steps(polls.record_steps(table, filter(None, found.values()), ended))
+        if ended:
             self._times.hurry(time.monotonic())
+        names = [name for name, one in found.items() if not (one and faults.is_unjudged(table, one.uid))]
+        if not names:
+            return
         # Only the lease's present holder may discard a record, and only once it is stored.
         await self._table.flush(fence=True)
         await self._spool.tidy(names, [])
@@ -89,6 +95,7 @@ class Poller:
     async def _poll(self) -> None:
         context, table = self._context, self._table
         self._times.began(time.monotonic())
+        faults.retry_due(table)
         poll, began = table.begin_poll(), table.clock()
         try:
             listing = await self._list()
@@ -105,19 +112,20 @@ class Poller:
         history = await self._history(poll, queue)
         if self._any_may_run():
             found = await self._spool.wrapper_records()
-            polls.apply_records(table, polls.records_consistent_with_poll(table, found, queue))
+            consistent = polls.records_consistent_with_poll(table, found, queue)
+            await table.in_steps(polls.record_steps(table, consistent, []))
         recoveries = context.health.recoveries["spool"]
         if context.health.problem("spool") or recoveries != self._spool_recoveries:
             self._spool_recoveries = recoveries
             polls.restart_grace(table)
-        findings = polls.apply_poll(table, poll, began, queue, history, context.settings.grace_period)
+        findings, grace = Findings(), context.settings.grace_period
+        await table.in_steps(polls.poll_steps(table, poll, began, queue, history, grace, findings))
         locks = await self._spool.locks(polls.locks_wanted(table, findings))
         await self._fetch_values(findings.endings)
         await self._logs.copy(findings.endings)
         await self._fetch_tails(findings.endings)
         raiser = await headroom.raiser(context, findings.endings)
-        for ending in findings.endings:
-            polls.conclude(table, ending, locks.get(ending.allocation.uid), raiser)
+        await table.in_steps(polls.conclusion_steps(table, findings.endings, locks, raiser))
         polls.find_gone(table, poll, queue)
         self._plan_next(findings, history is None)
         await self._remove_extras(listing, locks)
@@ -152,7 +160,8 @@ class Poller:
             starts = [(e.allocation.uid, index_of(e.run), e.attempt.start if e.attempt else 0) for e in some]
             found = await spool_values.read(self._spool, starts)
             for number, ending in enumerate(some):
-                values.apply(ending, found.values.get(number), found.failures.get(number))
+                with faults.judging(self._table, ending.job, ending.run):
+                    values.apply(ending, found.values.get(number), found.failures.get(number))
 
     async def _fetch_tails(self, endings: list[Ending]) -> None:
         """Read the end of standard error for each job that fails. An array gets its first failed task's."""

@@ -11,6 +11,8 @@ trap '' HUP PIPE
 # current submission is finished and the rest are skipped.
 hb_late=
 trap 'hb_late=1' URG
+# The uids of the jobs whose working directories hang, each between spaces.
+hb_hung=
 
 # begin DIRECTORY...: the directories are the broker's own, and so private.
 begin() {
@@ -70,7 +72,9 @@ attempt() {
         say unwritable
         return
     fi
-    if [ -d "$hb_workdir" ] && [ -x "$hb_workdir" ]; then
+    if [ "${hb_hung#*" $hb_uid "}" != "$hb_hung" ]; then
+        hb_errors='' hb_status=hung
+    elif [ -d "$hb_workdir" ] && [ -x "$hb_workdir" ]; then
         # A site's wrapper around the command may look at the file, and at the directory that it runs in.
         hb_errors=$(exec 2>&1 >>"$hb_claim" && cd "$hb_workdir" && "$hb_through" "$@" "$hb_batch_file")
         hb_status=$?

@@ -68,6 +68,7 @@ tests:
       - { series: hpc_broker_dead_letters, values: 1x20 }
       - { series: 'hpc_broker_jobs_ended_total{cluster="c", state="lost"}', values: 0x10 1x9 }
       - { series: 'hpc_broker_unreadable_rows_total{site="c", query="poll"}', values: 0x10 1x9 }
+      - { series: 'hpc_broker_job_faults_total{stage="judging"}', values: 0x10 1x9 }
       - { series: hpc_broker_restores_total, values: 0x10 1x9 }
       - { series: hpc_broker_jobs_restored, values: 5x20 }
       - { series: hpc_broker_jobs_unfollowed, values: 2x20 }
@@ -78,6 +79,7 @@ tests:
           - { labels: '{alertname="HpcBrokerWorkerNotReady"}', value: 1 }
           - { labels: '{alertname="HpcBrokerSiteDown"}', value: 1 }
           - { labels: '{alertname="HpcBrokerOutputUnreadable"}', value: 1 }
+          - { labels: '{alertname="HpcBrokerJobFault"}', value: 1 }
           - { labels: '{alertname="HpcBrokerStoreRestored"}', value: 1 }
           - { labels: '{alertname="HpcBrokerJobsNotReconciled"}', value: 1 }
           - { labels: '{alertname="HpcBrokerJobsUnfollowed"}', value: 1 }

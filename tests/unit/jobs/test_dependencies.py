@@ -2,11 +2,13 @@
 
 import random
 import time
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from broker.jobs import dependencies
 from broker.jobs.dependencies import Graph
 from broker.messages.job import After
 from broker.messages.states import State
@@ -91,3 +93,48 @@ def test_ten_thousand_jobs_cost_time_in_proportion_to_their_edges(arrival):
 
     # Ten times the edges. Quadratic growth would make it a hundred.
     assert seconds(10_000) < 30 * seconds(1000) + 0.2
+
+
+@given(
+    st.lists(st.sets(st.integers(0, 5), max_size=2), min_size=8, max_size=8),
+    st.permutations(range(8)),
+    st.sampled_from(["completed", "failed", "ended"]),
+)
+def test_barriers_change_no_outcome(edges, order, on):
+    parents = {str(job): [(str(it), on) for it in sorted(edges[job])] for job in range(8)}
+
+    def ends(barrier_from):
+        with mock.patch.object(dependencies, "_BARRIER_FROM", barrier_from):
+            return run([str(job) for job in order], parents, batch=8)
+
+    assert ends(1) == ends(99)
+
+
+def test_a_stage_after_another_costs_the_sum_of_their_sizes():
+    graph, after = Graph(600), [After(job_id=f"p{n}") for n in range(1000)]
+    looked_up = [key for n in range(70) for key in graph.add(("t", f"c{n}"), after[n:] + after[:n], 0)]
+    assert (len(looked_up), graph._edges["t"]) == (1000, 1070)
+    assert graph.awaited(("t", "c9")) == "waits for p0, p1, p2, p3, p4 and 995 more"
+    for key in looked_up:
+        assert not list(graph.settled())
+        graph.seen(key, State.COMPLETED)
+    assert list(graph.settled()) == [(("t", f"c{n}"), None) for n in range(70)]
+    assert (len(graph), graph._edges["t"]) == (0, 0)
+
+
+def test_each_job_at_a_barrier_waits_its_own_time_for_an_absent_parent():
+    graph, after = Graph(10), [After(job_id=f"p{n}") for n in range(20)]
+    graph.add(("t", "early"), after, 0)
+    graph.add(("t", "late"), after, 5)
+    for now, expired in ((12, ["early"]), (14, []), (15, ["late"])):
+        graph.expire(graph.overdue(now), now)
+        assert [key[1] for key, _ in graph.settled()] == expired
+    assert not len(graph)
+
+
+def test_a_tenant_with_too_many_edges_is_refused_and_others_are_not(monkeypatch):
+    monkeypatch.setattr(dependencies, "MAX_EDGES", 3)
+    graph = Graph(10)
+    for key in (("t", "a"), ("t", "b"), ("other", "b")):
+        graph.add(key, [After(job_id="p"), After(job_id="q")], 0)
+    assert [(key, outcome.state) for key, outcome in graph.settled()] == [(("t", "b"), State.REJECTED)]

@@ -197,3 +197,11 @@ async def test_ten_thousand_nodes_take_a_thousand_jobs_in_seconds(scheduler):
     assert len(inventory.nodes) == large.NODES
     assert all(isinstance(it, Chosen) for it in decisions)
     assert min(Counter(it.cluster for it in decisions)[name] for name in "ab") > 400
+
+
+@pytest.mark.parametrize("option", ["nodelist", "exclude"])
+async def test_a_list_of_a_billion_nodes_is_not_written_out(option):
+    inventory, began = await listings.slurm([slurm_node("n1")]), time.process_time()
+    needs = survey("slurm").requirements(job(f"#SBATCH --{option}=n[0-999999999]"), inventory)
+    assert "far more nodes" in needs.unclear
+    assert time.process_time() - began < 0.1

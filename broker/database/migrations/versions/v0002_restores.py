@@ -171,6 +171,7 @@ def upgrade() -> None:
     op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
     op.drop_index("events_unsent", "events")
     unsent = sa.text("sent IS NULL")
+    _partial_index("jobs_new_by_tenant", ["site", "tenant", "id"], "phase = 'new'")
     op.create_index("events_unsent", "events", ["tenant", "id"], sqlite_where=unsent, postgresql_where=unsent)
     _partial_index("jobs_by_end", ["tenant", "state", "ended", "id"], "ended IS NOT NULL")
     _partial_index("jobs_by_name", ["tenant", "name", "accepted", "id"], "name IS NOT NULL")

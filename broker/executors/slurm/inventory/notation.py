@@ -23,9 +23,9 @@ def pairs(line: str) -> dict[str, str]:
     return {name: value for name, has, value in (word.partition("=") for word in line.split()) if has}
 
 
-def hosts(text: str) -> list[str]:
+def hosts(text: str, most: int = MAX_HOSTS) -> list[str]:
     """`n[01-03,7],gpu1`, written out."""
-    return list(islice((name for item in _ITEM.findall(text) for name in _expand(item)), MAX_HOSTS))
+    return list(islice((name for item in _ITEM.findall(text) for name in _expand(item, most)), most))
 
 
 @lru_cache(maxsize=2)
@@ -34,12 +34,12 @@ def host_set(text: str) -> frozenset[str]:
     return frozenset(hosts(text.lower()))
 
 
-def _expand(item: str) -> Iterator[str]:
+def _expand(item: str, most: int) -> Iterator[str]:
     pieces = _RANGES.split(item)  # text and the insides of brackets, in turn
     if len(pieces) > 2 * _MAX_DIMENSIONS + 1 or sum(map(len, pieces[::2])) > _MAX_NAME:
         return iter([item])
     choices = [
-        list(islice(_numbers(piece), MAX_HOSTS)) or [f"[{piece[:_MAX_NAME]}]"] if place % 2 else [piece]
+        list(islice(_numbers(piece), most)) or [f"[{piece[:_MAX_NAME]}]"] if place % 2 else [piece]
         for place, piece in enumerate(pieces)
     ]
     return map("".join, product(*choices))

@@ -29,6 +29,7 @@ from broker.placement.requirements import (
 
 DISK = "tmp_disk_bytes"
 _MIB = 1024**2
+_SPARE_HOSTS = 1000
 _TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", re.ASCII)
 _SIZE = re.compile(r"(\d{1,15})([KMGTP]?)B?", re.ASCII)
 _FEATURES = re.compile(r"[\w.=+-]+(?:[&,][\w.=+-]+)*|[\w.=+-]+(?:\|[\w.=+-]+)+")
@@ -43,6 +44,10 @@ def read(submission: SubmitCommand, inventory: Inventory) -> Requirements:
     named = flags.get("partition") or values.text(reservation.get("PartitionName", ""))
     if barred := _barred(flags, inventory):
         return Requirements(barred=barred)
+    # Writing out a list takes time for each name, so one far longer than the cluster is left to Slurm.
+    most = 2 * len(inventory.nodes) + _SPARE_HOSTS
+    if any(len(hosts(flags.get(flag, ""), most + 1)) > most for flag in ("nodelist", "exclude")):
+        return Requirements(unclear="it names far more nodes than the cluster lists")
     own = (
         list(dict.fromkeys(named.split(",")))
         if named

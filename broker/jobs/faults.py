@@ -1,0 +1,69 @@
+"""Keeping an error in the broker's own code to the one job that brought it about."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from broker.jobs import endings
+from broker.jobs.model import JobRecord, Outcome, Progress
+from broker.jobs.phases import Phase
+from broker.jobs.table import JobTable
+from broker.messages.states import State
+
+# The evidence about a job is tried again after so many seconds, since newer evidence may be readable.
+RETRY_AFTER = 300
+_NOT_JUDGED = "the broker cannot tell how the job is doing"
+
+
+def _cause(error: Exception) -> str:
+    """An error's own words may quote another tenant's data, so only the log has them."""
+    return f"an internal error ({type(error).__name__}), which the worker's log describes"
+
+
+def rejection(table: JobTable, job: JobRecord, stage: str, error: Exception) -> Outcome:
+    """Report an error in `planning` or `submitting` a job, and return the outcome for that job."""
+    table.report_fault(job, stage, error)
+    return Outcome(State.REJECTED, message=f"{stage} the job met {_cause(error)}")
+
+
+@contextmanager
+def planning(table: JobTable, job: JobRecord) -> Iterator[None]:
+    """Reject the job if the block fails."""
+    try:
+        yield
+    except Exception as error:
+        if not table.has(job, Phase.PLANNING) or job.outcome:
+            raise
+        endings.end(table, job, job, rejection(table, job, "planning", error))
+
+
+@contextmanager
+def judging(table: JobTable, job: JobRecord, run: Progress) -> Iterator[None]:
+    """If the block fails, the job keeps its state and is left out of polls for a while.
+
+    A change of state that was left half made must never be stored. In that case the error is raised as well,
+    so that the site starts again from the database, and then leaves the job out.
+    """
+    before = run.seq, run.outcome, job.seq, job.outcome
+    try:
+        yield
+    except Exception as error:
+        table.report_fault(job, "judging", error)
+        table.unjudged[job.uid] = table.clock() + RETRY_AFTER
+        if before != (run.seq, run.outcome, job.seq, job.outcome):
+            raise
+        table.set_message(job, f"{_NOT_JUDGED}, because of {_cause(error)}")
+
+
+def retry_due(table: JobTable) -> None:
+    """Call this only before the wrapper's records are read, or a poll would judge a job without them."""
+    for uid in [uid for uid, due in table.unjudged.items() if due <= table.clock()]:
+        del table.unjudged[uid]
+        job, _ = table.allocations.get(uid, (None, None))
+        if job and (job.message or "").startswith(_NOT_JUDGED):
+            table.set_message(job, None)
+
+
+def is_unjudged(table: JobTable, uid: str) -> bool:
+    """Whether the allocation's job is left out. Its wrapper records must then stay in the spool."""
+    owned = table.allocations.get(uid)
+    return bool(owned and owned[0].uid in table.unjudged)
