@@ -50,6 +50,10 @@ class InventoryReader(ABC):
         job = plan.spec.job
         return SubmitLimits(scope="/".join(name or "" for name in (job.queue, job.account, job.qos)))
 
+    def shared_as(self, line: str) -> str | None:
+        """For a query of `listing`, a name such that all logins with that name would get the same answer."""
+        return None
+
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun | None:
         """Ask the scheduler to check the job. Returns None if it cannot, and may raise SchedulerError."""
         return None

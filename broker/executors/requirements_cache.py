@@ -30,6 +30,9 @@ class ClusterInventory:
             raise SchedulerError("the scheduler lists no queue")
         return inventory
 
+    def shared_as(self, line: str) -> str | None:
+        return self._reader.shared_as(line)
+
     def requirements(self, job: Job, inventory: Inventory | None) -> Requirements:
         """What the job needs. Even with no inventory, raises a Refusal if the scheduler cannot take it."""
         plan = launch_plan.trial(self._executor, replace(job, name="job"))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from broker.messages.replies import Explanation
 from broker.messages.requests import Explain
 from broker.placement.inventory import SETTINGS_INTERVAL, Inventory, Listing, Summary, totals
 from broker.services.site.context import Context
+from broker.services.site.shared_listings import SHARED
 from broker.ssh.login import SshError
 
 # Reading the inventory takes at most three queries. It is read no more often than once in the time that the
@@ -24,6 +26,8 @@ from broker.ssh.login import SshError
 _QUERIES_APART = 9
 # How long one of its queries waits for the budget to have some to spare, before it takes its turn anyway.
 _BUDGET_WAIT, _BUDGET_WAIT_IF_WANTED = 30, 3
+# A listing that somebody waits for uses another login's nodes only if they are at most so many seconds old.
+_SHARED_AGE_IF_WANTED = 10
 
 
 class InventoryRefresher:
@@ -35,6 +39,7 @@ class InventoryRefresher:
         self._gap = _QUERIES_APART * context.budget.interval
         self._wanted: set[bool] = set()  # Whether each listing that is wanted must be thorough.
         self._wakeup = Wakeup()
+        self._shared_at = 0.0  # When the last shared answer that this site used was asked for.
 
     def wake(self) -> None:
         self._wakeup.notify()
@@ -86,13 +91,26 @@ class InventoryRefresher:
         began = time.time()
 
         async def run(line: str) -> CommandResult:
-            nonlocal shown
+            nonlocal shown, began
             await context.spare_budget(
                 _BUDGET_WAIT_IF_WANTED if self._wanted or not self.inventory else _BUDGET_WAIT
             )
             if shown is None:
                 shown = list(context.table.in_phase[Phase.LIVE])
-            return await context.query(line)
+            if not (name := self.cluster.shared_as(line)):
+                return await context.query(line)
+            age = min(
+                context.settings.inventory_interval / 2, _SHARED_AGE_IF_WANTED if self._wanted else math.inf
+            )
+            since = max(self.summary.time or 0, self._shared_at, time.time() - age)
+            asked, output = await SHARED.get(
+                (context.site.cluster, name, line), since, partial(context.query, line)
+            )
+            self._shared_at = asked
+            if asked < began:  # The listing is as old as its oldest part.
+                live, began = context.table.in_phase[Phase.LIVE], asked
+                shown = [pk for pk, job in live.items() if job.time <= asked]
+            return output
 
         try:
             with context.reading("inventory"):

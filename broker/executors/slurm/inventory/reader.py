@@ -26,6 +26,10 @@ _NODES = {"nodes": "scontrol -a -d show node", "partitions": "scontrol -a -o sho
 _JOBS = {"jobs": "SLURM_BITSTR_LEN=0 squeue -a -h -t PD,R,S,CF -o '%T|%P|%C|%K|%N|%r'"}
 _EXTRAS = {"licences": "scontrol -o show licenses", "reservations": "scontrol -o show reservation"}
 
+# With -a, a controller shows every login the same nodes, unless `PrivateData` names one of these.
+_HIDDEN = re.compile("nodes|partitions|reservations", re.IGNORECASE)
+_WHOSE_VIEW = re.compile(r"^(ClusterName|SlurmctldHost\S*|SlurmctldPort|PrivateData) += (.*)$", re.MULTILINE)
+
 _FIELD = re.compile(
     r" (CPUAlloc|CPUEfctv|CPUTot|CPULoad|AvailableFeatures|Gres|GresUsed|RealMemory|AllocMem|MemSpecLimit"
     r"|Sockets|Boards|State|TmpDisk|Partitions|AllocTRES)=(\S*)"
@@ -59,6 +63,12 @@ class SlurmInventoryReader(InventoryReader):
 
     def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
         return requirements.limits(plan.submission, inventory)
+
+    def shared_as(self, line: str) -> str | None:
+        config = dict(_WHOSE_VIEW.findall(self._settings.get("config", "")))
+        if _NODES["nodes"] not in line or _HIDDEN.search(config.get("PrivateData", "nodes")):
+            return None
+        return repr(config)
 
     def requirements(self, plan: LaunchPlan, inventory: Inventory) -> Requirements:
         return requirements.read(plan.submission, inventory)
