@@ -22,6 +22,6 @@ USER 10001:10001
 # With no database_url, the database is a SQLite file here.
 WORKDIR /var/lib/hpc-broker
 VOLUME /var/lib/hpc-broker
-EXPOSE 9464
+EXPOSE 8080 9464
 ENTRYPOINT ["hpc-broker"]
 CMD ["worker"]

@@ -70,6 +70,7 @@ services:
       HPC_BROKER_DATABASE_URL: postgresql://hpc:${POSTGRES_PASSWORD:-hpc}@postgres/hpc?sslmode=disable
     ports:
       - 127.0.0.1::9464 # a free port for each worker
+      - 127.0.0.1::8080
     volumes:
       - ./deploy/compose/broker.toml:/etc/hpc-broker/broker.toml:ro
       - login:/srv/login:ro

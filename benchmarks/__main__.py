@@ -7,7 +7,7 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import burst, latency, load, placement, scale
+from benchmarks import burst, http, latency, load, placement, scale
 from sandbox import Sandbox
 
 BENCHMARKS = {
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "one-job": (latency.one_job, "ms"),
     "job-end": (latency.job_end, "s"),
     "intake": (load.intake, "requests a second"),
+    "http": (http.measure, "jobs a second"),
     "cancel": (latency.cancel, "s"),
     "live-jobs": (load.live_jobs, "as named"),
     "whole-lives": (load.whole_lives, "as named"),

@@ -1,5 +1,6 @@
 """The settings of workers and clients, and how they are read."""
 
+import hashlib
 import os
 import re
 import tomllib
@@ -15,6 +16,8 @@ from broker.messages.fields import Line, Module, Size, Text, Variable
 from broker.messages.software import parse_mount
 
 DEFAULT_TENANT = "default"
+# An operator names this in place of a tenant, to mean all of them.
+ALL_TENANTS = "_"
 # In a store's URL, this stands for the tenant's name.
 TENANT = "{tenant}"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}")
@@ -164,11 +167,36 @@ class Login(Section, kw_only=True, frozen=True):
 
 
 class Tenant(Section, kw_only=True, frozen=True):
-    amqp_users: list[str]
+    amqp_users: list[str] = []
+    token_hashes: list[str] = []
+    read_only_token_hashes: list[str] = []
     clusters: list[str] = []
     stores: list[str] = []
     logins: dict[str, Login] = {}
     max_active_jobs: Positive | None = None
+
+
+class Operators(Section, kw_only=True, frozen=True):
+    amqp_users: list[str] = []
+    token_hashes: list[str] = []
+    read_only_token_hashes: list[str] = []
+
+
+class Oidc(Section, kw_only=True, frozen=True):
+    """An OpenID Connect issuer whose JWTs the HTTP API accepts."""
+
+    issuer: str
+    audience: Line
+    jwks_url: str | None = None
+    tenant_claim: Line = "tenant"
+    role_claim: Line = "roles"
+    user_role: Line = "hpc-user"
+    read_only_role: Line = "hpc-read-only"
+    operator_role: Line = "hpc-operator"
+
+    def __post_init__(self) -> None:
+        if not all(map(is_protected_url, (self.issuer, self.jwks_url or self.issuer))):
+            raise ValueError("`issuer` and `jwks_url` must be https:// URLs")
 
 
 class Site(Struct, frozen=True):
@@ -184,6 +212,9 @@ class Config(Section, kw_only=True, frozen=True):
     database_url: str = "sqlite:///broker.db"
     namespace: str = "hpc"
     http_listen: str | None = None
+    api_listen: str | None = None
+    token_hashes: list[str] = []
+    read_only_token_hashes: list[str] = []
     retention_days: Annotated[float, Meta(gt=0, le=36500)] = 30
     arrival_window: Seconds = 600  # how long a cancel waits for its job, and a job for its parent
     transfer_patience: Seconds = 3600  # how long a transfer that makes no progress is tried again
@@ -191,6 +222,12 @@ class Config(Section, kw_only=True, frozen=True):
     clusters: dict[str, Cluster] = {}
     stores: dict[str, FileStore] = {}
     tenants: dict[str, Tenant] = {}
+    operators: Operators = Operators()
+    oidc: Oidc | None = None
+
+    def tenant_names(self, name: str) -> list[str]:
+        """The tenants that a caller's tenant stands for: itself, or all of them."""
+        return (list(self.tenants) or [DEFAULT_TENANT]) if name == ALL_TENANTS else [name]
 
     def tenant(self, name: str) -> Tenant | None:
         if self.tenants:
@@ -264,12 +301,44 @@ def parse(table: dict[str, Any]) -> Config:
     _check_name("namespace", config.namespace)
     _check_amqp_url(config.amqp_url)
     check_database_url("database_url", config.database_url)
-    if config.http_listen is not None and not re.fullmatch(r".*:\d{1,5}", config.http_listen):
-        raise ConfigError("http_listen: must be an address and a port, such as 127.0.0.1:9464")
+    for key, address in (("http_listen", config.http_listen), ("api_listen", config.api_listen)):
+        if address is not None and not re.fullmatch(r".*:\d{1,5}", address):
+            raise ConfigError(f"{key}: must be an address and a port, such as 127.0.0.1:9464")
+    _check_tokens(config)
     _check_tenants(config)
     _check_shared_sites(config)
     _check_stores(config)
     return config
+
+
+def token_hash(token: str) -> str:
+    """Tokens are long and random, so a fast hash without salt gives nothing away."""
+    return f"sha256:{hashlib.sha256(token.encode(errors='replace')).hexdigest()}"
+
+
+def is_protected_url(url: str) -> bool:
+    """Whether nobody on the network can change what this URL answers."""
+    parts = urlsplit(url)
+    local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+    return bool(parts.hostname) and (parts.scheme == "https" or (parts.scheme == "http" and local))
+
+
+def _check_tokens(config: Config) -> None:
+    if config.tenants and (config.token_hashes or config.read_only_token_hashes):
+        raise ConfigError("token_hashes: the settings have tenants, so list each hash under its tenant")
+    sections: dict[str, Config | Operators | Tenant] = {"": config, "operators.": config.operators}
+    sections |= {f"tenants.{name}.": tenant for name, tenant in config.tenants.items()}
+    keys_by_hash: dict[str, str] = {}
+    for prefix, section in sections.items():
+        for field in ("token_hashes", "read_only_token_hashes"):
+            key = prefix + field
+            for digest in map(str.lower, getattr(section, field)):
+                if not re.fullmatch("sha256:[0-9a-f]{64}", digest):
+                    raise ConfigError(f"{key}: give the hash that `hpc-broker token` prints, not the token")
+                if keys_by_hash.setdefault(digest, key) != key:
+                    raise ConfigError(
+                        f"{key}: {keys_by_hash[digest]} has the same hash; make a token for each"
+                    )
 
 
 def _cluster_fields(table: object) -> object:

@@ -2,16 +2,21 @@
 
 import re
 from codecs import BOM_UTF8
+from typing import get_args
 
 import msgspec
 
 from broker.messages.fields import NO_DOT_IN_ID, PATTERN_MEANINGS
-from broker.messages.requests import MAX_REQUEST_BYTES, Request
+from broker.messages.requests import MAX_REQUEST_BYTES, Query, Request
 from broker.messages.states import Code, Refusal
 
 JSON = "application/json"
 MSGPACK = "application/msgpack"
+TOO_LARGE = "the request is over the limit of 12 MiB; put large inputs in a store"
 
+_TYPES = {kind.__struct_config__.tag for kind in get_args(Request)}
+# The types of request that change something.
+COMMANDS = _TYPES - {kind.__struct_config__.tag for kind in get_args(Query)}
 _MSGPACK_NAMES = (MSGPACK, "application/x-msgpack", "application/vnd.msgpack")
 _JSON_REQUESTS = msgspec.json.Decoder(Request)
 _MSGPACK_REQUESTS = msgspec.msgpack.Decoder(Request)
@@ -20,6 +25,10 @@ _BARE_NUMBER = re.compile(r"got `(int|float)` - at `\S*\.(memory\w*|walltime)`")
 
 class _Named(msgspec.Struct):
     job_id: str | None = None
+
+
+class _Typed(msgspec.Struct):
+    type: str
 
 
 def encoding(content_type: str | None) -> str:
@@ -37,7 +46,7 @@ def encode(message: object, content_type: str = JSON) -> bytes:
 def decode_request(body: bytes, content_type: str = JSON) -> Request:
     """Raises an `invalid` Refusal that names the field and the cause."""
     if len(body) > MAX_REQUEST_BYTES:
-        raise Refusal(Code.INVALID, "the request is over the limit of 12 MiB; put large inputs in a store")
+        raise Refusal(Code.INVALID, TOO_LARGE)
     try:
         request = _decode(body, content_type == MSGPACK)
     except msgspec.ValidationError as error:
@@ -80,6 +89,15 @@ def named_job(body: bytes, content_type: str) -> str | None:
     except (ValueError, RecursionError):
         return None
     return job_id and job_id[:256]
+
+
+def named_type(body: bytes) -> str:
+    """The `type` of a JSON request that is otherwise wrong, or "unknown"."""
+    try:
+        kind = msgspec.json.decode(body.removeprefix(BOM_UTF8), type=_Typed).type
+    except (ValueError, RecursionError):
+        return "unknown"
+    return kind if kind in _TYPES else "unknown"
 
 
 def _plainly(message: str) -> str:

@@ -30,7 +30,11 @@ class TopicPermit(Struct):
 
 
 def needed(
-    names: Names, vhost: str, worker: str, users_by_tenant: Mapping[str, Sequence[str]]
+    names: Names,
+    vhost: str,
+    worker: str,
+    users_by_tenant: Mapping[str, Sequence[str]],
+    operators: Sequence[str] = (),
 ) -> tuple[list[Permit], list[TopicPermit]]:
     """Return the permissions that the workers' login and each tenant's logins need.
 
@@ -41,10 +45,17 @@ def needed(
     # The default exchange reaches every queue, so only workers may use it, for replies.
     permits = [Permit(worker, vhost, everything, rf"{everything}|^amq\.default$", everything)]
     topics = []
-    for user in sorted({user for users in users_by_tenant.values() for user in users} - {worker}):
+    for user in sorted({user for users in users_by_tenant.values() for user in users} - {worker, *operators}):
         tenants = "|".join(tenant for tenant, users in users_by_tenant.items() if user in users)
         keys, own = rf"^({tenants})\.", rf"{everything}({tenants})\."
         permits.append(Permit(user, vhost, own, f"{own}|{everything}requests$", f"{own}|{everything}events$"))
         topics.append(TopicPermit(user, vhost, names.requests, keys, _NOTHING))
         topics.append(TopicPermit(user, vhost, names.events, _NOTHING, keys))
+    for user in sorted({*operators} - {worker}):
+        # Of other tenants' names, an operator gets only the random ones that a client gives its own queues.
+        tenants = "|".join(["_", *(tenant for tenant, users in users_by_tenant.items() if user in users)])
+        own = rf"{everything}(({tenants})\.|[^.]+\.(replies|events)\.[0-9a-f]{{24,}}$)"
+        permits.append(Permit(user, vhost, own, f"{own}|{everything}requests$", f"{own}|{everything}events$"))
+        topics.append(TopicPermit(user, vhost, names.requests, ".*", _NOTHING))
+        topics.append(TopicPermit(user, vhost, names.events, _NOTHING, ".*"))
     return permits, topics

@@ -4,7 +4,7 @@ from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
-from broker.messages.replies import Error
+from broker.messages.replies import Error, JobStatus
 from broker.messages.requests import Control, Rerun, Submit
 from broker.messages.states import Code, Refusal
 
@@ -19,6 +19,12 @@ class Caller(Struct, frozen=True):
 
     tenant: str
     user: str | None = None
+    operator: bool = False  # An operator may name any tenant, or `config.ALL_TENANTS`.
+    read_only: bool = False
+
+
+class NewJob(JobStatus, kw_only=True, tag="job"):
+    """The reply to the submit that made the job. It is encoded like the reply to a repeat."""
 
 
 class Unreadable(Struct, frozen=True):

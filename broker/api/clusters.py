@@ -6,10 +6,10 @@ import time
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from broker.api import queries, submits
+from broker.api import queries, roles, submits
 from broker.api.calls import Caller
 from broker.api.turns import FairQueries
-from broker.config import Config, Site
+from broker.config import ALL_TENANTS, Config, Site
 from broker.database import endings, inventories, jobs, sites
 from broker.jobs import views
 from broker.jobs.dependencies import some
@@ -48,7 +48,10 @@ def _age(listed: float) -> float:
     return round(max(0, time.time() - listed), 1)
 
 
-def _clusters(db: sa.Connection, config: Config, tenant: str, _: ListClusters) -> Clusters:
+def _clusters(db: sa.Connection, config: Config, tenant: str, request: ListClusters) -> Clusters:
+    if tenant == ALL_TENANTS:
+        names = config.tenant_names(tenant)
+        return roles.merged_clusters([_clusters(db, config, name, request) for name in names])
     own = sorted(config.sites(tenant), key=lambda site: site.cluster)
     statuses, summaries = sites.statuses(db), inventories.summaries(db, [site.name for site in own])
     counts, found = inventories.job_counts(db, tenant, _UNFINISHED), []
@@ -74,7 +77,7 @@ def _clusters(db: sa.Connection, config: Config, tenant: str, _: ListClusters) -
 
 
 def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -> Nodes:
-    own = {site.cluster: site for site in config.sites(tenant)}
+    own = {site.cluster: site for name in config.tenant_names(tenant) for site in config.sites(name)}
     if request.cluster not in own:
         code = Code.FORBIDDEN if request.cluster in config.clusters else Code.NOT_FOUND
         choice = ", ".join(sorted(own)) or "none"

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import hashlib
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 
 import sqlalchemy as sa
 from msgspec import Struct
@@ -53,7 +53,13 @@ class Downloads:
         """The job's outputs by path: all of them, or the file or folder at `path`."""
         return await self._fair.look_up(caller, _listing, caller.tenant, job_id, path)
 
-    async def content(self, caller: Caller, file: StoredFile) -> AsyncIterator[memoryview]:
+    async def file(self, caller: Caller, job_id: str, path: str) -> StoredFile:
+        first = (await self.listing(caller, job_id, path))[0]
+        if first.path != files.normalize(path):
+            raise Refusal(Code.NOT_FOUND, f"{path!r} is a folder; name a file in it, such as {first.path!r}")
+        return first
+
+    async def content(self, caller: Caller, file: StoredFile) -> AsyncGenerator[memoryview]:
         """The bytes of a file from `listing`, for a front that can stream them."""
         version = ""
         for offset in range(0, file.size or 1, MAX_FETCH_BYTES):

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from broker.api.calls import Caller
 from broker.api.turns import FairQueries
-from broker.config import Config
+from broker.config import ALL_TENANTS, Config
 from broker.database import costs, jobs, outbox, outputs, reports, reruns, sites
 from broker.database.sites import SiteStatus
 from broker.jobs import views
@@ -34,7 +34,9 @@ def handlers(config: Config, fair: FairQueries) -> dict[str, Handler]:
     known_sites = {site.name for site in config.sites()} | {PLANNER}
     return {
         "get": lambda caller, request: fair.look_up(caller, _get, known_sites, caller.tenant, request),
-        "list": lambda caller, request: fair.scan(caller, "list", _list, known_sites, caller.tenant, request),
+        "list": lambda caller, request: fair.scan(
+            caller, "list", _list, known_sites, config.tenant_names(caller.tenant), request
+        ),
         "history": lambda caller, request: fair.scan(caller, "history", _history, caller.tenant, request),
         "usage": lambda caller, request: fair.scan(caller, "usage", _usage, caller.tenant, request),
     }
@@ -98,9 +100,10 @@ def _get(db: sa.Connection, known_sites: set[str], tenant: str, request: Get) ->
     return reply
 
 
-def _list(db: sa.Connection, known_sites: set[str], tenant: str, request: List) -> Jobs:
+def _list(db: sa.Connection, known_sites: set[str], tenants: list[str], request: List) -> Jobs:
     before = _cursor(request.cursor, tuple[float, _Position])
-    found = reports.page(db, tenant, request, before)
+    found = [job for tenant in tenants for job in reports.page(db, tenant, request, before)]
+    found.sort(key=lambda job: reports.position(job, request), reverse=True)
     replies = _statuses(db, known_sites, found[: request.limit])
     for reply in replies:
         reply.outputs = views.summary(reply.outputs)
@@ -113,7 +116,9 @@ def _list(db: sa.Connection, known_sites: set[str], tenant: str, request: List) 
 def _history(db: sa.Connection, tenant: str, request: History) -> Events:
     pk = find(db, tenant, request.job_id)[0].pk if request.job_id else None
     since = request.since.timestamp() if request.since else None
-    rows = outbox.history(db, tenant, pk, since, _cursor(request.cursor, _Position), request.limit + 1)
+    rows = outbox.history(
+        db, _one_or_all(tenant), pk, since, _cursor(request.cursor, _Position), request.limit + 1
+    )
     count = _fitting(len(body) for _, body in rows[: request.limit])
     return Events(
         events=[msgspec.json.decode(body) for _, body in rows[:count]],
@@ -122,10 +127,14 @@ def _history(db: sa.Connection, tenant: str, request: History) -> Events:
 
 
 def _usage(db: sa.Connection, tenant: str, request: SumUsage) -> UsageReport:
-    rows = costs.usage(db, tenant, request, MAX_USAGE_ROWS + 1)
+    rows = costs.usage(db, _one_or_all(tenant), request, MAX_USAGE_ROWS + 1)
     if len(rows) > MAX_USAGE_ROWS:
         raise Refusal(Code.INVALID, f"`group_by` makes over {MAX_USAGE_ROWS:,} groups; narrow the filters")
     return UsageReport(rows=rows)
+
+
+def _one_or_all(tenant: str) -> str | None:
+    return None if tenant == ALL_TENANTS else tenant
 
 
 def _cursor(text: str | None, kind: Any) -> Any:

@@ -1,20 +1,24 @@
 """The one object through which every front reaches the broker."""
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 
 import structlog
 
-from broker.api import clusters, logs, queries, submits
+from broker.api import clusters, logs, queries, roles, submits
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Sites, error
 from broker.api.downloads import Downloads
+from broker.api.event_log import EventLog
 from broker.api.recorder import Recorder
 from broker.api.turns import FairQueries
 from broker.config import Config
 from broker.database import controls
 from broker.database.engine import Database, DatabaseUnavailable
-from broker.messages.replies import Reply
-from broker.messages.requests import Query
-from broker.messages.states import Refusal
+from broker.messages.files import StoredFile
+from broker.messages.replies import JobStatus, Reply
+from broker.messages.requests import Fetch, Get, Query
+from broker.messages.selection import Selection
+from broker.messages.states import FINAL_STATES, Refusal
 from broker.placement.cluster_view import RequirementsSource
 from broker.staging.stores.interface import FileStore
 
@@ -33,10 +37,11 @@ class Api:
         requirements: RequirementsSource,
         stores: Mapping[str, FileStore],
     ) -> None:
-        self._database = database
+        self._config, self._database = config, database
         self._recorder = Recorder(config, database, validate)
         fair = FairQueries(database, sites)
         self.downloads = Downloads(fair, stores)
+        self.events = EventLog(config, database, fair)
         self._handlers = {
             **queries.handlers(config, fair),
             **clusters.handlers(config, fair, requirements),
@@ -46,15 +51,42 @@ class Api:
 
     async def execute(self, commands: Sequence[Command]) -> list[Reply]:
         """Record submits and control requests in one transaction, and return their replies in order."""
-        return await self._recorder.record(commands)
+        refusals = [roles.refusal(command.caller, command.request) for command in commands]
+        parts = [
+            [] if refusal else roles.for_each_tenant(self._config, command)
+            for command, refusal in zip(commands, refusals, strict=True)
+        ]
+        replies = iter(await self._recorder.record([command for part in parts for command in part]))
+        return [
+            refusal or roles.merged([next(replies) for _ in part])
+            for refusal, part in zip(refusals, parts, strict=True)
+        ]
 
     async def forget_deliveries(self, keys: Collection[tuple[str, str]]) -> None:
         """Drop these delivery keys, each with its tenant, once their messages cannot come again."""
-        await self._database.write(controls.forget, keys)
+        own = [(name, key) for tenant, key in keys for name in self._config.tenant_names(tenant)]
+        await self._database.write(controls.forget, own)
+
+    async def get_when_ended(self, caller: Caller, request: Get, timeout: float) -> Reply:
+        """Answer `get` once the job or task has ended, or after `timeout` seconds. May raise a Refusal."""
+        tasks, deadline = request.index is not None, time.monotonic() + timeout
+        ends = Selection(job_ids=frozenset([request.job_id]), states=FINAL_STATES, tasks=tasks)
+        async with self.events.subscribe(caller, ends) as subscription:
+            while True:
+                reply, left = await self.query(caller, request), deadline - time.monotonic()
+                if not isinstance(reply, JobStatus) or reply.state.final or left <= 0:
+                    return reply
+                await subscription.next(left)
+
+    async def output(self, caller: Caller, request: Fetch) -> StoredFile:
+        """The one file that the request names, for `downloads.content`. Raises a Refusal."""
+        if refusal := roles.refusal(caller, request):
+            raise Refusal(refusal.code, refusal.message)
+        return await self.downloads.file(caller, request.job_id, request.path or "")
 
     async def query(self, caller: Caller, request: Query) -> Reply:
         try:
-            return await self._handlers[request.type](caller, request)
+            return roles.refusal(caller, request) or await self._handlers[request.type](caller, request)
         except Refusal as refusal:
             return error(refusal)
         except DatabaseUnavailable:

@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 import sqlalchemy as sa
+from msgspec.structs import asdict
 
-from broker.api.calls import Command, error
+from broker.api.calls import Command, NewJob, error
 from broker.config import Config, Site
 from broker.database import jobs, outbox, restores, schema, sql, wakeups
 from broker.jobs import restoring, views
@@ -100,14 +101,16 @@ def record(
     known = jobs.find_with_digests(db, repeats) | {
         key: (job, arrivals[key].digest) for key, job in added.items()
     }
-    supplied = []
+    supplied, unanswered = [], set(added)
     replies: list[Reply] = []
     for position, ((command, request), digest) in enumerate(zip(batch, digests, strict=True)):
         key = command.caller.tenant, request.job_id
         # A repeat gets its job even if the settings would refuse it by now.
         # The digest is empty if a restore has lost it.
         if key in known and known[key][1] in (digest, ""):
-            replies.append(views.status(known[key][0]))
+            status = views.status(known[key][0])
+            replies.append(NewJob(**asdict(status)) if key in unanswered else status)
+            unanswered.discard(key)
             if recovery.number and key not in added:
                 supplied.append(jobs.Arrival(known[key][0], request.job, digest))
         else:

@@ -48,6 +48,7 @@ SECTIONS: dict[str, tuple[Command, ...]] = {
         Command("dead-letters", "operator.dead_letters:app", "Manage unreadable or unroutable requests."),
         Command("store", "operator.operate:store", "Manage the database."),
         Command("give-up", "operator.operate:give_up", "End the jobs of a site that will not come back."),
+        Command("token", "operator.token:token", "Make a token for the HTTP API."),
         Command("permissions", "operator.operate:permissions", "Print each user's RabbitMQ permissions."),
     ),
     "Help": (Command("completion", "completion:completion", "Print a completion script for your shell."),),

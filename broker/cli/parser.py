@@ -40,7 +40,10 @@ def build(words: Collection[str] = ()) -> App:
     def launch(
         *tokens: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)],
         file: Annotated[Path | None, Parameter(name="--config", group=_SHARED)] = None,
-        tenant: Annotated[str, Parameter(env_var="HPC_BROKER_TENANT", group=_SHARED)] = config.DEFAULT_TENANT,
+        tenant: Annotated[str | None, Parameter(env_var="HPC_BROKER_TENANT", group=_SHARED)] = None,
+        all_tenants: Annotated[bool, Parameter(group=_SHARED)] = False,
+        url: Annotated[str | None, Parameter(env_var="HPC_BROKER_URL", group=_SHARED)] = None,
+        token_file: Annotated[Path | None, Parameter(group=_SHARED)] = None,
         reply_timeout: Annotated[
             float, Parameter(group=_SHARED, metavar="SECONDS", validator=validators.Number(gt=0, lte=86400))
         ] = 30,
@@ -51,11 +54,18 @@ def build(words: Collection[str] = ()) -> App:
         file
             The settings. Default: the file that HPC_BROKER_CONFIG names, or ./broker.toml.
         tenant
-            Whose jobs to work with.
+            Whose jobs to work with. Default: the token's tenant, or `default`.
+        all_tenants
+            For operators: work with the jobs of every tenant.
+        url
+            Use the HTTP API at this URL instead of RabbitMQ, with the token in HPC_BROKER_TOKEN.
+        token_file
+            Take the token from this file instead.
         reply_timeout
             How long to wait for a worker's reply.
         """
-        options.shared.set(options.SharedOptions(file, tenant, reply_timeout))
+        tenant = config.ALL_TENANTS if all_tenants else tenant
+        options.shared.set(options.SharedOptions(file, tenant, reply_timeout, url, token_file))
         return _run(app, tokens)
 
     for flag in ("--help", "--version"):

@@ -8,9 +8,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import AbstractContextManager, contextmanager
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from broker import config
 from broker.client.calls import TraceSource
-from broker.client.client import Client, with_defaults
+from broker.client.client import Client, http_url, with_defaults
 from broker.client.errors import ClientError
 from broker.client.events import EventStream
 from broker.messages.events import Event
@@ -123,20 +122,27 @@ class BlockingClient:
     def __init__(
         self,
         amqp_url: str | None = None,
-        tenant: str = config.DEFAULT_TENANT,
+        tenant: str | None = None,
         namespace: str | None = None,
         *,
+        url: str | None = None,
+        token: str | Callable[[], str] | None = None,
         timeout: float = 60,
         traceparent: TraceSource | None = None,
         tracestate: TraceSource | None = None,
     ) -> None:
         # A forked child may have another working directory, so the configuration is read only here.
-        amqp_url, namespace = with_defaults(amqp_url, namespace)
+        if url := http_url(amqp_url, url):
+            amqp_url = None
+        else:
+            amqp_url, namespace = with_defaults(amqp_url, namespace)
         self._make_client = functools.partial(
             Client,
             amqp_url,
             tenant,
             namespace,
+            url=url,
+            token=token,
             timeout=timeout,
             traceparent=traceparent,
             tracestate=tracestate,

@@ -214,7 +214,7 @@ class Calls:
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> builtins.list[UsageRow]:
-        """What finished jobs consumed, by any of `cluster`, `account`, `day` and `label:<key>`."""
+        """What finished jobs consumed, by any of `tenant`, `cluster`, `account`, `day` and `label:<key>`."""
         filters = {"cluster": cluster, "account": account, "labels": labels, "since": since, "until": until}
         return (await self._ask(UsageReport, "usage", group_by=several(group_by), **filters)).rows
 

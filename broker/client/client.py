@@ -1,6 +1,7 @@
 """The asynchronous client."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from datetime import datetime
@@ -17,12 +18,13 @@ from broker.client.downloads import Download
 from broker.client.endings import Endings
 from broker.client.events import EventStream
 from broker.client.retrying import until_answered
-from broker.client.selection import Selection
 from broker.client.transport import Transport
 from broker.messages.events import JobState, StateFields, TaskState
 from broker.messages.fields import NO_DOT_IN_ID, JobId, Name
+from broker.messages.http import Identity
 from broker.messages.replies import Events, Files, JobStatus, Log
 from broker.messages.requests import MAX_FETCH_BYTES, History
+from broker.messages.selection import Selection
 from broker.messages.states import Code, Refusal, State
 
 # Up to this many jobs are asked for one by one, because a worker answers `get` ahead of `list`.
@@ -35,23 +37,37 @@ class Client(Calls):
     `amqp_url` and `namespace` default to the configuration's. `timeout` is how many seconds a request may
     wait for its reply. `traceparent` and `tracestate` are called for each request, to get the W3C trace
     context to send.
+
+    With `url` and `token`, it uses the HTTP API instead of RabbitMQ, and the token decides the tenant.
     """
 
     def __init__(
         self,
         amqp_url: str | None = None,
-        tenant: str = config.DEFAULT_TENANT,
+        tenant: str | None = None,
         namespace: str | None = None,
         *,
+        url: str | None = None,
+        token: str | Callable[[], str] | None = None,
         timeout: float = 60,
         traceparent: TraceSource | None = None,
         tracestate: TraceSource | None = None,
     ) -> None:
-        amqp_url, namespace = with_defaults(amqp_url, namespace)
-        self.tenant = _routing_word("tenant", tenant, Name)
-        self.namespace = _routing_word("namespace", namespace, Name)
-        super().__init__(_transport(amqp_url, namespace, tenant, timeout), traceparent, tracestate)
+        self.tenant = config.DEFAULT_TENANT if tenant is None else tenant
+        if tenant != config.ALL_TENANTS:
+            _routing_word("tenant", self.tenant, Name)
+        if url := http_url(amqp_url, url):
+            self.namespace = namespace or ""  # The worker names it when the client connects.
+            transport = _http_transport(url, token, tenant, timeout, self._identified)
+        else:
+            amqp_url, namespace = with_defaults(amqp_url, namespace)
+            self.namespace = _routing_word("namespace", namespace, Name)
+            transport = _transport(amqp_url, namespace, self.tenant, timeout)
+        super().__init__(transport, traceparent, tracestate)
         self._endings = Endings(self._transport.feed(), self._get_many)
+
+    def _identified(self, identity: Identity) -> None:
+        self.tenant, self.namespace = identity.tenant, identity.namespace
 
     async def __aenter__(self) -> Self:
         await self._transport.open()
@@ -138,7 +154,9 @@ class Client(Calls):
             tasks=tasks,
             operators=operators,
         )
-        return EventStream(self._transport.feed(), self._history_page, selection, since)
+        return EventStream(
+            self._transport.feed(), self._history_page, selection, since, self.tenant != config.ALL_TENANTS
+        )
 
     async def follow(
         self,
@@ -215,6 +233,15 @@ class Client(Calls):
         )
 
 
+def http_url(amqp_url: str | None, url: str | None) -> str | None:
+    """The URL of the HTTP API, if that is the way to the workers."""
+    if amqp_url and url:
+        raise Refusal(Code.INVALID, "give `amqp_url` or `url`, not both")
+    if amqp_url:
+        return amqp_url if amqp_url.startswith(("http://", "https://")) else None
+    return url or os.environ.get("HPC_BROKER_URL")
+
+
 def with_defaults(amqp_url: str | None, namespace: str | None) -> tuple[str, str]:
     """Take what is not given from the configuration."""
     if amqp_url is None or namespace is None:
@@ -228,6 +255,20 @@ def _transport(amqp_url: str, namespace: str, tenant: str, timeout: float) -> Tr
     from broker.client.amqp import AmqpTransport
 
     return AmqpTransport(amqp_url, namespace, tenant, timeout)
+
+
+def _http_transport(
+    url: str,
+    token: str | Callable[[], str] | None,
+    tenant: str | None,
+    timeout: float,
+    on_identity: Callable[[Identity], None],
+) -> Transport:
+    from broker.client.http import HttpTransport
+
+    if not (token := token or os.environ.get("HPC_BROKER_TOKEN")):
+        raise Refusal(Code.INVALID, "the HTTP API needs a token; set HPC_BROKER_TOKEN")
+    return HttpTransport(url, token, tenant, timeout, on_identity)
 
 
 def _is_abridged(listed: JobStatus) -> bool:

@@ -6,11 +6,12 @@ from functools import partial
 from itertools import islice
 
 from broker.client.retrying import until_answered
-from broker.client.selection import MAX_SELECTED_JOBS, Selection
+from broker.client.selection import MAX_SELECTED_JOBS
 from broker.client.transport import Feed, Gap
 from broker.messages.events import JobState
 from broker.messages.replies import JobStatus
 from broker.messages.requests import MAX_PAGE
+from broker.messages.selection import Selection
 from broker.messages.states import FINAL_STATES
 
 _ALL_ENDINGS = Selection(states=frozenset(FINAL_STATES), tasks=False)

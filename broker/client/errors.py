@@ -6,7 +6,7 @@ class ClientError(Exception):
 
 
 class Unreachable(ClientError):
-    """RabbitMQ cannot be reached, or will not let this login in."""
+    """RabbitMQ or the HTTP API cannot be reached, or will not let this login or token in."""
 
 
 class NoWorker(ClientError):

@@ -12,11 +12,12 @@ import msgspec
 
 from broker.client.errors import ClientError
 from broker.client.retrying import until_answered
-from broker.client.selection import Deduplicator, Selection
+from broker.client.selection import Deduplicator
 from broker.client.transport import Feed, Gap
 from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
 from broker.messages.replies import Events
 from broker.messages.requests import History
+from broker.messages.selection import Selection
 
 # Events of different jobs are published only roughly in the order of their times.
 OVERLAP = timedelta(minutes=2)
@@ -39,7 +40,9 @@ class EventStream:
         history: Callable[[History], Awaitable[Events]],
         selection: Selection,
         since: datetime | None,
+        one_tenant: bool = True,
     ) -> None:
+        self._one_tenant = one_tenant  # A single job's history can be asked for only from its own tenant.
         self._feed = feed
         self._history = history
         self._selection = selection
@@ -109,7 +112,7 @@ class EventStream:
         )
 
     def _skips(self, event: JobState | TaskState) -> bool:
-        return not self._selection.states and self._delivered.skips(event)
+        return self._one_tenant and not self._selection.states and self._delivered.skips(event)
 
     async def _take_job(self, job_id: str) -> None:
         cursor = None

@@ -1,40 +1,16 @@
-"""Which events a subscriber gets: those that it asked for, and each of them once."""
+"""Giving a subscriber each event once."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 import msgspec
 
-from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
-from broker.messages.states import State
+from broker.messages.events import Event, JobState, TaskState
 
 # Beyond this many jobs, one subscription to every job costs the server less than one for each.
 MAX_SELECTED_JOBS = 64
 # Repeats follow closely on their first delivery, so only the latest jobs need remembering.
 REMEMBERED = 200_000
-
-
-class Selection(msgspec.Struct, frozen=True, kw_only=True):
-    """Filters on a tenant's events. An empty filter lets everything through."""
-
-    job_ids: frozenset[str] = frozenset()
-    states: frozenset[State] = frozenset()
-    cluster: str | None = None
-    labels: Mapping[str, str] = {}
-    tasks: bool = True
-    operators: bool = False
-
-    def matches(self, event: Event) -> bool:
-        if self.cluster and getattr(event, "cluster", None) != self.cluster:
-            return False
-        if isinstance(event, ClusterHealth | NodeChanged):
-            return self.operators
-        return (
-            (self.tasks or not isinstance(event, TaskState))
-            and (not self.job_ids or event.job_id in self.job_ids)
-            and (not self.states or getattr(event, "state", None) in self.states)
-            and self.labels.items() <= getattr(event, "labels", {}).items()
-        )
 
 
 class Deduplicator:
@@ -66,8 +42,8 @@ class Deduplicator:
 
 def _identity(event: Event) -> tuple[Hashable, int]:
     if isinstance(event, JobState):
-        return event.job_id, event.seq
+        return (event.tenant, event.job_id), event.seq
     if isinstance(event, TaskState):
-        return (event.job_id, event.index), event.seq
+        return (event.tenant, event.job_id, event.index), event.seq
     # Other events are known by their content, including their time, because `history` has no `ce-id`.
     return hash(msgspec.json.encode(event, order="deterministic")), 1

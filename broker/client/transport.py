@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from broker.client.selection import Selection
 from broker.messages.events import Event
 from broker.messages.replies import Reply
+from broker.messages.selection import Selection
 
 
 class Gap:

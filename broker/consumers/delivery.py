@@ -13,7 +13,7 @@ from broker.amqp.connection import login, named_login
 from broker.amqp.internals import FAULT_HEADER
 from broker.amqp.topology import LANES, QUERY_LANES, Names
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Unreadable, error
-from broker.config import Config
+from broker.config import ALL_TENANTS, Config
 from broker.consumers import reply_addresses
 from broker.messages.replies import Error, Reply
 from broker.messages.requests import Control, Request, Rerun, Submit
@@ -54,6 +54,7 @@ class Delivery:
         self.tenant, _, self.kind = (message.routing_key or "").partition(".")
         self.user = self.properties.user_id
         self.trusted = False  # the sender may speak for the tenant
+        self.operator = False  # the sender does so as an operator, and not as one of its own logins
         self.reply_to: str | None = None
         self.request: Request | None = None
         self.reply: Reply | None = None
@@ -69,7 +70,7 @@ class Delivery:
 
     @property
     def caller(self) -> Caller:
-        return Caller(self.tenant, self.user)
+        return Caller(self.tenant, self.user, self.operator)
 
     def command(self) -> Command | None:
         """Return what the API is to record, or None for a query or an unauthorised sender.
@@ -128,6 +129,8 @@ class Authenticator:
         delivery.user = sender(delivery.properties, self._own_login)
         tenant = self._config.tenant(delivery.tenant)
         member = tenant is not None and (not self._config.tenants or delivery.user in tenant.amqp_users)
+        if not member and (tenant or delivery.tenant == ALL_TENANTS):
+            member = delivery.operator = delivery.user in self._config.operators.amqp_users
         if reply_to and (
             reply_addresses.allowed(self._config, reply_to, delivery.user)
             or reply_addresses.takes_refusal(self._config, reply_to, delivery.tenant)

@@ -8,11 +8,10 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 
-import structlog
 from aio_pika.abc import AbstractConnection
 
-from broker import metrics, tracing
 from broker.amqp import connection, topology
+from broker.api import reporting
 from broker.api.calls import Command
 from broker.api.service import Api
 from broker.config import Config
@@ -22,10 +21,7 @@ from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.replies import Replies
 from broker.consumers.unusable import UnusableRequests
 from broker.database.engine import Database
-from broker.messages.replies import Error
 from broker.messages.requests import Query
-
-log = structlog.get_logger()
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
@@ -171,20 +167,12 @@ class Intake:
 
 
 def _report(delivery: Delivery) -> None:
-    kind, reply = delivery.kind if delivery.lane else "unknown", delivery.reply
-    metrics.REQUESTS.labels(kind, reply.code if isinstance(reply, Error) else "ok").inc()
-    seconds = time.monotonic() - delivery.received
-    metrics.REQUEST_SECONDS.labels(kind).observe(seconds)
-    job = getattr(delivery.request, "job_id", None)
-    if delivery.trusted and (trace := delivery.traceparent):
-        now, error = time.time(), reply.message if isinstance(reply, Error) else None
-        tracing.record(f"request {kind}", trace, now - seconds, now, error, tenant=delivery.tenant, job=job)
-    if isinstance(reply, Error) and (delivery.dead or delivery.lane not in topology.QUERY_LANES):
-        log.info(
-            "request refused",
-            tenant=delivery.tenant,
-            job=job,
-            type=kind,
-            code=reply.code,
-            cause=reply.message,
-        )
+    reporting.report(
+        delivery.kind if delivery.lane else "unknown",
+        delivery.tenant,
+        getattr(delivery.request, "job_id", None),
+        delivery.reply,
+        delivery.received,
+        delivery.traceparent if delivery.trusted else None,
+        log_refusal=delivery.dead or delivery.lane not in topology.QUERY_LANES,
+    )

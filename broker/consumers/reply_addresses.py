@@ -2,7 +2,7 @@
 
 import re
 
-from broker.config import Config
+from broker.config import ALL_TENANTS, Config
 
 # Only the client that asked for such a name knows it. The last is what aio-pika's robust channels make up in
 # place of the server, so that a queue keeps its name over a reconnection.
@@ -18,7 +18,7 @@ def allowed(config: Config, address: str, user: str | None) -> bool:
         return namespace != config.namespace or rest is not None
     if _SERVER_NAMED.fullmatch(address):
         return True
-    owner = config.tenants.get(tenant or "")
+    owner = config.operators if tenant == ALL_TENANTS else config.tenants.get(tenant or "")
     return namespace == config.namespace and rest is not None and bool(owner and user in owner.amqp_users)
 
 

@@ -50,7 +50,7 @@ def remove(db: sa.Connection, pks: Sequence[int]) -> None:
         db.execute(sa.delete(cost_totals).where(cost_totals.c.jobs == 0))
 
 
-def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list[UsageRow]:
+def usage(db: sa.Connection, tenant: str | None, request: SumUsage, limit: int) -> list[UsageRow]:
     """Whole hours come from the totals, unless labels are involved. The rest is summed job by job."""
     since, until = reports.seconds(request.since, -math.inf), reports.seconds(request.until, math.inf)
     first = math.ceil(since / _HOUR) if request.since else -(2**40)
@@ -70,13 +70,15 @@ def usage(db: sa.Connection, tenant: str, request: SumUsage, limit: int) -> list
     return [_usage_row(request.group_by, row) for row in db.execute(query) if row[0]]
 
 
-def _of_hours(tenant: str, request: SumUsage, first: int, end: int) -> sa.Select[*tuple[Any, ...]]:
+def _of_hours(tenant: str | None, request: SumUsage, first: int, end: int) -> sa.Select[*tuple[Any, ...]]:
     groups = [sa.func.nullif(cost_totals.c[name], "") for name in request.group_by]
     query = _select(cost_totals, cost_totals.c.jobs, groups, tenant, request)
     return query.where(cost_totals.c.hour >= first, cost_totals.c.hour < end)
 
 
-def _of_jobs(tenant: str, request: SumUsage, since: float, until: float) -> sa.Select[*tuple[Any, ...]]:
+def _of_jobs(
+    tenant: str | None, request: SumUsage, since: float, until: float
+) -> sa.Select[*tuple[Any, ...]]:
     source: sa.FromClause = costs
     groups: list[sa.ColumnElement[Any]] = []
     for name in request.group_by:
@@ -100,7 +102,7 @@ def _select(
     table: sa.Table,
     count: sa.ColumnElement[Any],
     groups: Sequence[sa.ColumnElement[Any]],
-    tenant: str,
+    tenant: str | None,
     request: SumUsage,
 ) -> sa.Select[*tuple[Any, ...]]:
     named = (group.label(f"group_{number}") for number, group in enumerate(groups))

@@ -120,10 +120,13 @@ def still_has(db: sa.Connection, published: Sequence[Outgoing]) -> bool:
 
 
 def history(
-    db: sa.Connection, tenant: str, job: int | None, since: float | None, after: int | None, limit: int
+    db: sa.Connection, tenant: str | None, job: int | None, since: float | None, after: int | None, limit: int
 ) -> list[tuple[int, bytes]]:
     query = sa.select(events.c.id, events.c.body).order_by(events.c.id).limit(limit)
-    query = query.where(events.c.tenant == tenant if job is None else events.c.job == job)
+    if job is not None:
+        query = query.where(events.c.job == job)
+    elif tenant is not None:
+        query = query.where(events.c.tenant == tenant)
     if since is not None:
         query = query.where(events.c.time >= since)
         if after is None and job is None:

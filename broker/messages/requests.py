@@ -160,7 +160,9 @@ class SumUsage(Base, kw_only=True, tag="usage"):
     """Ask what the tenant's finished jobs consumed."""
 
     group_by: Annotated[
-        list[Key], Meta(max_length=8), doc("Any of `cluster`, `account`, `day` (UTC) and `label:<key>`.")
+        list[Key],
+        Meta(max_length=8),
+        doc("Any of `tenant`, `cluster`, `account`, `day` (UTC) and `label:<key>`."),
     ] = []
     cluster: Annotated[Name | None, doc("Only jobs on this cluster.")] = None
     account: Annotated[Key | None, doc("Only jobs charged to this account.")] = None
@@ -170,8 +172,10 @@ class SumUsage(Base, kw_only=True, tag="usage"):
 
     def __post_init__(self) -> None:
         for group in self.group_by:
-            if group not in ("cluster", "account", "day") and not group.startswith("label:"):
-                raise ValueError(f"`group_by` takes cluster, account, day and label:<key>, not {group!r}")
+            if group not in ("tenant", "cluster", "account", "day") and not group.startswith("label:"):
+                raise ValueError(
+                    f"`group_by` takes tenant, cluster, account, day and label:<key>, not {group!r}"
+                )
 
 
 class Logs(Base, kw_only=True, tag="logs"):

@@ -53,6 +53,7 @@ class Code(StrEnum):
     UNSUPPORTED = "unsupported"
     UNAVAILABLE = "unavailable"
     UNCERTAIN = "uncertain"
+    UNAUTHENTICATED = "unauthenticated"
 
 
 class Refusal(Exception):

@@ -13,13 +13,14 @@ from aiohttp import web
 
 from broker import metrics
 from broker.amqp.connection import FAULTS
-from broker.config import Config, ConfigError
+from broker.config import Config
 from broker.database import leases, outbox, reports, sites
 from broker.database.engine import Database, DatabaseUnavailable
 from broker.jobs.model import PLANNER
 from broker.jobs.phases import Phase
 from broker.messages.inventory import Health
 from broker.messages.states import State
+from broker.web.listener import listening
 
 _SCRAPE_TIMEOUT = 4
 T = TypeVar("T")
@@ -58,17 +59,8 @@ async def serve(
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", scrape)])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
-    await runner.setup()
-    host, _, port = config.http_listen.rpartition(":")
-    try:
-        try:
-            await web.TCPSite(runner, host.strip("[]") or None, int(port)).start()
-        except (OSError, OverflowError) as error:
-            raise ConfigError(f"http_listen: {error}") from None
+    async with listening(app, "http_listen", config.http_listen):
         yield
-    finally:
-        await runner.cleanup()
 
 
 async def _or_none(read: Callable[[], Awaitable[T]], skip: bool = False) -> T | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 
 import structlog
@@ -23,6 +23,8 @@ from broker.services.planner import service as planner
 from broker.services.site import service
 from broker.services.site.context import Access
 from broker.staging.stores import settings
+from broker.web.app import application
+from broker.web.listener import listening
 from broker.worker import http, janitor
 from broker.worker.lease_manager import LeaseManager, Service
 from broker.worker.supervision import FATAL, causes, retry
@@ -51,6 +53,10 @@ class Worker:
             self._stores,
         )
         self._intake = Intake(config, self._database, api)
+        self._event_log = api.events
+        self._http_api: AbstractAsyncContextManager[None] = nullcontext()
+        if config.api_listen:
+            self._http_api = listening(application(config, api), "api_listen", config.api_listen)
         self._leases: LeaseManager | None = None
         self._written: serials.Written = {}
         self._migrated = False
@@ -60,7 +66,8 @@ class Worker:
         try:
             async with http.serve(self._config, self._database, self._missing, self._intake.depths):
                 if database_id := await self._until_stopped():
-                    await self._work(database_id)
+                    async with self._http_api:
+                        await self._work(database_id)
         finally:
             for access in self._access.values():
                 access.link.close()
@@ -145,7 +152,8 @@ class Worker:
             database=self._database.address,
         )
         async with asyncio.TaskGroup() as group:
-            listening = group.create_task(retry("wake-ups", self._database.listen, stop))
+            following = group.create_task(retry("event streams", self._event_log.run, stop))
+            wakeups = group.create_task(retry("wake-ups", self._database.listen, stop))
             site_queues = group.create_task(retry("site queues", self._site_queues.run, stop))
             renewing = group.create_task(retry("leases", manager.run, stop))
             consuming = group.create_task(retry("intake", partial(self._intake.run, database_id, stop), stop))
@@ -158,7 +166,8 @@ class Worker:
             await manager.hand_back(relay.LEASE, timeout)
             consuming.cancel()
             site_queues.cancel()
-            listening.cancel()
+            following.cancel()
+            wakeups.cancel()
         log.info("worker stopped", worker=manager.name)
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from . import asyncapi, json_schema, samples
+from . import asyncapi, json_schema, openapi, samples
 
 FOLDER = Path(__file__).resolve().parents[2] / "schemas"
 
 
 def files() -> dict[str, str]:
     """The text of every file, by its path inside the folder."""
-    made = {"asyncapi.yaml": _yaml(asyncapi.document())}
+    made = {"asyncapi.yaml": _yaml(asyncapi.document()), "openapi.json": _json(openapi.document())}
     for family in json_schema.FAMILIES:
         made[family.file] = _json(json_schema.document(family))
         for kind in family.kinds:

@@ -60,7 +60,7 @@ def document(family: Family) -> Schema:
         "title": f"hpc-broker {family.name}",
         "description": family.description,
         "oneOf": list(choices),
-        "definitions": _portable(definitions),
+        "definitions": portable(definitions),
     }
 
 
@@ -83,12 +83,12 @@ def _as_sent_by_the_broker(definition: Schema) -> None:
                 field.update(field.pop("anyOf")[0])
 
 
-def _portable(value: Any) -> Any:
+def portable(value: Any) -> Any:
     if isinstance(value, list):
-        return [_portable(item) for item in value]
+        return [portable(item) for item in value]
     if not isinstance(value, dict):
         return value
-    schema = {key: _portable(item) for key, item in value.items()}
+    schema = {key: portable(item) for key, item in value.items()}
     if isinstance(pattern := schema.get("pattern"), str):
         # Only Python's `$` needs this help, and the engines of Go and Rust have no lookahead.
         schema["pattern"] = pattern.removesuffix(r"(?!\n)")

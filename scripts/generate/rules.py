@@ -114,7 +114,7 @@ BY_STRUCT: dict[str, list[Schema]] = {
     ],
     "Signal": [_fields(signal={"pattern": _SIGNAL})],
     "Update": [_fields(changes={"not": _fields(resources=_ALL_NULL) | _ALL_NULL})],
-    "SumUsage": [_fields(group_by={"items": {"pattern": "^(cluster|account|day)$|^label:"}})],
+    "SumUsage": [_fields(group_by={"items": {"pattern": "^(tenant|cluster|account|day)$|^label:"}})],
     "Logs": [_not_both(_given("lines"), _given("offset", unless=0))],
     "Explain": [_one_of(_given("job"), _given("job_id"))],
 }

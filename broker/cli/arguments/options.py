@@ -3,6 +3,7 @@
 import logging
 import os
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -28,8 +29,10 @@ class SharedOptions(NamedTuple):
     """The options that every command takes."""
 
     config: Path | None
-    tenant: str
+    tenant: str | None
     reply_timeout: float
+    url: str | None = None
+    token_file: Path | None = None
 
 
 shared: ContextVar[SharedOptions] = ContextVar("shared")
@@ -43,6 +46,14 @@ def settings() -> config.Config:
     return config.load(shared.get().config)
 
 
+def _read_token(file: Path) -> str:
+    """The file is read for each call, so that a long wait outlives a token that is renewed in it."""
+    try:
+        return file.read_text("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise UsageError(f"--token-file: {file}: {error.strerror}") from None
+
+
 def connect() -> "Client":
     """Return a client for the chosen settings and tenant. Enter it with `async with`."""
     from broker.client import Client  # Imported late, because `--help` does not need it.
@@ -50,5 +61,9 @@ def connect() -> "Client":
     # These libraries log a traceback for each lost connection. The client reconnects, or reports it itself.
     for library in ("aio_pika", "aiormq"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
-    loaded, choice = settings(), shared.get()
+    choice = shared.get()
+    if choice.url:
+        token = partial(_read_token, choice.token_file) if choice.token_file else None
+        return Client(url=choice.url, token=token, tenant=choice.tenant, timeout=choice.reply_timeout)
+    loaded = settings()
     return Client(loaded.amqp_url, choice.tenant, loaded.namespace, timeout=choice.reply_timeout)

@@ -140,7 +140,9 @@ def permissions(*, producer: tuple[str, ...] = (), json: options.Json = False) -
     own, vhost = connection.named_login(settings.amqp_url), connection.vhost(settings.amqp_url)
     if any(own in logins for logins in users.values()):
         output.note(f"{own!r} is the workers' login and can act for every tenant; give producers their own.")
-    resources, topics = permits.needed(topology.Names(settings.namespace), vhost, own, users)
+    resources, topics = permits.needed(
+        topology.Names(settings.namespace), vhost, own, users, settings.operators.amqp_users
+    )
     if json:
         output.print_json({"permissions": resources, "topic_permissions": topics})
         return

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from broker.cli.arguments import options, values
 from broker.cli.render import describe, output
+from broker.config import ALL_TENANTS
 
 
 async def history(
@@ -86,6 +87,8 @@ async def events(
                 output.print_json(event)
                 continue
             *cells, detail = map(output.text, describe.event(event))
+            if client.tenant == ALL_TENANTS and (tenant := getattr(event, "tenant", None)):
+                cells[0] = output.text(f"{tenant}/") + cells[0]
             widths = [max(width, min(cell.cell_len, 40)) for width, cell in zip(widths, cells, strict=True)]
             for width, cell in zip(widths, cells, strict=True):
                 cell.pad_right(max(0, width - cell.cell_len))

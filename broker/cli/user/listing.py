@@ -10,6 +10,7 @@ from broker.cli.arguments import options, values
 from broker.cli.arguments.descriptions import described
 from broker.cli.render import describe, output
 from broker.cli.render.output import Cell
+from broker.config import ALL_TENANTS
 from broker.messages.replies import JobStatus
 from broker.messages.requests import List
 from broker.messages.states import FINAL_STATES
@@ -55,7 +56,7 @@ async def list_jobs(
     accepted = _window("--accepted-", accepted_since, accepted_until)
     ended = _window("--ended-", ended_since, ended_until)
     queries = _queries(states, either, accepted, ended)
-    latest: dict[str, tuple[datetime, JobStatus]] = {}
+    latest: dict[tuple[str, str], tuple[datetime, JobStatus]] = {}
     async with options.connect() as client:
         for query in queries:
             for job in await client.list(
@@ -69,7 +70,7 @@ async def list_jobs(
                 ended_until=query.ended.until,
                 limit=None if all else limit + 1,
             ):
-                latest[job.job_id] = job.time if any(query.ended) else job.accepted_at, job
+                latest[job.tenant, job.job_id] = job.time if any(query.ended) else job.accepted_at, job
     found = [job for _, job in sorted(latest.values(), key=lambda pair: pair[0], reverse=True)]
     jobs = found if all else found[:limit]
     if json:
@@ -79,7 +80,13 @@ async def list_jobs(
     elif jobs:
         times = ("ACCEPTED", "ENDED") if any(queries[-1].ended) else ("ACCEPTED",)
         headers = ("JOB", "STATE", "CLUSTER", "NATIVE ID", *times, "ELAPSED", "NAME", "DETAIL")
-        output.table(headers, (_row(job, with_end="ENDED" in times) for job in jobs))
+        rows = (_row(job, with_end="ENDED" in times) for job in jobs)
+        if client.tenant == ALL_TENANTS:
+            output.table(
+                ("TENANT", *headers), ((job.tenant, *row) for job, row in zip(jobs, rows, strict=True))
+            )
+        else:
+            output.table(headers, rows)
     else:
         output.note("no jobs")
     if len(found) > len(jobs):

@@ -9,9 +9,11 @@ from aiormq.abc import DeliveredMessage
 from broker.amqp.connection import FAULTS
 from broker.client.amqp.connection import Connection, Inbox
 from broker.client.retrying import pauses
-from broker.client.selection import MAX_SELECTED_JOBS, Selection
+from broker.client.selection import MAX_SELECTED_JOBS
 from broker.client.transport import Gap
+from broker.config import ALL_TENANTS
 from broker.messages.events import NOBODY, Event
+from broker.messages.selection import Selection
 
 # What a slow reader has not taken stays in RabbitMQ, not in this process.
 PREFETCH = 512
@@ -89,6 +91,7 @@ class AmqpFeed:
 
 def _binding_keys(tenant: str, selection: Selection) -> list[str]:
     """Return binding keys that bring every event that matches, and possibly more."""
+    tenant = "*" if tenant == ALL_TENANTS else tenant
     jobs = selection.job_ids if 0 < len(selection.job_ids) <= MAX_SELECTED_JOBS else {"*"}
     states = selection.states if selection.states and "*" in jobs else {"*"}
     kinds = ("job", "task") if selection.tasks else ("job",)

@@ -55,3 +55,9 @@ def test_the_build_context_holds_what_the_images_copy_and_nothing_else():
 
 def test_the_demo_cluster_needs_only_the_standard_library():
     subprocess.run([sys.executable, "-S", "-c", "import sandbox.containers_cluster"], cwd=ROOT, check=True)
+
+
+def test_the_http_api_is_published_and_takes_the_documented_token():
+    settings = config.load(ROOT / "deploy/compose/broker.toml")
+    assert f"127.0.0.1::{settings.api_listen.rpartition(':')[2]}" in SERVICES["worker"]["ports"]
+    assert settings.token_hashes == [config.token_hash("hpc")]

@@ -113,3 +113,11 @@ def test_scaling_follows_queues_that_exist_and_never_reaches_zero():
     (host,) = login["spec"]["secretTargetRef"]
     secrets = {variable["name"]: variable["valueFrom"]["secretKeyRef"] for variable in WORKER["env"]}
     assert secrets["HPC_BROKER_AMQP_URL"] == {"name": host["name"], "key": host["key"]}
+
+
+def test_the_api_service_reaches_the_port_that_the_settings_suggest():
+    service = yaml.safe_load((BASE.parent / "api-service.yaml").read_text())
+    assert kubernetes_validate.validate(service, "1.37", strict=True) == "1.37"
+    assert service["spec"]["selector"] == DEPLOYMENT["spec"]["template"]["metadata"]["labels"]
+    (port,) = service["spec"]["ports"]
+    assert f'# api_listen = "0.0.0.0:{port["targetPort"]}"' in (BASE / "broker.toml").read_text()

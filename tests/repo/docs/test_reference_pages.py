@@ -25,6 +25,8 @@ SECTIONS = {
     "`[clusters.NAME.sge]`": GridEngineNames,
     "`[clusters.NAME.machine]`": Machine,
     "`[stores.NAME]`": config.FileStore,
+    "`[operators]`": config.Operators,
+    "`[oidc]`": config.Oidc,
     "`[tenants.NAME]`": config.Tenant,
     "`[tenants.NAME.logins.CLUSTER]`": config.Login,
 }

@@ -1,0 +1,31 @@
+"""Counting, tracing and logging a request that has been answered, in the same way for every front."""
+
+import time
+
+import structlog
+
+from broker import metrics, tracing
+from broker.messages.replies import Error, Reply
+
+log = structlog.get_logger()
+
+
+def report(
+    kind: str,
+    tenant: str,
+    job: str | None,
+    reply: Reply | None,
+    received: float,
+    trace: str | None,
+    log_refusal: bool,
+) -> None:
+    """`received` is on the monotonic clock. `kind` becomes a metric's label, so it must be a known type."""
+    error = reply if isinstance(reply, Error) else None
+    metrics.REQUESTS.labels(kind, error.code if error else "ok").inc()
+    seconds = time.monotonic() - received
+    metrics.REQUEST_SECONDS.labels(kind).observe(seconds)
+    if trace:
+        now, cause = time.time(), error.message if error else None
+        tracing.record(f"request {kind}", trace, now - seconds, now, cause, tenant=tenant, job=job)
+    if error and log_refusal:
+        log.info("request refused", tenant=tenant, job=job, type=kind, code=error.code, cause=error.message)

@@ -1,0 +1,109 @@
+"""Responses that stay open: server-sent events, followed logs and downloads."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from pathlib import PurePosixPath
+from urllib.parse import quote
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from broker.api.calls import Caller
+from broker.api.event_log import Entry
+from broker.api.service import Api
+from broker.messages.replies import Error, Log
+from broker.messages.requests import Logs
+from broker.messages.selection import Selection
+from broker.messages.states import Code, Refusal
+from broker.web import limits
+
+Chunks = AsyncGenerator[bytes | memoryview]
+
+# `X-Accel-Buffering` keeps nginx from holding events back until its buffer is full.
+EVENT_STREAM = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
+# Proxies close a connection that has been silent for long, commonly for a minute.
+HEARTBEAT = 15
+_LOG_INTERVAL = 1
+
+
+async def respond(
+    call: web.Request, headers: Mapping[str, str], chunks: Chunks, expires: float
+) -> web.StreamResponse:
+    """The first chunk is awaited before the status is sent, so that a refusal still gets its own status."""
+    async with aclosing(chunks):
+        first = await anext(chunks)
+        response = web.StreamResponse(headers=headers)
+        try:
+            await response.prepare(call)
+            await limits.write(response, first)
+            async for chunk in chunks:
+                if time.time() > expires:
+                    break
+                await limits.write(response, chunk)
+        except BaseException:
+            # The status has been sent, so only a broken connection can show that the rest is missing.
+            if call.transport:
+                call.transport.abort()
+            raise
+    return response
+
+
+def last_event_id(call: web.Request, query: Mapping[str, str]) -> int | None:
+    """A browser's EventSource cannot set the header on its first call, so the query string may have it."""
+    text = call.headers.get("Last-Event-ID") or query.get("last_event_id")
+    if text and not re.fullmatch(r"[0-9]{1,18}", text):
+        raise Refusal(Code.INVALID, "`Last-Event-ID` is not an id that this stream has sent")
+    return int(text) if text else None
+
+
+async def events(api: Api, caller: Caller, selection: Selection, after: int | None) -> Chunks:
+    """An `id` without data moves the reader's position past the events that were not for it."""
+    async with api.events.subscribe(caller, selection, after) as subscription:
+        yield b"retry: 1000\nid: %d\n\n" % subscription.position
+        while True:
+            found = await subscription.next(HEARTBEAT)
+            yield found.rendered(_frames) if found else b"id: %d\n\n" % subscription.position
+
+
+def _frames(entries: list[Entry]) -> bytes:
+    return b"".join(b"id: %d\ndata: %b\n\n" % (entry.id, entry.body) for entry in entries)
+
+
+async def followed_log(api: Api, caller: Caller, request: Logs, offset: int | None) -> Chunks:
+    """Each piece's `id` is its `next_offset`. Once the stream has begun, outages are waited out."""
+    if offset is not None:
+        request = replace(request, offset=offset, lines=None)
+    sent_at = None
+    while True:
+        piece = await api.query(caller, request)
+        if isinstance(piece, Error) and sent_at is None:
+            raise Refusal(piece.code, piece.message)
+        if isinstance(piece, Error) and piece.code != Code.UNAVAILABLE:
+            yield b"data: %b\n\n" % msgspec.json.encode(piece)
+            return
+        if isinstance(piece, Log) and (piece.text or piece.end):
+            yield b"id: %d\ndata: %b\n\n" % (piece.next_offset, msgspec.json.encode(piece))
+            sent_at = time.monotonic()
+        elif sent_at is None or time.monotonic() - sent_at > HEARTBEAT:
+            yield b":\n\n"
+            sent_at = time.monotonic()
+        if isinstance(piece, Log):
+            if piece.end:
+                return
+            request = replace(request, offset=piece.next_offset, lines=None)
+            if piece.text and piece.next_offset < piece.size:
+                continue
+        await asyncio.sleep(_LOG_INTERVAL)
+
+
+def download_headers(path: str, size: int) -> dict[str, str]:
+    """A browser must save a job's file and never show it, or its scripts would run with the API's origin."""
+    return {
+        "Content-Type": "application/octet-stream",
+        "Content-Length": str(size),
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(PurePosixPath(path).name, safe='')}",
+    }
