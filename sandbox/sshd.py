@@ -12,9 +12,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cryptography.hazmat.primitives.hashes import SHA1
-from cryptography.hazmat.primitives.twofactor.hotp import HOTP
-
 from sandbox import commands, ports, users
 from sandbox.account import Account
 from sandbox.commands import SandboxError
@@ -112,6 +109,10 @@ class Sshd(Server):
 
     def one_time_password(self, account: Account) -> str:
         """The next code that the account's token would show."""
+        # The demo's container imports this module with only the standard library at hand.
+        from cryptography.hazmat.primitives.hashes import SHA1
+        from cryptography.hazmat.primitives.twofactor.hotp import HOTP
+
         with self._locked("tokens"):
             counter = self.dir / f"{account.user}.counter"
             used = int(counter.read_text()) if counter.exists() else 0
