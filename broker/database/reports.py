@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import sqlalchemy as sa
 from msgspec.structs import replace
@@ -180,7 +181,7 @@ def _filters(tenant: str, request: List) -> list[list[_Scan]]:
 def _stretch(
     db: sa.Connection, scans: list[_Scan], since: datetime | None, before: Position | None, count: int
 ) -> list[Position]:
-    found: list[Position] = []
+    parts: list[Any] = []
     for scan in scans:
         time, pk = scan.selected_columns
         if since:
@@ -189,8 +190,11 @@ def _stretch(
             scan = scan.where(
                 sa.tuple_(time, pk) < sa.tuple_(sa.literal(before[0]), sa.literal(before[1], tables.Id))
             )
-        found += [(at, key) for at, key in db.execute(scan.order_by(time.desc(), pk.desc()).limit(count))]
-    return sorted(found, reverse=True)[:count]
+        parts.append(scan.order_by(time.desc(), pk.desc()).limit(count))
+    if len(parts) > 1 and sql.on_postgres(db):
+        # Each statement has its own snapshot there, so a job whose state changes could be missed by both.
+        parts = [sa.union_all(*parts)]
+    return sorted(((at, key) for part in parts for at, key in db.execute(part)), reverse=True)[:count]
 
 
 def _fits(job: JobRecord, request: List) -> bool:

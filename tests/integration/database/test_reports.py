@@ -211,3 +211,24 @@ async def test_usage_is_summed_by_any_grouping_for_one_tenant(database):
     assert await sums(since=moment(5 * 86400)) == await sums(cluster="beta") == [(1, 1)]
     assert await sums(until=moment(5 * 86400)) == [(2, 6)]
     assert await sums(cluster="gamma") == []
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+async def test_a_job_that_moves_between_two_listed_states_is_listed(database):
+    """On PostgreSQL, each statement of a query sees what has been committed by then."""
+    await database.write(rows.add, [rows.job("moving")], False)
+    swap = "UPDATE jobs SET state = CASE state WHEN 'accepted' THEN 'waiting' ELSE 'accepted' END"
+
+    def listed(db):
+        def move(_db, _cursor, statement, *_):
+            if statement != swap:
+                db.exec_driver_sql(swap)
+
+        found = []
+        sa.event.listen(db, "after_cursor_execute", move)
+        for state in ("accepted", "waiting"):
+            db.exec_driver_sql(f"UPDATE jobs SET state = '{state}'")
+            found += reports.page(db, "a", List(states=[State.ACCEPTED, State.WAITING]), None)
+        return [job.job_id for job in found]
+
+    assert await database.query(listed) == ["moving"] * 2
