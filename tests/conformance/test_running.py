@@ -173,7 +173,8 @@ async def test_the_record_tells_what_the_scheduler_gave(site):
 
 async def test_usage_matches_what_the_job_burnt(site):
     # 2 s of CPU, and 128 MiB for long enough to be sampled: by default every 45 s on Torque, 10 s up on PBS.
-    seconds = 50 if site.scheduler in ("pbs", "torque") else 3
+    # A host's samples read every process, so on a busy machine they are seconds apart.
+    seconds = {"pbs": 50, "torque": 50, "host": 10}.get(site.scheduler, 3)
     burn = f'BEGIN {{ s = "x"; for (i = 0; i < 27; i++) s = s s; system("sleep {seconds}") }}'
     script = f"(ulimit -t 2; while :; do :; done); awk '{burn}'; sleep 1"
     end = await site.run(script, 180, resources={"memory": "1G"}, labels={"burn": "yes"})
