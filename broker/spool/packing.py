@@ -17,11 +17,15 @@ class Finished(NamedTuple):
     uid: str
     lock_holder: str | None
     with_logs: bool  # Logs may have been saved to the folder, and no more will be.
+    in_use: bool = False  # The job goes on, and the manifests of its later allocations go to this folder.
 
 
 async def pack(spool: Spool, folders: Iterable[Finished]) -> None:
     for some in chunked(folders, _FOLDERS_PER_CALL):
-        lines = [join(["pack", one.uid, one.lock_holder or "", "1" * one.with_logs]) for one in some]
+        lines = [
+            join(["pack", one.uid, one.lock_holder or "", "1" * one.with_logs, "1" * one.in_use])
+            for one in some
+        ]
         await spool.call([remote_code("spool/scripts/pack.sh"), "fence", *lines, "remove_packed"])
 
 

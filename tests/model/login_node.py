@@ -109,7 +109,7 @@ class Script:
 
     seal = close
 
-    def pack(self, uid, holder, with_logs):
+    def pack(self, uid, holder, with_logs, in_use):
         if folder := self._spool.folders.get(uid):
             folder.closed.add(None)
             folder.packed = True

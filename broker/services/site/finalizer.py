@@ -106,7 +106,8 @@ class Finalizer:
             if last:  # The job's result is in its first folder, which may have been packed before.
                 finished[job.uid] = packing.Finished(job.uid, None, with_logs)
             for one in job.allocations if with_logs else some:
-                finished[one.uid] = packing.Finished(one.uid, one.lock_holder, with_logs)
+                in_use = one.uid == job.uid and not last
+                finished[one.uid] = packing.Finished(one.uid, one.lock_holder, with_logs, in_use)
         await packing.pack(self._context.spool, finished.values())
         for job in jobs:
             self._let_go(job, over.get(job.pk, []))

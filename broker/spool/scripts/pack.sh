@@ -33,7 +33,8 @@ contents() {
     [ -z "$logs" ] || printf '%s\n' "$logs" | xargs cat --
 }
 
-# pack UID HOLDER WITH_LOGS: a folder that cannot be packed, as on a full disk, stays as it is.
+# pack UID HOLDER WITH_LOGS IN_USE: a folder that cannot be packed, as on a full disk, stays as it is. One that
+# is IN_USE keeps its `result`, because a submission may add a manifest to that file at any moment.
 pack() {
     cd "$spool/jobs/$1" 2>/dev/null || return
     logs=
@@ -43,7 +44,13 @@ pack() {
     # Over NFS, only closing a file tells that it did not fit, and `cat` checks that.
     failed=$({ { contents "$2" || echo contents >&4; } | cat >|packing || echo write >&4; } 4>&1 2>/dev/null)
     if [ -z "$failed" ] && mv -f packing closed; then
-        if [ -n "$3" ]; then whole="$whole $1"; else but_logs="$but_logs $1"; fi
+        if [ -n "${4-}" ]; then
+            in_use="$in_use $1"
+        elif [ -n "$3" ]; then
+            whole="$whole $1"
+        else
+            but_logs="$but_logs $1"
+        fi
     else
         rm -f packing
     fi
@@ -55,6 +62,7 @@ remove_packed() {
     cd "$spool/jobs" || return
     [ -z "$whole" ] || find $whole -mindepth 1 ! -name closed ! -name 'kept.*' -delete
     [ -z "$but_logs" ] || find $but_logs -mindepth 1 ! -name closed ! -name 'kept.*' ! -name 'std*' -delete
+    [ -z "$in_use" ] || find $in_use -mindepth 1 ! -name closed ! -name 'kept.*' ! -name 'std*' ! -name result -delete
 }
 
-whole='' but_logs=''
+whole='' but_logs='' in_use=''

@@ -82,3 +82,10 @@ def test_a_folder_that_cannot_be_packed_loses_nothing(folder):
     (folder / "packing").symlink_to("/dev/full")
     assert set(pack(folder)) == before
     assert (folder / "closed").read_text() == ""
+
+
+def test_a_manifest_that_is_written_while_the_first_folder_is_packed_survives(folder):
+    sh(folder, f"pack {UID} 17 '' 1; keep_manifest {UID} second; remove_packed", "pack", "submit")
+    assert sorted(file.name for file in folder.iterdir()) == ["closed", "result"]
+    assert pack(folder) == ["closed"]
+    assert "sent second" in packing.files(sh(folder, f"packed {UID}").decode())["result"]
