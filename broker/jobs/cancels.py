@@ -23,6 +23,9 @@ def check_indexes(chosen: Iterable[int], tasks: Iterable[int] | None) -> None:
 def request(table: JobTable, job: JobRecord, indexes: list[int] | None, traceparent: str | None) -> None:
     """Cancel a job, or these tasks of it. A job that no scheduler can have ends at once. Raises a Refusal."""
     if job.outcome:
+        if job.phase is Phase.COLLECTING and job.retry and indexes is None:
+            job.cancelling = True  # Its outcome stands, but a fault in its outputs must not start a retry.
+            table.touch(job)
         return
     asked = (State.CANCELLED, traceparent) if traceparent else None
     if indexes is None:

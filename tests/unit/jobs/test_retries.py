@@ -2,7 +2,7 @@
 
 import pytest
 
-from broker.jobs import allocations, cancels, endings, moves, raising, reruns, retries, submissions
+from broker.jobs import allocations, cancels, endings, moves, raising, reruns, retries, submissions, transfers
 from broker.jobs.evidence import RunLock
 from broker.jobs.model import BROKER, PLANNER, Move, Numbering, Outcome, Policy, Task
 from broker.jobs.phases import Phase
@@ -107,6 +107,16 @@ def test_a_retry_is_not_sent_until_it_is_released_and_a_refused_one_ends_as_the_
     endings.abandon(table, job, send(table, job), Outcome(State.REJECTED, message="no such account"))
     assert (job.state, job.outcome.reason) == (State.FAILED, "node_failure")
     assert "no such account" in job.message
+
+
+@pytest.mark.parametrize(("cancelled", "state"), [(False, State.WAITING), (True, State.FAILED)])
+def test_a_cancel_while_outputs_are_stored_prevents_the_retry(cancelled, state):
+    table, job = queued(policy=Policy(Retry(on=[Reason.MISSING_OUTPUT])), has_outputs=True)
+    fail(table, job, job, Outcome(State.COMPLETED, 0))
+    if cancelled:
+        cancels.request(table, job, None, None)
+    transfers.collected(table, job, failure("missing_output"))
+    assert job.state is state
 
 
 def test_a_retry_goes_elsewhere_only_once_its_site_has_let_go_of_the_attempt():
