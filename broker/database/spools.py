@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from broker.config import Config
 from broker.database import jobs as job_rows
 from broker.database import leases, sql, tables, wakeups
+from broker.database.migrations.versions.v0002_restores import split_job
 from broker.database.restores import Recovery
 from broker.database.tables import jobs, spools
 from broker.jobs.homes import Home
@@ -49,6 +50,16 @@ def unreported(db: sa.Connection, config: Config, recovery: Recovery) -> set[str
 def open_jobs(db: sa.Connection, site: str) -> list[JobRecord]:
     query = job_rows.ROWS.where(sa.text(tables.OPEN), jobs.c.site == site)
     return job_rows.select(db, query.order_by(jobs.c.id))
+
+
+def open_jobs_in_any_schema(db: sa.Connection, site: str) -> list[JobRecord]:
+    """As `open_jobs`, for a database that may not have been migrated. It is left as it is."""
+    if sa.inspect(db).has_table(spools.name):
+        return open_jobs(db, site)
+    rows = db.execute(job_rows.ROWS.where(sa.text(tables.OPEN), jobs.c.site == site).order_by(jobs.c.id))
+    return [
+        job_rows.decode(pk, job_rows.encode(split_job(msgspec.msgpack.decode(data)))) for pk, data in rows
+    ]
 
 
 _UNFINISHED = (sa.text(tables.OPEN), jobs.c.ended.is_(None))

@@ -32,7 +32,10 @@ async def run(
             report.fail("site", homes.stranded(name, jobs), homes.remedy(name))
         recorded, awaited = await database.read(_recorded, settings)
         sites = [site for site in settings.sites() if not clusters or site.cluster in clusters]
-        sent = [(site, home.sent(await database.read(spools.open_jobs, site.name))) for site in sites]
+        sent = [
+            (site, home.sent(await database.read(spools.open_jobs_in_any_schema, site.name)))
+            for site in sites
+        ]
     except DatabaseUnavailable as error:
         report.fail("database", str(error), "Run the check again.")
         return

@@ -7,10 +7,11 @@ import pytest
 import sqlalchemy as sa
 from alembic import command
 
-from broker.database import jobs, reports, schema, tables
+from broker.database import jobs, reports, schema, spools, tables
 from broker.database.engine import DatabaseUnavailable
 from broker.jobs import views
 from broker.messages.requests import List
+from broker.services.site import home
 
 TASKS = 450  # This takes more than two pages of the migration.
 RAN = {"start": 2, "requeued": 1, "started_at": 5.0, "exit": {"code": 3, "time": 6.0}}
@@ -92,3 +93,11 @@ async def test_nothing_is_migrated_while_a_worker_of_the_release_is_alive(url, o
     with pytest.raises(DatabaseUnavailable, match="old workers have stopped: old-1"):
         await database.write(schema.migrate)
     assert await database.read(schema.revision) == "0001"
+
+
+async def test_a_check_finds_the_same_live_jobs_before_the_migration_as_after_it(url, opened):
+    await (database := opened(url)).write(store_as_released)
+    before = await database.read(spools.open_jobs_in_any_schema, "alpha")
+    assert {job.job_id for job in home.sent(before)} == {"unconfirmed", "running", "collecting", "array"}
+    await database.write(schema.migrate)
+    assert await database.read(spools.open_jobs_in_any_schema, "alpha") == before

@@ -97,7 +97,7 @@ def _take_attempt(run: _Map, job: _Map) -> _Map:
     return attempt | {"allocation": job["uid"], "cluster": job.get("cluster"), "outcome": run.get("outcome")}
 
 
-def _split_job(job: _Map) -> _Map:
+def split_job(job: _Map) -> _Map:
     """The release gave a job at most one allocation, with the job's uid, and at most one attempt."""
     allocation = {new: job.pop(old) for old, new in _ALLOCATION.items() if old in job}
     attempt = _take_attempt(job, job)
@@ -141,7 +141,7 @@ def _pages(
 def _split_records(db: sa.Connection) -> None:
     encode, key = msgspec.msgpack.encode, sa.bindparam("key", type_=sa.BigInteger)
     for jobs in _pages(db, sa.select(_JOBS.c.id, _JOBS.c.data), _JOBS.c.id):
-        rows = [{"key": pk, **_searchable(job), "data": encode(_split_job(job))} for pk, job in jobs.items()]
+        rows = [{"key": pk, **_searchable(job), "data": encode(split_job(job))} for pk, job in jobs.items()]
         db.execute(sa.update(_JOBS).where(_JOBS.c.id == key), rows)
         for pk, job in jobs.items():
             if not job.get("counts"):
