@@ -108,6 +108,7 @@ class SubmitCommand(Struct, kw_only=True):
     # Lines of sh that the wrapper runs first. They may change its hb_ variables, and export the job's.
     launch: list[str] = []
     max_running: int | None = None  # An array's throttle, if a directive other than the array's own gives it.
+    append: bool = False  # An option of the scheduler's asks that the job's logs be appended to.
 
 
 def is_plain(word: str) -> bool:

@@ -47,6 +47,11 @@ class LaunchPlan(Struct, kw_only=True):
     variables: Mapping[str, str] = {}  # See `Executor.array_variables`.
 
     @property
+    def appends(self) -> bool:
+        """Whether the job adds to its log files, and so keeps what they already hold."""
+        return self.spec.directives.append or self.submission.append
+
+    @property
     def layout(self) -> Layout:
         numbering = self.submission.numbering if self.spec.array else None
         return Layout(self.paths, self.spec.hold, numbering, self.all_indexes)

@@ -169,7 +169,7 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
         "stderr": _shell_word(plan.paths.stderr, shell),
         "log": plan.submission.log and f"$hb_dir/{plan.submission.log}",
         "log_id": "",
-        "append": "1" * spec.directives.append,
+        "append": "1" * plan.appends,
         "umask": "",
         "reserved": quote(" ".join(map(str, shell.reserved_exits))),
         "by_file": "1" * shell.signals_by_file,

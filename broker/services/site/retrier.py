@@ -132,7 +132,7 @@ class Retrier:
 def _truncates(job: JobRecord, plans: dict[int, launch_plan.LaunchPlan]) -> bool:
     """Whether a retry would write over the failed attempt's logs, and no other task writes to those files."""
     plan = plans.get(job.pk)
-    if plan is None or plan.spec.directives.append:
+    if plan is None or plan.appends:
         return False
     paths = (plan.paths.stdout, plan.paths.stderr)
     return not job.counts or all("{index" in path or path == "/dev/null" for path in paths)

@@ -64,9 +64,11 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
     # sbatch's own `--open-mode` is about its log. The user's is for the wrapper and for srun.
     launch = [
         f"export SLURM_OPEN_MODE={open_mode}" if open_mode in ("a", "t") else "unset SLURM_OPEN_MODE",
-        f"hb_append={'1' * (open_mode == 'a')} hb_log_id={'$SLURM_JOB_ID' if spec.array else ''}",
+        f"hb_log_id={'$SLURM_JOB_ID' if spec.array else ''}",
     ]
-    return SubmitCommand(argv=argv, header=header, numbering=numbering, log=log, launch=launch)
+    return SubmitCommand(
+        argv=argv, header=header, numbering=numbering, log=log, launch=launch, append=open_mode == "a"
+    )
 
 
 def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
