@@ -69,6 +69,10 @@ def _keeps_failing(one: Recorded) -> bool:
     return one.failures >= _MAX_FAILURES and now - one.failing_since >= _FAILING_TIMEOUT
 
 
+def _is_held(job: JobRecord, listing: Listing) -> bool:
+    return any(row.seen is SchedulerState.HELD for one in job.open_allocations for row in listing.shown(one))
+
+
 class _Round:
     """Carries out the requests that are waiting, once.
 
@@ -126,7 +130,9 @@ class _Round:
             answers = (said.get(targets[one.uid]) for one in shown[job.pk])
             refused[job.pk] = next(filter(None, answers), None) if shown[job.pk] else _NOT_SHOWN
         # An earlier release whose answer was lost may have let the job run, and end.
-        in_question = [job for job in jobs if refused[job.pk] and action == "release"]
+        in_question = [
+            job for job in jobs if refused[job.pk] and action == "release" and not _is_held(job, listing)
+        ]
         locks = await context.spool.locks({one.uid: None for job in in_question for one in job.allocations})
         started = {uid for uid, lock in locks.items() if lock.started or lock.started_tasks}
         for job in jobs:
