@@ -99,7 +99,7 @@ class ClusterInfo(Open, kw_only=True):
     """One cluster, as the tenant's login sees it."""
 
     cluster: Annotated[str, doc("The cluster's name.")]
-    scheduler: Annotated[str, doc("`slurm`, `pbs`, `torque` or `sge`.")]
+    scheduler: Annotated[str, doc("`slurm`, `pbs`, `torque`, `sge`, `host`, or a plugin's name.")]
     labels: Annotated[dict[str, str], doc("The operator's labels, which `selector` matches.")] = {}
     health: Annotated[Health, doc("Whether the broker can work there.")]
     cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
