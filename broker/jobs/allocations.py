@@ -73,7 +73,9 @@ def adopt(table: JobTable, job: JobRecord, allocation: Allocation, native_id: st
     if allocation.numbering:
         add_tasks(table, job, job.indexes, first_state(allocation))
         tasks = table.tasks[job.pk]
-        runs, allocation.indexes = [tasks[index] for index in allocation.indexes or tasks], ()
+        # After a restore, a piece may still list tasks that have ended without it.
+        runs = [tasks[index] for index in allocation.indexes or tasks if not tasks[index].outcome]
+        allocation.indexes = ()
     for run in runs:
         table.begin_attempt(job, run, allocation)
     allocation.message = None

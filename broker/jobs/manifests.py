@@ -22,6 +22,8 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
     numbering: Numbering | None = None
     resources: Resources | None = None
     raised: Resources | None = None
+    max_running: int | None = None
+    renumbered: bool = False
 
 
 def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources | None) -> Manifest | None:
@@ -42,4 +44,6 @@ def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources |
         numbering=allocation.numbering,
         resources=allocation.resources,
         raised=raised or job.raised,
+        max_running=allocation.max_running,
+        renumbered=allocation.renumbered,
     )

@@ -70,6 +70,8 @@ def cut(
     """
     wanted = allocation.indexes or whole
     if tasks := table.tasks.get(job.pk):
+        # After a move, an allocation may stand for the whole array although some tasks have ended.
+        wanted = [i for i in wanted if not tasks[i].outcome] or wanted
         # The tasks of a piece share their resources and the number of their attempt, which retries change.
         first = tasks[wanted[0]]
         wanted = [i for i in wanted if (tasks[i].attempt, tasks[i].raised) == (first.attempt, first.raised)]

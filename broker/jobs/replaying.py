@@ -56,6 +56,8 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str
             job.array_usage = event.usage
     if run.cause and event.state in UNSENT_STATES:
         return  # The event's native id is that of the attempt that failed.
+    if isinstance(event, TaskState) and not event.native_id:
+        return  # A task that is in no allocation says nothing about those of its array.
     allocation = _allocation(job, event.native_id)
     if allocation is None or (isinstance(event, JobState) and event.tasks):
         return  # An array has no attempts of its own.

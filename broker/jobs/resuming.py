@@ -103,6 +103,7 @@ def _restore_allocations(
         allocation.native_id, allocation.lock_holder = folder.native_id, folder.holder
         allocation.indexes, allocation.numbering = manifest.indexes, manifest.numbering
         allocation.resources, allocation.sent_held = manifest.resources, bool(layout and layout.held)
+        allocation.max_running, allocation.renumbered = manifest.max_running, manifest.renumbered
         if before and before.native_id == allocation.native_id:
             allocation.sent_at, allocation.record = before.sent_at, before.record
         if any(isinstance(one, Unclear) for one in folder.submit_results.values()):
@@ -127,20 +128,29 @@ def _restore_attempts(job: JobRecord, runs: Sequence[Progress], sent: list[_Sent
     earlier = {one.uid for one in job.allocations if one.left}
     behind = []
     for run in runs:
-        known = {one.number: one for one in run.attempts if one.allocation not in earlier}
-        attempts = [one for one in run.attempts if one.allocation in earlier and one.outcome]
+        # Events name no allocation, so the replay may have put this site's attempt in one that was left.
+        numbers = {manifest.attempt for _, manifest in theirs[id(run)]}
+        known = {one.number: one for one in run.attempts if one.cluster == job.cluster}
+        attempts = [
+            one
+            for one in run.attempts
+            if one.allocation in earlier and one.outcome and one.number not in numbers
+        ]
         for allocation, manifest in theirs[id(run)]:
-            if attempts and not attempts[-1].outcome:
-                attempts[-1].outcome = UNKNOWN_FAILURE
+            if attempts:
+                attempts[-1].outcome, attempts[-1].logs_renamed = (
+                    attempts[-1].outcome or UNKNOWN_FAILURE,
+                    True,
+                )
             if allocation.native_id:
                 attempt = known.get(manifest.attempt) or Attempt(allocation="", number=manifest.attempt)
                 attempt.allocation, attempt.cluster = allocation.uid, job.cluster
                 attempt.resources = attempt.resources or manifest.resources
+                if attempt.outcome == UNKNOWN_FAILURE:
+                    attempt.outcome = None  # Only a later allocation shows that it has ended.
                 attempt.outcome = attempt.outcome or (run.outcome if run.state.final else None)
                 attempts.append(attempt)
         run.attempts = tuple(attempts)
-        for attempt in attempts[:-1]:
-            attempt.logs_renamed = True
         if (
             theirs[id(run)]
             and (latest := theirs[id(run)][-1][1]).attempt > run.attempt
@@ -155,7 +165,11 @@ def _restore_attempts(job: JobRecord, runs: Sequence[Progress], sent: list[_Sent
 def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) -> None:
     table.set_phase(job, Phase.LIVE)
     for allocation, _ in sent:
+        tasks = table.tasks.get(job.pk, {})
         if allocation.native_id is None:
+            if tasks and all(tasks[index].outcome for index in allocation.indexes or tasks):
+                endings.close_allocation(table, job, allocation)  # Its tasks were ended while it waited.
+                continue
             # Sending the submission again fetches its result. If it never arrived, it goes out now.
             table.set_allocation_phase(job, allocation, Phase.SENDING)
             continue

@@ -96,7 +96,7 @@ def set_scope(allocation: Allocation, scope: str) -> None:
 def dropped_tasks(table: JobTable, job: JobRecord, allocation: Allocation) -> list[int]:
     """The tasks that were cancelled before they were sent. The wrapper refuses to start them."""
     if tasks := table.tasks.get(job.pk):
-        return [index for index in allocation.indexes if tasks[index].cancelling]
+        return [index for index in allocation.indexes if tasks[index].cancelling or tasks[index].outcome]
     return list(job.dropped)
 
 
