@@ -49,7 +49,7 @@ case ${SLURM_CLUSTERS-} in all | *,*) unset SLURM_CLUSTERS ;; esac
 
 class Slurm(Executor):
     tried_versions = ("Slurm 22.05.", "Slurm 24.11.", "Slurm 26.05.")
-    submit_prelude = f"{remote_code('executors/slurm/retries.sh')}hb_through=without_retries"
+    submit_prelude = remote_code("executors/slurm/retries.sh") + remote_code("executors/slurm/submit.sh")
     prelude = _PRELUDE
     query_prelude = _QUERY_PRELUDE
     field_options: ClassVar = {"account": "--account", "queue": "--partition", "qos": "--qos"}

@@ -1,6 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # Submits a batch. The broker has set $hb_expiry, $hb_wrapper, $hb_wrapper_text, $hb_cap_refusal, and
-# $hb_through, which is `exec` or a function that runs the submit command.
+# $hb_through, which is `exec` or a function that runs the submit command. It may also have set
+# $hb_run_submit to a function that takes the place of `run_submit`.
 #
 # A job inherits this shell's environment. Every variable here starts with hb_, so that none overwrites one
 # that the login's profile has exported.
@@ -63,6 +64,12 @@ write_files() {
         { [ -z "$hb_log" ] || true >>"$hb_dir/$hb_log"; }
 }
 
+# A site's wrapper around the command may look at the file, and at the directory that it runs in.
+run_submit() {
+    hb_errors=$(exec 2>&1 >>"$hb_claim" && cd "$hb_workdir" && "$hb_through" "$@")
+    hb_status=$?
+}
+
 # Only the creator of the claim gets here.
 attempt() {
     if ! write_files 2>/dev/null; then
@@ -75,9 +82,7 @@ attempt() {
     if [ "${hb_hung#*" $hb_uid "}" != "$hb_hung" ]; then
         hb_errors='' hb_status=hung
     elif [ -d "$hb_workdir" ] && [ -x "$hb_workdir" ]; then
-        # A site's wrapper around the command may look at the file, and at the directory that it runs in.
-        hb_errors=$(exec 2>&1 >>"$hb_claim" && cd "$hb_workdir" && "$hb_through" "$@" "$hb_batch_file")
-        hb_status=$?
+        "${hb_run_submit:-run_submit}" "$@" "$hb_batch_file"
         # At the site's cap on queued jobs, the rest of the batch would only be refused too.
         if [ "$hb_status" != 0 ] && [ -n "$hb_cap_refusal" ]; then
             printf '%s\n' "$hb_errors" | grep -Eq -- "$hb_cap_refusal" && hb_late=1

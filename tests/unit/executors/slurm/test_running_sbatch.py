@@ -1,0 +1,49 @@
+"""A batch gets sbatch's own status and errors in every shell, and sbatch never gets to ask a second time."""
+
+import subprocess
+
+import pytest
+
+from broker.executors.slurm.executor import Slurm
+from broker.ssh.shell import remote_code
+
+FULL = "sbatch: error: Slurm job queue full, sleeping and retrying"
+CASES = {
+    "accepted": ("echo 7", "0", "", "7\n"),
+    "warned": ("printf %s ' a \\b' >&2; echo 7", "0", " a \\b", "7\n"),
+    "refused": ("printf 'one\\n\\ntwo' >&2; exit 1", "1", "one\ntwo", ""),
+    "killed": ("kill -9 $$", "137", "", ""),
+    "hurried": ("kill -URG $BATCH; echo one >&2; kill -URG $BATCH; exit 1", "1", "one", ""),
+    "hurried at the end": ("exec 2>&-; sleep 0.1; kill -URG $BATCH; sleep 0.1; echo 7", "0", "", "7\n"),
+    "stopped late": (f"sleep 1; echo '{FULL}' >&2; exec sleep 9", "143", FULL, ""),
+    "stopped in time": (f"echo '{FULL}' >&2; exec sleep 9", "75", FULL, ""),
+    "stopped in a wrapper": (f"sh -c \"echo '{FULL}' >&2; exec sleep 9\" & wait", "75", FULL, ""),
+}
+
+
+@pytest.mark.parametrize("shell", ["bash -p", "bash --posix -p", "dash"])
+@pytest.mark.parametrize(("command", "status", "errors", "output"), CASES.values(), ids=CASES)
+def test_the_result_is_the_same_in_every_shell(tmp_path, shell, command, status, errors, output):
+    script = f"""{Slurm.submit_prelude}{remote_code("spool/scripts/submit.sh")}
+        export BATCH=$$
+        hb_workdir=. hb_claim=claim
+        "${{hb_run_submit:-run_submit}}" sh -c "$1"
+        printf '%s %s' "$hb_status" "$hb_errors"
+    """
+    argv = [*shell.split(), "-c", script, "sh", command]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=8, check=True)
+    assert done.stdout == f"{status} {errors}"
+    assert (tmp_path / "claim").read_text() == output
+
+
+def test_no_status_is_lost_or_given_to_the_next_job(tmp_path):
+    script = f"""{Slurm.submit_prelude}{remote_code("spool/scripts/submit.sh")}
+        hb_workdir=. hb_claim=claim
+        for _ in $(seq 150); do
+            for command in true false; do
+                "$hb_run_submit" "$command"
+                printf %s "$hb_status"
+            done
+        done
+    """
+    assert subprocess.check_output(["bash", "-p", "-c", script], cwd=tmp_path, text=True) == "01" * 150
