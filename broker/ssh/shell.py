@@ -39,6 +39,11 @@ def start_command(first: str = ":") -> str:
 
 # With -p, bash hands the login's functions and BASH_ENV on to what it starts, but does not use them itself.
 _INTERPRETER = "${BASH:-/bin/sh} ${BASH:+--norc -p} -c '. /dev/stdin'"
+# `hb_put TEXT` prints a text of several lines as it is. bash's printf makes a system call for each line, and
+# its echo does not. Only bash, with an echo that leaves backslashes alone, answers this `shopt` with 1.
+_PUT = 'hb_put() { shopt -q xpg_echo 2>/dev/null; case $? in 1) echo -n "$1" ;; *) printf %s "$1" ;; esac; }'
+# This prints a script's gathered output and passes its status on, with no fork.
+_PRINT = 'hb_print() { echo; hb_put "$hb_text"; echo; return "$1"; }'
 
 
 @cache
@@ -122,10 +127,10 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         """
         soft = min(SOFT_LIMIT, time_limit / 2)
         limits = f"-s URG -k {time_limit - soft:.3f} {soft:.3f}"
-        timed = f'{{ printf %s "$hb_text" | command timeout {limits} {_INTERPRETER}; }} 2>/dev/null'
+        timed = f'{{ hb_put "$hb_text" | command timeout {limits} {_INTERPRETER}; }} 2>/dev/null'
         if in_one_piece:
-            timed = f'hb_text=$({timed}); hb_status=$?; echo; printf "%s\\n" "$hb_text"; (exit $hb_status)'
-        return await self._exchange(timed, script, time_limit)
+            timed = f"{_PRINT}; hb_text=$({timed}); hb_print $?"
+        return await self._exchange(f"{_PUT}; {timed}", script, time_limit)
 
     async def configure(self, script: str, time_limit: float, then: str = ":") -> Answer:
         """Run a script in the shell itself, so that what it exports lasts. `then` runs after the answer."""
@@ -155,7 +160,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
     async def _exchange(self, command: str, script: str, time_limit: float, then: str = ":") -> Answer:
         key = secrets.token_hex(8)
         # The braces make a script that arrives cut short a syntax error, so that none of it runs.
-        text = f"{{\nhb_key={key}\n{remote_code('ssh/scripts/frames.sh')}{script}\n}} </dev/null"
+        text = f"{{\nhb_key={key}\n{_PUT}\n{remote_code('ssh/scripts/frames.sh')}{script}\n}} </dev/null"
         ending = quote(rf"\n{key} status %s\n\n{key} over\n")
         request = f'{len(text.encode())} {command}; printf {ending} "$?"; {then}\n{text}'
         try:

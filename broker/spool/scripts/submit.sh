@@ -20,7 +20,8 @@ begin() {
     fence
     # A script that was delayed on its way must not run after the claims that would stop it have been swept
     # away.
-    [ "$(date +%s)" -le "$hb_expiry" ] || exit
+    # shellcheck disable=SC3028 # bash has the time in a variable, which saves a process.
+    [ "${EPOCHSECONDS:-$(date +%s)}" -le "$hb_expiry" ] || exit
     if [ ! -s "$hb_wrapper" ] &&
         ! { printf '%s' "$hb_wrapper_text" | cat >|"$hb_wrapper.$$" && mv -f "$hb_wrapper.$$" "$hb_wrapper"; }; then
         rm -f "$hb_wrapper.$$"
@@ -58,7 +59,7 @@ submit() {
 # The scheduler's log and the exit record are made now, so that a spool that fills up later cannot fail the job.
 write_files() {
     printf '%s' "$hb_script" >"$hb_dir/script.$hb_try" &&
-        printf '%s' "$hb_launch" >"$hb_dir/launch.$hb_try" &&
+        hb_put "$hb_launch" >"$hb_dir/launch.$hb_try" &&
         printf '%s\n' "$hb_batch" >"$hb_batch_file" &&
         true >>"$hb_dir/exit" &&
         { [ -z "$hb_log" ] || true >>"$hb_dir/$hb_log"; }
