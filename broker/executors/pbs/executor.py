@@ -46,7 +46,7 @@ class Pbs(PbsFamily):
     tried_versions = ("PBS 23.06",)
     version_pattern = r"^pbs_version = (\S+)"
     job_shell = job_shell("PBS_ARRAY_INDEX")
-    cap_refusal = "would exceed|Maximum number of jobs already in"
+    cap_refusal = "would exceed|Maximum number of jobs .*already in"
     array_refusal = "Array job exceeds server or queue size limit"
 
     def directives(self, script: str) -> Directives:
