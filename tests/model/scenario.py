@@ -46,7 +46,7 @@ class Site:
 class Scenario:
     """Each seed draws its own mix of faults, since some bugs show only when other faults are absent."""
 
-    def __init__(self, seed, clusters=None):
+    def __init__(self, seed, clusters=None, settings=None):
         self.random = random = Random(seed)
         clusters = clusters or random.choice([("alpha",), ("alpha", "beta")])
         self.reached, self.sites, self.former_workers = Counter(), {}, []
@@ -64,26 +64,39 @@ class Scenario:
         tables = {name: {"scheduler": "model", "host": name, "grace_period": GRACE} for name in clusters}
         for table in tables.values():
             table["max_active_jobs"] = random.choice([4, None, None])
-        self.config = config.parse({"clusters": {name: table | SETTINGS for name, table in tables.items()}})
+            table.update(SETTINGS | (settings or {}))
+        self.config = config.parse({"clusters": tables})
         self.database = database.Server(self._announced)
         connection = database.Connection(self.database, lambda: asyncio.sleep(0))
         self._api = Api(self.config, connection, None, lambda site, job: None, RequirementsCache(), {})
 
     async def run(self):
+        await self._with_worker(self._faults_and_calm())
+        self._count_situations()
+
+    async def run_without_faults(self, story):
+        """Only what the coroutine does happens, and the promises are still checked. Returns its result."""
+        self._chances = {}
+        return await self._with_worker(story)
+
+    async def _with_worker(self, story):
         async with asyncio.TaskGroup() as self._tasks:
             self._breach = asyncio.get_running_loop().create_future()
             self.spawn(asyncio.wait_for(self._breach, None))
             self.worker = Worker(self)
-            actions.submit(self, self._any_site())
-            end = time.monotonic() + _FAULTY_SECONDS
-            while time.monotonic() < end:
-                await asyncio.sleep(self.random.expovariate(1.5))
-                self._act()
-            await self._settle()
+            result = await story
             for worker in (self.worker, *self.former_workers):
                 worker.kill()
             self._breach.set_result(None)
-        self._count_situations()
+        return result
+
+    async def _faults_and_calm(self):
+        actions.submit(self, self._any_site())
+        end = time.monotonic() + _FAULTY_SECONDS
+        while time.monotonic() < end:
+            await asyncio.sleep(self.random.expovariate(1.5))
+            self._act()
+        await self._settle()
 
     def spawn(self, coroutine):
         """Run it beside the scenario, which fails if it does."""

@@ -7,16 +7,12 @@ To extend the model, add what can happen to actions.py, and what must hold to pr
 import asyncio
 import os
 import secrets
-import time
 from collections import Counter
-from importlib.metadata import EntryPoint
 from random import Random
 
 import pytest
-import structlog
 
-from broker.executors import registry
-from tests.model import clock, worker
+from tests.model import clock
 from tests.model.scenario import Scenario
 
 SEEDS = os.environ.get("MODEL_SEEDS")
@@ -26,16 +22,6 @@ SITUATIONS = (
     *("two copies of a job", "two copies of an array", "an array in pieces"),
     *("a former holder is fenced", "a submission is repeated"),
 )
-
-
-@pytest.fixture
-def log(monkeypatch):
-    """Puts the fakes in place, and collects the broker's log."""
-    entry = EntryPoint("model", "tests.model.scheduler:PLUGIN", registry.GROUP)
-    monkeypatch.setitem(registry.installed(), "model", entry)
-    monkeypatch.setattr("broker.services.site.context.ShellPool", worker.ShellPool)
-    with structlog.testing.capture_logs([lambda _, __, entry: entry | {"at": time.monotonic()}]) as entries:
-        yield entries
 
 
 def play(seed, log):

@@ -1,0 +1,18 @@
+import time
+from importlib.metadata import EntryPoint
+
+import pytest
+import structlog
+
+from broker.executors import registry
+from tests.model import worker
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """Puts the fakes in place, and collects the broker's log."""
+    entry = EntryPoint("model", "tests.model.scheduler:PLUGIN", registry.GROUP)
+    monkeypatch.setitem(registry.installed(), "model", entry)
+    monkeypatch.setattr("broker.services.site.context.ShellPool", worker.ShellPool)
+    with structlog.testing.capture_logs([lambda _, __, entry: entry | {"at": time.monotonic()}]) as entries:
+        yield entries
