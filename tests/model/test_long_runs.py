@@ -92,10 +92,10 @@ def test_the_inbox_is_listed_rarely_while_nothing_happens_and_news_still_comes_s
         seen = run(story())
 
     print(seen)
-    # Twice a second would make 7,200 in an hour.
-    assert 100 < seen["first hour queued"] < 200
-    assert 12 <= seen["third hour queued"] <= 30
-    assert 720 <= seen["hour running"] < 850
+    # Twice a second would make 7,200 in an hour. The counts include the listings of the health probe.
+    assert 100 < seen["first hour queued"] < 300
+    assert 12 <= seen["third hour queued"] <= 40
+    assert 720 <= seen["hour running"] < 900
     assert seen["hour empty"] <= 15
     assert seen["late start"] <= 301
     assert seen["start after a minute"] <= 4
