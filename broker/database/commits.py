@@ -28,21 +28,25 @@ class Commit:
             {"job": job.pk, "tenant": job.tenant, "job_id": job.job_id, "state": job.state.value}
             for job in changes.ended
         ]
-        self.costs = [_cost(job) for job in changes.measured]
+        self.costs = [row for job in changes.measured for row in _costs(job)]
         self.controls_done = changes.controls_done
         self.handed_to = {job.site for job in changes.jobs.values() if job.phase is Phase.NEW}
 
 
-def _cost(job: JobRecord) -> dict[str, Any]:
-    return {
-        "job": job.pk,
-        "tenant": job.tenant,
-        "cluster": job.cluster,
-        "account": job.record and job.record.account,
-        "day": views.moment(job.time).date().isoformat(),
-        "ended": job.time,
-        **msgspec.structs.asdict(usage.cost_of(job)),
-    }
+def _costs(job: JobRecord) -> list[dict[str, Any]]:
+    return [
+        {
+            "job": job.pk,
+            "part": part,
+            "tenant": job.tenant,
+            "cluster": cluster,
+            "account": account,
+            "day": views.moment(job.time).date().isoformat(),
+            "ended": job.time,
+            **msgspec.structs.asdict(cost),
+        }
+        for part, ((cluster, account), cost) in enumerate(usage.costs_of(job).items())
+    ]
 
 
 def write(db: sa.Connection, lease: leases.Lease, commit: Commit) -> None:

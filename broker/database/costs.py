@@ -1,10 +1,14 @@
-"""What finished jobs consumed: a row for each job, and totals for each hour that make `usage` quick."""
+"""What finished jobs consumed, and totals for each hour that make `usage` quick.
+
+A job has a row for each cluster and account that it ran under. Only the first counts in the number of jobs.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from more_itertools import map_reduce
 
 from broker.database import reports, sql
 from broker.database.tables import COST_FIGURES, cost_totals, costs, labels
@@ -13,9 +17,11 @@ from broker.messages.requests import SumUsage
 
 _HOUR = 3600
 _KEYS = "tenant, hour, day, cluster, account, known"
+# This bit of `known` marks the totals of rows that are not their job's first.
+_EARLIER = 1 << len(COST_FIGURES)
 # Jobs share a total only if the same figures are known for them. An unknown sum so stays NULL exactly, and
 # does not become a small number through rounding when jobs are taken out again.
-_KNOWN = " + ".join(
+_KNOWN = f"CASE WHEN part = 0 THEN 0 ELSE {_EARLIER} END + " + " + ".join(
     f"CASE WHEN {name} IS NULL THEN 0 ELSE {1 << bit} END" for bit, name in enumerate(COST_FIGURES)
 )
 
@@ -37,10 +43,10 @@ _ADD, _SUBTRACT = _adjustment("+"), _adjustment("-")
 
 def put(db: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
     """Store these jobs' costs, in place of any that they had."""
-    for some in sql.chunks(rows):
-        pks = [row["job"] for row in some]
+    by_job = map_reduce(rows, lambda row: row["job"])
+    for pks in sql.chunks(list(by_job)):
         remove(db, pks)
-        sql.upsert(db, costs, some)
+        sql.upsert(db, costs, [row for pk in pks for row in by_job[pk]])
         db.execute(_ADD, {"jobs": pks})
 
 
@@ -67,12 +73,13 @@ def usage(db: sa.Connection, tenant: str | None, request: SumUsage, limit: int) 
     summed, groups = list(rows.c)[: 1 + len(COST_FIGURES)], list(rows.c)[1 + len(COST_FIGURES) :]
     query = sa.select(*map(sa.func.sum, summed), *groups).group_by(*groups)
     query = query.order_by(*(group.nulls_last() for group in groups)).limit(limit)
-    return [_usage_row(request.group_by, row) for row in db.execute(query) if row[0]]
+    return [_usage_row(request.group_by, row) for row in db.execute(query) if row[0] is not None]
 
 
 def _of_hours(tenant: str | None, request: SumUsage, first: int, end: int) -> sa.Select[*tuple[Any, ...]]:
     groups = [sa.func.nullif(cost_totals.c[name], "") for name in request.group_by]
-    query = _select(cost_totals, cost_totals.c.jobs, groups, tenant, request)
+    count = sa.case((cost_totals.c.known < _EARLIER, cost_totals.c.jobs), else_=0)
+    query = _select(cost_totals, count, groups, tenant, request)
     return query.where(cost_totals.c.hour >= first, cost_totals.c.hour < end)
 
 
@@ -90,7 +97,8 @@ def _of_jobs(
             groups.append(label.c.value)
         else:
             groups.append(costs.c[name])
-    query = _select(costs, sa.literal_column("1"), groups, tenant, request).select_from(source)
+    count = sa.case((costs.c.part == 0, 1), else_=0)
+    query = _select(costs, count, groups, tenant, request).select_from(source)
     return query.where(
         *reports.has_labels(costs.c.job, request.labels),
         *([costs.c.ended >= since] if math.isfinite(since) else []),

@@ -179,6 +179,8 @@ costs = sa.Table(
     "costs",
     metadata,
     sa.Column("job", Id, primary_key=True, autoincrement=False),
+    # Part 0 is for the cluster and account that the job ended under. Any others are for earlier attempts.
+    sa.Column("part", sa.Integer, primary_key=True, server_default="0"),
     sa.Column("tenant", sa.Text, nullable=False),
     sa.Column("cluster", sa.Text),
     sa.Column("account", sa.Text),
@@ -204,7 +206,7 @@ cost_totals = sa.Table(
     sa.Column("day", sa.Text, primary_key=True),
     sa.Column("cluster", sa.Text, primary_key=True),  # empty for none
     sa.Column("account", sa.Text, primary_key=True),  # empty for none
-    sa.Column("known", sa.Integer, primary_key=True),  # a bit for each figure that is not NULL
+    sa.Column("known", sa.Integer, primary_key=True),  # See `_KNOWN` in costs.py.
     sa.Column("jobs", sa.BigInteger, nullable=False),
     *(sa.Column(name, sa.Double) for name in COST_FIGURES),
 )

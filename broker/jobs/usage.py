@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from broker.jobs.model import JobRecord, Progress
-from broker.messages.records import Measure, Usage
+from broker.messages.records import Measure, Record, Usage
 
 _SUMMED = (
     "elapsed_seconds",
@@ -86,10 +86,24 @@ def cost(usage: Usage, nodes: int | None) -> Cost:
     return result
 
 
-def cost_of(job: JobRecord) -> Cost:
-    """Attempts may have had different amounts of memory, so each is weighed by itself."""
-    parts = [(one.usage, one.record) for one in job.attempts if one.usage]
-    if not parts[1:]:
-        return cost(of(job) or Usage(), job.record.node_count if job.record else None)
-    costs = [astuple(cost(used, record.node_count if record else None)) for used, record in parts]
-    return Cost(*(sum(known) if (known := _known(column)) else None for column in zip(*costs, strict=True)))
+def costs_of(job: JobRecord) -> dict[tuple[str | None, str | None], Cost]:
+    """A job's cost for each cluster and account that it ran under. The first is the one that it ended under.
+
+    Attempts may have had different amounts of memory, so each is weighed by itself.
+    """
+    last = job.cluster, job.record.account if job.record else None
+    if not job.attempts:
+        return {last: cost(of(job) or Usage(), job.record.node_count if job.record else None)}
+    records = {one.uid: one.record for one in job.allocations}
+    parts = {last: [Cost()]}
+    for attempt in job.attempts:
+        if attempt.usage:
+            record = records.get(attempt.allocation) or attempt.record or Record()
+            key = attempt.cluster or job.cluster, record.account
+            parts.setdefault(key, []).append(cost(attempt.usage, record.node_count))
+    return {key: _sum(costs) for key, costs in parts.items()}
+
+
+def _sum(costs: Iterable[Cost]) -> Cost:
+    columns = zip(*map(astuple, costs), strict=True)
+    return Cost(*(sum(known) if (known := _known(column)) else None for column in columns))

@@ -58,6 +58,26 @@ async def test_sums_stay_right_as_costs_are_added_replaced_and_removed(database)
             assert found[key].gpu_hours == (sum(bool(row["gpu_seconds"]) for row in group) or None)
 
 
+async def test_a_job_that_ran_on_two_clusters_is_charged_to_both_and_counted_once(database):
+    row = dict.fromkeys(COST_FIGURES) | {"job": 1, "tenant": "a", "account": None, "day": "d", "ended": START}
+    parts = [
+        row | {"part": 0, "cluster": "beta", "core_seconds": 3600},
+        row | {"part": 1, "cluster": "alpha", "core_seconds": 7200},
+    ]
+
+    async def sums(**request):
+        found = await database.read(costs.usage, "a", SumUsage(**request), 9)
+        return [(*one.group.values(), one.jobs, one.core_hours) for one in found]
+
+    for _ in range(2):
+        await database.write(costs.put, parts)
+    for span in ({}, {"since": moment(START - 1), "until": moment(START + 1)}):
+        assert await sums(**span) == [(1, 3)]
+        assert await sums(group_by=["cluster"], **span) == [("alpha", 0, 2), ("beta", 1, 1)]
+    await database.write(costs.remove, [1])
+    assert await sums() == await sums(group_by=["cluster"]) == []
+
+
 async def test_endless_queries_leave_room_for_the_brokers_own_work_and_stop_when_cancelled(database):
     endless = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
     started = []

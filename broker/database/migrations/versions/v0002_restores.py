@@ -19,6 +19,7 @@ down_revision = "0001"
 
 _EMPTY_STRUCT = b"\x80"
 _PAGE = 200
+_COST_FIGURES = ("core_seconds", "gpu_seconds", "cpu_used", "cpu_given", "memory_used", "memory_given")
 
 _Map = dict[str, Any]
 _JOBS = sa.table(
@@ -68,8 +69,30 @@ def _partial_index(name: str, columns: list[str], condition: str) -> None:
     )
 
 
+def _add_cost_parts() -> None:
+    """SQLite cannot change a primary key, so the table is made anew."""
+    op.execute("CREATE TABLE old_costs AS SELECT * FROM costs")
+    op.drop_table("costs")
+    op.create_table(
+        "costs",
+        sa.Column(
+            "job", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True, autoincrement=False
+        ),
+        sa.Column("part", sa.Integer(), primary_key=True, server_default="0"),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("cluster", sa.Text()),
+        sa.Column("account", sa.Text()),
+        sa.Column("day", sa.Text(), nullable=False),
+        sa.Column("ended", sa.Double(), nullable=False),
+        *(sa.Column(name, sa.Double()) for name in _COST_FIGURES),
+    )
+    columns = ", ".join(("job", "tenant", "cluster", "account", "day", "ended", *_COST_FIGURES))
+    op.execute(f"INSERT INTO costs ({columns}) SELECT {columns} FROM old_costs")
+    op.drop_table("old_costs")
+    op.create_index("costs_by_time", "costs", ["tenant", "ended"])
+
+
 def _add_cost_totals() -> None:
-    figures = ("core_seconds", "gpu_seconds", "cpu_used", "cpu_given", "memory_used", "memory_given")
     op.create_table(
         "cost_totals",
         sa.Column("tenant", sa.Text(), primary_key=True),
@@ -79,15 +102,15 @@ def _add_cost_totals() -> None:
         sa.Column("account", sa.Text(), primary_key=True),
         sa.Column("known", sa.Integer(), primary_key=True),
         sa.Column("jobs", sa.BigInteger(), nullable=False),
-        *(sa.Column(name, sa.Double()) for name in figures),
+        *(sa.Column(name, sa.Double()) for name in _COST_FIGURES),
     )
     known = " + ".join(
-        f"CASE WHEN {name} IS NULL THEN 0 ELSE {1 << bit} END" for bit, name in enumerate(figures)
+        f"CASE WHEN {name} IS NULL THEN 0 ELSE {1 << bit} END" for bit, name in enumerate(_COST_FIGURES)
     )
     op.execute(f"""
         INSERT INTO cost_totals
         SELECT tenant, floor(floor(ended) / 3600), day, coalesce(cluster, ''), coalesce(account, ''),
-            {known}, count(*), {", ".join(f"sum({name})" for name in figures)}
+            {known}, count(*), {", ".join(f"sum({name})" for name in _COST_FIGURES)}
         FROM costs GROUP BY 1, 2, 3, 4, 5, 6
     """)
 
@@ -167,6 +190,7 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("name", sa.Text()))
     op.add_column("jobs", sa.Column("native_number", sa.Text()))
     _split_records(op.get_bind())
+    _add_cost_parts()
     _add_cost_totals()
     op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
     op.drop_index("events_unsent", "events")
