@@ -36,7 +36,7 @@ def record(
     if key and not fresh and (request.request_id or command.redelivered):
         return _reply(db, tenant, rerun_rows.made_by(db, tenant, key))
     try:
-        made = _Plan(db, tenant, request).new_jobs()
+        made = _Plan(db, config, validate, tenant, request).new_jobs()
         _check(db, config, validate, tenant, made)
     except Refusal as refusal:
         controls.forget(db, fresh)  # A refused request may be sent again under its id.
@@ -78,7 +78,10 @@ def _check(
 
 
 class _Plan:
-    def __init__(self, db: sa.Connection, tenant: str, request: Rerun) -> None:
+    def __init__(
+        self, db: sa.Connection, config: Config, validate: submits.Validator, tenant: str, request: Rerun
+    ) -> None:
+        self._config, self._validate = config, validate
         self._db, self._tenant, self._request = db, tenant, request
         self._rerun_as: dict[str, str] = {}
 
@@ -157,6 +160,11 @@ class _Plan:
             for job_id in reruns.descendants([*own, *mended], edges, states, self._latest)
         }
 
+    def _throttle(self, job: JobRecord, submitted: Job) -> int | None:
+        """The throttle that the job's directives gave it. It is unknown if its cluster has been removed."""
+        site = next((one for one in self._config.sites(self._tenant) if one.cluster == job.cluster), None)
+        return self._validate(site, job.current(submitted)) if site else None
+
     def _remade(self, job: JobRecord, submitted: Job, own: bool) -> Job:
         tasks = jobs.tasks_of(self._db, job.pk).values() if job.counts else ()
         try:
@@ -165,6 +173,9 @@ class _Plan:
             )
         except ValueError as problem:
             raise Refusal(Code.INVALID, f"`changes`, for job {job.job_id}: {problem}") from None
+        if request.array and not submitted.array:
+            # A request's `array` replaces the whole directive, so it must repeat the directive's throttle.
+            request.array.max_running = self._throttle(job, submitted)
         parents = {edge.job_id for edge in submitted.after} & self._rerun_as.keys()
         for number, item in enumerate(request.inputs):
             if (name := reruns.parent_in_key(item, self._tenant)) in parents:

@@ -18,8 +18,9 @@ from broker.messages.replies import Reply
 from broker.messages.requests import Submit
 from broker.messages.states import Code, Refusal, State
 
-# Raises a Refusal if the site's scheduler could not take the job.
-Validator = Callable[[Site, Job], object]
+# Raises a Refusal if the site's scheduler could not take the job. Returns an array's throttle, which may
+# come from a directive that only that scheduler can read.
+Validator = Callable[[Site, Job], int | None]
 
 
 def check_rights(config: Config, tenant_name: str, job: Job) -> None:

@@ -48,7 +48,7 @@ class Worker:
             config,
             self._database,
             self._site_queues,
-            lambda site, job: launch_plan.validate(self._access[site.name].executor, job),
+            lambda site, job: launch_plan.trial(self._access[site.name].executor, job).max_running,
             RequirementsCache(),
             self._stores,
         )

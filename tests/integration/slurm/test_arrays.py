@@ -30,7 +30,7 @@ async def test_ten_thousand_tasks_cost_no_more_each_than_a_thousand(site, accoun
 
 
 async def test_an_uneven_array_runs_each_task_but_the_one_cancelled_by_hand(site):
-    job_id = await site.submit('#SBATCH --array=1,2,7,40 --hold\necho "$HPC_ARRAY_INDEX" >>runs')
+    job_id = await site.submit('#SBATCH --array=1,2,7,40%3 --hold\necho "$HPC_ARRAY_INDEX" >>runs')
     await site.events.reaches(job_id, "held")
     native_id = (await site.client.get(job_id)).native_id
     # Accounting can lag by more than the short grace period of these tests.
@@ -42,3 +42,7 @@ async def test_an_uneven_array_runs_each_task_but_the_one_cancelled_by_hand(site
     assert (end.state, end.tasks) == ("cancelled", {"completed": 3, "cancelled": 1})
     assert site.events.states(job_id, 7)[-1] == "cancelled"
     assert sorted(map(int, (await site.read(end, "runs")).split())) == [1, 2, 40]
+
+    (rerun,) = (await site.client.rerun(job_id)).jobs
+    array = (await site.client.get(rerun.job_id, request=True)).request["array"]
+    assert (array["indexes"], array["max_running"]) == ([7], 3)
