@@ -16,7 +16,7 @@ from broker.executors import launch_plan
 from broker.executors.interface import SchedulerError
 from broker.jobs import retries
 from broker.jobs.model import Allocation, Attempt, JobRecord, Owned, Progress, index_of
-from broker.jobs.phases import OPEN_PHASES, Phase
+from broker.jobs.phases import OPEN_PHASES
 from broker.messages.job import Job
 from broker.messages.states import Refusal
 from broker.services.planner.requests import with_specs
@@ -71,7 +71,7 @@ class Retrier:
         ready = [
             (job, retry, retries.failed_attempts(table, job, retry))
             for job, retry in due
-            if self._waits(job, retry) and not _would_exceed_limit(job, plans.get(job.pk))
+            if self._waits(job, retry)
         ]
         if ended := [(attempt.allocation, index_of(run)) for *_, failed in ready for run, attempt in failed]:
             await table.flush()  # The spool must never show an end that the database lacks.
@@ -83,7 +83,7 @@ class Retrier:
         for job, retry, failed in ready:
             # A task that has joined meanwhile has not been checked, so its allocation has to wait.
             checked = {id(attempt) for _, attempt in failed}
-            if not self._waits(job, retry) or _would_exceed_limit(job, plans.get(job.pk)):
+            if not self._waits(job, retry):
                 continue
             if all(id(attempt) in checked for _, attempt in retries.failed_attempts(table, job, retry)):
                 retries.release(table, job, retry)
@@ -136,10 +136,3 @@ def _truncates(job: JobRecord, plans: dict[int, launch_plan.LaunchPlan]) -> bool
         return False
     paths = (plan.paths.stdout, plan.paths.stderr)
     return not job.counts or all("{index" in path or path == "/dev/null" for path in paths)
-
-
-def _would_exceed_limit(job: JobRecord, plan: launch_plan.LaunchPlan | None) -> bool:
-    """A scheduler applies `max_running` to each allocation by itself, so such an array has one at a time."""
-    limited = plan and plan.spec.array and plan.spec.array.max_running
-    others = (one for one in job.open_allocations if one.retry_at is None)
-    return bool(limited) and any(one.phase is not Phase.READY or one.indexes for one in others)
