@@ -9,14 +9,15 @@ from shlex import join, quote
 import asyncssh
 from msgspec.structs import replace
 
-from broker.config import DEFAULT_TENANT, Config, Site
+from broker.config import DEFAULT_TENANT, Config, ContainerRuntime, Site
 from broker.diagnostics.findings import Report
 from broker.diagnostics.trial_job import SHARED, UNREADABLE_REMEDY, JobCheck
 from broker.diagnostics.trial_job import Trial as Trial
-from broker.executors import unreadable
+from broker.executors import containers, unreadable
 from broker.executors.interface import Executor, SchedulerError
 from broker.executors.registry import executor_for, loadable
 from broker.spool.directory import Spool
+from broker.spool.steps import FIND_MODULE
 from broker.ssh.authentication import Operator
 from broker.ssh.login import LoginNeeded, SshError
 from broker.ssh.pool import SetupError, ShellPool
@@ -59,6 +60,8 @@ class SiteCheck:
                 await self._each_node()
             if self._moves_files:
                 await self._sftp()
+            if self._settings.container:
+                await self._container(self._settings.container)
             if trial and all(usable) and not self._shells.profile_problem:
                 job = JobCheck(self.site, self._executor, self._spool, self.report)
                 self._leftovers.append(job.workdir)
@@ -119,6 +122,22 @@ class SiteCheck:
             self.report.ok("sftp", "files can be moved")
         finally:
             shared.close()
+
+    async def _container(self, runtime: ContainerRuntime) -> None:
+        """A failure is only a warning, because some sites install the runtime on compute nodes alone."""
+        loads = [["module", "load", name] for name in self._settings.module_names(runtime.modules)]
+        commands = " && ".join(map(join, [*loads, containers.version_command(runtime)]))
+        script = f"{FIND_MODULE}\n{commands}" if loads else commands
+        # A new bash has the login's `module` function, as the one that pulls images does.
+        result = await self._spool.run(f'"${{BASH:-/bin/sh}}" ${{BASH:+--norc}} -c {quote(script)}')
+        if result.status:
+            remedy = (
+                f"Set `command` or `modules` in [{self._key}.container]. "
+                "Images cannot be pulled unless the runtime works on the login node."
+            )
+            self.report.warn("container", f"{runtime.runtime} does not run: {result.words}", remedy)
+        else:
+            self.report.ok("container", f"the login node runs {' '.join(result.stdout.split())}")
 
     async def _each_node(self) -> None:
         """Each login node is tried now, since a worker would find a fault only when it has to fail over."""

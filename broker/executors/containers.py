@@ -62,6 +62,13 @@ def pull_commands(runtime: ContainerRuntime, image: str, file: str) -> list[list
     return [[program, "pull", "--disable-cache", *options, file, image]]
 
 
+def version_command(runtime: ContainerRuntime) -> list[str]:
+    """The command that prints the version of the program that pulls images."""
+    if runtime.runtime == "pyxis":
+        return ["enroot", "version"]
+    return [runtime.command or runtime.runtime, "--version"]
+
+
 def run_command(
     cluster: Cluster, container: Container, workdir: str, folder: str, images: str, home: str
 ) -> ContainerCommand:

@@ -8,6 +8,7 @@ from broker import Refusal
 from sandbox.commands import CACHE
 from tests.integration.software import registry
 from tests.support import Rig, until
+from tests.support.commands import process
 
 APPTAINER = CACHE / "apptainer/bin"
 SCHEDULERS = ["slurm", "sge", "host"]
@@ -88,6 +89,18 @@ async def test_a_cluster_without_a_runtime_gets_no_container(rig):
     placed = await rig.run(cluster=None, selector={"kind": "bare"}, container=container)
     assert placed.state == "rejected"
     assert "no container runtime" in placed.message
+
+
+@pytest.mark.skipif(not APPTAINER.exists(), reason="./scripts/setup could not install Apptainer")
+async def test_check_tries_the_container_runtime(rig):
+    good = rig.settings["clusters"]["host"]
+    bad = good | {"container": {"runtime": "apptainer", "command": "/absent/apptainer"}, "spool": "other"}
+    result = await process(rig.write_config(clusters={"good": good, "bad": bad}), "check", "--json")
+
+    found = {one["subject"]: one for one in result.lines if one["check"] == "container"}
+    assert [found[f"cluster {name}"]["result"] for name in ("good", "bad")] == ["ok", "warning"]
+    assert "apptainer version" in found["cluster good"]["detail"]
+    assert "/absent/apptainer" in found["cluster bad"]["detail"]
 
 
 @pytest.mark.skipif(not APPTAINER.exists(), reason="./scripts/setup could not install Apptainer")
