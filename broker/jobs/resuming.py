@@ -55,6 +55,8 @@ def resume(
         job.indexes = tuple(indexes)
     if tasks:
         job.counts = dict(Counter(task.state.value for task in tasks.values()))
+    elif indexes and not job.state.final:
+        job.counts = None  # An event may have counted tasks that are made only when the array is found again.
     runs: Sequence[Progress] = list(tasks.values()) if tasks else [] if indexes else [job]
     behind = _restore_attempts(job, runs, sent)
     table.add(job, tasks)

@@ -15,7 +15,7 @@ from broker.jobs import (
     resuming,
     submissions,
 )
-from broker.jobs.evidence import Accepted, Deferred, RunLock, WrapperRecord
+from broker.jobs.evidence import Accepted, Deferred, RunLock, Unclear, WrapperRecord
 from broker.jobs.manifests import Manifest
 from broker.jobs.model import BROKER, Layout, Move, Numbering, Task
 from broker.jobs.phases import Phase
@@ -102,3 +102,15 @@ def test_an_array_that_has_moved_is_sent_without_its_cancelled_tasks():
     room = pieces.Room(tasks=math.inf, largest=math.inf, max_index=math.inf)
     assert pieces.cut(table, job, allocation, range(4), None, room)
     assert allocation.indexes == (1, 2, 3)
+
+
+def test_an_array_that_was_found_by_its_tag_is_not_sent_again_after_a_restore():
+    table, job = accepted()
+    allocations.adopt(table, job, send(table, job, Numbering(), range(4)), "1")
+
+    manifest = Manifest(uid=UID, number=1, submission=2, numbering=Numbering())
+    folder = Folder({1: Deferred("full"), 2: Unclear("timed out")}, manifests=[manifest])
+    table, job = restored(table, folder, ARRAY)
+    allocations.adopt(table, job, job.allocations[0], "1")
+    assert job.counts == {"queued": 4}
+    assert not pieces.has_more(table, job)
