@@ -12,13 +12,13 @@ from tests.model.scheduler import CAUGHT, KILLED
 from tests.model.worker import Worker
 
 MAX_JOBS = 10
-WEIGHTS = {}
+WEIGHTS, RESTORE_WEIGHTS = {}, {}
 QUEUED, HELD, RUNNING = SchedulerState.QUEUED, SchedulerState.HELD, SchedulerState.RUNNING
 
 
-def action(weight):
+def action(weight, weights=WEIGHTS):
     def register(function):
-        WEIGHTS[function] = weight
+        weights[function] = weight
         return function
 
     return register
@@ -67,6 +67,7 @@ def release(scenario, site):
 @action(1)
 def move(scenario, site):
     for job_id in scenario.pick(scenario.truth.unfinished()):
+        scenario.truth.moved.add(job_id)
         scenario.request(Update(job_id=job_id, changes=Changes(cluster=site.name)))
 
 
@@ -93,6 +94,31 @@ def the_worker_freezes_and_is_replaced(scenario, site):
     frozen.awake.clear()
     scenario.former_workers.append(frozen)
     asyncio.get_running_loop().call_later(scenario.random.choice([0, 0.05, 1, 10, 30]), frozen.awake.set)
+
+
+# These happen to the database, in the scenarios that have restores.
+
+
+@action(0.3, RESTORE_WEIGHTS)
+def a_backup_is_made(scenario, site):
+    scenario.database.back_up()
+
+
+@action(0.2, RESTORE_WEIGHTS)
+def the_backup_is_restored(scenario, site):
+    """Producers then repeat their submits, as they are told to."""
+    for worker in (scenario.worker, *scenario.former_workers):
+        worker.kill()
+    scenario.database.restore()
+    # A move that the restore cuts short may end its job as cancelled.
+    scenario.truth.cancelled.update((job_id, None) for job_id in scenario.truth.moved)
+    scenario.worker = Worker(scenario)
+    scenario.reached["a restore"] += 1
+    for job_id, job in scenario.truth.requests.items():
+        if (old := job_id.removesuffix("-rerun1")) == job_id:
+            scenario.request(Submit(job_id=job_id, job=job))
+        else:
+            scenario.request(Rerun(job_id=old, request_id="again"))
 
 
 # These happen on a cluster.

@@ -5,11 +5,13 @@ import sqlite3
 import time
 from types import SimpleNamespace
 
+import msgspec
 import sqlalchemy as sa
 
-from broker.database import schema
+from broker.database import replay, restores, schema
 from broker.database.engine import Database
 from broker.database.wakeups import Wakeups
+from broker.messages.events import JobState, TaskState
 
 _UNIX_EPOCH = 2440587.5  # as a Julian day
 
@@ -35,14 +37,36 @@ class Server:
         self._sqlite, self._announce, self._last_event = _sqlite(), announce, 0
         self._sqlite.empty.backup(self._sqlite.connection)
         self.id, self.wakeups = self._sqlite.database_id, Wakeups()
+        self._journal, self._backup = [], None
+
+    def back_up(self):
+        self._backup = sqlite3.connect(":memory:")
+        self._sqlite.connection.backup(self._backup)
+
+    def restore(self):
+        (self._backup or self._sqlite.empty).backup(self._sqlite.connection)
+        self.catch_up()
+
+    def catch_up(self):
+        """Replay the journal, as a starting worker does, and as the relay does once a restore is noticed."""
+
+        def work(db):
+            replay.apply(db, self._journal, lambda tenant, cluster: cluster)
+            replay.finish(db, restores.state(db), (len(self._journal), ""), unbroken=True)
+            self._last_event = db.exec_driver_sql("SELECT max(id) FROM events").scalar() or 0
+
+        self.transaction(work)
 
     def transaction(self, work):
         with self._sqlite.engine.begin() as db:
             self._sqlite.connection.execute("BEGIN")
             result = work(db)
-        query = "SELECT id, body FROM events WHERE id > ? ORDER BY id"
-        for id, body in self._sqlite.connection.execute(query, [self._last_event]).fetchall():
+        query = "SELECT id, key, request, body FROM events WHERE id > ? ORDER BY id"
+        for id, key, request, body in self._sqlite.connection.execute(query, [self._last_event]).fetchall():
             self._last_event = id
+            if b'"seq"' in body:
+                event = msgspec.json.decode(body, type=JobState | TaskState)
+                self._journal.append(replay.Announced(key, request, event))
             self._announce(body)
         return result
 

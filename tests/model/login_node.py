@@ -24,9 +24,9 @@ SUBMIT_FAULTS = (
     *("dies before", "dies after", "uses up the batch's time"),
 )
 _LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh", "pack.sh")
-# The model has no output files and no restores.
-_WITHOUT_EFFECT = {"chmod", "mkdir", "scrub", "copy_log", "stderr_tail", "keep_records", "keep_result"}
-_WITHOUT_EFFECT |= {"keep_manifest", "rename_logs", "drop", "remove_packed"}
+# The model has no output files.
+_WITHOUT_EFFECT = {"chmod", "mkdir", "scrub", "copy_log", "stderr_tail"}
+_WITHOUT_EFFECT |= {"show_runs", "rename_logs", "drop", "remove_packed"}
 _COMMAND = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\n'"])+""")
 _PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"]+)""")
 _WORD = re.compile(f"(?:{_PIECE.pattern})+")
@@ -122,6 +122,34 @@ class Script:
 
     def show_spool(self):
         self.say("spool", str(self._spool.serial), "0", body=str(self._spool.epoch or ""))
+
+    def keep_records(self, *names):
+        for name in names:
+            self.keep_result(name.partition(",")[0], name)
+
+    def keep_result(self, uid, line):
+        if folder := self._spool.folders.get(uid):
+            folder.result.append(line)
+
+    def keep_manifest(self, uid, manifest):
+        if not self._out_of_time:
+            self.folders(uid)
+            self.keep_result(uid, f"sent {manifest}")
+
+    def changed_folders(self, minutes=None):
+        self.say("changed", body="\n".join(f"./{uid}" for uid in self._spool.folders))
+
+    def show_folders(self, *uids):
+        for uid in filter(self._spool.folders.get, uids):
+            folder = self._spool.folders[uid]
+            for number, claim in folder.claims.items():
+                self.say("claim", uid, number, body=claim.result)
+            if folder.lock:
+                self.say("holder", uid, body=folder.lock)
+            if folder.result:
+                self.say("result", uid, body="\n".join(folder.result))
+            if None in folder.closed:
+                self.say("closed", uid)
 
     def any_folder(self, *uids):
         if self._spool.folders.keys() & uids:

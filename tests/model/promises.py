@@ -31,7 +31,7 @@ class Truth:
     def __init__(self, sites):
         self._sites = sites
         self.requests, self.scripts, self.changes = {}, defaultdict(Script), defaultdict(list)
-        self.cancelled, self.released, self.refused = set(), set(), set()
+        self.cancelled, self.released, self.refused, self.moved = set(), set(), set(), set()
         self._submissions, self._uids = set(), defaultdict(set)
 
     def of(self, job):

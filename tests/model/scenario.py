@@ -46,13 +46,14 @@ class Site:
 class Scenario:
     """Each seed draws its own mix of faults, since some bugs show only when other faults are absent."""
 
-    def __init__(self, seed, clusters=None, settings=None):
+    def __init__(self, seed, clusters=None, settings=None, restores=False):
         self.random = random = Random(seed)
         clusters = clusters or random.choice([("alpha",), ("alpha", "beta")])
         self.reached, self.sites, self.former_workers = Counter(), {}, []
         self.truth = Truth(self.sites)
         self._chances = {name: most * random.choice([0, 0.3, 1, 1]) for name, most in CHANCES.items()}
-        self._weights = [weight * random.choice([0.1, 1, 2]) for weight in actions.WEIGHTS.values()]
+        self._actions = actions.WEIGHTS | (actions.RESTORE_WEIGHTS if restores else {})
+        self._weights = [weight * random.choice([0.1, 1, 2]) for weight in self._actions.values()]
         self._submit_faults = [None, *random.sample(SUBMIT_FAULTS, random.choice([1, 2, 5]))]
         # Only a late submission puts the run lock to the test, so it gets a larger share.
         self._submit_faults += ["lands late"] * random.choice([0, 1, 3])
@@ -123,7 +124,7 @@ class Scenario:
             self._check(self._act)
 
     def _act(self):
-        (action,) = self.random.choices(list(actions.WEIGHTS), self._weights)
+        (action,) = self.random.choices(list(self._actions), self._weights)
         action(self, self._any_site())
 
     def _any_site(self):

@@ -19,6 +19,7 @@ class Folder:
     starts: Counter = field(default_factory=Counter)  # by index, which is None outside an array
     closed: set = field(default_factory=set)  # of indexes, with None for the whole job
     packed: bool = False
+    result: list[str] = field(default_factory=list)  # the lines of that file
 
 
 class Spool:

@@ -24,7 +24,7 @@ SITUATIONS = (
 )
 
 
-def play(seed, log):
+def play(seed, log, restores=False):
     """Run one scenario, and return the situations that it reached."""
     log.clear()
     with pytest.MonkeyPatch.context() as patch:
@@ -33,7 +33,7 @@ def play(seed, log):
         try:
             with asyncio.Runner(loop_factory=lambda: clock.virtual_loop(patch)) as runner:
                 runner.get_loop()
-                scenario = Scenario(seed)
+                scenario = Scenario(seed, restores=restores)
                 runner.run(scenario.run())
             assert not [entry for entry in log if entry["log_level"] == "error"]
         except Exception as error:
@@ -49,3 +49,10 @@ def test_the_services_keep_their_promises_through_any_mix_of_faults(log):
         reached += play(seed, log)
     print(reached)
     assert SEEDS or not [situation for situation in SITUATIONS if not reached[situation]]
+
+
+def test_they_keep_them_when_the_database_goes_back_in_time_too(log):
+    reached = Counter()
+    for seed in range(*map(int, (SEEDS or "10").split(":"))):
+        reached += play(seed, log, restores=True)
+    assert SEEDS or reached["a restore"]

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 
-from broker.database import leases
+from broker.database import leases, restores
 from broker.database.engine import DatabaseUnavailable
 from broker.database.leases import LeaseLost
 from broker.jobs.model import PLANNER
@@ -71,7 +71,8 @@ class Worker:
                 lease = self.scenario.database.transaction(partial(leases.interrupt, name=name))
                 await serve(lease, asyncio.Event())
             except* (DatabaseUnavailable, LeaseLost):
-                pass
+                if self.scenario.database.transaction(restores.state).replaying:
+                    self.scenario.database.catch_up()
             await asyncio.sleep(1)
 
 
