@@ -82,6 +82,7 @@ async def test_cancel_by_label_takes_all_those_jobs_and_no_other(site):
 async def test_a_held_job_runs_only_once_released(site):
     job_id = await site.submit(hold=True)
     await site.status_when(job_id, lambda job: job.record and job.record.native_state)
+    await site.events.reaches(job_id, "held")  # A reply can overtake the event.
     assert site.events.states(job_id) == ["accepted", "held"]
     await site.client.release(job_id)
     await site.end(job_id)

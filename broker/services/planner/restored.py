@@ -64,7 +64,7 @@ def _unreachable(db: sa.Connection) -> set[str]:
 def _decide_page(
     db: sa.Connection, config: Config, lease: Lease, pks: Sequence[int], awaited: set[str]
 ) -> None:
-    journal_gap = restores.state(db, "update").journal_gap
+    recovery = restores.state(db, "update")
     table = JobTable(time.time)
     found = jobs.by_pk(db, list(restores.among_set_aside(db, pks)))
     findings = restores.findings(db, [job.uid for job in found])
@@ -74,6 +74,8 @@ def _decide_page(
         for job in page:
             restoring.set_aside(job)  # The restore changed only the column, and not the record.
             table.add(job)
+            # The number is the second in which the restore was noticed. No later job can have been moved.
+            is_new = job.accepted_at >= recovery.number + 1
             _decide(
                 table,
                 config,
@@ -81,10 +83,10 @@ def _decide_page(
                 specs[job.pk],
                 findings.get(job.uid, {}),
                 awaited,
-                unreachable,
+                unreachable if is_new else (),
                 job.pk in cancelled,
             )
-            if journal_gap and job.phase is Phase.NEW:
+            if recovery.journal_gap and job.phase is Phase.NEW:
                 restoring.skip_seqs(table, job)
     commits.write(db, lease, commits.Commit(table.changes))
     restores.drop_findings(db, [job.uid for job in found if job.phase is not Phase.RESTORED])
@@ -100,7 +102,7 @@ def _decide(
     spec: Job,
     findings: Mapping[str, Finding],
     awaited: Collection[str],
-    unreachable: Collection[str],
+    not_needed: Collection[str],
     cancelled: bool,
 ) -> None:
     sites = {site.name: site for site in config.sites()}
@@ -116,7 +118,7 @@ def _decide(
     if site in findings and findings[site].stopped and not job.state.final:
         possible = sorted({*possible, *everywhere})
     elif site is None:
-        possible = sorted({*possible, *everywhere.difference(unreachable)})
+        possible = sorted({*possible, *everywhere.difference(not_needed)})
     if missing := sorted(name for name in possible if name in awaited or name not in sites):
         _wait(
             table,

@@ -1,6 +1,7 @@
 """A store that goes back in time. Leaving a rig checks that each job's events have no gap and one end."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 import aiohttp
@@ -175,16 +176,21 @@ async def test_jobs_wait_for_a_site_that_is_down_only_if_they_could_have_run_the
         r.release("parent", "ran")
         await r.start_worker()
 
-        await r.events.reaches("at-alpha", "completed")
-        for job_id in ("anywhere", "ran"):
-            assert "waiting to hear from beta" in (await r.client.get(job_id)).message
+        await r.events.reaches("parent", "completed")
+        noticed = time.time()
+        # Even the job that asks for alpha waits, because a move that was lost may have taken it to beta.
+        waiting = ("anywhere", "at-alpha", "ran")
+        for job_id in waiting:
+            await r.status_when(job_id, lambda job: "waiting to hear from beta" in (job.message or ""))
+        await until(lambda: time.time() > noticed + 1, "the second of the restore to pass")
+        assert (await r.run("true", cluster="alpha")).state == "completed"
         async with aiohttp.request("GET", f"http://127.0.0.1:{port}/metrics") as response:
             lines = (await response.text()).splitlines()
-        assert {"hpc_broker_restores_total 1.0", "hpc_broker_jobs_restored 2.0"} <= set(lines)
+        assert {"hpc_broker_restores_total 1.0", "hpc_broker_jobs_restored 3.0"} <= set(lines)
         assert "beta has yet to be reconciled" in (await command(r.config_file, "check", "alpha")).out
         assert r.runs("anywhere") == 0
         r.relays["beta"].accept()
-        for job_id in ("anywhere", "ran"):
+        for job_id in waiting:
             await r.events.reaches(job_id, "completed")
             assert r.runs(job_id) == 1
 
