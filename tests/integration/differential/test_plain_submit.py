@@ -157,7 +157,7 @@ def comparable(name, data, workdir, native_id, scheduler):
     variables = dict(item.split("=", 1) for item in text.split("\0") if item)
     return {
         key: re.sub(rf"(?<![\d-])(?<!amd){number}(?=\.|\[|$)", "ID", value, count=1)
-        if re.search("ID|DIR|FILE|TMP|PATH", key) and "MODULES" not in key
+        if re.search("JOB_?ID|DIR|FILE|TMP|PATH", key) and "MODULES" not in key
         else value
         for key, value in variables.items()
         if not ALLOWED.fullmatch(key) and not VOLATILE.fullmatch(key)
