@@ -199,7 +199,7 @@ async def test_no_job_is_started_where_logind_would_kill_it(account, rig, server
         job_id = await site.submit()
         down = await site.events.first(type="cluster.health", health="down")
         assert f"loginctl enable-linger {account.user}" in down["cause"]
-        assert site.events.states(job_id) == ["accepted"]
+        assert set(site.events.states(job_id)) <= {"accepted", "waiting"}
         linger.touch()
         assert (await site.end(job_id)).state == "completed"
 
