@@ -8,7 +8,7 @@ from broker.jobs.model import Allocation, Attempt, JobRecord, Task
 PACKAGE = Path(__file__).parents[2] / "broker"
 FIELDS = {name for record in (JobRecord, Task, Attempt, Allocation) for name in record.__struct_fields__}
 # Variables with these names hold other objects, which have some fields of the same names.
-OTHER_OBJECTS = {"self", "access", "found", "plan", "recovery", "reply", "status"}
+OTHER_OBJECTS = {"self", "access", "found", "plan", "recovery", "reply", "request.array", "status"}
 # This builds the records from rows, before anything else has seen them.
 LOADER = PACKAGE / "database/jobs.py"
 
