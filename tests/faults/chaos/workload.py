@@ -128,6 +128,11 @@ async def control(client, kind, order):
     await _answered(lambda: getattr(client, kind)(order.job_id, *arguments, request_id=kind))
 
 
+# Either the job has ended, and the audit will ask why, or a restore has lost its submit before any event told
+# of it. The restore then sends the whole order again.
+_TOO_LATE_OR_LOST = (Code.CONFLICT, Code.NOT_FOUND)
+
+
 async def send(client, order):
     """Returns once every request of the order has been answered."""
 
@@ -143,14 +148,14 @@ async def send(client, order):
     async def release():
         try:
             await client.release(order.job_id, request_id="release")
-        except Refusal as refusal:  # it has ended, and the audit will ask why
-            assert refusal.code == Code.CONFLICT, refusal
+        except Refusal as refusal:
+            assert refusal.code in _TOO_LATE_OR_LOST, refusal
 
     async def move():
         try:
             await client.update(order.job_id, {"cluster": order.last_cluster}, request_id="move")
-        except Refusal as refusal:  # it has ended, and the audit will ask why
-            assert refusal.code == Code.CONFLICT, refusal
+        except Refusal as refusal:
+            assert refusal.code in _TOO_LATE_OR_LOST, refusal
 
     async def rerun():
         """The old job may have yet to be submitted or to end, or a restore may have lost its request."""
