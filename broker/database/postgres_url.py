@@ -34,7 +34,12 @@ class Server(NamedTuple):
 class PostgresUrl:
     def __init__(self, url: str) -> None:
         """Raises a ConfigError for an option that cannot be honoured."""
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            raise ConfigError(
+                "database_url: its hosts cannot be read; list several IPv6 addresses as `?host=::1,::2`"
+            ) from None
         self._base, self._query = url.partition("?")[0], dict(parse_qsl(parts.query))
         login, at, hosts = parts.netloc.rpartition("@")
         user, colon, _ = login.partition(":")

@@ -57,7 +57,7 @@ async def test_a_requeue_is_a_new_attempt_of_the_same_job(rig):
 
 
 async def test_by_default_queries_stay_within_twelve_a_minute_however_many_jobs_end(rig, servers):
-    account = servers.account("slurm")
+    account = servers.account("slurm", "-budget")  # Nothing else may run commands as this login.
     shim = f'{COUNT}; exec "$REAL" "$@"'
     with account.shim("squeue", shim), account.shim("sacct", shim):
         before, began = polls(account), time.monotonic()

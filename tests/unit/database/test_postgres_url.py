@@ -10,7 +10,7 @@ from broker.database.postgres_url import PostgresUrl
     [
         ("/db", False),
         ("u:p@LOCALHOST:5432/db", False),
-        ("127.0.0.2,[::1]:5433/db", False),
+        ("127.0.0.2,localhost:5433/db?host=127.0.0.2,::1", False),
         ("%2Frun%2Fpostgresql/db", False),
         ("/db?host=/run/postgresql", False),
         ("localhost.site.test/db", True),
