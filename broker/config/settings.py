@@ -1,12 +1,9 @@
-"""The settings of workers and clients, and how they are read."""
+"""The settings of workers and clients, as structs."""
 
 import hashlib
-import os
 import re
-import tomllib
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta, Struct
@@ -20,8 +17,6 @@ DEFAULT_TENANT = "default"
 ALL_TENANTS = "_"
 # In a store's URL, this stands for the tenant's name.
 TENANT = "{tenant}"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}")
-_OVERRIDES = {"amqp_url": "HPC_BROKER_AMQP_URL", "database_url": "HPC_BROKER_DATABASE_URL"}
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
@@ -136,7 +131,7 @@ class Cluster(Section, kw_only=True, frozen=True):
 
     def section(self, key: str, kind: type[T]) -> T:
         """A scheduler's own table, or its defaults if the file has none. Raises a ConfigError."""
-        return _convert(self.sections.get(key, {}), kind, key)
+        return convert(self.sections.get(key, {}), kind, key)
 
 
 class FileStore(Section, kw_only=True, frozen=True):
@@ -267,50 +262,6 @@ class Config(Section, kw_only=True, frozen=True):
         return list({site.name: site for site in found}.values())
 
 
-def load(path: Path | None = None) -> Config:
-    """Read `path`, else the file named by HPC_BROKER_CONFIG, else ./broker.toml if there is one."""
-    named = path or os.environ.get("HPC_BROKER_CONFIG")
-    file = Path(named or "broker.toml")
-    try:
-        table = tomllib.loads(file.read_text("utf-8-sig")) if named or file.exists() else {}
-        table |= {
-            key: value for key, name in _OVERRIDES.items() if (value := os.environ.get(name, "").strip())
-        }
-        return parse(table)
-    except OSError as error:
-        raise ConfigError(f"{file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file}: not UTF-8 text; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, ConfigError) as error:
-        raise ConfigError(f"{file}: {error}") from None
-
-
-def parse(table: dict[str, Any]) -> Config:
-    clusters = _convert(table.get("clusters", {}), dict[str, Any], "clusters")
-    table = table | {"clusters": {name: _cluster_fields(section) for name, section in clusters.items()}}
-    # msgspec leaves dictionary keys out of its error paths, so named sections are tried one by one.
-    for group, kind in (("clusters", Cluster), ("stores", FileStore), ("tenants", Tenant)):
-        for name, section in _convert(table.get(group, {}), dict[str, Any], group).items():
-            _check_name(f"{group}.{name}", name)
-            if kind is Cluster and isinstance(section, dict) and isinstance(section.get("host"), list):
-                raise ConfigError(f"clusters.{name}.host: give one name, and the others in `fallback_hosts`")
-            _convert(section, kind, f"{group}.{name}")
-    if isinstance(nodes := table.get("amqp_url"), list):
-        table = table | {"amqp_url": ",".join(_convert(nodes, list[str], "amqp_url"))}
-    config = _convert(table, Config, "")
-    _check_name("namespace", config.namespace)
-    _check_amqp_url(config.amqp_url)
-    check_database_url("database_url", config.database_url)
-    for key, address in (("http_listen", config.http_listen), ("api_listen", config.api_listen)):
-        if address is not None and not re.fullmatch(r".*:\d{1,5}", address):
-            raise ConfigError(f"{key}: must be an address and a port, such as 127.0.0.1:9464")
-    _check_tokens(config)
-    _check_tenants(config)
-    _check_shared_sites(config)
-    _check_stores(config)
-    return config
-
-
 def token_hash(token: str) -> str:
     """Tokens are long and random, so a fast hash without salt gives nothing away."""
     return f"sha256:{hashlib.sha256(token.encode(errors='replace')).hexdigest()}"
@@ -323,147 +274,15 @@ def is_protected_url(url: str) -> bool:
     return bool(parts.hostname) and (parts.scheme == "https" or (parts.scheme == "http" and local))
 
 
-def _check_tokens(config: Config) -> None:
-    if config.tenants and (config.token_hashes or config.read_only_token_hashes):
-        raise ConfigError("token_hashes: the settings have tenants, so list each hash under its tenant")
-    sections: dict[str, Config | Operators | Tenant] = {"": config, "operators.": config.operators}
-    sections |= {f"tenants.{name}.": tenant for name, tenant in config.tenants.items()}
-    keys_by_hash: dict[str, str] = {}
-    for prefix, section in sections.items():
-        for field in ("token_hashes", "read_only_token_hashes"):
-            key = prefix + field
-            for digest in map(str.lower, getattr(section, field)):
-                if not re.fullmatch("sha256:[0-9a-f]{64}", digest):
-                    raise ConfigError(f"{key}: give the hash that `hpc-broker token` prints, not the token")
-                if keys_by_hash.setdefault(digest, key) != key:
-                    raise ConfigError(
-                        f"{key}: {keys_by_hash[digest]} has the same hash; make a token for each"
-                    )
-
-
-def _cluster_fields(table: object) -> object:
-    """Gather the tables that `Cluster` has no field for into `sections`, for the schedulers to check."""
-    if not isinstance(table, dict):
-        return table
-    known = {*Cluster.__struct_fields__} - {"sections"}
-    sections = {key: value for key, value in table.items() if key not in known and isinstance(value, dict)}
-    fields = {key: value for key, value in table.items() if key not in sections}
-    if isinstance(fields.get("scheduler"), str):
-        fields["scheduler"] = fields["scheduler"].lower()
-    return {"sections": sections} | fields
-
-
 def amqp_nodes(url: str) -> list[str]:
     """`amqp_url` may hold the URLs of several nodes of one cluster, with commas between them."""
     return re.split(r"\s*,\s*(?=amqps?://)", url)
 
 
-def _check_amqp_url(url: str) -> None:
-    identities = set()
-    for node in amqp_nodes(url):
-        if not node.startswith(("amqp://", "amqps://")):
-            raise ConfigError("amqp_url: must start with amqp:// or amqps://")
-        _check_server_url("amqp_url", node, "amqp://user:password@host:5672/vhost")
-        parts = urlsplit(node)
-        identities.add((unquote(parts.username or ""), unquote(parts.path[1:]) or "/"))
-    if len(identities) > 1:
-        raise ConfigError("amqp_url: the URLs must all have the same user and virtual host")
-
-
-def check_database_url(key: str, url: str) -> None:
-    if url.startswith(("postgresql://", "postgres://")):
-        _check_server_url(key, url, "postgresql://user:password@host:5432/database")
-    elif not url.startswith("sqlite:///"):
-        raise ConfigError(f"{key}: must start with sqlite:/// or postgresql://")
-    elif url.removeprefix("sqlite:///") in ("", ":memory:"):
-        raise ConfigError(f"{key}: must name a file, as in sqlite:///broker.db")
-
-
-def _check_server_url(key: str, url: str, form: str) -> None:
-    """Refuse a URL whose password has an unescaped `/`, `?`, `#` or `@`.
-
-    Parsers split the password there, and their error messages would then show part of it as a host name.
-    """
-    try:
-        parts = urlsplit(url)
-        address = parts.netloc.rpartition("@")[2]
-        # As in libpq, a PostgreSQL URL may list several servers.
-        hosts = address.split(",") if parts.scheme.startswith("postgres") else [address]
-        valid = (
-            all(urlsplit(f"//{host}").port != 0 for host in hosts)
-            and url.count("@") == parts.netloc.count("@") <= 1
-        )
-    except ValueError:
-        valid = False
-    if not valid:
-        raise ConfigError(
-            f"{key}: must look like {form}, with signs such as `/`, `?`, `#` and `@` inside a part "
-            "percent-encoded (`@` is %40)"
-        )
-
-
-def _convert(value: object, kind: type[T], key: str) -> T:
+def convert(value: object, kind: type[T], key: str) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$")
         where = (key + path.rstrip("`")).lstrip(".")
         raise ConfigError(f"{where}: {cause}" if where else cause) from None
-
-
-def _check_name(key: str, name: str) -> None:
-    if not _NAME.fullmatch(name):
-        raise ConfigError(
-            f"{key}: a name has up to 32 letters, digits, `_` and `-`, and starts with neither sign"
-        )
-
-
-def _check_stores(config: Config) -> None:
-    """Check each store by itself. `staging/stores/sharing.py` finds different stores that overlap."""
-    for name, store in config.stores.items():
-        for placeholder in re.findall(r"\$?\{+[^{}]*tenant[^{}]*\}+", store.template, re.IGNORECASE):
-            if placeholder != TENANT:
-                raise ConfigError(f"stores.{name}.url: write {TENANT}, not {placeholder}")
-        tenants = config.tenants_of(name)
-        if tenants[1:] and TENANT not in store.template and not store.tenants_trust_each_other:
-            raise ConfigError(
-                f"stores.{name}.url: {tenants[0]} and {tenants[1]} could read and overwrite each other's "
-                f"files; put {TENANT} in it, or set stores.{name}.tenants_trust_each_other"
-            )
-
-
-def _check_shared_sites(config: Config) -> None:
-    """A site has one set of defaults, so one tenant's jobs could be charged to another's account."""
-    first: dict[str, tuple[str, Cluster]] = {}
-    for name in config.tenants:
-        for site in config.sites(name):
-            other, theirs = first.setdefault(site.name, (name, site.settings))
-            if (theirs.defaults, theirs.prologues) != (site.settings.defaults, site.settings.prologues):
-                raise ConfigError(
-                    f"tenants.{name}.logins.{site.cluster}: {name} and {other} share this login, so they "
-                    "need the same `defaults` and `prologue`"
-                )
-
-
-def _check_tenants(config: Config) -> None:
-    owners: dict[tuple[str, int, str | None], tuple[str, str]] = {}
-    for name, tenant in config.tenants.items():
-        for key, used, known in (
-            ("clusters", tenant.clusters, config.clusters),
-            ("stores", tenant.stores, config.stores),
-            ("logins", tenant.logins, tenant.clusters),
-        ):
-            if unknown := [item for item in used if item not in known]:
-                raise ConfigError(f"tenants.{name}.{key}: {unknown[0]!r} is not one of {sorted(known)}")
-        for cluster, host in ((c, host) for c in tenant.clusters for host in config.clusters[c].hosts):
-            login = config.site(name, cluster).settings
-            # Logins are compared by address, because two clusters in the settings may be the same machine.
-            owner, where = owners.setdefault((host.lower(), login.port or 22, login.user), (name, cluster))
-            if owner != name and not all(
-                config.clusters[c].tenants_trust_each_other for c in (cluster, where)
-            ):
-                raise ConfigError(
-                    f"tenants.{name}.logins.{cluster}: {name} and {owner} would share one login and could "
-                    "read each other's files; give each its own, or set "
-                    f"clusters.{cluster}.tenants_trust_each_other"
-                )
