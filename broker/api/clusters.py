@@ -175,7 +175,7 @@ class Explainer:
         view, deadline, asked = self._view, time.monotonic() + _REFRESH_WAIT, False
         while True:
             async with self._reading:  # Without the lock, a slow read could overwrite a newer inventory.
-                view.learn(await self._fair.look_up(caller, inventories.news, matching, view.listed))
+                view.learn(await self._fair.look_up(caller, inventories.snapshots, matching, view.listed))
             candidates = view.candidates(caller.tenant, job, time.time())
             stale = [
                 it.site

@@ -35,7 +35,7 @@ def record(
     now = time.time()
     found = jobs.find(db, {(one.caller.tenant, request.job_id) for one, request in batch if request.job_id})
     keys = [_key(*pair) for pair in batch]
-    new_keys = controls.first_sight(db, now, set(filter(None, keys)))
+    new_keys = controls.record_keys(db, now, set(filter(None, keys)))
     used_keys: set[Key | None] = set()
     recorded: list[tuple[str, str, Control, str | None]] = []
     replies: list[Reply] = []

@@ -32,7 +32,7 @@ def record(
     tenant = command.caller.tenant
     sql.lock(db, f"rerun {tenant}")
     key = f"rerun {request.job_id} {request.request_id}" if request.request_id else command.delivery_key
-    fresh = controls.first_sight(db, time.time(), [(tenant, key)] if key else [])
+    fresh = controls.record_keys(db, time.time(), [(tenant, key)] if key else [])
     if key and not fresh and (request.request_id or command.redelivered):
         return _reply(db, tenant, rerun_rows.made_by(db, tenant, key))
     try:

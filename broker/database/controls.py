@@ -86,7 +86,7 @@ def cancelled(db: sa.Connection, pks: Sequence[int]) -> set[int]:
     return {pk for pk, one in requests if isinstance(one, Cancel) and not one.indexes and not one.if_seq}
 
 
-def first_sight(db: sa.Connection, now: float, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
+def record_keys(db: sa.Connection, now: float, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
     """Remember these request keys, each with its tenant, and return those that were not known."""
     if not keys:
         return set()

@@ -39,7 +39,7 @@ def whole(db: sa.Connection, site: str) -> tuple[Summary, Listing | None]:
     return Summary(), None
 
 
-def news(
+def snapshots(
     db: sa.Connection, names: Collection[str], listed: Mapping[str, float | None]
 ) -> dict[str, SiteSnapshot]:
     """Return a snapshot of each of these sites.

@@ -77,10 +77,10 @@ def notice_unless_whole(db: sa.Connection, written: serials.Written) -> str | No
 def finish(db: sa.Connection, number: int) -> bool:
     """Record that every site has reported on that restore. Returns False if that changed nothing."""
     found = state(db, "update")
-    if news := found.reconciling and found.number == number:
+    if changed := found.reconciling and found.number == number:
         found.reconciling = False
         save(db, found)
-    return news
+    return changed
 
 
 def add_lost(db: sa.Connection, lost: Sequence[tuple[JobRecord, str]]) -> None:

@@ -68,7 +68,7 @@ class JobCheck:
         )
         self._table.add(job)
         self._allocation = allocations.add(self._table, job)
-        self.workdir = spool.link.login_info.absolute(f"{self._settings.workdir_root}/.check-{job.uid}")
+        self.workdir = spool.shells.login_info.absolute(f"{self._settings.workdir_root}/.check-{job.uid}")
 
     async def run(self, trial: Trial) -> None:
         steps = {
@@ -133,12 +133,12 @@ class JobCheck:
             request = msgspec.convert(
                 {"script": "true\n", "workdir": self.workdir, "hold": True, **fields}, Job
             )
-            plan = launch_plan.plan(self._executor, request, spool.place(job))
+            plan = launch_plan.plan(self._executor, request, spool.location(job))
         except (Refusal, msgspec.ValidationError) as error:
             raise _Failure(str(error), remedy) from None
         allocation = self._allocation
-        submissions.begin(self._table, job, allocation, request, plan.layout, spool.link.login_info.now())
-        async with spool.link.shell() as shell:
+        submissions.begin(self._table, job, allocation, request, plan.layout, spool.shells.login_info.now())
+        async with spool.shells.shell() as shell:
             submitted = await spool.submit(shell, [Submission(job, allocation, allocation.submissions, plan)])
         if fault := submitted.faults.get(allocation.uid):
             raise fault

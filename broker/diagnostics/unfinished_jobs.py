@@ -73,17 +73,17 @@ async def _site(
 ) -> None:
     wanted, site = site.settings.spool, home.with_recorded_spool(site, recorded) if recorded else site
     access = Access(site)
-    spool = Spool(site, access.link, access.executor, database_id, settings.namespace, 0)
+    spool = Spool(site, access.shells, access.executor, database_id, settings.namespace, 0)
     spool.in_use = lambda: True  # This keeps a check from creating a spool that is missing.
     try:
         with suppress(SshError, SchedulerError):  # the cluster's own check says what is wrong
             if why := await home.problem(site, spool, access.executor, spool.run, recorded, jobs):
                 report.fail("spool", why, homes.remedy(site.name))
-            elif recorded and recorded.path != access.link.login_info.absolute(wanted):
+            elif recorded and recorded.path != access.shells.login_info.absolute(wanted):
                 report.fail(
                     "spool",
                     f"{site.name} cannot change to {wanted} while {recorded.path} has {homes.named(jobs)}",
                     "Keep the old spool. Workers use it, for new jobs too, until a moment when it has none.",
                 )
     finally:
-        access.link.close()
+        access.shells.close()

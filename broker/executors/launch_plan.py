@@ -60,7 +60,7 @@ class LaunchPlan(Struct, kw_only=True):
 def plan(
     executor: Executor,
     job: Job,
-    place: JobLocation,
+    location: JobLocation,
     hold: bool | None = None,
     only: Sequence[int] = (),
     *,
@@ -72,22 +72,22 @@ def plan(
     `share` replaces the array's throttle. If it is `renumbered`, the scheduler counts the tasks from 0.
     """
     directives = executor.directives(job.script)
-    executor.apply_login(directives, place.variables)
+    executor.apply_login(directives, location.variables)
     job = _with_defaults(executor, job, directives)
     array = Indexes(job.array.values(), job.array.max_running) if job.array else directives.array
     all_indexes = array.values if array else ()
     max_running = array.max_running if array else None
     if array and (only or renumbered):
         array = Indexes(index_ranges.compact(only or all_indexes), share or max_running, piece=True)
-    name = job.name or directives.name or place.job_id
+    name = job.name or directives.name or location.job_id
     if job.workdir or not directives.workdir:
-        workdir = place.absolute(job.workdir or place.default_workdir)
+        workdir = location.absolute(job.workdir or location.default_workdir)
     elif directives.workdir.startswith(("/", "~")):
-        workdir = place.absolute(directives.workdir)
+        workdir = location.absolute(directives.workdir)
     else:
         # Relative to where `sbatch` would have been run, which here is the default directory.
         workdir = posixpath.normpath(
-            posixpath.join(place.absolute(place.default_workdir), directives.workdir)
+            posixpath.join(location.absolute(location.default_workdir), directives.workdir)
         )
 
     def resolve(template: str) -> str:
@@ -97,10 +97,10 @@ def plan(
             for text, field, format_spec, _ in Formatter().parse(template)
         )
         if template.startswith("~/"):
-            return _literal(place.absolute("~")) + template[1:]
+            return _literal(location.absolute("~")) + template[1:]
         return posixpath.join(_literal(workdir), template)
 
-    stem = f"{place.job_id}.{{index}}" if array else place.job_id
+    stem = f"{location.job_id}.{{index}}" if array else location.job_id
     stdout, stderr = (
         path + directives.task_suffix if array and path and path != "/dev/null" else path
         for path in (directives.stdout, directives.stderr)
@@ -112,26 +112,26 @@ def plan(
     spec = SubmitSpec(
         job=job,
         directives=directives,
-        tag=place.tag,
+        tag=location.tag,
         name=name,
         workdir=workdir,
-        log_dir=place.folder,
+        log_dir=location.folder,
         hold=held,
         array=array,
-        has_bash=place.has_bash,
+        has_bash=location.has_bash,
     )
     paths = Paths(workdir, resolve(stdout), resolve(stderr))
     cluster, modules, container = executor.cluster, job.modules, None
     if job.container:
         modules = [*containers.runtime_for(cluster, job.container).modules, *modules]
         container = containers.run_command(
-            cluster, job.container, workdir, place.folder, place.images, place.absolute("~")
+            cluster, job.container, workdir, location.folder, location.images, location.absolute("~")
         )
     submission = _counting(executor, spec, array) if array and renumbered else executor.submission(spec)
     return LaunchPlan(
         spec=spec,
         submission=submission,
-        job_id=place.job_id,
+        job_id=location.job_id,
         paths=paths,
         stdin=resolve(stdin),
         all_indexes=all_indexes,
@@ -168,14 +168,14 @@ def _with_defaults(executor: Executor, job: Job, directives: Directives) -> Job:
 def trial(executor: Executor, job: Job) -> LaunchPlan:
     """Plan a job with dummy paths, to learn whether and how the scheduler could take it."""
     tag = "t-".ljust(TAG_LENGTH, "0")
-    place = JobLocation(
+    location = JobLocation(
         job_id="job",
         tag=tag,
         folder="/tmp",
         default_workdir="/",
         absolute=lambda path: posixpath.join("/", path),
     )
-    return plan(executor, job, place)
+    return plan(executor, job, location)
 
 
 def validate(executor: Executor, job: Job) -> Sequence[int] | None:

@@ -33,7 +33,7 @@ class SchedulerRow(Struct, kw_only=True, gc=False):
     native_id: str
     # The broker's tag, exactly. None only in accounting that was asked by id and does not keep the tag.
     tag: str | None
-    seen: SchedulerState
+    state: SchedulerState
     # The array tasks that the row stands for, in the scheduler's numbering. Later rows win over earlier ones.
     indexes: Sequence[int] | None = None
     # How the batch script ended, for ENDED. Zero only if the scheduler calls that a success.
@@ -52,7 +52,7 @@ class SchedulerRow(Struct, kw_only=True, gc=False):
 
     @property
     def over(self) -> bool:
-        return self.seen in (SchedulerState.ENDED, SchedulerState.CANCELLED)
+        return self.state in (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
 
 class Exit(Struct, omit_defaults=True, frozen=True):

@@ -150,7 +150,7 @@ class RowMatcher:
 
 
 def _unsure(allocation: Allocation) -> SchedulerRow:
-    return SchedulerRow(native_id=allocation.native_id or "", tag=None, seen=SchedulerState.BUSY)
+    return SchedulerRow(native_id=allocation.native_id or "", tag=None, state=SchedulerState.BUSY)
 
 
 def _listed_submit_time(allocation: Allocation) -> float | None:

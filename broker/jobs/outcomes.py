@@ -67,7 +67,7 @@ def apply_row(
         alike = old and replace(old, priority=new.priority, expected_start=new.expected_start) == new
         if not (alike and isinstance(run, Task) and run.state is State.QUEUED):
             life.touch(job, run)
-    if row and not row.over and row.seen is not SchedulerState.STUCK:
+    if row and not row.over and row.state is not SchedulerState.STUCK:
         _follow(life, job, run, row)
         return None
     now = life.clock()
@@ -98,14 +98,14 @@ def _follow(life: Lifecycle, job: JobRecord, run: Progress, row: SchedulerRow) -
     if attempt.gone_since is not None:
         attempt.gone_since, attempt.gone_polls = None, 0
         life.touch(job, run)
-    if row.seen in (SchedulerState.QUEUED, SchedulerState.HELD):
+    if row.state in (SchedulerState.QUEUED, SchedulerState.HELD):
         if run.state in STARTED_STATES:
             _requeue(life, job, run)
-        state = State.HELD if row.seen is SchedulerState.HELD else State.QUEUED
+        state = State.HELD if row.state is SchedulerState.HELD else State.QUEUED
         if state is not run.state:
             life.move(job, run, state, row.message)
-    elif run.state in STARTED_STATES and row.seen is not SchedulerState.BUSY:
-        life.move(job, run, State.SUSPENDED if row.seen is SchedulerState.SUSPENDED else State.RUNNING)
+    elif run.state in STARTED_STATES and row.state is not SchedulerState.BUSY:
+        life.move(job, run, State.SUSPENDED if row.state is SchedulerState.SUSPENDED else State.RUNNING)
 
 
 def _own_end(exit: Exit) -> Outcome:
@@ -137,9 +137,9 @@ def _ended(attempt: Attempt, row: SchedulerRow, cancelling: bool, waited: bool) 
     exit = attempt.exit
     if exit and exit.launch_error:
         return _own_end(exit)
-    if row.seen is SchedulerState.CANCELLED or row.reason is Reason.DEPENDENCY:
+    if row.state is SchedulerState.CANCELLED or row.reason is Reason.DEPENDENCY:
         return _imposed(attempt, State.CANCELLED, row.reason, row.message)
-    if row.reason or row.seen is SchedulerState.STUCK:
+    if row.reason or row.state is SchedulerState.STUCK:
         return _imposed(attempt, State.FAILED, row.reason or Reason.LAUNCH_FAILURE, row.message)
     success = row.exit_code == 0 and not row.signal
     # Some schedulers report a cancel like any other kill, so only our own request tells the two apart.

@@ -105,7 +105,7 @@ def _row(found: _RowsByIndex, run: Progress) -> SchedulerRow | None:
         return found.get(None)
     # A row for an array as a whole shows that its tasks are still there, but not how each has ended.
     whole = found.get(None)
-    applies = whole and (whole.seen is SchedulerState.BUSY or whole.unless_started)
+    applies = whole and (whole.state is SchedulerState.BUSY or whole.unless_started)
     return found.get(run.index) or (whole if applies else None)
 
 
@@ -125,7 +125,7 @@ def records_consistent_with_poll(
                 continue
             found[record.uid] = _by_index(owned[1], rows)
         row = found[record.uid].get(record.index)
-        if row is None or row.seen not in (SchedulerState.QUEUED, SchedulerState.HELD):
+        if row is None or row.state not in (SchedulerState.QUEUED, SchedulerState.HELD):
             consistent.append(record)
     return consistent
 
@@ -224,7 +224,7 @@ def _apply_rows(
             findings.endings.append(Ending(job, allocation, run, attempt, outcome, native_id, True))
         else:
             findings.unsettled |= cancelling or attempt.exit is not None or attempt.gone_since is not None
-            if cancelling and row and not row.over and row.seen is not SchedulerState.BUSY:
+            if cancelling and row and not row.over and row.state is not SchedulerState.BUSY:
                 table.hand_off_cancel(job, just_listed=True)  # It is still there, so cancel it again.
     record = next((attempt.record for _, attempt in live if attempt.record), allocation.record)
     queued = next((one.record for run, one in live if run is not job and run.state is State.QUEUED), None)

@@ -63,9 +63,9 @@ def _calls(function: str, names: Sequence[str]) -> list[str]:
 
 class Spool:
     def __init__(
-        self, site: Site, link: ShellPool, executor: Executor, database_id: str, namespace: str, epoch: int
+        self, site: Site, shells: ShellPool, executor: Executor, database_id: str, namespace: str, epoch: int
     ) -> None:
-        self.link = link
+        self.shells = shells
         self._site, self._executor, self._namespace, self._epoch = site, executor, namespace, epoch
         # Whether some job has been sent here. Until then, a spool that is missing is created. Afterwards it
         # is an error.
@@ -82,12 +82,12 @@ class Spool:
     @property
     def path(self) -> str:
         """This is known only once a shell has been opened on the login node."""
-        return f"{self.link.login_info.absolute(self._site.settings.spool)}/{self._folder}"
+        return f"{self.shells.login_info.absolute(self._site.settings.spool)}/{self._folder}"
 
     def tag(self, uid: str) -> str:
         return self.prefix + uid
 
-    def place(self, job: JobRecord, uid: str | None = None) -> launch_plan.JobLocation:
+    def location(self, job: JobRecord, uid: str | None = None) -> launch_plan.JobLocation:
         """Where the job lives on the cluster, with the tag and folder of that allocation or of its first."""
         uid = uid or job.uid
         root = job.workdir_root or self._site.settings.workdir_root
@@ -96,10 +96,10 @@ class Spool:
             tag=self.tag(uid),
             folder=f"{self.path}/jobs/{uid}",
             default_workdir=f"{root}/{self._namespace}/{job.tenant}/{job.job_id}",
-            absolute=self.link.login_info.absolute,
-            has_bash=self.link.login_info.has_bash,
-            variables=self.link.login_info.variables,
-            cache=self.link.login_info.absolute(
+            absolute=self.shells.login_info.absolute,
+            has_bash=self.shells.login_info.has_bash,
+            variables=self.shells.login_info.variables,
+            cache=self.shells.login_info.absolute(
                 f"{self._site.settings.cache.directory or f'{root}/.cache'}/{self._folder}"
             ),
         )
@@ -107,7 +107,9 @@ class Spool:
     def _script(self, lines: Iterable[str], *, submitting: bool = False) -> str:
         head = f"hb_spool={quote(self.path)} hb_epoch={self._epoch} hb_in_use={'1' * self.in_use()}"
         if not submitting:  # A job would inherit these changes to the login's variables.
-            head += f" spool=$hb_spool me={quote(self.link.login_info.user)}\n{self._executor.query_prelude}"
+            head += (
+                f" spool=$hb_spool me={quote(self.shells.login_info.user)}\n{self._executor.query_prelude}"
+            )
         return "\n".join([head, remote_code("spool/scripts/spool.sh"), *lines])
 
     def _checked(self, answer: Answer) -> Answer:
@@ -123,7 +125,7 @@ class Spool:
 
     async def call(self, lines: Iterable[str]) -> Answer:
         """Run lines that may use the functions of spool.sh. Raises SshError unless they ran to their end."""
-        async with self.link.shell() as shell:
+        async with self.shells.shell() as shell:
             answer = self._checked(
                 await shell.run(self._script([*lines, "say done"]), self._site.settings.query_timeout)
             )
@@ -133,14 +135,14 @@ class Spool:
 
     async def call_for(self, seconds: float, lines: Iterable[str]) -> Answer:
         """Like `call`, but if the time runs out, return what has been printed until then."""
-        async with self.link.shell() as shell:
+        async with self.shells.shell() as shell:
             return self._checked(await shell.run(self._script(lines), seconds))
 
     async def run(self, line: str, *, fenced: bool = False) -> CommandResult:
         """Run a scheduler command."""
         limit = self._site.settings.query_timeout
         lines = [*["fence"] * fenced, f"run {quote(line)}", "say done"]
-        async with self.link.shell() as shell:
+        async with self.shells.shell() as shell:
             answer = self._checked(await shell.run(self._script(lines), limit))
         if not answer.of("done"):
             cause = f"no answer within {limit:g} s" if answer.status == KILLED else "the command was cut off"
@@ -156,7 +158,7 @@ class Spool:
         wrapper_text = remote_file("spool/scripts/wrapper.sh")
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
         lines = [
-            f"hb_expiry={int(self.link.login_info.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
+            f"hb_expiry={int(self.shells.login_info.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
             f"hb_cap_refusal={quote(self._executor.cap_refusal)}",
             f"hb_wrapper_text={quote(wrapper_text)}",
             self._executor.submit_prelude,
@@ -212,8 +214,8 @@ class Spool:
         """A default working directory and the tenant's above it are private. Others follow the umask."""
         defaults, others = [], dict[str, list[str]]()
         for one in batch:
-            workdir, default = one.plan.paths.workdir, self.place(one.job).default_workdir
-            default = self.link.login_info.absolute(default)
+            workdir, default = one.plan.paths.workdir, self.location(one.job).default_workdir
+            default = self.shells.login_info.absolute(default)
             if f"{workdir}/".startswith(f"{default}/"):
                 defaults.append(default)
             if workdir != default:
@@ -247,7 +249,7 @@ class Spool:
 
     async def inbox(self) -> list[str]:
         """The names of all the records that wait. Raises SpoolError unless the listing is complete."""
-        async with self.link.shell() as shell:
+        async with self.shells.shell() as shell:
             answer = await shell.run(self._script(["inbox"]), self._site.settings.query_timeout)
         listed = "".join(frame.text for frame in self._checked(answer).of("inbox"))
         if not answer.of("complete"):

@@ -82,9 +82,9 @@ async def prepare(
         f"hb_setup={quote(setup or '')} hb_prelude={quote(prelude)}\n{remote_code('ssh/scripts/prepare.sh')}"
     )
     answer = await shell.configure(script, time_limit)
-    if not answer.of("account"):
+    if not answer.of("login"):
         raise SetupError("the cluster's `setup` line did not return")
-    (before,), (info,) = answer.of("home"), answer.of("account")
+    (before,), (info,) = answer.of("home"), answer.of("login")
     status, now, shell_name, *user = info.fields
     if status != "0":
         raise SetupError(f"the cluster's `setup` line failed: {answer.of('setup')[0].text.strip()[-500:]}")

@@ -70,7 +70,7 @@ class Worker:
                         await self._work(database_id)
         finally:
             for access in self._access.values():
-                access.link.close()
+                access.shells.close()
             with suppress(TimeoutError):
                 async with asyncio.timeout(2):
                     await self._database.close()
@@ -134,7 +134,7 @@ class Worker:
     def _given_up(self, lease: str) -> None:
         if access := self._access.get(lease):
             access.relayed_login.stop()
-            access.link.close()
+            access.shells.close()
 
     def _pinned(self) -> set[str]:
         return {name for name, access in self._access.items() if access.relayed_login.binds_site}

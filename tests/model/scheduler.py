@@ -63,7 +63,7 @@ class NativeJob:
 
 def _row(native_id, tag, state, submitted_at, **fields):
     record = Record(submitted_at=datetime.fromtimestamp(int(submitted_at), UTC))
-    return SchedulerRow(native_id=native_id, tag=tag, seen=state, record=record, **fields)
+    return SchedulerRow(native_id=native_id, tag=tag, state=state, record=record, **fields)
 
 
 class Scheduler:

@@ -200,7 +200,7 @@ class HostInventoryReader(InventoryReader):
         waiting = [
             (len(row.indexes or [0]), row.record.cpus or 1)
             for row in rows
-            if row.seen is SchedulerState.QUEUED and row.record
+            if row.state is SchedulerState.QUEUED and row.record
         ]
         queue = Queue(
             name=QUEUE,

@@ -64,7 +64,7 @@ def _rows(text: str, node: str) -> Iterator[SchedulerRow]:
     native_id, job = text.split(maxsplit=1)[0], _JOB.match(text)
     if not job:
         unreadable.report("the host's queue", text)
-        yield SchedulerRow(native_id=native_id, tag=None, seen=SchedulerState.BUSY)
+        yield SchedulerRow(native_id=native_id, tag=None, state=SchedulerState.BUSY)
         return
     submitted, count, start_at, cpus, memory, gpus, walltime, started = map(int, job[2].split())
     flags = job[3].split()
@@ -83,7 +83,7 @@ def _rows(text: str, node: str) -> Iterator[SchedulerRow]:
         return SchedulerRow(
             native_id=native_id,
             tag=job[1],
-            seen=state,
+            state=state,
             indexes=indexes if count > 1 else None,
             record=replace(record, native_state=state.value),
         )

@@ -28,7 +28,7 @@ def _dropped(native_id: str, tag: str) -> SchedulerRow:
     return SchedulerRow(
         native_id=native_id,
         tag=tag,
-        seen=SchedulerState.ENDED,
+        state=SchedulerState.ENDED,
         reason=Reason.LAUNCH_FAILURE,
         message="PBS gave the job an id, but has no record of it, not even in its history: "
         "a routing queue drops a job that none of its destinations accepts",

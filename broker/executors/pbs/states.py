@@ -43,7 +43,7 @@ def scheduler_rows(
         if target.native_id not in known and not (tag and tag.startswith(prefix)):
             continue
         attributes.check(name, job, _PARSERS)
-        row = SchedulerRow(native_id=target.native_id, tag=tag, seen=SchedulerState.BUSY)
+        row = SchedulerRow(native_id=target.native_id, tag=tag, state=SchedulerState.BUSY)
         if target.index is not None:
             row.indexes = (target.index,)
             yield _job(row, job) if "array_index" in job else _bare_task(row, job, whole)
@@ -56,26 +56,26 @@ def scheduler_rows(
 def _job(row: SchedulerRow, job: Attributes) -> SchedulerRow:
     row.record = _record(job)
     if job.get("job_state") not in _OVER:
-        row.seen = attributes.live(job)
-        if row.seen is SchedulerState.HELD:
+        row.state = attributes.live(job)
+        if row.state is SchedulerState.HELD:
             row.message = job.get("comment")
             if "s" in job.get("Hold_Types", "") and "too many failed attempts" in job.get("comment", ""):
-                row.seen, row.reason = SchedulerState.STUCK, Reason.LAUNCH_FAILURE
+                row.state, row.reason = SchedulerState.STUCK, Reason.LAUNCH_FAILURE
         return row
     row.message, row.usage = job.get("comment"), attributes.usage(job, row.record)
     status = integer(job.get("Exit_status"))
     if job.get("substate") == _DELETED:
-        row.seen = SchedulerState.CANCELLED
+        row.state = SchedulerState.CANCELLED
     elif status is not None:
         attributes.end(row, status, _ENDINGS)
     elif "stime" in job or "Exit_status" in job:
-        row.seen = SchedulerState.ENDED
+        row.state = SchedulerState.ENDED
     # The job never started, although its substate may be that of success.
     elif "after" in job.get("depend", ""):
-        row.seen, row.reason = SchedulerState.ENDED, Reason.DEPENDENCY
+        row.state, row.reason = SchedulerState.ENDED, Reason.DEPENDENCY
         row.message = f"PBS removed the job, since {job['depend']} can never be met"
     else:
-        row.seen, row.reason = SchedulerState.ENDED, Reason.LAUNCH_FAILURE
+        row.state, row.reason = SchedulerState.ENDED, Reason.LAUNCH_FAILURE
         row.message = row.message or "PBS ended the job without starting it"
     return row
 
@@ -105,7 +105,7 @@ def _bare_task(row: SchedulerRow, task: Attributes, array: Attributes) -> Schedu
         return _job(row, {name: value for name, value in array.items() if name != "Exit_status"})
     # Either the task was deleted while it was queued, or it ran and its record is gone, because the server
     # keeps no history or the array was deleted.
-    row.seen, row.unless_started, row.message = (
+    row.state, row.unless_started, row.message = (
         SchedulerState.CANCELLED,
         True,
         "the task was deleted before it started",

@@ -106,7 +106,7 @@ def pending_reason(job: Attributes) -> str | None:
 
 def end(row: SchedulerRow, status: int, endings: Endings) -> None:
     """Fill in what the exit status of a finished job says."""
-    row.seen = SchedulerState.ENDED
+    row.state = SchedulerState.ENDED
     if status < 0:
         row.reason, cause = endings.get(status, (Reason.LAUNCH_FAILURE, "the job could not be run"))
         row.message = f"{cause} (exit status {status})" + (f": {row.message}" if row.message else "")

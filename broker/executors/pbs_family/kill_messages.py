@@ -36,7 +36,7 @@ def kills(text: str, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         SchedulerRow(
             native_id=ids[tag],
             tag=tag,
-            seen=SchedulerState.ENDED,
+            state=SchedulerState.ENDED,
             indexes=(int(index),) if index else None,
             reason=_REASONS.get(limit, Reason.SIGNAL),
             message=f"job killed: {words[:200]}",

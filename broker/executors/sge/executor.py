@@ -93,11 +93,11 @@ class GridEngine(Executor):
         if waiting := [
             each
             for each in found
-            if each.seen is SchedulerState.HELD and each.record and each.record.pending_reason
+            if each.state is SchedulerState.HELD and each.record and each.record.pending_reason
         ]:
             held = {row.id for row in qstat.rows(await run(qstat.command("hu")))}
             for each in waiting:
-                each.seen = SchedulerState.HELD if each.native_id in held else SchedulerState.QUEUED
+                each.state = SchedulerState.HELD if each.native_id in held else SchedulerState.QUEUED
         return found
 
     async def _describe(self, run: RunCommand, rows: list[qstat.Row]) -> None:
@@ -127,7 +127,7 @@ class GridEngine(Executor):
             SchedulerRow(
                 native_id=each.native_id,
                 tag=each.tag,
-                seen=SchedulerState.CANCELLED,
+                state=SchedulerState.CANCELLED,
                 message="deleted from the queue before it started",
                 unless_started=True,
             )

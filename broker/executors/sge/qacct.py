@@ -123,14 +123,14 @@ def scheduler_rows(
         scheduler_row = SchedulerRow(
             native_id=native_id,
             tag=tag,
-            seen=SchedulerState.ENDED,
+            state=SchedulerState.ENDED,
             indexes=[task] if task else None,
             record=record,
             usage=_usage(entry, parts, record) if record.started_at else None,
         )
         _judge(scheduler_row, entry, failed, status)
         if deleted and failed and not scheduler_row.reason:
-            scheduler_row.seen, scheduler_row.message = (
+            scheduler_row.state, scheduler_row.message = (
                 SchedulerState.CANCELLED,
                 f"deleted by {entry['deleted_by']}",
             )

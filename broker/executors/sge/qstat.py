@@ -162,18 +162,18 @@ def tag(name: str) -> str | None:
 def scheduler_row(row: Row, tag: str | None, names: GridEngineNames, details: Details | None) -> SchedulerRow:
     details = details or Details()
     found = SchedulerRow(
-        native_id=row.id if row.id.isdecimal() else "", tag=tag, seen=scheduler_state(row.state)
+        native_id=row.id if row.id.isdecimal() else "", tag=tag, state=scheduler_state(row.state)
     )
     if not row.hidden:
         _check(row)
     if not row.state:
         if details.error:
-            found.seen, found.message = SchedulerState.STUCK, details.error
+            found.state, found.message = SchedulerState.STUCK, details.error
         return found
     if tasks := row.fields.get("tasks"):
         found.indexes = index_ranges.expand(tasks, MAX_TASKS)
         if found.indexes is None:
-            found.seen = SchedulerState.BUSY
+            found.state = SchedulerState.BUSY
     queue, _, node = row.fields.get("queue_name", "").partition("@")
     found.record = record = Record(
         native_state=row.state or None,
@@ -188,11 +188,11 @@ def scheduler_row(row: Row, tag: str | None, names: GridEngineNames, details: De
     describe_limits(record, values.integer(row.fields.get("slots")), row.hard, row.environment is None, names)
     if row.environment and row.environment[0] == names.parallel_environment:
         record.node_count = 1
-    if found.seen is SchedulerState.STUCK:
+    if found.state is SchedulerState.STUCK:
         found.message = details.error or f"Grid Engine put the job in state {row.state}"
-    elif found.seen is SchedulerState.QUEUED:
+    elif found.state is SchedulerState.QUEUED:
         record.pending_reason = details.why_pending
-    elif found.seen is SchedulerState.HELD and (parents := row.fields.get("predecessor_jobs")):
+    elif found.state is SchedulerState.HELD and (parents := row.fields.get("predecessor_jobs")):
         record.pending_reason = f"waits for job {parents}"
     return found
 

@@ -66,7 +66,7 @@ class Slurm(Executor):
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        self.fence = f"~{secrets.token_hex(5)}~"  # separates fields that may hold any text
+        self.separator = f"~{secrets.token_hex(5)}~"  # Fields may hold any text, so this is random.
         self._no_accounting_until = 0.0
         self._window: int | None = None  # the widest search by time that accounting has not refused
 
@@ -97,7 +97,7 @@ class Slurm(Executor):
         return results.read(output)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
-        return squeue.read(await run(squeue.command(self.fence)), self.fence, prefix, known)
+        return squeue.read(await run(squeue.command(self.separator)), self.separator, prefix, known)
 
     async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         attempts = await self._attempts(run, queries, sacct.HISTORY, steps=False)
@@ -119,13 +119,13 @@ class Slurm(Executor):
         searching = any(job.native_id is None for job in queries)
         for window in sacct.WINDOWS[sacct.WINDOWS.index(self._window) :]:
             self._window = window
-            output = await run(sacct.command(queries, fields, self.fence, steps=steps, window=window))
+            output = await run(sacct.command(queries, fields, self.separator, steps=steps, window=window))
             if not (searching and sacct.is_too_wide(output)):
                 break
         if sacct.is_off(output):
             self._no_accounting_until = time.monotonic() + _RECHECK_ACCOUNTING_SECONDS
             return None
-        return sacct.attempts(output, fields, self.fence, queries)
+        return sacct.attempts(output, fields, self.separator, queries)
 
     async def control(
         self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]

@@ -207,7 +207,7 @@ def scheduler_rows(found: Sequence[Attempt], queries: Sequence[AccountingQuery])
                 SchedulerRow(
                     native_id=attempt.native_id,
                     tag=attempt.tag,
-                    seen=SchedulerState.BUSY,
+                    state=SchedulerState.BUSY,
                     indexes=attempt.tasks,
                 )
             )
@@ -217,7 +217,7 @@ def scheduler_rows(found: Sequence[Attempt], queries: Sequence[AccountingQuery])
         SchedulerRow(
             native_id=native_id,
             tag=tag,
-            seen=SchedulerState.CANCELLED,
+            state=SchedulerState.CANCELLED,
             message=_VANISHED,
             unless_started=True,
         )
@@ -230,7 +230,7 @@ def _scheduler_row(attempt: Attempt) -> SchedulerRow:
     row = attempt.row
     if not _is_readable(row):
         return SchedulerRow(
-            native_id=attempt.native_id, tag=attempt.tag, seen=SchedulerState.BUSY, indexes=attempt.tasks
+            native_id=attempt.native_id, tag=attempt.tag, state=SchedulerState.BUSY, indexes=attempt.tasks
         )
     nodes = values.text(row["NodeList"])
     cpus, gpus, memory = values.allocation(row["AllocTRES"] or row["ReqTRES"])

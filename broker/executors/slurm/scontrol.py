@@ -204,7 +204,7 @@ async def _parts(query: RunCommand, native_id: str) -> list[_Part]:
             raise Refusal(Code.UNSUPPORTED, "`changes`: a job with `#SBATCH hetjob` cannot be updated")
         if states.is_over(state) or state == "COMPLETING":
             continue
-        pending = states.seen(state) in (SchedulerState.QUEUED, SchedulerState.HELD)
+        pending = states.scheduler_state(state) in (SchedulerState.QUEUED, SchedulerState.HELD)
         least = values.amount(nodes.partition("-")[0]) or 1
         most = max(values.amount(max_nodes) or 0, least) if pending else least
         settings = dict(zip(_SHOWN, shown, strict=True)) | {"NumNodes": f"{least}-{most}"}

@@ -40,7 +40,7 @@ def read(output: CommandResult, separator: str, prefix: str, known: Sequence[str
         except ValueError:
             unreadable.report("squeue", "|".join(fields))
             native_id = fields[0] if fields[0].isdecimal() else ""
-            rows.append((SchedulerRow(native_id=native_id, tag=tag, seen=SchedulerState.BUSY), False))
+            rows.append((SchedulerRow(native_id=native_id, tag=tag, state=SchedulerState.BUSY), False))
             continue
         if fields[1].isdecimal() and fields[1] not in ("0", fields[0]):
             components.append((fields[1], scheduler_row))
@@ -108,9 +108,9 @@ def _scheduler_row(fields: list[str], tag: str | None) -> SchedulerRow:
     )
     scheduler_row = states.scheduler_row(native_id, tag, record, why, *values.exit_status(status))
     # Until they have happened, squeue's start and end are estimates.
-    if scheduler_row.seen is SchedulerState.QUEUED:
+    if scheduler_row.state is SchedulerState.QUEUED:
         record.expected_start = values.time(start)
-    elif record.nodes and scheduler_row.seen not in (SchedulerState.HELD, SchedulerState.STUCK):
+    elif record.nodes and scheduler_row.state not in (SchedulerState.HELD, SchedulerState.STUCK):
         record.started_at = values.time(start)
     if scheduler_row.over:
         record.ended_at = values.time(end)

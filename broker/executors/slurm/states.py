@@ -35,7 +35,7 @@ _NEVER_SATISFIED = "DependencyNeverSatisfied"
 _LAST_SIGNAL = 31  # Slurm puts its own error numbers where the signal goes
 
 
-def seen(state: str) -> SchedulerState:
+def scheduler_state(state: str) -> SchedulerState:
     return (
         SchedulerState.ENDED
         if state in _FAULTS
@@ -48,7 +48,7 @@ def is_known(state: str) -> bool:
 
 
 def is_over(state: str) -> bool:
-    return seen(state) in (SchedulerState.ENDED, SchedulerState.CANCELLED)
+    return scheduler_state(state) in (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
 
 def scheduler_row(
@@ -56,18 +56,20 @@ def scheduler_row(
 ) -> SchedulerRow:
     """Work out a row's state from its record, Slurm's `Reason`, and its exit code and signal."""
     state = record.native_state or ""
-    found = SchedulerRow(native_id=native_id, tag=tag, seen=seen(state), record=record, direct=True)
-    if found.seen in (SchedulerState.QUEUED, SchedulerState.HELD):
+    found = SchedulerRow(
+        native_id=native_id, tag=tag, state=scheduler_state(state), record=record, direct=True
+    )
+    if found.state in (SchedulerState.QUEUED, SchedulerState.HELD):
         record.pending_reason = values.text(why)
         if why == _NEVER_SATISFIED:
-            found.seen, found.reason, found.message = SchedulerState.STUCK, Reason.DEPENDENCY, why
+            found.state, found.reason, found.message = SchedulerState.STUCK, Reason.DEPENDENCY, why
         elif record.priority == 0 or why.startswith("JobHeld"):
-            found.seen = SchedulerState.HELD
-    elif found.seen is SchedulerState.CANCELLED:
+            found.state = SchedulerState.HELD
+    elif found.state is SchedulerState.CANCELLED:
         found.message = state
     elif state == "COMPLETED":
         found.exit_code = code
-    elif found.seen is SchedulerState.ENDED:
+    elif found.state is SchedulerState.ENDED:
         found.message = f"{state} ({why})" if values.text(why) else state
         if state in _FAULTS:
             found.reason = _FAULTS[state]
@@ -90,10 +92,10 @@ def is_revoked(scheduler_row: SchedulerRow) -> bool:
 
 def add_component(leader: SchedulerRow, other: SchedulerRow) -> None:
     """Fold a further component of a heterogeneous job into the first, which runs the script."""
-    if leader.seen is SchedulerState.QUEUED and other.seen in (SchedulerState.HELD, SchedulerState.STUCK):
-        leader.seen, leader.reason, leader.message = other.seen, other.reason, other.message
+    if leader.state is SchedulerState.QUEUED and other.state in (SchedulerState.HELD, SchedulerState.STUCK):
+        leader.state, leader.reason, leader.message = other.state, other.reason, other.message
     elif leader.over and leader.exit_code != 0 and not leader.reason and _state(other) in _FAULTS:
-        leader.seen, leader.reason, leader.message = SchedulerState.ENDED, other.reason, other.message
+        leader.state, leader.reason, leader.message = SchedulerState.ENDED, other.reason, other.message
     if (whole := leader.record) and (part := other.record):
         whole.nodes = ",".join(filter(None, (whole.nodes, part.nodes))) or None
         for field in ("node_count", "cpus", "gpus", "memory_bytes"):

@@ -39,7 +39,7 @@ def scheduler_rows(records: Iterable[str], prefix: str, known: Collection[str]) 
             continue
         attributes.check(name, job, _PARSERS)
         indexes = None if target.index is None else (target.index,)
-        row = SchedulerRow(native_id=target.native_id, tag=tag, seen=SchedulerState.BUSY, indexes=indexes)
+        row = SchedulerRow(native_id=target.native_id, tag=tag, state=SchedulerState.BUSY, indexes=indexes)
         # An array shows as itself only until its tasks are made, and its state is then not theirs.
         yield row if indexes is None and "[]" in target.native_id else _job(row, job)
 
@@ -47,16 +47,18 @@ def scheduler_rows(records: Iterable[str], prefix: str, known: Collection[str]) 
 def _job(row: SchedulerRow, job: Attributes) -> SchedulerRow:
     row.record = _record(job)
     if job.get("job_state") != "C":
-        row.seen = attributes.live(job)
+        row.state = attributes.live(job)
         return row
     status, comment = integer(job.get("exit_status")), job.get("comment", "")
     row.usage = attributes.usage(job, row.record)
     if "result of dependency" in comment:
-        row.seen, row.reason, row.message = SchedulerState.ENDED, Reason.DEPENDENCY, comment
+        row.state, row.reason, row.message = SchedulerState.ENDED, Reason.DEPENDENCY, comment
     elif status is None and job.get("exit_status"):
-        row.seen = SchedulerState.ENDED  # the status cannot be read, so only the job's own record can say how
+        row.state = (
+            SchedulerState.ENDED
+        )  # the status cannot be read, so only the job's own record can say how
     elif status is None or status == _DELETED or _deleted_after_rerun(job):
-        row.seen, row.message = SchedulerState.CANCELLED, "the job was deleted"
+        row.state, row.message = SchedulerState.CANCELLED, "the job was deleted"
     else:
         attributes.end(row, status, _ENDINGS)
     return row

@@ -71,7 +71,9 @@ class Placing:
     async def _learn(self, names: Collection[str]) -> None:
         changed = set()
         if names:
-            changed = self.view.learn(await self._database.read(inventories.news, names, self.view.listed))
+            changed = self.view.learn(
+                await self._database.read(inventories.snapshots, names, self.view.listed)
+            )
         for job, theirs, updates in list(self._undecided.values()):
             gone = not self._table.has(job, Phase.PLANNING)
             if gone or len(job.changes) != updates or not changed.isdisjoint(theirs):
@@ -140,29 +142,29 @@ class Placing:
 
     async def _count_load(self, site: Site) -> None:
         """Count the site's jobs that its listing does not show yet, whoever chose their cluster."""
-        account, began = self.view.loads.get(site.name), time.monotonic()
+        load, began = self.view.loads.get(site.name), time.monotonic()
         if (self.view.age(site, time.time()) or 0) > _FRESH_SECONDS:
             self._wanted.add(inventories.wanted(site.name, False))
-        if account is None or began < self._reconcile_at.get(site.name, 0):
+        if load is None or began < self._reconcile_at.get(site.name, 0):
             return
         await self._table.flush()  # Otherwise the jobs that were just sent there would seem to have left.
-        unknown = account.reconcile(await self._database.read(inventories.open_jobs, site.name))
+        unknown = load.reconcile(await self._database.read(inventories.open_jobs, site.name))
         for page in pages(await self._database.read(jobs.by_pk, unknown[:_ADOPTED_AT_ONCE])):
             specs = await self._database.read(jobs.requests, [job.pk for job in page])
             for job in page:
                 try:
                     needs = self._requirements(
-                        site, as_it_stands(job, specs[job.pk]), account.capacity.inventory
+                        site, as_it_stands(job, specs[job.pk]), load.capacity.inventory
                     )
                 except (Refusal, KeyError):
                     needs = None
                 except Exception as error:  # The job is another holder's, so it is only left uncounted.
                     self._table.report_fault(job, "planning", error)
                     needs = None
-                if needs and not needs.held and (best := account.checker.fit(needs).best):
-                    account.reserve(job.pk, best.option, needs.copies)
+                if needs and not needs.held and (best := load.checker.fit(needs).best):
+                    load.reserve(job.pk, best.option, needs.copies)
                 else:
-                    account.ignore(job.pk)
+                    load.ignore(job.pk)
         # However many jobs a site has, counting them takes a bounded share of the time.
         self._reconcile_at[site.name] = began + 5 * (time.monotonic() - began)
 

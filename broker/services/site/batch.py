@@ -35,7 +35,7 @@ async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
     refused: list[_Refused] = []
     opened: list[tuple[Submission, bool]] = []
     # The shell comes first, so that a site that cannot be reached leaves its jobs free to go elsewhere.
-    async with context.link.shell() as shell:
+    async with context.shells.shell() as shell:
         requests = await context.database.read(job_rows.requests, [job.pk for job in jobs])
         for job in jobs:
             if limits.admission.limits(job) and limits.sendable(job):
@@ -110,7 +110,7 @@ def _open(
     context: Context, limits: Limits, job: JobRecord, allocation: Allocation, request: Job
 ) -> Submission | None:
     """Plan the allocation and open its next submission. Returns None if the job has to wait for room."""
-    table, location = context.table, context.spool.place(job, allocation.uid)
+    table, location = context.table, context.spool.location(job, allocation.uid)
     attempt, raised = retries.as_sent(table, job, allocation)
     request = Changes(resources=raised).applied(request) if raised else request
 
@@ -132,7 +132,7 @@ def _open(
             return None
         plan = planned() if plan.spec.array else plan
     plan.attempt = attempt
-    submissions.begin(table, job, allocation, request, plan.layout, context.link.login_info.now())
+    submissions.begin(table, job, allocation, request, plan.layout, context.shells.login_info.now())
     dropped = submissions.dropped_tasks(table, job, allocation)
     return Submission(
         job, allocation, allocation.submissions, plan, dropped, manifests.of(job, allocation, attempt, raised)

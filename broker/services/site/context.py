@@ -48,8 +48,8 @@ class Access:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.executor = executor_for(site.settings)
-        self.link = ShellPool(site.settings, self.executor.prelude)
-        self.relayed_login = RelayedLogin(site.name, self.link)
+        self.shells = ShellPool(site.settings, self.executor.prelude)
+        self.relayed_login = RelayedLogin(site.name, self.shells)
         self.budget = TokenBucket(site.settings.queries_per_minute, time.monotonic())
 
 
@@ -57,10 +57,10 @@ class Context:
     def __init__(self, config: Config, access: Access, table: PersistentJobTable, database_id: str) -> None:
         self.config, self.table, self.database = config, table, table.database
         self.site, self.settings = access.site, access.site.settings
-        self.executor, self.link, self.budget = access.executor, access.link, access.budget
+        self.executor, self.shells, self.budget = access.executor, access.shells, access.budget
         self.relayed_login = access.relayed_login
         self.spool = Spool(
-            self.site, self.link, self.executor, database_id, config.namespace, table.lease.epoch
+            self.site, self.shells, self.executor, database_id, config.namespace, table.lease.epoch
         )
         self.spool.in_use = lambda: any(table.in_phase[phase] for phase in _IN_SPOOL)
         self.log = structlog.get_logger(cluster=self.site.cluster, site=self.site.name)
@@ -84,7 +84,7 @@ class Context:
 
     async def wait_for_query(self) -> None:
         """Take one query from the budget, and return when it may be made."""
-        async with self.link.shell():
+        async with self.shells.shell():
             pass  # This raises if the site cannot be reached, before a token is spent.
         await asyncio.sleep(self.budget.take(time.monotonic()))
         metrics.SCHEDULER_CALLS.labels(self.site.name, "query").inc()

@@ -70,7 +70,7 @@ def _keeps_failing(one: Recorded) -> bool:
 
 
 def _is_held(job: JobRecord, listing: Listing) -> bool:
-    return any(row.seen is SchedulerState.HELD for one in job.open_allocations for row in listing.shown(one))
+    return any(row.state is SchedulerState.HELD for one in job.open_allocations for row in listing.shown(one))
 
 
 class _Round:
@@ -229,7 +229,7 @@ class _Round:
 
 
 def _running(rows: Sequence[SchedulerRow]) -> list[Target]:
-    seen = {Target(row.native_id, index): row.seen for row in rows for index in row.indexes or (None,)}
+    seen = {Target(row.native_id, index): row.state for row in rows for index in row.indexes or (None,)}
     return [
         target
         for target, state in seen.items()

@@ -109,10 +109,10 @@ class Health:
                 self.tell("ssh", None)
             if self.problem("ssh") or self.problem("spool"):
                 # While a login is needed a probe reaches no server, and the operator wants to see the effect.
-                await asyncio.sleep(0.5 if self._spool.link.needs_login else backoff.next())
+                await asyncio.sleep(0.5 if self._spool.shells.needs_login else backoff.next())
                 continue
             backoff.reset()
-            lost = asyncio.create_task(self._spool.link.lost())
+            lost = asyncio.create_task(self._spool.shells.lost())
             lost.add_done_callback(lambda task: None if task.cancelled() else self.suspect())
             try:
                 await self._until_probe_is_due()
@@ -151,7 +151,7 @@ class Health:
         if self._unheard and not self._problems:
             return status
         status = replace(status, cause=self.cause, source=self._source, warning=self._warning)
-        if self._source == "ssh" and self._spool.link.needs_login:
+        if self._source == "ssh" and self._spool.shells.needs_login:
             return replace(status, health="login_needed")
         return replace(status, health="down" if self._problems else "up")
 

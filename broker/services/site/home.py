@@ -37,8 +37,8 @@ def login_changed(site: Site, recorded: Home | None) -> bool:
 
 def current(site: Site, spool: Spool) -> Home:
     """This is known only once a shell has been opened on the login node."""
-    settings, account = site.settings, spool.link.login_info
-    return Home(settings.host, settings.port, settings.spool, account.user, account.absolute(settings.spool))
+    settings, login = site.settings, spool.shells.login_info
+    return Home(settings.host, settings.port, settings.spool, login.user, login.absolute(settings.spool))
 
 
 async def problem(
@@ -53,7 +53,7 @@ async def problem(
 
     The first release recorded no home, so its jobs are judged by their folders alone.
     """
-    async with spool.link.shell():
+    async with spool.shells.shell():
         pass
     here = current(site, spool)
     if not jobs or here == recorded:

@@ -56,7 +56,7 @@ async def make(
 
     rows = await executor.queue(query, spool.prefix, known)
     matcher.submit_times |= await submit_times.read(spool, matcher.submit_times_wanted(rows))
-    return Listing(asked, answered, matcher.attribute(rows, spool.link.login_info.now(), grace))
+    return Listing(asked, answered, matcher.attribute(rows, spool.shells.login_info.now(), grace))
 
 
 class Listings:

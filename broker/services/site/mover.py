@@ -98,7 +98,7 @@ class Mover:
         context = self._context
         view = ClusterView(context.config, self._requirements, lambda _: _FRESH_SECONDS)
         names = {site.name for tenant in {job.tenant for job in jobs} for site in view.sites(tenant)}
-        view.learn(await context.database.read(inventories.news, names, {}))
+        view.learn(await context.database.read(inventories.snapshots, names, {}))
         # A listing from before the last move there would offer the same room again.
         fresh = {
             name

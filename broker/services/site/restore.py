@@ -96,7 +96,7 @@ class Reconciler:
 
     async def _find_home(self) -> None:
         context, site, recorded = self._context, self._context.site, self._record.home
-        async with context.link.shell():
+        async with context.shells.shell():
             pass
         if recorded == home.current(site, self._spool):
             return
@@ -186,7 +186,7 @@ class Reconciler:
         if spec == restoring.LOST_REQUEST:
             return None
         try:
-            location = self._spool.place(job)
+            location = self._spool.location(job)
             return launch_plan.plan(self._context.executor, job.current(spec), location, job.hold).layout
         except Refusal:
             return None  # The settings have changed, so the job is followed without its paths.

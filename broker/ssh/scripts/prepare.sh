@@ -19,7 +19,7 @@ set +aeu
 [ -z "${BASH-}" ] || export -n SHELLOPTS BASHOPTS
 eval "$hb_prelude"
 
-say account "$hb_status" "$(date +%s)" "${BASH:+ba}sh" "$(id -un)"
+say login "$hb_status" "$(date +%s)" "${BASH:+ba}sh" "$(id -un)"
 printf %s "$HOME"
 say variables
 env -0

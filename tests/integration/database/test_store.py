@@ -120,7 +120,7 @@ async def test_retention_leaves_of_an_old_job_only_what_stops_a_repeat(database)
     old = [rows.job(f"old{n}", labels={"k": "v"}, usage=used) for n in range(retention.BATCH + 1)]
     recent, running, unheard = rows.job("recent"), rows.job("running", phase=Phase.LIVE), rows.job("unheard")
     await database.write(rows.add, [*old, recent, running, unheard])
-    await database.write(controls.first_sight, 1000, [("a", "key")])
+    await database.write(controls.record_keys, 1000, [("a", "key")])
     await database.write(rows.end, old, 2000)
     await database.write(rows.end, [recent], 4000)
     await database.write(rows.send_all)

@@ -33,7 +33,7 @@ def executor(scheduler, names=SITE_NAMES):
     cluster = Cluster(scheduler=scheduler, host="login", poll_interval=1e-9, sections={"sge": asdict(names)})
     made = registry.executor_for(cluster)
     if scheduler == "slurm":
-        made.fence = "~0123456789~"
+        made.separator = "~0123456789~"
     return made
 
 
@@ -191,7 +191,7 @@ class Recorder:
         pairs = [(state, job) for state, jobs in states.items() for job in jobs]
 
         def all_in(state, rows):
-            return rows and all(row.over if state == "over" else row.seen == state for row in rows)
+            return rows and all(row.over if state == "over" else row.state == state for row in rows)
 
         rows = await self.until(self.poll, lambda rows: all(all_in(state, rows[job]) for state, job in pairs))
         return {job: found[-1] for job, found in rows.items() if found}

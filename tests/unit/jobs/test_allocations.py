@@ -51,7 +51,9 @@ def in_pieces():
 
 def row(allocation, state, native_indexes=None, **fields):
     tag = allocation.uid
-    return SchedulerRow(native_id=allocation.native_id, tag=tag, seen=state, indexes=native_indexes, **fields)
+    return SchedulerRow(
+        native_id=allocation.native_id, tag=tag, state=state, indexes=native_indexes, **fields
+    )
 
 
 def poll(table, *rows):
@@ -146,7 +148,7 @@ def test_only_one_piece_is_sent_until_the_scheduler_has_taken_some_of_the_job():
     first = submit(table, job, Unclear("no answer"), 10)
     assert (job.phase, submissions.sendable(job)) == (Phase.UNCONFIRMED, False)
 
-    poll(table, SchedulerRow(native_id="1", tag=first.uid, seen=SchedulerState.QUEUED, indexes=[0, 1]))
+    poll(table, SchedulerRow(native_id="1", tag=first.uid, state=SchedulerState.QUEUED, indexes=[0, 1]))
     assert (job.phase, submissions.sendable(job)) == (Phase.LIVE, True)
 
 

@@ -65,5 +65,5 @@ def test_a_change_that_is_half_made_is_not_carried_on_from(monkeypatch):
     reporting(table)
     monkeypatch.setattr(views, "event", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        poll(table, SchedulerRow(native_id="1", tag=job.uid, seen=SchedulerState.HELD))
+        poll(table, SchedulerRow(native_id="1", tag=job.uid, state=SchedulerState.HELD))
     assert faults.is_unjudged(table, job.uid)

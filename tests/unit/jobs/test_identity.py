@@ -21,7 +21,7 @@ def at(seconds):
 
 def row(tag=None, submitted=None, started=None, restarts=0, native_id="7"):
     record = Record(submitted_at=at(submitted), started_at=at(started), restarts=restarts)
-    return SchedulerRow(native_id=native_id, tag=tag, seen=SchedulerState.RUNNING, record=record)
+    return SchedulerRow(native_id=native_id, tag=tag, state=SchedulerState.RUNNING, record=record)
 
 
 def whose(*rows, now=1000, record=None, started_at=None, exit=None):
@@ -34,7 +34,7 @@ def whose(*rows, now=1000, record=None, started_at=None, exit=None):
     queue = matcher.attribute(rows, SENT + now, GRACE)
     if identity.shown(allocation, queue):
         return "ours"
-    assert all((row.seen, row.record) == (SchedulerState.BUSY, None) for row in queue.get("a", ()))
+    assert all((row.state, row.record) == (SchedulerState.BUSY, None) for row in queue.get("a", ()))
     return "unsure" if "a" in queue else "other"
 
 
@@ -66,7 +66,7 @@ STOPPED = SEEN | STARTED | {"exit": Exit(143, SENT + 700, told_to_stop=True)}
         (row(submitted=703, restarts=1), SEEN | STARTED, "unsure"),
         (row(submitted=690), STOPPED, "other"),
         # Rows that could not be read.
-        (SchedulerRow(native_id="7", tag=None, seen=SchedulerState.BUSY), SEEN, "unsure"),
+        (SchedulerRow(native_id="7", tag=None, state=SchedulerState.BUSY), SEEN, "unsure"),
         (row("h-a", native_id=""), {}, "unsure"),
     ],
 )

@@ -50,7 +50,7 @@ def array(table, job, size):
 
 def pending(job, size, **record):
     row = SchedulerRow(
-        native_id="1", tag=job.uid, seen=SchedulerState.QUEUED, indexes=range(size), record=Record(**record)
+        native_id="1", tag=job.uid, state=SchedulerState.QUEUED, indexes=range(size), record=Record(**record)
     )
     return polls.group([row], "")
 

@@ -15,7 +15,7 @@ from tests.support.records import queued
 async def test_a_refused_release_counts_as_done_only_if_nothing_is_still_held(seen, refused):
     table, job = queued()
     context = AsyncMock(table=table, arrivals=Mock())
-    rows = [SchedulerRow(native_id="1", tag="tag", seen=seen)]
+    rows = [SchedulerRow(native_id="1", tag="tag", state=seen)]
     context.listings.since.return_value = Listing(0, 0, {job.uid: rows})
     context.executor.control.return_value = {Target("1"): "an administrator holds it"}
     context.spool.locks.side_effect = lambda wanted: dict.fromkeys(wanted, RunLock("1", started=True))

@@ -55,7 +55,7 @@ rows = st.builds(
     SchedulerRow,
     native_id=st.just("1"),
     tag=st.none(),
-    seen=st.sampled_from(SchedulerState),
+    state=st.sampled_from(SchedulerState),
     exit_code=st.sampled_from([None, 0, 3]),
     signal=st.sampled_from([None, 9]),
     reason=st.sampled_from([None, None, Reason.TIME_LIMIT]),
@@ -86,7 +86,7 @@ def test_any_evidence_in_any_order_invents_no_success(evidence):
             if isinstance(record, WrapperRecord) and record.start == attempt.start
         ]
         assert any(exit and exit.code == 0 for exit in latest)
-        assert item is None or (item.seen is SchedulerState.ENDED and not item.reason)
+        assert item is None or (item.state is SchedulerState.ENDED and not item.reason)
         assert item is not None or not attempt.exit.told_to_stop
     elif job.outcome:
         assert job.outcome.exit_code != 0

@@ -83,10 +83,10 @@ def outlook(clusters, **settings):
     """`clusters` has each one's inventory, or its whole News. `settings` has more of its table."""
     tables = {name: {"scheduler": "slurm", "host": name, **settings.get(name, {})} for name in clusters}
     found = ClusterView(config.parse({"clusters": tables}), RequirementsCache(), lambda _: 60)
-    found.learn({name: it if isinstance(it, SiteSnapshot) else news(it) for name, it in clusters.items()})
+    found.learn({name: it if isinstance(it, SiteSnapshot) else snapshot(it) for name, it in clusters.items()})
     return found
 
 
-def news(inventory, age=0, shown=(), error=None, **more):
+def snapshot(inventory, age=0, shown=(), error=None, **more):
     summary = Summary(time=NOW - age, settings_time=NOW - age, error=error)
     return SiteSnapshot(summary=summary, listing=Listing(inventory, list(shown)), **more)

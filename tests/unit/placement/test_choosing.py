@@ -13,7 +13,7 @@ from broker.placement.feasibility import FeasibilityChecker
 from broker.placement.inventory import Inventory, Summary, occupancy
 from broker.placement.ranking import Chosen, Impossible, Placer, Undecided
 from broker.placement.requirements import CPUS, GPUS, Chunk, Option, amounts
-from tests.unit.placement.listings import NOW, job, news, outlook, slurm, slurm_node
+from tests.unit.placement.listings import NOW, job, outlook, slurm, slurm_node, snapshot
 
 GPU_JOB = job(resources={"gpus": 1})
 
@@ -65,26 +65,26 @@ async def test_room_returns_when_a_job_ends_and_is_not_counted_twice_once_listed
     assert when() == "later"
     assert account.reconcile({0, 7}) == [7]
     assert when() == "now"
-    view.learn({"a": news(await cluster(used=4, state="MIXED"), shown=[0])})
+    view.learn({"a": snapshot(await cluster(used=4, state="MIXED"), shown=[0])})
     assert (account.reconcile({0}), when()) == ([], "now")
 
 
 async def test_only_a_recent_listing_rejects():
     plain = await cluster()
     for state, decision in [
-        (news(plain), Impossible),
-        (news(plain, down="no route"), Impossible),
-        (news(plain, age=61), Undecided),
-        (news(plain, age=61, error="no route", down="no route"), Undecided),
+        (snapshot(plain), Impossible),
+        (snapshot(plain, down="no route"), Impossible),
+        (snapshot(plain, age=61), Undecided),
+        (snapshot(plain, age=61, error="no route", down="no route"), Undecided),
         # With no listing to be had, the scheduler decides.
-        (news(plain, age=61, error="scontrol: not found"), Chosen),
+        (snapshot(plain, age=61, error="scontrol: not found"), Chosen),
         (SiteSnapshot(summary=Summary()), Chosen),
     ]:
         assert isinstance(place(outlook({"a": state}), GPU_JOB)[0], decision), state
 
 
 async def test_a_job_waits_for_the_one_cluster_that_fits_while_that_is_down():
-    view = outlook({"plain": await cluster(), "gpus": news(await cluster(gpus=1), down="no route")})
+    view = outlook({"plain": await cluster(), "gpus": snapshot(await cluster(gpus=1), down="no route")})
     waiting, placed = place(view, GPU_JOB, job())
     assert (type(waiting), "no route" in waiting.why, placed.cluster) == (Undecided, True, "plain")
 

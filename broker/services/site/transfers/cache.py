@@ -58,7 +58,7 @@ class InputCache:
             return await send(set())
         url = self._context.config.stores[store.name].url
         name = hashlib.sha256(repr((job.tenant, store.name, url, entry, version)).encode()).hexdigest()[:40]
-        folder = f"{self._context.spool.place(job).cache}/inputs"
+        folder = f"{self._context.spool.location(job).cache}/inputs"
 
         async def take() -> bool:
             unfinished = writer.unfinished()
@@ -108,7 +108,7 @@ class InputCache:
         """Call a function of cache.sh that may copy `size` bytes. Returns its output, or None on failure."""
         context = self._context
         script = f"cache={quote(folder)}\n{remote_code('spool/scripts/cache.sh')}run {quote(join(words))}"
-        async with self._copying, context.link.shell() as shell:
+        async with self._copying, context.shells.shell() as shell:
             answer = await shell.run(script, context.settings.query_timeout + size / _SLOWEST)
         errors = answer.of("err")
         if errors and errors[0].fields == ["0"]:

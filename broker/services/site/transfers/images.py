@@ -38,7 +38,7 @@ class Images:
     async def provide(self, job: JobRecord, container: Container) -> None:
         """Return once the site has the image. Raises a Fault, a Refusal or an SshError."""
         runtime = containers.runtime_for(self._context.settings, container)
-        folder = self._context.spool.place(job).images
+        folder = self._context.spool.location(job).images
         file = f"{folder}/{containers.pulled_name(runtime, container.image)}"
         async with self._locks[file]:
             if file not in self._answers or time.monotonic() > self._answers[file][0] + _ANSWER_LIFETIME:
@@ -72,7 +72,7 @@ class Images:
             f'status=$?; rm -rf -- {quote(unfinished)}; exit "$status"',
         ]
         script = "run " + quote("\n".join(lines))
-        async with self._pulling, context.link.shell() as shell:
+        async with self._pulling, context.shells.shell() as shell:
             context.log.info("pulling an image", image=image)
             errors = (await shell.run(script, limit)).of("err")
         if not errors:

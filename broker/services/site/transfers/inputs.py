@@ -198,20 +198,20 @@ class Staging:
     async def _log_in(self) -> None:
         async with self._first_login:
             if not self._logged_in:
-                async with self._context.link.shell():  # Opening one tells where the login's home is.
+                async with self._context.shells.shell():  # Opening one tells where the login's home is.
                     self._logged_in = True
 
     def _workdirs(self, job: JobRecord, request: Job) -> tuple[str, str]:
         """The job's working directory, and the one that it would have by default."""
         context = self._context
-        place = context.spool.place(job)
-        return launch_plan.plan(context.executor, request, place).paths.workdir, place.absolute(
-            place.default_workdir
+        location = context.spool.location(job)
+        return launch_plan.plan(context.executor, request, location).paths.workdir, location.absolute(
+            location.default_workdir
         )
 
     async def _copy(self, job: JobRecord, writer: InputWriter, done: set[str], file: _File) -> None:
         source, send = file.source, partial(self._send, writer, file)
-        has_shell = not self._context.link.taking_turns  # The cache is worked with shell commands.
+        has_shell = not self._context.shells.taking_turns  # The cache is worked with shell commands.
         if has_shell and not isinstance(source, bytes) and self._cache.suits(source[1]):
             await self._cache.put(job, writer, file.path, source, send, executable=file.executable)
         else:

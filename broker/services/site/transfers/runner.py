@@ -33,7 +33,7 @@ class Transfers:
 
     def __init__(self, context: Context, stores: Mapping[str, FileStore]) -> None:
         self._context, self._table, self._stores = context, context.table, stores
-        self.sftp = TransferConnection(context.link)
+        self.sftp = TransferConnection(context.shells)
         self._work: dict[Phase, Work] = {}
         self._waiting: dict[int, JobRecord] = {}
         self._running: dict[int, tuple[JobRecord, Phase, asyncio.Task[None]]] = {}
@@ -140,8 +140,8 @@ class Transfers:
             await asyncio.sleep(pause)
 
     def _say(self, job: JobRecord, message: str | None) -> bool:
-        """Tell `get` why the job waits. Returns whether that is news."""
-        news = message != job.message
+        """Tell `get` why the job waits. Returns whether the message has changed."""
+        changed = message != job.message
         if self._table.has(job, *self._work):
             self._table.set_message(job, message)
-        return news
+        return changed

@@ -50,9 +50,9 @@ class Workdirs:
             if not await self._transfers.store(job, file.store).find(file.key):
                 raise Fault(f"{file.store}:{file.key} is no longer in the store")
         async with self._removing:
-            async with spool.link.shell():  # Opening one tells where the login's home is.
-                place = spool.place(job)
-            if job.paths.workdir != place.absolute(place.default_workdir):
+            async with spool.shells.shell():  # Opening one tells where the login's home is.
+                location = spool.location(job)
+            if job.paths.workdir != location.absolute(location.default_workdir):
                 raise Fault("it is not the default one")
             await self._save_logs(job, job.paths.workdir)
             answer = await self._call("remove_workdir", job.paths.workdir)

@@ -68,9 +68,9 @@ async def test_without_history_running_jobs_still_show(site):
         await site.until(
             site.poll,
             lambda rows: (
-                [row.seen for row in rows[job]] == [SchedulerState.RUNNING]
+                [row.state for row in rows[job]] == [SchedulerState.RUNNING]
                 and not rows[done]
-                and [(row.indexes, row.seen) for row in rows[array]] == [((1,), SchedulerState.RUNNING)]
+                and [(row.indexes, row.state) for row in rows[array]] == [((1,), SchedulerState.RUNNING)]
             ),
         )
         tasks = by_index(await site.executor.history(site.run, site.queries(array)))
@@ -99,7 +99,7 @@ async def test_a_large_waiting_array_is_one_row(site):
     highest = await site.submit(array={"start": 2**31 - 2, "end": 2**31 - 2}, hold=True)
     numbering = site.last.submission.numbering
     rows = await site.poll()
-    assert [(row.seen, row.indexes) for row in rows[array]] == [(SchedulerState.HELD, range(1, 10_001))]
+    assert [(row.state, row.indexes) for row in rows[array]] == [(SchedulerState.HELD, range(1, 10_001))]
     assert [(i, numbering.index(i)) for i in by_index(rows[highest])] == [(0, 2**31 - 2)]
     receipt = await site.offer(array={"end": 10_000})
     assert isinstance(receipt, Rejected) and "size limit" in receipt.message

@@ -112,7 +112,7 @@ async def test_an_array_has_a_result_for_each_task(site):
 
     async def reach(*states):
         wanted = dict(zip(range(0, 11, 2), states, strict=True))
-        return await site.until(tasks, lambda rows: {i: row.seen for i, row in rows.items()} == wanted)
+        return await site.until(tasks, lambda rows: {i: row.state for i, row in rows.items()} == wanted)
 
     await reach(*["held"] * 6)
     assert await site.control("release", array) == {}
@@ -136,7 +136,8 @@ async def test_cancelling_an_array_keeps_finished_tasks_as_they_were(site):
     array = await site.submit(script, array={"end": 2, "max_running": 1})
     untouched = await site.submit(array={"end": 1}, hold=True)
     await site.until(
-        site.poll, lambda rows: (task := by_index(rows[array]).get(1)) and task.seen is SchedulerState.RUNNING
+        site.poll,
+        lambda rows: (task := by_index(rows[array]).get(1)) and task.state is SchedulerState.RUNNING,
     )
     assert await site.control("cancel", array, untouched) == {}
     rows = await site.until(site.poll, lambda rows: all(row.over for row in rows[array] + rows[untouched]))
@@ -313,7 +314,7 @@ async def test_jobs_made_by_hand_neither_spoil_nor_forge_rows(site):
     )
     assert made.stdout.count("\n") == 2
     rows = await site.poll()
-    assert [(row.seen, row.exit_code) for row in rows[job]] == [(SchedulerState.ENDED, 0)]
+    assert [(row.state, row.exit_code) for row in rows[job]] == [(SchedulerState.ENDED, 0)]
 
 
 async def test_each_knows_its_own_commands(site):

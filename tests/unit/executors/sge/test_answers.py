@@ -81,7 +81,7 @@ async def polled(listing):
 
 
 async def test_each_state_in_qstat_is_understood():
-    assert {row.record.native_state: row.seen for row in await polled(LISTING)} == {
+    assert {row.record.native_state: row.state for row in await polled(LISTING)} == {
         **dict.fromkeys(("r", "hr", "Rr"), "running"),
         **dict.fromkeys(("s", "S"), "suspended"),
         **dict.fromkeys(("qw", "Rq"), "queued"),
@@ -104,7 +104,7 @@ async def test_one_unreadable_row_spoils_no_other(old, new, seen):
     with unreadable.collect() as odd:
         _, *others = await polled(LISTING)
         first, *rest = await polled(LISTING.replace(old, new, 1))
-    assert (first.seen, rest) == (seen, others)
+    assert (first.state, rest) == (seen, others)
     assert [row.command for row in odd] == ["qstat"]
 
 
@@ -142,7 +142,7 @@ async def test_univas_listing_is_read_like_ours():
         (await polled(univa.replace("<slots>", "<jclass_name></jclass_name><slots>")))[0],
     )
     assert theirs.record.started_at == ours.record.started_at.replace(microsecond=652_000)
-    assert (theirs.seen, theirs.record.cpus) == ("running", 1)
+    assert (theirs.state, theirs.record.cpus) == ("running", 1)
 
 
 def entry(**changes):
@@ -203,7 +203,7 @@ async def test_each_form_of_time_in_accounting_is_read(qacct, moment, microsecon
 )
 async def test_univas_endings_have_their_reasons(qacct, changes, seen, reason):
     row = await end(qacct(entry(exit_status=137, **changes)))
-    assert (row.seen, row.reason) == (seen, reason)
+    assert (row.state, row.reason) == (seen, reason)
 
 
 async def test_success_needs_both_fields_to_be_zero(qacct):

@@ -30,7 +30,7 @@ def site(live, request):
 
 
 def ending(row):
-    return row.seen, row.reason, row.exit_code, row.signal
+    return row.state, row.reason, row.exit_code, row.signal
 
 
 async def test_a_new_cell_has_accounting_but_no_file_yet(site):
@@ -63,7 +63,7 @@ async def test_each_way_of_ending_is_told_apart(site):
     assert {job: ending(row) for job, row in rows.items()} == expected
     assert (rows[rerun].record.restarts, rows[fine].record.restarts) == (1, 0)
     (row,) = (await site.history())[waiting]
-    assert (row.seen, row.unless_started) == ("cancelled", True)
+    assert (row.state, row.unless_started) == ("cancelled", True)
 
     doubts = [AccountingQuery(site.tag(three), None, 0), AccountingQuery(TAG, None, 0)]
     assert [row.native_id for row in await site.executor.history(site.run, doubts)] == [three]
@@ -84,8 +84,8 @@ async def test_each_way_of_waiting_and_running_is_told_apart(site):
     rows = await site.seen(stuck=[unlaunched, parked], held=[held], suspended=[suspended], running=[running])
     assert "can't chdir to /no/such/folder" in rows[unlaunched].message
     assert "exit_status of job start = 100" in rows[parked].message
-    assert (rows[follower].seen, rows[follower].record.pending_reason[:13]) == ("queued", "waits for job")
-    assert (rows[too_big].seen, "lic" in rows[too_big].record.pending_reason) == ("queued", True)
+    assert (rows[follower].state, rows[follower].record.pending_reason[:13]) == ("queued", "waits for job")
+    assert (rows[too_big].state, "lic" in rows[too_big].record.pending_reason) == ("queued", True)
     record = rows[running].record
     assert (record.native_state, record.queue, record.account, record.node_count) == (
         "hr",
@@ -128,7 +128,7 @@ async def test_default_files_and_other_users_jobs_hide_nothing(site):
 
     rows = await site.rows()
     assert {(row.native_id, row.tag) for row in rows} == {(job, site.tag(job))}
-    assert rows[-1].seen in ("held", "busy")
+    assert rows[-1].state in ("held", "busy")
     assert "hpcsandboxother" in site.outputs[1].stdout
     site.by_hand('qdel -u "$USER"', "other")
 
@@ -137,15 +137,15 @@ async def test_each_task_of_an_array_has_its_own_state(site):
     script = f'[ "$SGE_TASK_ID" -gt 3 ] || exit "$((SGE_TASK_ID - 1))"; {SLEEP}'
     job = await site.submit(script, array={"start": 0, "end": 20, "step": 2, "max_running": 1})
     assert [site.last.submission.numbering.index(native) for native in (1, 21)] == [0, 20]
-    await site.until(site.poll, lambda rows: by_index(rows[job])[5].seen == "running")
+    await site.until(site.poll, lambda rows: by_index(rows[job])[5].state == "running")
     assert await site.control("cancel", Target(job, 9), Target(job, 13)) == {}
     assert await site.control("hold", Target(job, 7)) == {}
 
-    tasks = {index: row.seen for index, row in by_index((await site.poll())[job]).items()}
+    tasks = {index: row.state for index, row in by_index((await site.poll())[job]).items()}
     assert tasks == {5: "running", 7: "held"} | dict.fromkeys((11, 15, 17, 19, 21), "queued")
     *ends, rest = (await site.history())[job]
     assert {index: row.exit_code for index, row in by_index(ends).items()} == {1: 0, 3: 2}
-    assert (rest.seen, rest.indexes, rest.unless_started) == ("cancelled", None, True)
+    assert (rest.state, rest.indexes, rest.unless_started) == ("cancelled", None, True)
     assert (await site.control("cancel", Target(job, 1), Target(job, 11))).keys() == {Target(job, 1)}
 
 

@@ -16,7 +16,7 @@ LATER = datetime(2036, 7, 1, 12, tzinfo=UTC)
 
 
 def ending(row):
-    return row.seen, row.reason, row.exit_code, row.signal
+    return row.state, row.reason, row.exit_code, row.signal
 
 
 async def test_each_way_of_ending_is_told_apart(site):
@@ -67,7 +67,7 @@ async def test_each_way_of_waiting_and_running_is_told_apart(site):
 
     rows = await site.seen(stuck=[doomed], held=[held, blocked, requeued], suspended=[suspended])
     assert rows[doomed].reason == "dependency"
-    assert (rows[too_long].seen, rows[too_long].record.pending_reason) == ("queued", "PartitionTimeLimit")
+    assert (rows[too_long].state, rows[too_long].record.pending_reason) == ("queued", "PartitionTimeLimit")
     assert (rows[requeued].record.restarts, rows[requeued].record.started_at) == (1, None)
     record = rows[running].record
     assert (record.queue, record.account, record.qos, record.nodes) == ("batch", "chem", "high", "n1")
@@ -102,7 +102,7 @@ async def test_a_login_that_hides_jobs_and_keeps_local_time_changes_no_row(site)
     now = int((await site.run("date +%s")).stdout)
 
     (row,) = (await site.poll())[job]
-    assert (row.seen, row.indexes, row.record.eligible_at) == ("queued", None, LATER)
+    assert (row.state, row.indexes, row.record.eligible_at) == ("queued", None, LATER)
     assert abs(row.record.submitted_at.timestamp() - now) < 60
     assert await site.control("cancel", job) == {}
     assert (await site.accounted(job))[job].record.submitted_at == row.record.submitted_at
@@ -118,7 +118,7 @@ async def test_names_and_comments_forge_no_rows(site):
     site.by_hand("sbatch --hold --output=/dev/null --wrap=true --comment='not from\nthe broker'")
 
     rows = await site.until(site.rows, lambda rows: any(row.over for row in rows))
-    assert sorted((row.native_id, row.tag, row.seen) for row in rows) == [
+    assert sorted((row.native_id, row.tag, row.state) for row in rows) == [
         (victim, site.tag(victim), "held"),
         (forger, site.tag(forger), "ended"),
         (renamed, site.tag(renamed), "held"),
@@ -134,7 +134,7 @@ async def test_a_damaged_answer_is_reported_and_ends_no_job(site):
     polled, accounted = (output.stdout for output in site.outputs[-2:])
 
     async def queue(output):
-        return {row.native_id: row.seen for row in await site.executor.queue(answering(output), PREFIX, [])}
+        return {row.native_id: row.state for row in await site.executor.queue(answering(output), PREFIX, [])}
 
     status = "768" if site.version == "22.05" else "3:0"
     assert await queue(polled.replace(f"\x1f{status}\x1f", "\x1f?\x1f")) == {first: "busy", second: "ended"}
@@ -177,7 +177,7 @@ async def test_a_job_that_a_federation_gave_to_another_cluster_has_not_ended(sit
         return answering(f"{heading}\n{row * with_sibling}{row.replace('FAILED', 'REVOKED')}")
 
     (row,) = await site.executor.queue(revoked(polled, with_sibling=False), PREFIX, [])
-    assert row.seen == "busy"
+    assert row.state == "busy"
     assert await site.executor.history(revoked(accounted, with_sibling=False), site.queries()) == []
     rows = await site.executor.queue(revoked(polled, with_sibling=True), PREFIX, [])
     assert rows[-1].exit_code == 3
@@ -191,7 +191,7 @@ async def test_a_followed_id_is_listed_even_without_a_tag(site):
         for _ in range(2)
     ]
     (row,) = await site.executor.queue(site.run, PREFIX, [followed])
-    assert (row.native_id, row.tag, row.seen) == (followed, None, "held")
+    assert (row.native_id, row.tag, row.state) == (followed, None, "held")
     assert row.record.submitted_at
 
 
@@ -215,7 +215,7 @@ async def test_accounting_finds_a_job_by_tag_and_not_by_a_reused_id(site):
 async def test_each_task_of_an_array_has_its_own_state(site):
     script = f'[ "$SLURM_ARRAY_TASK_ID" -gt 2 ] || exit "$SLURM_ARRAY_TASK_ID"; {SLEEP}'
     job = await site.submit(script, array={"start": 0, "end": 400, "step": 2, "max_running": 1})
-    await site.until(site.poll, lambda rows: by_index(rows[job])[4].seen == "running")
+    await site.until(site.poll, lambda rows: by_index(rows[job])[4].state == "running")
     # So many gaps that squeue would cut the list short by default.
     dropped = range(8, 400, 8)
     assert await site.control("cancel", *(Target(job, index) for index in dropped)) == {}
@@ -224,7 +224,7 @@ async def test_each_task_of_an_array_has_its_own_state(site):
     tasks = by_index(rows)
     assert len(rows) == 4
     assert tasks.keys() == set(range(0, 401, 2)) - set(dropped)
-    assert [tasks[index].seen for index in (0, 2, 4, 6, 400)] == [
+    assert [tasks[index].state for index in (0, 2, 4, 6, 400)] == [
         "ended",
         "ended",
         "running",
@@ -235,7 +235,7 @@ async def test_each_task_of_an_array_has_its_own_state(site):
 
     *ends, rest = (await site.until(site.history, lambda rows: 2 in by_index(rows[job])))[job]
     assert {index: row.exit_code for index, row in by_index(ends).items()} == {0: 0, 2: 2}
-    assert (rest.seen, rest.indexes, rest.unless_started) == ("cancelled", None, True)
+    assert (rest.state, rest.indexes, rest.unless_started) == ("cancelled", None, True)
 
 
 async def test_a_signal_reaches_a_task_once_while_others_wait(site):
@@ -258,7 +258,7 @@ async def test_a_signal_reaches_a_task_once_while_others_wait(site):
 
 async def test_a_heterogeneous_job_is_one_job(site):
     job = await site.submit(f"#SBATCH -n1 -w n1\n#SBATCH hetjob\n#SBATCH -n2 -w n2\n{SLEEP}")
-    (row,) = await site.until(site.rows, lambda rows: rows[0].seen == "running")
+    (row,) = await site.until(site.rows, lambda rows: rows[0].state == "running")
     assert (row.native_id, row.record.cpus, row.record.nodes) == (job, 3, "n1,n2")
     await site.control("cancel", job)
     usage = await site.until(site.usage, bool)

@@ -151,7 +151,7 @@ async def test_a_search_wider_than_accounting_allows_is_made_in_parts(site):
     for _ in range(2):
         asked = len(site.outputs)
         (row,) = await site.executor.history(site.run, [AccountingQuery(site.tag(job), None, since)])
-        assert (row.native_id, row.seen) == (job, "ended")
+        assert (row.native_id, row.state) == (job, "ended")
     assert any("Too wide" in output.stderr for output in site.outputs[:asked])
     assert len(site.outputs) == asked + 1
 
