@@ -64,10 +64,6 @@ class Refused(Exception):
     """A host turned us away during authentication."""
 
 
-class Dropped(Refused):
-    """The connection ended during authentication with no reason given, as it also does in an outage."""
-
-
 async def connect(hops: Sequence[Hop], operator: Operator | None = None) -> asyncssh.SSHClientConnection:
     """Return the connection to the last hop. Closing it closes those before it."""
     *jumps, hop = hops
@@ -161,8 +157,9 @@ def _explain(error: Exception, hop: Hop, client: authentication.Client, offered:
         )
     if isinstance(error, OSError | asyncssh.ConnectionLost):
         # This is how sshd turns away a locked or expired account, after it has sent PAM's words as a banner.
+        # A network fault looks the same, but a minute's pause costs less than a ban.
         said = f", after saying: {last_words(client.banner)}" if client.banner.strip() else ""
-        return Dropped(f"login refused: {hop.name} closed the connection during authentication{said}")
+        return Refused(f"login refused: {hop.name} closed the connection during authentication{said}")
     if client.unanswered:
         remedy = f"it asks {client.unanswered!r}, so set `interactive = true` and run `hpc-broker login`"
     elif client.answered:

@@ -65,7 +65,6 @@ class Login:
         self._pause = Pause()  # This one holds for all nodes, because they share the account.
         # Sites commonly ban a client after five failed logins in ten minutes. These delays allow only four.
         self._refusals = Backoff(60, 900)
-        self._refused = False
         self._program_failures = Backoff(2, 300)
         self._last_login = 0.0
         self._watched: dict[str, int | None] = {}
@@ -102,21 +101,15 @@ class Login:
             self._watch(found)
             connection = await hops.connect(found, operator)
         except hops.Refused as refusal:
-            # The first connection that closes without a reason may be a network fault, so it is retried soon.
-            # It still advances the back-off, in case the host counted it as a failed login.
-            seconds = self._refusals.next()
-            if isinstance(refusal, hops.Dropped) and not self._refused:
-                seconds = node.outages.next()
-            self._refused = True
             self.prefer_next_node()  # This one may be closed for maintenance.
-            raise self._pause.begin(SshError(str(refusal)), seconds) from None
+            raise self._pause.begin(SshError(str(refusal)), self._refusals.next()) from None
         except hops.Untrusted as error:
             node.pause.begin(SshError(str(error)), node.unknown_keys.next())
             return None
         except (hops.Unreachable, OSError, ValueError) as error:
             node.pause.begin(SshError(f"cannot connect to {node.host}: {error}"), node.outages.next())
             return None
-        self._refused, self._last_login = False, time.monotonic()
+        self._last_login = time.monotonic()
         for backoff in (self._refusals, node.outages, node.unknown_keys):
             backoff.reset()
         return connection

@@ -147,11 +147,11 @@ async def test_an_account_that_pam_turns_away_is_refused_in_pams_words(centre, h
     (site.sshd.dir / "pam/sshd").write_text(f"account required pam_nologin.so file={home}/closed\n")
     with Relay(site.sshd.port) as relay:
         login = Login(Cluster(**site.table | {"port": relay.port, "interactive": False}))
-        for pause in (0.6, 1.1, 0):
+        for pause in (0.7, 0):
             with pytest.raises(SshError, match=r"login refused: .*Your project has ended"):
                 await login.connect()
             await asyncio.sleep(pause)
-        assert relay.connections == 2
+        assert relay.connections == 1
 
 
 async def test_a_second_factor_is_named_unless_the_account_is_exempt(centre):
