@@ -97,6 +97,7 @@ class Cluster(Section, kw_only=True, frozen=True):
     setup: str | None = None
     spool: str = "~/.hpc-broker"
     workdir_root: str = "~/hpc-jobs"
+    max_workdirs: Positive = 10_000
     labels: dict[str, str] = {}
     poll_interval: Seconds = 30
     inventory_interval: Seconds = 120

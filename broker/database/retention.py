@@ -69,3 +69,11 @@ def to_sweep(db: sa.Connection, site: str, before: float) -> list[JobRecord]:
 def mark_swept(db: sa.Connection, lease: leases.Lease, pks: Sequence[int]) -> None:
     leases.fence(db, lease)
     db.execute(sa.update(jobs).where(jobs.c.id.in_(pks)).values(phase=Phase.SWEPT.value))
+
+
+def swept_among(db: sa.Connection, tenant: str, job_ids: Sequence[str]) -> dict[str, float]:
+    """When those of these jobs ended that are past retention and have left the spool, by their ids."""
+    query = sa.select(jobs.c.job_id, jobs.c.ended).where(
+        jobs.c.tenant == tenant, jobs.c.job_id.in_(job_ids), jobs.c.phase == Phase.SWEPT.value
+    )
+    return {row.job_id: row.ended for row in db.execute(query)}

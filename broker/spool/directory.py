@@ -87,6 +87,10 @@ class Spool:
     def tag(self, uid: str) -> str:
         return self.prefix + uid
 
+    def workdirs(self, tenant: str, root: str) -> str:
+        """The folder under this `workdir_root` that holds the tenant's default working directories."""
+        return f"{root}/{self._namespace}/{tenant}"
+
     def location(self, job: JobRecord, uid: str | None = None) -> launch_plan.JobLocation:
         """Where the job lives on the cluster, with the tag and folder of that allocation or of its first."""
         uid = uid or job.uid
@@ -95,7 +99,7 @@ class Spool:
             job_id=job.job_id,
             tag=self.tag(uid),
             folder=f"{self.path}/jobs/{uid}",
-            default_workdir=f"{root}/{self._namespace}/{job.tenant}/{job.job_id}",
+            default_workdir=f"{self.workdirs(job.tenant, root)}/{job.job_id}",
             absolute=self.shells.login_info.absolute,
             has_bash=self.shells.login_info.has_bash,
             variables=self.shells.login_info.variables,

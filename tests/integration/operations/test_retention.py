@@ -48,3 +48,31 @@ async def test_old_jobs_leave_the_store_and_the_spool_and_still_never_run_again(
     assert (await r.events.end(live))["state"] == "completed"
     assert await r.sh(f"cat {workdir}/runs") == "run\nrun\n"
     assert r.events.states(done).count("accepted") == 1
+
+
+async def test_a_crowded_folder_of_working_directories_has_its_oldest_archived(rig, servers):
+    r = await rig({"slurm": servers.table("slurm", max_workdirs=5)}, retention_days=1 / 86400)
+    folder = f"hpc-jobs/{r.names.namespace}/default"
+    finished = ["reused", "changed", "oldest", "older", "old", "recent"]
+    for job_id in finished:
+        await r.submit("echo kept >result", job_id)
+    for job_id in finished:
+        await r.events.end(job_id)
+    await r.submit(GATE, "live", workdir=f"{folder}/reused/more")
+    await r.events.reaches("live", "running")
+    await r.sh(f"cd {folder} && mkdir notes && touch -d '1 hour ago' * && touch changed")
+    with closing(sqlite3.connect(r.dir / "broker.db", timeout=30)) as db:
+        unswept = "SELECT 1 FROM jobs WHERE job_id != 'live' AND phase != 'done'"
+        await until(lambda: not db.execute(unswept).fetchall(), "the site to let go of the jobs")
+        with db:
+            ends = [(86400 * day, job_id) for day, job_id in enumerate(finished[:-1])]
+            db.executemany("UPDATE jobs SET ended = ? WHERE job_id = ?", ends)
+
+    async def archived():
+        return (await r.sh(f"cd {folder} && cat .archive/1970/01-03/oldest/result || true")) == "kept\n"
+
+    # Two of the seven are too many. One of the two that are due has changed lately, and stays.
+    await until(archived, "the oldest directory to be archived")
+    assert (await r.sh(f"ls {folder}")).split() == ["changed", "notes", "old", "older", "recent", "reused"]
+    await r.open_gate("live")
+    assert (await r.events.end("live"))["state"] == "completed"
