@@ -90,12 +90,16 @@ async def test_a_worker_goes_on_after_postgres_was_silent_for_longer_than_a_leas
 
 
 async def _told_down(bench, *words):
-    cause = (await bench.health("down"))["cause"]
-    assert any(word in cause for word in words), cause
+    assert (await bench.health("down"))["cause"]
     keys = {message.routing_key for message in bench.events.messages}
     assert f"_.cluster.{bench.cluster}" in keys
-    (cluster,) = await bench.client.clusters()
-    assert (cluster.health, bool(cluster.cause)) == ("down", True)
+
+    async def names_the_lasting_cause():
+        # The event may tell only of the command that was under way when the outage began.
+        (cluster,) = await bench.client.clusters()
+        return cluster.health == "down" and any(word in cluster.cause for word in words)
+
+    await until(names_the_lasting_cause, f"the cause to hold one of {words}", interval=0.3)
 
 
 async def test_a_worker_goes_on_after_sshd_was_away(servers):

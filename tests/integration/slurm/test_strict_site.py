@@ -11,23 +11,38 @@ from tests.support import GATE, QUICK, Rig, until
 ROOM = 40
 
 
+def _slurm(**options):
+    return Sandbox.temporary({"slurm": {"accounting": False, "nodes": 1, **options}})
+
+
+def _site(servers, cluster):
+    table = cluster.cluster_config() | QUICK | {"poll_interval": 1, "submit_timeout": 10}
+    return Rig(servers, {"slurm": table})
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    options = {
-        "accounting": False,
-        "nodes": 1,
-        "min_job_age": 2,
-        "extra_conf": f"MaxJobCount={ROOM}",
-        "job_submit": Path(__file__).with_name("job_submit.lua").read_text(),
-    }
-    with Sandbox.temporary({"slurm": options}) as box:
+    """It must remember ended jobs until a poll has seen them, because it has no accounting."""
+    job_submit = Path(__file__).with_name("job_submit.lua").read_text()
+    with _slurm(job_submit=job_submit) as box:
         yield box.slurm
 
 
 @pytest.fixture(scope="module")
 async def site(servers, cluster):
-    table = cluster.cluster_config() | QUICK | {"poll_interval": 1, "submit_timeout": 10}
-    async with Rig(servers, {"slurm": table}) as rig:
+    async with _site(servers, cluster) as rig:
+        yield rig
+
+
+@pytest.fixture
+def small_cluster():
+    with _slurm(min_job_age=2, extra_conf=f"MaxJobCount={ROOM}") as box:
+        yield box.slurm
+
+
+@pytest.fixture
+async def small_site(servers, small_cluster):
+    async with _site(servers, small_cluster) as rig:
         yield rig
 
 
@@ -47,8 +62,8 @@ async def test_a_job_and_an_array_are_followed_after_a_filter_has_rewritten_them
     assert (await site.end(array)).state == "completed"
 
 
-async def test_jobs_wait_for_a_full_controller_and_then_run_once(site, cluster):
-    account = cluster.account
+async def test_jobs_wait_for_a_full_controller_and_then_run_once(small_site, small_cluster):
+    site, account = small_site, small_cluster.account
     fill = "sbatch --hold --output=/dev/null --job-name=filler --wrap=true"
     account.run(f"while {fill} --test-only; do {fill}; done", check=True)
     # As at many sites, the real command is the child of a wrapper.
