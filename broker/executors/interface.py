@@ -145,6 +145,7 @@ class JobShell(Struct, frozen=True, kw_only=True):
     reserved_exits: tuple[int, ...] = ()  # codes that mean something to the scheduler; it is given 1 instead
     signals_by_file: bool = False  # it cannot signal the script alone, so the wrapper watches the spool
     path_commands: tuple[str, ...] = ()  # those that can tell a job the path from which it was submitted
+    cpu_variables: tuple[str, ...] = ()  # those that count a job's CPUs; a pooled job gets its own share
     after_update: str = ""  # lines of sh that mend the environment of a job that has been updated
 
 

@@ -37,6 +37,7 @@ class LaunchPlan(Struct, kw_only=True):
     job_id: str
     paths: Paths
     stdin: str
+    private_workdir: str | None = None  # The default working directory, if the job works in or below it.
     site_env: Mapping[str, str] = {}  # These variables yield to the directives' and the request's.
     prologues: Sequence[str] = ()
     modules: Sequence[str] = ()  # These are the cluster's own names.
@@ -121,6 +122,7 @@ def plan(
         has_bash=location.has_bash,
     )
     paths = Paths(workdir, resolve(stdout), resolve(stderr))
+    default = location.absolute(location.default_workdir)
     cluster, modules, container = executor.cluster, job.modules, None
     if job.container:
         modules = [*containers.runtime_for(cluster, job.container).modules, *modules]
@@ -134,6 +136,7 @@ def plan(
         job_id=location.job_id,
         paths=paths,
         stdin=resolve(stdin),
+        private_workdir=default if f"{workdir}/".startswith(f"{default}/") else None,
         all_indexes=all_indexes,
         site_env=cluster.defaults.env,
         prologues=cluster.prologues,

@@ -16,7 +16,7 @@ class Key(NamedTuple):
 
     uid: str  # The attempt's folder in the spool.
     task: int | None  # The user's index.
-    number: int  # This goes up each time that work of this folder is offered, and is counted from 1.
+    number: int  # This counts from 1, and goes up each time that the broker has taken the work back.
 
 
 class Began(Struct, frozen=True):
@@ -44,7 +44,9 @@ class Declined(Struct, frozen=True):
     """The runner will never start this work, and has not taken its lock."""
 
     key: Key
-    cause: str  # `time` if too little is left, `size` if it can never fit, `spool` if the lock failed.
+    # `time` if too little is left, `size` if it can never fit, `locked` if another has the lock, `closed` if
+    # the job has ended, and `spool` if the lock cannot be written.
+    cause: str
 
 
 class Signalled(Struct, frozen=True):
@@ -54,7 +56,7 @@ class Signalled(Struct, frozen=True):
 
 
 class Left(Struct, frozen=True):
-    """The runner starts nothing more. Unless it was `stopped`, all that it started has an `Exited`."""
+    """The runner starts nothing more. The exits of jobs that still run may follow."""
 
     time: float
     stopped: bool

@@ -65,8 +65,8 @@ class Spool:
     def __init__(
         self, site: Site, shells: ShellPool, executor: Executor, database_id: str, namespace: str, epoch: int
     ) -> None:
-        self.shells = shells
-        self._site, self._executor, self._namespace, self._epoch = site, executor, namespace, epoch
+        self.shells, self.executor = shells, executor
+        self._site, self._namespace, self._epoch = site, namespace, epoch
         # Whether some job has been sent here. Until then, a spool that is missing is created. Afterwards it
         # is an error.
         self.in_use: Callable[[], bool] = lambda: False
@@ -111,9 +111,7 @@ class Spool:
     def _script(self, lines: Iterable[str], *, submitting: bool = False) -> str:
         head = f"hb_spool={quote(self.path)} hb_epoch={self._epoch} hb_in_use={'1' * self.in_use()}"
         if not submitting:  # A job would inherit these changes to the login's variables.
-            head += (
-                f" spool=$hb_spool me={quote(self.shells.login_info.user)}\n{self._executor.query_prelude}"
-            )
+            head += f" spool=$hb_spool me={quote(self.shells.login_info.user)}\n{self.executor.query_prelude}"
         return "\n".join([head, remote_code("spool/scripts/spool.sh"), *lines])
 
     def _checked(self, answer: Answer) -> Answer:
@@ -163,9 +161,9 @@ class Spool:
         wrapper = f"{self.path}/wrapper-{hashlib.sha256(wrapper_text.encode()).hexdigest()[:12]}.sh"
         lines = [
             f"hb_expiry={int(self.shells.login_info.now() + EXPIRY)} hb_wrapper={quote(wrapper)}",
-            f"hb_cap_refusal={quote(self._executor.cap_refusal)}",
+            f"hb_cap_refusal={quote(self.executor.cap_refusal)}",
             f"hb_wrapper_text={quote(wrapper_text)}",
-            self._executor.submit_prelude,
+            self.executor.submit_prelude,
             remote_code("spool/scripts/submit.sh"),
             *self._making_directories(batch),
             *self.evidence(()),
@@ -186,7 +184,7 @@ class Spool:
         for frame in answer.of("receipt"):
             uid = frame.fields[0]
             try:
-                results[uid] = records.submit_result(self._executor, uid, frame.text)
+                results[uid] = records.submit_result(self.executor, uid, frame.text)
             except Exception as error:
                 results[uid], faults[uid] = Unclear("its answer could not be read"), error
         for frame in answer.of("unwritten"):
@@ -202,13 +200,13 @@ class Spool:
         return Submitted(results, unwritable, faults)
 
     def _submit_arguments(self, one: Submission, wrapper: str) -> list[str]:
-        plan, submission = one.plan, self._executor.for_wrappers(one.plan.submission)
+        plan, submission = one.plan, self.executor.for_wrappers(one.plan.submission)
         return [
             *(one.allocation.uid, str(one.number), plan.paths.workdir, plan.spec.job.script),
-            launch.launch_file(plan, self._executor.job_shell, one.number, one.dropped),
+            launch.launch_file(plan, self.executor.job_shell, one.number, one.dropped),
             launch.batch_script(plan, submission, wrapper, one.number),
             *(
-                launch.batch_name(plan, self._executor.job_shell, one.number),
+                launch.batch_name(plan, self.executor.job_shell, one.number),
                 submission.log,
                 *submission.argv,
             ),

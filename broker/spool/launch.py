@@ -30,7 +30,7 @@ def _shell_word(template: str, shell: JobShell) -> str:
         word += quote(text) if text else ""
         if field is not None:
             value = f'"{values[field]}"'
-            word += f'"$(printf %0{int(spec)}d {value})"' if spec else value
+            word += f'"$(printf %{int(spec)}s {value} | tr " " 0)"' if spec else value
     return word
 
 

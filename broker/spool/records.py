@@ -6,8 +6,9 @@ from broker.executors.interface import CommandResult, Executor
 from broker.jobs.evidence import Deferred, Exit, Rejected, SubmitResult, Unclear, WrapperRecord
 
 _RECORD = re.compile(r"(\w+),([^,]+),(\d*),(\d{1,6}),(\d+)(?:,(\d+),(\w+),([01])(,result)?)?", re.ASCII)
-_LAUNCH_ERRORS = {
+LAUNCH_ERRORS = {
     "script": "the script in the spool is incomplete; is the file system full?",
+    "run": "the compute node cannot record the start in the spool, or the job has started before",
     "workdir": "the compute node cannot enter the working directory",
     "stdin": "the compute node cannot read the file for standard input",
     "stdout": "the compute node cannot write the file for standard output",
@@ -26,7 +27,7 @@ def wrapper_record(name: str) -> WrapperRecord | None:
     uid, native_id, index, start, time, code, how, stopped, has_result = match.groups()
     left_file = bool(has_result) or how == "software"
     exit = code and Exit(
-        int(code), int(time), how == "killed", stopped == "1", _LAUNCH_ERRORS.get(how), left_file
+        int(code), int(time), how == "killed", stopped == "1", LAUNCH_ERRORS.get(how), left_file
     )
     return WrapperRecord(uid, native_id, int(index) if index else None, int(start), int(time), exit or None)
 

@@ -119,6 +119,7 @@ class Host(Executor):
         own_id="$HPC_HOST_JOB_ID",
         index="$HPC_HOST_INDEX",
         submit_dir_variable="HPC_HOST_WORKDIR",
+        cpu_variables=("HPC_HOST_CPUS",),
         signals_by_file=True,
     )
 

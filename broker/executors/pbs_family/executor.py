@@ -35,6 +35,7 @@ def job_shell(index_variable: str) -> JobShell:
         index=f"${{{index_variable}-}}",
         submit_dir_variable="PBS_O_WORKDIR",
         path_commands=("qstat",),
+        cpu_variables=("NCPUS", "PBS_NP", "PBS_NUM_PPN"),
         # qsig reaches every process of the job, and the login shell above the script dies of it.
         signals_by_file=True,
     )

@@ -45,6 +45,7 @@ class GridEngine(Executor):
         index="$SGE_TASK_ID",
         submit_dir_variable="SGE_O_WORKDIR",
         path_commands=("qstat",),
+        cpu_variables=("NSLOTS",),
         # With 99 Grid Engine runs the job again, and with 100 it leaves it in the error state Eqw.
         reserved_exits=(99, 100),
         signals_by_file=True,

@@ -61,6 +61,7 @@ class Slurm(Executor):
         index="${SLURM_ARRAY_TASK_ID-}",
         submit_dir_variable="SLURM_SUBMIT_DIR",
         path_commands=("scontrol", "squeue", "qstat"),  # Slurm ships an imitation of qstat
+        cpu_variables=("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"),
         after_update=scontrol.IN_THE_JOB,
     )
 
