@@ -10,11 +10,12 @@ from shlex import join, quote
 from typing import NamedTuple
 
 from more_itertools import chunked
-from msgspec import Struct, field
+from msgspec import Struct, field, json
 from msgspec.structs import replace
 
 from broker.executors.interface import Executor
 from broker.executors.launch_plan import LaunchPlan
+from broker.jobs.manifests import Manifest
 from broker.jobs.model import Numbering
 from broker.jobs.runner_records import Key, RunnerRecord
 from broker.spool import launch, runner_log
@@ -33,6 +34,8 @@ class Files(Struct):
     uid: str
     number: int
     plan: LaunchPlan
+    # What a restored database needs to find them, and the uid of the job's first folder, where it is kept.
+    manifest: tuple[str, Manifest] | None = None
 
 
 class Entry(Struct, gc=False):
@@ -145,6 +148,10 @@ def _writing(spool: Spool, order: Order, reply: Reply) -> Iterator[str]:
         tenants = set(map(posixpath.dirname, workdirs))
         yield join(["begin_files", *(one.uid for one in some), *tenants, *workdirs])
         yield from [*lines, "end_files"]
+        for one in some:
+            if one.manifest and one.uid not in reply.faults:
+                uid, manifest = one.manifest
+                yield f"add_manifest {uid} {quote(json.encode(manifest).decode())}"
 
 
 def _taking_back(keys: Sequence[Key]) -> Iterator[str]:

@@ -38,6 +38,12 @@ end_files() {
     written='' scripts='' bytes=0
 } 2>/dev/null
 
+# add_manifest UID JSON: a restore takes a manifest to mean that the files are there.
+add_manifest() {
+    [ -z "$unwritten" ] || return
+    { [ -d "$1" ] || mkdir -m 700 "$1"; } && printf '\nsent %s\n' "$2" >>"$1/result" || unwritten=1
+} 2>/dev/null
+
 # choose_lock UID SUFFIX N: pass over the locks that the broker has taken before.
 choose_lock() {
     number=$3
