@@ -15,6 +15,8 @@ _PRELOADED = [
     __name__,
     "pytest",  # Each fork imports the parent's main module again.
     "broker.cli.operator.operate",
+    "broker.executors.sge",
+    "broker.executors.slurm",
     "sqlalchemy.dialects.postgresql",
     "sqlalchemy.dialects.sqlite",
 ]
