@@ -4,16 +4,20 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 
 import structlog
+from msgspec import Struct
 
 from broker.api import clusters, logs, queries, roles, submits
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Sites, error
+from broker.api.dashboard import ANSWERERS
 from broker.api.downloads import Downloads
 from broker.api.event_log import EventLog
 from broker.api.recorder import Recorder
+from broker.api.sessions import Sessions
 from broker.api.turns import FairQueries
 from broker.config import Config
 from broker.database import controls
 from broker.database.engine import Database, DatabaseUnavailable
+from broker.messages.dashboard import Question
 from broker.messages.files import StoredFile
 from broker.messages.replies import JobStatus, Reply
 from broker.messages.requests import Fetch, Get, Query
@@ -39,7 +43,8 @@ class Api:
     ) -> None:
         self._config, self._database = config, database
         self._recorder = Recorder(config, database, validate)
-        fair = FairQueries(database, sites)
+        fair = self._fair = FairQueries(database, sites)
+        self.sessions = Sessions(database, fair)
         self.downloads = Downloads(fair, stores)
         self.events = EventLog(config, database, fair)
         self._handlers = {
@@ -83,6 +88,11 @@ class Api:
         if refusal := roles.refusal(caller, request):
             raise Refusal(refusal.code, refusal.message)
         return await self.downloads.file(caller, request.job_id, request.path or "")
+
+    async def for_dashboard(self, caller: Caller, name: str, question: Question) -> Struct:
+        """Answer one of `ANSWERERS`. Raises a Refusal."""
+        read = ANSWERERS[name].read
+        return await self._fair.scan(caller, name, read, self._config, caller.tenant, question)
 
     async def query(self, caller: Caller, request: Query) -> Reply:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from broker.database import sql, tables, wakeups
+from broker.database import dependencies, sql, tables, wakeups
 from broker.database.tables import jobs, labels, specs, tasks
 from broker.jobs.model import JobRecord, Task
 from broker.messages.job import Job
@@ -79,6 +79,7 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
     added = [new for new in arrivals if new.job.pk]
     if added:
         db.execute(sa.insert(specs), [{"job": new.job.pk, "data": encode(new.spec)} for new in added])
+        dependencies.add(db, ((new.job, new.spec) for new in added))
         sql.wake(db, *(wakeups.site(new.job.site) for new in added))
     if label_rows := [
         {"job": job.pk, "key": key, "value": value, "tenant": job.tenant, "accepted": job.accepted_at}

@@ -90,7 +90,7 @@ def add_lost(db: sa.Connection, lost: Sequence[tuple[JobRecord, str]]) -> None:
 
 def give_back_id(db: sa.Connection, newcomer: JobRecord) -> None:
     """Remove a job that took the id of a different one, while the database did not know of that one."""
-    for table in (specs, labels, events):
+    for table in (specs, labels, tables.dependencies, events):
         db.execute(sa.delete(table).where(table.c.job == newcomer.pk))
     db.execute(sa.delete(jobs).where(jobs.c.id == newcomer.pk))
     refused = Refused(

@@ -34,7 +34,7 @@ def trim(db: sa.Connection, before: float) -> bool:
     old = job_rows.select(db, query.where(~owed).limit(BATCH))
     if old:
         costs.remove(db, [job.pk for job in old])
-        for table in (specs, outputs, labels, tasks, events):
+        for table in (specs, outputs, labels, tables.dependencies, tasks, events):
             db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))
         rows = [
             {

@@ -23,6 +23,7 @@ ENDED = "ended IS NOT NULL"
 RESTORED = "phase IN ('restored', 'returned')"
 UNSENT = "sent IS NULL"
 DELAYED = "refused_at IS NOT NULL"
+STUCK = "type = 'job.stuck'"
 
 identity = sa.Table(
     "identity",
@@ -94,6 +95,17 @@ labels = sa.Table(
     sa.Index("labels_by_value", "tenant", "key", "value", "accepted", "job"),
 )
 
+# A copy of each job's `after`, by which its parents find it.
+dependencies = sa.Table(
+    "dependencies",
+    metadata,
+    sa.Column("job", Id, primary_key=True),
+    sa.Column("parent", sa.Text, primary_key=True),  # the producer's id, since the parent may come later
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("condition", sa.Text, nullable=False),
+    sa.Index("dependencies_by_parent", "tenant", "parent"),
+)
+
 tasks = sa.Table(
     "tasks",
     metadata,
@@ -126,6 +138,7 @@ events = sa.Table(
     sa.Index("events_by_tenant", "tenant", "id"),
     sa.Index("events_by_time", "time"),
     sa.Index("events_unsent", "tenant", "id", **_where(UNSENT)),
+    sa.Index("events_stuck", "subject", **_where(STUCK)),
     sa.Index("events_delayed", "refused_at", **_where(DELAYED)),
     sqlite_autoincrement=True,
 )
@@ -209,6 +222,16 @@ cost_totals = sa.Table(
     sa.Column("known", sa.Integer, primary_key=True),  # See `_KNOWN` in costs.py.
     sa.Column("jobs", sa.BigInteger, nullable=False),
     *(sa.Column(name, sa.Double) for name in COST_FIGURES),
+)
+
+# The dashboard's sessions. api/sessions.py says why a reader of this table learns no token.
+sessions = sa.Table(
+    "sessions",
+    metadata,
+    sa.Column("key", sa.Text, primary_key=True),  # the hash of the browser's secret
+    sa.Column("owner", sa.Text, nullable=False),  # the hash of the token
+    sa.Column("token", sa.LargeBinary, nullable=False),
+    sa.Column("expires", sa.Double, nullable=False),
 )
 
 workers = sa.Table(

@@ -16,15 +16,17 @@ from broker import tracing
 from broker.amqp import codec
 from broker.api import reporting
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, NewJob, Unreadable, error
+from broker.api.dashboard import ANSWERERS
 from broker.api.service import Api
 from broker.config import Config
 from broker.database.engine import DatabaseUnavailable
+from broker.messages.dashboard import Session
 from broker.messages.http import GetOptions, Identity, LogsOptions, Results
 from broker.messages.replies import Error, JobStatus, Reply
 from broker.messages.requests import MAX_REQUEST_BYTES, Fetch, Get, Logs, Query, Request, Submit
 from broker.messages.selection import Selection
 from broker.messages.states import Code, Refusal
-from broker.web import limits, reading, streams
+from broker.web import cookies, limits, pages, reading, streams
 from broker.web.batches import Batches
 from broker.web.routes import PREFIX, ROUTES, STATUSES, Route
 from broker.web.tokens import Tokens
@@ -63,9 +65,13 @@ def application(config: Config, api: Api) -> web.Application:
         ("GET", "/events", front.events),
         ("GET", _DOWNLOAD.path, front.download),
         ("GET", "/identity", front.identity),
+        *(("GET", f"/dashboard/{name}", partial(front.for_dashboard, name)) for name in ANSWERERS),
     ]
     for method, path, handler in sorted(handlers, key=lambda entry: entry[1]):
         app.router.add_route(method, PREFIX + path, partial(front.authenticated, handler))
+    for method, change in (("GET", front.session), ("POST", front.sign_in), ("DELETE", front.sign_out)):
+        app.router.add_route(method, f"{PREFIX}/dashboard/session", change)
+    pages.add_routes(app.router)
     return app
 
 
@@ -73,6 +79,7 @@ class _Front:
     def __init__(self, config: Config, api: Api) -> None:
         self._config, self._api = config, api
         self._tokens, self._limits = Tokens(config), limits.Limits()
+        self._cookie = cookies.SessionCookie(config.namespace)
         # They are gathered apart, so that a cancel never waits behind a burst of submits.
         self._submits, self._controls = Batches(api), Batches(api)
 
@@ -80,8 +87,38 @@ class _Front:
         received, query = time.monotonic(), MultiDict(http.query)
         if not http.raw_path.isprintable():  # Bytes that are not UTF-8 could not be quoted in an error.
             raise Refusal(Code.INVALID, "the URL is not text; percent-encode it as UTF-8")
-        grant = await self._tokens.grant(http.headers.get("Authorization"), query.pop("tenant", None))
-        return await handler(Call(http, grant.caller, grant.expires, query, received))
+        authorization, checked_until = await self._authorization(http)
+        grant = await self._tokens.grant(authorization, query.pop("tenant", None))
+        return await handler(Call(http, grant.caller, min(grant.expires, checked_until), query, received))
+
+    async def _authorization(self, http: web.Request) -> tuple[str | None, float]:
+        """The header as it was sent, or else as the call's session stands for it, and how long that holds."""
+        if "Authorization" in http.headers or not (secret := self._cookie.secret(http)):
+            return http.headers.get("Authorization"), math.inf
+        return f"Bearer {await self._api.sessions.token(secret)}", time.time() + cookies.STREAM_SECONDS
+
+    async def session(self, http: web.Request) -> web.Response:
+        grant, tenants = await self._tokens.choices((await self._authorization(http))[0])
+        session = Session(user=grant.caller.user, tenants=tenants)
+        return web.Response(body=msgspec.json.encode(session), content_type=codec.JSON)
+
+    async def sign_in(self, http: web.Request) -> web.Response:
+        """It takes only a token, so that a session cannot be used to make a longer one."""
+        authorization = http.headers.get("Authorization", "")
+        grant, _ = await self._tokens.choices(authorization)
+        secret = await self._api.sessions.begin(authorization.partition(" ")[2].strip(), grant.expires)
+        self._cookie.set(http, response := web.Response(status=204), secret)
+        return response
+
+    async def sign_out(self, http: web.Request) -> web.Response:
+        if secret := self._cookie.secret(http):
+            await self._api.sessions.end(secret)
+        self._cookie.clear(response := web.Response(status=204))
+        return response
+
+    async def for_dashboard(self, name: str, call: Call) -> web.StreamResponse:
+        question = reading.options(ANSWERERS[name].question, call.query.items())
+        return await _respond(call, await self._api.for_dashboard(call.caller, name, question))
 
     async def routed(self, route: Route, call: Call) -> web.StreamResponse:
         if route.request is Get and (wait := reading.options(GetOptions, call.take("wait")).wait):
@@ -184,7 +221,7 @@ def _decode(kind: str | None, read: Callable[[], bytes], job_id: str | None = No
         return Unreadable(kind or codec.named_type(body), named, error(refusal))
 
 
-async def _respond(call: Call, reply: Reply | Results | Identity) -> web.StreamResponse:
+async def _respond(call: Call, reply: msgspec.Struct) -> web.StreamResponse:
     if isinstance(reply, Error):
         return _error(reply)
     body = msgspec.json.encode(reply)

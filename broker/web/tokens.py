@@ -16,6 +16,12 @@ class Grant(NamedTuple):
     expires: float = math.inf
 
 
+class SeveralTenants(Refusal):
+    def __init__(self, tenants: list[str]) -> None:
+        super().__init__(Code.INVALID, f"name one of the token's tenants in `tenant`: {', '.join(tenants)}")
+        self.tenants = tenants
+
+
 class Tokens:
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -55,6 +61,14 @@ class Tokens:
             raise Refusal(Code.NOT_FOUND, f"there is no tenant {tenant[:100]!r}")
         return grant._replace(caller=replace(grant.caller, tenant=tenant))
 
+    async def choices(self, authorization: str | None) -> tuple[Grant, list[str]]:
+        """The token's grant for one of its tenants, and all the tenants that it may name."""
+        try:
+            grant = await self.grant(authorization, None)
+        except SeveralTenants as several:
+            return await self.grant(authorization, several.tenants[0]), several.tenants
+        return grant, self._config.tenant_names(grant.caller.tenant)
+
     def _from_claims(self, claims: dict[str, object], wanted: str | None) -> Grant:
         oidc = self._config.oidc
         assert oidc
@@ -71,6 +85,6 @@ class Tokens:
         if not tenants:
             raise Refusal(Code.FORBIDDEN, f"the token's claim `{oidc.tenant_claim}` names no known tenant")
         if wanted is None and tenants[1:]:
-            raise Refusal(Code.INVALID, f"name one of the token's tenants in `tenant`: {', '.join(tenants)}")
+            raise SeveralTenants(tenants)
         tenant = wanted if wanted and wanted in tenants else tenants[0]
         return Grant(Caller(tenant, user, read_only=oidc.read_only_role in roles), expires)

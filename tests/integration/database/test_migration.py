@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 from alembic import command
 
-from broker.database import jobs, reports, schema, spools, tables
+from broker.database import dependencies, jobs, reports, schema, spools, tables
 from broker.database.engine import DatabaseUnavailable
 from broker.jobs import views
 from broker.messages.requests import List
@@ -83,6 +83,19 @@ async def test_each_released_job_gets_the_allocation_and_attempts_that_it_had(ur
     assert [(task.latest.allocation, task.latest.exit.code) for task in tasks.values()] == [
         ("uid6", 3)
     ] * TASKS
+
+
+async def test_a_released_job_that_waits_for_parents_is_found_by_them(url, opened):
+    def wait(db):
+        after = [{"job_id": "running"}, {"job_id": "array", "on": "ended"}]
+        db.execute(sa.insert(tables.specs).values(job=1, data=msgspec.msgpack.encode({"after": after})))
+        db.execute(sa.update(tables.jobs).where(tables.jobs.c.id == 1).values(site="_planner"))
+
+    await (database := opened(url)).write(store_as_released)
+    await database.write(wait)
+    await database.write(schema.migrate)
+    edges = await database.read(dependencies.to_children, "a", ["running", "array"], 9)
+    assert sorted(edges) == [("array", "unsent", "ended"), ("running", "unsent", "completed")]
 
 
 async def test_nothing_is_migrated_while_a_worker_of_the_release_is_alive(url, opened):

@@ -115,6 +115,36 @@ def _add_cost_totals() -> None:
     """)
 
 
+def _add_dashboard(db: sa.Connection) -> None:
+    """Of the jobs that are there, only those that still wait for a parent get their dependencies copied."""
+    op.create_table(
+        "sessions",
+        sa.Column("key", sa.Text(), primary_key=True),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("token", sa.LargeBinary(), nullable=False),
+        sa.Column("expires", sa.Double(), nullable=False),
+    )
+    stuck = sa.text("type = 'job.stuck'")
+    op.create_index("events_stuck", "events", ["subject"], sqlite_where=stuck, postgresql_where=stuck)
+    dependencies = op.create_table(
+        "dependencies",
+        sa.Column("job", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("parent", sa.Text(), primary_key=True),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("condition", sa.Text(), nullable=False),
+    )
+    op.create_index("dependencies_by_parent", "dependencies", ["tenant", "parent"])
+    waiting = "SELECT id, tenant FROM jobs WHERE site = '_planner' AND phase NOT IN ('done', 'swept')"
+    for pk, tenant in db.execute(sa.text(waiting)).all():
+        for (data,) in db.execute(sa.text("SELECT data FROM specs WHERE job = :pk"), {"pk": pk}).all():
+            after = msgspec.msgpack.decode(data).get("after", [])[:200]
+            parents = {edge["job_id"]: edge.get("on", "completed") for edge in after}
+            rows = [
+                {"job": pk, "parent": one, "tenant": tenant, "condition": on} for one, on in parents.items()
+            ]
+            op.bulk_insert(dependencies, rows)
+
+
 def _take_attempt(run: _Map, job: _Map) -> _Map:
     attempt = {name: run.pop(name) for name in _ATTEMPT if name in run}
     return attempt | {"allocation": job["uid"], "cluster": job.get("cluster"), "outcome": run.get("outcome")}
@@ -192,6 +222,7 @@ def upgrade() -> None:
     _split_records(op.get_bind())
     _add_cost_parts()
     _add_cost_totals()
+    _add_dashboard(op.get_bind())
     op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
     op.drop_index("events_unsent", "events")
     unsent = sa.text("sent IS NULL")
