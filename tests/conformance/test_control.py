@@ -24,7 +24,8 @@ async def by_hand(site, action, job_id):
     if site.scheduler == "host":
         # The login may have other spools, and the job's name in its launch file tells which is this one.
         spool = site.settings["clusters"][site.cluster].get("spool", "~/.hpc-broker")
-        launch = await site.sh(f"grep -l HPC_JOB_ID={job_id} {spool}/*/jobs/*/launch.*")
+        # The files of other jobs vanish as those end, which is an error to the first grep.
+        launch = await site.sh(f"grep -ls HPC_JOB_ID={job_id} {spool}/*/jobs/*/launch.* | grep .")
         command = f"{launch.partition('/jobs/')[0]}/host/queue {action}"
     await site.sh(f"{command} '{(await site.client.get(job_id)).native_id}'")
 
