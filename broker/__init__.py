@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from broker.config import ConfigError
 from broker.messages.events import (
+    BudgetAlert,
+    ClusterDrained,
     ClusterHealth,
     Event,
     JobState,
@@ -13,10 +15,12 @@ from broker.messages.events import (
     NodeChanged,
     Refused,
     TaskState,
+    TenantPaused,
 )
 from broker.messages.files import Input, Output
 from broker.messages.job import After, Array, Changes, Item, Job, Mail, Resources
 from broker.messages.replies import JobStatus
+from broker.messages.requests import Filter
 from broker.messages.retry import Retry
 from broker.messages.software import Container
 from broker.messages.states import Code, Reason, Refusal, State
@@ -38,14 +42,17 @@ __all__ = [
     "After",
     "Array",
     "BlockingClient",
+    "BudgetAlert",
     "Changes",
     "Client",
     "ClientError",
+    "ClusterDrained",
     "ClusterHealth",
     "Code",
     "ConfigError",
     "Container",
     "Event",
+    "Filter",
     "Input",
     "Item",
     "Job",
@@ -66,5 +73,6 @@ __all__ = [
     "Retry",
     "State",
     "TaskState",
+    "TenantPaused",
     "Unreachable",
 ]

@@ -127,6 +127,66 @@ channels:
           name: hpc.requests
           type: topic
           durable: true
+  request.bulk:
+    address: '{tenant}.bulk'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      bulk:
+        $ref: '#/components/messages/request.bulk'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.drain:
+    address: '{tenant}.drain'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      drain:
+        $ref: '#/components/messages/request.drain'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.pause:
+    address: '{tenant}.pause'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      pause:
+        $ref: '#/components/messages/request.pause'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.resume:
+    address: '{tenant}.resume'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      resume:
+        $ref: '#/components/messages/request.resume'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
   request.get:
     address: '{tenant}.get'
     parameters:
@@ -262,6 +322,51 @@ channels:
           name: hpc.requests
           type: topic
           durable: true
+  request.count:
+    address: '{tenant}.count'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      count:
+        $ref: '#/components/messages/request.count'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.tenants:
+    address: '{tenant}.tenants'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      tenants:
+        $ref: '#/components/messages/request.tenants'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
+  request.audit:
+    address: '{tenant}.audit'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      audit:
+        $ref: '#/components/messages/request.audit'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.requests
+          type: topic
+          durable: true
   replies:
     address: null
     description: The queue that the request names in `reply_to`.
@@ -284,6 +389,14 @@ channels:
         $ref: '#/components/messages/reply.nodes'
       explanation:
         $ref: '#/components/messages/reply.explanation'
+      count:
+        $ref: '#/components/messages/reply.count'
+      bulk:
+        $ref: '#/components/messages/reply.bulk'
+      tenants:
+        $ref: '#/components/messages/reply.tenants'
+      audit:
+        $ref: '#/components/messages/reply.audit'
       error:
         $ref: '#/components/messages/reply.error'
     bindings:
@@ -405,6 +518,36 @@ channels:
           name: hpc.events
           type: topic
           durable: true
+  event.tenant.pause:
+    address: '{tenant}.pause'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      tenant.pause:
+        $ref: '#/components/messages/event.tenant.pause'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.tenant.budget:
+    address: '{tenant}.budget'
+    parameters:
+      tenant:
+        $ref: '#/components/parameters/tenant'
+    messages:
+      tenant.budget:
+        $ref: '#/components/messages/event.tenant.budget'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
   event.cluster.health:
     address: _.cluster.{cluster}
     parameters:
@@ -428,6 +571,21 @@ channels:
     messages:
       node.state:
         $ref: '#/components/messages/event.node.state'
+    bindings:
+      amqp:
+        is: routingKey
+        exchange:
+          name: hpc.events
+          type: topic
+          durable: true
+  event.cluster.drain:
+    address: _.drain.{cluster}
+    parameters:
+      cluster:
+        $ref: '#/components/parameters/cluster'
+    messages:
+      cluster.drain:
+        $ref: '#/components/messages/event.cluster.drain'
     bindings:
       amqp:
         is: routingKey
@@ -548,6 +706,71 @@ operations:
         $ref: '#/channels/replies'
       messages:
       - $ref: '#/channels/replies/messages/job'
+      - $ref: '#/channels/replies/messages/error'
+  request.bulk:
+    action: receive
+    summary: Cancel, hold, release or rerun the jobs that pass a filter, up to 1,000 with each request.
+    channel:
+      $ref: '#/channels/request.bulk'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/bulk'
+      - $ref: '#/channels/replies/messages/error'
+  request.drain:
+    action: receive
+    summary: 'For operators: stop submitting to a cluster, and go on following the jobs that it has.'
+    channel:
+      $ref: '#/channels/request.drain'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/clusters'
+      - $ref: '#/channels/replies/messages/error'
+  request.pause:
+    action: receive
+    summary: 'For operators: stop submitting a tenant''s jobs, and go on following those that were submitted.'
+    channel:
+      $ref: '#/channels/request.pause'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/tenants'
+      - $ref: '#/channels/replies/messages/error'
+  request.resume:
+    action: receive
+    summary: 'For operators: undo a `drain` or a `pause`.'
+    channel:
+      $ref: '#/channels/request.resume'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/clusters'
+      - $ref: '#/channels/replies/messages/tenants'
       - $ref: '#/channels/replies/messages/error'
   request.get:
     action: receive
@@ -693,6 +916,54 @@ operations:
       messages:
       - $ref: '#/channels/replies/messages/explanation'
       - $ref: '#/channels/replies/messages/error'
+  request.count:
+    action: receive
+    summary: Ask how many jobs pass a filter, or how many a `bulk` request would act on.
+    channel:
+      $ref: '#/channels/request.count'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/count'
+      - $ref: '#/channels/replies/messages/error'
+  request.tenants:
+    action: receive
+    summary: Ask for the tenant's budget, whether it is paused, and how many jobs it has. Or for every tenant's.
+    channel:
+      $ref: '#/channels/request.tenants'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/tenants'
+      - $ref: '#/channels/replies/messages/error'
+  request.audit:
+    action: receive
+    summary: 'For operators: ask who has sent which control requests, newest first.'
+    channel:
+      $ref: '#/channels/request.audit'
+    bindings:
+      amqp:
+        deliveryMode: 2
+    reply:
+      address:
+        location: $message.header#/reply_to
+      channel:
+        $ref: '#/channels/replies'
+      messages:
+      - $ref: '#/channels/replies/messages/audit'
+      - $ref: '#/channels/replies/messages/error'
   event.job.state:
     action: send
     summary: A job changed state.
@@ -741,6 +1012,22 @@ operations:
     bindings:
       amqp:
         deliveryMode: 2
+  event.tenant.pause:
+    action: send
+    summary: An operator has paused the tenant, changed the reason, or resumed it.
+    channel:
+      $ref: '#/channels/event.tenant.pause'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.tenant.budget:
+    action: send
+    summary: The tenant has reached 80% or 100% of a budget. Each is announced once in a period.
+    channel:
+      $ref: '#/channels/event.tenant.budget'
+    bindings:
+      amqp:
+        deliveryMode: 2
   event.cluster.health:
     action: send
     summary: 'For operators: a site went down, needs a login or came back, or a warning began or ended.'
@@ -754,6 +1041,14 @@ operations:
     summary: 'For operators: a node went down or offline, or came back.'
     channel:
       $ref: '#/channels/event.node.state'
+    bindings:
+      amqp:
+        deliveryMode: 2
+  event.cluster.drain:
+    action: send
+    summary: 'For operators: a cluster was drained or resumed, or its drain was changed.'
+    channel:
+      $ref: '#/channels/event.cluster.drain'
     bindings:
       amqp:
         deliveryMode: 2
@@ -1042,6 +1337,63 @@ components:
           changes:
             resources:
               walltime: 00:30:00
+    request.bulk:
+      name: bulk
+      summary: Cancel, hold, release or rerun the jobs that pass a filter, up to 1,000 with each request.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Bulk
+      examples:
+      - name: bulk
+        payload:
+          type: bulk
+          action: rerun
+          filter:
+            states:
+            - failed
+            cluster: alpha
+            ended_since: '2027-01-05T09:00:00Z'
+          request_id: mend-all-1
+    request.drain:
+      name: drain
+      summary: 'For operators: stop submitting to a cluster, and go on following the jobs that it has.'
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Drain
+      examples:
+      - name: drain
+        payload:
+          type: drain
+          cluster: alpha
+          reason: new file system, back on Friday
+          move: true
+    request.pause:
+      name: pause
+      summary: 'For operators: stop submitting a tenant''s jobs, and go on following those that were submitted.'
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Pause
+      examples:
+      - name: pause
+        payload:
+          type: pause
+          tenant: physics
+          reason: a runaway pipeline
+    request.resume:
+      name: resume
+      summary: 'For operators: undo a `drain` or a `pause`.'
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/Resume
+      examples:
+      - name: resume
+        payload:
+          type: resume
+          cluster: alpha
     request.get:
       name: get
       summary: Ask for a job, or for one task of an array.
@@ -1159,6 +1511,46 @@ components:
       - name: explain
         payload:
           type: explain
+          job_id: run-42
+    request.count:
+      name: count
+      summary: Ask how many jobs pass a filter, or how many a `bulk` request would act on.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/CountJobs
+      examples:
+      - name: count
+        payload:
+          type: count
+          filter:
+            states:
+            - failed
+            cluster: alpha
+            ended_since: '2027-01-05T09:00:00Z'
+          action: rerun
+    request.tenants:
+      name: tenants
+      summary: Ask for the tenant's budget, whether it is paused, and how many jobs it has. Or for every tenant's.
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/ListTenants
+      examples:
+      - name: tenants
+        payload:
+          type: tenants
+    request.audit:
+      name: audit
+      summary: 'For operators: ask who has sent which control requests, newest first.'
+      traits:
+      - $ref: '#/components/messageTraits/request'
+      payload:
+        $ref: request.schema.json#/definitions/ReadAudit
+      examples:
+      - name: audit
+        payload:
+          type: audit
           job_id: run-42
     reply.job:
       name: job
@@ -1353,6 +1745,79 @@ components:
             verdict: later
             reasons:
             - no node has 4 free CPUs
+    reply.count:
+      name: count
+      summary: How many jobs pass a filter.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/JobCount
+      examples:
+      - name: count
+        payload:
+          type: count
+          matched: 1200
+          states:
+            failed: 1200
+          until: '2027-01-05T10:00:00Z'
+    reply.bulk:
+      name: bulk
+      summary: What one piece of a `bulk` request has recorded.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/BulkResult
+      examples:
+      - name: bulk
+        payload:
+          type: bulk
+          done: 200
+          skipped: 0
+    reply.tenants:
+      name: tenants
+      summary: The caller's tenant, or all tenants.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Tenants
+      examples:
+      - name: tenants
+        payload:
+          type: tenants
+          tenants:
+          - tenant: physics
+            jobs:
+              running: 1
+            budget:
+              per: month
+              since: '2027-01-01T00:00:00Z'
+              until: '2027-02-01T00:00:00Z'
+              core_hours:
+                limit: 1000.0
+                used: 96.0
+                reserved: 8.0
+    reply.audit:
+      name: audit
+      summary: A page of the audit trail.
+      traits:
+      - $ref: '#/components/messageTraits/reply'
+      payload:
+        $ref: reply.schema.json#/definitions/Audit
+      examples:
+      - name: audit
+        payload:
+          type: audit
+          entries:
+          - time: '2027-01-05T10:00:00Z'
+            tenant: _
+            user: ops
+            via: amqp
+            operator: true
+            request:
+              type: drain
+              cluster: alpha
+              reason: new file system, back on Friday
+              move: true
     reply.error:
       name: error
       summary: The request was not carried out.
@@ -1511,6 +1976,40 @@ components:
           job_id: run-43
           code: invalid
           message: Object contains unknown field `memroy` - at `$.job.resources`
+    event.tenant.pause:
+      name: tenant.pause
+      summary: An operator has paused the tenant, changed the reason, or resumed it.
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/TenantPaused
+      examples:
+      - name: tenant.pause
+        payload:
+          type: tenant.pause
+          tenant: physics
+          time: '2027-01-05T10:00:00Z'
+          paused: true
+          reason: a runaway pipeline
+    event.tenant.budget:
+      name: tenant.budget
+      summary: The tenant has reached 80% or 100% of a budget. Each is announced once in a period.
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/BudgetAlert
+      examples:
+      - name: tenant.budget
+        payload:
+          type: tenant.budget
+          tenant: physics
+          time: '2027-01-05T10:00:00Z'
+          resource: core_hours
+          percent: 80
+          limit: 1000.0
+          used: 700.0
+          reserved: 120.0
+          until: '2027-02-01T00:00:00Z'
     event.cluster.health:
       name: cluster.health
       summary: 'For operators: a site went down, needs a login or came back, or a warning began or ended.'
@@ -1544,3 +2043,18 @@ components:
           state: offline
           previous: free
           note: fan
+    event.cluster.drain:
+      name: cluster.drain
+      summary: 'For operators: a cluster was drained or resumed, or its drain was changed.'
+      traits:
+      - $ref: '#/components/messageTraits/event'
+      payload:
+        $ref: event.schema.json#/definitions/ClusterDrained
+      examples:
+      - name: cluster.drain
+        payload:
+          type: cluster.drain
+          cluster: alpha
+          time: '2027-01-05T10:00:00Z'
+          drained: true
+          reason: new file system, back on Friday

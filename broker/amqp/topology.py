@@ -13,8 +13,20 @@ from pamqp.common import FieldTable
 # so that a cancel never waits behind a burst of submits.
 LANES = {
     "submit": ("submit",),
-    "control": ("cancel", "hold", "release", "signal", "update", "rerun"),
-    "query": ("get", "list", "history", "usage", "logs", "fetch", "clusters", "nodes"),
+    "control": ("cancel", "hold", "release", "signal", "update", "rerun", "bulk", "drain", "pause", "resume"),
+    "query": (
+        "get",
+        "list",
+        "history",
+        "usage",
+        "logs",
+        "fetch",
+        "clusters",
+        "nodes",
+        "count",
+        "tenants",
+        "audit",
+    ),
     "explain": ("explain",),  # It is the only query that can be large, since it may carry a script.
 }
 QUERY_LANES = ("query", "explain")

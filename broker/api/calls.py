@@ -1,11 +1,13 @@
 """What a front end, such as the AMQP consumers, hands to the API."""
 
+from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
-from broker.messages.replies import Error, JobStatus
-from broker.messages.requests import Control, Rerun, Submit
+from broker.messages.operations import Via
+from broker.messages.replies import Error, JobStatus, Reply
+from broker.messages.requests import Audited, Submit
 from broker.messages.states import Code, Refusal
 
 T = TypeVar("T", bound=Struct)
@@ -21,6 +23,7 @@ class Caller(Struct, frozen=True):
     user: str | None = None
     operator: bool = False  # An operator may name any tenant, or `config.ALL_TENANTS`.
     read_only: bool = False
+    via: Via = "amqp"
 
 
 class NewJob(JobStatus, kw_only=True, tag="job"):
@@ -39,7 +42,7 @@ class Command(Struct, frozen=True):
     """A request that changes something, with what the transport knows about it."""
 
     caller: Caller
-    request: Submit | Rerun | Control | Unreadable
+    request: Submit | Audited | Unreadable
     size: int = 0  # of the encoded request, in bytes
     traceparent: str | None = None  # from `tracing.from_headers`, so it includes the `tracestate`
     correlation_id: str | None = None
@@ -47,6 +50,13 @@ class Command(Struct, frozen=True):
     # `request_id`, it is ignored when it is redelivered and its key is already known.
     delivery_key: str | None = None
     redelivered: bool = False
+
+
+class Recorded(Struct, frozen=True):
+    """The reply to a command, with what the audit trail needs to know beyond that."""
+
+    reply: Reply
+    jobs: Sequence[tuple[str, str]] = ()  # The tenant and id of each job that it acted on.
 
 
 class Sites(Protocol):

@@ -10,7 +10,7 @@ from broker.api import queries, roles, submits
 from broker.api.calls import Caller
 from broker.api.turns import FairQueries
 from broker.config import ALL_TENANTS, Config, Site
-from broker.database import endings, inventories, jobs, sites
+from broker.database import endings, inventories, jobs, restrictions, sites
 from broker.jobs import views
 from broker.jobs.dependencies import some
 from broker.jobs.model import PLANNER, JobRecord
@@ -18,7 +18,7 @@ from broker.jobs.phases import Phase
 from broker.messages.inventory import ClusterInfo, Verdict
 from broker.messages.job import Job
 from broker.messages.replies import Clusters, Explanation, Nodes
-from broker.messages.requests import Explain, ListClusters, ListNodes
+from broker.messages.requests import Explain, ListNodes
 from broker.messages.states import Code, Refusal, State
 from broker.placement.cluster_view import ClusterView, RequirementsSource, where_expected
 from broker.placement.feasibility import RANK, Fit
@@ -36,9 +36,7 @@ def handlers(
     config: Config, fair: FairQueries, requirements: RequirementsSource
 ) -> dict[str, queries.Handler]:
     return {
-        "clusters": lambda caller, request: fair.scan(
-            caller, "clusters", _clusters, config, caller.tenant, request
-        ),
+        "clusters": lambda caller, _: fair.scan(caller, "clusters", overview, config, caller.tenant),
         "nodes": lambda caller, request: fair.scan(caller, "nodes", _nodes, config, caller.tenant, request),
         "explain": Explainer(config, fair, requirements).explain,
     }
@@ -48,13 +46,14 @@ def _age(listed: float) -> float:
     return round(max(0, time.time() - listed), 1)
 
 
-def _clusters(db: sa.Connection, config: Config, tenant: str, request: ListClusters) -> Clusters:
+def overview(db: sa.Connection, config: Config, tenant: str) -> Clusters:
     if tenant == ALL_TENANTS:
         names = config.tenant_names(tenant)
-        return roles.merged_clusters([_clusters(db, config, name, request) for name in names])
+        return roles.merged_clusters([overview(db, config, name) for name in names])
     own = sorted(config.sites(tenant), key=lambda site: site.cluster)
     statuses, summaries = sites.statuses(db), inventories.summaries(db, [site.name for site in own])
     counts, found = inventories.job_counts(db, tenant, _UNFINISHED), []
+    drains = restrictions.read(db).drains
     for site in own:
         status, summary = statuses.get(site.name, sites.SiteStatus()), summaries[site.name]
         info = ClusterInfo(
@@ -65,6 +64,7 @@ def _clusters(db: sa.Connection, config: Config, tenant: str, request: ListClust
             cause=status.cause,
             warning=status.warning,
             since=views.moment(status.since) if status.since else None,
+            drain=drains.get(site.cluster),
             jobs=counts.get(site.cluster, {}),
             age_seconds=_age(summary.time) if summary.time else None,
             listing_error=summary.error,
@@ -151,7 +151,8 @@ class Explainer:
             return job, spec, job.stuck or from_scheduler
         if job.state is State.STAGING:
             return job, spec, job.message or "its inputs are being staged"
-        return job, spec, queries.site_obstacle(job, self._known_sites, sites.statuses(db)) or job.message
+        obstacle = queries.site_obstacle(job, self._known_sites, sites.statuses(db), restrictions.read(db))
+        return job, spec, obstacle or job.message
 
     async def _verdicts(
         self, caller: Caller, job: Job, confirm: bool, known: JobRecord | None = None

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from broker.api import submits
-from broker.api.calls import Command, error
+from broker.api.calls import Command, Recorded, error
 from broker.config import Config
 from broker.database import controls, jobs, reports, sql, wakeups
 from broker.jobs import control, views
@@ -30,7 +30,7 @@ def _key(command: Command, request: Control) -> Key | None:
 
 def record(
     db: sa.Connection, config: Config, validate: submits.Validator, batch: Sequence[tuple[Command, Control]]
-) -> list[Reply]:
+) -> list[Recorded]:
     """Store the requests in their order, and return their replies."""
     now = time.time()
     found = jobs.find(db, {(one.caller.tenant, request.job_id) for one, request in batch if request.job_id})
@@ -38,7 +38,7 @@ def record(
     new_keys = controls.record_keys(db, now, set(filter(None, keys)))
     used_keys: set[Key | None] = set()
     recorded: list[tuple[str, str, Control, str | None]] = []
-    replies: list[Reply] = []
+    replies: list[Recorded] = []
     for (command, request), key in zip(batch, keys, strict=True):
         tenant = command.caller.tenant
         if request.request_id is None:
@@ -57,9 +57,9 @@ def record(
                 if isinstance(request, Update) and request.changes.cluster and not repeat:
                     _check_destination(db, config, validate, chosen[0], request)
         except Refusal as refusal:
-            replies.append(error(refusal))
+            replies.append(Recorded(error(refusal)))
             continue
-        replies.append(reply)
+        replies.append(Recorded(reply, [(tenant, job.job_id) for job in chosen]))
         used_keys.add(key)
         if not repeat:
             recorded += [(tenant, one.job_id or "", one, command.traceparent) for one in per_job]

@@ -9,12 +9,13 @@ import sqlalchemy as sa
 from broker.api.calls import Caller
 from broker.api.turns import FairQueries
 from broker.config import ALL_TENANTS, Config
-from broker.database import costs, jobs, outbox, outputs, reports, reruns, sites
+from broker.database import costs, jobs, outbox, outputs, reports, reruns, restrictions, sites
 from broker.database.sites import SiteStatus
 from broker.jobs import views
 from broker.jobs.model import PLANNER, JobRecord, Task
 from broker.jobs.phases import Phase
 from broker.jobs.restoring import LOST_REQUEST
+from broker.jobs.restrictions import Restrictions
 from broker.messages.replies import Events, Jobs, JobStatus, Reply, UsageReport
 from broker.messages.requests import Get, History, List, SumUsage
 from broker.messages.states import Code, Refusal, State
@@ -26,7 +27,7 @@ Handler = Callable[[Caller, Any], Awaitable[Reply]]
 # A page ends early rather than come near RabbitMQ's limit on a message.
 PAGE_BYTES = 4 * 1024**2
 MAX_USAGE_ROWS = 20_000
-_Position = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Position = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _UNSENT = (Phase.NEW, Phase.READY, Phase.SENDING)
 
 
@@ -57,12 +58,16 @@ def find(
     raise Refusal(Code.NOT_FOUND, f"job {job_id} has no task {index}{later}")
 
 
-def site_obstacle(job: JobRecord, known_sites: set[str], statuses: Mapping[str, SiteStatus]) -> str | None:
+def site_obstacle(
+    job: JobRecord, known_sites: set[str], statuses: Mapping[str, SiteStatus], restricted: Restrictions
+) -> str | None:
     """What keeps a job from being submitted, where that is the site's doing and not the job's own."""
     if job.outcome:
         return None
     if job.site not in known_sites:
         return f"its site, {job.site}, is no longer in the configuration"
+    if job.phase in (Phase.NEW, Phase.READY) and (why := restricted.obstacle(job.tenant, job.cluster)):
+        return why
     status = statuses.get(job.site)
     if status is None or job.phase not in _UNSENT:
         return None
@@ -72,7 +77,8 @@ def site_obstacle(job: JobRecord, known_sites: set[str], statuses: Mapping[str, 
 
 
 def _statuses(db: sa.Connection, known_sites: set[str], found: list[JobRecord]) -> list[JobStatus]:
-    statuses = sites.statuses(db) if any(job.phase in _UNSENT for job in found) else {}
+    unsent = any(job.phase in _UNSENT for job in found)
+    statuses, restricted = (sites.statuses(db), restrictions.read(db)) if unsent else ({}, Restrictions())
     replies = [views.status(job) for job in found]
     # A job that waits at the planner may have been rerun just before its parent's failure cancels it.
     failed = [
@@ -83,7 +89,7 @@ def _statuses(db: sa.Connection, known_sites: set[str], found: list[JobRecord]) 
     rerun_as = reruns.of(db, found[0].tenant, failed) if failed else {}
     for job, reply in zip(found, replies, strict=True):
         reply.rerun_as = rerun_as.get(job.job_id)
-        reply.message = site_obstacle(job, known_sites, statuses) or reply.message
+        reply.message = site_obstacle(job, known_sites, statuses, restricted) or reply.message
     return replies
 
 
@@ -101,13 +107,13 @@ def _get(db: sa.Connection, known_sites: set[str], tenant: str, request: Get) ->
 
 
 def _list(db: sa.Connection, known_sites: set[str], tenants: list[str], request: List) -> Jobs:
-    before = _cursor(request.cursor, tuple[float, _Position])
+    before = read_cursor(request.cursor, tuple[float, Position])
     found = [job for tenant in tenants for job in reports.page(db, tenant, request, before)]
     found.sort(key=lambda job: reports.position(job, request), reverse=True)
     replies = _statuses(db, known_sites, found[: request.limit])
     for reply in replies:
         reply.outputs = views.summary(reply.outputs)
-    count = _fitting(len(msgspec.json.encode(reply)) for reply in replies)
+    count = fitting(len(msgspec.json.encode(reply)) for reply in replies)
     more = count < len(found)
     cursor = msgspec.json.encode(reports.position(found[count - 1], request)).decode() if more else None
     return Jobs(jobs=replies[:count], next_cursor=cursor)
@@ -117,9 +123,9 @@ def _history(db: sa.Connection, tenant: str, request: History) -> Events:
     pk = find(db, tenant, request.job_id)[0].pk if request.job_id else None
     since = request.since.timestamp() if request.since else None
     rows = outbox.history(
-        db, _one_or_all(tenant), pk, since, _cursor(request.cursor, _Position), request.limit + 1
+        db, one_or_all(tenant), pk, since, read_cursor(request.cursor, Position), request.limit + 1
     )
-    count = _fitting(len(body) for _, body in rows[: request.limit])
+    count = fitting(len(body) for _, body in rows[: request.limit])
     return Events(
         events=[msgspec.json.decode(body) for _, body in rows[:count]],
         next_cursor=str(rows[count - 1][0]) if count < len(rows) else None,
@@ -127,24 +133,24 @@ def _history(db: sa.Connection, tenant: str, request: History) -> Events:
 
 
 def _usage(db: sa.Connection, tenant: str, request: SumUsage) -> UsageReport:
-    rows = costs.usage(db, _one_or_all(tenant), request, MAX_USAGE_ROWS + 1)
+    rows = costs.usage(db, one_or_all(tenant), request, MAX_USAGE_ROWS + 1)
     if len(rows) > MAX_USAGE_ROWS:
         raise Refusal(Code.INVALID, f"`group_by` makes over {MAX_USAGE_ROWS:,} groups; narrow the filters")
     return UsageReport(rows=rows)
 
 
-def _one_or_all(tenant: str) -> str | None:
+def one_or_all(tenant: str) -> str | None:
     return None if tenant == ALL_TENANTS else tenant
 
 
-def _cursor(text: str | None, kind: Any) -> Any:
+def read_cursor(text: str | None, kind: Any) -> Any:
     try:
         return None if text is None else msgspec.json.decode(text, type=kind)
     except msgspec.DecodeError:
         raise Refusal(Code.INVALID, "`cursor` is not a `next_cursor` of this kind of request") from None
 
 
-def _fitting(sizes: Iterable[int]) -> int:
+def fitting(sizes: Iterable[int]) -> int:
     """How many items make a page: at least one, if there is one."""
     count = total = 0
     for size in sizes:

@@ -2,21 +2,22 @@
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from more_itertools import chunked
 from msgspec.structs import replace
 
 from broker.api import submits
-from broker.api.calls import Command, error
+from broker.api.calls import Command, Recorded, error
 from broker.config import Config
 from broker.database import controls, endings, jobs, sql
 from broker.database import reruns as rerun_rows
 from broker.jobs import reruns, views
 from broker.jobs.model import JobRecord
 from broker.jobs.restoring import LOST_REQUEST
-from broker.messages.job import After, Job
-from broker.messages.replies import Jobs, Reply
+from broker.messages.job import After, Changes, Job
+from broker.messages.replies import Jobs
 from broker.messages.requests import MAX_PAGE, Rerun, Submit
 from broker.messages.states import Code, Refusal, State
 
@@ -26,27 +27,72 @@ _SETTLING = 60
 _REQUESTS_AT_ONCE = 50
 
 
+class Chosen(NamedTuple):
+    """The jobs that a request selects, by id."""
+
+    own: dict[str, JobRecord]  # These are rerun on their own account.
+    cancelled: dict[str, JobRecord]  # A parent's end cancelled these, so they are rerun only after it.
+
+
 def record(
     db: sa.Connection, config: Config, validate: submits.Validator, command: Command, request: Rerun
-) -> Reply:
+) -> Recorded:
     tenant = command.caller.tenant
-    sql.lock(db, f"rerun {tenant}")
+    lock(db, tenant)
     key = f"rerun {request.job_id} {request.request_id}" if request.request_id else command.delivery_key
     fresh = controls.record_keys(db, time.time(), [(tenant, key)] if key else [])
     if key and not fresh and (request.request_id or command.redelivered):
-        return _reply(db, tenant, rerun_rows.made_by(db, tenant, key))
+        return Recorded(_reply(db, tenant, rerun_rows.made_by(db, tenant, key)))
     try:
-        made = _Plan(db, config, validate, tenant, request).new_jobs()
-        _check(db, config, validate, tenant, made)
+        new_ids = make(db, config, validate, command, _chosen(db, tenant, request), request.changes, key)
     except Refusal as refusal:
         controls.forget(db, fresh)  # A refused request may be sent again under its id.
-        return error(refusal)
+        return Recorded(error(refusal))
+    return Recorded(_reply(db, tenant, list(new_ids.values())), [(tenant, old) for old in new_ids])
+
+
+def make(
+    db: sa.Connection,
+    config: Config,
+    validate: submits.Validator,
+    command: Command,
+    chosen: Chosen,
+    changes: Changes | None,
+    key: str | None = None,
+) -> dict[str, str]:
+    """Make all the reruns, or raise a Refusal and make none. Returns each new id by the old one.
+
+    The caller must hold the tenant's `lock`, from before it chose the jobs.
+    """
+    tenant = command.caller.tenant
+    made = _Plan(db, config, validate, tenant, changes).new_jobs(chosen)
+    _check(db, config, validate, tenant, made)
     new_ids = {old.job_id: submit.job_id for old, submit in made}
     batch = [(replace(command, request=submit, size=old.weight), submit) for old, submit in made]
     if batch:
         submits.record(db, config, validate, batch, {new: old for old, new in new_ids.items()})
     rerun_rows.add(db, tenant, new_ids, key)
-    return _reply(db, tenant, list(new_ids.values()))
+    return new_ids
+
+
+def lock(db: sa.Connection, tenant: str) -> None:
+    sql.lock(db, f"rerun {tenant}")
+
+
+def among(found: Sequence[JobRecord]) -> Chosen:
+    own = {job.job_id: job for job in found if not reruns.ended_for_parent(job)}
+    return Chosen(own, {job.job_id: job for job in found if job.job_id not in own})
+
+
+def _chosen(db: sa.Connection, tenant: str, request: Rerun) -> Chosen:
+    if request.job_id is None:
+        found = rerun_rows.not_completed(db, tenant, request.labels)
+        return among([job for job in found if not reruns.is_lost(job)])
+    job = jobs.find(db, [(tenant, request.job_id)]).get((tenant, request.job_id))
+    if job is None:
+        raise Refusal(Code.NOT_FOUND, f"there is no job {request.job_id}")
+    reruns.check_named(job, rerun_rows.of(db, tenant, [job.job_id]).get(job.job_id), request.force)
+    return Chosen({job.job_id: job}, {})
 
 
 def _reply(db: sa.Connection, tenant: str, job_ids: Sequence[str]) -> Jobs:
@@ -79,15 +125,20 @@ def _check(
 
 class _Plan:
     def __init__(
-        self, db: sa.Connection, config: Config, validate: submits.Validator, tenant: str, request: Rerun
+        self,
+        db: sa.Connection,
+        config: Config,
+        validate: submits.Validator,
+        tenant: str,
+        changes: Changes | None,
     ) -> None:
         self._config, self._validate = config, validate
-        self._db, self._tenant, self._request = db, tenant, request
+        self._db, self._tenant, self._changes = db, tenant, changes
         self._rerun_as: dict[str, str] = {}
 
-    def new_jobs(self) -> list[tuple[JobRecord, Submit]]:
+    def new_jobs(self, chosen: Chosen) -> list[tuple[JobRecord, Submit]]:
         """Each old job with the submit of its rerun, in the order in which the old ones were accepted."""
-        own, labelled = self._chosen()
+        own, labelled = chosen
         if not own and not labelled:
             return []
         old = own | self._descendants(own, labelled)
@@ -113,21 +164,6 @@ class _Plan:
         while job_id in self._rerun_as:
             job_id = self._rerun_as[job_id]
         return job_id
-
-    def _chosen(self) -> tuple[dict[str, JobRecord], dict[str, JobRecord]]:
-        """The jobs to rerun on their own account, and the labelled ones that a parent's end cancelled."""
-        db, tenant, request = self._db, self._tenant, self._request
-        if request.job_id is None:
-            found = [
-                job for job in rerun_rows.not_completed(db, tenant, request.labels) if not reruns.is_lost(job)
-            ]
-            own = {job.job_id: job for job in found if not reruns.ended_for_parent(job)}
-            return own, {job.job_id: job for job in found if job.job_id not in own}
-        job = jobs.find(db, [(tenant, request.job_id)]).get((tenant, request.job_id))
-        if job is None:
-            raise Refusal(Code.NOT_FOUND, f"there is no job {request.job_id}")
-        reruns.check_named(job, rerun_rows.of(db, tenant, [job.job_id]).get(job.job_id), request.force)
-        return {job.job_id: job}, {}
 
     def _descendants(self, own: dict[str, JobRecord], labelled: dict[str, JobRecord]) -> dict[str, JobRecord]:
         db, tenant = self._db, self._tenant
@@ -168,9 +204,7 @@ class _Plan:
     def _remade(self, job: JobRecord, submitted: Job, own: bool) -> Job:
         tasks = jobs.tasks_of(self._db, job.pk).values() if job.counts else ()
         try:
-            request = reruns.remade(
-                job, submitted, tasks, self._request.changes if own else None, self._latest
-            )
+            request = reruns.remade(job, submitted, tasks, self._changes if own else None, self._latest)
         except ValueError as problem:
             raise Refusal(Code.INVALID, f"`changes`, for job {job.job_id}: {problem}") from None
         if request.array and not submitted.array:

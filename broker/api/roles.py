@@ -10,11 +10,14 @@ from broker.config import ALL_TENANTS, Config
 from broker.messages.inventory import ClusterInfo
 from broker.messages.replies import Clusters, Error, Jobs, Reply
 from broker.messages.requests import (
+    Bulk,
     Cancel,
+    CountJobs,
     History,
     List,
     ListClusters,
     ListNodes,
+    ListTenants,
     Query,
     Request,
     SumUsage,
@@ -22,26 +25,39 @@ from broker.messages.requests import (
 from broker.messages.states import Code
 
 _LISTED = 100
+_FOR_OPERATORS = ("drain", "pause", "resume", "audit")
+_ACROSS_TENANTS = (
+    List | SumUsage | History | ListClusters | ListNodes | Cancel | CountJobs | Bulk | ListTenants
+)
 
 
-def refusal(caller: Caller, request: Request | Unreadable) -> Error | None:
+def may_operate(config: Config, caller: Caller) -> bool:
+    """An operator's RabbitMQ login counts even where it acts as one of a tenant's own."""
+    listed = caller.via == "amqp" and caller.user in config.operators.amqp_users
+    return caller.operator or listed or not config.has_roles
+
+
+def refusal(config: Config, caller: Caller, request: Request | Unreadable) -> Error | None:
     """Why the caller may not send this request. Such a refusal is not announced to the tenant."""
     if caller.read_only and not isinstance(request, Query):
         return Error(code=Code.FORBIDDEN, message=f"a read-only caller may not send `{request.type}`")
+    if request.type in _FOR_OPERATORS and not may_operate(config, caller):
+        return Error(code=Code.FORBIDDEN, message=f"only an operator may send `{request.type}`")
     if caller.operator and request.type == "submit":
         return Error(code=Code.FORBIDDEN, message="an operator may not submit jobs under a tenant's login")
     if caller.tenant != ALL_TENANTS:
         return None
     if isinstance(request, Unreadable):
         return request.error
-    across = isinstance(request, List | SumUsage | History | ListClusters | ListNodes | Cancel)
-    if not across or getattr(request, "job_id", None):
+    if request.type in _FOR_OPERATORS:
+        return None
+    if not isinstance(request, _ACROSS_TENANTS) or getattr(request, "job_id", None):
         return Error(code=Code.INVALID, message=f"this `{request.type}` is about one tenant; name the tenant")
     return None
 
 
 def for_each_tenant(config: Config, command: Command) -> list[Command]:
-    if command.caller.tenant != ALL_TENANTS:
+    if command.caller.tenant != ALL_TENANTS or not isinstance(command.request, Cancel):
         return [command]
     tenants = config.tenant_names(ALL_TENANTS)
     return [replace(command, caller=replace(command.caller, tenant=name)) for name in tenants]

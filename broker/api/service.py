@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import structlog
 from msgspec import Struct
 
-from broker.api import clusters, logs, queries, roles, submits
+from broker.api import audit, bulk, clusters, logs, maintenance, queries, roles, submits
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, Sites, error
 from broker.api.dashboard import ANSWERERS
 from broker.api.downloads import Downloads
@@ -41,7 +41,7 @@ class Api:
         requirements: RequirementsSource,
         stores: Mapping[str, FileStore],
     ) -> None:
-        self._config, self._database = config, database
+        self.config, self._database = config, database
         self._recorder = Recorder(config, database, validate)
         fair = self._fair = FairQueries(database, sites)
         self.sessions = Sessions(database, fair)
@@ -50,17 +50,22 @@ class Api:
         self._handlers = {
             **queries.handlers(config, fair),
             **clusters.handlers(config, fair, requirements),
+            **maintenance.handlers(config, fair),
+            "count": bulk.count_handler(config, fair),
+            "audit": audit.handler(fair),
             "logs": logs.handler(config, fair),
             "fetch": self.downloads.fetch,
         }
 
     async def execute(self, commands: Sequence[Command]) -> list[Reply]:
         """Record submits and control requests in one transaction, and return their replies in order."""
-        refusals = [roles.refusal(command.caller, command.request) for command in commands]
+        refusals = [roles.refusal(self.config, command.caller, command.request) for command in commands]
         parts = [
-            [] if refusal else roles.for_each_tenant(self._config, command)
+            [] if refusal else roles.for_each_tenant(self.config, command)
             for command, refusal in zip(commands, refusals, strict=True)
         ]
+        refused = [(command, why) for command, why in zip(commands, refusals, strict=True) if why]
+        await self._recorder.audit_refusals(refused)
         replies = iter(await self._recorder.record([command for part in parts for command in part]))
         return [
             refusal or roles.merged([next(replies) for _ in part])
@@ -69,7 +74,7 @@ class Api:
 
     async def forget_deliveries(self, keys: Collection[tuple[str, str]]) -> None:
         """Drop these delivery keys, each with its tenant, once their messages cannot come again."""
-        own = [(name, key) for tenant, key in keys for name in self._config.tenant_names(tenant)]
+        own = [(name, key) for tenant, key in keys for name in self.config.tenant_names(tenant)]
         await self._database.write(controls.forget, own)
 
     async def get_when_ended(self, caller: Caller, request: Get, timeout: float) -> Reply:
@@ -85,18 +90,20 @@ class Api:
 
     async def output(self, caller: Caller, request: Fetch) -> StoredFile:
         """The one file that the request names, for `downloads.content`. Raises a Refusal."""
-        if refusal := roles.refusal(caller, request):
+        if refusal := roles.refusal(self.config, caller, request):
             raise Refusal(refusal.code, refusal.message)
         return await self.downloads.file(caller, request.job_id, request.path or "")
 
     async def for_dashboard(self, caller: Caller, name: str, question: Question) -> Struct:
         """Answer one of `ANSWERERS`. Raises a Refusal."""
         read = ANSWERERS[name].read
-        return await self._fair.scan(caller, name, read, self._config, caller.tenant, question)
+        return await self._fair.scan(caller, name, read, self.config, caller.tenant, question)
 
     async def query(self, caller: Caller, request: Query) -> Reply:
         try:
-            return roles.refusal(caller, request) or await self._handlers[request.type](caller, request)
+            return roles.refusal(self.config, caller, request) or await self._handlers[request.type](
+                caller, request
+            )
         except Refusal as refusal:
             return error(refusal)
         except DatabaseUnavailable:

@@ -13,24 +13,30 @@ from broker.client.transport import Transport
 from broker.messages.events import Event
 from broker.messages.inventory import ClusterInfo
 from broker.messages.job import Changes, Job
+from broker.messages.operations import AuditEntry, TenantInfo
 from broker.messages.replies import (
+    Audit,
+    BulkResult,
     Clusters,
     Error,
     Events,
     Explanation,
+    JobCount,
     Jobs,
     JobStatus,
     Log,
     Nodes,
     Reply,
+    Tenants,
     UsageReport,
     UsageRow,
 )
-from broker.messages.requests import MAX_PAGE, Request
+from broker.messages.requests import MAX_PAGE, Action, Filter, Request
 from broker.messages.states import Refusal
 
 R = TypeVar("R")
 JobLike = Job | Mapping[str, Any]
+FilterLike = Filter | Mapping[str, Any]
 Stream = Literal["stdout", "stderr"]
 TraceSource = Callable[[], str | None]
 
@@ -203,6 +209,72 @@ class Calls:
         return await self._ask(
             Jobs, "rerun", job_id=job_id, labels=labels, changes=changes, force=force, request_id=request_id
         )
+
+    async def count(self, filter: FilterLike, *, action: Action | None = None) -> JobCount:
+        """How many jobs pass these filters of `list`, or how many of them `bulk` would act on."""
+        return await self._ask(JobCount, "count", filter=filter, action=action)
+
+    async def bulk(
+        self,
+        action: Action,
+        filter: FilterLike,
+        *,
+        changes: Changes | Mapping[str, Any] | None = None,
+        on_piece: Callable[[BulkResult], None] | None = None,
+    ) -> BulkResult:
+        """Cancel, hold, release or rerun every job that passes these filters of `list`.
+
+        It takes up to 1,000 jobs at a time, and calls `on_piece` after each piece. If it raises, the earlier
+        pieces have been recorded, and the call can be repeated.
+        """
+        total, cursor = BulkResult(done=0, skipped=0), None
+        while True:
+            piece = await self._ask(
+                BulkResult, "bulk", action=action, filter=filter, changes=changes, cursor=cursor
+            )
+            total.done, total.skipped = total.done + piece.done, total.skipped + piece.skipped
+            total.refusals += piece.refusals
+            if on_piece:
+                on_piece(piece)
+            if not (cursor := piece.next_cursor):
+                return total
+
+    async def drain(self, cluster: str, reason: str | None = None, *, move: bool = False) -> None:
+        """For operators: stop submitting to a cluster. `move` sends the jobs that can go elsewhere away."""
+        await self._ask(Clusters, "drain", cluster=cluster, reason=reason, move=move)
+
+    async def pause(self, tenant: str, reason: str | None = None) -> None:
+        """For operators: stop submitting a tenant's jobs."""
+        await self._ask(Tenants, "pause", tenant=tenant, reason=reason)
+
+    async def resume(self, cluster: str | None = None, *, tenant: str | None = None) -> None:
+        """For operators: undo the drain of a cluster, or the pause of a tenant."""
+        await self._ask(Clusters if cluster else Tenants, "resume", cluster=cluster, tenant=tenant)
+
+    async def tenants(self) -> builtins.list[TenantInfo]:
+        """The tenant's budget, pause and unfinished jobs. An operator may ask for every tenant's."""
+        return (await self._ask(Tenants, "tenants")).tenants
+
+    async def audit(
+        self,
+        *,
+        user: str | None = None,
+        request: str | None = None,
+        job_id: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[AuditEntry]:
+        """For operators: who has sent which control requests, newest first. All, or the first `limit`."""
+        filters = {"user": user, "request": request, "job_id": job_id, "since": since, "until": until}
+        entries: builtins.list[AuditEntry] = []
+        cursor = None
+        while True:
+            size = MAX_PAGE if limit is None else min(MAX_PAGE, limit - len(entries))
+            page = await self._ask(Audit, "audit", limit=size, cursor=cursor, **filters)
+            entries += page.entries
+            if not (cursor := page.next_cursor) or len(entries) == limit:
+                return entries
 
     async def usage(
         self,

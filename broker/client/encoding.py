@@ -7,10 +7,10 @@ from typing import Any, get_args
 import msgspec
 
 from broker.messages.fields import to_builtins
-from broker.messages.requests import MAX_REQUEST_BYTES, Control, Request, Rerun
+from broker.messages.requests import MAX_REQUEST_BYTES, Audited, Request
 from broker.messages.states import Code, Refusal
 
-_CONTROLS = {kind.__struct_config__.tag for kind in (*get_args(Control), Rerun)}
+_CONTROLS = {kind.__struct_config__.tag for kind in get_args(Audited)}
 
 
 def encode(request: Request | Mapping[str, Any]) -> tuple[str, bytes]:

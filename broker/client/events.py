@@ -14,7 +14,7 @@ from broker.client.errors import ClientError
 from broker.client.retrying import until_answered
 from broker.client.selection import Deduplicator
 from broker.client.transport import Feed, Gap
-from broker.messages.events import ClusterHealth, Event, JobState, NodeChanged, TaskState
+from broker.messages.events import Event, JobState, OperatorEvent, TaskState
 from broker.messages.replies import Events
 from broker.messages.requests import History
 from broker.messages.selection import Selection
@@ -125,7 +125,7 @@ class EventStream:
                 return
 
     def _take(self, event: Event) -> None:
-        if not isinstance(event, ClusterHealth | NodeChanged):
+        if not isinstance(event, OperatorEvent):
             self._latest = max(self._latest, event.time)
             if self._since is None:
                 self._start = min(self._start, event.time)

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from broker.messages import units
 from broker.messages.fields import Line, Module, Size, Text, Variable
+from broker.messages.operations import Period
 from broker.messages.software import parse_mount
 
 DEFAULT_TENANT = "default"
@@ -20,6 +21,7 @@ TENANT = "{tenant}"
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
+Hours = Annotated[float, Meta(ge=0, le=10**12)]
 Host = Annotated[str, Meta(min_length=1)]
 T = TypeVar("T")
 
@@ -162,6 +164,16 @@ class Login(Section, kw_only=True, frozen=True):
     prologue: Text | list[Text] = []
 
 
+class Budget(Section, kw_only=True, frozen=True):
+    core_hours: Hours | None = None
+    gpu_hours: Hours | None = None
+    per: Period = "month"
+
+    def __post_init__(self) -> None:
+        if self.core_hours is None and self.gpu_hours is None:
+            raise ValueError("give `core_hours`, `gpu_hours` or both")
+
+
 class Tenant(Section, kw_only=True, frozen=True):
     amqp_users: list[str] = []
     token_hashes: list[str] = []
@@ -170,6 +182,7 @@ class Tenant(Section, kw_only=True, frozen=True):
     stores: list[str] = []
     logins: dict[str, Login] = {}
     max_active_jobs: Positive | None = None
+    budget: Budget | None = None
 
 
 class Operators(Section, kw_only=True, frozen=True):
@@ -212,6 +225,7 @@ class Config(Section, kw_only=True, frozen=True):
     token_hashes: list[str] = []
     read_only_token_hashes: list[str] = []
     retention_days: Annotated[float, Meta(gt=0, le=36500)] = 30
+    audit_retention_days: Annotated[float, Meta(gt=0, le=36500)] = 365
     arrival_window: Seconds = 600  # how long a cancel waits for its job, and a job for its parent
     transfer_patience: Seconds = 3600  # how long a transfer that makes no progress is tried again
     subscriber_timeout: Seconds = 60  # how long a full queue may hold up its tenant's other subscribers
@@ -220,6 +234,11 @@ class Config(Section, kw_only=True, frozen=True):
     tenants: dict[str, Tenant] = {}
     operators: Operators = Operators()
     oidc: Oidc | None = None
+
+    @property
+    def has_roles(self) -> bool:
+        """Whether operators are told from users. If not, every caller is both."""
+        return bool(self.tenants or self.oidc) or self.operators != Operators()
 
     def tenant_names(self, name: str) -> list[str]:
         """The tenants that a caller's tenant stands for: itself, or all of them."""

@@ -16,7 +16,7 @@ from broker.api.calls import INTERNAL_ERROR, Caller, Command, Unreadable, error
 from broker.config import ALL_TENANTS, Config
 from broker.consumers import reply_addresses
 from broker.messages.replies import Error, Reply
-from broker.messages.requests import Control, Request, Rerun, Submit
+from broker.messages.requests import Audited, Request, Submit
 from broker.messages.states import Code, Refusal
 
 # On a dead letter, and on its replay: the `user_id` that it came with.
@@ -79,13 +79,13 @@ class Delivery:
         """
         if not self.trusted or self.lane in QUERY_LANES:
             return None
-        request: Submit | Rerun | Control | Unreadable
-        if isinstance(self.request, Submit | Rerun | Control):
+        request: Submit | Audited | Unreadable
+        if isinstance(self.request, Submit | Audited):
             request = self.request
         else:
             assert isinstance(self.reply, Error)
             request = Unreadable(self.kind, codec.named_job(self.message.body, self.encoding), self.reply)
-        needs_key = isinstance(request, Rerun | Control) and request.request_id is None
+        needs_key = isinstance(request, Audited) and request.request_id is None
         return Command(
             self.caller,
             request,
@@ -130,7 +130,8 @@ class Authenticator:
         tenant = self._config.tenant(delivery.tenant)
         member = tenant is not None and (not self._config.tenants or delivery.user in tenant.amqp_users)
         if not member and (tenant or delivery.tenant == ALL_TENANTS):
-            member = delivery.operator = delivery.user in self._config.operators.amqp_users
+            listed = delivery.user in self._config.operators.amqp_users
+            member = delivery.operator = listed or not self._config.has_roles
         if reply_to and (
             reply_addresses.allowed(self._config, reply_to, delivery.user)
             or reply_addresses.takes_refusal(self._config, reply_to, delivery.tenant)
@@ -147,6 +148,8 @@ class Authenticator:
 
     def _stranger(self, delivery: Delivery) -> str:
         key = f"routing key {delivery.message.routing_key!r}"
+        if delivery.tenant == ALL_TENANTS and delivery.user:
+            return f"{key}: `user_id` {delivery.user!r} is not among the `amqp_users` of [operators]"
         if not self._config.tenants:
             return f"{key}: there is only the tenant `default`, as in default.submit"
         if delivery.properties.user_id != self._own_login and USER_HEADER in delivery.headers:

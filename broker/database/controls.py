@@ -105,3 +105,15 @@ def forget(db: sa.Connection, keys: Collection[tuple[str, str]]) -> None:
         db.execute(
             sa.delete(request_keys).where(same), [{"t": tenant, "k": key} for tenant, key in sorted(keys)]
         )
+
+
+def keep_reply(db: sa.Connection, tenant: str, key: str, reply: bytes) -> None:
+    db.execute(
+        sa.update(request_keys).where(request_keys.c.tenant == tenant, request_keys.c.key == key),
+        {"reply": reply},
+    )
+
+
+def kept_reply(db: sa.Connection, tenant: str, key: str) -> bytes | None:
+    query = sa.select(request_keys.c.reply).where(request_keys.c.tenant == tenant, request_keys.c.key == key)
+    return db.execute(query).scalar()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import msgspec
 import sqlalchemy as sa
 
-from broker.database import leases, outbox, sites, sql, tables
+from broker.database import leases, outbox, restrictions, sites, sql, tables
 from broker.database.tables import inventories, jobs, node_states
 from broker.jobs import views
 from broker.messages.events import NodeChanged
@@ -47,12 +47,17 @@ def snapshots(
     `listed` has the time of each inventory that the caller already has. Inventories are large, so those are
     left out.
     """
-    statuses, found = sites.statuses(db), {}
+    statuses, restricted, found = sites.statuses(db), restrictions.read(db), {}
+    paused = {tenant: restricted.paused(tenant) or "" for tenant in restricted.pauses}
     for name, summary in summaries(db, names).items():
         summary, listing = whole(db, name) if summary.time != listed.get(name) else (summary, None)
         status = statuses.get(name, sites.SiteStatus())
         found[name] = SiteSnapshot(
-            summary=summary, down=status.cause, held_back=status.held_back, listing=listing
+            summary=summary,
+            # A site's name ends in its cluster's.
+            down=restricted.drained(name.rpartition("@")[2]) or status.cause,
+            held_back=status.held_back | paused,
+            listing=listing,
         )
     return found
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from broker.database import sql, tables, wakeups
 from broker.database.tables import events
 from broker.jobs.model import JobRecord
-from broker.messages.events import NOBODY, Event, JobState, TaskState, routing_key
+from broker.messages.events import NOBODY, Event, JobState, Refused, TaskState, routing_key
 
 
 class Outgoing(msgspec.Struct):
@@ -40,8 +40,8 @@ def _row(job: JobRecord | None, event: Event) -> dict[str, Any]:
     return {
         "tenant": getattr(event, "tenant", NOBODY),
         "job": pk,
-        # Operators' events about one cluster keep their order. Refusals need none.
-        "stream": job.uid if job else route if route.startswith(NOBODY) else key,
+        # The events about one cluster or one tenant keep their order. Refusals need none.
+        "stream": job.uid if job else key if isinstance(event, Refused) else route,
         "task": task,
         "type": event.__struct_config__.tag,
         "key": key,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from broker.database import costs, leases, sql, tables
+from broker.database import budgets, costs, leases, sql, tables
 from broker.database import jobs as job_rows
 from broker.database.tables import (
     controls,
@@ -33,6 +33,7 @@ def trim(db: sa.Connection, before: float) -> bool:
     owed = sa.exists().where(events.c.job == jobs.c.id, events.c.sent.is_(None))
     old = job_rows.select(db, query.where(~owed).limit(BATCH))
     if old:
+        budgets.keep_costs(db, [job.pk for job in old])
         costs.remove(db, [job.pk for job in old])
         for table in (specs, outputs, labels, tables.dependencies, tasks, events):
             db.execute(sa.delete(table).where(table.c.job.in_([job.pk for job in old])))

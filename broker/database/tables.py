@@ -163,6 +163,7 @@ request_keys = sa.Table(
     sa.Column("tenant", sa.Text, primary_key=True),
     sa.Column("key", sa.Text, primary_key=True),
     sa.Column("time", sa.Double, nullable=False),
+    sa.Column("reply", sa.LargeBinary),  # This is kept where a repeat could not work it out again.
     sa.Index("request_keys_by_time", "time"),
 )
 
@@ -307,4 +308,71 @@ node_states = sa.Table(
     metadata,
     sa.Column("cluster", sa.Text, primary_key=True),
     sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# The clusters that are drained and the tenants that are paused.
+restrictions = sa.Table(
+    "restrictions",
+    metadata,
+    sa.Column("kind", sa.Text, primary_key=True),  # `cluster` or `tenant`
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+audit = sa.Table(
+    "audit",
+    metadata,
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("time", sa.Double, nullable=False),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("sender", sa.Text),
+    sa.Column("type", sa.Text, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+    sa.Index("audit_by_time", "time"),
+    sqlite_autoincrement=True,
+)
+
+# The jobs that each entry of the audit trail is about.
+audit_jobs = sa.Table(
+    "audit_jobs",
+    metadata,
+    sa.Column("entry", Id, primary_key=True),
+    sa.Column("tenant", sa.Text, primary_key=True),
+    sa.Column("job_id", sa.Text, primary_key=True),
+    sa.Index("audit_jobs_by_job", "job_id"),
+)
+
+# What each job counts for in its tenant's budget, until its cost is known.
+reservations = sa.Table(
+    "reservations",
+    metadata,
+    sa.Column("job", Id, primary_key=True, autoincrement=False),
+    sa.Column("tenant", sa.Text, nullable=False),
+    sa.Column("core_seconds", sa.Double, nullable=False),
+    sa.Column("gpu_seconds", sa.Double, nullable=False),
+    # What the job, or each of its tasks, asked for.
+    sa.Column("cpus", sa.Double, nullable=False),
+    sa.Column("gpus", sa.Double, nullable=False),
+    sa.Index("reservations_by_tenant", "tenant"),
+)
+
+# Usage that budgets count and `costs` lacks, because retention has removed it or accounting never told it.
+extra_costs = sa.Table(
+    "extra_costs",
+    metadata,
+    sa.Column("tenant", sa.Text, primary_key=True),
+    sa.Column("day", sa.Text, primary_key=True),
+    sa.Column("core_seconds", sa.Double, nullable=False),
+    sa.Column("gpu_seconds", sa.Double, nullable=False),
+)
+
+# The budget events that have been sent. A new period or a new limit has its own.
+budget_alerts = sa.Table(
+    "budget_alerts",
+    metadata,
+    sa.Column("tenant", sa.Text, primary_key=True),
+    sa.Column("period", sa.Text, primary_key=True),
+    sa.Column("resource", sa.Text, primary_key=True),
+    sa.Column("hours", sa.Double, primary_key=True),
+    sa.Column("percent", sa.Integer, primary_key=True),
 )

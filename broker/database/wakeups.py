@@ -11,6 +11,7 @@ ENDINGS = "endings"
 EVERY_SITE = "every-site"
 HEALTH = "health"
 RESTORE = "restore"
+RESTRICTIONS = "restrictions"
 
 # A notification can be lost, so waits end after this long regardless.
 BACKSTOP = 10.0

@@ -6,6 +6,7 @@ from broker.messages.fields import Open, Time, doc
 from broker.messages.files import Collected
 from broker.messages.inventory import Health, NodeState
 from broker.messages.job import Changes, Resources
+from broker.messages.operations import Resource
 from broker.messages.records import Usage
 from broker.messages.states import State
 
@@ -102,6 +103,37 @@ class Refused(Open, kw_only=True, tag_field="type", tag="refused"):
     message: Annotated[str, doc("The cause; in the scheduler's words if it was the scheduler that refused.")]
 
 
+class TenantPaused(Open, kw_only=True, tag_field="type", tag="tenant.pause"):
+    """An operator has paused the tenant, changed the reason, or resumed it."""
+
+    tenant: Annotated[str, doc("The tenant.")]
+    time: Annotated[Time, doc("When it was recorded.")]
+    paused: Annotated[bool, doc("Whether its jobs now wait in the broker.")]
+    reason: Annotated[str | None, doc("The operator's reason.")] = None
+
+
+class BudgetAlert(Open, kw_only=True, tag_field="type", tag="tenant.budget"):
+    """The tenant has reached 80% or 100% of a budget. Each is announced once in a period."""
+
+    tenant: Annotated[str, doc("The tenant.")]
+    time: Annotated[Time, doc("When it was noticed.")]
+    resource: Annotated[Resource, doc("Which part of the budget.")]
+    percent: Annotated[int, doc("80, or 100 once nothing is left or too little for a job that now waits.")]
+    limit: Annotated[float, doc("The budget for one period, in hours.")]
+    used: Annotated[float, doc("What the jobs that ended in this period have used.")]
+    reserved: Annotated[float, doc("What unfinished jobs have used, and may still use.")]
+    until: Annotated[Time, doc("When the next period begins.")]
+
+
+class ClusterDrained(Open, kw_only=True, tag_field="type", tag="cluster.drain"):
+    """For operators: a cluster was drained or resumed, or its drain was changed."""
+
+    cluster: Annotated[str, doc("The cluster's name.")]
+    time: Annotated[Time, doc("When it was recorded.")]
+    drained: Annotated[bool, doc("Whether its new jobs now wait in the broker.")]
+    reason: Annotated[str | None, doc("The operator's reason.")] = None
+
+
 class ClusterHealth(Open, kw_only=True, tag_field="type", tag="cluster.health"):
     """For operators: a site went down, needs a login or came back, or a warning began or ended."""
 
@@ -124,8 +156,9 @@ class NodeChanged(Open, kw_only=True, tag_field="type", tag="node.state"):
     note: Annotated[str | None, doc("The administrator's note.")] = None
 
 
-TenantEvent = JobState | TaskState | JobUsage | JobUpdated | JobStuck | Refused
-Event = TenantEvent | ClusterHealth | NodeChanged
+TenantEvent = JobState | TaskState | JobUsage | JobUpdated | JobStuck | Refused | TenantPaused | BudgetAlert
+OperatorEvent = ClusterHealth | NodeChanged | ClusterDrained
+Event = TenantEvent | OperatorEvent
 
 # In a routing key, this stands for the cluster of a job that has none, and the tenant of operators' events.
 NOBODY = "_"
@@ -135,6 +168,12 @@ def routing_key(event: Event) -> str:
     match event:
         case Refused():
             return f"{event.tenant}.refused"
+        case TenantPaused():
+            return f"{event.tenant}.pause"
+        case BudgetAlert():
+            return f"{event.tenant}.budget"
+        case ClusterDrained():
+            return f"{NOBODY}.drain.{event.cluster}"
         case ClusterHealth():
             return f"{NOBODY}.cluster.{event.cluster}"
         case NodeChanged():

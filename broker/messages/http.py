@@ -24,6 +24,7 @@ class Identity(Open):
     namespace: Annotated[str, doc("The broker's namespace.")]
     operator: Annotated[bool, doc("Whether it may act on other tenants' jobs.")]
     read_only: Annotated[bool, doc("Whether it may only ask.")]
+    may_operate: Annotated[bool, doc("Whether it may drain, pause and read the audit trail.")] = False
 
 
 class GetOptions(Struct):

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from broker.messages.fields import Open, Time, doc
+from broker.messages.operations import Restriction
 
 Health = Literal["up", "down", "login_needed", "unknown"]
 NodeState = Literal["free", "partly_used", "full", "reserved", "offline", "down", "unknown"]
@@ -105,6 +106,7 @@ class ClusterInfo(Open, kw_only=True):
     cause: Annotated[str | None, doc("What is wrong, when it is down.")] = None
     warning: Annotated[str | None, doc("A problem that does not stop work.")] = None
     since: Annotated[Time | None, doc("When its health last changed.")] = None
+    drain: Annotated[Restriction | None, doc("Its drain, if an operator has drained it.")] = None
     jobs: Annotated[dict[str, int], doc("The tenant's unfinished jobs there, by state.")] = {}
     age_seconds: Annotated[float | None, doc("How old the last complete listing is, if there is one.")] = None
     listing_error: Annotated[str | None, doc("Why the latest listing failed, if it did.")] = None

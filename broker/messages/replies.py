@@ -6,6 +6,7 @@ from broker.messages.events import JobStateFields
 from broker.messages.fields import Open, Time, doc
 from broker.messages.inventory import ClusterInfo, Node, Verdict
 from broker.messages.job import Resources
+from broker.messages.operations import AuditEntry, JobRefusal, TenantInfo
 from broker.messages.records import Record, Usage
 from broker.messages.states import State
 
@@ -133,6 +134,36 @@ class Explanation(Base, kw_only=True, tag="explanation"):
     message: Annotated[str | None, doc("For a submitted job: why it waits.")] = None
 
 
+class JobCount(Base, kw_only=True, tag="count"):
+    """How many jobs pass a filter."""
+
+    matched: Annotated[int, doc("How many there are.")]
+    states: Annotated[dict[str, int], doc("How many of them are in each state.")] = {}
+    until: Annotated[Time, doc("As a filter's `until`, this leaves out the jobs that came after the count.")]
+
+
+class BulkResult(Base, kw_only=True, tag="bulk"):
+    """What one piece of a `bulk` request has recorded."""
+
+    done: Annotated[int, doc("How many jobs it acted on. For a rerun, how many it made, with descendants.")]
+    skipped: Annotated[int, doc("How many passed the filter, but could not take the action.")]
+    refusals: Annotated[list[JobRefusal], doc("Why, for up to 100 of those.")] = []
+    next_cursor: Annotated[str | None, doc("Asks for the next piece; absent on the last.")] = None
+
+
+class Tenants(Base, kw_only=True, tag="tenants"):
+    """The caller's tenant, or all tenants."""
+
+    tenants: Annotated[list[TenantInfo], doc("The tenants, by name.")]
+
+
+class Audit(Base, kw_only=True, tag="audit"):
+    """A page of the audit trail."""
+
+    entries: Annotated[list[AuditEntry], doc("The entries, newest first.")]
+    next_cursor: Annotated[str | None, doc("Asks for the next page; absent on the last.")] = None
+
+
 class Error(Base, kw_only=True, tag="error"):
     """The request was not carried out."""
 
@@ -145,4 +176,7 @@ class Error(Base, kw_only=True, tag="error"):
     message: Annotated[str, doc("The cause, naming the field where there is one.")]
 
 
-Reply = JobStatus | Jobs | Events | UsageReport | Log | Files | Clusters | Nodes | Explanation | Error
+Reply = (
+    JobStatus | Jobs | Events | UsageReport | Log | Files | Clusters | Nodes | Explanation
+    | JobCount | BulkResult | Tenants | Audit | Error
+)  # fmt: skip

@@ -20,6 +20,7 @@ SIGNALS = {
 
 Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
 Cursor = Annotated[str, Meta(max_length=64)]
+Action = Literal["cancel", "hold", "release", "rerun"]
 
 
 class Base(Strict, tag_field="type"):
@@ -120,8 +121,8 @@ class Get(Base, kw_only=True, tag="get"):
     request: Annotated[bool, doc("Also return the job as it was submitted, without `env` values.")] = False
 
 
-class List(Base, kw_only=True, tag="list"):
-    """Ask for the tenant's jobs, newest first: by their end if that is filtered on, or else by acceptance."""
+class Filter(Strict, kw_only=True):
+    """Which jobs are meant. A job must pass every filter that is given."""
 
     states: Annotated[list[State], Meta(max_length=32), doc("Only jobs in one of these states.")] = []
     cluster: Annotated[Name | None, doc("Only jobs on this cluster.")] = None
@@ -139,12 +140,40 @@ class List(Base, kw_only=True, tag="list"):
     until: Annotated[Time | None, doc("Only jobs accepted before this time.")] = None
     ended_since: Annotated[Time | None, doc("Only jobs that ended at or after this time.")] = None
     ended_until: Annotated[Time | None, doc("Only jobs that ended before this time.")] = None
-    limit: Annotated[Limit, doc("The most jobs in one reply.")] = 100
-    cursor: Annotated[Cursor | None, doc("The last reply's `next_cursor`.")] = None
 
     @property
     def by_end(self) -> bool:
         return bool(self.ended_since or self.ended_until)
+
+
+class List(Filter, Base, kw_only=True, tag="list"):
+    """Ask for the tenant's jobs, newest first: by their end if that is filtered on, or else by acceptance."""
+
+    limit: Annotated[Limit, doc("The most jobs in one reply.")] = 100
+    cursor: Annotated[Cursor | None, doc("The last reply's `next_cursor`.")] = None
+
+
+class CountJobs(Base, kw_only=True, tag="count"):
+    """Ask how many jobs pass a filter, or how many a `bulk` request would act on."""
+
+    filter: Annotated[Filter, doc("The filters of `list`.")]
+    action: Annotated[Action | None, doc("Count only the jobs that this action applies to.")] = None
+
+
+class Bulk(Base, kw_only=True, tag="bulk"):
+    """Cancel, hold, release or rerun the jobs that pass a filter, up to 1,000 with each request."""
+
+    action: Annotated[Action, doc("What to do. Jobs that it does not apply to are left out.")]
+    filter: Annotated[Filter, doc("The filters of `list`. An empty one lets every job pass.")]
+    changes: Annotated[Changes | None, doc("For a rerun: what to change in the jobs.")] = None
+    cursor: Annotated[Annotated[str, Meta(max_length=128)] | None, doc("The last reply's `next_cursor`.")] = (
+        None
+    )
+    request_id: Annotated[Key | None, doc("Makes a repeat harmless. Each piece needs its own.")] = None
+
+    def __post_init__(self) -> None:
+        if self.changes and self.action != "rerun":
+            raise ValueError("`changes` goes only with a rerun")
 
 
 class History(Base, kw_only=True, tag="history"):
@@ -229,6 +258,59 @@ class Explain(Base, kw_only=True, tag="explain"):
             raise ValueError("an explain needs either `job` or `job_id`")
 
 
+class ListTenants(Base, kw_only=True, tag="tenants"):
+    """Ask for the tenant's budget, whether it is paused, and how many jobs it has. Or for every tenant's."""
+
+
+class Drain(Base, kw_only=True, tag="drain"):
+    """For operators: stop submitting to a cluster, and go on following the jobs that it has."""
+
+    cluster: Annotated[Name, doc("The cluster.")]
+    reason: Annotated[Line | None, doc("Why. Users see it in `explain` and in their jobs' messages.")] = None
+    move: Annotated[bool, doc("Move the jobs that have not started, and named no cluster, elsewhere.")] = (
+        False
+    )
+    request_id: Annotated[Key | None, doc("Makes a repeat of this request harmless: it is ignored.")] = None
+
+
+class Pause(Base, kw_only=True, tag="pause"):
+    """For operators: stop submitting a tenant's jobs, and go on following those that were submitted."""
+
+    tenant: Annotated[Name, doc("The tenant.")]
+    reason: Annotated[Line | None, doc("Why. Users see it in `explain` and in their jobs' messages.")] = None
+    request_id: Annotated[Key | None, doc("Makes a repeat of this request harmless: it is ignored.")] = None
+
+
+class Resume(Base, kw_only=True, tag="resume"):
+    """For operators: undo a `drain` or a `pause`."""
+
+    cluster: Annotated[Name | None, doc("The drained cluster.")] = None
+    tenant: Annotated[Name | None, doc("The paused tenant.")] = None
+    request_id: Annotated[Key | None, doc("Makes a repeat of this request harmless: it is ignored.")] = None
+
+    def __post_init__(self) -> None:
+        if (self.cluster is None) == (self.tenant is None):
+            raise ValueError("a resume needs either `cluster` or `tenant`")
+
+
+class ReadAudit(Base, kw_only=True, tag="audit"):
+    """For operators: ask who has sent which control requests, newest first."""
+
+    user: Annotated[Line | None, doc("Only those from this sender.")] = None
+    request: Annotated[Key | None, doc("Only those of this type.")] = None
+    job_id: Annotated[JobId | None, doc("Only those that named this job, or acted on it in bulk.")] = None
+    since: Annotated[Time | None, doc("Only those at or after this time.")] = None
+    until: Annotated[Time | None, doc("Only those before this time.")] = None
+    limit: Annotated[Limit, doc("The most entries in one reply.")] = 100
+    cursor: Annotated[Cursor | None, doc("The last reply's `next_cursor`.")] = None
+
+
 Control = Cancel | Hold | Release | Signal | Update
-Query = Get | List | History | SumUsage | Logs | Fetch | ListClusters | ListNodes | Explain
-Request = Submit | Rerun | Control | Query
+Maintenance = Drain | Pause | Resume
+# These change something without being a submit. They take a `request_id`, and are kept in the audit trail.
+Audited = Rerun | Control | Bulk | Maintenance
+Query = (
+    Get | List | History | SumUsage | Logs | Fetch | ListClusters | ListNodes | Explain
+    | CountJobs | ListTenants | ReadAudit
+)  # fmt: skip
+Request = Submit | Audited | Query

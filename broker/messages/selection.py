@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from broker.messages.events import ClusterHealth, Event, NodeChanged, TaskState
+from broker.messages.events import Event, OperatorEvent, TaskState
 from broker.messages.fields import JobId, Labels, Name, doc
 from broker.messages.states import State
 
@@ -22,11 +22,11 @@ class Selection(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def matches(self, event: Event) -> bool:
         if self.cluster and getattr(event, "cluster", None) != self.cluster:
             return False
-        if isinstance(event, ClusterHealth | NodeChanged):
+        if isinstance(event, OperatorEvent):
             return self.operators
         return (
             (self.tasks or not isinstance(event, TaskState))
-            and (not self.job_ids or event.job_id in self.job_ids)
+            and (not self.job_ids or getattr(event, "job_id", None) in self.job_ids)
             and (not self.states or getattr(event, "state", None) in self.states)
             and self.labels.items() <= getattr(event, "labels", {}).items()
         )

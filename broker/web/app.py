@@ -17,6 +17,7 @@ from broker.amqp import codec
 from broker.api import reporting
 from broker.api.calls import INTERNAL_ERROR, Caller, Command, NewJob, Unreadable, error
 from broker.api.dashboard import ANSWERERS
+from broker.api.roles import may_operate
 from broker.api.service import Api
 from broker.config import Config
 from broker.database.engine import DatabaseUnavailable
@@ -77,7 +78,7 @@ def application(config: Config, api: Api) -> web.Application:
 
 class _Front:
     def __init__(self, config: Config, api: Api) -> None:
-        self._config, self._api = config, api
+        self._api = api
         self._tokens, self._limits = Tokens(config), limits.Limits()
         self._cookie = cookies.SessionCookie(config.namespace)
         # They are gathered apart, so that a cancel never waits behind a burst of submits.
@@ -171,7 +172,11 @@ class _Front:
 
     async def identity(self, call: Call) -> web.StreamResponse:
         who = call.caller
-        return await _respond(call, Identity(who.tenant, self._config.namespace, who.operator, who.read_only))
+        config = self._api.config
+        identity = Identity(
+            who.tenant, config.namespace, who.operator, who.read_only, may_operate(config, who)
+        )
+        return await _respond(call, identity)
 
     async def _event_stream(self, call: Call, chunks: streams.Chunks) -> web.StreamResponse:
         with self._limits.stream(call.caller.tenant):
@@ -202,7 +207,7 @@ class _Front:
         ]
         replies = await batches.execute(commands)
         for command, reply in zip(commands, replies, strict=True):
-            kind, job = command.request.type, command.request.job_id
+            kind, job = command.request.type, getattr(command.request, "job_id", None)
             reporting.report(kind, call.caller.tenant, job, reply, call.received, trace, True)
         return replies
 

@@ -39,6 +39,14 @@ ROUTES = (
     Route("GET", "/usage", requests.SumUsage),
     Route("GET", "/clusters", requests.ListClusters),
     Route("GET", "/clusters/{cluster}/nodes", requests.ListNodes),
+    Route("POST", "/count", requests.CountJobs),
+    Route("POST", "/bulk", requests.Bulk),
+    Route("POST", "/clusters/{cluster}/drain", requests.Drain),
+    Route("POST", "/clusters/{cluster}/resume", requests.Resume),
+    Route("GET", "/tenants", requests.ListTenants),
+    Route("POST", "/tenants/{tenant}/pause", requests.Pause),
+    Route("POST", "/tenants/{tenant}/resume", requests.Resume),
+    Route("GET", "/audit", requests.ReadAudit),
 )
 
 STATUSES: dict[str, int] = {

@@ -36,7 +36,7 @@ class Tokens:
         for caller, section in sections:
             for read_only, hashes in ((False, section.token_hashes), (True, section.read_only_token_hashes)):
                 for digest in map(str.lower, hashes):
-                    self._by_hash[digest] = replace(caller, user=digest[:15], read_only=read_only)
+                    self._by_hash[digest] = replace(caller, user=digest[:15], read_only=read_only, via="http")
         if not self._by_hash and not self._issuer:
             raise ConfigError(
                 "api_listen: nobody could authenticate; add `token_hashes` (see `hpc-broker token`) or [oidc]"
@@ -76,7 +76,7 @@ class Tokens:
         user, expires = str(claims["sub"]), float(str(claims["exp"])) + CLOCK_SKEW
         if oidc.operator_role in roles:
             read_only = oidc.read_only_role in roles
-            return Grant(Caller(self._operators_tenant, user, operator=True, read_only=read_only), expires)
+            return Grant(Caller(self._operators_tenant, user, True, read_only, via="http"), expires)
         if oidc.user_role not in roles and oidc.read_only_role not in roles:
             known = f"{oidc.user_role}, {oidc.read_only_role} or {oidc.operator_role}"
             raise Refusal(Code.FORBIDDEN, f"the token's claim `{oidc.role_claim}` has no role of {known}")
@@ -87,4 +87,4 @@ class Tokens:
         if wanted is None and tenants[1:]:
             raise SeveralTenants(tenants)
         tenant = wanted if wanted and wanted in tenants else tenants[0]
-        return Grant(Caller(tenant, user, read_only=oidc.read_only_role in roles), expires)
+        return Grant(Caller(tenant, user, read_only=oidc.read_only_role in roles, via="http"), expires)

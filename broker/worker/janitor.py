@@ -12,7 +12,7 @@ from aiormq.exceptions import ChannelNotFoundEntity
 from broker.amqp import connection, topology
 from broker.config import Config
 from broker.consumers import expiry
-from broker.database import retention
+from broker.database import audit, retention
 from broker.database.engine import Database
 from broker.worker.supervision import pause, retry
 
@@ -32,12 +32,14 @@ async def run(config: Config, database: Database, stop: asyncio.Event) -> None:
 
 
 async def _trim_database(config: Config, database: Database, stop: asyncio.Event) -> None:
-    keep = config.retention_days * _DAY
+    keep, keep_audit = config.retention_days * _DAY, config.audit_retention_days * _DAY
     while not stop.is_set():
         await database.write(retention.drop_strays, time.time(), config.arrival_window)
         while await database.write(retention.trim, time.time() - keep) and not stop.is_set():
             await asyncio.sleep(0.1)  # SQLite has one writer, and jobs come first
-        await pause(min(60, keep / 2, config.arrival_window / 2), stop)
+        while await database.write(audit.trim, time.time() - keep_audit) and not stop.is_set():
+            await asyncio.sleep(0.02)
+        await pause(min(60, keep / 2, keep_audit / 2, config.arrival_window / 2), stop)
 
 
 async def _expire_letters(config: Config, stop: asyncio.Event) -> None:

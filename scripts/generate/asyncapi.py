@@ -35,6 +35,13 @@ ANSWERS: dict[Kind, tuple[Kind, ...]] = {
     requests.ListClusters: (replies.Clusters,),
     requests.ListNodes: (replies.Nodes,),
     requests.Explain: (replies.Explanation,),
+    requests.CountJobs: (replies.JobCount,),
+    requests.Bulk: (replies.BulkResult,),
+    requests.Drain: (replies.Clusters,),
+    requests.Pause: (replies.Tenants,),
+    requests.Resume: (replies.Clusters, replies.Tenants),
+    requests.ListTenants: (replies.Tenants,),
+    requests.ReadAudit: (replies.Audit,),
 }
 
 _DESCRIPTION = f"""\

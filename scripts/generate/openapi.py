@@ -100,10 +100,12 @@ def _routed(route: Route, schemas: Schema) -> Schema:
     schema, in_path = schemas[route.request.__name__], re.findall(r"\{(\w+)\}", route.path)
     # These fields are alternatives to `job_id`, so a route for one job has no use for them.
     unused = {"labels", "job"} - {route.body_field} if "job_id" in in_path else set()
+    if route.request is requests.Resume:
+        unused = {"cluster", "tenant"} - {*in_path}
     fields = {name: field for name, field in schema["properties"].items() if name not in {"type", *unused}}
     parameters = [_parameter(name, fields.pop(name), "path") for name in in_path]
     several = sum(other.request is route.request for other in ROUTES) > 1
-    name = tag(route.request) + ("_job" if several and in_path else "")
+    name = tag(route.request) + (f"_{in_path[0].removesuffix('_id')}" if several and in_path else "")
     answer = _response("The reply.", _one_of(ANSWERS[route.request]))
     operation = _operation(name, schema["description"], parameters, answer)
     if route.method == "GET":

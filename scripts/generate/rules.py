@@ -116,5 +116,7 @@ BY_STRUCT: dict[str, list[Schema]] = {
     "Update": [_fields(changes={"not": _fields(resources=_ALL_NULL) | _ALL_NULL})],
     "SumUsage": [_fields(group_by={"items": {"pattern": "^(tenant|cluster|account|day)$|^label:"}})],
     "Logs": [_not_both(_given("lines"), _given("offset", unless=0))],
+    "Bulk": [_needs(_given("changes"), _fields(action={"const": "rerun"}))],
+    "Resume": [_one_of(_given("cluster"), _given("tenant"))],
     "Explain": [_one_of(_given("job"), _given("job_id"))],
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from broker.messages import events, inventory, replies, requests
+from broker.messages import events, inventory, operations, replies, requests
 from broker.messages.files import Input, Output
 from broker.messages.job import After, Array, Changes, Item, Job, Resources
 from broker.messages.records import Measure, Record, Usage
@@ -14,6 +14,7 @@ from broker.messages.states import Code, Reason, State
 
 _MORNING = datetime(2027, 1, 5, 9, tzinfo=UTC)
 _NOW = datetime(2027, 1, 5, 10, tzinfo=UTC)
+_FEBRUARY = datetime(2027, 2, 1, tzinfo=UTC)
 _GIB = 1024**3
 _LABELS = {"study": "x"}
 
@@ -38,6 +39,8 @@ _JOB = Job(
     labels=_LABELS,
 )
 _CHANGES = Changes(resources=Resources(walltime="00:30:00"))
+_FAILED = requests.Filter(states=[State.FAILED], cluster="alpha", ended_since=_MORNING)
+_DRAIN = requests.Drain(cluster="alpha", reason="new file system, back on Friday", move=True)
 _STARTED = events.JobState(**_ABOUT, **_RUNNING)
 _STATUS = replies.JobStatus(
     name="run-42",
@@ -66,6 +69,13 @@ _TYPICAL: list[msgspec.Struct] = [
     requests.ListClusters(),
     requests.ListNodes(cluster="alpha"),
     requests.Explain(job_id="run-42"),
+    requests.CountJobs(filter=_FAILED, action="rerun"),
+    requests.Bulk(action="rerun", filter=_FAILED, request_id="mend-all-1"),
+    _DRAIN,
+    requests.Pause(tenant="physics", reason="a runaway pipeline"),
+    requests.Resume(cluster="alpha"),
+    requests.ListTenants(),
+    requests.ReadAudit(job_id="run-42"),
     _STATUS,
     replies.Jobs(jobs=[_STATUS]),
     replies.Events(events=[msgspec.to_builtins(_STARTED)]),
@@ -91,6 +101,34 @@ _TYPICAL: list[msgspec.Struct] = [
     replies.Explanation(
         clusters=[inventory.Verdict(cluster="alpha", verdict="later", reasons=["no node has 4 free CPUs"])]
     ),
+    replies.JobCount(matched=1200, states={"failed": 1200}, until=_NOW),
+    replies.BulkResult(done=200, skipped=0),
+    replies.Tenants(
+        tenants=[
+            operations.TenantInfo(
+                tenant="physics",
+                jobs={"running": 1},
+                budget=operations.BudgetStatus(
+                    per="month",
+                    since=_MORNING.replace(day=1, hour=0),
+                    until=_FEBRUARY,
+                    core_hours=operations.Balance(limit=1000.0, used=96.0, reserved=8.0),
+                ),
+            )
+        ]
+    ),
+    replies.Audit(
+        entries=[
+            operations.AuditEntry(
+                time=_NOW,
+                tenant="_",
+                user="ops",
+                via="amqp",
+                operator=True,
+                request=msgspec.to_builtins(_DRAIN),
+            )
+        ]
+    ),
     replies.Error(code=Code.CONFLICT, message="`job_id` run-42 is taken by a different job"),
     _STARTED,
     events.TaskState(index=7, state=State.COMPLETED, exit_code=0, result={"loss": 0.25}, **_ABOUT, **_ENDED),
@@ -107,6 +145,18 @@ _TYPICAL: list[msgspec.Struct] = [
         code=Code.INVALID,
         message="Object contains unknown field `memroy` - at `$.job.resources`",
     ),
+    events.TenantPaused(tenant="physics", time=_NOW, paused=True, reason="a runaway pipeline"),
+    events.BudgetAlert(
+        tenant="physics",
+        time=_NOW,
+        resource="core_hours",
+        percent=80,
+        limit=1000.0,
+        used=700.0,
+        reserved=120.0,
+        until=_FEBRUARY,
+    ),
+    events.ClusterDrained(cluster="alpha", time=_NOW, drained=True, reason=_DRAIN.reason),
     events.ClusterHealth(cluster="alpha", site="alpha", time=_NOW, health="down", cause="Connection refused"),
     events.NodeChanged(cluster="alpha", node="n3", time=_NOW, state="offline", previous="free", note="fan"),
 ]

@@ -1,16 +1,13 @@
 """Showing an SSH server's prompts to an operator, and reading the answers."""
 
-import asyncio
-import os
 import sys
 import termios
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 
 from broker.cli.arguments import options
 from broker.cli.render import output
+from broker.cli.terminal import read_line
 from broker.ssh.authentication import Challenge
 
 
@@ -26,7 +23,7 @@ async def ask(challenge: Challenge) -> list[str]:
             text = output.clean(f"({challenge.host}) {prompt.text}".replace("\r\n", "\n"), layout=True)
             print(text, end="", file=sys.stderr, flush=True)
             try:
-                typed = await _read_line()
+                typed = await read_line()
             finally:
                 if hidden or not sys.stdin.isatty():
                     print(file=sys.stderr)
@@ -47,20 +44,3 @@ def _echo_off(wanted: bool) -> Iterator[None]:
         yield
     finally:
         termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
-
-
-async def _read_line() -> bytes:
-    """`getpass` would block the connections, and in `to_thread` it would keep Ctrl-C from ending us."""
-    result: Future[bytes] = Future()
-    result.set_running_or_notify_cancel()
-
-    def read() -> None:
-        line = b""
-        try:
-            while not line.endswith(b"\n") and (byte := os.read(sys.stdin.fileno(), 1)):
-                line += byte
-        finally:
-            result.set_result(line)
-
-    threading.Thread(target=read, daemon=True).start()
-    return await asyncio.wrap_future(result)

@@ -10,6 +10,8 @@ from broker.cli.render import output
 from broker.cli.render.output import Cell
 from broker.messages import units
 from broker.messages.events import (
+    BudgetAlert,
+    ClusterDrained,
     ClusterHealth,
     Event,
     JobState,
@@ -20,7 +22,9 @@ from broker.messages.events import (
     Refused,
     StateFields,
     TaskState,
+    TenantPaused,
 )
+from broker.messages.operations import Restriction
 from broker.messages.records import Usage
 from broker.messages.replies import JobStatus
 
@@ -134,6 +138,10 @@ def state_with_detail(run: StateFields) -> Text:
     return Text.assemble(state(run.state), output.text(details and f": {details}"))
 
 
+def restriction(given: Restriction) -> str:
+    return f"since {time(given.since)}" + f": {given.reason}" * bool(given.reason)
+
+
 def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
     """Return an event's cells: its subject, what happened, the cluster, and the details."""
     match happened:
@@ -157,6 +165,20 @@ def event(happened: Event) -> tuple[Cell, Text, Cell, Cell]:
                 state("refused"),
                 None,
                 f"{happened.request}: {one_line(happened.message)}",
+            )
+        case TenantPaused():
+            return "tenant", state("paused" if happened.paused else "resumed"), None, happened.reason
+        case BudgetAlert():
+            figures = (
+                f"{happened.used:,.1f} used and {happened.reserved:,.1f} reserved of {happened.limit:,.1f}"
+            )
+            return "tenant", state("budget"), None, f"{happened.percent}% of {happened.resource}: {figures}"
+        case ClusterDrained():
+            return (
+                "cluster",
+                state("drained" if happened.drained else "resumed"),
+                happened.cluster,
+                happened.reason,
             )
         case ClusterHealth():
             problem = one_line(happened.cause or happened.warning)

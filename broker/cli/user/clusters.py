@@ -43,6 +43,8 @@ def overview(found: Sequence[ClusterInfo], width: int | None = None) -> list[Tex
         if all(line.cell_len <= width for line in lines):
             break
     for info in found:
+        if info.drain:
+            lines.append(output.text(f"{info.cluster}: drained {describe.restriction(info.drain)}", "yellow"))
         for problem in dict.fromkeys(filter(None, (info.cause, info.warning, info.listing_error))):
             lines.append(output.text(f"{info.cluster}: {describe.one_line(problem)}", "red"))
     return lines or [output.text("no clusters")]

@@ -7,19 +7,22 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
+from msgspec.structs import asdict, replace
 
-from broker.cli.arguments import flags, options, values
+from broker.cli.arguments import filters, flags, options, values
 from broker.cli.arguments.descriptions import described
 from broker.cli.arguments.options import UsageError
 from broker.cli.render import describe, output
-from broker.cli.user import waiting
+from broker.cli.user import bulk, waiting
+from broker.config import ALL_TENANTS
 from broker.messages.events import JobState, JobStateFields, JobUpdated, Refused
 from broker.messages.job import Changes
 from broker.messages.replies import JobStatus
+from broker.messages.requests import Action, Filter
 from broker.messages.states import Code, Refusal, State
 
 if TYPE_CHECKING:
-    from broker.client import EventStream
+    from broker.client import Client, EventStream
 
 Answer = JobStatus | JobState | JobUpdated | Refusal
 Wait = Annotated[bool, Parameter(negative="--no-wait", help="Wait to hear whether the scheduler took it.")]
@@ -38,11 +41,14 @@ _PENDING: dict[str, Callable[[JobStateFields], bool]] = {
 async def cancel(
     *job_ids: values.JobId,
     index: Annotated[tuple[str, ...], Parameter(metavar="RANGES", show_default=False)] = (),
-    label: values.Labels = (),
+    cluster: filters.Cluster = None,
+    chosen: filters.FilterFlags = filters.NONE,
+    everything: filters.All = False,
+    yes: filters.Yes = False,
     wait: Annotated[bool, Parameter(alias="-w")] = False,
     json: options.Json = False,
 ) -> int:
-    """Cancel jobs, or some tasks of an array.
+    """Cancel jobs by id or by filter, or some tasks of an array.
 
     Parameters
     ----------
@@ -50,18 +56,15 @@ async def cancel(
         The jobs.
     index
         Only these tasks, such as 3,7-9.
-    label
-        Instead of ids: every unfinished job with all these labels.
     wait
         Wait until the jobs have ended.
     """
-    labels, indexes = values.pairs("--label", label), values.indexes(index) if index else None
-    if bool(job_ids) == bool(labels):
-        raise UsageError("give either job ids or --label")
-    if indexes and (labels or wait):
-        raise UsageError("--index goes with neither --label nor --wait")
+    queries, indexes = chosen.filters(cluster), values.indexes(index) if index else None
+    filtered = bulk.wanted(job_ids, queries, everything)
+    if indexes and (filtered or wait):
+        raise UsageError("--index goes with neither filters nor --wait")
     async with options.connect() as client:
-        if not labels:
+        if not filtered:
             answers = await _gather_replies(
                 {job: client.cancel(job, indexes=indexes) for job in dict.fromkeys(job_ids)}
             )
@@ -71,11 +74,17 @@ async def cancel(
             for job_id in to_await:
                 del answers[job_id]
             status = _report("cancel", answers, json)
+        elif not bulk.by_labels(client, queries):
+            if wait and client.tenant == ALL_TENANTS:
+                raise UsageError("--wait needs one tenant")
+            queries, total = await bulk.confirmed(client, "cancel", queries, yes)
+            to_await = await _unfinished(client, queries) if wait else []
+            status = await bulk.act(client, "cancel", queries, total, json)
         else:
-            # The jobs are listed before the cancel, because its reply names only the first page of them.
-            chosen = await client.list(labels=labels, states=values.UNFINISHED) if wait else []
-            to_await, status = [job.job_id for job in chosen], 0
-            reply = await client.cancel_labelled(labels)
+            if bulk.can_ask():
+                await bulk.confirmed(client, "cancel", queries, yes)
+            to_await, status = await _unfinished(client, queries) if wait else [], 0
+            reply = await client.cancel_labelled(queries[0].labels)
             if not json:
                 output.say(f"cancel recorded for {reply.matched or 0:,} job{'s' * (reply.matched != 1)}")
             elif not wait:
@@ -85,26 +94,60 @@ async def cancel(
     return status
 
 
-async def hold(*job_ids: values.JobId, wait: Wait = True, json: options.Json = False) -> int:
-    """Keep jobs from starting.
+async def _unfinished(client: "Client", queries: Sequence[Filter]) -> list[str]:
+    """The jobs are listed before a cancel, because its reply does not name them all."""
+    found = []
+    for query in queries:
+        if states := [state for state in query.states or State if not state.final]:
+            found += await client.list(**asdict(replace(query, states=states)))
+    return [job.job_id for job in found]
+
+
+async def hold(
+    *job_ids: values.JobId,
+    cluster: filters.Cluster = None,
+    chosen: filters.FilterFlags = filters.NONE,
+    everything: filters.All = False,
+    yes: filters.Yes = False,
+    wait: Wait = True,
+    json: options.Json = False,
+) -> int:
+    """Keep jobs from starting, by id or by filter.
 
     Parameters
     ----------
     job_ids
         The jobs.
     """
+    if bulk.wanted(job_ids, queries := chosen.filters(cluster), everything):
+        return await _by_filter("hold", queries, yes, json)
     return await _control("hold", job_ids, {}, wait, json)
 
 
-async def release(*job_ids: values.JobId, wait: Wait = True, json: options.Json = False) -> int:
-    """Let held jobs start.
+async def release(
+    *job_ids: values.JobId,
+    cluster: filters.Cluster = None,
+    chosen: filters.FilterFlags = filters.NONE,
+    everything: filters.All = False,
+    yes: filters.Yes = False,
+    wait: Wait = True,
+    json: options.Json = False,
+) -> int:
+    """Let held jobs start, by id or by filter.
 
     Parameters
     ----------
     job_ids
         The jobs.
     """
+    if bulk.wanted(job_ids, queries := chosen.filters(cluster), everything):
+        return await _by_filter("release", queries, yes, json)
     return await _control("release", job_ids, {}, wait, json)
+
+
+async def _by_filter(action: Action, queries: Sequence[Filter], yes: bool, json: bool) -> int:
+    async with options.connect() as client:
+        return await bulk.act(client, action, *await bulk.confirmed(client, action, queries, yes), json)
 
 
 async def signal(job_id: values.JobId, signal: str, /, *, json: options.Json = False) -> int:

@@ -99,5 +99,5 @@ def _binding_keys(tenant: str, selection: Selection) -> list[str]:
     keys = [f"{NOBODY}.#"] if selection.operators else []
     if not selection.states:
         topics.append("*")  # This adds usage and updates.
-        keys.append(f"{tenant}.refused")
+        keys.append(f"{tenant}.*")  # This adds refusals, and the events about the tenant itself.
     return keys + [f"{tenant}.{topic}.{selection.cluster or '*'}.{job}" for topic in topics for job in jobs]

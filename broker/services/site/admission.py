@@ -77,6 +77,8 @@ class Admission:
                     self._wakeup.notify()
 
     def add(self, job: JobRecord) -> None:
+        if self._context.gate.keeps(job):
+            return
         if self.limits(job) and not job.admitted:
             self._waiting.push(job)
             self._wakeup.notify()
@@ -110,7 +112,7 @@ class Admission:
         """Returns False if the tenant's own limit stood in the way."""
         table = self._table
         first = list(islice(self._waiting.lines[tenant], most))
-        wanted = [job.pk for job in first if table.has(job, Phase.READY)]
+        wanted = [job.pk for job in first if self._is_due(job)]
         if wanted and tenant in self._tenant_limits:
             # A commit that came before the records are updated would undo the admission in the database.
             async with table.settled():
@@ -118,9 +120,12 @@ class Admission:
                 return self._take(tenant, first, set(chosen))
         return self._take(tenant, first, set(wanted))
 
+    def _is_due(self, job: JobRecord) -> bool:
+        return self._table.has(job, Phase.READY) and not self._context.gate.keeps(job)
+
     def _take(self, tenant: str, first: list[JobRecord], chosen: set[int]) -> bool:
         for job in first:
-            if self._table.has(job, Phase.READY):
+            if self._is_due(job):
                 if job.pk not in chosen:
                     return False
                 submissions.admit(self._table, job)

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from broker import metrics
@@ -36,7 +37,7 @@ async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
     opened: list[tuple[Submission, bool]] = []
     # The shell comes first, so that a site that cannot be reached leaves its jobs free to go elsewhere.
     async with context.shells.shell() as shell:
-        requests = await context.database.read(job_rows.requests, [job.pk for job in jobs])
+        requests = await context.gate.read_with(partial(job_rows.requests, pks=[job.pk for job in jobs]))
         for job in jobs:
             if limits.admission.limits(job) and limits.sendable(job):
                 await _widen(context, limits, job, job.current(requests[job.pk]))

@@ -18,6 +18,7 @@ from broker.jobs.model import Allocation, JobRecord
 from broker.jobs.pacing import PollTimes, TokenBucket
 from broker.jobs.phases import Phase
 from broker.services.arrivals import Arrivals
+from broker.services.site.gate import Gate
 from broker.services.site.health import Health
 from broker.services.site.listings import Listings
 from broker.services.site.unreadable import Unreadable
@@ -65,6 +66,7 @@ class Context:
         self.spool.in_use = lambda: any(table.in_phase[phase] for phase in _IN_SPOOL)
         self.log = structlog.get_logger(cluster=self.site.cluster, site=self.site.name)
         self.health = Health(self.site, table, self.spool)
+        self.gate = Gate(config, self.site, table)
         self.reading = Unreadable(self.site, self.health).reading
         self.matcher = RowMatcher(table, self.spool.prefix)
         self.listings = Listings(self.poll_now)

@@ -10,13 +10,19 @@ from msgspec.structs import replace
 from broker.backoff import Backoff
 from broker.database import inventories
 from broker.database.wakeups import Wakeup
+from broker.executors import launch_plan
 from broker.executors.interface import CommandResult, SchedulerError
 from broker.executors.requirements_cache import ClusterInventory
+from broker.jobs import budgets
+from broker.jobs.budgets import Size
 from broker.jobs.phases import Phase
 from broker.messages.inventory import Verdict
+from broker.messages.job import Job
 from broker.messages.replies import Explanation
 from broker.messages.requests import Explain
+from broker.messages.states import Refusal
 from broker.placement.inventory import SETTINGS_INTERVAL, Inventory, Listing, Summary, totals
+from broker.placement.requirements import CPUS, GPUS
 from broker.services.site.context import Context
 from broker.services.site.shared_listings import SHARED
 from broker.ssh.login import SshError
@@ -134,6 +140,28 @@ class InventoryRefresher:
         )
         self.summary, self.inventory = summary, inventory
         return True
+
+    def size(self, request: Job) -> Size | None:
+        """What a job asks of this cluster, for budgets. Returns None until a listing has been tried."""
+        if self.inventory is None and not self.summary.error:
+            return None
+        try:
+            indexes = launch_plan.validate(self._context.executor, request)
+            options = self.cluster.requirements(request, self.inventory).options
+        except Refusal:  # The submitter ends the job with the refusal's words.
+            return Size(0, 0)
+        plain = budgets.size_of(request.resources, len(indexes) if indexes else 1)
+        options = tuple(one for one in options if not one.detour and not one.barred)
+        if not options or self.inventory is None:
+            return plain
+        # A job without a time limit of its own may run for as long as its queue allows.
+        longest = {queue.name: queue.max_walltime_seconds for queue in self.inventory.queues}
+        return Size(
+            max(plain.cpus, *(one.total(CPUS) for one in options)),
+            max(plain.gpus, *(one.total(GPUS) for one in options)),
+            max(one.walltime or longest.get(one.queue) or 0 for one in options) or plain.walltime,
+            plain.tasks,
+        )
 
     async def dry_run(self, _tenant: str, request: Explain) -> Explanation:
         assert request.job

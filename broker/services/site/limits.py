@@ -45,8 +45,10 @@ class Limits:
         self._counts: Counter[_Line] | None = None
 
     def sendable(self, job: JobRecord) -> bool:
+        """Whether the job has something to send, and the gate does not keep it."""
         table = self._table
-        return table.has(job, job.phase) and (submissions.sendable(job) or pieces.has_more(table, job))
+        due = table.has(job, job.phase) and (submissions.sendable(job) or pieces.has_more(table, job))
+        return due and not self._context.gate.keeps(job)
 
     @property
     def any_waiting(self) -> bool:

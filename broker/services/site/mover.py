@@ -1,4 +1,4 @@
-"""Carrying out moves: those that an update asks for, and those of jobs that have waited too long."""
+"""Carrying out moves: for an update, for a drain, and of jobs that have waited too long."""
 
 import asyncio
 import time
@@ -91,14 +91,50 @@ class Mover:
             if overdue := [job for job in self._timed.values() if self._is_overdue(job)]:
                 await self._find_room(sorted(overdue, key=lambda job: job.time)[:_AT_ONCE])
 
+    async def leave_drained_cluster(self) -> None:
+        """While a drain asks for it, move each job that the broker placed here to the best other cluster."""
+        context, gate = self._context, self._context.gate
+        while True:
+            if not (gate.drain and gate.drain.move):
+                await gate.changed.wait(None)
+                continue
+            began = time.monotonic()
+            if jobs := list(filter(moves.may_move_by_itself, self._table.jobs.values())):
+                await self._move_away(jobs)
+            # Jobs that no other cluster can take are looked at again, but in a bounded share of the time.
+            await gate.changed.wait(
+                max(2, context.settings.poll_interval / 6, 10 * (time.monotonic() - began))
+            )
+
+    async def _move_away(self, jobs: list[JobRecord]) -> None:
+        context, placer = self._context, Placer()
+        view, _ = await self._view(jobs)
+        for phase in (Phase.LIVE, Phase.READY):
+            async for page in with_specs(self._table, [job for job in jobs if job.phase is phase], phase):
+                for job, spec in page:
+                    if not (context.gate.drain and context.gate.drain.move and moves.may_move_by_itself(job)):
+                        continue
+                    request = as_it_stands(replace(job, placed_queue=None), spec)
+                    candidates = view.candidates(job.tenant, request, time.time())
+                    others = [one for one in candidates if one.load and one.cluster != job.cluster]
+                    if others and isinstance(chosen := placer.place(job.pk, others), Chosen):
+                        why = f"{job.cluster} is drained, so it goes to {chosen.cluster}"
+                        changes = Changes(cluster=chosen.cluster, queue=chosen.queue)
+                        moves.begin(self._table, job, Move(changes, why))
+
+    async def _view(self, jobs: list[JobRecord]) -> tuple[ClusterView, set[str]]:
+        """What is known of the sites that these jobs' tenants may use, and the names of those sites."""
+        view = ClusterView(self._context.config, self._requirements, lambda _: _FRESH_SECONDS)
+        names = {site.name for tenant in {job.tenant for job in jobs} for site in view.sites(tenant)}
+        view.learn(await self._context.database.read(inventories.snapshots, names, {}))
+        return view, names
+
     def _is_overdue(self, job: JobRecord) -> bool:
         return self._table.clock() >= job.time + (job.max_queue_time or 0) and moves.may_move_by_itself(job)
 
     async def _find_room(self, jobs: list[JobRecord]) -> None:
         context = self._context
-        view = ClusterView(context.config, self._requirements, lambda _: _FRESH_SECONDS)
-        names = {site.name for tenant in {job.tenant for job in jobs} for site in view.sites(tenant)}
-        view.learn(await context.database.read(inventories.snapshots, names, {}))
+        view, names = await self._view(jobs)
         # A listing from before the last move there would offer the same room again.
         fresh = {
             name

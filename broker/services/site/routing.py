@@ -3,7 +3,8 @@
 The rules in `jobs/` call no service. They list what they have changed in the table's `handoffs`, and the
 table's `keep` loop brings that list here before it stores the changes. A job normally passes through these:
 
-    arrivals -> admission -> transfers (inputs) -> submitter -> poller -> transfers (outputs) -> finalizer
+    arrivals -> gate -> admission -> transfers (inputs) -> submitter -> poller -> transfers (outputs)
+    -> finalizer
 
 A retry goes from the poller to the retrier, and from there to the submitter again. The mover takes a job that
 has not started back to the planner.
@@ -56,6 +57,7 @@ class Router(Struct):
 
     def _route_job(self, job: JobRecord) -> None:
         self.context.arrivals.resume(job)  # Control requests may have waited for it to move on.
+        self.context.gate.budgets.update(job)
         self.transfers.update(job)  # This starts a transfer in STAGING and COLLECTING, and stops any other.
         self.submitter.update(job)  # This queues it if it has something to send.
         self.retrier.update(job)

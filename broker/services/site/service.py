@@ -79,6 +79,7 @@ def _services(
         retrier.run,
         mover.run,
         mover.watch_queue_times,
+        mover.leave_drained_cluster,
         finalizer.seal,
         finalizer.measure,
         partial(sweeper.run, context),
@@ -89,6 +90,8 @@ def _services(
         context.health.probe,
         context.health.report,
         reconciler.run,
+        context.gate.run,
+        partial(context.gate.budgets.run, inventory.size),
         admission.run,
         admission.recount,
         submitter.run,
@@ -127,6 +130,7 @@ async def serve(
     services = _services(context, stores, queues, reconciler, recorded)
     if context.settings.spool != wanted:
         services.append(partial(_leave_old_spool, context, reconciler, wanted, stop))
+    await context.gate.refresh()
     await context.table.load()
     stage_again_if_moved(context.table, home.login_changed(context.site, recorded))
     async with asyncio.TaskGroup() as group:

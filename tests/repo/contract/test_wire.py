@@ -104,7 +104,12 @@ async def test_real_replies_and_events_fit_the_contract(rig, tmp_path):
 
     await ask("rerun", job_id="later")
     await ask("fetch", job_id="sweep")
-    for kind in ("list", "history", "usage", "clusters"):
+    await ask("drain", cluster="slurm", reason="a test")
+    await ask("pause", tenant="default")
+    await ask("resume", tenant="default")
+    await ask("count", filter={"states": ["failed"]})
+    await ask("bulk", action="hold", filter={})
+    for kind in ("list", "history", "usage", "clusters", "tenants", "audit"):
         await ask(kind)
     await ask("cancel", labels={"study": "x"})
     await ask("nodes", cluster="slurm")

@@ -28,6 +28,7 @@ SECTIONS = {
     "`[operators]`": config.Operators,
     "`[oidc]`": config.Oidc,
     "`[tenants.NAME]`": config.Tenant,
+    "`[tenants.NAME.budget]`": config.Budget,
     "`[tenants.NAME.logins.CLUSTER]`": config.Login,
 }
 

@@ -1,5 +1,5 @@
 """Split each job into job, attempt and allocation. Add what it takes to notice a restore, to remember where
-jobs live, and to list jobs by their end, name or native id.
+jobs live, and to list jobs by their end, name or native id. Add drains, budgets and the audit trail.
 
 Records are read and written here as plain maps, so that later changes to the structs cannot change this step.
 """
@@ -145,6 +145,56 @@ def _add_dashboard(db: sa.Connection) -> None:
             op.bulk_insert(dependencies, rows)
 
 
+def _add_operator_tables() -> None:
+    key = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+    op.add_column("request_keys", sa.Column("reply", sa.LargeBinary()))
+    op.create_table(
+        "restrictions",
+        sa.Column("kind", sa.Text(), primary_key=True),
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+    )
+    op.create_table(
+        "audit",
+        sa.Column("id", key, primary_key=True),
+        sa.Column("time", sa.Double(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("sender", sa.Text()),
+        sa.Column("type", sa.Text(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("audit_by_time", "audit", ["time"])
+    op.create_table(
+        "audit_jobs",
+        sa.Column("entry", key, primary_key=True),
+        sa.Column("tenant", sa.Text(), primary_key=True),
+        sa.Column("job_id", sa.Text(), primary_key=True),
+    )
+    op.create_index("audit_jobs_by_job", "audit_jobs", ["job_id"])
+    op.create_table(
+        "reservations",
+        sa.Column("job", key, primary_key=True, autoincrement=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        *(sa.Column(name, sa.Double(), nullable=False) for name in (*_COST_FIGURES[:2], "cpus", "gpus")),
+    )
+    op.create_index("reservations_by_tenant", "reservations", ["tenant"])
+    op.create_table(
+        "extra_costs",
+        sa.Column("tenant", sa.Text(), primary_key=True),
+        sa.Column("day", sa.Text(), primary_key=True),
+        *(sa.Column(name, sa.Double(), nullable=False) for name in _COST_FIGURES[:2]),
+    )
+    op.create_table(
+        "budget_alerts",
+        sa.Column("tenant", sa.Text(), primary_key=True),
+        sa.Column("period", sa.Text(), primary_key=True),
+        sa.Column("resource", sa.Text(), primary_key=True),
+        sa.Column("hours", sa.Double(), primary_key=True),
+        sa.Column("percent", sa.Integer(), primary_key=True),
+    )
+
+
 def _take_attempt(run: _Map, job: _Map) -> _Map:
     attempt = {name: run.pop(name) for name in _ATTEMPT if name in run}
     return attempt | {"allocation": job["uid"], "cluster": job.get("cluster"), "outcome": run.get("outcome")}
@@ -223,6 +273,7 @@ def upgrade() -> None:
     _add_cost_parts()
     _add_cost_totals()
     _add_dashboard(op.get_bind())
+    _add_operator_tables()
     op.drop_table("asks")  # Queries for a site now travel through RabbitMQ.
     op.drop_index("events_unsent", "events")
     unsent = sa.text("sent IS NULL")
