@@ -34,9 +34,16 @@ _PARSERS = {prefix + name: _AMOUNT.fullmatch for prefix in (_AVAILABLE, _ASSIGNE
 
 
 class PbsInventoryReader(InventoryReader):
+    _view: str | None = None
+
     async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
-        answers = await ask(run, family.QUEUES) | await ask(run, {"nodes": _NODES})
+        answers = await ask(run, family.QUEUES)
+        self._view = family.node_view(answers)
+        answers |= await ask(run, {"nodes": _NODES})
         return await asyncio.to_thread(read, answers)
+
+    def shared_as(self, line: str) -> str | None:
+        return self._view if _NODES in line else None
 
     def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
         return limits(plan, inventory)

@@ -42,6 +42,19 @@ def records(text: str) -> dict[str, Attributes]:
     return found
 
 
+def node_view(answers: Mapping[str, str]) -> str | None:
+    """A name for the nodes that this login sees, or None if it may see attributes that others do not."""
+    user = answers["login"].partition("\n")[0].strip()
+    servers = records(answers["server"])
+    privileged = {
+        entry.strip().partition("@")[0]
+        for server in servers.values()
+        for role in ("managers", "operators")
+        for entry in server.get(role, "").split(",")
+    }
+    return None if not user or privileged & {user, "*"} or user == "root" else " ".join(servers)
+
+
 def node_state(native: str, in_service: NodeState) -> NodeState:
     flags = set(native.lower().split(","))
     if flags & {"down", "unresolvable"}:

@@ -38,12 +38,19 @@ _MICS = "mics"
 
 
 class TorqueInventoryReader(InventoryReader):
+    _view: str | None = None
+
     async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
-        answers = await ask(run, family.QUEUES) | await ask(run, {"nodes": _NODES})
+        answers = await ask(run, family.QUEUES)
+        self._view = family.node_view(answers)
+        answers |= await ask(run, {"nodes": _NODES})
         records = answers["nodes"].split("<Node>")
         if any("<gpus>" in it and "<jobs>" in it and "<gpu_status>" not in it for it in records):
             answers |= await ask(run, {}, {"gpus": _GPUS})
         return await asyncio.to_thread(read, answers)
+
+    def shared_as(self, line: str) -> str | None:
+        return self._view if _NODES in line else None
 
     def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
         return limits(plan, inventory)

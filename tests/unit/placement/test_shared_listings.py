@@ -8,14 +8,12 @@ import pytest
 
 from broker.services.site import inventory_refresh
 from broker.services.site.shared_listings import SharedListings
-from tests.unit.placement.listings import answering, slurm_answers, slurm_node, survey
+from tests.unit.placement.listings import answering, recorded, slurm_answers, slurm_node, survey
 
 
-@pytest.mark.parametrize(("private", "listings"), [("none", 1), ("jobs,usage", 1), ("jobs,nodes", 20)])
-async def test_many_logins_list_the_nodes_once(monkeypatch, private, listings):
+async def twenty_logins_list(monkeypatch, scheduler, answers, command):
+    """Returns how often the command is run for each round of listings."""
     monkeypatch.setattr(inventory_refresh, "SHARED", SharedListings())
-    answers = slurm_answers([slurm_node("n1")])
-    answers["config"] += f"ClusterName             = alpha\nPrivateData             = {private}\n"
     asked = []
 
     async def query(line):
@@ -25,11 +23,28 @@ async def test_many_logins_list_the_nodes_once(monkeypatch, private, listings):
 
     def login():
         context = mock.MagicMock(query=query, spare_budget=mock.AsyncMock(), database=mock.AsyncMock())
-        context.settings, context.site = survey("slurm")._reader.cluster, SimpleNamespace(cluster="alpha")
+        context.settings, context.site = survey(scheduler)._reader.cluster, SimpleNamespace(cluster="alpha")
         return inventory_refresh.InventoryRefresher(context)
 
     logins = [login() for _ in range(20)]
-    for rounds in (1, 2):
+    for _ in range(2):
         assert all(await asyncio.gather(*(one._list() for one in logins)))
-        assert sum("show node" in line for line in asked) == rounds * listings
-    assert {one.inventory.nodes[0].name for one in logins} == {"n1"}
+    assert all(one.inventory.nodes for one in logins)
+    return sum(command in line for line in asked) / 2
+
+
+@pytest.mark.parametrize(("private", "listings"), [("none", 1), ("jobs,usage", 1), ("jobs,nodes", 20)])
+async def test_many_logins_list_slurms_nodes_once(monkeypatch, private, listings):
+    answers = slurm_answers([slurm_node("n1")])
+    answers["config"] += f"ClusterName             = alpha\nPrivateData             = {private}\n"
+    assert await twenty_logins_list(monkeypatch, "slurm", answers, "show node") == listings
+
+
+@pytest.mark.parametrize(("scheduler", "recording"), [("pbs", "openpbs-varied"), ("torque", "torque-varied")])
+@pytest.mark.parametrize(("user", "listings"), [("user", 1), ("boss", 20), ("root", 20)])
+async def test_only_privileged_logins_list_the_nodes_of_pbs_for_themselves(
+    monkeypatch, scheduler, recording, user, listings
+):
+    answers = recorded(recording) | {"login": f"{user}\nusers\n"}
+    answers["server"] = answers["server"].rstrip() + "\n    operators = other@*,boss@login\n"
+    assert await twenty_logins_list(monkeypatch, scheduler, answers, "pbsnodes") == listings

@@ -116,6 +116,10 @@ class GridEngineInventoryReader(InventoryReader):
                 busy.append(host.name)
         return busy[:_HOSTS_PER_LISTING]
 
+    def shared_as(self, line: str) -> str | None:
+        """Grid Engine has no setting that hides a host from a user."""
+        return "everyone" if _HOSTS in line else None
+
     def limits(self, plan: LaunchPlan, inventory: Inventory | None) -> SubmitLimits:
         return qconf.limits(inventory)
 
