@@ -135,4 +135,4 @@ async def fail_on_close(channel: Channel) -> None:
     channel.on_consumer_cancel_callbacks.add(lambda _: closing.cancel())
     await asyncio.wait([closing])
     cause = None if closing.cancelled() else closing.exception()
-    raise ConnectionError(f"RabbitMQ closed the channel: {cause or 'no cause given'}")
+    raise ConnectionError(f"RabbitMQ closed the channel: {str(cause or '') or 'no cause given'}")

@@ -7,7 +7,7 @@ have ended, no id can still appear below the highest one that was visible before
 
 import sqlalchemy as sa
 
-from broker.database import sql
+from broker.database import outbox, sql
 from broker.database.tables import events
 
 _WRITERS = sa.text("""
@@ -32,7 +32,7 @@ def between(
     db: sa.Connection, tenant: str | None, after: int, upto: int, limit: int
 ) -> list[tuple[int, str, bytes]]:
     """The id, tenant and body of the first events in the range, of one tenant or of all."""
-    query = sa.select(events.c.id, events.c.tenant, events.c.body).order_by(events.c.id).limit(limit)
+    query = sa.select(events.c.id, events.c.tenant, *outbox.BODY).order_by(events.c.id).limit(limit)
     query = query.where(events.c.id > after, events.c.id <= upto)
-    rows = db.execute(query.where(events.c.tenant == tenant) if tenant else query)
-    return [(row.id, row.tenant, row.body) for row in rows]
+    rows = db.execute(query.where(events.c.tenant == tenant) if tenant else query).all()
+    return [(row.id, row.tenant, body) for row, body in zip(rows, outbox.bodies(db, rows), strict=True)]

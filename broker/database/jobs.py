@@ -195,7 +195,7 @@ def _room(db: sa.Connection, tenant: str, limit: int, without: Sequence[int]) ->
     """What the tenant's other jobs leave of its limit. No other site takes any until the transaction ends."""
     sql.lock(db, f"admit {tenant}")
     others = sa.select(sa.func.sum(jobs.c.slots)).where(
-        sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.admitted, jobs.c.id.not_in(without)
+        sa.text(tables.ADMITTED), jobs.c.tenant == tenant, jobs.c.id.not_in(without)
     )
     return max(0, limit - (db.execute(others).scalar() or 0))
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
-from broker.database import sql, tables, wakeups
+from broker.database import jobs, sql, tables, wakeups
 from broker.database.tables import events
 from broker.jobs.model import JobRecord
 from broker.messages.events import NOBODY, Event, JobState, Refused, TaskState, routing_key
@@ -37,6 +38,8 @@ def _row(job: JobRecord | None, event: Event) -> dict[str, Any]:
     key, pk = secrets.token_hex(12), None
     if job and isinstance(event, JobState | TaskState):
         key, pk = f"{job.uid}-{event.seq}" if task is None else f"{job.uid}.{task}-{event.seq}", job.pk
+    if job and isinstance(event, TaskState) and job.labels and event.labels == job.labels:
+        event = replace(event, labels={})  # `bodies` puts them back.
     return {
         "tenant": getattr(event, "tenant", NOBODY),
         "job": pk,
@@ -51,6 +54,24 @@ def _row(job: JobRecord | None, event: Event) -> dict[str, Any]:
         "time": event.time.timestamp(),
         "body": msgspec.json.encode(event),
     }
+
+
+# What a query must select for `bodies`.
+BODY = (events.c.job, events.c.task, events.c.body)
+_NO_LABELS = b'"labels":{}'
+
+
+def bodies(db: sa.Connection, stored: Sequence[sa.Row[*tuple[Any, ...]]]) -> list[bytes]:
+    """The bodies of these events. Tasks' events are stored without their job's labels, which can be 33 KB."""
+    arrays = jobs.by_pk(db, list({row.job for row in stored if row.task is not None and row.job}))
+    labels = {job.pk: b'"labels":' + msgspec.json.encode(job.labels) for job in arrays if job.labels}
+
+    def whole(body: bytes, pk: int) -> bytes:
+        # A quote inside a string is escaped, and `result` comes later, so the first match is the field.
+        at = body.find(b'"labels":')
+        return body.replace(_NO_LABELS, labels[pk], 1) if body.startswith(_NO_LABELS, at) else body
+
+    return [whole(row.body, row.job) if row.job in labels else row.body for row in stored]
 
 
 _INSERT = sa.insert(events)
@@ -71,7 +92,7 @@ _DELAYED = (
 )
 _LONGEST_DELAYED = _DELAYED.group_by(events.c.stream).order_by(sa.func.max(events.c.refused_at))
 _OLDEST = (
-    sa.select(*(events.c[name] for name in Outgoing.__struct_fields__))
+    sa.select(*(events.c[name] for name in Outgoing.__struct_fields__), events.c.job)
     .where(sa.text(tables.UNSENT), _OF_TENANT)
     .order_by(events.c.id)
     .limit(sa.bindparam("limit"))
@@ -97,12 +118,20 @@ def tenants_waiting(db: sa.Connection) -> list[str]:
 
 def unsent(db: sa.Connection, tenant: str, limit: int) -> list[Outgoing]:
     """The oldest unsent events, except those of a stream in which one was refused."""
-    return [Outgoing(*row) for row in db.execute(_UNSENT, {"tenant": tenant, "limit": limit})]
+    return _outgoing(db, _UNSENT, tenant, limit)
 
 
 def refused(db: sa.Connection, tenant: str, limit: int) -> list[Outgoing]:
     """The oldest unsent events of the streams that have waited longest for a retry."""
-    return [Outgoing(*row) for row in db.execute(_REFUSED, {"tenant": tenant, "limit": limit})]
+    return _outgoing(db, _REFUSED, tenant, limit)
+
+
+def _outgoing(db: sa.Connection, query: sa.Executable, tenant: str, limit: int) -> list[Outgoing]:
+    stored = db.execute(query, {"tenant": tenant, "limit": limit}).all()
+    found = [Outgoing(*row[:-1]) for row in stored]
+    for event, body in zip(found, bodies(db, stored), strict=True):
+        event.body = body
+    return found
 
 
 def settle(db: sa.Connection, sent: Sequence[int], refused: Sequence[int], refused_at: float) -> None:
@@ -122,7 +151,7 @@ def still_has(db: sa.Connection, published: Sequence[Outgoing]) -> bool:
 def history(
     db: sa.Connection, tenant: str | None, job: int | None, since: float | None, after: int | None, limit: int
 ) -> list[tuple[int, bytes]]:
-    query = sa.select(events.c.id, events.c.body).order_by(events.c.id).limit(limit)
+    query = sa.select(events.c.id, *BODY).order_by(events.c.id).limit(limit)
     if job is not None:
         query = query.where(events.c.job == job)
     elif tenant is not None:
@@ -137,7 +166,8 @@ def history(
             after = first - 1
     if after is not None:
         query = query.where(events.c.id > after)
-    return [(row.id, row.body) for row in db.execute(query)]
+    stored = db.execute(query).all()
+    return [(row.id, body) for row, body in zip(stored, bodies(db, stored), strict=True)]
 
 
 def backlog(db: sa.Connection) -> tuple[int, float | None]:

@@ -37,7 +37,9 @@ def upsert(db: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -
     if rows:
         statement = insert(db, table)
         rest = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-        db.execute(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest), rows)
+        statement = statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest)
+        for some in chunks(rows):  # With PostgreSQL, a statement's rows are prepared on the event loop.
+            db.execute(statement, some)
 
 
 def now(db: sa.Connection) -> float:

@@ -20,6 +20,7 @@ NEW = "phase = 'new'"
 DONE = "phase = 'done'"
 UNTRIMMED = "ended IS NOT NULL AND trimmed IS NULL"
 ENDED = "ended IS NOT NULL"
+ADMITTED = f"admitted AND {OPEN}"
 RESTORED = "phase IN ('restored', 'returned')"
 UNSENT = "sent IS NULL"
 DELAYED = "refused_at IS NOT NULL"
@@ -62,6 +63,7 @@ jobs = sa.Table(
     sa.Index("jobs_by_native_number", "tenant", "native_number", **_where("native_number IS NOT NULL")),
     sa.Index("jobs_restored", "id", **_where(RESTORED)),
     sa.Index("jobs_open", "site", "id", **_where(OPEN)),
+    sa.Index("jobs_admitted", "tenant", "slots", "admitted", "phase", "id", **_where(ADMITTED)),
     sa.Index("jobs_new", "site", "id", **_where(NEW)),
     sa.Index("jobs_new_by_tenant", "site", "tenant", "id", **_where(NEW)),
     sa.Index("jobs_done", "site", "ended", **_where(DONE)),

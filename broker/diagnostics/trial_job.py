@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from broker import steps
 from broker.backoff import Backoff
 from broker.config import Site
 from broker.diagnostics.findings import Report
@@ -188,7 +189,8 @@ class JobCheck:
         poll, began, history = table.begin_poll(), table.clock(), None
         with unreadable.reading("poll") as rows:
             listing = await self._listing()
-            history = await self._history() if polls.absent(table, poll, listing.queue) else {}
+            absent = await steps.run(polls.absent(table, poll, listing.queue))
+            history = await self._history() if absent else {}
         _raise_unreadable(rows)
         findings = polls.apply_poll(table, poll, began, listing.queue, history, self._settings.grace_period)
         locks = await self._spool.locks(polls.locks_wanted(table, findings))

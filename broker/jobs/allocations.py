@@ -40,11 +40,11 @@ def unsent_tasks(table: JobTable, job: JobRecord) -> list[Task]:
 def add_tasks(table: JobTable, job: JobRecord, indexes: Iterable[int], state: State) -> None:
     """Give an array those of these tasks that it lacks. Their first state has no event."""
     tasks, counts = table.tasks.setdefault(job.pk, {}), dict(job.counts or {})
-    for index in indexes:
-        if index not in tasks:
-            tasks[index] = Task(index=index, state=state, time=table.clock())
-            counts[state.value] = counts.get(state.value, 0) + 1
-            table.touch(job, tasks[index])
+    now = table.clock()
+    if new := {index: Task(index=index, state=state, time=now) for index in indexes if index not in tasks}:
+        tasks |= new
+        counts[state.value] = counts.get(state.value, 0) + len(new)
+        table.touch_tasks(job, new.values())
     for index in tasks.keys() & job.dropped:
         tasks[index].cancelling = True
         table.touch(job, tasks[index])

@@ -6,9 +6,11 @@ times decide: a job that took over an id was submitted after the last moment at 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 
+from more_itertools import map_reduce
 from msgspec.structs import replace
 
 from broker.jobs.evidence import SchedulerRow, SchedulerState
@@ -45,21 +47,19 @@ class RowMatcher:
         self._table, self._prefix = table, prefix
         self.submit_times: dict[str, float] = {}
 
-    def _untagged(self, rows: Iterable[SchedulerRow]) -> list[tuple[Owned, list[SchedulerRow]]]:
+    def _untagged(self, rows: Sequence[SchedulerRow]) -> list[tuple[Owned, list[SchedulerRow]]]:
         """The allocations whose id is listed without any tag, each with those rows."""
-        by_id, tagged = defaultdict(list), set()
-        for row in rows:
-            if row.tag is None:
-                by_id[row.native_id].append(row)
-            else:
-                tagged.add(row.native_id)
+        by_id = map_reduce((row for row in rows if row.tag is None), attrgetter("native_id"))
+        if not by_id:
+            return []
+        tagged = {row.native_id for row in rows if row.tag is not None}
         return [
             (owned, by_id[id])
-            for owned in (followed(self._table) if by_id else ())
+            for owned in followed(self._table)
             if (id := owned[1].native_id) and id in by_id and id not in tagged
         ]
 
-    def submit_times_wanted(self, rows: Iterable[SchedulerRow]) -> list[Allocation]:
+    def submit_times_wanted(self, rows: Sequence[SchedulerRow]) -> list[Allocation]:
         """The allocations that must be in `submit_times` before these rows can be matched."""
         known = self._table.allocations
         self.submit_times = {uid: time for uid, time in self.submit_times.items() if uid in known}
@@ -71,8 +71,8 @@ class RowMatcher:
 
     def attribute(
         self, rows: Sequence[SchedulerRow], now: float, grace: float
-    ) -> dict[str, list[SchedulerRow]]:
-        """The rows by uid. `now` is by the cluster's clock.
+    ) -> Generator[None, None, dict[str, list[SchedulerRow]]]:
+        """Return the rows by uid, with a step for each. `now` is by the cluster's clock.
 
         A row that is certainly an allocation's gets its tag. A row that only may be is replaced by a BUSY one
         with no tag, so that the allocation learns nothing from it, is not acted on, and is not given up.
@@ -81,6 +81,7 @@ class RowMatcher:
         # A script can remove the tag from its own task of an array, so one tagged row speaks for the others.
         tags = {row.native_id: row.tag for row in rows if row.tag and row.native_id}
         for row in rows:
+            yield
             tag = row.tag or tags.get(row.native_id)
             if not tag or not tag.startswith(self._prefix):
                 continue
@@ -90,6 +91,7 @@ class RowMatcher:
             elif owned := self._table.allocations_in[Phase.LIVE].get(uid):
                 grouped[uid].append(_unsure(owned[1]))  # The row's id could not be read.
         for (job, allocation), own in self._untagged(rows):
+            yield
             ownership = self._ownership(job, allocation, own, now, grace)
             if ownership is Ownership.OURS:
                 grouped[allocation.uid] += [replace(row, tag=self._prefix + allocation.uid) for row in own]

@@ -1,12 +1,12 @@
 """Changing the state of a job or a task. Every such change goes through here, and makes its event."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from broker.jobs import transitions, usage, views
 from broker.jobs.changes import ChangeSet
 from broker.jobs.model import JobRecord, Progress, Task
-from broker.messages.events import Event, JobUsage
+from broker.messages.events import Event, JobUsage, TaskState
 from broker.messages.states import State
 
 
@@ -23,11 +23,15 @@ class Lifecycle:
         if isinstance(run, Task):
             self.changes.tasks[job.pk, run.index] = run
 
+    def touch_tasks(self, job: JobRecord, tasks: Iterable[Task]) -> None:
+        self.touch(job)
+        self.changes.tasks.update({(job.pk, task.index): task for task in tasks})
+
     def announce(self, event: Event, job: JobRecord | None = None, cause: str | None = None) -> None:
         if cause:
             self.changes.causes[len(self.changes.events)] = cause
         self.changes.events.append((job, event))
-        if job and job.labels:
+        if job and job.labels and not isinstance(event, TaskState):  # Those are stored without labels.
             self.changes.label_chars += sum(map(len, job.labels)) + sum(map(len, job.labels.values()))
 
     def announce_usage(self, job: JobRecord) -> None:

@@ -1,7 +1,7 @@
 """Applying a whole site's evidence to its allocations: wrapper records, and a poll of the scheduler."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 
 from more_itertools import consume
 from msgspec import Struct
@@ -130,12 +130,15 @@ def records_consistent_with_poll(
     return consistent
 
 
-def absent(table: JobTable, poll: int, rows: Rows) -> list[tuple[Owned, bool]]:
-    """The allocations to look up in accounting, each with whether an outcome depends on the answer."""
+def absent(table: JobTable, poll: int, rows: Rows) -> Generator[None, None, list[tuple[Owned, bool]]]:
+    """Return the allocations to look up in accounting, each with whether an outcome depends on the answer."""
     wanted = [
         (owned, True) for uid, owned in table.allocations_in[Phase.UNCONFIRMED].items() if uid not in rows
     ]
-    for job, allocation in table.allocations_in[Phase.LIVE].values():
+    for job, allocation in list(table.allocations_in[Phase.LIVE].values()):
+        yield
+        if allocation.phase is not Phase.LIVE:
+            continue
         found = _by_index(allocation, rows.get(allocation.uid, ()))
         gone = [attempt for run, attempt in table.live_attempts(job, allocation) if _row(found, run) is None]
         if gone and table.poll_is_current(poll, allocation):
@@ -164,10 +167,12 @@ def poll_steps(
     """Do the work of `apply_poll`, with a step for each job and task."""
     complete, history = history is not None, history or {}
     for uid in queue.keys() | history.keys():
+        yield
         if (owned := _open(table, uid)) and owned[1].native_id is None:
             allocations.adopt(table, *owned, (queue.get(uid) or history[uid])[0].native_id)
             findings.unsettled = True
     for uid, rows in queue.items():
+        yield
         followed = _followed_id(table, uid)
         if any(row.native_id != followed and not row.over for row in rows):
             findings.extras.add(uid)

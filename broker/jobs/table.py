@@ -20,7 +20,9 @@ class JobTable(Lifecycle):
         self.allocations_in: defaultdict[Phase, dict[str, Owned]] = defaultdict(dict)
         self.active = 0  # How many jobs are admitted.
         self.handoffs = Handoffs()
-        self.unadmitted: defaultdict[str, set[int]] = defaultdict(set)  # The ready jobs, by tenant.
+        # By tenant, the jobs that are ready, and those of them that wait to be admitted.
+        self.ready: defaultdict[str, set[int]] = defaultdict(set)
+        self.unadmitted: defaultdict[str, set[int]] = defaultdict(set)
         self.unjudged: dict[str, float] = {}  # Until when polls leave out a job after a fault, by its uid.
         # For each allocation of an array, by uid: every task that has an attempt in it, and the unended ones.
         self._tasks_in: defaultdict[str, list[Task]] = defaultdict(list)
@@ -86,6 +88,10 @@ class JobTable(Lifecycle):
         self._index_admission(job)
 
     def _index_admission(self, job: JobRecord) -> None:
+        if job.phase is Phase.READY:
+            self.ready[job.tenant].add(job.pk)
+        else:
+            self.ready[job.tenant].discard(job.pk)
         if job.phase is Phase.READY and not job.admitted:
             self.unadmitted[job.tenant].add(job.pk)
         else:

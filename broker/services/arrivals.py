@@ -20,6 +20,9 @@ from broker.services.table import PAGE, PersistentJobTable
 # Once so many of a tenant's jobs wait to be admitted, its later ones stay in the database. They would be
 # admitted in order anyway. A job for which a control request comes is read at once.
 MAX_UNADMITTED = 5000
+# Once a site has so many jobs that wait to be sent, as behind the scheduler's cap or while the site is down,
+# the limit above applies to those too. This one is high because a later job might be for a queue with room.
+MAX_READY = 50_000
 _REFILL_INTERVAL = 0.5
 
 # Checks that a request could be submitted, and returns its array's indexes. Raises a Refusal.
@@ -49,7 +52,7 @@ class Arrivals:
                         self._forget_if_left(job)
                     known = {one.id for _, queue in self._requests.values() for one in queue}
                     known.update(table.changes.controls_done)  # These were finished during the last commit.
-                    full = [tenant for tenant, pks in table.unadmitted.items() if len(pks) >= MAX_UNADMITTED]
+                    full = self._full_tenants()
                     found, recorded = await table.database.read(_read_new, name, known, full)
                     # An array that has moved brings its tasks with it.
                     moved = [job.pk for job in found.values() if job.counts and job.phase is Phase.NEW]
@@ -57,6 +60,11 @@ class Arrivals:
                     self._take(found, tasks, recorded)
                 if len(found) < PAGE and len(recorded) < PAGE:
                     await wakeup.wait(_REFILL_INTERVAL if full else wakeups.BACKSTOP)
+
+    def _full_tenants(self) -> list[str]:
+        table = self._table
+        waiting = table.ready if len(table.in_phase[Phase.READY]) >= MAX_READY else table.unadmitted
+        return [tenant for tenant, pks in waiting.items() if len(pks) >= MAX_UNADMITTED]
 
     def resume(self, job: JobRecord) -> None:
         """Go on with the job's requests, which may have waited for the result of a submission."""

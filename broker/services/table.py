@@ -17,19 +17,19 @@ from broker.database import commits, jobs, restores, serials, wakeups
 from broker.database.engine import Database, DatabaseUnavailable
 from broker.database.leases import Lease
 from broker.database.wakeups import Wakeup
-from broker.jobs.changes import ChangeSet, Handoffs
+from broker.jobs.changes import FULL_ROWS, ChangeSet, Handoffs
 from broker.jobs.model import Allocation, JobRecord, Progress
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
 from broker.messages.events import JobState
 from broker.messages.states import State
+from broker.services.job_faults import RECENT_FAULTS
+from broker.steps import Turns, pause
 
 log = structlog.get_logger()
 
 PAGE = 1000
 _LEAVING = (Phase.DONE, Phase.NEW)
-# Work on many jobs lets the rest of the worker run after so many seconds.
-_TURN = 0.02
 # This outlives a table, because some faults make its holder start afresh.
 _unjudged: dict[str, dict[str, float]] = {}
 
@@ -53,6 +53,7 @@ class PersistentJobTable(JobTable):
     def report_fault(self, job: JobRecord, stage: str, error: Exception) -> None:
         log.error(f"internal error in {stage} a job", job=job.job_id, tenant=job.tenant, exc_info=error)
         metrics.JOB_FAULTS.labels(stage).inc()
+        RECENT_FAULTS.note(self.lease.name, stage)
 
     def touch(self, job: JobRecord, run: Progress | None = None) -> None:
         super().touch(job, run)
@@ -77,7 +78,7 @@ class PersistentJobTable(JobTable):
             for job in page:
                 self.add(job, await self.database.read(jobs.tasks_of, job.pk) if job.counts else None)
 
-    async def keep(self, route: Callable[[Handoffs], None]) -> None:
+    async def keep(self, route: Callable[[Handoffs], Iterable[None]]) -> None:
         """Pass changed jobs to their next service, and commit. What gathers during one commit is the next.
 
         A service need not wait for this commit, because it calls `flush` before it acts on the cluster.
@@ -86,7 +87,7 @@ class PersistentJobTable(JobTable):
             await self.changed.wait(None)
             while True:
                 handoffs, self.handoffs = self.handoffs, Handoffs()
-                route(handoffs)
+                await self.in_steps(route(handoffs))
                 if not self.handoffs:
                     break
             await self.flush()
@@ -101,16 +102,12 @@ class PersistentJobTable(JobTable):
 
         Each step must leave the jobs fit to be stored, and must allow for changes since the step before it.
         """
-        pause_at = time.monotonic() + _TURN
+        turns = Turns()
         for _ in steps:
             if self.changes.full:
                 await self.flush()
-            elif time.monotonic() >= pause_at:
-                # With no delay, other work would advance by only one `await` for each turn of ours.
-                await asyncio.sleep(_TURN / 10)
-            else:
-                continue
-            pause_at = time.monotonic() + _TURN
+            if turns.over:
+                await turns.pause()
 
     @asynccontextmanager
     async def settled(self) -> AsyncIterator[None]:
@@ -124,6 +121,8 @@ class PersistentJobTable(JobTable):
             raise DatabaseUnavailable("an earlier commit did not finish")
         if not self.changes and not fence:
             return
+        if len(self.changes.tasks) > FULL_ROWS:
+            await pause()  # An array's tasks are made in one step, and encoding them takes as long again.
         changes, self.changes = self.changes, ChangeSet()
         leaving = [job for job in changes.jobs.values() if job.phase in _LEAVING]
         self._commit_unfinished = True

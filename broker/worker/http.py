@@ -20,6 +20,7 @@ from broker.jobs.model import PLANNER
 from broker.jobs.phases import Phase
 from broker.messages.inventory import Health
 from broker.messages.states import State
+from broker.services.job_faults import RECENT_FAULTS
 from broker.web.listener import listening
 
 _SCRAPE_TIMEOUT = 4
@@ -36,7 +37,9 @@ async def serve(
     """`missing` names what keeps the worker from being ready."""
 
     async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+        # A restart would not mend these, so the status stays 200.
+        warnings = (f"warning: {lease}: {text}\n" for lease, text in RECENT_FAULTS.warnings().items())
+        return web.Response(text="".join(["ok\n", *warnings]))
 
     async def readyz(_: web.Request) -> web.Response:
         if away := missing():

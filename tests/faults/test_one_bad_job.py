@@ -3,8 +3,10 @@
 import os
 import sys
 
+import aiohttp
 import pytest
 
+from sandbox import ports
 from tests.faults.bench import Bench
 from tests.support import Worker, until
 
@@ -78,7 +80,8 @@ async def test_an_update_that_always_fails_lets_other_jobs_requests_through(serv
 async def test_an_internal_error_rejects_the_one_job_that_meets_it(servers):
     async with Bench(servers, database="sqlite", workers=0) as bench:
         program = (sys.executable, "-c", WITH_A_BUG)
-        worker = Worker(bench.write_config(), bench.dir / "buggy.log", os.environ, program)
+        listen = f"{ports.HOST}:{ports.reserve()}"
+        worker = Worker(bench.write_config(http_listen=listen), bench.dir / "buggy.log", os.environ, program)
         try:
             await worker.started()
             unplaced = await bench.submit("true spoils-placing", cluster=None)
@@ -89,5 +92,14 @@ async def test_an_internal_error_rejects_the_one_job_that_meets_it(servers):
                 assert (end.state, end.message.startswith(stage)) == ("rejected", True)
                 await until(lambda stage=stage: worker.entries(f"internal error in {stage} a job"), "the log")
             assert len(worker.faults()) == 2
+            warning = "submitting a job met an internal error, which the worker's log describes"
+            await bench.events.first(type="cluster.health", health="up", warning=warning)
+            async with aiohttp.request("GET", f"http://{listen}/healthz") as response:
+                lines = (await response.text()).splitlines()
+            assert sorted(lines) == [
+                "ok",
+                f"warning: _planner: {warning.replace('submitting', 'planning')}",
+                f"warning: alpha: {warning}",
+            ]
         finally:
             await worker.kill()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
+from broker import steps
 from broker.config import Cluster
 from broker.executors.interface import (
     AccountingQuery,
@@ -98,7 +99,8 @@ class Slurm(Executor):
         return results.read(output)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
-        return squeue.read(await run(squeue.command(self.separator)), self.separator, prefix, known)
+        output = await run(squeue.command(self.separator))
+        return await steps.run(squeue.read(output, self.separator, prefix, known))
 
     async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         attempts = await self._attempts(run, queries, sacct.HISTORY, steps=False)

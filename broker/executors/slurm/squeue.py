@@ -1,7 +1,7 @@
 """The poll: one squeue for all the login's jobs, with the waiting tasks of an array on one row."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 from broker.executors import unreadable
 from broker.executors.interface import CommandResult, SchedulerError
@@ -26,11 +26,15 @@ def command(separator: str) -> str:
     return f'{values.FORMATS} squeue --user="$me" --all --states=all --Format={shlex.quote(layout)}'
 
 
-def read(output: CommandResult, separator: str, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
+def read(
+    output: CommandResult, separator: str, prefix: str, known: Sequence[str]
+) -> Generator[None, None, list[SchedulerRow]]:
+    """Read one row in each step."""
     followed = set(known)
     rows: list[tuple[SchedulerRow, bool]] = []
     components = []
     for row, log_path, input_path, comment in _rows(output, separator):
+        yield
         fields = row.lstrip().split(_GAP, len(_FIELDS) - 1)
         tag = tags.in_queue(comment, log_path, input_path)
         if not (tag and tag.startswith(prefix)) and followed.isdisjoint(fields[:2]):
@@ -51,6 +55,7 @@ def read(output: CommandResult, separator: str, prefix: str, known: Sequence[str
         scheduler_row.native_id for scheduler_row, is_array in rows if is_array or scheduler_row.indexes
     }
     found = [row for row, _ in rows if row.indexes or not row.over or row.native_id not in arrays]
+    yield
     # Later rows win: a task's own over a range, and that of the cluster which runs a job over the others'.
     found.sort(
         key=lambda scheduler_row: (

@@ -146,12 +146,13 @@ async def serve(
     dependencies = Dependencies(config, table, placing)
     arrivals = Arrivals(table, Phase.PLANNING, lambda job, request: _validate(placing, job, request))
 
-    def route(handoffs: Handoffs) -> None:
+    def route(handoffs: Handoffs) -> Iterator[None]:
         """What happens next here: `Dependencies` gives a job to `Placing`, which sends it to a site."""
         for job in handoffs.jobs.values():
             if job.phase in (Phase.PLANNING, Phase.DONE):
                 dependencies.add(job)
             arrivals.resume(job)
+            yield
 
     await table.load()
     async with asyncio.TaskGroup() as group:

@@ -18,6 +18,7 @@ from broker.database.wakeups import Wakeup
 from broker.jobs import views
 from broker.jobs.pacing import idle_interval
 from broker.messages.events import ClusterHealth
+from broker.services.job_faults import RECENT_FAULTS
 from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
 from broker.ssh.login import SshError
@@ -131,6 +132,13 @@ class Health:
                 self._suspected.clear()
                 return
 
+    async def watch_job_faults(self) -> None:
+        """Have the warning about an internal error shown, and in time taken away."""
+        with RECENT_FAULTS.wakeups.listen(self._site.name) as wakeup:
+            while True:
+                await wakeup.wait(RECENT_FAULTS.seconds_left(self._site.name) or None)
+                self._changed.notify()
+
     async def report(self) -> None:
         database, lease = self._table.database, self._table.lease
         stored = (await database.read(sites.statuses)).get(lease.name, SiteStatus())
@@ -150,7 +158,8 @@ class Health:
         status = replace(stored, held_back=self._held_back)
         if self._unheard and not self._problems:
             return status
-        status = replace(status, cause=self.cause, source=self._source, warning=self._warning)
+        warning = "; ".join(filter(None, (self._warning, RECENT_FAULTS.warning(self._site.name)))) or None
+        status = replace(status, cause=self.cause, source=self._source, warning=warning)
         if self._source == "ssh" and self._spool.shells.needs_login:
             return replace(status, health="login_needed")
         return replace(status, health="down" if self._problems else "up")

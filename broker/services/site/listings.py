@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from broker import steps
 from broker.executors.interface import CommandResult, Executor, RunCommand
 from broker.jobs import identity
 from broker.jobs.evidence import SchedulerRow
@@ -56,7 +57,8 @@ async def make(
 
     rows = await executor.queue(query, spool.prefix, known)
     matcher.submit_times |= await submit_times.read(spool, matcher.submit_times_wanted(rows))
-    return Listing(asked, answered, matcher.attribute(rows, spool.shells.login_info.now(), grace))
+    queue = await steps.run(matcher.attribute(rows, spool.shells.login_info.now(), grace))
+    return Listing(asked, answered, queue)
 
 
 class Listings:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from more_itertools import chunked
 
+from broker import steps
 from broker.executors.interface import SchedulerError, Target
 from broker.jobs import faults, identity, polls, values
 from broker.jobs.evidence import RunLock, WrapperRecord
@@ -141,7 +142,7 @@ class Poller:
 
     async def _history(self, poll: int, queue: Rows) -> Rows | None:
         context = self._context
-        absent = polls.absent(self._table, poll, queue)
+        absent = await steps.run(polls.absent(self._table, poll, queue))
         if not any(needed for _, needed in absent):
             return {}
         try:

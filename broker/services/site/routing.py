@@ -12,6 +12,8 @@ has not started back to the planner.
 Some time may pass between a change and its handoff, so a service checks that a job is still its to work on.
 """
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from broker.jobs import submissions
@@ -43,13 +45,17 @@ class Router(Struct):
     retrier: Retrier
     mover: Mover
 
-    def route(self, handoffs: Handoffs) -> None:
+    def route(self, handoffs: Handoffs) -> Iterator[None]:
+        """There is a step for each, since all the jobs of a site come at once when its lease is taken."""
         for job in handoffs.jobs.values():
             self._route_job(job)
+            yield
         for job, allocation in handoffs.allocations.values():
             self._route_allocation(job, allocation)
+            yield
         for job, just_listed in handoffs.cancels.values():
             self.canceller.add(job, just_listed=just_listed)
+            yield
         if self.context.arrivals.for_cluster:
             self.controller.wake()
         for source, recovered in self.context.health.take_changes():

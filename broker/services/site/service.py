@@ -89,6 +89,7 @@ def _services(
         context.arrivals.receive,
         context.health.probe,
         context.health.report,
+        context.health.watch_job_faults,
         reconciler.run,
         context.gate.run,
         partial(context.gate.budgets.run, inventory.size),

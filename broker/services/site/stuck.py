@@ -1,9 +1,11 @@
 """Reporting a queued job that can never start. It stays queued: an update or an administrator may free it."""
 
 import asyncio
+from collections.abc import Generator
 
 import msgspec
 
+from broker import steps
 from broker.executors import registry
 from broker.jobs import placing
 from broker.jobs.model import JobRecord
@@ -39,16 +41,27 @@ class Stuck:
             await asyncio.sleep(max(self._pause, len(live) / 5000))
             if live:
                 self._take_listing()
-            # Most jobs have started by the time they have been queued this long, and are never checked.
-            before = self._table.clock() - self._pause
-            queued = {pk: job for pk, job in live.items() if job.state is State.QUEUED and job.time < before}
-            self._checked = {pk: basis for pk, basis in self._checked.items() if pk in queued}
-            due = [job for pk, job in queued.items() if self._checked.get(pk) != self._basis(job)]
+            due, turns = await steps.run(self._due(list(live.values()))), steps.Turns()
             async for page in with_specs(self._table, due, Phase.LIVE):
                 for job, spec in page:
-                    if job.state is State.QUEUED and not job.cancelling:
+                    if job.state is State.QUEUED and self._table.has(job, Phase.LIVE) and not job.cancelling:
                         self._check(job, job.current(spec))
+                    await turns.pause()
                 await asyncio.sleep(len(page) / _JOBS_PER_SECOND)
+
+    def _due(self, live: list[JobRecord]) -> Generator[None, None, list[JobRecord]]:
+        """Return the queued jobs that need a check, and forget the checks of all that have left."""
+        # Most jobs have started by the time they have been queued this long, and are never checked.
+        before = self._table.clock() - self._pause
+        earlier, self._checked, due = self._checked, {}, []
+        for job in live:
+            yield
+            if job.state is State.QUEUED and job.time < before:
+                if (basis := earlier.pop(job.pk, None)) == self._basis(job):
+                    self._checked[job.pk] = basis
+                else:
+                    due.append(job)
+        return due
 
     def _take_listing(self) -> None:
         if (inventory := self._refresher.inventory) and inventory is not self._inventory:

@@ -1,9 +1,11 @@
 """Which rows of a queue are a job's, when ids repeat and tags go missing."""
 
+import asyncio
 from datetime import UTC, datetime
 
 import pytest
 
+from broker import steps
 from broker.executors.interface import AccountingQuery
 from broker.executors.owners import Owners
 from broker.jobs import identity, outcomes, replaying, views
@@ -31,7 +33,7 @@ def whose(*rows, now=1000, record=None, started_at=None, exit=None):
     allocation.record, attempt.started_at, attempt.exit = record, started_at, exit
     matcher = identity.RowMatcher(table, "h-")
     matcher.submit_times = {one.uid: SENT + 1 for one in matcher.submit_times_wanted(rows)}
-    queue = matcher.attribute(rows, SENT + now, GRACE)
+    queue = asyncio.run(steps.run(matcher.attribute(rows, SENT + now, GRACE)))
     if identity.shown(allocation, queue):
         return "ours"
     assert all((row.state, row.record) == (SchedulerState.BUSY, None) for row in queue.get("a", ()))

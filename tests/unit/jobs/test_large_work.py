@@ -1,11 +1,13 @@
 """Work on many jobs or tasks is done in bounded pieces. The database is a real SQLite file."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import pytest
+import sqlalchemy as sa
 
-from broker.database import commits, controls, jobs, schema
+from broker.database import commits, controls, event_order, jobs, outbox, schema
 from broker.database.engine import open_database
 from broker.jobs import allocations, cancels, changes, closing, polls, submissions, views
 from broker.jobs.evidence import Exit, RunLock, SchedulerRow, SchedulerState, WrapperRecord
@@ -58,6 +60,7 @@ def pending(job, size, **record):
 async def test_cancelling_an_array_with_large_labels_makes_small_commits_that_survive_a_crash(
     database, monkeypatch
 ):
+    monkeypatch.setattr(changes, "FULL_ROWS", 200)
     labels = {f"k{number}": "v" * 512 for number in range(64)}
     (job,) = await database.write(rows.add, [rows.job("j", labels=labels, phase=Phase.READY, admitted=True)])
     table = await holder(database)
@@ -82,7 +85,14 @@ async def test_cancelling_an_array_with_large_labels_makes_small_commits_that_su
     await table.flush()
     assert (job.state, job.counts) == (State.CANCELLED, {"cancelled": 600})
     assert {task.seq for task in table.tasks[job.pk].values()} == {1}
-    assert max(sizes) < 1.2 * changes.FULL_LABEL_CHARS
+    assert max(sizes) < 200_000, "the labels of tasks' events are not stored"
+
+    sent = [event.body for event in await database.read(outbox.unsent, "a", 1000)]
+    history = await database.read(outbox.history, "a", job.pk, None, None, 1000)
+    streamed = await database.read(event_order.between, "a", 0, 10**6, 1000)
+    assert sent == [row[-1] for row in history] == [row[-1] for row in streamed]
+    assert len(sent) > 600
+    assert all(json.loads(body)["labels"] == labels for body in sent)
 
 
 def test_a_poll_stops_judging_an_allocation_that_was_acted_on_between_its_steps():
@@ -90,7 +100,7 @@ def test_a_poll_stops_judging_an_allocation_that_was_acted_on_between_its_steps(
     allocation, findings = array(table, job, 10), polls.Findings()
     steps = polls.poll_steps(table, table.begin_poll(), 0, pending(job, 10), {}, 120, findings)
     for number, _ in enumerate(steps):
-        if number == 4:
+        if number == 6:  # Two steps look at the row as a whole, and then each task has one.
             table.acted_on(allocation)
     assert (job.counts, findings.unsettled) == ({"queued": 4, "held": 6}, True)
 
@@ -130,6 +140,32 @@ async def test_jobs_behind_a_limit_stay_in_the_database_and_hold_up_nobody(datab
         assert (await database.read(jobs.by_pk, [many[-1].pk]))[0].state is State.CANCELLED
         submissions.admit(table, table.jobs[many[0].pk])
         await until(lambda: len(table.unadmitted["a"]) == 2 * PAGE - 1, "the next page")
+
+
+async def test_admitted_jobs_that_cannot_be_sent_stay_in_the_database_too(database, monkeypatch):
+    monkeypatch.setattr(arrivals, "MAX_UNADMITTED", 10)
+    monkeypatch.setattr(arrivals, "MAX_READY", 20)
+    ready = [rows.job(f"r{n}", phase=Phase.READY, admitted=True) for n in range(20)]
+    *_, later, quiet = await database.write(
+        rows.add, [*ready, rows.job("later"), rows.job("quiet", tenant="b")], False
+    )
+    async with receiving(table := await holder(database)):
+        await until(lambda: quiet.pk in table.jobs, "the other tenant's job")
+        assert later.pk not in table.jobs
+        for job in ready[:2]:
+            send(table, table.jobs[job.pk])
+        await until(lambda: later.pk in table.jobs, "the job that waited in the database")
+
+
+async def test_a_tenants_limit_is_checked_without_reading_its_waiting_jobs(database):
+    def plan(db):
+        statements = []
+        sa.event.listen(db, "before_cursor_execute", lambda *call: statements.append(call[2:4]))
+        jobs.admit(db, "a", 0, [1])
+        statement, values = statements[0]
+        return str(db.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", values).all())
+
+    assert "COVERING INDEX jobs_admitted" in await database.read(plan)
 
 
 async def test_a_new_job_comes_with_all_its_requests_however_many_others_wait(database):

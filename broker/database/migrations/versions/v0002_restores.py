@@ -284,6 +284,8 @@ def upgrade() -> None:
     _partial_index("jobs_by_native_number", ["tenant", "native_number"], "native_number IS NOT NULL")
     _partial_index("jobs_restored", ["id"], "phase IN ('restored', 'returned')")
     op.add_column("jobs", sa.Column("slots", sa.Integer(), nullable=False, server_default="1"))
+    admitted = "admitted AND phase NOT IN ('done', 'swept')"
+    _partial_index("jobs_admitted", ["tenant", "slots", "admitted", "phase", "id"], admitted)
     op.add_column("events", sa.Column("request", sa.Text()))
     op.create_table(
         "reruns",
