@@ -34,10 +34,15 @@ def _changed(text: str, changes: Mapping[str, object]) -> str:
 
 
 class GridEngine(Cluster):
+    """`settings` replace those of the cell's global configuration."""
+
     scheduler = "sge"
 
-    def __init__(self, directory: str | os.PathLike[str], *, slots: int = 64) -> None:
-        super().__init__(directory, slots=slots)
+    def __init__(
+        self, directory: str | os.PathLike[str], *, slots: int = 64, settings: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(directory, slots=slots, settings=settings)
+        self._settings = settings or {}
         self._slots = slots
         self._root = self.dir / "root"
 
@@ -106,6 +111,7 @@ class GridEngine(Cluster):
             "gid_range": f"{first_gid}-{first_gid + 999}",
             "reporting_params": "accounting=true reporting=false flush_time=00:00:15 "
             "accounting_flush_time=00:00:00 joblog=false sharelog=00:00:00",
+            **self._settings,
         }
         defaults = (_SHARE / "default-configuration").read_text()
         configuration = write(self.dir / "global", _changed(defaults, settings))

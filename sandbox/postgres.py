@@ -49,13 +49,15 @@ class Postgres(Server):
         return self._url(name, "localhost" if tls else ports.HOST)
 
     def make_standby_of(self, primary: "Postgres") -> None:
-        """Call this before the first start. The server then streams from the primary until it is promoted."""
+        """Replace a stopped server's data. It then streams from the primary until it is promoted."""
         owner = users.dedicated("-db")
+        shutil.rmtree(self._data, ignore_errors=True)
         self._data.mkdir(0o700)
         users.give(self._data, owner)
         source = f"--dbname={primary.url}"
         options = ("--write-recovery-conf", "--checkpoint=fast", "--no-sync")
-        commands.run(_program("pg_basebackup"), source, f"--pgdata={self._data}", *options, user=owner)
+        backup = (_program("pg_basebackup"), source, f"--pgdata={self._data}", *options)
+        commands.run(*backup, user=owner, timeout=600)
         self._once("initdb", lambda: None)
         write(self.dir / "password.secret", primary.password, 0o600)
         self.password, self.url = primary.password, primary.url.replace(f":{primary.port}/", f":{self.port}/")

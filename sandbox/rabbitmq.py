@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from sandbox import commands, ports, tls
 from sandbox.commands import SandboxError
+from sandbox.daemons import Daemons
 from sandbox.server import Server, render, write
 
 # Without the +sbwt flags, Erlang's idle scheduler threads use CPU.
@@ -21,6 +22,8 @@ def _binary(text: str) -> str:
 
 
 class RabbitMQ(Server):
+    """`epmd_port` names a port mapper that is already running, which the nodes of a cluster share."""
+
     user = "sandbox"
 
     def __init__(
@@ -31,15 +34,20 @@ class RabbitMQ(Server):
         version: str | None = None,
         extra_conf: str = "",
         plugins: str = "",
+        epmd_port: int | None = None,
     ) -> None:
         version = version or os.environ.get("SANDBOX_RABBITMQ") or "3"
         if version not in {"3", "4"}:
             raise SandboxError(f"SANDBOX_RABBITMQ must be 3 or 4, not {version!r}")
-        super().__init__(directory, tls=tls, version=version, extra_conf=extra_conf, plugins=plugins)
+        super().__init__(
+            directory, tls=tls, version=version, extra_conf=extra_conf, plugins=plugins, epmd_port=epmd_port
+        )
+        self._epmd_port = epmd_port
         self._tls = tls
         self._extra_conf = extra_conf
         self._plugins = plugins
         self.port = self._port("amqp")
+        self.node_name = f"sandbox{self.port}@localhost"
         self.password = self._secret("password")
         self.url = self.url_for(self.user, self.password)
         self.ca_file = self.dir / "ca.pem"
@@ -51,8 +59,8 @@ class RabbitMQ(Server):
             "HOME": str(self.dir),
             "ERL_AFLAGS": _ERLANG_FLAGS,
             "ERL_EPMD_ADDRESS": ports.HOST,
-            "ERL_EPMD_PORT": str(self._port("epmd")),
-            "RABBITMQ_NODENAME": f"sandbox{self.port}@localhost",
+            "ERL_EPMD_PORT": str(epmd_port or self._port("epmd")),
+            "RABBITMQ_NODENAME": self.node_name,
             "RABBITMQ_DIST_PORT": str(self._port("dist")),
             "RABBITMQ_CONF_ENV_FILE": str(self.dir / "absent"),
             "RABBITMQ_ADVANCED_CONFIG_FILE": str(self.dir / "advanced.config"),
@@ -130,6 +138,10 @@ class RabbitMQ(Server):
     def delete_vhost(self, name: str) -> None:
         self.evaluate(f"ok = rabbit_vhost:delete({_binary(name)}, {_binary(self.user)})")
 
+    def start_epmd(self, daemons: Daemons) -> None:
+        daemons.launch("epmd", "epmd", env=self._env)
+        daemons.wait(lambda: ports.is_listening(int(self._env["ERL_EPMD_PORT"])), "epmd")
+
     def _permit(self, user: str, vhost: str, *patterns: str) -> None:
         arguments = ", ".join(map(_binary, (user, vhost, *patterns, self.user)))
         self.evaluate(f"ok = rabbit_auth_backend_internal:set_permissions({arguments})")
@@ -141,11 +153,11 @@ class RabbitMQ(Server):
             conf += render("rabbitmq-tls.conf", port=self.tls_port, dir=self.dir)
         write(self.dir / "rabbitmq.conf", f"{conf}{self._extra_conf}\n", 0o600)
         write(self.dir / "plugins", f"[{self._plugins}].\n")
-        self.daemons.launch("epmd", "epmd", env=self._env)
-        self.daemons.wait(lambda: ports.is_listening(self._port("epmd")), "epmd")
+        if self._epmd_port is None:
+            self.start_epmd(self.daemons)
         self.daemons.launch("rabbitmq", self._scripts / "rabbitmq-server", env=self._env, grace=20)
         listeners = [self.port, self.tls_port] if self._tls else [self.port]
-        self.daemons.wait(lambda: all(map(ports.is_listening, listeners)), "rabbitmq")
+        self.daemons.wait(lambda: all(map(ports.is_listening, listeners)), "rabbitmq", timeout=600)
 
     def stop(self) -> None:
         self.daemons.stop("rabbitmq")

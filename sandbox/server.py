@@ -6,13 +6,14 @@ import json
 import os
 import re
 import secrets
+import signal
 import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
-from sandbox import ports
+from sandbox import keeper, ports
 from sandbox.commands import SandboxError
 from sandbox.daemons import Daemons
 
@@ -89,6 +90,12 @@ class Server(ABC):
 
     def stop(self) -> None:
         self.daemons.stop()
+
+    def kill(self) -> None:
+        """End it as a power cut would, with no chance to save anything."""
+        for pid in self.all_pids:
+            keeper.send(pid, signal.SIGKILL)
+        self.stop()
 
     def __enter__(self) -> Self:
         return self.start()

@@ -60,9 +60,7 @@ class Rig:
             self.channel = await self.connection.channel()
             await topology.declare(self.channel, self.names)
             stack.push_async_callback(self._remove_queues)
-            queue = await self.channel.declare_queue(f"log.{self.names.namespace}", durable=True)
-            await queue.bind(self.names.events, "#")
-            await self._subscribe(queue)
+            await self._subscribe(f"log.{self.names.namespace}")
             self.client = await stack.enter_async_context(
                 Client(self.amqp_url, namespace=self.names.namespace)
             )
@@ -74,7 +72,9 @@ class Rig:
     async def __aexit__(self, *_):
         await self._stack.aclose()
 
-    async def _subscribe(self, queue):
+    async def _subscribe(self, name):
+        queue = await self.channel.declare_queue(name, durable=True)
+        await queue.bind(self.names.events, "#")
         await queue.consume(self.events.deliver, no_ack=True)
 
     def _settle(self):

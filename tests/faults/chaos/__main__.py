@@ -21,13 +21,17 @@ def main():
     )
     parser.add_argument("--jobs", type=int, default=5000, help="how many jobs")
     parser.add_argument("--faults", type=int, default=136, help="how many faults")
+    parser.add_argument("--dependent", type=float, default=0.2, help="the share of jobs that have a parent")
     parser.add_argument("--seed", type=int, default=1, help="fixes the jobs and the faults")
     parser.add_argument("--longest", type=float, default=25, help="the longest pause or freeze, in seconds")
     parser.add_argument("--gap", type=float, default=6, help="the least mean time between faults, in seconds")
+    parser.add_argument(
+        "--clustered", action="store_true", help="use three RabbitMQ nodes, and PostgreSQL with a standby"
+    )
     parser.add_argument("--keep", type=Path, help="copy the workers' logs to this directory")
     options = vars(parser.parse_args())
-    if not 0 < options["faults"] <= options["jobs"]:
-        parser.error("--faults must be from 1 to the number of jobs")
+    if not 0 < options["faults"] <= options["jobs"] * (1 - options["dependent"]):
+        parser.error("--faults must be from 1 to the number of jobs that have no parent")
     quieten_libraries()
     say = partial(print, file=sys.stdout, flush=True)
     with redirect_stdout(io.StringIO()):  # a rig prints its workers' logs

@@ -26,6 +26,8 @@ def breaches(order, events, ledger, wiped):
         began, ended = max(runs), ledger["ended", order.job_id, index, order.retries + 1]
         if order.tasks and index is None:
             found = _of_array(order, changes, events)
+        elif order.after and order.after[1] not in ("ended", events.states(order.after[0])[-1]):
+            found = _of_unmet_dependency(changes, began)
         else:
             found = [
                 *_of_run(order, changes, began, ended, wiped),
@@ -42,6 +44,14 @@ def _of_events(changes):
         yield "its events have a gap or are out of order"
     if [event for event in changes if event["state"] in FINAL_STATES] != changes[-1:] or not changes:
         yield "it has not exactly one final state, at the end"
+
+
+def _of_unmet_dependency(changes, began):
+    yield from _of_events(changes)
+    if began:
+        yield "it ran, though its parent did not end as it asked"
+    if [(event["state"], event.get("reason")) for event in changes[-1:]] != [("cancelled", "dependency")]:
+        yield "its final state is not true"
 
 
 def _of_run(order, changes, began, ended, wiped):

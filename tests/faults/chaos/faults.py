@@ -1,18 +1,16 @@
 """What a chaos run does to its workers, links and servers. Each fault ends by itself."""
 
 import asyncio
-import os
-import signal
 import time
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from itertools import count, cycle
 
 from broker.consumers.relay import LEASE as RELAY
 from tests.faults.bench import READS_ITS_SCRIPT
 from tests.faults.chaos import restores, wipes, workload
 from tests.faults.chaos.stage import SUBMIT_TIMEOUT
-from tests.faults.chaos.workload import CLUSTERS
+from tests.faults.chaos.workload import CLUSTERS, TIMEOUT
 from tests.support import until
 
 LINKS = ("rabbitmq", "postgres", *CLUSTERS)
@@ -26,6 +24,9 @@ KINDS = [
     ("postgres", "restore"),
     *((cluster, action) for cluster in CLUSTERS for action in _ON_CLUSTERS),
 ]
+# These need servers of several nodes. A restart is then of one node too.
+CLUSTERED_KINDS = [*KINDS, *[("rabbitmq", "kill_node"), ("postgres", "fail_over")] * 2]
+_ON_SERVERS = ("restart", "restore", "kill_node", "fail_over")
 _SUBMIT = {
     "slurm": (
         "sbatch",
@@ -51,11 +52,11 @@ LATEST_LANDING = SUBMIT_TIMEOUT + 4
 MOST_STRANGERS = 30
 
 
-def deal(random, number):
+def deal(random, number, kinds):
     """Whole shuffled decks, so that a run of one deck has every kind."""
     faults = []
     while len(faults) < number:
-        faults += random.sample(KINDS, len(KINDS))
+        faults += random.sample(kinds, len(kinds))
     return faults[:number]
 
 
@@ -77,14 +78,14 @@ class Faults:
 
     async def inject(self, target, action, random):
         seconds = random.uniform(0.5, self._longest)
-        if action in ("restart", "restore", *_ON_CLUSTERS):
+        if action in (*_ON_SERVERS, *_ON_CLUSTERS):
             subject, lock = target, target
         else:
             # A worker's link to a cluster carries something only while it holds that lease.
             lease = target if target in CLUSTERS else random.choice((*CLUSTERS, RELAY))
             seats = self._stage.seats
             seat = next((seat for seat in seats if seat.holds(lease)), random.choice(seats))
-            subject = lock = seat if target == "worker" else seat.wires[target]
+            subject, lock = (seat, seat) if target == "worker" else (seat.wires[target], (seat, target))
         async with self._busy[lock]:
             await getattr(self, action)(subject, seconds, random)
         self.done[f"{action.replace('_', ' ')}: {target}"] += 1
@@ -95,7 +96,8 @@ class Faults:
         await seat.fill()
 
     async def stop(self, seat, *_):
-        assert await seat.worker.stop() == 0, seat.worker.log[-5000:]
+        seat.worker.process.terminate()
+        assert await seat.worker.exited(TIMEOUT) == 0, seat.worker.log[-5000:]
         await seat.fill()
 
     async def pause(self, seat, seconds, _):
@@ -103,27 +105,35 @@ class Faults:
         await asyncio.sleep(seconds)
         seat.worker.resume()
 
-    async def cut(self, wire, *_):
-        wire.cut()
+    async def cut(self, wires, *_):
+        for wire in wires:
+            wire.cut()
 
-    async def strand(self, wire, *_):
-        wire.strand()
+    async def strand(self, wires, *_):
+        for wire in wires:
+            wire.strand()
 
-    async def freeze(self, wire, seconds, _):
-        wire.freeze()
+    async def freeze(self, wires, seconds, _):
+        for wire in wires:
+            wire.freeze()
         await asyncio.sleep(seconds)
-        wire.thaw()
+        for wire in wires:
+            wire.thaw()
 
     async def restart(self, name, seconds, random):
         if name in CLUSTERS:
             cluster = self._stage.servers.cluster(name)
             await _outage(cluster.stop_controller, seconds / 2, cluster.start_controller)
             return
-        server = getattr(self._stage.box, name)
-        if random.random() < 0.5:
-            with suppress(ProcessLookupError):
-                os.kill(server.pid, signal.SIGKILL)
-        await _outage(server.stop, seconds / 4, server.start)
+        server = random.choice(getattr(self._stage.backends, f"{name}_nodes"))
+        await _outage(server.kill if random.random() < 0.5 else server.stop, seconds / 4, server.start)
+
+    async def kill_node(self, _, seconds, random):
+        node = random.choice(self._stage.backends.rabbitmq_nodes)
+        await _outage(node.kill, seconds, node.start)
+
+    async def fail_over(self, *_):
+        await asyncio.to_thread(self._stage.backends.postgres.fail_over)
 
     async def restore(self, _, seconds, random):
         """A fault on a cluster does not repeat its own requests, so none runs meanwhile."""
@@ -149,7 +159,9 @@ class Faults:
             # One job at least meets it.
             self.targets.append(order := workload.plain(name, f"misled-{next(self._numbers)}"))
             await workload.send(self._stage.client, order)
-            await until(lambda: len(list(account.home.glob("submitted.*"))) > before, "a submission", 300)
+            await until(
+                lambda: len(list(account.home.glob("submitted.*"))) > before, "a submission", TIMEOUT, 0.2
+            )
             await asyncio.sleep(min(seconds, SUBMIT_TIMEOUT))
         self.last_landing[name] = time.monotonic() + LATEST_LANDING + 1
 
@@ -191,7 +203,7 @@ class Faults:
             self.sites[name].account.run(f"cd .hpc-broker && {line.format(sign)}", check=True)
 
         home = self.sites[name].account.home
-        await until(lambda: list(home.glob(".hpc-broker/*/epochs/*")), "the spool to be made", 180)
+        await until(lambda: list(home.glob(".hpc-broker/*/epochs/*")), "the spool to be made", TIMEOUT)
         await _outage(lambda: change("-"), seconds, lambda: change("+"))
 
 

@@ -1,24 +1,9 @@
 """Sending PostgreSQL back in time under running workers, as a failover to a lagging replica does."""
 
 import asyncio
-import shutil
-import subprocess
 
 from broker.messages.states import FINAL_STATES
 from tests.faults.chaos import workload
-
-
-def copy_data(postgres):
-    postgres.stop()
-    subprocess.run(["cp", "-a", postgres.dir / "data", postgres.dir / "replica"], check=True)
-    postgres.start()
-
-
-def fail_over(postgres):
-    postgres.stop()
-    shutil.rmtree(postgres.dir / "data")
-    (postgres.dir / "replica").rename(postgres.dir / "data")
-    postgres.start()
 
 
 def unfinished(stage, orders):
@@ -31,10 +16,10 @@ async def restore(stage, sent, order, seconds):
     Afterwards the producer repeats what the database may have lost. Returns the ids of those orders.
     """
     open_before, count = unfinished(stage, sent), len(sent)
-    await asyncio.to_thread(copy_data, stage.box.postgres)
+    await asyncio.to_thread(stage.backends.stop_copying)
     await workload.send(stage.client, order)
-    await asyncio.gather(stage.events.end(order.job_id, timeout=300), asyncio.sleep(seconds))
-    await asyncio.to_thread(fail_over, stage.box.postgres)
+    await asyncio.gather(stage.events.end(order.job_id, timeout=workload.TIMEOUT), asyncio.sleep(seconds))
+    await asyncio.to_thread(stage.backends.go_back)
     repeated = [order, *open_before, *sent[count:]]
     await asyncio.gather(*(workload.send(stage.client, one) for one in repeated))
     return {one.job_id for one in repeated}

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import signal
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -10,14 +11,24 @@ from random import Random
 from broker.jobs.restoring import NOTICED
 from broker.messages.states import FINAL_STATES
 from sandbox import Sandbox
-from tests.faults.chaos import audit, faults, restores, workload
+from sandbox.commands import together
+from tests.faults.chaos import audit, backends, faults, restores, workload
 from tests.faults.chaos.stage import Stage
 from tests.support import until
 
 # No more jobs are sent while this many are unfinished, so that faults meet jobs at every stage.
-BACKLOG = 250
-# With no job ending for this long, the run has failed.
-STALL = 180
+BACKLOG = 1500
+# A login profile and scans of /proc for each job would take most of the CPU time of a long run.
+_OPTIONS = {
+    "rabbitmq": {"tls": False},
+    "postgres": {"tls": False},
+    "gridengine": {"settings": {"login_shells": "none"}},
+    "slurm": {
+        "min_job_age": 60,
+        "extra_conf": "ProctrackType=proctrack/pgid\nJobAcctGatherType=jobacct_gather/none\n"
+        "JobAcctGatherParams=NoShared",
+    },
+}
 _QUEUE = {"slurm": "squeue --me --noheader", "sge": "qstat"}
 
 
@@ -27,13 +38,21 @@ class Report:
     figures: dict[str, object]
 
 
-async def run(*, jobs, fault_count, seed, longest, gap, say=print, keep=None):
-    """Faults last up to `longest` seconds and begin at least `gap` apart. Logs are copied to `keep`."""
-    with Sandbox.temporary({"rabbitmq": {"tls": False}, "postgres": {"tls": False}}) as box:
-        await asyncio.to_thread(box.start, "rabbitmq", "postgres", "slurm", "gridengine")
-        async with Stage(box) as stage, stage.seated():
+async def run(*, jobs, fault_count, seed, longest, gap, dependent=0.2, clustered=False, say=print, keep=None):
+    """The share `dependent` of the jobs has a parent.
+
+    Faults last up to `longest` seconds and begin at least `gap` apart. Logs are copied to `keep`.
+    """
+    with (
+        Sandbox.temporary(_OPTIONS) as box,
+        (backends.Clustered if clustered else backends.Single)(box) as servers,
+    ):
+        await asyncio.to_thread(together, servers.start, lambda: box.start("slurm", "gridengine"))
+        async with Stage(box, servers) as stage, stage.seated():
             try:
-                return await _Run(stage, Random(seed), jobs, longest, say).play(fault_count, gap)
+                kinds = faults.CLUSTERED_KINDS if clustered else faults.KINDS
+                one = _Run(stage, Random(seed), jobs, dependent, longest, say)
+                return await one.play(fault_count, gap, kinds)
             finally:
                 if keep:
                     shutil.copytree(
@@ -42,34 +61,37 @@ async def run(*, jobs, fault_count, seed, longest, gap, say=print, keep=None):
 
 
 class _Run:
-    def __init__(self, stage, random, jobs, longest, say):
+    def __init__(self, stage, random, jobs, dependent, longest, say):
         self._stage, self._random, self._say = stage, random, say
-        self._orders = [order for number in range(jobs) for order in workload.draw(random, number)]
-        self._originals = [order for order in self._orders if not order.is_rerun]
+        parents = range(jobs - round(jobs * dependent))
+        children = Counter(random.choices(parents, k=jobs - len(parents)))
+        self._families = [workload.draw(random, number, children[number]) for number in parents]
         self._faults = faults.Faults(stage, longest)
         self._open = set()
         self._began = self._progressed = time.monotonic()
 
-    async def play(self, fault_count, gap):
+    async def play(self, fault_count, gap, kinds):
+        """After SIGUSR1 no more jobs or faults are begun, and the run is audited as far as it got."""
+        enough = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, enough.set)
         async with asyncio.TaskGroup() as group:
-            for number, (target, action) in enumerate(faults.deal(self._random, fault_count)):
+            for number, (target, action) in enumerate(faults.deal(self._random, fault_count, kinds)):
                 await self._wait_until_open(BACKLOG)
-                originals = self._originals[number::fault_count]
-                reruns = {order.rerun for order in originals}.intersection(self._orders)
-                share = [*originals, *sorted(reruns, key=lambda order: order.job_id)]
+                if enough.is_set():
+                    break
+                share = [order for family in self._families[number::fault_count] for order in family]
                 strike = self._random.randrange(len(share))
                 for position, order in enumerate(share):
                     self._open.add(order.job_id)
                     self._faults.sent.append(order)
                     group.create_task(workload.send(self._stage.client, order))
                     if position == strike:
-                        self._tell(
-                            f"fault {number + 1}: {action} {target}; {len(self._open)} jobs unfinished"
-                        )
+                        progress = f"{len(self._open)} jobs open, {self._faults.done.total()} faults over"
+                        self._tell(f"fault {number + 1}: {action} {target}; {progress}")
                         group.create_task(self._faults.inject(target, action, Random(self._random.random())))
                     await asyncio.sleep(gap / len(share))
             await self._wait_until_open(0)
-        self._orders += self._faults.targets
+        self._orders = [*self._faults.sent, *self._faults.targets]
         self._open.update(order.job_id for order in self._faults.targets)
         self._progressed = time.monotonic()
         await self._wait_until_open(0)
@@ -87,11 +109,11 @@ class _Run:
                 self._progressed = time.monotonic()
             if len(self._open) <= most:
                 return
-            if time.monotonic() > self._progressed + STALL:
+            if time.monotonic() > self._progressed + workload.TIMEOUT:
                 changes = self._stage.events.changes
                 stuck = {id: changes(id)[-1:] for id in sorted(self._open)[:20]}
                 raise AssertionError(f"{len(self._open)} jobs are stuck, with these last events: {stuck}")
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(0.5)
 
     async def _audit(self):
         stage = self._stage
@@ -105,18 +127,17 @@ class _Run:
         for site in self._faults.sites.values():
             found += await asyncio.to_thread(site.dismiss)
         self._landings = sum(len(a.run(f"cat {faults.LANDINGS}").stdout.split()) for a in accounts.values())
-        await until(lambda: not left(), "the schedulers to be empty", 120, 1)
+        await until(lambda: not left(), "the schedulers to be empty", workload.TIMEOUT, 1)
         texts = [account.run(f"cat {workload.LEDGER}", check=True).stdout for account in accounts.values()]
         self._ledger = audit.read_ledgers(texts)
         for order in self._orders:
             found += audit.breaches(order, stage.events, self._ledger, order.job_id in wiped)
-        stored = stage.box.postgres.sql(
+        stored = stage.backends.primary.sql(
             "SELECT job_id, state FROM jobs", stage.settings["database_url"].rpartition("/")[2]
         )
         announced = {f"{order.job_id}|{stage.events.states(order.job_id)[-1]}" for order in self._orders}
         found += [f"stored or announced, not both: {row}" for row in announced ^ set(stored.split())]
-        dead = await (await stage.connection.channel()).declare_queue(stage.names.dead, passive=True)
-        if count := dead.declaration_result.message_count:
+        if count := await stage.dead_letters():
             found.append(f"{count} dead letters")
         return found + [
             f"refused: {event}"
@@ -138,6 +159,8 @@ class _Run:
             "jobs with retries": sum(bool(order.retries) for order in orders),
             "moves": sum(order.moves for order in orders),
             "reruns": sum(order.is_rerun for order in orders),
+            "jobs that depend on another": sum(bool(order.after) for order in orders),
+            "jobs whose script began": len({job_id for word, job_id, *_ in self._ledger if word == "began"}),
             "faults": self._faults.done.total(),
             "faults by kind": dict(sorted(self._faults.done.items())),
             "jobs made by a submit that failed": self._landings,

@@ -5,6 +5,8 @@ import shutil
 import time
 from dataclasses import dataclass
 
+from tests.faults.chaos.workload import TIMEOUT
+
 # They use the broker's own login, so the scheduler would let the broker do anything to them.
 _NOTES_SIGNALS = """#!/bin/sh
 for name in HUP INT QUIT TERM USR1 USR2; do trap "echo $name >>$HOME/stranger-signals" "$name"; done
@@ -84,7 +86,7 @@ class Site:
         if not self.strangers:
             return []
         # One that should run may not have had its turn yet.
-        _wait(lambda: not self._changed(), None, 20)
+        _wait(lambda: not self._changed(), None, 60)
         found = self._changed()
         if signals := self.account.run("cat stranger-signals").stdout.split():
             found.append(f"strangers got the signals {signals}")
@@ -108,7 +110,7 @@ class Site:
         ]
 
 
-def _wait(condition, what, seconds=90):
+def _wait(condition, what, seconds=TIMEOUT):
     """With no `what`, running out of time is no failure."""
     deadline = time.monotonic() + seconds
     while not condition():

@@ -9,6 +9,8 @@ from tests.support import until
 
 LEDGER = "chaos-ledger"
 CLUSTERS = ("slurm", "sge")
+# How long the run waits for any one step. Several faults may overlap it, on a busy machine.
+TIMEOUT = 900
 # Longer than any run, so such a job ends only if its cancel works.
 FOR_EVER = 86400
 # Each kind of control, with a state in which a job would show its effect.
@@ -29,6 +31,7 @@ class Order:
     retries: int = 0  # so many attempts exit with 75 before one exits with `code`
     moves: bool = False  # it is moved to the other cluster while it is held
     is_rerun: bool = False  # it is made by a rerun of the order whose id it extends
+    after: tuple[str, str] | None = None  # its parent's id, and how that must end
 
     @property
     def rerun(self):
@@ -53,13 +56,15 @@ class Order:
             "script": f"#!/bin/sh\n{later}{note('began')}\n{pause}{note('ended')}\nexit {code}\n",
             "hold": self.hold,
         }
+        if self.after:
+            job["after"] = [{"job_id": self.after[0], "on": self.after[1]}]
         if self.retries:
             job["retry"] = {"max": self.retries, "exit_codes": [75]}
         return job | ({"array": {"start": 0, "end": self.tasks - 1}} if self.tasks else {})
 
 
-def draw(random, number):
-    """Returns an order, followed by its rerun if it is to have one."""
+def draw(random, number, children):
+    """Returns an order, followed by its rerun if it is to have one, and by so many jobs that depend on it."""
     order = _draw(random, number)
     order = replace(
         order,
@@ -67,7 +72,17 @@ def draw(random, number):
         moves=order.hold and order.cancel_after is None and random.random() < 0.7,
     )
     fails = order.code and not (order.hold or order.tasks) and order.cancel_after is None
-    return [order, order.rerun] if fails and random.random() < 0.2 else [order]
+    reruns = [order.rerun] if fails and random.random() < 0.2 else []
+    return [order, *reruns, *(_child(random, order, one) for one in range(children))]
+
+
+def _child(random, parent, number):
+    """Most wait for the end that their parent will not have, and so must never run."""
+    unmet = "completed" if parent.code else "failed"
+    on = random.choice(("completed", "failed", "ended")) if random.random() < 0.1 else unmet
+    return replace(
+        plain(random.choice(CLUSTERS), f"{parent.job_id}-child{number}"), after=(parent.job_id, on)
+    )
 
 
 def _draw(random, number):
@@ -110,7 +125,7 @@ async def place(stage, order):
     """Submit one of `targets`, wait until it is in its state, and return its native id."""
     await _answered(lambda: stage.client.submit(order.job_id, order.job))
     state = "held" if order.hold else "queued" if order.postponed else "running"
-    event = await stage.events.reaches(order.job_id, state, timeout=300)
+    event = await stage.events.reaches(order.job_id, state, timeout=TIMEOUT)
 
     async def polled():
         record = (await _answered(lambda: stage.client.get(order.job_id))).record
@@ -119,7 +134,7 @@ async def place(stage, order):
     # Until a poll has shown its submit time, the broker cannot tell a running job from a stranger that took
     # its id and started moments later. It then waits for the stranger to end, and ours never do.
     if state == "running" and order.cluster == "slurm":
-        await until(polled, f"a poll to show {order.job_id}", 300, 0.5)
+        await until(polled, f"a poll to show {order.job_id}", TIMEOUT, 0.5)
     return int(event["native_id"])
 
 
@@ -169,8 +184,9 @@ async def send(client, order):
 
     async def first():
         if order.is_rerun:
-            while not await _answered(rerun, after=1):
-                pass
+            pause = 1
+            while not await _answered(rerun, after=pause):
+                pause = min(2 * pause, 15)
             return
         await _answered(submit)
         if order.moves:
