@@ -7,7 +7,7 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import burst, http, latency, load, placement, scale
+from benchmarks import burst, http, latency, load, placement
 from sandbox import Sandbox
 
 BENCHMARKS = {
@@ -22,9 +22,6 @@ BENCHMARKS = {
     "live-jobs": (load.live_jobs, "as named"),
     "whole-lives": (load.whole_lives, "as named"),
     "idle": (load.idle, "% of a core"),
-    "cancel-array": (scale.cancel_array, "as named"),
-    "barrier": (scale.barrier, "as named"),
-    "backlog": (scale.backlog, "as named"),
     "placement": (placement.measure, "s"),
 }
 # With no accounting the scheduler is at its fastest, which is the hardest case for a ratio.
@@ -35,7 +32,6 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="+", choices=BENCHMARKS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--fraction", type=float, default=1, help="of the full size of a case in scale.py")
     parser.add_argument(
         "--peers", type=Path, help="a virtual environment with benchmarks/peers/requirements.txt"
     )
