@@ -5,7 +5,9 @@ from prometheus_client import Counter, Gauge, Histogram
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 # These metrics describe one worker, so a query should sum them over all workers.
-REQUESTS = Counter("hpc_broker_requests", "Requests handled, by error code or `ok`.", ["type", "result"])
+REQUESTS = Counter(
+    "hpc_broker_requests", "Requests handled, by error code or `ok`.", ["type", "result", "tenant"]
+)
 REQUEST_SECONDS = Histogram(
     "hpc_broker_request_seconds", "From a request's delivery to its reply.", ["type"], buckets=_BUCKETS
 )
@@ -15,7 +17,7 @@ SUBMIT_SECONDS = Histogram(
     ["cluster"],
     buckets=_BUCKETS,
 )
-JOBS_ENDED = Counter("hpc_broker_jobs_ended", "Jobs given a final state.", ["cluster", "state"])
+JOBS_ENDED = Counter("hpc_broker_jobs_ended", "Jobs given a final state.", ["cluster", "state", "tenant"])
 JOB_FAULTS = Counter(
     "hpc_broker_job_faults", "Internal errors in `planning`, `submitting` or `judging` one job.", ["stage"]
 )
@@ -45,11 +47,16 @@ DEAD_LETTERED = Counter("hpc_broker_dead_lettered", "Requests that became dead l
 RESTORES = Counter(
     "hpc_broker_restores", "Times that this worker found the database to have gone back in time."
 )
+SETTINGS_RELOADS = Counter("hpc_broker_settings_reloads", "Times that this worker took up changed settings.")
+SETTINGS_ERROR = Gauge("hpc_broker_settings_error", "Whether the settings file was refused for an error.")
+SETTINGS_NEED_RESTART = Gauge(
+    "hpc_broker_settings_need_restart", "Whether the settings file has a change that needs a restart."
+)
 LEASES = Gauge("hpc_broker_leases", "Leases that this worker holds.")
 READY = Gauge("hpc_broker_ready", "Whether this worker reaches RabbitMQ and the database.")
 
 # These describe the whole namespace and are read at each scrape, so a query should take their maximum.
-JOBS = Gauge("hpc_broker_jobs", "Unfinished jobs.", ["cluster", "state"])
+JOBS = Gauge("hpc_broker_jobs", "Unfinished jobs.", ["cluster", "state", "tenant"])
 JOBS_IN_DOUBT = Gauge("hpc_broker_jobs_in_doubt", "Jobs whose submission is unconfirmed.", ["cluster"])
 JOBS_RESTORED = Gauge(
     "hpc_broker_jobs_restored", "Jobs that wait to be reconciled after a restore of the database."
@@ -62,6 +69,15 @@ SITE_UP = Gauge(
 )
 SITE_LOGIN_NEEDED = Gauge(
     "hpc_broker_site_login_needed", "Whether a site waits for `hpc-broker login`.", ["cluster", "site"]
+)
+DRAINED = Gauge(
+    "hpc_broker_site_drained", "Whether an operator has drained a site's cluster.", ["cluster", "site"]
+)
+PAUSED = Gauge("hpc_broker_tenant_paused", "Whether an operator has paused a tenant.", ["tenant"])
+BUDGET_HOURS = Gauge(
+    "hpc_broker_budget_hours",
+    "A budget's `limit`, and what is `used` and `reserved`.",
+    ["tenant", "resource", "part"],
 )
 OUTBOX_BACKLOG = Gauge("hpc_broker_outbox_backlog", "Events not yet confirmed.")
 OUTBOX_AGE = Gauge("hpc_broker_outbox_age_seconds", "The age of the oldest event not yet confirmed.")

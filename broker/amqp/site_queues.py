@@ -52,6 +52,9 @@ class SiteQueues:
         self._channel: Channel | None = None
         self._reply_queue = ""
 
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+
     async def run(self) -> None:
         """Keep the connection and the queues until cancelled. Raises if the connection fails."""
         async with connection.connect(self._config.amqp_url, "hpc-broker sites") as amqp:

@@ -46,7 +46,7 @@ class Downloads:
     """Only files that one of the caller's jobs has stored can be read. Each method may raise a Refusal."""
 
     def __init__(self, fair: FairQueries, stores: Mapping[str, FileStore]) -> None:
-        self._fair, self._stores = fair, stores
+        self._fair, self.stores = fair, stores
         self._turns = Turns(each=4, total=12, backlog=64)
 
     async def listing(self, caller: Caller, job_id: str, path: str | None = None) -> list[StoredFile]:
@@ -102,7 +102,7 @@ class Downloads:
     async def _read(
         self, caller: Caller, file: StoredFile, offset: int, length: int, expected: str
     ) -> tuple[memoryview, str]:
-        store = self._stores.get(f"{caller.tenant}/{file.store}")
+        store = self.stores.get(f"{caller.tenant}/{file.store}")
         if store is None:
             raise Refusal(Code.FORBIDDEN, f"the tenant no longer has the store {file.store}")
         try:

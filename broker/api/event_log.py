@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from broker.api.calls import Caller
 from broker.api.turns import TIMEOUT, FairQueries
-from broker.config import ALL_TENANTS, Config
+from broker.config import ALL_TENANTS
 from broker.database import event_order, wakeups
 from broker.database.engine import Database
 from broker.messages.events import NOBODY, Event
@@ -81,8 +81,8 @@ def _read_page(db: sa.Connection, tenant: str | None, after: int, upto: int) -> 
 
 
 class EventLog:
-    def __init__(self, config: Config, database: Database, fair: FairQueries) -> None:
-        self._config, self._database, self._fair = config, database, fair
+    def __init__(self, database: Database, fair: FairQueries, has_tenants: Callable[[], bool]) -> None:
+        self._database, self._fair, self._has_tenants = database, fair, has_tenants
         self._recent: deque[_Page] = deque(maxlen=_RECENT_PAGES)
         self._head: int | None = None  # No event up to this id can still appear. It is None while idle.
         self._subscribers = 0
@@ -125,7 +125,7 @@ class EventLog:
         self, caller: Caller, selection: Selection, after: int | None = None
     ) -> AsyncIterator["Subscription"]:
         """Follow the events after the id `after`, or else those from now on. Raises a Refusal."""
-        if selection.operators and self._config.tenants and not caller.operator:
+        if selection.operators and self._has_tenants() and not caller.operator:
             raise Refusal(Code.FORBIDDEN, "`operators`: only operators may follow clusters and nodes")
         self._subscribers += 1
         try:

@@ -18,10 +18,14 @@ def report(
     received: float,
     trace: str | None,
     log_refusal: bool,
+    known_tenant: bool = True,
 ) -> None:
-    """`received` is on the monotonic clock. `kind` becomes a metric's label, so it must be a known type."""
+    """`received` is on the monotonic clock. `kind` becomes a metric's label, so it must be a known type.
+
+    So does the tenant, unless it is only what a stranger has claimed.
+    """
     error = reply if isinstance(reply, Error) else None
-    metrics.REQUESTS.labels(kind, error.code if error else "ok").inc()
+    metrics.REQUESTS.labels(kind, error.code if error else "ok", tenant if known_tenant else "").inc()
     seconds = time.monotonic() - received
     metrics.REQUEST_SECONDS.labels(kind).observe(seconds)
     if trace:

@@ -41,12 +41,23 @@ class Api:
         requirements: RequirementsSource,
         stores: Mapping[str, FileStore],
     ) -> None:
-        self.config, self._database = config, database
-        self._recorder = Recorder(config, database, validate)
+        self._database = database
         fair = self._fair = FairQueries(database, sites)
         self.sessions = Sessions(database, fair)
         self.downloads = Downloads(fair, stores)
-        self.events = EventLog(config, database, fair)
+        self.events = EventLog(database, fair, lambda: bool(self.config.tenants))
+        self.reconfigure(config, validate, requirements, stores)
+
+    def reconfigure(
+        self,
+        config: Config,
+        validate: submits.Validator,
+        requirements: RequirementsSource,
+        stores: Mapping[str, FileStore],
+    ) -> None:
+        """Answer later requests by these settings. Fronts read `config` at each use, and keep no copy."""
+        self.config, self.downloads.stores, fair = config, stores, self._fair
+        self._recorder = Recorder(config, self._database, validate)
         self._handlers = {
             **queries.handlers(config, fair),
             **clusters.handlers(config, fair, requirements),

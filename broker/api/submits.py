@@ -26,7 +26,8 @@ Validator = Callable[[Site, Job], int | None]
 def check_rights(config: Config, tenant_name: str, job: Job) -> None:
     """Raise a Refusal if the job names a cluster or store that the tenant cannot use."""
     tenant = config.tenant(tenant_name)
-    assert tenant
+    if tenant is None:  # The settings have changed since the sender was checked.
+        raise Refusal(Code.FORBIDDEN, f"there is no longer a tenant {tenant_name}")
     stores = [("job.inputs", item.store) for item in job.inputs] + [
         ("job.outputs", o.store) for o in job.outputs
     ]

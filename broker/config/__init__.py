@@ -1,7 +1,7 @@
 """The settings of workers and clients, and how they are read."""
 
 from broker.config.checks import check_database_url
-from broker.config.loading import load, parse
+from broker.config.loading import load, location, parse
 from broker.config.settings import (
     ALL_TENANTS,
     DEFAULT_TENANT,
@@ -51,6 +51,7 @@ __all__ = [
     "check_database_url",
     "is_protected_url",
     "load",
+    "location",
     "parse",
     "token_hash",
 ]

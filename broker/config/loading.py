@@ -11,10 +11,13 @@ from broker.config.settings import Cluster, Config, ConfigError, FileStore, Tena
 _OVERRIDES = {"amqp_url": "HPC_BROKER_AMQP_URL", "database_url": "HPC_BROKER_DATABASE_URL"}
 
 
+def location(path: Path | None = None) -> Path:
+    return Path(path or os.environ.get("HPC_BROKER_CONFIG") or "broker.toml")
+
+
 def load(path: Path | None = None) -> Config:
     """Read `path`, else the file named by HPC_BROKER_CONFIG, else ./broker.toml if there is one."""
-    named = path or os.environ.get("HPC_BROKER_CONFIG")
-    file = Path(named or "broker.toml")
+    named, file = path or os.environ.get("HPC_BROKER_CONFIG"), location(path)
     try:
         table = tomllib.loads(file.read_text("utf-8-sig")) if named or file.exists() else {}
         table |= {

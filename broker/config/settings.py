@@ -191,6 +191,10 @@ class Operators(Section, kw_only=True, frozen=True):
     read_only_token_hashes: list[str] = []
 
 
+# An empty `[operators]` is told from a missing one, so that revoking the last operator promotes nobody.
+_NO_OPERATORS = Operators()
+
+
 class Oidc(Section, kw_only=True, frozen=True):
     """An OpenID Connect issuer whose JWTs the HTTP API accepts."""
 
@@ -232,13 +236,13 @@ class Config(Section, kw_only=True, frozen=True):
     clusters: dict[str, Cluster] = {}
     stores: dict[str, FileStore] = {}
     tenants: dict[str, Tenant] = {}
-    operators: Operators = Operators()
+    operators: Operators = _NO_OPERATORS
     oidc: Oidc | None = None
 
     @property
     def has_roles(self) -> bool:
         """Whether operators are told from users. If not, every caller is both."""
-        return bool(self.tenants or self.oidc) or self.operators != Operators()
+        return bool(self.tenants or self.oidc) or self.operators is not _NO_OPERATORS
 
     def tenant_names(self, name: str) -> list[str]:
         """The tenants that a caller's tenant stands for: itself, or all of them."""

@@ -38,6 +38,10 @@ class Intake:
         self._names, self._authenticator = topology.Names(config.namespace), Authenticator(config)
         self._amqp: AbstractConnection | None = None
 
+    def reconfigure(self, config: Config) -> None:
+        """Check later senders against these settings. Raises a ConfigError."""
+        self._config, self._authenticator = config, Authenticator(config)
+
     @property
     def consuming(self) -> bool:
         return self._amqp is not None
@@ -174,5 +178,6 @@ def _report(delivery: Delivery) -> None:
         delivery.reply,
         delivery.received,
         delivery.traceparent if delivery.trusted else None,
+        known_tenant=delivery.trusted,
         log_refusal=delivery.dead or delivery.lane not in topology.QUERY_LANES,
     )

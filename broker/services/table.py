@@ -168,4 +168,4 @@ def _report(changes: ChangeSet) -> None:
                 detail=event.message,
             )
             if event.state.final:
-                metrics.JOBS_ENDED.labels(event.cluster or "", event.state).inc()
+                metrics.JOBS_ENDED.labels(event.cluster or "", event.state, event.tenant).inc()

@@ -46,6 +46,7 @@ class Call(NamedTuple):
     expires: float
     query: MultiDict[str]  # Handlers take out what they have dealt with, and the rest must fit the request.
     received: float
+    check_again: Callable[[], Awaitable[None]]  # This raises once new settings have revoked the token.
 
     def take(self, *names: str) -> list[tuple[str, str]]:
         return [(name, value) for name in names for value in self.query.popall(name, [])]
@@ -79,18 +80,34 @@ def application(config: Config, api: Api) -> web.Application:
 class _Front:
     def __init__(self, config: Config, api: Api) -> None:
         self._api = api
-        self._tokens, self._limits = Tokens(config), limits.Limits()
+        self._known_tokens, self._limits = Tokens(config), limits.Limits()
         self._cookie = cookies.SessionCookie(config.namespace)
         # They are gathered apart, so that a cancel never waits behind a burst of submits.
         self._submits, self._controls = Batches(api), Batches(api)
+
+    @property
+    def _tokens(self) -> Tokens:
+        return self._known_tokens.following(self._api.config)
 
     async def authenticated(self, handler: Handler, http: web.Request) -> web.StreamResponse:
         received, query = time.monotonic(), MultiDict(http.query)
         if not http.raw_path.isprintable():  # Bytes that are not UTF-8 could not be quoted in an error.
             raise Refusal(Code.INVALID, "the URL is not text; percent-encode it as UTF-8")
         authorization, checked_until = await self._authorization(http)
-        grant = await self._tokens.grant(authorization, query.pop("tenant", None))
-        return await handler(Call(http, grant.caller, min(grant.expires, checked_until), query, received))
+        tenant, checked_against = query.pop("tenant", None), self._api.config
+        grant = await self._tokens.grant(authorization, tenant)
+
+        async def check_again() -> None:
+            nonlocal checked_against
+            if checked_against is not self._api.config:
+                checked_against = self._api.config
+                with suppress(Refusal):
+                    if (await self._tokens.grant(authorization, tenant)).caller == grant.caller:
+                        return
+                raise ConnectionResetError("the token has been revoked")
+
+        expires = min(grant.expires, checked_until)
+        return await handler(Call(http, grant.caller, expires, query, received, check_again))
 
     async def _authorization(self, http: web.Request) -> tuple[str | None, float]:
         """The header as it was sent, or else as the call's session stands for it, and how long that holds."""
@@ -168,7 +185,7 @@ class _Front:
             file = await self._api.output(call.caller, request)
             headers = streams.download_headers(request.path or "", file.size)
             content = self._api.downloads.content(call.caller, file)
-            return await streams.respond(call.http, headers, content, math.inf)
+            return await streams.respond(call.http, headers, content, math.inf, call.check_again)
 
     async def identity(self, call: Call) -> web.StreamResponse:
         who = call.caller
@@ -180,7 +197,9 @@ class _Front:
 
     async def _event_stream(self, call: Call, chunks: streams.Chunks) -> web.StreamResponse:
         with self._limits.stream(call.caller.tenant):
-            return await streams.respond(call.http, streams.EVENT_STREAM, chunks, call.expires)
+            return await streams.respond(
+                call.http, streams.EVENT_STREAM, chunks, call.expires, call.check_again
+            )
 
     async def _answer(self, call: Call, request: Request | Unreadable, size: int, is_query: bool) -> Reply:
         if not is_query:

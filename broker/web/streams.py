@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from pathlib import PurePosixPath
 from urllib.parse import quote
@@ -31,9 +31,16 @@ _LOG_INTERVAL = 1
 
 
 async def respond(
-    call: web.Request, headers: Mapping[str, str], chunks: Chunks, expires: float
+    call: web.Request,
+    headers: Mapping[str, str],
+    chunks: Chunks,
+    expires: float,
+    check: Callable[[], Awaitable[None]] | None = None,
 ) -> web.StreamResponse:
-    """The first chunk is awaited before the status is sent, so that a refusal still gets its own status."""
+    """The first chunk is awaited before the status is sent, so that a refusal still gets its own status.
+
+    `check` is awaited before each later chunk, and ends the response by raising.
+    """
     async with aclosing(chunks):
         first = await anext(chunks)
         response = web.StreamResponse(headers=headers)
@@ -43,6 +50,8 @@ async def respond(
             async for chunk in chunks:
                 if time.time() > expires:
                     break
+                if check:
+                    await check()
                 await limits.write(response, chunk)
         except BaseException:
             # The status has been sent, so only a broken connection can show that the rest is missing.

@@ -1,7 +1,7 @@
 """Deciding from a bearer token who is calling."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -25,8 +25,24 @@ class SeveralTenants(Refusal):
 class Tokens:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._operators_tenant = ALL_TENANTS if config.tenants else DEFAULT_TENANT
         self._issuer = Issuer(config.oidc) if config.oidc else None
+        self._learn(config)
+        if not self._by_hash and not self._issuer:
+            raise ConfigError(
+                "api_listen: nobody could authenticate; add `token_hashes` (see `hpc-broker token`) or [oidc]"
+            )
+
+    def following(self, config: Config) -> Self:
+        """Take up the settings if they have changed. Even the last token can be revoked."""
+        if config is not self._config:
+            if config.oidc != self._config.oidc:
+                self._issuer = Issuer(config.oidc) if config.oidc else None
+            self._learn(config)
+        return self
+
+    def _learn(self, config: Config) -> None:
+        self._config = config
+        self._operators_tenant = ALL_TENANTS if config.tenants else DEFAULT_TENANT
         self._by_hash: dict[str, Caller] = {}
         sections: tuple[tuple[Caller, Config | Operators | Tenant], ...] = (
             (Caller(DEFAULT_TENANT), config),
@@ -37,10 +53,6 @@ class Tokens:
             for read_only, hashes in ((False, section.token_hashes), (True, section.read_only_token_hashes)):
                 for digest in map(str.lower, hashes):
                     self._by_hash[digest] = replace(caller, user=digest[:15], read_only=read_only, via="http")
-        if not self._by_hash and not self._issuer:
-            raise ConfigError(
-                "api_listen: nobody could authenticate; add `token_hashes` (see `hpc-broker token`) or [oidc]"
-            )
 
     async def grant(self, authorization: str | None, tenant: str | None) -> Grant:
         """`tenant` is the one that the call names, if any. Raises a Refusal."""
@@ -71,7 +83,8 @@ class Tokens:
 
     def _from_claims(self, claims: dict[str, object], wanted: str | None) -> Grant:
         oidc = self._config.oidc
-        assert oidc
+        if oidc is None:  # The settings changed while the token was being verified.
+            raise Refusal(Code.UNAUTHENTICATED, "the token is not known")
         roles = claim_values(claims, oidc.role_claim)
         user, expires = str(claims["sub"]), float(str(claims["exp"])) + CLOCK_SKEW
         if oidc.operator_role in roles:

@@ -5,20 +5,25 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from itertools import product
 from typing import NamedTuple, TypeVar
 
 import prometheus_client
 import sqlalchemy as sa
 from aiohttp import web
+from msgspec.structs import asdict
 
 from broker import metrics
 from broker.amqp.connection import FAULTS
-from broker.config import Config
-from broker.database import leases, outbox, reports, sites
+from broker.config import ALL_TENANTS, Config
+from broker.database import budgets, leases, outbox, reports, restrictions, sites
 from broker.database.engine import Database, DatabaseUnavailable
+from broker.jobs.budgets import balances
 from broker.jobs.model import PLANNER
 from broker.jobs.phases import Phase
+from broker.jobs.restrictions import Restrictions
 from broker.messages.inventory import Health
+from broker.messages.operations import BudgetStatus
 from broker.messages.states import State
 from broker.services.job_faults import RECENT_FAULTS
 from broker.web.listener import listening
@@ -29,17 +34,22 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def serve(
-    config: Config,
+    settings: Callable[[], Config],
     database: Database,
     missing: Callable[[], list[str]],
+    warning: Callable[[], str | None],
     depths: Callable[[], Awaitable[Mapping[str, int]]],
 ) -> AsyncIterator[None]:
-    """`missing` names what keeps the worker from being ready."""
+    """`missing` names what keeps the worker from being ready.
+
+    A `warning` fails no probe, or one mistake in the settings would take every worker out of service.
+    """
+    config = settings()
 
     async def healthz(_: web.Request) -> web.Response:
         # A restart would not mend these, so the status stays 200.
-        warnings = (f"warning: {lease}: {text}\n" for lease, text in RECENT_FAULTS.warnings().items())
-        return web.Response(text="".join(["ok\n", *warnings]))
+        found = [warning(), *(f"{lease}: {text}" for lease, text in RECENT_FAULTS.warnings().items())]
+        return web.Response(text="".join(["ok\n", *(f"warning: {text}\n" for text in found if text)]))
 
     async def readyz(_: web.Request) -> web.Response:
         if away := missing():
@@ -47,11 +57,14 @@ async def serve(
         return web.Response(text="ok\n")
 
     async def scrape(_: web.Request) -> web.Response:
+        config = settings()
         counts, queues = await asyncio.gather(
-            _or_none(lambda: database.query(_read_counts), skip="the database" in missing()), _or_none(depths)
+            _or_none(lambda: database.query(_read_counts, config), skip="the database" in missing()),
+            _or_none(depths),
         )
         metrics.READY.set(not missing())
         _set_database_gauges(config, counts)
+        _set_operator_gauges(config, counts)
         _set_queue_gauges(queues or {})
         headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
         return web.Response(body=prometheus_client.generate_latest(), headers=headers)
@@ -79,15 +92,23 @@ class _Counts(NamedTuple):
     health: dict[str, Health]  # This has only the sites that a worker holds.
     backlog: tuple[int, float | None]
     by_site: dict[str, int]
+    restricted: Restrictions
+    budgets: dict[str, BudgetStatus]
 
 
-def _read_counts(db: sa.Connection) -> _Counts:
+def _read_counts(db: sa.Connection, config: Config) -> _Counts:
     held = leases.holders(db)
     return _Counts(
         reports.open_counts(db),
         {name: status.health for name, status in sites.statuses(db).items() if name in held},
         outbox.backlog(db),
         reports.unfinished_by_site(db),
+        restrictions.read(db),
+        {
+            name: budgets.status(db, name, one.budget, time.time())
+            for name, one in config.tenants.items()
+            if one.budget
+        },
     )
 
 
@@ -109,11 +130,12 @@ def _set_database_gauges(config: Config, counts: _Counts | None) -> None:
         metrics.SITE_UP.labels(site.cluster, site.name).set(health == "up")
         metrics.SITE_LOGIN_NEEDED.labels(site.cluster, site.name).set(health == "login_needed")
         metrics.JOBS_IN_DOUBT.labels(site.cluster)
+    for tenant in config.tenant_names(ALL_TENANTS):
         # Each series starts at zero. Otherwise `increase` would miss its first job, and graphs show gaps.
-        for state in State:
-            (metrics.JOBS_ENDED if state.final else metrics.JOBS).labels(site.cluster, state)
-    for _, cluster, state_name, phase, count in counts.jobs:
-        metrics.JOBS.labels(cluster or "", state_name).inc(count)
+        for site, state in product(config.sites(tenant), State):
+            (metrics.JOBS_ENDED if state.final else metrics.JOBS).labels(site.cluster, state, tenant)
+    for tenant, cluster, state_name, phase, count in counts.jobs:
+        metrics.JOBS.labels(cluster or "", state_name, tenant).inc(count)
         if phase == Phase.UNCONFIRMED:
             metrics.JOBS_IN_DOUBT.labels(cluster or "").inc(count)
     restored = (Phase.RESTORED, Phase.RETURNED)
@@ -123,6 +145,21 @@ def _set_database_gauges(config: Config, counts: _Counts | None) -> None:
     unsent, oldest = counts.backlog
     metrics.OUTBOX_BACKLOG.set(unsent)
     metrics.OUTBOX_AGE.set(max(0, time.time() - oldest) if oldest else 0)
+
+
+def _set_operator_gauges(config: Config, counts: _Counts | None) -> None:
+    for gauge in (metrics.DRAINED, metrics.PAUSED, metrics.BUDGET_HOURS):
+        gauge.clear()
+    if counts is None:
+        return
+    for site in config.sites():
+        metrics.DRAINED.labels(site.cluster, site.name).set(site.cluster in counts.restricted.drains)
+    for tenant in config.tenant_names(ALL_TENANTS):
+        metrics.PAUSED.labels(tenant).set(tenant in counts.restricted.pauses)
+    for tenant, budget in counts.budgets.items():
+        for _, resource, balance in balances(budget):
+            for part, hours in asdict(balance).items():
+                metrics.BUDGET_HOURS.labels(tenant, resource, part).set(hours)
 
 
 def _set_queue_gauges(depths: Mapping[str, int]) -> None:

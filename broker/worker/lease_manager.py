@@ -22,9 +22,9 @@ log = structlog.get_logger()
 RENEWAL = 2
 # A killed worker's sites are taken over this long after its last renewal, and at most one renewal later.
 LIFETIME = 10
-# When a lease is given up so that a new worker has its share, work in flight gets this many seconds to
-# finish.
-_HANDOVER = 6
+# When a service is stopped for new settings, or so that a new worker has its share, work in flight gets this
+# many seconds to finish.
+HANDOVER = 6
 # If a service ended because this worker lost RabbitMQ, the worker does not take its lease again for this many
 # seconds, so that a worker that still has RabbitMQ can.
 _LEAVE_TO_OTHERS = 3
@@ -33,6 +33,10 @@ _WHILE_LOCKED = 0.25
 
 # A service runs under a lease, and returns soon after the event is set.
 Service = Callable[[Lease, asyncio.Event], Awaitable[None]]
+
+
+async def _retired(_lease: Lease, _stop: asyncio.Event) -> None:
+    """Stands for a service that left the settings just as its lease was taken. Ending gives the lease up."""
 
 
 class _LeasedService:
@@ -72,14 +76,22 @@ class LeaseManager:
         self.others = 0
         self._database, self._written, self._given_up = database, written, given_up
         self._pinned = pinned
-        self._groups = [list(group) for group in groups]
-        self._services = {name: service for group in groups for name, service in group.items()}
         self._running: dict[str, _LeasedService] = {}
+        self._wakeup = wakeups.Wakeup()
+        self.replace(groups, ())
         self._held: set[str] = set()
         self._left_to_others: dict[str, float] = {}
         self._failed = True
         self._renewed = 0.0
         self._expiry: asyncio.TimerHandle | None = None
+
+    def replace(self, groups: Sequence[Mapping[str, Service]], outdated: Collection[str]) -> None:
+        """Run these services from now on. The `outdated` ones stop, and start again if still listed."""
+        self._groups = [list(group) for group in groups]
+        self._services = {name: service for group in groups for name, service in group.items()}
+        for name in self._running.keys() & outdated:
+            self._running[name].stop(HANDOVER)
+        self._wakeup.notify()
 
     @property
     def reaches_database(self) -> bool:
@@ -132,10 +144,10 @@ class LeaseManager:
                 service.task.cancel()
         for name, lease in held.items():
             if name not in self._running:
-                self._running[name] = _LeasedService(lease, self._services[name])
+                self._running[name] = _LeasedService(lease, self._services.get(name, _retired))
                 self._running[name].task.add_done_callback(lambda _: self._wakeup.notify())
         for name in holdings.surplus:
-            self._running[name].stop(_HANDOVER)
+            self._running[name].stop(HANDOVER)
         self._log_changes(held.keys())
         for name in holdings.superseded:
             self._given_up(name)

@@ -25,6 +25,7 @@ groups:
         expr: >-
           max by (cluster, site) (hpc_broker_site_up) == 0
           unless max by (cluster, site) (hpc_broker_site_login_needed) == 1
+          unless max by (cluster, site) (hpc_broker_site_drained) == 1
         for: 10m
         labels:
           severity: critical
@@ -126,3 +127,12 @@ groups:
         annotations:
           summary: Some requests could not be read
           description: "`hpc-broker dead-letters` lists them with their causes, and replays or purges them."
+
+      - alert: HpcBrokerSettingsNotInForce
+        expr: max by (instance) (hpc_broker_settings_error + hpc_broker_settings_need_restart) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The worker {{ $labels.instance }} runs on other settings than its file has
+          description: Its /healthz and its log give the cause. It would not start on a file that has an error.

@@ -41,7 +41,7 @@ def worker(*, log_level: Literal["debug", "info", "warning", "error"] = "info") 
     log_format.configure(log_level)
     memory.configure()
     with tracing.exporting():
-        uvloop.run(main.run(settings))
+        uvloop.run(main.run(settings, config.location(options.shared.get().config)))
 
 
 @store.command(name="copy")

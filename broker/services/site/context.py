@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import structlog
 
 from broker import metrics
-from broker.config import Config, Site
+from broker.config import Config, Site, changes
 from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan
 from broker.executors.interface import AccountingQuery, CommandResult
@@ -52,6 +52,21 @@ class Access:
         self.shells = ShellPool(site.settings, self.executor.prelude)
         self.relayed_login = RelayedLogin(site.name, self.shells)
         self.budget = TokenBucket(site.settings.queries_per_minute, time.monotonic())
+
+    def changed_to(self, site: Site) -> "Access":
+        """The access for new settings. It keeps the connection if it can, as a login may need a person."""
+        if site == self.site:
+            return self
+        new, old = Access(site), self.site.settings
+        if changes.same_login(old, site.settings) and new.executor.prelude == self.executor.prelude:
+            new.shells, new.relayed_login = self.shells, self.relayed_login
+        if old.queries_per_minute == site.settings.queries_per_minute:
+            new.budget = self.budget
+        return new
+
+    def close(self) -> None:
+        self.relayed_login.stop()
+        self.shells.close()
 
 
 class Context:

@@ -88,3 +88,17 @@ tests:
           - { labels: '{alertname="HpcBrokerJobsInDoubt"}', value: 1 }
           - { labels: '{alertname="HpcBrokerJobsLost"}', value: 1 }
           - { labels: '{alertname="HpcBrokerDeadLetters"}', value: 1 }
+
+  - name: a drained cluster may be down, but a broken settings file is reported
+    interval: 1m
+    input_series:
+      - { series: 'hpc_broker_ready{instance="a"}', values: 1x20 }
+      - { series: 'hpc_broker_site_up{cluster="c", site="c"}', values: 0x20 }
+      - { series: 'hpc_broker_site_drained{cluster="c", site="c"}', values: 1x20 }
+      - { series: 'hpc_broker_settings_error{instance="a"}', values: 1x20 }
+      - { series: 'hpc_broker_settings_need_restart{instance="a"}', values: 0x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="HpcBrokerSettingsNotInForce"}', value: 1 }
