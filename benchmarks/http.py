@@ -14,6 +14,7 @@ from sandbox import ports
 JOBS = 10_000
 BATCH = 500
 STREAMS = 1000
+TAIL = 1024
 TOKEN = "benchmark"
 
 
@@ -32,9 +33,13 @@ async def over_http(_bench, session, requests):
     await asyncio.gather(sender(), sender())
 
 
-async def drain(response):
-    async for _ in response.content.iter_any():
-        pass
+async def drain(response, last_job):
+    """Read until the stream has had its last job. To spare the CPU, only each piece's end is searched."""
+    tail = b""
+    async for piece in response.content.iter_any():
+        if last_job in (tail := (tail + piece[-TAIL:])[-TAIL:]):
+            return
+    raise AssertionError("a stream was closed before its last event")
 
 
 async def rate(box, send, streams=()):
@@ -50,12 +55,16 @@ async def rate(box, send, streams=()):
             raise_for_status=True,
         )
         await stack.enter_async_context(session)
-        for response in await asyncio.gather(*(session.get(f"/v1/events?{query}") for query in streams)):
-            stack.callback(asyncio.create_task(drain(response)).cancel)
+        opened = await asyncio.gather(*(session.get(f"/v1/events?{query}") for query in streams))
+        last_jobs = (f'"{query.removeprefix("job_ids=") or "last"}"'.encode() for query in streams)
+        readers = asyncio.gather(*map(drain, opened, last_jobs))
         requests = [submit(f"j{number}") for number in range(JOBS)]
         done, began = bench.when("accepted", JOBS), time.time()
         await send(bench, session, requests)
-        return JOBS / (await done - began)
+        seconds = await done - began
+        await bench.publish([submit("last")])
+        await asyncio.wait_for(readers, 60)
+        return JOBS / seconds
 
 
 async def measure(box, options):
