@@ -15,17 +15,21 @@ from tests.support import until
 
 LINKS = ("rabbitmq", "postgres", *CLUSTERS)
 _ON_CLUSTERS = ("restart_sshd", "mislead", "wipe", "fill_spool", "hide_spool")
-KINDS = [
+_QUICK = [
     *[("worker", "kill")] * 4,
     *[("worker", "pause")] * 2,
     ("worker", "stop"),
     *((link, action) for link in LINKS for action in ("cut", "freeze", "strand")),
+]
+KINDS = [
+    *_QUICK,
     *((server, "restart") for server in LINKS),
     ("postgres", "restore"),
     *((cluster, action) for cluster in CLUSTERS for action in _ON_CLUSTERS),
 ]
-# These need servers of several nodes. A restart is then of one node too.
-CLUSTERED_KINDS = [*KINDS, *[("rabbitmq", "kill_node"), ("postgres", "fail_over")] * 2]
+# With servers of several nodes, a restart is of one node. The faults of one server take turns, and a node
+# takes long to come back, so there are more quick faults to fill that time.
+CLUSTERED_KINDS = [*KINDS, *_QUICK, *[("rabbitmq", "kill_node"), ("postgres", "fail_over")] * 2]
 _ON_SERVERS = ("restart", "restore", "kill_node", "fail_over")
 _SUBMIT = {
     "slurm": (
@@ -65,6 +69,7 @@ class Faults:
         self._stage, self._longest = stage, longest
         self._busy = defaultdict(asyncio.Lock)
         self.done = Counter()
+        self.enough = asyncio.Event()  # the faults that still wait for their turn are then left out
         self.last_landing = dict.fromkeys(CLUSTERS, 0)  # no late submission comes after this
         servers = stage.servers
         self.sites = {name: wipes.Site(servers.cluster(name), servers.account(name)) for name in CLUSTERS}
@@ -87,6 +92,8 @@ class Faults:
             seat = next((seat for seat in seats if seat.holds(lease)), random.choice(seats))
             subject, lock = (seat, seat) if target == "worker" else (seat.wires[target], (seat, target))
         async with self._busy[lock]:
+            if self.enough.is_set():
+                return
             await getattr(self, action)(subject, seconds, random)
         self.done[f"{action.replace('_', ' ')}: {target}"] += 1
 

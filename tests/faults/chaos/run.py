@@ -63,16 +63,19 @@ async def run(*, jobs, fault_count, seed, longest, gap, dependent=0.2, clustered
 class _Run:
     def __init__(self, stage, random, jobs, dependent, longest, say):
         self._stage, self._random, self._say = stage, random, say
-        parents = range(jobs - round(jobs * dependent))
-        children = Counter(random.choices(parents, k=jobs - len(parents)))
-        self._families = [workload.draw(random, number, children[number]) for number in parents]
+        self._families, drawn = [], 0
+        while drawn < jobs:
+            number = len(self._families)
+            children = max(0, round(number * dependent / (1 - dependent)) - (drawn - number))
+            self._families.append(workload.draw(random, number, children))
+            drawn += len(self._families[-1])
         self._faults = faults.Faults(stage, longest)
         self._open = set()
         self._began = self._progressed = time.monotonic()
 
     async def play(self, fault_count, gap, kinds):
         """After SIGUSR1 no more jobs or faults are begun, and the run is audited as far as it got."""
-        enough = asyncio.Event()
+        enough = self._faults.enough
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, enough.set)
         async with asyncio.TaskGroup() as group:
             for number, (target, action) in enumerate(faults.deal(self._random, fault_count, kinds)):

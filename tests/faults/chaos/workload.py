@@ -64,7 +64,10 @@ class Order:
 
 
 def draw(random, number, children):
-    """Returns an order, followed by its rerun if it is to have one, and by so many jobs that depend on it."""
+    """Returns an order, followed either by its rerun or by so many jobs that depend on it.
+
+    It never has both, because a rerun would also make new jobs of the children that were cancelled.
+    """
     order = _draw(random, number)
     order = replace(
         order,
@@ -72,14 +75,15 @@ def draw(random, number, children):
         moves=order.hold and order.cancel_after is None and random.random() < 0.7,
     )
     fails = order.code and not (order.hold or order.tasks) and order.cancel_after is None
-    reruns = [order.rerun] if fails and random.random() < 0.2 else []
-    return [order, *reruns, *(_child(random, order, one) for one in range(children))]
+    if fails and random.random() < 0.2:
+        return [order, order.rerun]
+    return [order, *(_child(random, order, one) for one in range(children))]
 
 
 def _child(random, parent, number):
     """Most wait for the end that their parent will not have, and so must never run."""
     unmet = "completed" if parent.code else "failed"
-    on = random.choice(("completed", "failed", "ended")) if random.random() < 0.1 else unmet
+    on = random.choice(("completed", "failed", "ended")) if random.random() < 0.05 else unmet
     return replace(
         plain(random.choice(CLUSTERS), f"{parent.job_id}-child{number}"), after=(parent.job_id, on)
     )
