@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 
 from aio_pika.abc import AbstractConnection
+from more_itertools import split_when
 
 from broker.amqp import connection, topology
 from broker.api import reporting
@@ -21,7 +22,7 @@ from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.replies import Replies
 from broker.consumers.unusable import UnusableRequests
 from broker.database.engine import Database
-from broker.messages.requests import Query
+from broker.messages.requests import Bulk, Cancel, Query, Rerun
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
@@ -124,11 +125,13 @@ class Intake:
         batch = await consumer.take(timeout)
         for delivery in batch:
             self._authenticator.open(delivery)
-        commands = await self._execute(batch)
-        for delivery in batch:
-            if delivery.dead:  # A dead letter needs RabbitMQ's confirm, which the rest must not wait for.
-                group.create_task(self._finish_unusable(consumer, delivery))
-        await self._finish(consumer, [delivery for delivery in batch if not delivery.dead])
+        commands = []
+        for part in split_when(batch, lambda one, following: _is_costly(one) or _is_costly(following)):
+            commands += await self._execute(part)
+            for delivery in part:
+                if delivery.dead:  # A dead letter needs RabbitMQ's confirm, which the rest must not wait for.
+                    group.create_task(self._finish_unusable(consumer, delivery))
+            await self._finish(consumer, [delivery for delivery in part if not delivery.dead])
         return commands
 
     async def _execute(self, batch: Sequence[Delivery]) -> list[Command]:
@@ -168,6 +171,15 @@ class Intake:
         await self._unusable.dispose_of(delivery)
         await consumer.acknowledge([delivery])
         _report(delivery)
+
+
+def _is_costly(delivery: Delivery) -> bool:
+    """Whether the request takes many statements, and so is recorded and acknowledged by itself.
+
+    A batch of them could outlast the database's timeouts, and would then come again for ever.
+    """
+    request = delivery.request
+    return isinstance(request, Rerun | Bulk) or (isinstance(request, Cancel) and request.job_id is None)
 
 
 def _report(delivery: Delivery) -> None:

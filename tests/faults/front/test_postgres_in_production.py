@@ -3,7 +3,9 @@
 import asyncio
 import secrets
 import shutil
+import zlib
 
+import asyncpg
 import pytest
 
 from broker.config import ConfigError
@@ -11,6 +13,7 @@ from broker.database.engine import DatabaseUnavailable, open_database
 from sandbox.pgbouncer import PgBouncer
 from sandbox.postgres import Postgres
 from sandbox.relay import Relay
+from tests.faults.front.tenants import IDLE_JOB
 from tests.support import GATE, Rig, until
 
 
@@ -55,6 +58,18 @@ async def test_two_workers_run_jobs_through_pgbouncer(servers, directory):
             assert {piece.text for piece in pieces} == {"pooled\n"}
             assert not [entry for worker in r.workers for entry in worker.entries("interrupted")]
         assert await setting(url, "idle_in_transaction_session_timeout") == "8s"
+
+
+async def test_a_slow_rerun_does_not_keep_the_requests_before_it_from_being_recorded(servers):
+    async with Rig(servers, database="postgres", workers=0) as r:
+        db = await asyncpg.connect(r.settings["database_url"])
+        await db.execute("SELECT pg_advisory_lock($1)", zlib.crc32(b"rerun default"))
+        await r.publish("default.submit", {"type": "submit", "job_id": "job", "job": IDLE_JOB})
+        for kind in ("cancel", "rerun"):
+            await r.publish(f"default.{kind}", {"type": kind, "job_id": "job"})
+        await r.start_worker()
+        await r.events.reaches("job", "cancelled")
+        await db.close()
 
 
 async def setting(url, name="port"):
