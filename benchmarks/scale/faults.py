@@ -1,8 +1,9 @@
 """Cases in which something that belongs to one tenant hangs, fails or is full."""
 
 import asyncio
-import json
 from collections import Counter
+
+from msgspec.json import encode
 
 from benchmarks.scale.stage import LONG, pending, two_tenants
 from sandbox.clustered import RabbitMQCluster
@@ -113,13 +114,14 @@ async def oversized_events(box, fraction):
     """The events of 10,000 jobs are over RabbitMQ's `max_message_size`, which their requests just fit."""
     number, limit = int(10_000 * fraction), 20_000
     job = _WAITS | {"labels": {f"key-{one}": "x" * 500 for one in range(38)} | {"last": ""}}
-    size = len(json.dumps({"type": "submit", "job_id": f"j{number}", "job": job}))
+    size = len(encode({"type": "submit", "job_id": f"j{number}", "job": job}))
     job["labels"]["last"] = "x" * (limit - size)
 
     async def work():
         await r.submit_all(_waiting_jobs(number, job))
         await r.until_seen("job.waiting", number)
-        return {"events shortened": r.worker.log.count("an event was shortened")}
+        assert (shortened := r.worker.log.count("an event was shortened")) >= number
+        return {"events shortened": shortened}
 
     server = RabbitMQ(box.dir / "small-messages", extra_conf=f"max_message_size = {limit}")
     with await asyncio.to_thread(server.start):

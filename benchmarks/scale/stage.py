@@ -11,6 +11,8 @@ from itertools import count
 from sqlite3 import connect
 from statistics import median
 
+from msgspec.json import encode
+
 from benchmarks.harness import IN_FLIGHT, clear
 from benchmarks.scale.worker import STALLED
 from broker import Client
@@ -80,7 +82,7 @@ class Stage(Rig):
 
         async def sender():
             for request in requests:
-                await self.publish(f"a.{request['type']}", request, user_id="sandbox", **properties)
+                await self.publish(f"a.{request['type']}", encode(request), user_id="sandbox", **properties)
 
         await asyncio.gather(*(sender() for _ in range(in_flight)))
 
