@@ -120,7 +120,8 @@ async def oversized_events(box, fraction):
     async def work():
         await r.submit_all(_waiting_jobs(number, job))
         await r.until_seen("job.waiting", number)
-        assert (shortened := r.worker.log.count("an event was shortened")) >= number
+        shortened = r.worker.log.count("an event was shortened")
+        assert shortened >= number
         return {"events shortened": shortened}
 
     server = RabbitMQ(box.dir / "small-messages", extra_conf=f"max_message_size = {limit}")
