@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import sqlalchemy as sa
 
 from broker.config import Config
-from broker.database import dashboard, inventories, reports, sites
+from broker.database import budgets, dashboard, inventories, reports, restrictions, sites
 from broker.jobs import views
 from broker.jobs.model import JobRecord
 from broker.messages.dashboard import Attention, GetAttention, Problem
@@ -16,6 +17,7 @@ from broker.messages.states import State
 _JOBS_NAMED = 5
 _JOBS_COUNTED = 200
 _DAY = 86400
+_BUDGET_WARNING = 0.8
 
 
 def attention(db: sa.Connection, config: Config, tenant: str, _: GetAttention) -> Attention:
@@ -26,6 +28,8 @@ def attention(db: sa.Connection, config: Config, tenant: str, _: GetAttention) -
     lost = [job for name in tenants for job in reports.page(db, name, recently_lost, None)]
     problems = [
         *_of_sites(db, config, tenants),
+        *_of_budgets(db, config, tenants),
+        *_of_restrictions(db, config, tenants),
         *_of_jobs("stuck", "cannot start", dashboard.stuck_jobs(db, tenants, _JOBS_COUNTED)),
         *_of_jobs("lost", "was lost", lost),
     ]
@@ -49,6 +53,36 @@ def _of_sites(db: sa.Connection, config: Config, tenants: list[str]) -> Iterator
         if cluster not in seen and summary.totals and (down := summary.totals.nodes.get("down")):
             seen.add(cluster)
             yield _warning("nodes", f"{cluster} has {down:,} node{'s' * (down > 1)} down", None, cluster)
+
+
+def _of_budgets(db: sa.Connection, config: Config, tenants: list[str]) -> Iterator[Problem]:
+    """The figures come before the alert, which stands even after jobs have ended early and left room."""
+    for name in tenants:
+        tenant = config.tenant(name)
+        if not (tenant and tenant.budget):
+            continue
+        status = budgets.status(db, name, tenant.budget, time.time())
+        balances = [one for one in (status.core_hours, status.gpu_hours) if one]
+        share = max((one.used + one.reserved) / one.limit if one.limit else 0 for one in balances)
+        problem = partial(Problem, kind="budget", tenant=name)
+        if share >= 1:
+            detail = "its jobs have used or reserved all of it, so further ones wait"
+            yield problem(severity="error", title=f"The budget of {name} is spent", detail=detail)
+        elif share >= _BUDGET_WARNING:
+            yield problem(severity="warning", title=f"The budget of {name} is at {int(100 * share)}%")
+        elif status.alert == 100 and State.WAITING in dashboard.unfinished_counts(db, [name]):
+            yield problem(severity="warning", title=f"Jobs of {name} have had to wait for its budget")
+
+
+def _of_restrictions(db: sa.Connection, config: Config, tenants: list[str]) -> Iterator[Problem]:
+    restricted = restrictions.read(db)
+    for cluster in sorted({site.cluster for name in tenants for site in config.sites(name)}):
+        if drain := restricted.drains.get(cluster):
+            yield _warning("drain", f"{cluster} is drained", drain.reason, cluster)
+    for name in tenants:
+        if pause := restricted.pauses.get(name):
+            title = f"{name} is paused"
+            yield Problem(kind="pause", severity="warning", title=title, detail=pause.reason, tenant=name)
 
 
 def _warning(kind: str, title: str, detail: str | None, cluster: str) -> Problem:

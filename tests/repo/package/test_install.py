@@ -45,6 +45,8 @@ def from_wheel(work):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert {name.split("/")[0] for name in names} == {"broker", f"hpc_broker-{version}.dist-info"}
     assert "broker/py.typed" in names
+    dashboard = [file for file in (ROOT / "broker/web/dashboard").rglob("*") if file.is_file()]
+    assert {file.relative_to(ROOT).as_posix() for file in dashboard} <= set(names)
     return wheel
 
 

@@ -1,0 +1,62 @@
+// Each tenant's unfinished jobs and budget, and the buttons that pause and resume it.
+
+import { get, path, post } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { ago, number } from "../core/format.js";
+import { link } from "../core/route.js";
+import { chosenTenant, mayOperate } from "../core/session.js";
+import { inOrder } from "../core/states.js";
+import { budgetMeters } from "../parts/budgets.js";
+import { act, ask, notify, reasonField } from "../parts/dialogs.js";
+import { badge, callout, card, heading } from "../parts/widgets.js";
+
+async function pause(tenant) {
+  const body = [
+    h("p", "No more of its jobs are submitted. Those that a cluster has are still followed."),
+    reasonField(),
+  ];
+  const answer = await ask(`Pause ${tenant}?`, body, { confirm: "Pause the tenant", danger: true });
+  if (!answer) return;
+  await post(path`/tenants/${tenant}/pause`, undefined, { reason: answer.reason.trim() || undefined });
+  notify(`${tenant} is paused.`);
+}
+
+async function resume(tenant) {
+  await post(path`/tenants/${tenant}/resume`);
+  notify(`The jobs of ${tenant} are submitted again.`);
+}
+
+function tenantCard(live, { tenant, jobs, pause: paused, budget }) {
+  const onclick = () => act(live, () => (paused ? resume(tenant) : pause(tenant)));
+  const count = ([state, count]) =>
+    h("a", { href: link(["jobs"], { tenant, state }) }, badge(state, `${number(count)} ${state}`));
+  const counts = inOrder(jobs);
+  return card(
+    tenant,
+    mayOperate() && h("button", { onclick }, paused ? "Resume" : "Pause"),
+    paused &&
+      callout(
+        "held",
+        `Paused ${ago(paused.since)}`,
+        h("p", paused.reason ?? "None of its jobs are submitted."),
+      ),
+    h("p.wrap", counts.length ? counts.map(count) : h("span.muted", "No unfinished jobs")),
+    budget ? budgetMeters(budget) : h("p.note", "It has no budget."),
+  );
+}
+
+export function tenants() {
+  const tenant = chosenTenant();
+  return {
+    title: "Tenants",
+    events: { tenant, tasks: false },
+    sources: { all: { load: (signal) => get("/tenants", { tenant }, signal), pause: 2000 } },
+    view: (live) => [
+      heading("Tenants"),
+      h(
+        ".cards",
+        live.data.all.tenants.map((one) => tenantCard(live, one)),
+      ),
+    ],
+  };
+}
