@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 import shlex
 import shutil
 import signal
@@ -10,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sandbox import Sandbox, SandboxError, demo_tour
+from broker.config import token_hash
+from sandbox import Sandbox, SandboxError, demo_dashboard, demo_tour, ports
 from sandbox.daemons import Daemons
 from sandbox.server import make_directory, write
 
@@ -29,7 +31,7 @@ def main() -> None:
         prog="./scripts/demo", description="Run a few jobs on a private Slurm and Grid Engine, then clean up."
     )
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--keep", action="store_true", help="leave it running, to try commands against")
+    choice.add_argument("--keep", action="store_true", help="leave it running, with its dashboard")
     choice.add_argument("--stop", metavar="DIR", type=Path, help="stop and remove a demo that was kept")
     args = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -57,11 +59,14 @@ def run(*, keep: bool) -> None:
     try:
         demo_tour.heading("Starting RabbitMQ, Slurm and Grid Engine, each cluster behind an sshd of its own")
         box = Sandbox(directory, detached=keep, options=_OPTIONS).start("rabbitmq", "slurm", "gridengine")
-        config = _configure(box)
+        address, token = f"127.0.0.1:{ports.reserve()}", secrets.token_urlsafe(24)
+        config = _configure(box, address, token)
         demo_tour.heading("Starting a worker")
         _start_worker(directory, config, keep=keep)
         try:
             demo_tour.run(directory)
+            if keep:
+                demo_dashboard.submit_jobs(directory)
         except SandboxError as error:
             ending = Daemons(directory / "worker").log("worker").read_text().splitlines()[-20:]
             raise SandboxError("\n".join([str(error), "The worker's log ends:", *ending])) from None
@@ -71,7 +76,9 @@ def run(*, keep: bool) -> None:
     if not keep:
         remove(directory)
         return
-    demo_tour.heading("It is still running. Try:")
+    demo_tour.heading("It is still running. This link opens its dashboard, signed in:")
+    print(f"  http://{address}/#/?hours=1&token={token}")
+    demo_tour.heading("In a terminal, try:")
     if overrides:
         print(f"  unset {' '.join(overrides)}")
     print(f"  export HPC_BROKER_CONFIG={config} PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH")
@@ -90,11 +97,12 @@ def remove(directory: Path) -> None:
     demo_tour.heading("Stopped and removed everything that the demo started")
 
 
-def _configure(box: Sandbox) -> Path:
+def _configure(box: Sandbox, address: str, token: str) -> Path:
     path = box.write_config()
     text = path.read_text().replace("\nscheduler = ", f"\n{_EAGER}scheduler = ")
+    api = f'api_listen = "{address}"\ntoken_hashes = ["{token_hash(token)}"]\n'
     results = make_directory(box.dir / "results")
-    return write(path, f'{text}\n[stores.results]\nurl = "{results.as_uri()}"\n', 0o600)
+    return write(path, f'{api}{text}\n[stores.results]\nurl = "{results.as_uri()}"\n', 0o600)
 
 
 def _start_worker(directory: Path, config: Path, *, keep: bool) -> None:

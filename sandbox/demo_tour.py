@@ -49,36 +49,37 @@ def heading(words: str) -> None:
     _console.print(f"\n{words}", style="bold")
 
 
+def command(directory: Path, line: str, *, shown: bool = True, status: int = 0) -> None:
+    if shown:
+        _console.print(f"$ hpc-broker {line}", style="cyan")
+    done = subprocess.run(
+        [*COMMAND, *shlex.split(line)],
+        cwd=directory,
+        stdout=None if shown else subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    if done.returncode != status:
+        raise SandboxError(f"`hpc-broker {line}` exited with {done.returncode}:\n{done.stderr}")
+
+
 def run(directory: Path) -> None:
     """The directory holds the broker.toml of a running worker."""
     for name, text in _FILES.items():
         (directory / name).write_text(text)
 
-    def command(line: str, *, shown: bool = True, status: int = 0) -> None:
-        if shown:
-            _console.print(f"$ hpc-broker {line}", style="cyan")
-        done = subprocess.run(
-            [*COMMAND, *shlex.split(line)],
-            cwd=directory,
-            stdout=None if shown else subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            check=False,
-        )
-        if done.returncode != status:
-            raise SandboxError(f"`hpc-broker {line}` exited with {done.returncode}:\n{done.stderr}")
-
     heading("Submitting jobs: one is meant to fail, and the last two are a pipeline across both clusters")
     for line in _SUBMITS:
-        command(f"submit {line}")
+        command(directory, f"submit {line}")
     heading("Their events, as they come")
     _console.print("$ hpc-broker events --since 5m --no-tasks", style="cyan")
     with subprocess.Popen([*COMMAND, "events", "--since", "5m", "--no-tasks"], cwd=directory) as events:
         try:
-            command("wait hello-slurm hello-sge squares sort largest --timeout 3m", shown=False)
-            command("wait broken --timeout 3m", shown=False, status=3)
+            command(directory, "wait hello-slurm hello-sge squares sort largest --timeout 3m", shown=False)
+            command(directory, "wait broken --timeout 3m", shown=False, status=3)
         finally:
             events.terminate()
     heading("Their output")
     for line in _RESULTS:
-        command(line)
+        command(directory, line)

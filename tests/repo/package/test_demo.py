@@ -4,6 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from broker.amqp import codec
+from sandbox import demo_dashboard, demo_tour
+
 
 def test_the_demo_runs_its_jobs_and_leaves_nothing():
     before = set(Path("/tmp").glob("hpc-broker-demo-*"))
@@ -18,3 +21,11 @@ def test_the_demo_runs_its_jobs_and_leaves_nothing():
     for words in ("which Slurm knows", "which Grid Engine knows", "3 squared is 9", "largest number is 42"):
         assert words in done.stdout
     assert set(Path("/tmp").glob("hpc-broker-demo-*")) == before
+
+
+def test_the_jobs_of_a_kept_demo_are_valid(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo_tour, "command", lambda *_, **__: None)
+    demo_dashboard.submit_jobs(tmp_path)
+    submits = [codec.decode_request(line) for line in (tmp_path / "more.jsonl").read_bytes().splitlines()]
+    parents = {edge.job_id for submit in submits for edge in submit.job.after}
+    assert {"index", "merge"} < parents < {submit.job_id for submit in submits}
