@@ -1,5 +1,6 @@
 # RabbitMQ, PostgreSQL, two workers and a small Slurm cluster, to try the broker on one machine:
 #   docker compose up --build --wait
+#   echo "http://$(docker compose port worker 8080)/#/?token=hpc"    # a link to the dashboard
 name: hpc-broker
 
 x-health: &health
@@ -70,7 +71,7 @@ services:
       HPC_BROKER_DATABASE_URL: postgresql://hpc:${POSTGRES_PASSWORD:-hpc}@postgres/hpc?sslmode=disable
     ports:
       - 127.0.0.1::9464 # a free port for each worker
-      - 127.0.0.1::8080
+      - 127.0.0.1::8080 # the HTTP API and the dashboard
     volumes:
       - ./deploy/compose/broker.toml:/etc/hpc-broker/broker.toml:ro
       - login:/srv/login:ro

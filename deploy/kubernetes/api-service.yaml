@@ -1,4 +1,4 @@
-# For the HTTP API, once base/broker.toml turns it on. Put an Ingress or a Gateway with TLS in front of it.
+# For the HTTP API and the dashboard, once base/broker.toml turns them on. api-ingress.yaml adds TLS.
 apiVersion: v1
 kind: Service
 metadata:

@@ -121,3 +121,15 @@ def test_the_api_service_reaches_the_port_that_the_settings_suggest():
     assert service["spec"]["selector"] == DEPLOYMENT["spec"]["template"]["metadata"]["labels"]
     (port,) = service["spec"]["ports"]
     assert f'# api_listen = "0.0.0.0:{port["targetPort"]}"' in (BASE / "broker.toml").read_text()
+
+
+def test_the_ingress_leads_to_the_api_service_over_tls():
+    ingress, service = (
+        yaml.safe_load((BASE.parent / f"api-{n}.yaml").read_text()) for n in ("ingress", "service")
+    )
+    assert kubernetes_validate.validate(ingress, "1.27", strict=True) == "1.27"
+    (rule,) = ingress["spec"]["rules"]
+    (path,) = rule["http"]["paths"]
+    port = {"name": service["spec"]["ports"][0]["name"]}
+    assert path["backend"]["service"] == {"name": service["metadata"]["name"], "port": port}
+    assert ingress["spec"]["tls"][0]["hosts"] == [rule["host"]]
