@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from shlex import join
 from typing import NamedTuple
 
-from more_itertools import chunked
+from more_itertools import constrained_batches
 
 from broker.spool.directory import Spool
 from broker.ssh.shell import remote_code
 
-_FOLDERS_PER_CALL = 50
+_FOLDERS_PER_CALL = 200
+# A folder with logs takes processes of its own, and counts as so many.
+_WITH_LOGS = 4
 
 
 class Finished(NamedTuple):
@@ -20,8 +22,12 @@ class Finished(NamedTuple):
     in_use: bool = False  # The job goes on, and the manifests of its later allocations go to this folder.
 
 
+def _weight(folder: Finished) -> int:
+    return _WITH_LOGS if folder.with_logs else 1
+
+
 async def pack(spool: Spool, folders: Iterable[Finished]) -> None:
-    for some in chunked(folders, _FOLDERS_PER_CALL):
+    for some in constrained_batches(folders, _FOLDERS_PER_CALL, get_len=_weight):
         lines = [
             join(["pack", one.uid, one.lock_holder or "", "1" * one.with_logs, "1" * one.in_use])
             for one in some

@@ -78,10 +78,37 @@ def test_a_record_that_leaves_the_inbox_late_is_in_the_pack_and_makes_no_file(fo
 
 
 def test_a_folder_that_cannot_be_packed_loses_nothing(folder):
+    (folder / "stdout.1").write_text("a log")
     before = {file.name for file in folder.iterdir()}
     (folder / "packing").symlink_to("/dev/full")
-    assert set(pack(folder)) == before
+    assert set(pack(folder, "1")) == before
     assert (folder / "closed").read_text() == ""
+    (folder / "closed").unlink()
+    (folder / "closed").symlink_to("/dev/full")
+    assert set(pack(folder)) == before
+
+
+@pytest.mark.parametrize("shell", ["dash", "bash"])
+def test_folders_that_are_packed_together_each_keep_their_own_lines(folder, shell):
+    uids = [f"{number:016x}" for number in range(5)]
+    for uid in uids:
+        (other := folder.with_name(uid)).mkdir()
+        (other / "closed").touch()
+        (other / "result").write_text(f"\nof {uid}\nwhole\n")
+        (folder.parents[1] / "inbox" / f"{uid},17,,1,5").touch()
+    lines = "".join(f"pack {uid} {number} ''; " for number, uid in enumerate([*uids, "gone"]))
+    sh(folder, f"{lines}remove_packed", "pack", shell=shell)
+    for number, uid in enumerate(uids):
+        assert [file.name for file in folder.with_name(uid).iterdir()] == ["closed"]
+        files = packing.files(sh(folder, f"packed {uid}").decode())
+        assert files == {"mark": f"{number}\n", "result": f"{uid},17,,1,5\n\nof {uid}\nwhole\n"}
+
+
+def test_a_pack_that_was_cut_short_is_made_again(folder):
+    (folder / "closed").write_text("./mark:17\n./try.1:1")
+    assert pack(folder) == ["closed"]
+    assert packing.files(sh(folder, f"packed {UID}").decode())["try.1"] == CLAIM
+    assert (folder / "closed").read_text().endswith("\nend\n")
 
 
 def test_a_manifest_that_is_written_while_the_first_folder_is_packed_survives(folder):
