@@ -146,6 +146,8 @@ class JobShell(Struct, frozen=True, kw_only=True):
     signals_by_file: bool = False  # it cannot signal the script alone, so the wrapper watches the spool
     path_commands: tuple[str, ...] = ()  # those that can tell a job the path from which it was submitted
     cpu_variables: tuple[str, ...] = ()  # those that count a job's CPUs; a pooled job gets its own share
+    # A command that succeeds if the wrapper gets CONT before any signal that could end this job's script.
+    warns_of_stop: str = "false"
     after_update: str = ""  # lines of sh that mend the environment of a job that has been updated
 
 

@@ -205,6 +205,7 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
             *(_into_directories(plan) if spec.directives.into_directories else ()),
             *plan.submission.launch,
             *choice,
+            *_function("hb_is_warned", [shell.warns_of_stop]),
             *_function("hb_exec", [*updated, *start]),
             "hb_whole=1\n",
         ]

@@ -63,6 +63,8 @@ class Slurm(Executor):
         submit_dir_variable="SLURM_SUBMIT_DIR",
         path_commands=("scontrol", "squeue", "qstat"),  # Slurm ships an imitation of qstat
         cpu_variables=("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"),
+        # A step on another node may be stopped before this node has heard of it.
+        warns_of_stop='[ "${SLURM_JOB_NUM_NODES-}${SLURM_HET_SIZE-}" = 1 ]',
         after_update=scontrol.IN_THE_JOB,
     )
 

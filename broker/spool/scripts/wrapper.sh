@@ -25,6 +25,12 @@ hb_insist() {
     done
 }
 
+# bash has the time in a variable, which saves a process.
+hb_read_clock() {
+    # shellcheck disable=SC3028
+    hb_now=${EPOCHSECONDS:-$(date +%s)}
+}
+
 hb_task=${hb_index:+.$hb_index}
 case $hb_dropped in *" $hb_index "*) exit "$hb_refused" ;; esac
 
@@ -52,7 +58,7 @@ hb_begin() {
     # The file for signals exists from the start, because NFS remembers for a minute that a name was missing.
     true >>"$hb_dir/exit$hb_task" && { [ -z "$hb_by_file" ] || true >>"$hb_signals"; } &&
         printf '%s\n' "$hb_start" "$hb_stdout" "$hb_stderr" "$hb_log" "$hb_log_id" 1<>"$hb_dir/run$hb_task" &&
-        true >"$hb_record,$hb_start,$(date +%s)" && return
+        hb_read_clock && hb_began=$hb_now && true >"$hb_record,$hb_start,$hb_now" && return
     # No trace may suggest that the script began.
     [ "$hb_start" != 1 ] || rm -f "$hb_dir/run$hb_task"
     return 1
@@ -67,7 +73,8 @@ hb_end() {
 hb_finish() {
     hb_has_result=
     [ ! -s "$hb_result" ] || hb_has_result=,result
-    hb_insist 120 hb_end "$hb_record,$hb_start,$(date +%s),$1,$2,$hb_stopped$hb_has_result"
+    hb_read_clock
+    hb_insist 120 hb_end "$hb_record,$hb_start,$hb_now,$1,$2,$hb_stopped$hb_has_result"
     case " $hb_reserved " in *" $1 "*) exit 1 ;; esac
     exit "$1"
 }
@@ -79,30 +86,60 @@ hb_open() {
     if [ "$hb_start" = 1 ] && [ -z "$hb_append" ]; then true >"$1"; else true >>"$1"; fi
 }
 
+# The shell may count characters and not bytes. It then counts too few, and `wc` decides.
+hb_script_is_whole() {
+    hb_length=0
+    if [ "$hb_size" -lt 4096 ]; then
+        while IFS= read -r hb_line; do
+            hb_length=$((hb_length + ${#hb_line} + 1))
+        done <"$hb_dir/script.$hb_try" && hb_length=$((hb_length + ${#hb_line}))
+    fi
+    [ "$hb_length" = "$hb_size" ] || [ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ]
+}
+
+# shellcheck disable=SC2317 # hb_insist calls it
+hb_is_submitted() {
+    while IFS= read -r hb_line; do
+        [ "$hb_line" != "${hb_dir##*/} end" ] || return 0
+    done <"$hb_dir/try.$hb_try"
+    return 1
+}
+
+# Whether this shell was started with INT ignored, or cannot tell.
+hb_ignores_int() {
+    while IFS= read -r hb_line; do
+        case $hb_line in SigIgn:*[014589cd]) return 1 ;; esac
+    done </proc/self/status
+    return 0
+}
+
 hb_stopped=0
 hb_insist 600 hb_begin || exit "$hb_refused"
-[ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ] || hb_finish "$hb_refused" script
+hb_script_is_whole || hb_finish "$hb_refused" script
 # shellcheck disable=SC3013 # every shell has -ef, and a needless cd would change the script's OLDPWD
 [ . -ef "$hb_workdir" ] && [ "$PWD" = "$hb_workdir" ] || cd "$hb_workdir" || hb_finish "$hb_refused" workdir
 hb_open "$hb_stdout" || hb_finish "$hb_refused" stdout
 hb_open "$hb_stderr" || hb_finish "$hb_refused" stderr
 [ -r "$hb_stdin" ] || hb_finish "$hb_refused" stdin
-hb_interpreter=$(command -v "$hb_interpreter")
-[ -x "$hb_interpreter" ] || hb_finish "$hb_refused" interpreter
+case $hb_interpreter in /*) ;; *) hb_interpreter=$(command -v "$hb_interpreter") ;; esac
+[ ! -x "$hb_interpreter" ] || [ -d "$hb_interpreter" ] && hb_finish "$hb_refused" interpreter
 chmod u+x "$hb_dir/script.$hb_try"
 # The scheduler has its own copy of the batch script, and shows this path to a job that asks where it came from.
 # Until it has finished, a site's submit command may read that file again, and it must not find a script
 # that runs without the run lock. Only a script that may ask for its path waits for the submit result.
 case $hb_batch in kept.*) hb_wait=60 ;; *) hb_wait=0 ;; esac
-hb_insist "$hb_wait" grep -q "^${hb_dir##*/} end\$" "$hb_dir/try.$hb_try" &&
-    ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch" 2>/dev/null
+hb_insist "$hb_wait" hb_is_submitted && ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch" 2>/dev/null
 # From here on, whatever the shell prints is about its own helper processes, and must not be taken for the
 # scheduler's messages.
 exec 2>/dev/null
 
-# A shell starts background commands with INT and QUIT ignored. bash can undo that itself; dash needs env.
+# A shell starts background commands with INT and QUIT ignored. bash 5 can undo that itself, unless it was
+# started in the same way. Otherwise it takes env.
 hb_env=
-/usr/bin/env --default-signal=INT true 2>/dev/null && hb_env='/usr/bin/env --default-signal=INT,QUIT'
+# shellcheck disable=SC3028
+if [ "${BASH_VERSINFO:-0}" -lt 5 ] || hb_ignores_int; then
+    /usr/bin/env --default-signal=INT true && hb_env='/usr/bin/env --default-signal=INT,QUIT'
+fi
 
 # Schedulers send some signals to this shell alone and others to every process of the job. The script must get
 # each signal once, so an idle `sleep`, the bystander, shows which kind it was: if it has died, the script has
@@ -122,7 +159,8 @@ hb_keep() {
     trap : HUP INT QUIT USR1 USR2 ALRM TERM XCPU VTALRM
     command exec 2>>"$hb_report"
     (
-        /bin/sh -c 'echo "pid $PPID"' >&2 2>/dev/null
+        # shellcheck disable=SC3028
+        if [ -n "${BASHPID-}" ]; then echo "pid $BASHPID"; else /bin/sh -c 'echo "pid $PPID"'; fi >&2 2>/dev/null
         exec <"$hb_stdin" >>"$hb_stdout" 2>>"$hb_stderr"
         hb_exec
     )
@@ -172,7 +210,7 @@ hb_watch_for_signals() {
     done
 }
 
-hb_keeper='' hb_signalled='' hb_watcher='' hb_signal_wait=1
+hb_keeper='' hb_signalled='' hb_watcher='' hb_signal_wait=
 trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
 hb_new_bystander
 for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
@@ -201,8 +239,12 @@ done
 
 # A scheduler may stop a job's processes one by one, and this one last. The script can end of that first,
 # even with 0, so its end counts as its own only if no signal follows.
-hb_waited=0
-while [ "$hb_stopped" = 0 ] && [ "$hb_waited" -lt "$hb_signal_wait" ]; do
+# If the scheduler is known to send CONT first, a short job that has had none does not wait. A time limit, which
+# stops a job's steps before that warning, is never so short.
+hb_read_clock
+hb_waited=0 hb_least_wait=1
+[ "$((hb_now - hb_began))" -lt 30 ] && hb_is_warned && hb_least_wait=0
+while [ "$hb_stopped" = 0 ] && [ "$hb_waited" -lt "${hb_signal_wait:-$hb_least_wait}" ]; do
     sleep 0.2 2>/dev/null
     hb_waited=$((hb_waited + 1))
 done

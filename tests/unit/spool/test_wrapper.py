@@ -30,7 +30,7 @@ file_name = st.lists(PIECES | CHARACTERS, max_size=8).map(lambda pieces: "f" + "
 SHELLS = {"dash": ["dash"], "bash": ["bash", "--posix", "-p"]}
 
 
-def run(shell, home, job, executor=SLURM, index=0):
+def run(shell, home, job, executor=SLURM, index=0, nodes=1):
     """Returns the job's exit record."""
     folder = home / "jobs/uid"
     for path in (folder, home / "inbox", home / job.workdir):
@@ -48,6 +48,7 @@ def run(shell, home, job, executor=SLURM, index=0):
     )
     (home / "wrapper.sh").write_text(remote_file("spool/scripts/wrapper.sh"))
     env = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": str(index)}
+    env["SLURM_JOB_NUM_NODES"] = str(nodes)
     # As a scheduler starts it: a shell cannot trap a signal that it was started ignoring.
     argv = ["env", "--default-signal", *SHELLS[shell], "wrapper.sh", folder, "1"]
     with subprocess.Popen(argv, cwd=home, env=env, start_new_session=True) as wrapper:
@@ -128,10 +129,23 @@ def test_a_stop_that_reaches_the_wrapper_after_the_script_has_ended_counts(tmp_p
 
 
 @pytest.mark.parametrize("shell", SHELLS)
-def test_every_end_leaves_a_stop_time_to_reach_the_wrapper(tmp_path, shell):
-    assert run(shell, tmp_path, Job(script="echo >ended", workdir="work")).clean
+def test_where_no_warning_is_certain_an_end_leaves_a_stop_time_to_reach_the_wrapper(tmp_path, shell):
+    assert run(shell, tmp_path, Job(script="echo >ended", workdir="work"), nodes=2).clean
     recorded = max(file.stat().st_ctime for file in (tmp_path / "inbox").iterdir())
     assert recorded - (tmp_path / "work/ended").stat().st_mtime > 0.15
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_script_that_was_only_partly_written_never_runs(tmp_path, shell, monkeypatch):
+    scripts = ["echo >ran\n# and more", "echo >ran # 世界\n", "echo >ran\n" + "#" * 5000]
+    for number, script in enumerate(scripts):
+        assert run(shell, tmp_path / f"whole{number}", Job(script=script, workdir="work")).clean
+    real = Path.write_text
+    monkeypatch.setattr(Path, "write_text", lambda file, text: real(file, text[:-1]))
+    for number, script in enumerate(scripts):
+        end = run(shell, tmp_path / f"cut{number}", Job(script=script, workdir="work"))
+        assert "incomplete" in end.launch_error
+        assert not (tmp_path / f"cut{number}/work/ran").exists()
 
 
 @pytest.mark.parametrize("shell", SHELLS)
