@@ -15,6 +15,8 @@ class TokenBucket:
     BURST = 8
     # Queries that are not urgent wait for this many tokens, which leaves some for a job that ends.
     SPARE = 5
+    # While more jobs have yet to end, polls leave so many tokens, so that the last is confirmed at once.
+    RESERVE = 2
 
     def __init__(self, per_minute: float, now: float, burst: int = BURST) -> None:
         self.interval, self._burst = 60 / per_minute, burst
@@ -57,18 +59,23 @@ class PollTimes:
         self._interval, self._budget = interval, budget
         self._urgent, self._relaxed = Backoff(0.25, interval), Backoff(1, interval)
         self._due, self._spare_due = now, math.inf
+        self._sparing_due = math.inf
         self._tokens = 1
 
-    def hurry(self, now: float) -> None:
+    def hurry(self, now: float, *, sparing: bool = False) -> None:
         self._urgent.reset()
-        self.by(now)
+        self.by(now, sparing=sparing)
 
-    def by(self, time: float) -> None:
+    def by(self, time: float, *, sparing: bool = False) -> None:
+        """A `sparing` poll would rather wait for one more token than take one of the reserve."""
+        if sparing:
+            self._sparing_due = min(self._sparing_due, time)
+            time += self._budget.interval
         self._due = min(self._due, time)
 
-    def again(self, now: float) -> None:
+    def again(self, now: float, *, sparing: bool = False) -> None:
         """Poll again soon, with back-off, because the last poll left something unsettled."""
-        self.by(now + self._urgent.next())
+        self.by(now + self._urgent.next(), sparing=sparing)
 
     def look_soon(self, now: float) -> None:
         """Poll when tokens are spare. Each call puts that off, so that polls do not slow a burst."""
@@ -80,13 +87,14 @@ class PollTimes:
         self._tokens = tokens
 
     def began(self, now: float) -> None:
-        self._due, self._tokens = now + self._interval, 1
+        self._due, self._sparing_due, self._tokens = now + self._interval, math.inf, 1
         if self._spare_due <= now:
             self._spare_due = now + self._relaxed.next()
 
     def wait(self, now: float) -> float:
         return min(
             max(self._due - now, self._budget.until(self._tokens, now)),
+            max(self._sparing_due - now, self._budget.until(self._tokens + TokenBucket.RESERVE, now)),
             max(self._spare_due - now, self._budget.until(TokenBucket.SPARE, now)),
         )
 

@@ -41,6 +41,7 @@ class Findings(Struct):
     # duplicate.
     extras: set[str] = set()
     unsettled: bool = False  # Another poll should come soon.
+    cancelling: bool = False  # That poll is to confirm a cancel.
 
 
 def _open(table: JobTable, uid: str) -> Owned | None:
@@ -83,6 +84,15 @@ def any_started(table: JobTable) -> bool:
     """Whether some script has begun and not ended."""
     return any(
         attempt.start > attempt.requeued
+        for owned in table.allocations_in[Phase.LIVE].values()
+        for _, attempt in table.live_attempts(*owned)
+    )
+
+
+def any_yet_to_end(table: JobTable) -> bool:
+    """Whether some script that the scheduler has taken has left no exit record."""
+    return any(
+        attempt.exit is None
         for owned in table.allocations_in[Phase.LIVE].values()
         for _, attempt in table.live_attempts(*owned)
     )
@@ -229,6 +239,7 @@ def _apply_rows(
             findings.endings.append(Ending(job, allocation, run, attempt, outcome, native_id, True))
         else:
             findings.unsettled |= cancelling or attempt.exit is not None or attempt.gone_since is not None
+            findings.cancelling |= cancelling
             if cancelling and row and not row.over and row.state is not SchedulerState.BUSY:
                 table.hand_off_cancel(job, just_listed=True)  # It is still there, so cancel it again.
     record = next((attempt.record for _, attempt in live if attempt.record), allocation.record)

@@ -1,4 +1,4 @@
-"""Following a site's allocations: wrapper records up to twice a second, and the scheduler within its budget.
+"""Following a site's allocations: wrapper records often, and the scheduler within its budget.
 
 Wrappers leave their records in the spool's `inbox` folder. One loop reads both sources, so that a poll is
 never applied after a record that is newer than it.
@@ -27,6 +27,8 @@ from broker.spool import values as spool_values
 from broker.ssh.login import SshError
 
 INBOX_INTERVAL = 0.5
+# With only a few allocations a listing is short, and somebody is likely to be waiting for each of them.
+_FEW, _INBOX_INTERVAL_FOR_FEW = 4, 0.2
 # However long a script has run, its end is seen within so many seconds.
 _INBOX_INTERVAL_WHILE_RUNNING = 5
 _TAILS_PER_CALL = 500
@@ -69,7 +71,9 @@ class Poller:
         """Listing a directory costs a shared file system, so it is done less often while nothing happens."""
         context = self._context
         quiet = time.monotonic() - context.active_at
-        interval = idle_interval(quiet, INBOX_INTERVAL, context.settings.poll_interval)
+        few = len(self._table.allocations_in[Phase.LIVE]) <= _FEW and polls.any_started(self._table)
+        shortest = _INBOX_INTERVAL_FOR_FEW if few else INBOX_INTERVAL
+        interval = idle_interval(quiet, shortest, context.settings.poll_interval)
         if interval > _INBOX_INTERVAL_WHILE_RUNNING and polls.any_started(self._table):
             return _INBOX_INTERVAL_WHILE_RUNNING
         return interval
@@ -85,7 +89,7 @@ class Poller:
         found = {name: records.wrapper_record(name) for name in names}
         await table.in_steps(polls.record_steps(table, filter(None, found.values()), ended))
         if ended:
-            self._times.hurry(time.monotonic())
+            self._times.hurry(time.monotonic(), sparing=polls.any_yet_to_end(table))
         names = [name for name, one in found.items() if not (one and faults.is_unjudged(table, one.uid))]
         if not names:
             return
@@ -180,8 +184,10 @@ class Poller:
     def _plan_next(self, findings: Findings, incomplete: bool) -> None:
         now = time.monotonic()
         undecided = any(e.allocation.open and not (e.attempt and e.attempt.outcome) for e in findings.endings)
-        if findings.unsettled or incomplete or undecided:
+        if incomplete or undecided or findings.cancelling:
             self._times.again(now)
+        elif findings.unsettled:
+            self._times.again(now, sparing=polls.any_yet_to_end(self._table))
         for _, allocation in self._table.allocations_in[Phase.UNCONFIRMED].values():
             self._times.by(now + max(1, (allocation.unconfirmed_until or 0) - self._table.clock()))
 

@@ -36,6 +36,23 @@ def test_polls_at_leisure_leave_tokens_for_a_job_that_ends():
     assert times.wait(now) == 0
 
 
+def test_polls_for_early_ends_leave_tokens_for_the_last_and_still_come_at_the_full_rate():
+    budget = TokenBucket(12, 0)
+    times, now = PollTimes(30, budget, 0), 0.0
+    for _ in range(30):
+        times.hurry(now, sparing=True)
+        assert times.wait(now) <= budget.interval
+        now += times.wait(now)
+        times.began(now)
+        budget.take(now)
+
+    for _ in range(TokenBucket.RESERVE):
+        times.hurry(now)
+        assert times.wait(now) == 0
+        times.began(now)
+        budget.take(now)
+
+
 def test_tenants_take_turns():
     turns = RoundRobinQueue()
     for tenant in "aaaabbc":
