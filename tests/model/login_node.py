@@ -23,7 +23,7 @@ SUBMIT_FAULTS = (
     *("lies", "lands late", "is slow", "fails oddly", "defers", "rejects"),
     *("dies before", "dies after", "uses up the batch's time"),
 )
-_LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh", "pack.sh")
+_LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh", "pack.sh", "archive.sh")
 # The model has no output files.
 _WITHOUT_EFFECT = {"chmod", "mkdir", "scrub", "copy_log", "stderr_tail"}
 _WITHOUT_EFFECT |= {"show_runs", "rename_logs", "drop", "remove_packed"}
@@ -113,6 +113,9 @@ class Script:
         if folder := self._spool.folders.get(uid):
             folder.closed.add(None)
             folder.packed = True
+
+    def list_workdirs(self, folder):
+        self.say("workdirs")
 
     def untouched(self, minutes):
         self.say("untouched")
