@@ -12,6 +12,8 @@ from broker.staging.sftp.outputs import Found
 from broker.staging.stores.interface import PART_BYTES, Content, Entry, FileStore
 
 _READ_BYTES = 4 * 1024**2
+# Every SFTP server answers a read of this size in full.
+_ONE_READ_BYTES = 32 * 1024
 
 
 async def upload(
@@ -24,7 +26,9 @@ async def upload(
     """
     async with sftp.opened(found.source, found.path, found.size) as file:
         async with sftp.step("read", found.path):
-            source = _Source(sftp, file, found.path, await file.stat())
+            whole = await _read_whole(file, found.size)
+            before = await file.stat() if whole is None else SFTPAttrs(size=len(whole))
+            source = _Source(sftp, file, found.path, before, whole)
         stored = StoredFile(store=store.name, key=key, size=source.size, path=printable(found.path))
         if spare:
             if await _add(source, store, key, spare):
@@ -34,14 +38,29 @@ async def upload(
     return stored
 
 
+async def _read_whole(file: SFTPClientFile, listed_size: int) -> bytes | None:
+    """Read a small file without asking for its size again. Returns None unless it is as it was listed."""
+    if listed_size >= _ONE_READ_BYTES:
+        return None
+    # With a block size, asyncssh would start a task and then ask again for the byte that is not there.
+    block_size, file.read_len = file.read_len, 0
+    data: bytes = await file.read(listed_size + 1, 0)
+    file.read_len = block_size
+    return data if len(data) == listed_size else None
+
+
 class _Source:
     """An open file on the cluster, which can be read more than once."""
 
-    def __init__(self, sftp: Sftp, file: SFTPClientFile, path: str, before: SFTPAttrs) -> None:
+    def __init__(
+        self, sftp: Sftp, file: SFTPClientFile, path: str, before: SFTPAttrs, whole: bytes | None
+    ) -> None:
         self._sftp, self._file, self._path, self._before = sftp, file, path, before
-        self.size = before.size or 0
+        self.size, self._whole = before.size or 0, whole
 
     async def content(self) -> Content:
+        if self._whole is not None:
+            return self._whole
         pieces = self._pieces(_READ_BYTES)
         return pieces if self.size > PART_BYTES else b"".join([piece async for piece in pieces])
 

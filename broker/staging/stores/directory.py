@@ -108,7 +108,10 @@ class DirectoryStore(FileStore):
         unfinished = target.with_name(files.UNFINISHED + secrets.token_hex(8))
 
         def begin() -> BinaryIO:
-            self._path(key).parent.mkdir(parents=True, exist_ok=True)
+            path = self._path(key)
+            with suppress(FileNotFoundError):
+                return unfinished.open("xb")
+            path.parent.mkdir(parents=True, exist_ok=True)
             return unfinished.open("xb")
 
         def finish(file: BinaryIO, last: bytes | None) -> bool:

@@ -252,6 +252,21 @@ async def test_an_output_that_changes_while_it_is_read_is_not_stored(link, serve
     await until(lambda: not list(tmp_path.iterdir()))
 
 
+async def test_a_small_output_is_stored_whole_whatever_size_was_listed(link, servers, tmp_path):
+    account = servers.account("slurm")
+    account.run("seq 100000 >grown; echo same >same; : >empty", check=True)
+    store = open_store("local", config.FileStore(url=str(tmp_path)))
+
+    async with link.use() as sftp:
+        for name, listed in (("grown", 0), ("grown", 9), ("same", 5), ("same", 9), ("empty", 0)):
+            found = outputs.Found(name, str(account.home / name), listed, (0,))
+            stored, real = (
+                await uploads.upload(sftp, found, store, "a/key"),
+                (account.home / name).read_bytes(),
+            )
+            assert (stored.size, (tmp_path / "a/key").read_bytes()) == (len(real), real)
+
+
 async def test_globs_that_match_too_many_files_are_refused(link, servers, monkeypatch):
     monkeypatch.setattr(files, "MAX_FILES", 3)
     account = servers.account("slurm")
