@@ -7,17 +7,20 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import burst, http, latency, load, placement
+from benchmarks import burst, http, interfaces, latency, lives, load, placement
 from sandbox import Sandbox
 
 BENCHMARKS = {
     "burst": (burst.slurm, "jobs a second"),
+    "burst-apart": (burst.apart, "jobs a second"),
     "burst-sge": (burst.gridengine, "jobs a second"),
     "distant": (burst.distant, "jobs a second"),
+    "short-jobs": (lives.measure, "jobs a second"),
     "one-job": (latency.one_job, "ms"),
     "job-end": (latency.job_end, "s"),
     "intake": (load.intake, "requests a second"),
     "http": (http.measure, "jobs a second"),
+    "interfaces": (interfaces.measure, "ms"),
     "cancel": (latency.cancel, "s"),
     "live-jobs": (load.live_jobs, "as named"),
     "whole-lives": (load.whole_lives, "as named"),

@@ -5,6 +5,7 @@ import os
 import shlex
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import asyncssh
@@ -26,37 +27,42 @@ async def rate(cluster, work):
     return JOBS / seconds
 
 
+async def warm_up(bench, cluster):
+    """Give a new worker some work, so that it has its shells open as a long-running service would."""
+    warm = bench.when("held", WARM_UP)
+    await bench.publish(
+        submit(f"w{number}", hold=True, labels={"for": "warmth"}) for number in range(WARM_UP)
+    )
+    await warm
+    gone = bench.when("cancelled", WARM_UP)
+    await bench.publish([{"type": "cancel", "labels": {"for": "warmth"}}])
+    await gone
+    await clear(cluster)
+
+
 async def broker(box, cluster, table):
-    """Time a burst on a worker that has been warmed up, as a long-running service would be."""
     async with harness(box, table) as bench:
-        warm = bench.when("held", WARM_UP)
-        await bench.publish(
-            submit(f"w{number}", hold=True, labels={"for": "warmth"}) for number in range(WARM_UP)
-        )
-        await warm
-        gone = bench.when("cancelled", WARM_UP)
-        await bench.publish([{"type": "cancel", "labels": {"for": "warmth"}}])
-        await gone
-        await clear(cluster)
+        await warm_up(bench, cluster)
         done, began = bench.when("held", WARM_UP + JOBS), time.time()
         await bench.publish(submit(f"j{number}", hold=True) for number in range(JOBS))
         return await done - began
 
 
-async def loops(cluster):
-    loop = f"for n in $(seq {JOBS // 4}); do {HELD[cluster.scheduler]} job.sh; done >/dev/null"
+async def loops(cluster, command, jobs=JOBS, prefix=""):
+    loop = f"for n in $(seq {jobs // 4}); do {command} job.sh; done >/dev/null"
     cluster.account.run("cat >job.sh", SCRIPT, check=True)
     began = time.time()
     await asyncio.to_thread(
-        cluster.account.run, f"exec sh -c {shlex.quote(f'{loop} & ' * 4 + 'wait')}", timeout=600
+        cluster.account.run, f"exec {prefix} sh -c {shlex.quote(f'{loop} & ' * 4 + 'wait')}", timeout=600
     )
     return time.time() - began
 
 
-async def compare_with_loops(box, cluster, rounds):
+async def compare_with_loops(box, cluster, rounds, prefix=""):
     figures = {"hpc-broker": [], "four local loops": []}
     for _ in range(rounds):
-        figures["four local loops"].append(await rate(cluster, loops(cluster)))
+        work = loops(cluster, HELD[cluster.scheduler], prefix=prefix)
+        figures["four local loops"].append(await rate(cluster, work))
         figures["hpc-broker"].append(await rate(cluster, broker(box, cluster, cluster.cluster_config())))
     await clear(cluster)
     return figures
@@ -64,6 +70,24 @@ async def compare_with_loops(box, cluster, rounds):
 
 async def slurm(box, options):
     return await compare_with_loops(box, box.slurm, options.rounds)
+
+
+def confine(pids, cores):
+    for thread in (thread for pid in pids for thread in Path(f"/proc/{pid}").glob("task/*")):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
+async def apart(box, options):
+    """The worker, RabbitMQ and the producer have one core, and the cluster has another."""
+    cores = os.sched_getaffinity(0)
+    ours, theirs = sorted(cores)[:2]
+    confine([os.getpid(), *box.rabbitmq.all_pids], {ours})
+    confine(box.slurm.all_pids, {theirs})
+    try:
+        return await compare_with_loops(box, box.slurm, options.rounds, f"taskset -c {theirs}")
+    finally:
+        confine([os.getpid(), *box.rabbitmq.all_pids, *box.slurm.all_pids], cores)
 
 
 async def gridengine(box, options):
