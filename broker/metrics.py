@@ -79,6 +79,20 @@ BUDGET_HOURS = Gauge(
     "A budget's `limit`, and what is `used` and `reserved`.",
     ["tenant", "resource", "part"],
 )
+POOL_ALLOCATIONS = Gauge(
+    "hpc_broker_pool_allocations", "A pool's allocations: `running` or `queued`.", ["site", "pool", "state"]
+)
+POOL_CPUS = Gauge(
+    "hpc_broker_pool_cpus",
+    "The CPUs of its running allocations: `used` or `free`.",
+    ["site", "pool", "state"],
+)
+POOL_JOBS = Gauge(
+    "hpc_broker_pool_jobs", "The jobs and tasks in a pool: `running` or `waiting`.", ["site", "pool", "state"]
+)
+POOL_PROBLEM = Gauge(
+    "hpc_broker_pool_problem", "Whether a pool's allocations fail or cannot start.", ["site", "pool"]
+)
 OUTBOX_BACKLOG = Gauge("hpc_broker_outbox_backlog", "Events not yet confirmed.")
 OUTBOX_AGE = Gauge("hpc_broker_outbox_age_seconds", "The age of the oldest event not yet confirmed.")
 DEAD_LETTERS = Gauge("hpc_broker_dead_letters", "Messages in the dead-letter queue.")

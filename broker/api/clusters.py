@@ -15,7 +15,7 @@ from broker.jobs import views
 from broker.jobs.dependencies import some
 from broker.jobs.model import PLANNER, JobRecord
 from broker.jobs.phases import Phase
-from broker.messages.inventory import ClusterInfo, Verdict
+from broker.messages.inventory import ClusterInfo, PoolInfo, Verdict
 from broker.messages.job import Job
 from broker.messages.replies import Clusters, Explanation, Nodes
 from broker.messages.requests import Explain, ListNodes
@@ -26,6 +26,10 @@ from broker.placement.ranking import Candidate
 
 _UNFINISHED = [state.value for state in State if not state.final]
 _WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
+_POOL_COUNTS = (
+    *("max_allocations", "running_allocations", "queued_allocations"),
+    *("used_cpus", "free_cpus", "running_jobs", "waiting_jobs"),
+)
 # As in placement, a cluster's settings rule a job out only if they were read within this many seconds.
 _TRUSTED_SECONDS = 60
 # How long an answer waits for such settings to be read again.
@@ -49,7 +53,12 @@ def _age(listed: float) -> float:
 def overview(db: sa.Connection, config: Config, tenant: str) -> Clusters:
     if tenant == ALL_TENANTS:
         names = config.tenant_names(tenant)
-        return roles.merged_clusters([overview(db, config, name) for name in names])
+        merged = roles.merged_clusters([overview(db, config, name) for name in names])
+        statuses = sites.statuses(db)
+        for info in merged.clusters:
+            logins = [statuses.get(site.name) for site in config.sites() if site.cluster == info.cluster]
+            info.pools = [_added_up(pool, [one for one in logins if one]) for pool in info.pools]
+        return merged
     own = sorted(config.sites(tenant), key=lambda site: site.cluster)
     statuses, summaries = sites.statuses(db), inventories.summaries(db, [site.name for site in own])
     counts, found = inventories.job_counts(db, tenant, _UNFINISHED), []
@@ -71,9 +80,19 @@ def overview(db: sa.Connection, config: Config, tenant: str) -> Clusters:
             totals=summary.totals,
             queues=summary.queues,
             parallel_environments=summary.parallel_environments,
+            pools=[
+                status.pools.get(name) or pool.describe(name) for name, pool in site.settings.pools.items()
+            ],
         )
         found.append(info)
     return Clusters(clusters=found)
+
+
+def _added_up(pool: PoolInfo, logins: list[sites.SiteStatus]) -> PoolInfo:
+    """Each login has allocations of its own, and an operator sees them all."""
+    parts = [login.pools[pool.name] for login in logins if pool.name in login.pools] or [pool]
+    counts = {name: sum(getattr(part, name) for part in parts) for name in _POOL_COUNTS}
+    return replace(pool, problem=next((part.problem for part in parts if part.problem), None), **counts)
 
 
 def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -> Nodes:
@@ -90,6 +109,14 @@ def _nodes(db: sa.Connection, config: Config, tenant: str, request: ListNodes) -
             Code.UNAVAILABLE, f"{request.cluster} has not been listed yet" + f": {cause}" * bool(cause)
         )
     return Nodes(cluster=request.cluster, nodes=listing.inventory.nodes, age_seconds=_age(summary.time))
+
+
+def _waits_in_pool(name: str, pool: PoolInfo | None) -> str:
+    if pool and pool.problem:
+        return f"it waits in the pool {name}: {pool.problem}"
+    if pool and pool.running_allocations:
+        return f"it waits for room in the pool {name}, which runs {pool.running_jobs:,} jobs"
+    return f"it waits for an allocation of the pool {name} to start"
 
 
 class Explainer:
@@ -143,6 +170,9 @@ class Explainer:
             if awaited:
                 names = (f"{key[1]} ({states.get(key, 'not submitted yet')})" for key in awaited)
                 return job, spec, f"waits for {some(names, len(awaited))}"
+        if job.state is State.QUEUED and job.pooled and (share := job.pooled[0].share):
+            pool = sites.statuses(db).get(job.site, sites.SiteStatus()).pools.get(share.pool)
+            return job, replace(spec, pool=share.pool), _waits_in_pool(share.pool, pool)
         reason = job.record and job.record.pending_reason
         from_scheduler = f"the scheduler says: {reason}" if reason else None
         if job.state is State.HELD:
@@ -162,7 +192,7 @@ class Explainer:
         pending = []
         for candidate in await self._candidates(caller, job, matching):
             fit = candidate.fit()
-            if known and not where_expected(fit, known.record):
+            if known and not job.pool and not where_expected(fit, known.record):
                 fit = Fit("later", cause="the site has put the job in another queue")
             pending.append(self._verdict(caller, matching[candidate.site], job, candidate, fit, confirm))
         verdicts = list(await asyncio.gather(*pending))

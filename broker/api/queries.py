@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from broker.api.calls import Caller
 from broker.api.turns import FairQueries
 from broker.config import ALL_TENANTS, Config
-from broker.database import costs, jobs, outbox, outputs, reports, reruns, restrictions, sites
+from broker.database import costs, jobs, outbox, outputs, pools, reports, reruns, restrictions, sites
 from broker.database.sites import SiteStatus
 from broker.jobs import views
 from broker.jobs.model import PLANNER, JobRecord, Task
@@ -39,7 +39,7 @@ def handlers(config: Config, fair: FairQueries) -> dict[str, Handler]:
             caller, "list", _list, known_sites, config.tenant_names(caller.tenant), request
         ),
         "history": lambda caller, request: fair.scan(caller, "history", _history, caller.tenant, request),
-        "usage": lambda caller, request: fair.scan(caller, "usage", _usage, caller.tenant, request),
+        "usage": lambda caller, request: fair.scan(caller, "usage", _usage, config, caller.tenant, request),
     }
 
 
@@ -132,11 +132,12 @@ def _history(db: sa.Connection, tenant: str, request: History) -> Events:
     )
 
 
-def _usage(db: sa.Connection, tenant: str, request: SumUsage) -> UsageReport:
+def _usage(db: sa.Connection, config: Config, tenant: str, request: SumUsage) -> UsageReport:
     rows = costs.usage(db, one_or_all(tenant), request, MAX_USAGE_ROWS + 1)
     if len(rows) > MAX_USAGE_ROWS:
         raise Refusal(Code.INVALID, f"`group_by` makes over {MAX_USAGE_ROWS:,} groups; narrow the filters")
-    return UsageReport(rows=rows)
+    own = {site.name for name in config.tenant_names(tenant) for site in config.sites(name)}
+    return UsageReport(rows=rows, pools=[] if request.labels else pools.usage_of(db, own, request))
 
 
 def one_or_all(tenant: str) -> str | None:

@@ -195,6 +195,7 @@ class BlockingClient:
     tenants = _call(Client.tenants)
     audit = _call(Client.audit)
     usage = _call(Client.usage)
+    pool_usage = _call(Client.pool_usage)
     clusters = _call(Client.clusters)
     nodes = _call(Client.nodes)
     explain = _call(Client.explain)

@@ -26,6 +26,7 @@ from broker.messages.replies import (
     JobStatus,
     Log,
     Nodes,
+    PoolUsage,
     Reply,
     Tenants,
     UsageReport,
@@ -289,6 +290,18 @@ class Calls:
         """What finished jobs consumed, by any of `tenant`, `cluster`, `account`, `day` and `label:<key>`."""
         filters = {"cluster": cluster, "account": account, "labels": labels, "since": since, "until": until}
         return (await self._ask(UsageReport, "usage", group_by=several(group_by), **filters)).rows
+
+    async def pool_usage(
+        self,
+        *,
+        cluster: str | None = None,
+        account: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> builtins.list[PoolUsage]:
+        """What the finished allocations of pools held, and how much of that no job used."""
+        filters = {"cluster": cluster, "account": account, "since": since, "until": until}
+        return (await self._ask(UsageReport, "usage", **filters)).pools
 
     async def clusters(self) -> builtins.list[ClusterInfo]:
         """The clusters that the tenant may use, with their health, load and queues."""

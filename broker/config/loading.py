@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from broker.config import checks
-from broker.config.settings import Cluster, Config, ConfigError, FileStore, Tenant, convert
+from broker.config.settings import Cluster, Config, ConfigError, FileStore, Pool, Tenant, convert
 
 _OVERRIDES = {"amqp_url": "HPC_BROKER_AMQP_URL", "database_url": "HPC_BROKER_DATABASE_URL"}
 
@@ -41,12 +41,20 @@ def parse(table: dict[str, Any]) -> Config:
             checks.check_name(f"{group}.{name}", name)
             if kind is Cluster and isinstance(section, dict) and isinstance(section.get("host"), list):
                 raise ConfigError(f"clusters.{name}.host: give one name, and the others in `fallback_hosts`")
+            if kind is Cluster and isinstance(section, dict):
+                _check_pools(section.get("pools", {}), f"clusters.{name}.pools")
             convert(section, kind, f"{group}.{name}")
     if isinstance(nodes := table.get("amqp_url"), list):
         table = table | {"amqp_url": ",".join(convert(nodes, list[str], "amqp_url"))}
     config = convert(table, Config, "")
     checks.check(config)
     return config
+
+
+def _check_pools(table: object, key: str) -> None:
+    for name, section in convert(table, dict[str, Any], key).items():
+        checks.check_name(f"{key}.{name}", name)
+        convert(section, Pool, f"{key}.{name}")
 
 
 def _cluster_fields(table: object) -> object:

@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from broker.messages import units
-from broker.messages.fields import Line, Module, Size, Text, Variable
+from broker.messages.fields import Amount, Count, Duration, Line, Module, Size, Text, Variable
+from broker.messages.inventory import PoolInfo
 from broker.messages.operations import Period
 from broker.messages.software import parse_mount
 
@@ -82,6 +83,59 @@ class Cache(Section, kw_only=True, frozen=True):
         units.canonical_size("min_file_size", self.min_file_size)
 
 
+class Pool(Section, kw_only=True, frozen=True):
+    """Allocations of one size, each on one node, in which many jobs run."""
+
+    cpus: Count
+    walltime: Duration
+    memory: Size | None = None
+    gpus: Amount = 0
+    queue: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    max_allocations: Annotated[int, Meta(ge=1, le=1000)] = 1
+    idle_timeout: Seconds = 30
+    job_walltime: Duration | None = None
+    take_jobs_under: Duration | None = None
+
+    def __post_init__(self) -> None:
+        units.canonical_size("memory", self.memory)
+        for name in ("walltime", "job_walltime", "take_jobs_under"):
+            units.canonical_duration(name, getattr(self, name))
+        if self.seconds < 10:
+            raise ValueError("`walltime` must be at least 10 seconds")
+        if self.default_job_seconds > self.longest_job:
+            raise ValueError(f"`job_walltime` can be at most {units.format_duration(self.longest_job)}")
+
+    @property
+    def seconds(self) -> int:
+        return units.parse_duration(self.walltime)
+
+    @property
+    def margin(self) -> int:
+        """The seconds of an allocation that are kept for starting it, and as many again for ending it."""
+        return max(2, min(30, self.seconds // 20))
+
+    @property
+    def longest_job(self) -> int:
+        return self.seconds - 2 * self.margin
+
+    @property
+    def default_job_seconds(self) -> int:
+        return units.parse_duration(self.job_walltime) if self.job_walltime else self.seconds // 4
+
+    def describe(self, name: str) -> PoolInfo:
+        """The pool as the `clusters` reply shows it, with nothing counted."""
+        return PoolInfo(
+            name=name,
+            cpus=self.cpus,
+            memory_bytes=units.parse_size(self.memory) if self.memory else None,
+            gpus=self.gpus,
+            walltime_seconds=self.seconds,
+            max_allocations=self.max_allocations,
+        )
+
+
 class Cluster(Section, kw_only=True, frozen=True):
     scheduler: str  # the name of an entry point; see executors/registry.py
     host: Host
@@ -116,6 +170,7 @@ class Cluster(Section, kw_only=True, frozen=True):
     modules: dict[Module, Module | list[Module]] = {}
     container: ContainerRuntime | None = None
     cache: Cache = Cache()
+    pools: dict[str, Pool] = {}
     # The tables that belong to schedulers, by key. In the file they stand directly under the cluster.
     sections: dict[str, dict[str, Any]] = {}
 

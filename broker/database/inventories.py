@@ -57,6 +57,7 @@ def snapshots(
             # A site's name ends in its cluster's.
             down=restricted.drained(name.rpartition("@")[2]) or status.cause,
             held_back=status.held_back | paused,
+            pools=status.pools,
             listing=listing,
         )
     return found

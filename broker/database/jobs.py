@@ -48,7 +48,7 @@ def columns(job: JobRecord) -> dict[str, Any]:
         "site": job.site,
         "cluster": job.cluster,
         "admitted": job.admitted,
-        "native_number": native_number(job.native_id),
+        "native_number": native_number(job.shown_id(job)),
         "slots": job.slots,
         "ended": job.time if job.state.final else None,
         "data": encode(job),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from broker.database import jobs as job_rows
 from broker.database import sql, tables
 from broker.database.tables import jobs, labels
-from broker.jobs.model import JobRecord
+from broker.jobs.model import INTERNAL, JobRecord
 from broker.messages.requests import List
 from broker.messages.states import FINAL_STATES
 
@@ -204,7 +204,7 @@ def _fits(job: JobRecord, request: List) -> bool:
         and request.name in (None, job.name or job.job_id)
         and (
             not request.native_id
-            or request.native_id in (job.native_id, job_rows.native_number(job.native_id))
+            or request.native_id in (job.shown_id(job), job_rows.native_number(job.shown_id(job)))
         )
         and request.labels.items() <= job.labels.items()
     )
@@ -220,6 +220,7 @@ def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]
     """How many unfinished jobs there are of each tenant, cluster, state and phase."""
     keys = (jobs.c.tenant, jobs.c.cluster, jobs.c.state, jobs.c.phase)
     query = sa.select(*keys, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
+    query = query.where(jobs.c.tenant != INTERNAL)
     return [
         (tenant, cluster, state, phase, n)
         for tenant, cluster, state, phase, n in db.execute(query.group_by(*keys))

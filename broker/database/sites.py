@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from broker.database import leases, outbox, sql, wakeups
 from broker.database.tables import sites
 from broker.messages.events import ClusterHealth
-from broker.messages.inventory import Health
+from broker.messages.inventory import Health, PoolInfo
 
 
 class SiteStatus(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -16,6 +16,7 @@ class SiteStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     since: float | None = None
     warning: str | None = None  # what is amiss although work goes on
     held_back: dict[str, str] = {}  # why each tenant's jobs wait here although the site is up
+    pools: dict[str, PoolInfo] = {}
 
 
 def statuses(db: sa.Connection) -> dict[str, SiteStatus]:

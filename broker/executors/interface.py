@@ -168,6 +168,7 @@ class Executor(ABC):
     cap_refusal: ClassVar[str] = ""
     array_refusal: ClassVar[str] = ""
     tasks_count_as_jobs: ClassVar[bool] = True  # Each task of an array counts towards a cap on queued jobs.
+    requeues: ClassVar[bool] = True  # A job may set `requeue`.
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -185,6 +186,14 @@ class Executor(ABC):
         options = {words[0].partition("=")[0] for words in found.options}
         directed = {field for field, option in self.field_options.items() if option in options}
         return directed | {field for field in ("account", "queue", "qos") if getattr(job, field)}
+
+    def pool_amounts(self, option: list[str], job: Job) -> Mapping[str, int | None] | None:
+        """What one of the `Directives.options` asks of a pool, or None if a pool cannot honour it.
+
+        The keys are `cpus`, `memory`, `memory_per_cpu`, `gpus`, `walltime`, `nodes` and `tasks`. Sizes are in
+        bytes and times in seconds. An amount that cannot be read is None.
+        """
+        return None
 
     def refused_at_cap(self, words: str) -> bool:
         return bool(self.cap_refusal and re.search(self.cap_refusal, words))

@@ -7,9 +7,9 @@ from string import Formatter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.executors import containers
+from broker.executors import containers, pooling
 from broker.executors.interface import TAG_LENGTH, Directives, Executor, Indexes, SubmitCommand, SubmitSpec
-from broker.jobs.model import Layout, Numbering, Paths
+from broker.jobs.model import Layout, Numbering, Paths, Share
 from broker.messages import index_ranges
 from broker.messages.job import Job
 
@@ -46,6 +46,7 @@ class LaunchPlan(Struct, kw_only=True):
     all_indexes: Sequence[int] = ()  # Those of the whole array, although only some may be in this plan.
     max_running: int | None = None  # Likewise, the throttle of the whole array.
     variables: Mapping[str, str] = {}  # See `Executor.array_variables`.
+    pool_share: Share | None = None  # This is set if the job goes to a pool, and not to the scheduler.
 
     @property
     def appends(self) -> bool:
@@ -74,6 +75,7 @@ def plan(
     """
     directives = executor.directives(job.script)
     executor.apply_login(directives, location.variables)
+    pool_share = pooling.share_of(executor, job, directives, job.pool) if job.pool else None
     job = _with_defaults(executor, job, directives)
     array = Indexes(job.array.values(), job.array.max_running) if job.array else directives.array
     all_indexes = array.values if array else ()
@@ -129,7 +131,11 @@ def plan(
         container = containers.run_command(
             cluster, job.container, workdir, location.folder, location.images, location.absolute("~")
         )
-    submission = _counting(executor, spec, array) if array and renumbered else executor.submission(spec)
+    if pool_share:
+        submission = SubmitCommand(argv=[])
+    else:
+        submission = _counting(executor, spec, array) if array and renumbered else executor.submission(spec)
+    own_variables = array and (pool_share or _differs(array, submission))
     return LaunchPlan(
         spec=spec,
         submission=submission,
@@ -143,7 +149,8 @@ def plan(
         modules=cluster.module_names(modules),
         container=container,
         max_running=max_running or submission.max_running,
-        variables=executor.array_variables(all_indexes) if array and _differs(array, submission) else {},
+        variables=executor.array_variables(all_indexes) if own_variables else {},
+        pool_share=pool_share,
     )
 
 

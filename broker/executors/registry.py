@@ -4,7 +4,7 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from broker.config import Cluster, Config, ConfigError
-from broker.executors import launch_plan
+from broker.executors import launch_plan, pooling
 from broker.executors.interface import Executor
 from broker.executors.plugin import Scheduler
 from broker.messages.job import Job
@@ -77,3 +77,9 @@ def check_settings(config: Config) -> None:
             raise ConfigError(
                 f"clusters.{site.cluster}.defaults: no job could run as {site.name}: {refusal}"
             ) from None
+        for name in site.settings.pools:
+            executor = executor_for(site.settings)
+            try:
+                launch_plan.validate(executor, pooling.allocation_request(executor, name))
+            except Refusal as refusal:
+                raise ConfigError(f"clusters.{site.cluster}.pools.{name}: {refusal}") from None

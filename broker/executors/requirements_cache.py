@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from broker.config import Cluster, Site
-from broker.executors import launch_plan, registry
+from broker.executors import launch_plan, pooling, registry
 from broker.executors.interface import RunCommand, SchedulerError
 from broker.executors.inventory_reader import DryRun, NoInventory
 from broker.jobs.caps import SubmitLimits
@@ -33,9 +33,24 @@ class ClusterInventory:
     def shared_as(self, line: str) -> str | None:
         return self._reader.shared_as(line)
 
+    def as_taken(self, job: Job) -> Job:
+        """The job, with the pool that would take it unasked."""
+        pool = not job.pool and pooling.taken_by(self._executor, job)
+        return replace(job, pool=pool) if pool else job
+
     def requirements(self, job: Job, inventory: Inventory | None) -> Requirements:
         """What the job needs. Even with no inventory, raises a Refusal if the scheduler cannot take it."""
         plan = launch_plan.trial(self._executor, replace(job, name="job"))
+        if plan.pool_share:
+            # The cluster must be able to run the pool's allocations, and the job takes no more of its nodes.
+            request = pooling.allocation_request(self._executor, plan.pool_share.pool)
+            return replace(
+                self.requirements(request, inventory),
+                copies=0,
+                held=plan.spec.hold,
+                pool=plan.pool_share.pool,
+                pool_cpus=plan.pool_share.cpus,
+            )
         if inventory is None:
             return Requirements()
         if inventory is not self._cached_for or len(self._cache) > _REMEMBERED:
@@ -57,6 +72,8 @@ class ClusterInventory:
 
     async def dry_run(self, run: RunCommand, job: Job) -> DryRun | None:
         """Ask the scheduler to check the job without submitting it. Returns None if it has no such check."""
+        if job.pool:
+            job = pooling.allocation_request(self._executor, job.pool)
         # The hold is dropped, because a scheduler may check nothing about a held job.
         return await self._reader.dry_run(run, launch_plan.trial(self._executor, replace(job, hold=False)))
 
@@ -70,7 +87,8 @@ class RequirementsCache:
     def __call__(self, site: Site, job: Job, inventory: Inventory | None) -> Requirements:
         if site.name not in self._clusters:
             self._clusters[site.name] = ClusterInventory(site.settings)
-        return self._clusters[site.name].requirements(job, inventory)
+        cluster = self._clusters[site.name]
+        return cluster.requirements(cluster.as_taken(job), inventory)
 
     def directive_prefix(self, site: Site) -> str | None:
         return registry.scheduler(site.settings.scheduler).directive_prefix

@@ -57,6 +57,10 @@ def first_state(allocation: Allocation) -> State:
     return State.HELD if allocation.sent_held else State.QUEUED
 
 
+def taken_phase(allocation: Allocation) -> Phase:
+    return Phase.POOLED if allocation.share else Phase.LIVE
+
+
 def adopt(table: JobTable, job: JobRecord, allocation: Allocation, native_id: str) -> None:
     """Follow this job in the scheduler from now on. The first time, this begins the allocation's attempts."""
     known, allocation.native_id = allocation.native_id, native_id
@@ -79,7 +83,7 @@ def adopt(table: JobTable, job: JobRecord, allocation: Allocation, native_id: st
     for run in runs:
         table.begin_attempt(job, run, allocation)
     allocation.message = None
-    table.set_allocation_phase(job, allocation, Phase.LIVE)
+    table.set_allocation_phase(job, allocation, taken_phase(allocation))
     for run in (*runs, job):
         if run.state in UNSENT_STATES:
             table.move(job, run, first_state(allocation))
@@ -119,4 +123,4 @@ def reset(table: JobTable, job: JobRecord, submissions: int = 0) -> None:
     fresh = [Allocation(uid=uid_for(job.uid, len(kept) + 1), submissions=count)] if count else []
     table.set_allocations(job, [*kept, *fresh])
     job.placement = job.placed_queue = job.paths = job.workdir_root = None
-    job.staged, job.indexes, job.slots = False, (), 1
+    job.staged, job.unpooled, job.indexes, job.slots = False, False, (), 1

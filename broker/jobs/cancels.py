@@ -73,6 +73,7 @@ def locks_wanted(cancelled: Iterable[Owned]) -> dict[str, str]:
         allocation.uid: BROKER
         for job, allocation in cancelled
         if job.cancelling and allocation.lock_holder is None and allocation.may_exist
+        if allocation.phase is not Phase.POOLED  # Each of its attempts has a lock of its own.
     }
 
 

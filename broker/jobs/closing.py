@@ -89,5 +89,5 @@ def without_details(job: JobRecord) -> JobRecord:
     bare = JobRecord(**{name: getattr(job, name) for name in kept})
     bare.outcome = job.outcome and replace(job.outcome, result=None, result_error=None)
     if last := job.allocation_of(job):
-        bare.allocations = (Allocation(uid=last.uid, phase=Phase.DONE, native_id=last.native_id),)
+        bare.allocations = (Allocation(uid=last.uid, phase=Phase.DONE, native_id=job.shown_id(job)),)
     return bare

@@ -77,6 +77,8 @@ def close_allocation(table: JobTable, job: JobRecord, allocation: Allocation) ->
     """End an open allocation. If it never reached the spool, it needs no finalizer and is DONE at once."""
     if allocation.open:
         allocation.closed_at = table.clock()
+        if allocation.share:
+            allocation.gone = allocation.measured = True  # The scheduler never had it.
         in_spool = job.paths or allocation.native_id
         table.set_allocation_phase(job, allocation, Phase.CLOSING if in_spool else Phase.DONE)
 

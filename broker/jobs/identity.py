@@ -36,7 +36,7 @@ def followed(table: JobTable) -> list[Owned]:
         owned
         for phase in (Phase.LIVE, Phase.CLOSING)
         for owned in table.allocations_in[phase].values()
-        if owned[1].native_id
+        if owned[1].native_id and not owned[1].share
     ]
 
 

@@ -28,6 +28,8 @@ class Lifecycle:
         self.changes.tasks.update({(job.pk, task.index): task for task in tasks})
 
     def announce(self, event: Event, job: JobRecord | None = None, cause: str | None = None) -> None:
+        if job and job.internal:
+            return
         if cause:
             self.changes.causes[len(self.changes.events)] = cause
         self.changes.events.append((job, event))
@@ -37,7 +39,8 @@ class Lifecycle:
     def announce_usage(self, job: JobRecord) -> None:
         if used := usage.of(job):
             job.measured = True
-            self.changes.measured.append(job)
+            if not job.internal:  # Its jobs are charged instead.
+                self.changes.measured.append(job)
             self.announce(JobUsage(usage=used, **views.about(job, self.clock())), job)
 
     def set_admitted(self, job: JobRecord, admitted: bool) -> None:

@@ -6,7 +6,7 @@ that one folder so leads to all the others.
 
 from msgspec import Struct
 
-from broker.jobs.model import Allocation, JobRecord, Numbering
+from broker.jobs.model import Allocation, JobRecord, Numbering, Share
 from broker.messages.job import Resources
 
 
@@ -24,13 +24,14 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
     raised: Resources | None = None
     max_running: int | None = None
     renumbered: bool = False
+    share: Share | None = None
 
 
 def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources | None) -> Manifest | None:
     # An array that goes whole at last needs one too, to supersede that of an earlier submission of a piece.
     if (
         allocation.uid == job.uid
-        and not allocation.indexes
+        and not (allocation.indexes or allocation.share)
         and (allocation.submissions == 1 or not allocation.numbering)
     ):
         return None
@@ -46,4 +47,5 @@ def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources |
         raised=raised or job.raised,
         max_running=allocation.max_running,
         renumbered=allocation.renumbered,
+        share=allocation.share,
     )

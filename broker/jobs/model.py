@@ -30,6 +30,12 @@ PLANNER = "_planner"
 # This is the holder of a run lock that the broker has taken itself, so that the script can never start.
 BROKER = "broker"
 UID_LENGTH = 16
+# This is the tenant of the records that stand for pools' allocations. No event or list shows those.
+INTERNAL = "_"
+# This stands in place of a native id for a job that a pool has taken.
+IN_POOL = "pool"
+# This stands in place of a runner after a restore, until the attempt's lock has been looked at.
+UNKNOWN_RUNNER = "unknown"
 
 
 class Outcome(Struct, omit_defaults=True, frozen=True):
@@ -94,8 +100,29 @@ class Layout(Struct, frozen=True):
     indexes: Sequence[int] = ()
 
 
+class Share(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """What a job takes of one of a pool's allocations, or all that such an allocation has."""
+
+    pool: str
+    cpus: int
+    walltime: int
+    memory: int = 0  # In bytes. It is 0 if the pool does not count memory.
+    gpus: int = 0
+
+
+class RunnerState(Struct, omit_defaults=True, gc=False):
+    """What is stored of a pool's allocation, besides all that is stored of any job."""
+
+    size: Share
+    offset: int = 0  # The runner's log has been applied up to this byte.
+    ready_at: float | None = None  # When the runner began, by its node's clock.
+    stopping: bool = False  # It starts no more jobs.
+    cpu_seconds: float = 0  # This and the next are what its finished jobs were given.
+    gpu_seconds: float = 0
+
+
 class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """One job in a scheduler. Its uid names its tag, its folder in the spool and its run lock."""
+    """One job in a scheduler, or in a pool. Its uid names its tag, its spool folder and its run lock."""
 
     uid: str
     phase: Phase = Phase.READY
@@ -110,6 +137,7 @@ class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
     scope: str = ""  # The queue, account and QOS that it named, which decide the cap that it counts towards.
     max_running: int | None = None  # For a piece of an array, its share of the throttle.
     renumbered: bool = False  # Its indexes are too high for the scheduler, which counts its tasks instead.
+    share: Share | None = None  # It goes to a pool, where each of its attempts takes this much.
 
     submissions: int = 0  # The number of the latest submission, counted from 1.
     sent_at: float | None = None  # When the first submission was sent, by the cluster's clock.
@@ -158,6 +186,12 @@ class Attempt(Struct, kw_only=True, omit_defaults=True, gc=False):
     # How many polls in a row have shown it ended or absent, and when the first of them was.
     gone_polls: int = 0
     gone_since: float | None = None
+
+    # The next four are for an attempt in a pool. See `jobs/pools/`.
+    runner: str | None = None  # The uid of the pool's allocation that it has been assigned to.
+    turn: int = 1  # The number of the lock under which it is fed. Taking it back uses that number up.
+    native_id: str | None = None  # That of the pool's allocation in which it started.
+    stopped_for: str | None = None  # Why the runner ended it: `cancel` or `time_limit`.
 
     outcome: Outcome | None = None
     usage: Usage | None = None
@@ -243,6 +277,10 @@ class JobRecord(Progress, kw_only=True):
     paths: Paths | None = None
     allocations: tuple[Allocation, ...] = ()  # The oldest comes first.
 
+    pool: str | None = None  # The pool that the request names.
+    unpooled: bool = False  # No pool of its site takes it unasked.
+    runner: RunnerState | None = None  # This is set if the record stands for a pool's allocation.
+
     policy: Policy | None = None
     moving: Move | None = None
 
@@ -290,6 +328,7 @@ class JobRecord(Progress, kw_only=True):
 
     def take_policy(self, request: Job, rerun_of: str | None = None) -> None:
         """Copy what the rules must know of the request at any moment, without reading it."""
+        self.pool = request.pool
         if request.retry or request.max_queue_time or rerun_of:
             policy = self.policy = self.policy or Policy(rerun_of=rerun_of)
             policy.retry, limit = request.retry, request.max_queue_time
@@ -300,8 +339,24 @@ class JobRecord(Progress, kw_only=True):
         return [one for one in self.allocations if one.open]
 
     @property
+    def internal(self) -> bool:
+        return self.tenant == INTERNAL
+
+    @property
+    def pooled(self) -> list[Allocation]:
+        """The allocations that a pool has, and that may still run."""
+        return [one for one in self.allocations if one.phase is Phase.POOLED]
+
+    @property
     def native_id(self) -> str | None:
         allocation = self.allocation_of(self)
+        return allocation.native_id if allocation else None
+
+    def shown_id(self, run: Progress) -> str | None:
+        """The native id that users see. In a pool, that is the id of the allocation that started the run."""
+        allocation = self.allocation_of(run)
+        if allocation and allocation.native_id == IN_POOL:
+            return run.latest.native_id if run.latest else None
         return allocation.native_id if allocation else None
 
     @property

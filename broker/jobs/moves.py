@@ -59,6 +59,11 @@ def locks_wanted(job: JobRecord) -> dict[str, str]:
     return {one.uid: BROKER for one in job.open_allocations if one.may_exist}
 
 
+def is_fed(table: JobTable, job: JobRecord) -> bool:
+    """Whether a pool's runner may have some of the job. The pool must take that back before the job moves."""
+    return any(attempt.runner for one in job.pooled for _, attempt in table.live_attempts(job, one))
+
+
 def apply_locks(table: JobTable, job: JobRecord, locks: Mapping[str, RunLock]) -> None:
     for allocation in job.open_allocations:
         if lock := locks.get(allocation.uid):

@@ -108,7 +108,7 @@ def _follow(life: Lifecycle, job: JobRecord, run: Progress, row: SchedulerRow) -
         life.move(job, run, State.SUSPENDED if row.state is SchedulerState.SUSPENDED else State.RUNNING)
 
 
-def _own_end(exit: Exit) -> Outcome:
+def own_end(exit: Exit) -> Outcome:
     """The outcome if nothing but the script's own exit counts."""
     if exit.launch_error:
         return Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=exit.launch_error)
@@ -126,9 +126,9 @@ def _signalled(number: int) -> Outcome:
     return Outcome(State.FAILED, 128 + number, number, Reason.SIGNAL, f"the script was ended by {name}")
 
 
-def _imposed(attempt: Attempt, state: State, reason: str | None, message: str | None) -> Outcome:
+def imposed(attempt: Attempt, state: State, reason: str | None, message: str | None) -> Outcome:
     """An end that came from outside. The script's code is kept, except a zero that could pass for success."""
-    own = _own_end(attempt.exit) if attempt.exit else Outcome(state)
+    own = own_end(attempt.exit) if attempt.exit else Outcome(state)
     return Outcome(state, own.exit_code or None, own.signal, reason, message)
 
 
@@ -136,31 +136,31 @@ def _ended(attempt: Attempt, row: SchedulerRow, cancelling: bool, waited: bool) 
     """The outcome when the scheduler says that the attempt is over. `waited` means that grace has run out."""
     exit = attempt.exit
     if exit and exit.launch_error:
-        return _own_end(exit)
+        return own_end(exit)
     if row.state is SchedulerState.CANCELLED or row.reason is Reason.DEPENDENCY:
-        return _imposed(attempt, State.CANCELLED, row.reason, row.message)
+        return imposed(attempt, State.CANCELLED, row.reason, row.message)
     if row.reason or row.state is SchedulerState.STUCK:
-        return _imposed(attempt, State.FAILED, row.reason or Reason.LAUNCH_FAILURE, row.message)
+        return imposed(attempt, State.FAILED, row.reason or Reason.LAUNCH_FAILURE, row.message)
     success = row.exit_code == 0 and not row.signal
     # Some schedulers report a cancel like any other kill, so only our own request tells the two apart.
     if cancelling and (not exit.undisturbed if exit else not success):
-        return _imposed(attempt, State.CANCELLED, None, row.message)
+        return imposed(attempt, State.CANCELLED, None, row.message)
     differs = exit and not row.signal and row.exit_code not in (None, exit.code)
     if exit and differs and (success or not exit.undisturbed) and not waited:
         return None  # The record may be of an earlier start, while those of the latest have yet to show.
     if exit and (exit.code or success):
-        return _own_end(exit)
+        return own_end(exit)
     if row.signal:
         return _signalled(row.signal)
     if exit and exit.told_to_stop:
-        return _imposed(attempt, State.FAILED, Reason.SIGNAL, row.message or _STOPPED)
+        return imposed(attempt, State.FAILED, Reason.SIGNAL, row.message or _STOPPED)
     if success and row.direct and exit is None and attempt.start > attempt.requeued:
         return Outcome(State.COMPLETED, 0)  # The wrapper exits with 0 only if the script did.
     if not waited:
         return None  # The two disagree or a record is missing, and the shared file system may only be late.
     if success or row.exit_code is None:
         return (
-            _own_end(exit)
+            own_end(exit)
             if exit
             else Outcome(State.LOST, message=f"the scheduler says that it ended, {_NO_RECORD}")
         )
@@ -176,16 +176,16 @@ def _forgotten(attempt: Attempt, cancelling: bool, cancel_taken: bool, waited: b
     """The outcome when neither the queue nor accounting shows the attempt."""
     exit = attempt.exit
     if exit and exit.undisturbed:
-        return _own_end(exit)
+        return own_end(exit)
     if cancelling and (cancel_taken or waited):
-        return _imposed(attempt, State.CANCELLED, None, None)
+        return imposed(attempt, State.CANCELLED, None, None)
     if not waited:
         return None  # Accounting may yet name the cause, or a record may yet show.
     if exit is None or (exit.from_report and exit.code == 0):
         return Outcome(State.LOST, message=f"the scheduler no longer knows it, {_NO_RECORD} it ended")
     if exit.code == 0:
-        return _imposed(attempt, State.FAILED, Reason.SIGNAL, _STOPPED)
-    return _own_end(exit)
+        return imposed(attempt, State.FAILED, Reason.SIGNAL, _STOPPED)
+    return own_end(exit)
 
 
 def never_started(attempt: Attempt, row: SchedulerRow | None, cancelling: bool) -> Outcome | None:

@@ -26,6 +26,7 @@ class Phase(StrEnum):
     SENDING = "sending"  # A submission is stored and its result is not, so that submission is repeated.
     UNCONFIRMED = "doubt"  # The submission may have made a job, and polls look for it.
     LIVE = "live"  # The scheduler has it.
+    POOLED = "pooled"  # A pool has it. Only an allocation has this phase, and its job is then LIVE.
     COLLECTING = "collecting"  # It has ended, and its outputs are being stored.
     CLOSING = "closing"  # It has ended. The scheduler must still let go of it, and tell its usage.
     DONE = "done"
@@ -33,7 +34,7 @@ class Phase(StrEnum):
 
 
 # The phases of an allocation that may still run a script, the most advanced first.
-OPEN_PHASES = (Phase.LIVE, Phase.UNCONFIRMED, Phase.SENDING, Phase.READY)
+OPEN_PHASES = (Phase.LIVE, Phase.POOLED, Phase.UNCONFIRMED, Phase.SENDING, Phase.READY)
 
 Steps = Mapping[Phase, set[Phase]]
 
@@ -56,10 +57,11 @@ JOB_STEPS: Steps = {
 
 ALLOCATION_STEPS: Steps = {
     # A job from an unconfirmed submission can still turn up after the search for it has been given up.
-    Phase.READY: {Phase.SENDING, Phase.LIVE, *_ENDS},
-    Phase.SENDING: {Phase.READY, Phase.UNCONFIRMED, Phase.LIVE, *_ENDS},
+    Phase.READY: {Phase.SENDING, Phase.LIVE, Phase.POOLED, *_ENDS},
+    Phase.SENDING: {Phase.READY, Phase.UNCONFIRMED, Phase.LIVE, Phase.POOLED, *_ENDS},
     Phase.UNCONFIRMED: {Phase.READY, Phase.LIVE, *_ENDS},
     Phase.LIVE: _ENDS,
+    Phase.POOLED: _ENDS,
     Phase.CLOSING: {Phase.DONE},
     Phase.DONE: set(),
 }
@@ -72,4 +74,5 @@ def check(steps: Steps, before: Phase, after: Phase) -> None:
 
 def of_job(allocations: Collection[Phase]) -> Phase:
     """An unfinished job is as far as its most advanced open allocation. With none, it is ready for one."""
-    return next((phase for phase in OPEN_PHASES if phase in allocations), Phase.READY)
+    phase = next((phase for phase in OPEN_PHASES if phase in allocations), Phase.READY)
+    return Phase.LIVE if phase is Phase.POOLED else phase

@@ -25,7 +25,7 @@ class Room(Struct, frozen=True, kw_only=True):
 
 def size(table: JobTable, allocation: Allocation) -> int:
     """How many tasks of an open allocation have yet to end. An ordinary job counts as one."""
-    if allocation.phase is Phase.LIVE:
+    if allocation.phase in (Phase.LIVE, Phase.POOLED):
         return table.live_tasks(allocation) or 1
     job = table.allocations[allocation.uid][0]
     return len(allocation.indexes or (job.indexes if allocation.numbering else ())) or 1
@@ -33,7 +33,7 @@ def size(table: JobTable, allocation: Allocation) -> int:
 
 def in_scheduler(table: JobTable, job: JobRecord) -> int:
     """How many of the job's tasks the scheduler has, or may have."""
-    return sum(size(table, one) for one in job.open_allocations if one.may_exist)
+    return sum(size(table, one) for one in job.open_allocations if one.may_exist and not one.share)
 
 
 def unfinished(job: JobRecord) -> int:

@@ -125,10 +125,13 @@ class Folder(Struct):
     @property
     def finding(self) -> Finding:
         folders = [folder for _, folder in self.since_arrival()] or [Folder()]
+        pooled = any(manifest and manifest.share for manifest, _ in self.since_arrival())
         results = [result for folder in folders for result in folder.submit_results.values()]
         return Finding(
             submissions=max(folders[0].submit_results, default=0),
-            certain=bool(self.result or any(folder.holder or folder.native_id for folder in folders)),
+            certain=bool(
+                self.result or pooled or any(folder.holder or folder.native_id for folder in folders)
+            ),
             possible=any(not isinstance(one, Deferred) for one in results),
             finished=self.result is not None,
             left=self.left,

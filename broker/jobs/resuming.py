@@ -11,7 +11,17 @@ from collections.abc import Sequence
 from broker.jobs import allocations, endings, restoring, retries
 from broker.jobs.evidence import Unclear
 from broker.jobs.manifests import Manifest
-from broker.jobs.model import BROKER, Allocation, Attempt, JobRecord, Layout, Progress, Task
+from broker.jobs.model import (
+    BROKER,
+    IN_POOL,
+    UNKNOWN_RUNNER,
+    Allocation,
+    Attempt,
+    JobRecord,
+    Layout,
+    Progress,
+    Task,
+)
 from broker.jobs.phases import Phase
 from broker.jobs.restoring import UNKNOWN_FAILURE, Folder
 from broker.jobs.table import JobTable
@@ -106,6 +116,9 @@ def _restore_allocations(
         allocation.indexes, allocation.numbering = manifest.indexes, manifest.numbering
         allocation.resources, allocation.sent_held = manifest.resources, bool(layout and layout.held)
         allocation.max_running, allocation.renumbered = manifest.max_running, manifest.renumbered
+        if manifest.share:  # A pool's manifest is written only once the job's files are whole.
+            allocation.native_id, allocation.submissions = IN_POOL, manifest.submission
+            allocation.share, allocation.scope = (before and before.share) or manifest.share, IN_POOL
         if before and before.native_id == allocation.native_id:
             allocation.sent_at, allocation.record = before.sent_at, before.record
         if any(isinstance(one, Unclear) for one in folder.submit_results.values()):
@@ -176,8 +189,10 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
             table.set_allocation_phase(job, allocation, Phase.SENDING)
             continue
         allocation.indexes = ()
-        table.set_allocation_phase(job, allocation, Phase.LIVE)
+        table.set_allocation_phase(job, allocation, allocations.taken_phase(allocation))
         live = [run for run, _ in table.live_attempts(job, allocation)]
+        for run in live if allocation.share else ():
+            run.attempts[-1].runner = UNKNOWN_RUNNER  # It may have been fed to any runner since the backup.
         for run in (*live, job) if live else ():
             if run.state in UNSENT_STATES:
                 table.move(job, run, allocations.first_state(allocation))

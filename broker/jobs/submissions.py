@@ -26,7 +26,7 @@ _NO_ANSWER = re.compile(r"timed? ?out|no answer|not finished|failed receiving|co
 def needs_admission(job: JobRecord) -> bool:
     """Whether the job must be admitted, or have its inputs staged, before it can be sent."""
     ready = job.phase is Phase.READY and not (job.admitted and (job.staged or not job.has_inputs))
-    return ready and not job.moving and not job.awaits_retry
+    return ready and not job.moving and not job.awaits_retry and not job.internal
 
 
 def admit(table: JobTable, job: JobRecord) -> None:

@@ -83,6 +83,7 @@ class JobTable(Lifecycle):
         self.hand_off(job)
 
     def set_admitted(self, job: JobRecord, admitted: bool) -> None:
+        admitted &= not job.internal  # A pool's jobs count towards the limits, so its allocations do not.
         self.active += admitted - job.admitted
         super().set_admitted(job, admitted)
         self._index_admission(job)

@@ -8,6 +8,7 @@ from msgspec.structs import astuple
 
 from broker.jobs.model import JobRecord, Progress
 from broker.messages.records import Measure, Record, Usage
+from broker.messages.replies import PoolUsage
 
 _SUMMED = (
     "elapsed_seconds",
@@ -107,3 +108,25 @@ def costs_of(job: JobRecord) -> dict[tuple[str | None, str | None], Cost]:
 def _sum(costs: Iterable[Cost]) -> Cost:
     columns = zip(*map(astuple, costs), strict=True)
     return Cost(*(sum(known) if (known := _known(column)) else None for column in columns))
+
+
+def of_pools(allocations: Iterable[JobRecord]) -> list[PoolUsage]:
+    """Add up the finished allocations of pools. Without accounting, the wrapper's times are used."""
+    rows: dict[tuple[str, str], PoolUsage] = {}
+    for job in allocations:
+        state, attempt = job.runner, job.latest
+        if not (state and attempt and attempt.started_at):
+            continue
+        ended = attempt.exit.time if attempt.exit else job.time
+        seconds = (attempt.usage and attempt.usage.elapsed_seconds) or max(0, ended - attempt.started_at)
+        size, key = state.size, (job.cluster or "", state.size.pool)
+        if key not in rows:
+            rows[key] = PoolUsage(cluster=key[0], pool=key[1], allocations=0, core_hours=0, idle_core_hours=0)
+        row = rows[key]
+        row.allocations += 1
+        row.core_hours += size.cpus * seconds / 3600
+        row.idle_core_hours += max(0, size.cpus * seconds - state.cpu_seconds) / 3600
+        if size.gpus:
+            idle = max(0, size.gpus * seconds - state.gpu_seconds) / 3600
+            row.idle_gpu_hours = (row.idle_gpu_hours or 0) + idle
+    return [rows[key] for key in sorted(rows)]

@@ -24,13 +24,12 @@ def moment(seconds: float) -> datetime:
 
 def about(job: JobRecord, time: float, run: Progress | None = None) -> dict[str, Any]:
     """The fields that every message about a job, or about one of its tasks, has."""
-    allocation = job.allocation_of(run or job)
     return {
         "tenant": job.tenant,
         "job_id": job.job_id,
         "time": moment(time),
         "cluster": job.cluster,
-        "native_id": allocation.native_id if allocation else None,
+        "native_id": job.shown_id(run or job),
         "labels": job.labels,
     }
 
@@ -76,7 +75,10 @@ def _path(template: str, job: JobRecord, task: Task | None) -> str:
     fields = ("id", "array_id", "full_id", "index", "node", "user")
     values: dict[str, object] = {name: _Unknown(name) for name in fields}
     allocation = job.allocation_of(task or job)
-    if allocation and (native_id := allocation.native_id):
+    if allocation and allocation.share:  # Jobs in a pool share the scheduler's id, so each uses its own.
+        own_id = f"{job.job_id}_{task.index if task else '{index}'}" if job.counts else job.job_id
+        values.update(id=own_id, full_id=own_id, array_id=job.job_id)
+    elif allocation and (native_id := allocation.native_id):
         numbering = allocation.numbering
         values["array_id"] = int(native_id) if native_id.isdigit() else native_id
         # The ids of PBS are `7.server`, or `7[].server` for an array, whose tasks all have the number 7.
@@ -110,10 +112,11 @@ def _record(job: JobRecord, run: Progress) -> Record | None:
 
 def _attempt_status(job: JobRecord, run: Progress, attempt: Attempt) -> AttemptStatus:
     outcome = attempt.outcome or Outcome(run.state)
+    own = (one.native_id for one in job.allocations if one.uid == attempt.allocation and not one.share)
     return AttemptStatus(
         attempt=attempt.number,
         cluster=attempt.cluster,
-        native_id=next((one.native_id for one in job.allocations if one.uid == attempt.allocation), None),
+        native_id=next(own, attempt.native_id),
         resources=attempt.resources,
         state=outcome.state,
         exit_code=outcome.exit_code,
@@ -135,6 +138,8 @@ def status(job: JobRecord, task: Task | None = None) -> JobStatus:
         record=_record(job, run),
         **_state_fields(job, run),
     )
+    allocation = job.allocation_of(run)
+    reply.pool = allocation.share.pool if allocation and allocation.share else job.pool
     reply.rerun_of = job.rerun_of
     if job.retry:
         reply.attempts = [_attempt_status(job, run, attempt) for attempt in run.attempts]

@@ -96,6 +96,24 @@ class Totals(Open, kw_only=True):
     free_gpus: Annotated[int, doc("Those that a job could have.")]
 
 
+class PoolInfo(Open, kw_only=True):
+    """One pool of a cluster. The counts are those of the login, and are about a second old."""
+
+    name: Annotated[str, doc("The pool's name.")]
+    cpus: Annotated[int, doc("The CPUs of one allocation.")]
+    memory_bytes: Annotated[int | None, doc("The memory of one allocation.")] = None
+    gpus: Annotated[int, doc("The GPUs of one allocation.")] = 0
+    walltime_seconds: Annotated[int, doc("The time limit of one allocation.")]
+    max_allocations: Annotated[int, doc("The most allocations that it may have.")]
+    running_allocations: Annotated[int, doc("Its allocations that have started.")] = 0
+    queued_allocations: Annotated[int, doc("Its allocations that have yet to start.")] = 0
+    used_cpus: Annotated[int, doc("The CPUs that its running jobs have.")] = 0
+    free_cpus: Annotated[int, doc("The CPUs of its running allocations that no job has.")] = 0
+    running_jobs: Annotated[int, doc("The jobs and tasks that run in it.")] = 0
+    waiting_jobs: Annotated[int, doc("The jobs and tasks that wait for room in it.")] = 0
+    problem: Annotated[str | None, doc("Why its allocations fail, or cannot start.")] = None
+
+
 class ClusterInfo(Open, kw_only=True):
     """One cluster, as the tenant's login sees it."""
 
@@ -113,6 +131,7 @@ class ClusterInfo(Open, kw_only=True):
     totals: Annotated[Totals | None, doc("Its size and load.")] = None
     queues: Annotated[list[Queue], doc("Its queues.")] = []
     parallel_environments: Annotated[list[ParallelEnvironment], doc("Its Grid Engine environments.")] = []
+    pools: Annotated[list[PoolInfo], doc("Its pools.")] = []
 
 
 class Verdict(Open, kw_only=True):

@@ -168,6 +168,9 @@ class Job(Strict, kw_only=True):
     prefer: Annotated[Labels, doc("Labels that the chosen cluster should have, if there is a choice.")] = {}
     name: Annotated[ShortText | None, doc("The name that the scheduler shows. Default: the `job_id`.")] = None
     queue: Annotated[Line | None, doc("The queue or partition.")] = None
+    pool: Annotated[
+        Name | None, doc("A pool of the cluster to run in, instead of a scheduler job of its own.")
+    ] = None
     account: Annotated[Line | None, doc("The account to charge.")] = None
     qos: Annotated[Line | None, doc("The quality of service.")] = None
     reservation: Annotated[Line | None, doc("The reservation to run in.")] = None

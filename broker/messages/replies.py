@@ -36,6 +36,9 @@ class JobStatus(JobStateFields, kw_only=True, tag="job"):
 
     index: Annotated[int | None, doc("The task's index, if a task was asked for.")] = None
     name: Annotated[str | None, doc("The job's name.")] = None
+    pool: Annotated[
+        str | None, doc("The job's pool. Once the job has started, `native_id` is the pool's allocation.")
+    ] = None
     accepted_at: Annotated[Time, doc("When the broker accepted the job.")]
     cancel_requested: Annotated[bool, doc("Whether a cancel is under way or done.")] = False
     workdir: Annotated[str | None, doc("The working directory on the cluster.")] = None
@@ -77,10 +80,24 @@ class UsageRow(Open, kw_only=True):
     memory_efficiency: Annotated[float | None, doc("Peak memory, as a share of that allocated.")] = None
 
 
+class PoolUsage(Open, kw_only=True):
+    """What the finished allocations of one pool held, and how much of that no job used."""
+
+    cluster: Annotated[str, doc("The cluster's name.")]
+    pool: Annotated[str, doc("The pool's name.")]
+    allocations: Annotated[int, doc("How many allocations ran.")]
+    core_hours: Annotated[float, doc("Their CPUs times their elapsed time.")]
+    idle_core_hours: Annotated[float, doc("The part of `core_hours` that no job had.")]
+    idle_gpu_hours: Annotated[float | None, doc("The same for GPUs.")] = None
+
+
 class UsageReport(Base, kw_only=True, tag="usage"):
     """What finished jobs consumed."""
 
     rows: Annotated[list[UsageRow], doc("One row per group.")]
+    pools: Annotated[
+        list[PoolUsage], doc("The pools of the tenant's logins. With `labels` they are left out.")
+    ] = []
 
 
 class Log(Base, kw_only=True, tag="log"):

@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from broker.config import Config, Site
+from broker.messages.inventory import PoolInfo
 from broker.messages.job import Job
 from broker.messages.records import Record
 from broker.messages.script_header import header_end
@@ -33,6 +34,7 @@ class SiteSnapshot(Struct, kw_only=True):
     summary: Summary
     down: str | None = None
     held_back: dict[str, str] = {}  # by tenant
+    pools: dict[str, PoolInfo] = {}
     listing: Listing | None = None  # left out if the reader has it already
 
 
@@ -116,15 +118,23 @@ class ClusterView:
             site=site.name,
             load=load,
             requirements=requirements,
+            pool=_pool(site, snapshot, requirements.pool) if requirements.pool else None,
             down=snapshot.down,
             outdated=outdated,
             limited=f"the site has its limit of {limit} active jobs"
             if full
             else snapshot.held_back.get(tenant),
             deferred=_deferred(requirements.held, job.start_at, now),
-            detours=job.cluster is None,
+            detours=job.cluster is None and not requirements.pool,
             unmet_labels=unmet(job.prefer, site.settings.labels),
         )
+
+
+def _pool(site: Site, snapshot: SiteSnapshot, name: str) -> PoolInfo:
+    """It is kept in the snapshot, so that the jobs that are placed there can be counted in it."""
+    if name not in snapshot.pools:
+        snapshot.pools[name] = site.settings.pools[name].describe(name)
+    return snapshot.pools[name]
 
 
 def _unsuited(site: Site, job: Job) -> str | None:

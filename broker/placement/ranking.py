@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 
 from msgspec import Struct
 
+from broker.messages.inventory import PoolInfo
 from broker.placement.capacity import UNKNOWN, ClusterCapacity
 from broker.placement.feasibility import RANK, FeasibilityChecker, Fit
 from broker.placement.inventory import Inventory
@@ -130,6 +131,7 @@ class Candidate(Struct, kw_only=True):
     site: str
     load: SiteLoad | None = None  # None until it has been listed
     requirements: Requirements | None = None
+    pool: PoolInfo | None = None  # The job would run in this pool.
     refusal: str | None = None  # its scheduler cannot do what the job asks
     down: str | None = None
     outdated: bool = False  # the listing is too old to rule a job out
@@ -138,10 +140,27 @@ class Candidate(Struct, kw_only=True):
     detours: bool = True  # the broker may name a queue for it
     unmet_labels: Sequence[str] = ()
 
+    @property
+    def _has_room_in_pool(self) -> bool:
+        pool, cpus = self.pool, self.requirements.pool_cpus if self.requirements else 0
+        return pool is not None and pool.free_cpus >= cpus * (pool.waiting_jobs + 1)
+
+    @property
+    def _pool_obstacle(self) -> str | None:
+        """Why the pool would not get another allocation at once, even if the cluster had room for one."""
+        if (pool := self.pool) is None or self.requirements is None:
+            return None
+        wanted = pool.used_cpus + self.requirements.pool_cpus * (pool.waiting_jobs + 1)
+        if wanted > pool.cpus * pool.max_allocations:
+            return f"the pool {pool.name} is full, and {pool.waiting_jobs:,} jobs wait in it"
+        return pool.problem and f"the pool {pool.name}: {pool.problem}"
+
     def fit(self) -> Fit:
         if self.refusal:
             return Fit("never", cause=self.refusal)
         down = self.down and f"the site cannot be used at present: {self.down}"
+        if self._has_room_in_pool and not (down or self.limited or self.deferred):
+            return Fit("now", unmet=self.unmet_labels)
         if self.load is None or self.requirements is None:
             return Fit("later", cause=down or "the cluster has not been listed yet", unmet=self.unmet_labels)
         fit = self.load.checker.fit(self.requirements, self.detours)
@@ -150,7 +169,7 @@ class Candidate(Struct, kw_only=True):
                 return fit
             causes = filter(None, (down, "its listing is out of date", fit.cause))
             return Fit("later", fit.findings, cause="; ".join(causes))
-        cause = down or self.limited or self.deferred or fit.cause
+        cause = down or self.limited or self.deferred or self._pool_obstacle or fit.cause
         return Fit(
             "later" if cause else fit.when, fit.findings, fit.best, cause, [*self.unmet_labels, *fit.unmet]
         )
@@ -192,6 +211,9 @@ class Placer:
         self._average_walltime(ready[0][1])
         (candidate, fit), *others = sorted(ready, key=lambda pair: self._rank(*pair))
         why = self._why(candidate, fit, others, alone=len(candidates) == 1)
+        if candidate.pool:
+            candidate.pool.waiting_jobs += 1
+            return Chosen(candidate.cluster, candidate.site, why)
         if not (candidate.load and candidate.requirements and fit.best):
             self._blind[candidate.site] += 1
             return Chosen(candidate.cluster, candidate.site, why)
@@ -212,6 +234,13 @@ class Placer:
             self._usual = walltime if self._usual is None else 0.95 * self._usual + 0.05 * walltime
 
     def _rank(self, candidate: Candidate, fit: Fit) -> tuple[int, bool, int, float]:
+        if pool := candidate.pool:
+            # A pool's allocation that already runs is preferred to one that has yet to be asked for.
+            rounds = (pool.used_cpus + pool.waiting_jobs - pool.free_cpus) / (
+                pool.cpus * pool.max_allocations
+            )
+            blocked = bool(pool.problem or (fit.best and fit.best.blocked))
+            return RANK[fit.when], blocked, len(fit.unmet), rounds * (self._usual or _USUAL_SECONDS)
         if not (candidate.load and candidate.requirements and fit.best):
             return RANK[fit.when], True, len(fit.unmet), _BLIND_WAIT + self._blind[candidate.site]
         wait = candidate.load.wait(

@@ -99,6 +99,9 @@ class Requirements(Struct, frozen=True, kw_only=True, cache_hash=True):
     preferences: tuple[Preference, ...] = ()
     copies: int = 1  # the tasks of an array that may run at once
     held: bool = False
+    # The job goes to this pool, and takes so many CPUs there. The options are those of one allocation.
+    pool: str | None = None
+    pool_cpus: int = 0
 
 
 def number(resource: str, amount: float) -> str:

@@ -40,6 +40,7 @@ class Arrivals:
         self._requests: dict[int, tuple[JobRecord, deque[Recorded]]] = {}
         # A job's first request stays in here from when it needs the cluster until `finish` or `retry`.
         self.for_cluster: dict[int, tuple[JobRecord, Recorded]] = {}
+        self.for_pool: dict[int, tuple[JobRecord, Recorded]] = {}  # The same for jobs that a pool has.
         self._ready_at: dict[int, float] = {}  # When each of those came in, on the monotonic clock.
 
     async def receive(self) -> None:
@@ -76,7 +77,8 @@ class Arrivals:
 
     def finish(self, job: JobRecord, refusal: Refusal | None = None) -> None:
         """The cluster has answered the job's first request."""
-        del self.for_cluster[job.pk], self._ready_at[job.pk]
+        if not self.for_pool.pop(job.pk, None):
+            del self.for_cluster[job.pk], self._ready_at[job.pk]
         self._close_first(job, refusal)
         self._advance(job.pk)
 
@@ -85,6 +87,11 @@ class Arrivals:
         unanswered, self.for_cluster, self._ready_at = self.for_cluster, {}, {}
         for pk in unanswered:
             self._advance(pk)
+
+    def leave_pool(self, job: JobRecord) -> None:
+        """Apply the job's first request from the start, since no pool has the job any more."""
+        del self.for_pool[job.pk]
+        self._advance(job.pk)
 
     def _take(
         self, found: dict[int, JobRecord], tasks: dict[int, dict[int, Task]], recorded: list[Recorded]
@@ -109,7 +116,7 @@ class Arrivals:
         return job.phase is Phase.NEW
 
     def _advance(self, pk: int) -> None:
-        while pk in self._requests and pk not in self.for_cluster:
+        while pk in self._requests and pk not in self.for_cluster and pk not in self.for_pool:
             job, queue = self._requests[pk]
             if self._forget_if_left(job):
                 return
@@ -118,7 +125,10 @@ class Arrivals:
                 step = self._apply(job, queue[0])
             except Refusal as error:
                 step, refusal = Next.DONE, error
-            if step is Next.ACT:
+            if step is Next.ACT and job.pooled:
+                self.for_pool[pk] = job, queue[0]
+                self._table.changed.notify()
+            elif step is Next.ACT:
                 self.for_cluster[pk], self._ready_at[pk] = (job, queue[0]), time.monotonic()
                 self._table.changed.notify()
             if step is not Next.DONE:

@@ -22,7 +22,7 @@ from broker.jobs.budgets import balances
 from broker.jobs.model import PLANNER
 from broker.jobs.phases import Phase
 from broker.jobs.restrictions import Restrictions
-from broker.messages.inventory import Health
+from broker.messages.inventory import Health, PoolInfo
 from broker.messages.operations import BudgetStatus
 from broker.messages.states import State
 from broker.services.job_faults import RECENT_FAULTS
@@ -94,13 +94,15 @@ class _Counts(NamedTuple):
     by_site: dict[str, int]
     restricted: Restrictions
     budgets: dict[str, BudgetStatus]
+    pools: list[tuple[str, PoolInfo]]  # Likewise, each with its site.
 
 
 def _read_counts(db: sa.Connection, config: Config) -> _Counts:
     held = leases.holders(db)
+    statuses = {name: status for name, status in sites.statuses(db).items() if name in held}
     return _Counts(
         reports.open_counts(db),
-        {name: status.health for name, status in sites.statuses(db).items() if name in held},
+        {name: status.health for name, status in statuses.items()},
         outbox.backlog(db),
         reports.unfinished_by_site(db),
         restrictions.read(db),
@@ -109,6 +111,7 @@ def _read_counts(db: sa.Connection, config: Config) -> _Counts:
             for name, one in config.tenants.items()
             if one.budget
         },
+        [(name, pool) for name, status in statuses.items() for pool in status.pools.values()],
     )
 
 
@@ -116,6 +119,7 @@ def _set_database_gauges(config: Config, counts: _Counts | None) -> None:
     """What cannot be read is left out or NaN. A stale value could hide other workers' true ones."""
     for gauge in (metrics.JOBS, metrics.JOBS_IN_DOUBT, metrics.SITE_UP, metrics.SITE_LOGIN_NEEDED):
         gauge.clear()
+    _set_pool_gauges(counts.pools if counts else [])
     if counts is None:
         for gauge in (
             metrics.OUTBOX_BACKLOG,
@@ -160,6 +164,23 @@ def _set_operator_gauges(config: Config, counts: _Counts | None) -> None:
         for _, resource, balance in balances(budget):
             for part, hours in asdict(balance).items():
                 metrics.BUDGET_HOURS.labels(tenant, resource, part).set(hours)
+
+
+def _set_pool_gauges(pools: list[tuple[str, PoolInfo]]) -> None:
+    for gauge in (metrics.POOL_ALLOCATIONS, metrics.POOL_CPUS, metrics.POOL_JOBS, metrics.POOL_PROBLEM):
+        gauge.clear()
+    for site, pool in pools:
+        metrics.POOL_PROBLEM.labels(site, pool.name).set(bool(pool.problem))
+        for gauge, counts in (
+            (
+                metrics.POOL_ALLOCATIONS,
+                {"running": pool.running_allocations, "queued": pool.queued_allocations},
+            ),
+            (metrics.POOL_CPUS, {"used": pool.used_cpus, "free": pool.free_cpus}),
+            (metrics.POOL_JOBS, {"running": pool.running_jobs, "waiting": pool.waiting_jobs}),
+        ):
+            for state, count in counts.items():
+                gauge.labels(site, pool.name, state).set(count)
 
 
 def _set_queue_gauges(depths: Mapping[str, int]) -> None:

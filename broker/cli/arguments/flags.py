@@ -66,6 +66,7 @@ class JobFlags:
     prefer: Annotated[_Pairs, described(Job, "prefer")] = ()
     name: Annotated[_Name, Parameter(alias=("--job-name", "-J")), described(Job, "name")] = None
     queue: Annotated[Queue, described(Job, "queue")] = None
+    pool: Annotated[_Name, described(Job, "pool")] = None
     account: Annotated[_Name, Parameter(alias="-A"), described(Job, "account")] = None
     qos: Annotated[_Name, described(Job, "qos")] = None
     reservation: Annotated[_Name, described(Job, "reservation")] = None
@@ -117,6 +118,7 @@ class JobFlags:
             prefer=values.pairs("--prefer", self.prefer),
             name=self.name,
             queue=self.queue,
+            pool=self.pool,
             account=self.account,
             qos=self.qos,
             reservation=self.reservation,

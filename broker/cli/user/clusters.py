@@ -9,7 +9,7 @@ from rich.text import Text
 from broker.cli.arguments import options
 from broker.cli.render import describe, output
 from broker.cli.render.output import Cell
-from broker.messages.inventory import ClusterInfo, Node, Queue
+from broker.messages.inventory import ClusterInfo, Node, PoolInfo, Queue
 
 
 async def clusters(*, queues: bool = False, json: options.Json = False) -> None:
@@ -35,16 +35,25 @@ async def clusters(*, queues: bool = False, json: options.Json = False) -> None:
 
 
 def overview(found: Sequence[ClusterInfo], width: int | None = None) -> list[Text]:
-    """Return a row for each cluster, then a line for each problem. The bars shrink to fit the terminal."""
+    """Return a row for each cluster and pool, then a line for each problem. The bars shrink to fit."""
     headers = ("CLUSTER", "SCHEDULER", "HEALTH", "CPUS", "MEMORY", "GPUS", "NODES", "JOBS", "LISTED")
     width = width or (output.out.width if output.out.is_terminal else 200)
     for bar_width in (10, 7, 4):
         lines = output.columns(headers, (_cluster_row(info, bar_width) for info in found))
         if all(line.cell_len <= width for line in lines):
             break
+    if pools := [(info.cluster, *_pool_row(pool, bar_width)) for info in found for pool in info.pools]:
+        lines += [
+            Text(),
+            *output.columns(("CLUSTER", "POOL", "ALLOCATIONS", "CPUS", "RUNNING", "WAITING"), pools),
+        ]
     for info in found:
         if info.drain:
             lines.append(output.text(f"{info.cluster}: drained {describe.restriction(info.drain)}", "yellow"))
+        for pool in info.pools:
+            if pool.problem:
+                words = describe.one_line(pool.problem)
+                lines.append(output.text(f"{info.cluster}, pool {pool.name}: {words}", "red"))
         for problem in dict.fromkeys(filter(None, (info.cause, info.warning, info.listing_error))):
             lines.append(output.text(f"{info.cluster}: {describe.one_line(problem)}", "red"))
     return lines or [output.text("no clusters")]
@@ -69,6 +78,18 @@ def _cluster_row(info: ClusterInfo, bar_width: int) -> tuple[Cell, ...]:
         load = (*bars, output.line(sum(totals.nodes.values()), away and Text.assemble("(", away, ")")))
     about = (info.cluster, info.scheduler, describe.state(info.health))
     return (*about, *load, sum(info.jobs.values()), describe.age(info.age_seconds) or "not yet")
+
+
+def _pool_row(pool: PoolInfo, bar_width: int) -> tuple[Cell, ...]:
+    queued = f" (+{pool.queued_allocations} queued)" if pool.queued_allocations else ""
+    total = pool.used_cpus + pool.free_cpus
+    cpus = (
+        output.line(describe.bar(pool.used_cpus, total, bar_width), f"{pool.used_cpus}/{total}")
+        if total
+        else None
+    )
+    allocations = f"{pool.running_allocations}/{pool.max_allocations}{queued}"
+    return pool.name, allocations, cpus, pool.running_jobs, pool.waiting_jobs
 
 
 def _queue_row(queue: Queue) -> tuple[Cell, ...]:

@@ -91,6 +91,7 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, Cell]]:
     yield "rerun as", job.rerun_as
     yield "cluster", job.cluster
     yield "placed", describe.one_line(job.placement)
+    yield "pool", job.pool
     yield "native id", job.native_id
     yield "queue", record.queue
     yield "account", record.account

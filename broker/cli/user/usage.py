@@ -10,12 +10,13 @@ from cyclopts import Parameter
 from broker.cli.arguments import options, values
 from broker.cli.arguments.descriptions import described
 from broker.cli.render import output
-from broker.messages.replies import UsageRow
+from broker.messages.replies import PoolUsage, UsageRow
 from broker.messages.requests import SumUsage
 
 _FIGURES = ("jobs", "core_hours", "gpu_hours", "cpu_efficiency", "memory_efficiency")
 _FORMATS = (",", ",.2f", ",.2f", ".0%", ".0%")
 _HEADERS = ("JOBS", "CORE-HOURS", "GPU-HOURS", "CPU EFFICIENCY", "MEMORY EFFICIENCY")
+_POOL_HEADERS = ("ALLOCATIONS", "CORE-HOURS", "IDLE CORE-HOURS", "IDLE GPU-HOURS")
 
 
 async def usage(
@@ -54,6 +55,12 @@ async def usage(
         rows = await client.usage(
             groups, cluster=cluster, account=account, labels=labels, since=start, until=end
         )
+        in_table = not (json or csv or labels)
+        pools = (
+            await client.pool_usage(cluster=cluster, account=account, since=start, until=end)
+            if in_table
+            else []
+        )
     if json:
         output.print_json(rows)
     elif csv:
@@ -63,6 +70,15 @@ async def usage(
         output.table(headers, (_cells(groups, row) for row in rows), right=_HEADERS)
     else:
         output.note("no finished job has been measured")
+    if pools:
+        output.say()
+        output.table(("CLUSTER", "POOL", *_POOL_HEADERS), map(_pool_cells, pools), right=_POOL_HEADERS)
+
+
+def _pool_cells(row: PoolUsage) -> list[str]:
+    hours = (row.core_hours, row.idle_core_hours, row.idle_gpu_hours)
+    shown = ("-" if figure is None else f"{figure:,.2f}" for figure in hours)
+    return [row.cluster, row.pool, f"{row.allocations:,}", *shown]
 
 
 def _cells(groups: Sequence[str], row: UsageRow) -> list[str]:

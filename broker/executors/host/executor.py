@@ -114,6 +114,7 @@ def _size_arguments(job: Job) -> list[str]:
 class Host(Executor):
     prelude = ""
     tried_versions = ("Linux",)
+    requeues = False
     job_shell = JobShell(
         native_id="$HPC_HOST_JOB_ID",
         own_id="$HPC_HOST_JOB_ID",

@@ -17,7 +17,7 @@ from broker.executors.interface import (
     Target,
 )
 from broker.executors.owners import Owners
-from broker.executors.pbs_family import attributes, layout, qalter, qsub
+from broker.executors.pbs_family import attributes, layout, pool_amounts, qalter, qsub
 from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job, Resources
 from broker.messages.records import Usage
@@ -64,6 +64,9 @@ class PbsFamily(Executor):
     version_pattern: ClassVar[str]
     release_command: ClassVar[str] = 'qrls "$id"'
     before_cancelling_tasks: ClassVar[str | None] = None
+
+    def pool_amounts(self, option: list[str], job: Job) -> Mapping[str, int | None] | None:
+        return pool_amounts.of(option)
 
     @abstractmethod
     async def _attributes(self, run: RunCommand, native_id: str) -> attributes.Attributes | None:

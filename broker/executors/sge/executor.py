@@ -63,6 +63,21 @@ class GridEngine(Executor):
     def directives(self, script: str) -> Directives:
         return directives.read(script)
 
+    def pool_amounts(self, option: list[str], job: Job) -> Mapping[str, int | None] | None:
+        names = self._names
+        match option:
+            case ["-V"] | ["-r", "n" | "no"]:
+                return {}
+            case ["-tc", _] if not job.array:  # It is already part of the array that `-t` gave.
+                return {}
+            case ["-pe", names.parallel_environment, slots] if slots.isdecimal():
+                return {"cpus": values.integer(slots)}
+            case ["-l", text] if (asked := values.requests(text)).keys() <= {"h_rt", names.memory_resource}:
+                time, memory = asked.get("h_rt"), asked.get(names.memory_resource)
+                amounts = {"walltime": values.seconds(time)} if time else {}
+                return amounts | ({"memory_per_cpu": values.size(memory)} if memory else {})
+        return None
+
     def submission(self, spec: SubmitSpec) -> SubmitCommand:
         return qsub.submission(spec, self._names)
 

@@ -21,6 +21,7 @@ from broker.executors.interface import (
     Target,
 )
 from broker.executors.slurm import sacct, scancel, scontrol, squeue, usage
+from broker.executors.slurm.inventory import requirements
 from broker.executors.slurm.sbatch import command, directives, results
 from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job
@@ -79,6 +80,9 @@ class Slurm(Executor):
 
     def apply_login(self, found: Directives, variables: Mapping[str, str]) -> None:
         directives.apply_login(found, variables)
+
+    def pool_amounts(self, option: list[str], job: Job) -> Mapping[str, int | None] | None:
+        return requirements.pool_amounts(option)
 
     def array_variables(self, indexes: Sequence[int]) -> Mapping[str, str]:
         step = indexes.step if isinstance(indexes, range) else 1

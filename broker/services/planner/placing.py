@@ -161,7 +161,7 @@ class Placing:
                 except Exception as error:  # The job is another holder's, so it is only left uncounted.
                     self._table.report_fault(job, "planning", error)
                     needs = None
-                if needs and not needs.held and (best := load.checker.fit(needs).best):
+                if needs and not (needs.held or needs.pool) and (best := load.checker.fit(needs).best):
                     load.reserve(job.pk, best.option, needs.copies)
                 else:
                     load.ignore(job.pk)

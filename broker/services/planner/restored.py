@@ -114,7 +114,7 @@ def _decide(
     site = bound or next((name for name, one in findings.items() if one.certain), None)
     possible = [site] if site else _candidates(config, job, job.current(spec))
     # A move that the database has lost may have taken the job to any of the tenant's clusters.
-    everywhere = {one.name for one in config.sites(job.tenant)}
+    everywhere = {job.site} & sites.keys() if job.internal else {one.name for one in config.sites(job.tenant)}
     if site in findings and findings[site].stopped and not job.state.final:
         possible = sorted({*possible, *everywhere})
     elif site is None:
@@ -137,7 +137,7 @@ def _decide(
         restoring.return_to(table, job, site, sites[site].cluster if site in sites else job.cluster)
     elif job.state.final:
         closing.let_go(table, job)
-    elif job.cancelling:
+    elif job.cancelling or job.internal:  # A pool asks for a new allocation if it still needs one.
         endings.end(table, job, job, CANCELLED)
     else:
         claimed = max((one.submissions for one in findings.values()), default=0)

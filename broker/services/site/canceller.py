@@ -71,7 +71,8 @@ class Canceller:
         await table.in_steps(self._ending_steps(jobs))
         if fault:
             raise fault
-        if any(job.cancelling and one.open and one.phase is not Phase.LIVE for job, one in cancelled):
+        taken = (Phase.LIVE, Phase.POOLED)
+        if any(job.cancelling and one.open and one.phase not in taken for job, one in cancelled):
             raise SshError("the run lock could not be taken in the spool")
 
     def _ending_steps(self, jobs: list[JobRecord]) -> Iterator[None]:

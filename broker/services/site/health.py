@@ -18,6 +18,7 @@ from broker.database.wakeups import Wakeup
 from broker.jobs import views
 from broker.jobs.pacing import idle_interval
 from broker.messages.events import ClusterHealth
+from broker.messages.inventory import PoolInfo
 from broker.services.job_faults import RECENT_FAULTS
 from broker.services.table import PersistentJobTable
 from broker.spool.directory import Spool
@@ -37,6 +38,7 @@ class Health:
         self._problems: dict[Source, str] = {}
         self._unheard: set[Source] = {"ssh", "poll"}
         self._held_back: dict[str, str] = {}
+        self._pools: dict[str, PoolInfo] = {}
         self._warning: str | None = None
         self._changed, self._suspected = Wakeup(), asyncio.Event()
         self._reachable = asyncio.Event()
@@ -85,6 +87,11 @@ class Health:
         """Say why each of these tenants' jobs wait, although the site is up."""
         if reasons != self._held_back:
             self._held_back = reasons
+            self._changed.notify()
+
+    def show_pools(self, pools: dict[str, PoolInfo]) -> None:
+        if pools != self._pools:
+            self._pools = pools
             self._changed.notify()
 
     def warn(self, warning: str | None) -> None:
@@ -155,7 +162,7 @@ class Health:
                 stored = status
 
     def _status(self, stored: SiteStatus) -> SiteStatus:
-        status = replace(stored, held_back=self._held_back)
+        status = replace(stored, held_back=self._held_back, pools=self._pools)
         if self._unheard and not self._problems:
             return status
         warning = "; ".join(filter(None, (self._warning, RECENT_FAULTS.warning(self._site.name)))) or None

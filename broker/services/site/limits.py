@@ -12,6 +12,7 @@ from broker.jobs.evidence import Deferred, Rejected, SubmitResult
 from broker.jobs.model import Allocation, JobRecord
 from broker.jobs.pacing import RoundRobinQueue
 from broker.jobs.phases import Phase
+from broker.jobs.pools import intake
 from broker.services.site.admission import Admission
 from broker.services.site.context import Context
 from broker.services.site.inventory_refresh import InventoryRefresher
@@ -48,6 +49,7 @@ class Limits:
         """Whether the job has something to send, and the gate does not keep it."""
         table = self._table
         due = table.has(job, job.phase) and (submissions.sendable(job) or pieces.has_more(table, job))
+        due = due and not intake.is_for_pools(job, self._context.settings)
         return due and not self._context.gate.keeps(job)
 
     @property

@@ -5,25 +5,20 @@ never applied after a record that is newer than it.
 """
 
 import time
-from contextlib import suppress
-
-from more_itertools import chunked
 
 from broker import steps
 from broker.executors.interface import SchedulerError, Target
-from broker.jobs import faults, identity, polls, values
+from broker.jobs import faults, identity, polls
 from broker.jobs.evidence import RunLock, WrapperRecord
-from broker.jobs.model import Task, index_of
+from broker.jobs.model import Task
 from broker.jobs.pacing import idle_interval
 from broker.jobs.phases import Phase
 from broker.jobs.polls import Ending, Findings, Rows
-from broker.messages.states import State
-from broker.services.site import headroom, listings
+from broker.services.site import details, headroom, listings
 from broker.services.site.context import Context
 from broker.services.site.listings import Listing
 from broker.services.site.scheduler_logs import SchedulerLogs
 from broker.spool import records
-from broker.spool import values as spool_values
 from broker.ssh.login import SshError
 
 INBOX_INTERVAL = 0.5
@@ -31,8 +26,6 @@ INBOX_INTERVAL = 0.5
 _FEW, _INBOX_INTERVAL_FOR_FEW = 4, 0.2
 # However long a script has run, its end is seen within so many seconds.
 _INBOX_INTERVAL_WHILE_RUNNING = 5
-_TAILS_PER_CALL = 500
-_VALUES_PER_CALL = 200
 # The most queries that one poll makes, with accounting.
 _QUERIES_PER_POLL = 4
 _MAY_RUN = (Phase.SENDING, Phase.UNCONFIRMED, Phase.LIVE)
@@ -126,9 +119,9 @@ class Poller:
         findings, grace = Findings(), context.settings.grace_period
         await table.in_steps(polls.poll_steps(table, poll, began, queue, history, grace, findings))
         locks = await self._spool.locks(polls.locks_wanted(table, findings))
-        await self._fetch_values(findings.endings)
+        await details.fetch_values(context, findings.endings)
         await self._logs.copy(findings.endings)
-        await self._fetch_tails(findings.endings)
+        await details.fetch_tails(context, findings.endings)
         raiser = await headroom.raiser(context, findings.endings)
         await table.in_steps(polls.conclusion_steps(table, findings.endings, locks, raiser))
         polls.find_gone(table, poll, queue)
@@ -158,28 +151,6 @@ class Poller:
             context.report_error("read accounting", error)
             return None
         return polls.group(rows, self._spool.prefix)
-
-    async def _fetch_values(self, endings: list[Ending]) -> None:
-        """A final event has its result value, so after an SshError these endings wait for the next poll."""
-        for some in chunked(filter(values.wanted, endings), _VALUES_PER_CALL):
-            starts = [(e.allocation.uid, index_of(e.run), e.attempt.start if e.attempt else 0) for e in some]
-            found = await spool_values.read(self._spool, starts)
-            for number, ending in enumerate(some):
-                with faults.judging(self._table, ending.job, ending.run):
-                    values.apply(ending, found.values.get(number), found.failures.get(number))
-
-    async def _fetch_tails(self, endings: list[Ending]) -> None:
-        """Read the end of standard error for each job that fails. An array gets its first failed task's."""
-        failed = {
-            ending.job.pk: ending
-            for ending in reversed(endings)
-            if ending.outcome.state is State.FAILED and ending.started and not ending.job.stderr_tail
-        }
-        with suppress(SshError):  # A final state does not wait for them.
-            for some in chunked(failed.values(), _TAILS_PER_CALL):
-                tails = await self._spool.stderr_tails({e.allocation.uid: index_of(e.run) for e in some})
-                for ending in some:
-                    polls.keep_stderr_tail(ending.job, tails.get(ending.allocation.uid, ""))
 
     def _plan_next(self, findings: Findings, incomplete: bool) -> None:
         now = time.monotonic()

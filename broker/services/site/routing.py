@@ -7,7 +7,8 @@ table's `keep` loop brings that list here before it stores the changes. A job no
     -> finalizer
 
 A retry goes from the poller to the retrier, and from there to the submitter again. The mover takes a job that
-has not started back to the planner.
+has not started back to the planner. For a job in a pool, the intake and the feeder (see `pools/`) take the
+places of the submitter and the poller.
 
 Some time may pass between a change and its handoff, so a service checks that a job is still its to work on.
 """
@@ -28,6 +29,8 @@ from broker.services.site.finalizer import Finalizer
 from broker.services.site.health import Source
 from broker.services.site.inventory_refresh import InventoryRefresher
 from broker.services.site.mover import Mover
+from broker.services.site.pools.feeder import Feeder
+from broker.services.site.pools.intake import Intake
 from broker.services.site.retrier import Retrier
 from broker.services.site.submitter import Submitter
 from broker.services.site.transfers.runner import Transfers
@@ -44,6 +47,8 @@ class Router(Struct):
     inventory: InventoryRefresher
     retrier: Retrier
     mover: Mover
+    intake: Intake
+    feeder: Feeder
 
     def route(self, handoffs: Handoffs) -> Iterator[None]:
         """There is a step for each, since all the jobs of a site come at once when its lease is taken."""
@@ -55,9 +60,12 @@ class Router(Struct):
             yield
         for job, just_listed in handoffs.cancels.values():
             self.canceller.add(job, just_listed=just_listed)
+            self.feeder.update(job)
             yield
         if self.context.arrivals.for_cluster:
             self.controller.wake()
+        if self.context.arrivals.for_pool:
+            self.feeder.wake()
         for source, recovered in self.context.health.take_changes():
             self._route_health(source, recovered)
 
@@ -66,6 +74,8 @@ class Router(Struct):
         self.context.gate.budgets.update(job)
         self.transfers.update(job)  # This starts a transfer in STAGING and COLLECTING, and stops any other.
         self.submitter.update(job)  # This queues it if it has something to send.
+        self.intake.update(job)  # So does this, if it may go to a pool.
+        self.feeder.update(job)
         self.retrier.update(job)
         self.mover.update(job)
         self.admission.update(job)  # This counts the tasks of an array towards the limits.
@@ -80,6 +90,8 @@ class Router(Struct):
     def _route_allocation(self, job: JobRecord, allocation: Allocation) -> None:
         self.context.arrivals.resume(job)
         self.submitter.update(job)
+        self.intake.update(job)
+        self.feeder.update(job)
         self.retrier.update(job)
         self.mover.update(job)
         match allocation.phase:

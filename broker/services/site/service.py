@@ -26,6 +26,8 @@ from broker.services.site.inventory_refresh import InventoryRefresher
 from broker.services.site.limits import Limits
 from broker.services.site.mover import Mover
 from broker.services.site.poller import Poller
+from broker.services.site.pools.feeder import Feeder
+from broker.services.site.pools.intake import Intake
 from broker.services.site.restore import Reconciler
 from broker.services.site.retrier import Retrier
 from broker.services.site.routing import Router
@@ -54,8 +56,10 @@ def _services(
     transfers.serve(Phase.STAGING, Staging(context, transfers).stage)
     transfers.serve(Phase.COLLECTING, Collecting(context, transfers).collect)
     retrier, mover = Retrier(context), Mover(context)
+    intake, feeder = Intake(context), Feeder(context)
     router = Router(
-        context, admission, transfers, submitter, canceller, controller, finalizer, inventory, retrier, mover
+        *(context, admission, transfers, submitter, canceller, controller, finalizer, inventory, retrier),
+        *(mover, intake, feeder),
     )
     reader = log_reader.Reader(context)
     handlers: Handlers = {Explain: inventory.dry_run, Logs: reader.answer}
@@ -74,6 +78,8 @@ def _services(
     on_the_spool: list[Service] = [
         submitter.begin_sending,
         Poller(context).run,
+        intake.run,
+        feeder.run,
         canceller.run,
         controller.run,
         retrier.run,

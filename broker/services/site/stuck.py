@@ -56,7 +56,7 @@ class Stuck:
         earlier, self._checked, due = self._checked, {}, []
         for job in live:
             yield
-            if job.state is State.QUEUED and job.time < before:
+            if job.state is State.QUEUED and job.time < before and not job.pooled:
                 if (basis := earlier.pop(job.pk, None)) == self._basis(job):
                     self._checked[job.pk] = basis
                 else:

@@ -8,7 +8,7 @@ from more_itertools import chunked
 from broker.config import ALL_TENANTS
 from broker.database import retention
 from broker.services.site.context import Context
-from broker.spool import archive
+from broker.spool import archive, pools
 from broker.spool.directory import EXPIRY
 from broker.ssh.login import SshError
 
@@ -23,6 +23,8 @@ async def run(context: Context) -> None:
         try:
             while jobs := await database.read(retention.to_sweep, context.site.name, before):
                 uids = {one.uid for job in jobs for one in job.allocations} | {job.uid for job in jobs}
+                if runners := [job.uid for job in jobs if job.internal]:
+                    await pools.remove(context.spool, runners)
                 if not await context.spool.sweep(sorted(uids)):
                     break
                 await database.write(retention.mark_swept, context.table.lease, [job.pk for job in jobs])

@@ -30,6 +30,8 @@ from broker.placement.requirements import (
 DISK = "tmp_disk_bytes"
 _MIB = 1024**2
 _SPARE_HOSTS = 1000
+_POOL_COUNTS = {"cpus-per-task": "cpus", "gpus": "gpus", "gpus-per-node": "gpus", "nodes": "nodes"}
+_POOL_COUNTS |= {"ntasks": "tasks", "ntasks-per-node": "tasks"}
 _TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", re.ASCII)
 _SIZE = re.compile(r"(\d{1,15})([KMGTP]?)B?", re.ASCII)
 _FEATURES = re.compile(r"[\w.=+-]+(?:[&,][\w.=+-]+)*|[\w.=+-]+(?:\|[\w.=+-]+)+")
@@ -225,6 +227,20 @@ def _features(constraint: str) -> tuple[tuple[str, ...], ...]:
     if not _FEATURES.fullmatch(constraint):
         return ()
     return tuple(tuple(group.split("|")) for group in re.split("[&,]", constraint))
+
+
+def pool_amounts(option: list[str]) -> dict[str, int | None] | None:
+    """See `Executor.pool_amounts`."""
+    name, _, value = option[0].removeprefix("--").partition("=")
+    if name == "gres" and re.fullmatch(r"gpu(:\d+)?", value):
+        return {"gpus": values.number(value[4:] or "1")}
+    if name in _POOL_COUNTS:
+        return {_POOL_COUNTS[name]: values.number(value)}
+    if name in ("mem", "mem-per-cpu"):
+        return {"memory" if name == "mem" else "memory_per_cpu": _bytes(value)}
+    if name == "time":
+        return {"walltime": _seconds(value)}
+    return {} if name in ("array", "no-requeue") or (name, value.upper()) == ("export", "ALL") else None
 
 
 def _bytes(text: str | None) -> int:
