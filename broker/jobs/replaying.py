@@ -66,7 +66,7 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str
     attempt = run.attempts[-1]
     if attempt.outcome and run.cause and event.attempt >= attempt.number + max(1, attempt.start):
         return  # It ended while it waited for its retry.
-    attempt.outcome = run.outcome
+    attempt.outcome, attempt.native_id = run.outcome, event.native_id
     if len(run.attempts) == 1:  # An event's usage is that of all attempts together.
         attempt.usage = event.usage
     start = event.attempt - attempt.number + 1

@@ -8,11 +8,12 @@ from broker.jobs.evidence import SchedulerState
 from broker.messages.job import Changes, Job
 from broker.messages.requests import Cancel, Hold, Release, Rerun, Submit, Update
 from broker.services.site.listings import MAX_AGE
+from tests.model import pools
 from tests.model.scheduler import CAUGHT, KILLED
 from tests.model.worker import Worker
 
 MAX_JOBS = 10
-WEIGHTS, RESTORE_WEIGHTS = {}, {}
+WEIGHTS, RESTORE_WEIGHTS, POOL_WEIGHTS = {}, {}, {}
 QUEUED, HELD, RUNNING = SchedulerState.QUEUED, SchedulerState.HELD, SchedulerState.RUNNING
 
 
@@ -37,6 +38,9 @@ def submit(scenario, site):
         if random.random() < 0.4:
             delay = random.choice([None, "3s"])
             fields["retry"] = {"max": 2, "on": ["node_failure"], "exit_codes": [3], "delay": delay}
+        if scenario.pools:
+            wide = {"pool": pools.NAME, "resources": {"cpus_per_task": 2}}
+            fields |= random.choice([{"pool": pools.NAME}, wide, {"resources": {"walltime": "1m"}}, {}])
         job_id = f"j{len(requests)}"
         requests[job_id] = msgspec.convert(fields, Job)
         scenario.request(Submit(job_id=job_id, job=requests[job_id]))
@@ -198,3 +202,18 @@ def an_id_goes_to_another_user(scenario, site):
     for job in scenario.pick(site.scheduler.where(QUEUED, HELD, RUNNING)):
         site.scheduler.lose(job.native_id)
         asyncio.get_running_loop().call_later(MAX_AGE + 5, reuse, job.native_id)
+
+
+# These happen in pools, in the scenarios that have them.
+
+
+@action(8, POOL_WEIGHTS)
+def a_runner_reads_its_feed(scenario, site):
+    for job in scenario.pick([job for job in site.scheduler.where(RUNNING) if job.is_pool]):
+        site.scheduler.step(job)
+
+
+@action(2, POOL_WEIGHTS)
+def a_pooled_job_exits(scenario, site):
+    for job in scenario.pick([job for job in site.scheduler.where(RUNNING) if job.is_pool]):
+        site.scheduler.runners.finish(job.submission.uid, scenario.random.choice([0, 3]), 1)

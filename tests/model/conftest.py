@@ -5,7 +5,7 @@ import pytest
 import structlog
 
 from broker.executors import registry
-from tests.model import worker
+from tests.model import pools, worker
 
 
 @pytest.fixture
@@ -14,5 +14,7 @@ def log(monkeypatch):
     entry = EntryPoint("model", "tests.model.scheduler:PLUGIN", registry.GROUP)
     monkeypatch.setitem(registry.installed(), "model", entry)
     monkeypatch.setattr("broker.services.site.context.ShellPool", worker.ShellPool)
+    monkeypatch.setattr("broker.spool.pools.exchange", pools.exchange)
+    monkeypatch.setattr("broker.spool.pools.runner_script", pools.runner_script)
     with structlog.testing.capture_logs([lambda _, __, entry: entry | {"at": time.monotonic()}]) as entries:
         yield entries

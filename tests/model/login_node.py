@@ -113,6 +113,12 @@ class Script:
         if folder := self._spool.folders.get(uid):
             folder.closed.add(None)
             folder.packed = True
+            folder.pool_locks.clear()
+
+    def pool_call(self, number):
+        runners = self._site.scheduler.runners
+        orders, replies = runners.calls[int(number)]
+        replies.update({order.allocation: runners.serve(self, order) for order in orders})
 
     def list_workdirs(self, folder):
         self.say("workdirs")

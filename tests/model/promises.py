@@ -20,6 +20,7 @@ class Script:
     running: bool = False
     end: int | str | None = None  # of the latest start: its code, "cancelled", "requeued" or "node failed"
     dropped: bool = False  # The scheduler lost a job that had it.
+    cause: str | None = None  # Why the pool's allocation that last had it died under it.
     retries: int = 0
     latest: object = None  # The job in the scheduler that started it last.
     revived_and_running: bool = False
@@ -72,6 +73,11 @@ class Truth:
         if (array := self.requests[job_id].array) and array.max_running:
             running = sum(self.scripts[job_id, index].running for index in array.values())
             assert running <= array.max_running, f"the array is over its throttle: {job}"
+
+    def started_in_pool(self, job):
+        assert self.state(job.submission.job_id, job.index) != "held", f"it is held: {job}"
+        self.started(job)
+        self.of(job).cause = None
 
     def stopped(self, job, how):
         script = self.of(job)
@@ -145,6 +151,7 @@ class Truth:
             case "lost":
                 assert script.end == "node failed" or script.dropped or self._gave_up(job_id), about
             case "failed" if script.starts:
+                assert script.cause in (None, end["reason"]) or end["reason"] == "signal", about
                 cut_short = script.end == "node failed" or (script.end == "requeued" and script.dropped)
                 if retry and not self.cancelled & {(job_id, index), (job_id, None)}:
                     spent = script.retries == retry.max or job_id in self.refused or self._gave_up(job_id)

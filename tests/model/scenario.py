@@ -14,6 +14,9 @@ from broker.messages.requests import Release
 from broker.messages.states import FINAL_STATES
 from tests.model import actions, database
 from tests.model.login_node import SUBMIT_FAULTS, SUBMIT_TIMEOUT
+from tests.model.pools import NAME as POOL
+from tests.model.pools import SETTINGS as POOL_SETTINGS
+from tests.model.pools import Runners
 from tests.model.promises import Truth
 from tests.model.scheduler import Scheduler
 from tests.model.spool import Spool
@@ -46,13 +49,15 @@ class Site:
 class Scenario:
     """Each seed draws its own mix of faults, since some bugs show only when other faults are absent."""
 
-    def __init__(self, seed, clusters=None, settings=None, restores=False):
+    def __init__(self, seed, clusters=None, settings=None, restores=False, pools=False):
+        self.pools = pools
         self.random = random = Random(seed)
         clusters = clusters or random.choice([("alpha",), ("alpha", "beta")])
         self.reached, self.sites, self.former_workers = Counter(), {}, []
         self.truth = Truth(self.sites)
         self._chances = {name: most * random.choice([0, 0.3, 1, 1]) for name, most in CHANCES.items()}
         self._actions = actions.WEIGHTS | (actions.RESTORE_WEIGHTS if restores else {})
+        self._actions |= actions.POOL_WEIGHTS if pools else {}
         self._weights = [weight * random.choice([0.1, 1, 2]) for weight in self._actions.values()]
         self._submit_faults = [None, *random.sample(SUBMIT_FAULTS, random.choice([1, 2, 5]))]
         # Only a late submission puts the run lock to the test, so it gets a larger share.
@@ -62,9 +67,11 @@ class Scenario:
             traits = {"accounting": random.random() < 0.5, "abrupt": random.random() < 0.5}
             traits["cap"] = random.choice([3, 4, 1000, 1000])
             self.sites[name] = Site(name, spool, Scheduler(spool, self.truth, **traits))
+            self.sites[name].scheduler.runners = Runners(self, spool)
         tables = {name: {"scheduler": "model", "host": name, "grace_period": GRACE} for name in clusters}
         for table in tables.values():
             table["max_active_jobs"] = random.choice([4, None, None])
+            table["pools"] = {POOL: POOL_SETTINGS} if pools else {}
             table.update(SETTINGS | (settings or {}))
         self.config = config.parse({"clusters": tables})
         self.database = database.Server(self._announced)

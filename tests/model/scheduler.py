@@ -55,6 +55,10 @@ class NativeJob:
     def over(self):
         return self.state in (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
+    @property
+    def is_pool(self):
+        return self.submission.job_id.startswith("pool-")
+
     def row(self):
         indexes = None if self.index is None else [self.index]
         tag = self.submission.tag
@@ -73,6 +77,7 @@ class Scheduler:
         self._spool, self._truth, self._accounting, self._abrupt = spool, truth, accounting, abrupt
         self.jobs, self.strangers, self._cap = [], {}, cap
         self._ids = itertools.count(1)
+        self.runners = None
 
     def where(self, *states):
         return [job for job in self.jobs if job.state in states]
@@ -135,11 +140,26 @@ class Scheduler:
             return
         if self._spool.begin_script(job):
             job.state = SchedulerState.RUNNING
-            self._truth.started(job)
+            if not job.is_pool:
+                self._truth.started(job)
+            elif not self.runners.begin(job.submission.uid):
+                self._exit(job, 0)
         else:
             self._end(job, exit_code=REFUSED)
 
     def finish(self, job, code):
+        """In a pool's allocation it is the jobs that finish. The allocation goes on until it is idle."""
+        if job.is_pool:
+            self.runners.finish(job.submission.uid, code, None)
+            self.step(job)
+        else:
+            self._exit(job, code)
+
+    def step(self, job):
+        if self.runners.step(job.submission.uid):
+            self._exit(job, 0)
+
+    def _exit(self, job, code):
         self._stop(job, code, f"{code},exit,0")
         self._end(job, exit_code=code)
 
@@ -168,7 +188,10 @@ class Scheduler:
         self.strangers[native_id] = _row(native_id, None, SchedulerState.HELD, time.time())
 
     def _stop(self, job, how, record):
-        self._truth.stopped(job, how)
+        if job.is_pool:
+            self.runners.die(job.submission.uid, how, warned=bool(record) and how != 0)
+        else:
+            self._truth.stopped(job, how)
         if record:
             self._spool.end_script(job, record)
 

@@ -19,6 +19,8 @@ class Folder:
     starts: Counter = field(default_factory=Counter)  # by index, which is None outside an array
     closed: set = field(default_factory=set)  # of indexes, with None for the whole job
     packed: bool = False
+    launches: dict = field(default_factory=dict)  # a pooled job's files, by their number
+    pool_locks: dict = field(default_factory=dict)  # their holders, by index and number
     result: list[str] = field(default_factory=list)  # the lines of that file
 
 

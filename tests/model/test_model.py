@@ -22,9 +22,13 @@ SITUATIONS = (
     *("two copies of a job", "two copies of an array", "an array in pieces"),
     *("a former holder is fenced", "a submission is repeated"),
 )
+POOL_SITUATIONS = (
+    *("a start in a pool", "a start after taking back", "a runner wins the lock"),
+    *("an allocation dies under a job", "a retry", "a move"),
+)
 
 
-def play(seed, log, restores=False):
+def play(seed, log, **features):
     """Run one scenario, and return the situations that it reached."""
     log.clear()
     with pytest.MonkeyPatch.context() as patch:
@@ -33,7 +37,7 @@ def play(seed, log, restores=False):
         try:
             with asyncio.Runner(loop_factory=lambda: clock.virtual_loop(patch)) as runner:
                 runner.get_loop()
-                scenario = Scenario(seed, restores=restores)
+                scenario = Scenario(seed, **features)
                 runner.run(scenario.run())
             assert not [entry for entry in log if entry["log_level"] == "error"]
         except Exception as error:
@@ -56,3 +60,12 @@ def test_they_keep_them_when_the_database_goes_back_in_time_too(log):
     for seed in range(*map(int, (SEEDS or "10").split(":"))):
         reached += play(seed, log, restores=True)
     assert SEEDS or reached["a restore"]
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_they_keep_them_for_jobs_in_pools(log, restores):
+    reached = Counter()
+    for seed in range(*map(int, (SEEDS or "20").split(":"))):
+        reached += play(seed, log, pools=True, restores=restores)
+    print(reached)
+    assert SEEDS or not [situation for situation in POOL_SITUATIONS if not reached[situation]]

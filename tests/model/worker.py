@@ -84,27 +84,27 @@ class ShellPool:
     needs_login = False
 
     def __init__(self, settings, prelude):
-        self._worker = _WORKER.get()
-        self._scenario = self._worker.scenario
-        self._site = self._scenario.sites[settings.host]
+        self.worker = _WORKER.get()
+        self._scenario = self.worker.scenario
+        self.site = self._scenario.sites[settings.host]
 
     @asynccontextmanager
     async def shell(self):
         yield self
 
     async def run(self, text, time_limit, in_one_piece=False):
-        script = Script(self._scenario, self._site, text)
+        script = Script(self._scenario, self.site, text)
         # Most calls only find the inbox empty. Faults are saved for the calls that matter.
-        if text.endswith("\ninbox") and not self._site.spool.inbox and not self._scenario.happens("any call"):
-            await self._worker.check_awake()
+        if text.endswith("\ninbox") and not self.site.spool.inbox and not self._scenario.happens("any call"):
+            await self.worker.check_awake()
             return await script.execute()
         sent = time.monotonic()
-        await self._worker.travel(SshError)
+        await self.worker.travel(SshError)
         if '["control"' in text and time.monotonic() > sent + _LONGEST_TRANSIT:
             raise SshError("the connection was lost")
         # The login node finishes a script even if the worker dies.
         answer = await asyncio.shield(self._scenario.spawn(script.execute()))
-        await self._worker.travel(SshError)
+        await self.worker.travel(SshError)
         return answer
 
     async def lost(self):

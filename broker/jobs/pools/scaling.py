@@ -105,4 +105,6 @@ class Scaler:
 
 
 def _has_started(runner: Runner) -> bool:
-    return runner.state.ready_at is not None or bool(runner.job and runner.job.state in STARTED_STATES)
+    if runner.work or runner.state.ready_at is not None:
+        return True
+    return bool(runner.job and runner.job.state in STARTED_STATES)

@@ -80,7 +80,8 @@ async def _same_scheduler(
 
     Two clusters may share a file system, so finding the jobs' folders does not prove that.
     """
-    rows = await executor.queue(query, spool.prefix, [one.native_id or "" for _, one in submitted])
+    known = [one.native_id or "" for _, one in submitted if not one.share]
+    rows = await executor.queue(query, spool.prefix, known)
     if any(row.tag and row.tag.startswith(spool.prefix) for row in rows):
         return True
     ended = {record.uid for record in await spool.wrapper_records() if record.exit}

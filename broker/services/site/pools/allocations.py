@@ -55,6 +55,9 @@ class Allocations:
             if not runner.work and (runner.drained or runner.job is None):
                 del pools.runners[runner.uid]
                 self._scaler(runner.size.pool).ended(runner)
+                if job := runner.job:
+                    about = {"pool": runner.size.pool, "native_id": job.native_id, "detail": job.message}
+                    context.log.info(f"pool's allocation {job.state}", **about)
         for name in sorted({*pools.queues, *(one.size.pool for one in pools.runners.values())}):
             settings = context.settings.pools.get(name)
             for share in list(pools.queues[name].ready):

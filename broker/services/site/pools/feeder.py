@@ -14,7 +14,8 @@ from broker.services.site import details, headroom
 from broker.services.site.context import Context
 from broker.services.site.pools import requests
 from broker.services.site.pools.allocations import REPORT_INTERVAL, Allocations
-from broker.spool.pools import Entry, Order, Reply, exchange
+from broker.spool import pools as spool_pools
+from broker.spool.pools import Entry, Order, Reply
 from broker.ssh.login import SshError
 
 # The logs are read this often while jobs start and end, and less often the longer nothing happens.
@@ -103,7 +104,7 @@ class Feeder:
             await self._table.flush()
             self._active_at = time.monotonic()
         asked = self._table.clock()
-        replies = await exchange(context.spool, orders)
+        replies = await spool_pools.exchange(context.spool, orders)
         for runner, order in zip(runners, orders, strict=True):
             self._apply(runner, order, replies[order.allocation], asked)
         # The locks come last, because they may show that a log has to be read again from its start.
