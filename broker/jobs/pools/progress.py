@@ -35,7 +35,7 @@ def review(pools: Pools, job: JobRecord) -> Iterator[None]:
     table, lines, cancelled = pools.table, [], []
     here = table.has(job, Phase.LIVE)
     waits = job.state is State.QUEUED or State.QUEUED in (job.counts or ())
-    kept = here and (waits or job.state is State.HELD) and pools.keeps(job)
+    kept = here and waits and pools.keeps(job)
     for allocation in job.pooled if here else ():
         assert allocation.share
         lines.append(line := Line(job, allocation, allocation.share, deque()))
