@@ -25,7 +25,7 @@ class Allocations:
     def __init__(self, context: Context, pools: Pools) -> None:
         self._context, self._table, self._pools = context, context.table, pools
         self._scalers: dict[str, Scaler] = {}
-        self._reported_at = 0.0
+        self._reported_at = self._scale_at = 0.0
 
     def _scaler(self, name: str) -> Scaler:
         if name not in self._scalers:
@@ -58,13 +58,20 @@ class Allocations:
                 if job := runner.job:
                     about = {"pool": runner.size.pool, "native_id": job.native_id, "detail": job.message}
                     context.log.info(f"pool's allocation {job.state}", **about)
+        if (began := time.monotonic()) < self._scale_at:
+            return
+        wanted = {}
         for name in sorted({*pools.queues, *(one.size.pool for one in pools.runners.values())}):
             settings = context.settings.pools.get(name)
             for share in list(pools.queues[name].ready):
                 gone = f"the cluster no longer has the pool {name}"
                 if why := pooling.too_large(share, settings) if settings else gone:
                     progress.reject_waiting(pools, share, why)
-            if count := self._scaler(name).step(context.shells.login_info.now()):
+            wanted[name] = self._scaler(name).step(context.shells.login_info.now())
+        # However many different sizes of job wait, weighing them takes a bounded share of the time.
+        self._scale_at = began + 20 * (time.monotonic() - began)
+        for name, count in wanted.items():
+            if count:
                 await self._submit(name, count)
 
     async def _submit(self, name: str, count: int) -> None:
