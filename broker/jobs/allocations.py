@@ -123,4 +123,6 @@ def reset(table: JobTable, job: JobRecord, submissions: int = 0) -> None:
     fresh = [Allocation(uid=uid_for(job.uid, len(kept) + 1), submissions=count)] if count else []
     table.set_allocations(job, [*kept, *fresh])
     job.placement = job.placed_queue = job.paths = job.workdir_root = None
-    job.staged, job.unpooled, job.indexes, job.slots = False, False, (), 1
+    job.staged, job.indexes, job.slots = False, (), 1
+    if job.policy:
+        job.policy.unpooled = False

@@ -213,12 +213,15 @@ class Move(Struct, frozen=True, omit_defaults=True):
 
 
 class Policy(Struct, omit_defaults=True, gc=False):
-    """What concerns retries, moves and reruns. It is kept apart because most jobs have none of it."""
+    """What concerns retries, moves, reruns and pools. It is kept apart because most jobs have none of it."""
 
     retry: Retry | None = None
     staging_retries: int = 0  # These retries made no attempt, because the inputs could not be staged.
     max_queue_time: int | None = None  # In seconds.
     rerun_of: str | None = None  # The id of the job that a rerun made this one from.
+    pool: str | None = None  # The pool that the request names.
+    unpooled: bool = False  # No pool of its site takes it unasked.
+    runner: RunnerState | None = None  # This is set if the record stands for a pool's allocation.
 
 
 class Progress(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -277,10 +280,6 @@ class JobRecord(Progress, kw_only=True):
     paths: Paths | None = None
     allocations: tuple[Allocation, ...] = ()  # The oldest comes first.
 
-    pool: str | None = None  # The pool that the request names.
-    unpooled: bool = False  # No pool of its site takes it unasked.
-    runner: RunnerState | None = None  # This is set if the record stands for a pool's allocation.
-
     policy: Policy | None = None
     moving: Move | None = None
 
@@ -326,12 +325,19 @@ class JobRecord(Progress, kw_only=True):
     def rerun_of(self) -> str | None:
         return self.policy.rerun_of if self.policy else None
 
+    @property
+    def pool(self) -> str | None:
+        return self.policy.pool if self.policy else None
+
+    @property
+    def runner(self) -> RunnerState | None:
+        return self.policy.runner if self.policy else None
+
     def take_policy(self, request: Job, rerun_of: str | None = None) -> None:
         """Copy what the rules must know of the request at any moment, without reading it."""
-        self.pool = request.pool
-        if request.retry or request.max_queue_time or rerun_of:
+        if request.retry or request.max_queue_time or request.pool or rerun_of:
             policy = self.policy = self.policy or Policy(rerun_of=rerun_of)
-            policy.retry, limit = request.retry, request.max_queue_time
+            policy.retry, policy.pool, limit = request.retry, request.pool, request.max_queue_time
             policy.max_queue_time = units.parse_duration(limit) if limit else None
 
     @property

@@ -1,7 +1,7 @@
 """Which jobs go to a pool, and the records of pools' allocations."""
 
 from broker.config import Cluster, Site
-from broker.jobs.model import IN_POOL, INTERNAL, Allocation, JobRecord, RunnerState, Share
+from broker.jobs.model import IN_POOL, INTERNAL, Allocation, JobRecord, Policy, RunnerState, Share
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
 from broker.messages.records import Record
@@ -12,7 +12,7 @@ def is_for_pools(job: JobRecord, settings: Cluster) -> bool:
     """Whether the pools are to have what is left to send of the job, or to say if they will."""
     if job.pool:
         return True
-    if job.unpooled or job.internal:
+    if job.internal or (job.policy and job.policy.unpooled):
         return False
     sent = [one for one in job.allocations if one.may_exist and not one.left]
     if sent:
@@ -30,7 +30,8 @@ def pool_so_far(job: JobRecord, allocation: Allocation) -> str | None:
 
 def decline(table: JobTable, job: JobRecord) -> None:
     """No pool takes the job unasked, so it goes to the scheduler."""
-    job.unpooled = True
+    job.policy = job.policy or Policy()
+    job.policy.unpooled = True
     for allocation in job.open_allocations:
         allocation.share = None
     table.touch(job)
@@ -72,5 +73,5 @@ def new_allocation(uid: str, site: Site, now: float, size: Share | None) -> JobR
         phase=Phase.READY if size else Phase.RETURNED,
         site=site.name,
         cluster=site.cluster,
-        runner=RunnerState(size) if size else None,
+        policy=Policy(runner=RunnerState(size)) if size else None,
     )

@@ -22,6 +22,7 @@ SECTIONS = {
     "`[clusters.NAME.defaults]`": config.Defaults,
     "`[clusters.NAME.container]`": config.ContainerRuntime,
     "`[clusters.NAME.cache]`": config.Cache,
+    "`[clusters.NAME.pools.NAME]`": config.Pool,
     "`[clusters.NAME.sge]`": GridEngineNames,
     "`[clusters.NAME.machine]`": Machine,
     "`[stores.NAME]`": config.FileStore,
