@@ -20,6 +20,6 @@ def of(option: list[str]) -> dict[str, int | None] | None:
         return {}
     items = value.split(":") if value.startswith(("select=", "nodes=")) else [value]
     pairs = [item.partition("=")[::2] for item in items]
-    if flag != "-l" or any(name not in _RESOURCES for name, _ in pairs):
+    if flag != "-l" or "+" in value or any(name not in _RESOURCES for name, _ in pairs):
         return None
     return {_RESOURCES[name][0]: _RESOURCES[name][1](text) for name, text in pairs}

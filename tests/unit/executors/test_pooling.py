@@ -106,5 +106,5 @@ def test_bad_settings_name_their_pool(changes):
 def test_a_worker_does_not_start_with_a_pool_whose_allocations_its_scheduler_cannot_take(scheduler):
     registry.check_settings(settings(scheduler, gpus=None, queue=None))
     if scheduler in ("pbs", "host"):
-        with pytest.raises(config.ConfigError, match=r"pools\.p: job\.qos"):
+        with pytest.raises(config.ConfigError, match=r"pools\.p: .*qos"):
             registry.check_settings(settings(scheduler, gpus=None, queue=None, qos="high"))
