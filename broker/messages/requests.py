@@ -166,9 +166,7 @@ class Bulk(Base, kw_only=True, tag="bulk"):
     action: Annotated[Action, doc("What to do. Jobs that it does not apply to are left out.")]
     filter: Annotated[Filter, doc("The filters of `list`. An empty one lets every job pass.")]
     changes: Annotated[Changes | None, doc("For a rerun: what to change in the jobs.")] = None
-    cursor: Annotated[Annotated[str, Meta(max_length=128)] | None, doc("The last reply's `next_cursor`.")] = (
-        None
-    )
+    cursor: Annotated[Key | None, doc("The last reply's `next_cursor`.")] = None
     request_id: Annotated[Key | None, doc("Makes a repeat harmless. Each piece needs its own.")] = None
 
     def __post_init__(self) -> None:

@@ -145,10 +145,10 @@ class _Front:
             with self._limits.stream(call.caller.tenant):
                 return await _respond(call, await self._api.get_when_ended(call.caller, get, wait))
         if route.request is Logs and reading.options(LogsOptions, call.take("follow")).follow:
-            offset = streams.last_event_id(call.http, dict(call.take("last_event_id")))
+            start = streams.last_event_id(call.http, dict(call.take("last_event_id")))
             logs = _read_query(route, call)
             assert isinstance(logs, Logs)
-            return await self._event_stream(call, streams.followed_log(self._api, call.caller, logs, offset))
+            return await self._event_stream(call, streams.followed_log(self._api, call.caller, logs, start))
         kind, path = str(route.request.__struct_config__.tag), call.http.match_info
         async with self._limits.body(call.caller.tenant, call.http) as body:
             read = partial(reading.request_json, route, path, call.query.items(), body)
@@ -175,7 +175,9 @@ class _Front:
     async def events(self, call: Call) -> web.StreamResponse:
         after = streams.last_event_id(call.http, dict(call.take("last_event_id")))
         selection = reading.options(Selection, call.query.items())
-        return await self._event_stream(call, streams.events(self._api, call.caller, selection, after))
+        return await self._event_stream(
+            call, streams.events(self._api, call.caller, selection, after.number if after else None)
+        )
 
     async def download(self, call: Call) -> web.StreamResponse:
         reading.refuse_query(call.query.items())

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from pathlib import PurePosixPath
+from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -27,6 +28,7 @@ Chunks = AsyncGenerator[bytes | memoryview]
 EVENT_STREAM = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
 # Proxies close a connection that has been silent for long, commonly for a minute.
 HEARTBEAT = 15
+EVENT_ID = r"(?:([1-9][0-9]{0,5})-)?([0-9]{1,18})"
 _LOG_INTERVAL = 1
 
 
@@ -61,12 +63,23 @@ async def respond(
     return response
 
 
-def last_event_id(call: web.Request, query: Mapping[str, str]) -> int | None:
+class Position(NamedTuple):
+    """Where a stream goes on: after an event's id, or from an offset in the log of an attempt."""
+
+    number: int
+    attempt: int = 1
+
+    def __bytes__(self) -> bytes:
+        return b"%d" % self.number if self.attempt == 1 else b"%d-%d" % (self.attempt, self.number)
+
+
+def last_event_id(call: web.Request, query: Mapping[str, str]) -> Position | None:
     """A browser's EventSource cannot set the header on its first call, so the query string may have it."""
-    text = call.headers.get("Last-Event-ID") or query.get("last_event_id")
-    if text and not re.fullmatch(r"[0-9]{1,18}", text):
+    if not (text := call.headers.get("Last-Event-ID") or query.get("last_event_id")):
+        return None
+    if not (found := re.fullmatch(EVENT_ID, text)):
         raise Refusal(Code.INVALID, "`Last-Event-ID` is not an id that this stream has sent")
-    return int(text) if text else None
+    return Position(int(found[2]), int(found[1] or 1))
 
 
 async def events(api: Api, caller: Caller, selection: Selection, after: int | None) -> Chunks:
@@ -82,11 +95,15 @@ def _frames(entries: list[Entry]) -> bytes:
     return b"".join(b"id: %d\ndata: %b\n\n" % (entry.id, entry.body) for entry in entries)
 
 
-async def followed_log(api: Api, caller: Caller, request: Logs, offset: int | None) -> Chunks:
-    """Each piece's `id` is its `next_offset`. Once the stream has begun, outages are waited out."""
-    if offset is not None:
-        request = replace(request, offset=offset, lines=None)
-    sent_at = None
+async def followed_log(api: Api, caller: Caller, request: Logs, start: Position | None) -> Chunks:
+    """Once the stream has begun, outages are waited out.
+
+    A retry writes a new file. Unless the request names an attempt, what is left of each earlier file is sent
+    first, and then the next from its start.
+    """
+    if start:
+        request = replace(request, offset=start.number, lines=None)
+    named, reading, sent_at = request.attempt, start.attempt if start else None, None
     while True:
         piece = await api.query(caller, request)
         if isinstance(piece, Error) and sent_at is None:
@@ -94,19 +111,30 @@ async def followed_log(api: Api, caller: Caller, request: Logs, offset: int | No
         if isinstance(piece, Error) and piece.code != Code.UNAVAILABLE:
             yield b"data: %b\n\n" % msgspec.json.encode(piece)
             return
+        more = False
+        if isinstance(piece, Log):
+            if reading and not request.attempt and piece.attempt > reading:
+                request = replace(request, attempt=reading)
+                continue
+            reading = max(reading or 1, piece.attempt)
+            request = replace(request, offset=piece.next_offset, lines=None)
+            more = bool(piece.text) and piece.next_offset < piece.size
+            # A requeue raises the number too, so a number may stand for a file that has been sent already.
+            repeat = request.attempt != named and piece.attempt < reading
+            if request.attempt != named and (piece.end or repeat):
+                request, reading, more = replace(request, attempt=None, offset=0), reading + 1, True
+                piece = replace(piece, end=False, text="" if repeat else piece.text)
         if isinstance(piece, Log) and (piece.text or piece.end):
-            yield b"id: %d\ndata: %b\n\n" % (piece.next_offset, msgspec.json.encode(piece))
+            position = bytes(Position(piece.next_offset, piece.attempt))
+            yield b"id: %b\ndata: %b\n\n" % (position, msgspec.json.encode(piece))
             sent_at = time.monotonic()
+            if piece.end:
+                return
         elif sent_at is None or time.monotonic() - sent_at > HEARTBEAT:
             yield b":\n\n"
             sent_at = time.monotonic()
-        if isinstance(piece, Log):
-            if piece.end:
-                return
-            request = replace(request, offset=piece.next_offset, lines=None)
-            if piece.text and piece.next_offset < piece.size:
-                continue
-        await asyncio.sleep(_LOG_INTERVAL)
+        if not more:
+            await asyncio.sleep(_LOG_INTERVAL)
 
 
 def download_headers(path: str, size: int) -> dict[str, str]:

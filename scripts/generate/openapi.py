@@ -10,6 +10,7 @@ import msgspec
 from broker.messages import http, requests
 from broker.messages.selection import Selection
 from broker.web.routes import PREFIX, ROUTES, STATUSES, Route
+from broker.web.streams import EVENT_ID
 
 from . import json_schema
 from .asyncapi import ANSWERS
@@ -37,7 +38,7 @@ _LAST_EVENT_ID = [
         "name": name,
         "in": where,
         "description": "Resume a stream after the event with this id.",
-        "schema": {"type": "string", "pattern": "^[0-9]{0,18}$"},
+        "schema": {"type": "string", "pattern": f"^({EVENT_ID})?$"},
     }
     for name, where in (("Last-Event-ID", "header"), ("last_event_id", "query"))
 ]

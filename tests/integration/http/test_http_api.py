@@ -134,6 +134,23 @@ async def test_a_job_is_followed_to_its_end_and_its_output_downloaded(world, tag
     assert (await world.call("GET", "/usage?group_by=tenant", "biology"))[1]["rows"] == []
 
 
+async def test_a_followed_log_goes_on_through_a_retry(world, tag):
+    script = '[ "$HPC_ATTEMPT" = 2 ] || { echo the first attempt; exit 75; }; echo again'
+    job = {"script": script, "cluster": "alpha", "retry": {"max": 1, "exit_codes": [75], "delay": "1s"}}
+
+    async def pieces(last_id):
+        async with world.stream(f"/jobs/{tag}/logs?follow=true&last_event_id={last_id}") as read:
+            found = []
+            while piece := await read():
+                found.append((piece[0], json.loads(piece[1])["text"]))
+        return [(number, text) for number, text in found if text]
+
+    await world.call("PUT", f"/jobs/{tag}", json=job)
+    assert "".join(text for _, text in await pieces(0)) == "the first attempt\nagain\n"
+    assert await pieces(10) == [("18", "attempt\n"), ("2-6", "again\n")]
+    assert await pieces("2-1") == [("2-6", "gain\n")]
+
+
 async def test_a_wait_ends_with_the_job_or_its_time(world, tag, parked):
     await world.call("PUT", f"/jobs/{tag}", json=parked)
     waiting = asyncio.create_task(world.call("GET", f"/jobs/{tag}?wait=80", worker=1))
@@ -283,10 +300,17 @@ async def test_a_jwt_is_verified_and_its_claims_give_the_tenant_and_role(world):
     await until(accepted, "the new key to be fetched", interval=0.3)
 
 
-async def test_schemathesis_finds_no_response_that_the_document_lacks(world, tmp_path):
-    """The tenant has no cluster, so none of the generated scripts can run."""
+@pytest.mark.parametrize("token", ["clusterless", "operator"])
+async def test_schemathesis_finds_no_response_that_the_document_lacks(world, tmp_path, token):
+    """The tenant has no cluster and an operator cannot submit, so none of the generated scripts can run."""
     document = json.loads(OPENAPI.read_text())
     del document["paths"]["/v1/events"]
+    document["paths"] = {
+        path: operations
+        for path, operations in document["paths"].items()
+        if path.startswith(("/v1/audit", "/v1/tenants", "/v1/clusters/", "/v1/count"))
+        == (token == "operator")
+    }
     for operation in (operation for path in document["paths"].values() for operation in path.values()):
         # The first two would keep a call open, and with a random tenant a call would only be refused.
         kept = (one for one in operation["parameters"] if one.get("name") not in ("wait", "follow", None))
@@ -295,7 +319,7 @@ async def test_schemathesis_finds_no_response_that_the_document_lacks(world, tmp
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     run = await asyncio.create_subprocess_exec(
         *(Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", world.urls[1]),
-        *("--header", "Authorization: Bearer clusterless", "--checks", checks, "--phases", "fuzzing"),
+        *("--header", f"Authorization: Bearer {token}", "--checks", checks, "--phases", "fuzzing"),
         *("--seed", "1", "--max-examples", "5", "--generation-database", "none", "--no-shrink"),
         *("--suppress-health-check", "all", "--no-color"),
         cwd=tmp_path,
