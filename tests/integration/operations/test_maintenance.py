@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
+import pty
 import secrets
-from contextlib import AsyncExitStack
+import sys
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.side_by_side("world")
 
 # Each test has a tenant and clusters of its own.
 CLUSTERS = {"drained": ["alpha"], "moved": ["beta", "gamma"], "paused": ["delta"], "poor": ["delta", "omega"]}
-CLUSTERS |= {"bulk": ["delta"], "bulk-too": ["delta"]}
+CLUSTERS |= {"bulk": ["delta"], "bulk-too": ["delta"], "centre": ["slurm"]}
 PARKED = {"script": "true", "cluster": "delta", "after": [{"job_id": "absent"}]}
 
 
@@ -64,9 +67,11 @@ async def world(servers):
 
     tenants = {name: {"clusters": own, "token_hashes": [token_hash(name)]} for name, own in CLUSTERS.items()}
     tenants["poor"]["budget"] = {"core_hours": 10}
+    tenants["centre"]["budget"] = {"core_hours": 1}
     tenants["bulk"]["read_only_token_hashes"] = [token_hash("viewer")]
     operators = {"amqp_users": [login(servers.amqp_url)], "token_hashes": [token_hash("operator")]}
     clusters = {name: host() for name in ("alpha", "beta", "gamma", "delta", "omega")}
+    clusters["slurm"] = servers.table("slurm", tenants_trust_each_other=True)
     async with (
         Rig(servers, clusters, database="postgres", workers=0, tenants=tenants, operators=operators) as rig,
         AsyncExitStack() as stack,
@@ -174,6 +179,39 @@ async def test_a_budget_counts_what_running_jobs_may_use_on_any_cluster(world):
 
     assert 0 < (await until(settled, interval=0.3)).used < 1
     assert [event.percent for event in await client.history() if hasattr(event, "percent")] == [80, 100]
+
+
+async def test_a_budget_reads_slurms_directives_and_then_its_accounting(world):
+    client = world.clients["centre"]
+    script = "#!/bin/sh\n#SBATCH --time=20 --ntasks=2\n{}sleep 1\n"
+    await client.submit("array", {"script": script.format("#SBATCH --array=1-3\n"), "cluster": "slurm"})
+    await client.submit("plain", {"script": script.format(""), "cluster": "slurm"})
+    await world.when("centre", "array", "waiting", "it may use 2 core-hours")
+    await world.when("centre", "plain", "completed")
+    (row,) = await until(client.usage, "accounting", interval=0.5)
+    balance = (await client.tenants())[0].budget.core_hours
+    assert (balance.used, balance.reserved) == (pytest.approx(row.core_hours), 0)
+
+
+async def test_at_a_terminal_a_filter_is_confirmed(world):
+    client = world.clients["bulk-too"]
+    await client.submit("asked", PARKED | {"labels": {"run": "asked"}})
+    ours, theirs = pty.openpty()
+    os.write(ours, b"no\n")
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "broker.cli", "--url", world.urls[0], "cancel", "--label", "run=asked"),
+        stdin=theirs,
+        stderr=theirs,
+        env=os.environ | {"HPC_BROKER_TOKEN": "bulk-too"},
+    )
+    assert await process.wait() == 1
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # Linux ends a terminal with an error.
+        while piece := terminal.read(10_000):
+            shown += piece
+    assert b"Cancel 1 job of the tenant bulk-too" in shown
+    assert not (await client.get("asked")).cancel_requested
 
 
 async def test_controls_by_filter_count_first_and_are_in_the_audit_trail(world):

@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 
 from broker import Client
+from broker.amqp.connection import login
 from broker.config import token_hash
 from sandbox import ports
 from tests.support import GATE, until
@@ -73,11 +74,11 @@ async def test_changes_are_taken_up_and_errors_change_nothing(rig, servers, tmp_
             "alpha": settings["clusters"]["alpha"] | {"poll_interval": 1},
             "beta": host(),
         }
-        settings["tenants"]["biology"] = {"clusters": ["beta"], "token_hashes": [token_hash("new")]}
+        settings["tenants"]["biology"] = {"clusters": ["beta"], "amqp_users": [login(rig.amqp_url)]}
         await change()
         assert (await get(api, "/v1/jobs", "leaked"))[0] == 401
         assert await get(probes, "/healthz") == (200, "ok\n")
-        async with Client(url=f"http://{api}", token="new") as newcomer:
+        async with Client(rig.amqp_url, "biology", rig.names.namespace) as newcomer:
             await newcomer.submit("first", {"script": "true"})
             assert (await newcomer.wait("first", timeout=60)).state == "completed"
 
