@@ -200,7 +200,7 @@ async def test_clusters_nodes_and_explain_describe_the_cluster(site, cli):
         ("list --since yesteryear", 2, "--since"),
         ("usage --by colour", 2, "group"),
         ("signal absent WINK", 2, "WINK"),
-        ("cancel", 2, "job ids or --label"),
+        ("cancel", 2, "either job ids, or filters"),
     ],
 )
 async def test_a_mistake_is_told_in_words(cli, script, words, status, told):
