@@ -56,6 +56,8 @@ async def rate(box, send, streams=()):
         )
         await stack.enter_async_context(session)
         opened = await asyncio.gather(*(session.get(f"/v1/events?{query}") for query in streams))
+        for response in opened:
+            stack.callback(response.close)
         last_jobs = (f'"{query.removeprefix("job_ids=") or "last"}"'.encode() for query in streams)
         readers = asyncio.gather(*map(drain, opened, last_jobs))
         requests = [submit(f"j{number}") for number in range(JOBS)]
