@@ -16,5 +16,7 @@ def log(monkeypatch):
     monkeypatch.setattr("broker.services.site.context.ShellPool", worker.ShellPool)
     monkeypatch.setattr("broker.spool.pools.exchange", pools.exchange)
     monkeypatch.setattr("broker.spool.pools.runner_script", pools.runner_script)
+    # Nearly every round finds nothing new, and 25 of them a second would take most of the tests' time.
+    monkeypatch.setattr("broker.services.site.pools.feeder._SHORTEST_INTERVAL", 0.5)
     with structlog.testing.capture_logs([lambda _, __, entry: entry | {"at": time.monotonic()}]) as entries:
         yield entries

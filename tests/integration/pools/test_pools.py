@@ -1,10 +1,14 @@
 """Jobs in pools, on real Slurm. Each test that disturbs an allocation has a pool of its own."""
 
 import asyncio
+import re
 
+import aiohttp
 import pytest
 
 from broker import Refusal
+from sandbox import ports
+from tests.support.commands import command
 from tests.support.rig import GATE, Rig
 from tests.support.waiting import until
 
@@ -20,7 +24,8 @@ POOLS = {
 
 @pytest.fixture(scope="module")
 async def rig(servers):
-    async with Rig(servers, {"alpha": servers.table("slurm", pools=POOLS)}) as rig:
+    clusters = {"alpha": servers.table("slurm", pools=POOLS)}
+    async with Rig(servers, clusters, http_listen=f"{ports.HOST}:{ports.reserve()}") as rig:
         yield rig
 
 
@@ -144,5 +149,18 @@ async def test_a_pool_whose_allocations_are_refused_says_why(rig):
     pool = await pool_when(rig, "broken", lambda pool: pool.problem)
     assert ("partition" in pool.problem.lower(), pool.waiting_jobs) == (True, 1)
     assert "partition" in (await rig.client.explain(job)).message.lower()
+    async with aiohttp.request("GET", f"http://{rig.settings['http_listen']}/metrics") as response:
+        assert 'hpc_broker_pool_problem{pool="broken",site="alpha"} 1.0' in await response.text()
     await rig.client.cancel(job)
     assert (await rig.end(job)).state == "cancelled"
+
+
+async def test_the_command_line_sends_jobs_to_a_pool_and_shows_it(rig, tmp_path):
+    """It has the standard streams to itself, so it does not run beside the others."""
+    (script := tmp_path / "job.sh").write_text("true\n")
+    done = await command(rig.config_file, "submit", str(script), "--pool", "idle", "--id", "cli", "--wait")
+    assert done.status == 0, done
+    assert re.search(r"pool +idle", (await command(rig.config_file, "status", "cli")).out)
+    assert re.search(r"alpha +small +\d/1", (await command(rig.config_file, "clusters")).out)
+    await until(rig.client.pool_usage, "a pool's usage", 120, 0.5)
+    assert "IDLE CORE-HOURS" in (await command(rig.config_file, "usage")).out
