@@ -25,6 +25,7 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
     max_running: int | None = None
     renumbered: bool = False
     share: Share | None = None
+    held: bool = False  # It went to a pool held.
 
 
 def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources | None) -> Manifest | None:
@@ -48,4 +49,5 @@ def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources |
         max_running=allocation.max_running,
         renumbered=allocation.renumbered,
         share=allocation.share,
+        held=allocation.sent_held and allocation.share is not None,
     )

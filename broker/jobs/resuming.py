@@ -179,7 +179,7 @@ def _restore_attempts(job: JobRecord, runs: Sequence[Progress], sent: list[_Sent
 
 def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) -> None:
     table.set_phase(job, Phase.LIVE)
-    for allocation, _ in sent:
+    for allocation, manifest in sent:
         tasks = table.tasks.get(job.pk, {})
         if allocation.native_id is None:
             if tasks and all(tasks[index].outcome for index in allocation.indexes or tasks):
@@ -193,6 +193,10 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
         live = [run for run, _ in table.live_attempts(job, allocation)]
         for run in live if allocation.share else ():
             run.attempts[-1].runner = UNKNOWN_RUNNER  # It may have been fed to any runner since the backup.
+            # A task's first state has no event, and no poll will tell that a task in a pool is held.
+            allocation.sent_held = manifest.held
+            if run is not job and run.previous is None:
+                table.move(job, run, allocations.first_state(allocation))
         for run in (*live, job) if live else ():
             if run.state in UNSENT_STATES:
                 table.move(job, run, allocations.first_state(allocation))
