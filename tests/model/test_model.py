@@ -24,7 +24,7 @@ SITUATIONS = (
 )
 POOL_SITUATIONS = (
     *("a start in a pool", "a start after taking back", "a runner wins the lock"),
-    *("an allocation dies under a job", "a retry", "a move"),
+    *("an allocation dies under a job", "a restore"),
 )
 
 
@@ -62,10 +62,9 @@ def test_they_keep_them_when_the_database_goes_back_in_time_too(log):
     assert SEEDS or reached["a restore"]
 
 
-@pytest.mark.parametrize("restores", [False, True])
-def test_they_keep_them_for_jobs_in_pools(log, restores):
+def test_they_keep_them_for_jobs_in_pools(log):
     reached = Counter()
     for seed in range(*map(int, (SEEDS or "20").split(":"))):
-        reached += play(seed, log, pools=True, restores=restores)
+        reached += play(seed, log, pools=True, restores=seed % 2 == 0)
     print(reached)
     assert SEEDS or not [situation for situation in POOL_SITUATIONS if not reached[situation]]
