@@ -8,6 +8,7 @@ recordings.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import ClassVar, Literal
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ from broker.jobs.evidence import Unclear as Unclear
 from broker.jobs.model import Numbering as Numbering
 from broker.messages.job import Changes, Job
 from broker.messages.records import Usage
+from broker.messages.states import Code, Refusal
 
 
 class CommandResult(Struct, frozen=True):
@@ -35,6 +37,12 @@ class CommandResult(Struct, frozen=True):
     def words(self) -> str:
         """What the command said, for a message."""
         return (self.stderr.strip() or self.stdout.strip() or f"exit status {self.status}")[-2000:]
+
+    def checked(self) -> str:
+        """The standard output. Raises a SchedulerError if the command failed."""
+        if self.status:
+            raise SchedulerError(self.words)
+        return self.stdout
 
 
 # Runs one line of POSIX sh on the login node, with no input and under a time limit. `$me` is the login's
@@ -116,6 +124,13 @@ def is_plain(word: str) -> bool:
     return _PLAIN.fullmatch(word) is not None
 
 
+def refuse_fields(job: Job, where: str, *fields: str) -> None:
+    """Raise an `unsupported` Refusal if the job sets one of these fields, such as `resources.gpus`."""
+    for field in fields:
+        if attrgetter(field)(job):
+            raise Refusal(Code.UNSUPPORTED, f"`{field}` cannot be used {where}")
+
+
 class Target(Struct, frozen=True):
     """A job or a whole array, or with `index` (the scheduler's numbering) one task."""
 
@@ -153,7 +168,7 @@ class JobShell(Struct, frozen=True, kw_only=True):
 
 class Executor(ABC):
     # POSIX sh, run once per shell after the site's `setup`. It unsets variables that break a submission.
-    prelude: ClassVar[str]
+    prelude: ClassVar[str] = ""
     # POSIX sh, run before every other command. It unsets variables that hide jobs, which a job still gets.
     query_prelude: ClassVar[str] = ""
     job_shell: ClassVar[JobShell]
@@ -173,9 +188,9 @@ class Executor(ABC):
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
 
-    @abstractmethod
     def directives(self, script: str) -> Directives:
         """Read the leading directives. Raises an `invalid` or `unsupported` Refusal that names one."""
+        return Directives()
 
     def apply_login(self, found: Directives, variables: Mapping[str, str]) -> None:
         """Change the directives as the login's environment variables would. Raises a Refusal."""
@@ -232,21 +247,29 @@ class Executor(ABC):
         BUSY, never left out.
         """
 
-    @abstractmethod
     async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         """What accounting has on jobs that are not in the queue: the latest attempt of each.
 
         Empty where the site keeps none. Raises SchedulerError if it keeps some but cannot be asked now.
         """
+        return []
 
-    @abstractmethod
     async def usage(
         self, run: RunCommand, queries: Sequence[AccountingQuery]
     ) -> Mapping[Target, Usage] | None:
         """What finished jobs and tasks consumed, leaving out those that accounting has not caught up with.
 
-        None if the site keeps no accounting.
+        None if the site keeps no accounting. By default, the usage is taken from the rows of `history`.
         """
+        if type(self).history is Executor.history:
+            return None
+        rows = await self.history(run, queries)
+        return {
+            Target(row.native_id, index): row.usage
+            for row in rows
+            if row.usage
+            for index in row.indexes or (None,)
+        }
 
     @abstractmethod
     async def control(
@@ -257,7 +280,6 @@ class Executor(ABC):
         A job that is already gone counts as refused. Raises SchedulerError if the scheduler is away.
         """
 
-    @abstractmethod
     async def update(
         self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
@@ -266,6 +288,7 @@ class Executor(ABC):
         It reads the job through `query`, with a line that is the same for every job, so that many updates
         share one query of the budget.
         """
+        raise Refusal(Code.UNSUPPORTED, "this scheduler cannot change a job that it has taken")
 
     @abstractmethod
     async def version(self, run: RunCommand) -> str | None:

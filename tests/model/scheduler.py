@@ -234,9 +234,6 @@ class Executor(interface.Executor):
         applied = await _ask(run, list[bool], "control", action, pairs)
         return {target: "no such job" for target, done in zip(targets, applied, strict=True) if not done}
 
-    async def update(self, run, native_id, job, changes, query=None):
-        raise NotImplementedError
-
     async def version(self, run):
         return "model"
 

@@ -4,7 +4,6 @@ import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from shlex import join, quote
 from typing import Annotated, Literal
 
@@ -19,35 +18,36 @@ from broker.executors.interface import (
     AccountingQuery,
     CommandResult,
     Deferred,
-    Directives,
     Executor,
     JobShell,
     Numbering,
     Rejected,
     RunCommand,
-    SchedulerError,
     SubmitCommand,
     SubmitResult,
     SubmitSpec,
     Target,
     Unclear,
+    refuse_fields,
 )
 from broker.executors.inventory_reader import InventoryReader
 from broker.executors.launch_plan import LaunchPlan
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages import units
 from broker.messages.inventory import Queue
-from broker.messages.job import Changes, Item, Job
-from broker.messages.records import Usage
+from broker.messages.job import Changes, Job
 from broker.messages.states import Code, Refusal
 from broker.placement.inventory import Inventory
 from broker.placement.requirements import CPUS, GPUS, MEMORY, Chunk, Option, Requirements, amounts
+from broker.ssh.shell import remote_code
 
-_SCRIPT = resources.files(__package__).joinpath("queue.sh").read_text()
+_SCRIPT = remote_code("executors/host/queue.sh")
+_WHERE = "on a host with no scheduler"
 _MAX_ARGUMENTS = 20_000
 # The exit statuses of queue.sh, from sysexits.h. With each of them it has changed nothing.
 _REFUSED, _UNAVAILABLE, _TRY_AGAIN = 64, 69, 75
-# Submitting hands over the login's environment, since the job may be started from some other login.
+# The dispatcher that starts a job may have been started long before, with another environment. So the
+# submission passes its own variables and exported functions to queue.sh, which saves them for the job.
 _SUBMIT = """
 hb_through=hb_submit
 hb_submit() {
@@ -62,12 +62,12 @@ class Machine(Section, kw_only=True, frozen=True):
     """The `[clusters.NAME.machine]` table."""
 
     cpus: Positive | None = None
-    gpus: Annotated[int, Meta(ge=0, le=64)] | list[Device] = 0  # a count, or the devices
+    gpus: Annotated[int, Meta(ge=0, le=64)] | list[Device] = 0  # This is a count, or the devices.
     lock_directory: Annotated[str, Meta(pattern="^/")] = "/tmp/hpc-broker-host"
 
 
 def _function(machine: Machine) -> str:
-    """Defines `hb_queue`, which runs queue.sh, after installing it if it or the settings have changed."""
+    """Return the shell function `hb_queue`, which installs queue.sh if needed and then runs it."""
     devices = range(machine.gpus) if isinstance(machine.gpus, int) else machine.gpus
     gpus = " ".join(dict.fromkeys(map(str, devices)))
     settings = f"max_cpus={machine.cpus or ''} all_gpus=({gpus}) locks={quote(machine.lock_directory)}"
@@ -82,37 +82,22 @@ def _function(machine: Machine) -> str:
 }}"""
 
 
-def _size(job: Job) -> tuple[int, int, int, int]:
-    """CPUs, MiB of memory, GPUs and seconds. Raises a Refusal for what needs a real scheduler."""
-    asked = job.resources
-    own: list[Job | Item] = [job, *(job.array.items if job.array else ())]
-    unsupported = {
-        **{
-            name: getattr(job, name)
-            for name in ("account", "qos", "reservation", "mail", "priority", "requeue")
-        },
-        "resources.nodes": (asked.nodes or 1) > 1,
-        "resources.tasks_per_socket": asked.tasks_per_socket,
-        "resources.tasks_per_core": asked.tasks_per_core,
-        "env.CUDA_VISIBLE_DEVICES": any("CUDA_VISIBLE_DEVICES" in one.env for one in own),
-    }
-    if name := next((name for name, given in unsupported.items() if given), None):
-        raise Refusal(Code.UNSUPPORTED, f"`{name}` cannot be used on a host with no scheduler")
-    return (
-        (asked.tasks or asked.tasks_per_node or 1) * (asked.cpus_per_task or 1),
-        units.mebibytes(asked.memory) if asked.memory else 0,
-        asked.gpus or 0,
-        units.parse_duration(asked.walltime) if asked.walltime else 0,
-    )
-
-
 def _size_arguments(job: Job) -> list[str]:
-    cpus, *rest = _size(job)
-    return [str(number) for number in (0 if job.exclusive else cpus, *rest)]
+    """CPUs, MiB of memory, GPUs and seconds. Raises a Refusal for what needs a real scheduler."""
+    asked, items = job.resources, job.array.items if job.array else []
+    refuse_fields(job, _WHERE, "account", "qos", "reservation", "mail", "priority", "requeue")
+    refuse_fields(job, _WHERE, "resources.tasks_per_socket", "resources.tasks_per_core")
+    if (asked.nodes or 1) > 1:
+        refuse_fields(job, _WHERE, "resources.nodes")
+    if any("CUDA_VISIBLE_DEVICES" in env for env in (job.env, *(item.env for item in items))):
+        raise Refusal(Code.UNSUPPORTED, f"`env.CUDA_VISIBLE_DEVICES` cannot be used {_WHERE}")
+    cpus = 0 if job.exclusive else (asked.tasks or asked.tasks_per_node or 1) * (asked.cpus_per_task or 1)
+    memory = units.mebibytes(asked.memory) if asked.memory else 0
+    walltime = units.parse_duration(asked.walltime) if asked.walltime else 0
+    return [str(number) for number in (cpus, memory, asked.gpus or 0, walltime)]
 
 
 class Host(Executor):
-    prelude = ""
     tried_versions = ("Linux",)
     requeues = False
     job_shell = JobShell(
@@ -135,9 +120,6 @@ class Host(Executor):
     async def call(self, run: RunCommand, *arguments: str) -> CommandResult:
         return await run(f"require_spool; {self._function}; hb_queue {join(arguments)}")
 
-    def directives(self, script: str) -> Directives:
-        return Directives()
-
     def submission(self, spec: SubmitSpec) -> SubmitCommand:
         job, indexes = spec.job, spec.array.values if spec.array else [0]
         throttle = (spec.array and spec.array.max_running) or len(indexes)
@@ -156,18 +138,11 @@ class Host(Executor):
         return Rejected(output.words) if output.status == _REFUSED else Unclear(output.words)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
-        return listing.read(await self.call(run, "list"))[1]  # each site has a queue of its own
+        return listing.read(await self.call(run, "list"))[1]  # Each site has a queue of its own.
 
     async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         folders = chunked((job.log_dir for job in queries), _MAX_ARGUMENTS)
         return [row for some in folders for row in listing.read(await self.call(run, "history", *some))[1]]
-
-    async def usage(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> Mapping[Target, Usage]:
-        return {
-            Target(row.native_id, row.indexes[0] if row.indexes else None): row.usage
-            for row in await self.history(run, queries)
-            if row.usage
-        }
 
     async def control(
         self, run: RunCommand, action: Literal["cancel", "hold", "release"], targets: Sequence[Target]
@@ -175,10 +150,8 @@ class Host(Executor):
         named = {it.native_id + ("" if it.index is None else f".{it.index}"): it for it in targets}
         lines = []
         for some in chunked(named, _MAX_ARGUMENTS):
-            output = await self.call(run, action, *some)
-            if output.status:
-                raise SchedulerError(output.words)
-            lines += [line.partition(" ") for line in output.stdout.splitlines()]
+            refused = (await self.call(run, action, *some)).checked()
+            lines += [line.partition(" ") for line in refused.splitlines()]
         return {named[name]: words for name, _, words in lines if name in named}
 
     async def update(
@@ -188,8 +161,7 @@ class Host(Executor):
         output = await self.call(run, "update", native_id, job.queue or QUEUE, *_size_arguments(job))
         if output.status == _REFUSED:
             raise Refusal(Code.CONFLICT, output.words)
-        if output.status:
-            raise SchedulerError(output.words)
+        output.checked()
 
     async def version(self, run: RunCommand) -> str | None:
         system = (await run("uname -sr")).stdout.strip()

@@ -60,7 +60,7 @@ def _time(seconds: str | int) -> datetime | None:
 
 
 def _rows(text: str, node: str) -> Iterator[SchedulerRow]:
-    """Later rows win over earlier ones, so the general ones come first."""
+    """The rows of one job. A later row wins over an earlier one, so those for many tasks come first."""
     native_id, job = text.split(maxsplit=1)[0], _JOB.match(text)
     if not job:
         unreadable.report("the host's queue", text)
@@ -101,7 +101,7 @@ def _rows(text: str, node: str) -> Iterator[SchedulerRow]:
         yield ended("cancelled", waiting) if "cancel" in flags else row(state, waiting)
     if unstarted := sorted(cancelled - ends.keys()):
         yield ended("cancelled", unstarted)
-    # Only a power cut in the middle of its start leaves a task that is counted as started and nothing else.
+    # A task that counts as started, but is neither running nor in the log, lost power while it was starting.
     if vanished := sorted(set(range(started)) - cancelled - running.keys() - ends.keys()):
         yield ended("rebooted", vanished)
     for index, began in running.items():

@@ -1,55 +1,84 @@
 # shellcheck shell=bash disable=SC2154,SC2015
 # A batch queue for one machine. Usage: queue list | cancel ID[.INDEX]... | hold ID... | release ID...
 #
-# The broker installs this in the site's spool, below a line that sets $max_cpus, $all_gpus and $locks. A
-# dispatcher runs while jobs wait, and each running task has a supervisor. A plain job is one task, number 0.
+# The broker installs this script in the site's spool, without its comments, and below a line that sets
+# $max_cpus, $all_gpus and $locks. There is no daemon. The script runs in three roles:
 #
-#   ID                 a link to the job's folder, until its last task has ended
-#   ID/spec            what the job asks for; see `load`
-#   ID/next            the first task that has not been started
+# - A command, such as `submit` or `list`, changes or prints the files below and exits.
+# - The dispatcher runs in the background for as long as jobs wait, and starts those that fit.
+# - A supervisor runs beside each task. It enforces the time limit and cancels, and records the end.
+#
+# A plain job is treated as an array with one task, number 0. All state is in these files, beside the script:
+#
+#   ID                 a link to the job's folder, which is removed when its last task has ended
+#   ID/spec            one line with what the job asks for, in the order in which `load` reads it
+#   ID/next            the number of the first task that has not been started
+#   ID/env, ID/batch   the login's environment at submission, and the batch script
+#   ID/result.INDEX    the task's exit status and CPU times, until they have been copied to the log
 #   ID/log             a line for each task that has ended
-#   ID/held, ID/cancel[.INDEX]
-#   running/ID.INDEX   when the task started, and the boot and process of its supervisor
-#   $locks/TASK,CPUS,MEGABYTES,GPUS
-#                      what a task of any login has taken; it counts for as long as the file is locked
+#   ID/held            exists while the job is held
+#   ID/cancel[.INDEX]  exists once the job, or that task, has been cancelled
+#   running/ID.INDEX   when the task started, and the identity of its supervisor
+#   last               the last job id that was given out
+#
+# Logins that share the machine tell each other what they use through claims. A claim is an empty file named
+# $locks/TASK,CPUS,MEBIBYTES,GPUS. It counts only while it is locked, so it lapses when its task dies.
+#
+# Locks are held on these file descriptors:
+#
+#   5   the directory $locks, while a dispatcher counts the free resources and takes some
+#   6   a task's claim
+#   7   the file `dispatcher`, so that only one dispatcher runs
+#   8   the file `lock`, which guards all the files above
+#
+# A number is overwritten in place with `1<>`, because truncating its file on a full disk would lose it.
+# The exit status is 64 for a refusal, 69 if the host is not set up, and 75 if the spool cannot be written.
 shopt -s nullglob
 export LC_ALL=C
 self=$(readlink -f "$0") && cd "${self%/*}" || exit
 boot=$(cat /proc/sys/kernel/random/boot_id) && read -r _ max_memory _ </proc/meminfo || exit
 max_memory=$((max_memory / 1024)) max_cpus=${max_cpus:-$(OMP_NUM_THREADS='' OMP_THREAD_LIMIT='' nproc)}
 
+# fail STATUS MESSAGE
 fail() { echo "$2" >&2; exit "$1"; }
 lock() { exec 8>>lock && flock 8; }
 unlock() { exec 8>&-; }
+# load ID: read the job's files into variables, which most other functions use.
 load() { read -r tag submitted count throttle start_at cpus memory gpus walltime <"$1/spec" && read -r next <"$1/next"; }
+# Succeed if the loaded job would fit on the idle machine.
 possible() { ((cpus <= max_cpus && memory <= max_memory && gpus <= ${#all_gpus[@]})); }
 too_big() { fail 64 "the host has only $max_cpus CPUs, $max_memory MiB of memory and ${#all_gpus[@]} GPUs"; }
 
-# identify PID: process ids are used again, but not with the same start time in one boot. A zombie has none.
+# identify PID: set $identity to the boot id, the pid and the start time of the process. A pid alone is not
+# enough, because pids are reused. This fails if the process has exited.
 identify() {
     local stat
     { read -r stat <"/proc/$1/stat"; } 2>/dev/null && read -ra stat <<<"${stat##*) }" &&
         [ "${stat[0]}" != Z ] && identity="$boot $1 ${stat[19]}"
 }
 
-# Print the id and resident pages of each process in this session, which a supervisor shares with its task.
+# Print the pid and the resident pages of each of the task's processes. The supervisor leads a session of its
+# own, so they are the other processes of that session.
 session() {
     cat /proc/[0-9]*/stat 2>/dev/null | awk -v s=$$ '{ p = $1; sub(/.*\) /, "") } $4 == s && p != s { print p, $22 }'
 }
 
-# signal SIGNAL [PID...]: the variable also finds those of the task's processes that have left the session.
+# signal SIGNAL [PID...]: signal these processes, and all that have the task's $HPC_HOST_TASK in their
+# environment. That finds the ones that have left the session, such as daemons.
 signal() {
     # shellcheck disable=SC2046
     kill -s "$1" $({ printf '%s\n' "${@:2}"; grep -lzxF "HPC_HOST_TASK=$tag.$id.$index" /proc/[0-9]*/environ |
         cut -d/ -f3; } | sort -nu)
 } 2>/dev/null
 
+# Take the job $id off the queue if none of its tasks is running or still to start. Its log stays.
 retire() {
     local tasks=(running/"$id".*)
     if ((!${#tasks[@]})) && { ((next >= count)) || [ -e "$id/cancel" ]; }; then rm -f "$id"/{env,batch} "$id"; fi
 }
 
-# finish HOW PAGES: record the end of the task $id.$index. It fails if the spool is full.
+# finish HOW PAGES: log how the task $id.$index ended and its peak memory in pages, and release its resources.
+# This fails if the spool is full, and can then be called again.
 finish() {
     local result=''
     rm -f "$locks/$tag.$id.$index",*
@@ -65,7 +94,8 @@ finish() {
     retire
 }
 
-# End the tasks whose supervisors are gone. None is started again, since it may have done part of its work.
+# End the tasks whose supervisors are gone, as after a reboot. Such a task is never started again, because it
+# may have done part of its work.
 reap() {
     for file in running/*; do
         index=${file##*.} id=${file#*/} id=${id%.*} tag=''
@@ -76,7 +106,8 @@ reap() {
     done
 }
 
-# Set $free_cpus, $free_memory and $free_gpus. Other logins write these names, so each is checked.
+# Set $free_cpus, $free_memory and $free_gpus from the claims, and remove the claims that have lapsed. Any
+# login can make a file there, so a name is checked before its numbers are used in arithmetic.
 measure() {
     local taken=+ file
     free_cpus=$max_cpus free_memory=$max_memory free_gpus=()
@@ -89,7 +120,8 @@ measure() {
     for gpu in "${all_gpus[@]}"; do [[ $taken = *+$gpu+* ]] || free_gpus+=("$gpu"); done
 }
 
-# Start the next task of $id. The supervisor inherits the claim's lock, and waits until this pass is over.
+# Claim resources for the next task of $id, and start its supervisor, which inherits the lock on the claim.
+# The supervisor first waits for the queue's lock, so the task cannot run before this has recorded it.
 launch() (
     IFS=+ devices="${free_gpus[*]:0:gpus}" IFS=' '
     claim=$locks/$tag.$id.$next,$cpus,$memory,$devices
@@ -97,7 +129,7 @@ launch() (
     { exec 6>"$claim"; } && chmod 644 "$claim" && flock 6 || exit
     # A shell starts background commands with INT and QUIT ignored, and the job must not inherit that.
     (trap - INT QUIT; exec setsid /bin/bash -p "$self" supervise "$id" "$next" "${devices//+/,}" 5<&- 7>&- 8>&-) &
-    # A task must be on record before it can run, or a power cut could lead to a second run.
+    # The start must be on the disk before the task runs, or it could run again after a power cut.
     identify $! && printf '%(%s)T %s\n' -1 "$identity" >"running/$id.$next" &&
         echo $((next + 1)) 1<>"$id/next" && sync "running/$id.$next" running "$id/next" && exit
     kill -s KILL $!
@@ -105,7 +137,8 @@ launch() (
     exit 1
 )
 
-# Start what fits, oldest first. A job that must wait keeps its share from later ones, so it cannot starve.
+# Start the tasks that fit, oldest first, and set $waiting if there were any to start. What a waiting task
+# needs is subtracted from the free resources too, so that smaller jobs cannot overtake it for ever.
 start_jobs() {
     printf -v now '%(%s)T' -1
     for id in $(printf '%s\n' [0-9]* | sort -n); do
@@ -127,24 +160,30 @@ start_jobs() {
 
 dispatch() {
     while [ -d "$locks" ] && lock; do
+        # If the broker has installed a newer script or other settings, go on with those.
         [ "$self" -ef queue ] || { [ -e queue ] && exec /bin/bash -p "$PWD/queue" dispatch; }
         waiting=''
         reap
-        # The directory's lock keeps two logins from taking the same room.
+        # Locking the directory keeps two logins from claiming the same resources.
         { flock -w 5 5 && measure && start_jobs; } 5<"$locks" || waiting=1
-        # The dispatcher's lock goes first, so that whoever submits next starts another.
+        # The dispatcher's lock is released before the queue's. Otherwise a submit could come in between,
+        # find a dispatcher that is about to exit, and start no new one.
         [ -n "$waiting" ] || { exec 7>&-; exit; }
         unlock
         sleep 0.5 7>&-
     done
 }
 
+# supervise ID INDEX GPUS: run one task, and check once a second whether it has to be stopped.
 supervise() {
     id=$1 index=$2 how='' pages=0 ticks=0
     trap 'how=${how:-stopped}' HUP TERM
+    # If the start was not recorded under this pid, the task must not run.
     lock && load "$id" && read -r started _ pid _ <"running/$id.$index" && [ "$pid" = $$ ] || exit
     unlock
+    # The time limit is measured in uptime, which setting the clock does not change.
     read -r began _ </proc/uptime
+    # This subshell outlives a TERM, so that it can still write the exit status and the CPU times.
     (
         trap : HUP TERM
         trap - INT QUIT
@@ -164,9 +203,11 @@ supervise() {
         load "$id"
         if [ -e "$id/cancel" ] || [ -e "$id/cancel.$index" ]; then how=${how:-cancelled}; fi
         ((!walltime || elapsed < walltime)) || how=${how:-timeout}
+        # Reading all of /proc is costly, so after the first ten seconds memory is sampled less often.
         if ((++ticks < 10 || ticks % 10 == 0)); then
             pages=$(session | awk -v most="$pages" '{ sum += $2 } END { printf "%.0f", (sum > most ? sum : most) }')
-            touch -c "$locks/$tag.$id.$index",* # or a cleaner of /tmp would remove it
+            # A program that cleans /tmp would remove a claim that looks old.
+            touch -c "$locks/$tag.$id.$index",*
         fi
         # shellcheck disable=SC2046
         if [ -n "$how" ] && [ -z "$stopping" ]; then
@@ -176,13 +217,15 @@ supervise() {
             signal KILL $(session | cut -d' ' -f1)
         fi
     done
+    # Processes that the script has left behind would use resources that are about to be released.
     # shellcheck disable=SC2046
     signal KILL $(session | cut -d' ' -f1)
     until lock && finish "${how:-exited}" "${pages:-0}" || [ ! -d running ]; do unlock; sleep 5; done
 }
 
-# With KillUserProcesses, systemd-logind ends all that a login has started when its connection closes. Only a
-# scope of the user's own service manager escapes that, and that manager stays only if the user lingers.
+# Set $scope to the command through which the dispatcher must be started, if any. With KillUserProcesses=yes,
+# systemd-logind kills a login's processes when its connection closes. Those started by `systemd-run --user`
+# survive, but only if `loginctl enable-linger` keeps the user's service manager running.
 choose_scope() {
     scope=()
     [ -n "${XDG_SESSION_ID-}" ] && ((UID)) || return 0
@@ -195,13 +238,15 @@ choose_scope() {
         fail 69 "systemd-logind would kill jobs when the connection closes; run \`loginctl enable-linger $user\` there"
 }
 
+# Start a dispatcher, unless one is running.
 wake() {
     exec 7>>dispatcher
     ! flock -n 7 || setsid -f "${scope[@]}" /bin/bash -p "$self" dispatch </dev/null &>/dev/null 3>&- 8>&-
 }
 
-# submit QUEUE HELD TAG COUNT THROTTLE START_AT CPUS MEGABYTES GPUS WALLTIME BATCH_FILE, with the login's
-# environment as standard input. With 0 CPUs the job takes all. The link makes it a job, so that comes last.
+# submit QUEUE HELD TAG COUNT THROTTLE START_AT CPUS MEBIBYTES GPUS WALLTIME BATCH_FILE
+# Standard input has the login's environment, and a CPUS of 0 asks for the whole machine. The job exists once
+# its link does, so the link is made last, when all its files are on the disk.
 submit() {
     cpus=$(($7 ? $7 : max_cpus)) memory=$8 gpus=$9 id=0
     [ "$1" = main ] || fail 64 "there is no queue $1; a host has only the queue main"
@@ -216,7 +261,7 @@ submit() {
     echo "submitted $id"
 }
 
-# update ID QUEUE CPUS MEGABYTES GPUS WALLTIME
+# update ID QUEUE CPUS MEBIBYTES GPUS WALLTIME
 update() {
     load "$1" 2>/dev/null || fail 64 "the job has ended"
     [ "$2" = main ] || fail 64 "there is no queue $2; a host has only the queue main"
@@ -226,7 +271,7 @@ update() {
     echo "$tag $submitted $count $throttle $start_at $cpus $4 $5 $6" >"$1/new" && sync "$1/new" && mv "$1/new" "$1/spec"
 }
 
-# control ACTION ID[.INDEX]...: print each target that is refused, with the reason.
+# control ACTION ID[.INDEX]...: hold, release or cancel, and print each target that is refused with the reason.
 control() {
     for target in "${@:2}"; do
         id=${target%.*}
@@ -239,7 +284,8 @@ control() {
     done
 }
 
-# show FOLDER...
+# show FOLDER...: print these jobs for listing.py. The line about the host comes last, and shows that the
+# listing is complete.
 show() {
     for folder; do
         id=${folder##*.}
