@@ -17,7 +17,7 @@ INTERNAL_ERROR = Error(code=Code.UNAVAILABLE, message="the broker failed on this
 
 
 class Caller(Struct, frozen=True):
-    """Who sent a request. The front has already checked that they may act for the tenant."""
+    """Who sent a request. The front end has already checked that they may act for the tenant."""
 
     tenant: str
     user: str | None = None
@@ -43,8 +43,8 @@ class Command(Struct, frozen=True):
 
     caller: Caller
     request: Submit | Audited | Unreadable
-    size: int = 0  # of the encoded request, in bytes
-    traceparent: str | None = None  # from `tracing.from_headers`, so it includes the `tracestate`
+    size: int = 0  # The size of the encoded request, in bytes.
+    traceparent: str | None = None  # As `tracing.from_headers` gives it, with the `tracestate`.
     correlation_id: str | None = None
     # A transport that may deliver a message twice gives each a key. If a control request has no
     # `request_id`, it is ignored when it is redelivered and its key is already known.

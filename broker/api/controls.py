@@ -96,7 +96,7 @@ def _control_one(
 def _check_destination(
     db: sa.Connection, config: Config, validate: submits.Validator, job: JobRecord, request: Update
 ) -> None:
-    """Refuse a move to a cluster that could not take the job, while the job still has its place."""
+    """Refuse a move to a cluster that could not take the job, before the job loses its place in the queue."""
     if submitted := jobs.requests(db, [job.pk]).get(job.pk):
         try:
             moved = request.changes.applied(replace(job, placed_queue=None).current(submitted))

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 
 import sqlalchemy as sa
+from more_itertools import chunked
 from msgspec import Struct
 
 from broker.api import queries
@@ -25,7 +26,7 @@ _READS_AT_ONCE = 25
 
 
 class _Position(Struct, frozen=True):
-    """Where a download goes on. `version` shows whether a file was replaced between two of its pieces."""
+    """Where a download resumes. `version` shows whether a file was replaced between two of its pieces."""
 
     number: int = 0
     offset: int = 0
@@ -60,7 +61,7 @@ class Downloads:
         return first
 
     async def content(self, caller: Caller, file: StoredFile) -> AsyncGenerator[memoryview]:
-        """The bytes of a file from `listing`, for a front that can stream them."""
+        """The bytes of a file from `listing`, for a front end that can stream them."""
         version = ""
         for offset in range(0, file.size or 1, MAX_FETCH_BYTES):
             async with self._turns.turn(caller.tenant, "files"):
@@ -77,8 +78,7 @@ class Downloads:
         spans = _spans(listed, start, request.max_bytes)
         pieces, end = [], start
         async with self._turns.turn(caller.tenant, "files"):
-            for first in range(0, len(spans), _READS_AT_ONCE):
-                some = spans[first : first + _READS_AT_ONCE]
+            for some in chunked(spans, _READS_AT_ONCE):
                 reads = (
                     self._read(caller, listed[number], offset, length, start.version if offset else "")
                     for number, offset, length in some

@@ -24,7 +24,7 @@ from broker.messages.states import Code, Refusal
 
 _PAGE = 1000
 _RECENT_PAGES = 8
-# Every round wakes every subscriber, so rounds come less often as subscribers get more.
+# Each read of new events wakes every subscriber, so the pause between reads grows with their number.
 _PAUSE, _PAUSE_PER_SUBSCRIBER = 0.02, 0.0005
 # A second worker on SQLite gets no wake-ups, and finds new events only by looking.
 _POLL = 1
@@ -149,7 +149,7 @@ class EventLog:
         for page in reversed(self._recent):
             if page.after == position:
                 return page
-        # The read ends where a shared page begins, so that the subscriber can go on with those.
+        # The read stops where the pages in memory begin, so that the subscriber can use those next.
         upto = next((page.after for page in self._recent if page.after > position), self._head)
         tenant = None if selection.operators or caller.tenant == ALL_TENANTS else caller.tenant
         return await self._fair.scan(caller, "events", _read_page, tenant, position, upto)

@@ -61,7 +61,7 @@ def find(
 def site_obstacle(
     job: JobRecord, known_sites: set[str], statuses: Mapping[str, SiteStatus], restricted: Restrictions
 ) -> str | None:
-    """What keeps a job from being submitted, where that is the site's doing and not the job's own."""
+    """Why the job's site cannot submit it at present, if the site is the cause."""
     if job.outcome:
         return None
     if job.site not in known_sites:

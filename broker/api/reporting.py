@@ -1,4 +1,4 @@
-"""Counting, tracing and logging a request that has been answered, in the same way for every front."""
+"""Counting, tracing and logging a request that has been answered, in the same way for every front end."""
 
 import time
 

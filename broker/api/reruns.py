@@ -23,7 +23,7 @@ from broker.messages.states import Code, Refusal, State
 
 # For so many seconds after a job's end, the planner may not yet have cancelled all its descendants.
 _SETTLING = 60
-# The requests of jobs that may not be wanted are read so many at a time, to bound the memory that they take.
+# The requests of possible descendants are read this many at a time, to bound memory.
 _REQUESTS_AT_ONCE = 50
 
 
@@ -168,7 +168,7 @@ class _Plan:
     def _descendants(self, own: dict[str, JobRecord], labelled: dict[str, JobRecord]) -> dict[str, JobRecord]:
         db, tenant = self._db, self._tenant
         ends = [job.time for job in (*own.values(), *labelled.values())]
-        # A child's end is timed by another worker's clock than its parent's.
+        # The search starts early, because the workers that ended parent and child have different clocks.
         cancelled = rerun_rows.cancelled_since(db, tenant, min(ends) - _SETTLING)
         found = list(filter(reruns.ended_for_parent, cancelled))
         if max(ends) > time.time() - _SETTLING or endings.any_waiting(db):

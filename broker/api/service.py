@@ -1,4 +1,4 @@
-"""The one object through which every front reaches the broker."""
+"""The one object through which every front end reaches the broker."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence

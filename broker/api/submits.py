@@ -62,10 +62,10 @@ def record(
 ) -> list[Reply]:
     """Store the new jobs with their first events, and return the replies."""
     life, now = Lifecycle(time.time), time.time()
-    # Handling a restore sets all jobs aside. The shared lock makes that wait until these are committed.
+    # A restore sets all unfinished jobs aside. This shared lock makes it wait for these, so it misses none.
     recovery, database_id = restores.state(db, "share"), schema.database_id(db) or ""
     arrivals: dict[jobs.Key, jobs.Arrival] = {}
-    refusals: dict[int, Refusal] = {}  # by position in the batch
+    refusals: dict[int, Refusal] = {}  # By position in the batch.
     digests = [request.job.digest() for _, request in batch]
     for position, ((command, request), digest) in enumerate(zip(batch, digests, strict=True)):
         key = command.caller.tenant, request.job_id
@@ -123,7 +123,7 @@ def record(
 
 
 def _set_aside(db: sa.Connection, recovery: restores.Recovery, new: Sequence[JobRecord]) -> None:
-    """A job that seems new may have run already, if a spool has its folder or has yet to be read."""
+    """After a restore, a job that seems new may have run. It waits until the spools have been read."""
     found = restores.findings(db, [job.uid for job in new])
     for job in new:
         if recovery.reconciling or job.uid in found:

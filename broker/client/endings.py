@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Ite
 from functools import partial
 from itertools import islice
 
+from more_itertools import chunked
+
 from broker.client.retrying import until_answered
 from broker.client.selection import MAX_SELECTED_JOBS
 from broker.client.transport import Feed, Gap
@@ -48,8 +50,8 @@ class Endings:
                 self._listener = asyncio.create_task(self._listen())
             listener = self._listener
             # The first questions are not retried, so that a missing worker is reported and not waited out.
-            for start in range(0, len(everything), MAX_PAGE):
-                for status in _newly_ended(wait, await self._get_many(everything[start : start + MAX_PAGE])):
+            for some in chunked(everything, MAX_PAGE):
+                for status in _newly_ended(wait, await self._get_many(some)):
                     yield status
             while wait.unfinished:
                 if listener.done():

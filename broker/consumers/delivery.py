@@ -19,7 +19,7 @@ from broker.messages.replies import Error, Reply
 from broker.messages.requests import Audited, Request, Submit
 from broker.messages.states import Code, Refusal
 
-# On a dead letter, and on its replay: the `user_id` that it came with.
+# On a dead letter and on its replay, this header has the `user_id` of the original request.
 USER_HEADER = "x-hpc-user"
 
 _KINDS = {kind: lane for lane, kinds in LANES.items() for kind in kinds}
@@ -53,12 +53,12 @@ class Delivery:
         self.encoding = codec.encoding(self.properties.content_type)
         self.tenant, _, self.kind = (message.routing_key or "").partition(".")
         self.user = self.properties.user_id
-        self.trusted = False  # the sender may speak for the tenant
-        self.operator = False  # the sender does so as an operator, and not as one of its own logins
+        self.trusted = False  # The sender may act for the tenant.
+        self.operator = False  # The sender is an operator, and not one of the tenant's own logins.
         self.reply_to: str | None = None
         self.request: Request | None = None
         self.reply: Reply | None = None
-        self.dead = False  # it is kept among the dead letters, unless its sender gets the error
+        self.dead = False  # It becomes a dead letter, unless the error reaches its sender.
 
     @property
     def lane(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Publishing a batch of events. A job's next event goes only once its last is confirmed."""
+"""Publishing a batch of events. A job's event is sent only once the one before it is confirmed."""
 
 import asyncio
 from collections import defaultdict
@@ -33,7 +33,7 @@ class Confirms:
         self.skip_refused = skip_refused
         self.sent: list[int] = []
         self.refused: list[int] = []
-        self.skipped = 0  # how many of those that count as sent were refused
+        self.skipped = 0  # How many refused events were given up on, and counted as sent.
 
 
 class EventPublisher:

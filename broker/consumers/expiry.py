@@ -76,7 +76,7 @@ class DeadLetterQueue:
         return removed, oldest
 
     async def _date(self, letter: DeadLetter, message: DeliveredMessage) -> None:
-        """Replace a letter that would never grow old with a copy that bears the present time."""
+        """Replace a letter whose timestamp would never let it expire with a copy that is dated now."""
         await self._channel.basic_publish(
             message.body,
             exchange=self._names.dead,
@@ -94,4 +94,4 @@ async def opened(
     channel = await connection.open_channel(amqp)
     size = (await channel.queue_declare(names.dead, passive=True)).message_count or 0
     yield DeadLetterQueue(channel, names, login, size)
-    await channel.queue_declare(names.dead, passive=True)  # its answer shows that the acks arrived
+    await channel.queue_declare(names.dead, passive=True)  # The answer shows that the acks arrived.

@@ -28,8 +28,8 @@ from broker.messages.requests import Bulk, Cancel, Query, Rerun
 _ACK_SETTLES = 5
 # RabbitMQ fills the next batch while this one is being recorded.
 _COMMAND_PREFETCH = 2 * BATCH
-# This is more than the API lets one tenant's slow queries of one kind take up, so that others still get
-# through.
+# The API lets fewer than this many slow queries of one tenant and kind wait. So they cannot fill the prefetch
+# window and block the queries of others.
 _QUERY_PREFETCH = 1000
 
 

@@ -29,8 +29,8 @@ LEASE = "_relay"
 BATCH = 500
 # How many tenants publish a batch at once.
 _TURNS = 4
-# A batch that is not confirmed within the first of these gives up its turn. After the second it is logged,
-# and after the third the relay starts again.
+# A batch that is unconfirmed for so many seconds lets another tenant publish, is logged as stalled, and
+# finally makes the relay start again.
 _TURN_TIMEOUT, _STALL_TIMEOUT, _CONFIRM_TIMEOUT = 0.5, 5, 600
 # A worker that starts reads back about this many seconds of the journal.
 _CHECKPOINT_EVERY = 10

@@ -4,8 +4,8 @@ import re
 
 from broker.config import ALL_TENANTS, Config
 
-# Only the client that asked for such a name knows it. The last is what aio-pika's robust channels make up in
-# place of the server, so that a queue keeps its name over a reconnection.
+# These queue names are random, so only the client that declared the queue knows them. RabbitMQ makes the
+# first two forms. aio-pika makes the third, so that a queue keeps its name after a reconnection.
 _SERVER_NAMED = re.compile(r"amq\.gen-.+|amq\.rabbitmq\.reply-to\..+|amq_[0-9a-f]{32}")
 _RANDOM_REPLY_QUEUE = re.compile(r"replies\.[0-9a-fA-F-]{24,}")
 

@@ -82,7 +82,7 @@ class _Front:
         self._api = api
         self._known_tokens, self._limits = Tokens(config), limits.Limits()
         self._cookie = cookies.SessionCookie(config.namespace)
-        # They are gathered apart, so that a cancel never waits behind a burst of submits.
+        # Submits and control requests are batched separately, so that a cancel never waits behind a burst.
         self._submits, self._controls = Batches(api), Batches(api)
 
     @property

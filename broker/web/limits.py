@@ -50,7 +50,7 @@ class Limits:
 
     @asynccontextmanager
     async def body(self, tenant: str, call: web.Request) -> AsyncIterator[bytes]:
-        """Read the body. A tenant's large bodies wait for each other, unread, until they are dealt with."""
+        """Read the body. To bound memory, only a few of a tenant's large bodies are read and held at once."""
         size = call.content_length
         if size and size > MAX_REQUEST_BYTES:
             raise OverLimit(413, Code.INVALID, codec.TOO_LARGE)

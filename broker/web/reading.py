@@ -24,7 +24,7 @@ class _Batch(Struct, forbid_unknown_fields=True):
 
 
 def request_json(route: Route, path: Mapping[str, str], query: Pairs, body: bytes) -> bytes:
-    """Raises an `invalid` Refusal. The body's values are passed on as they are, without being decoded."""
+    """Raises an `invalid` Refusal. Values in the body are copied as raw JSON, to be decoded later."""
     fields: dict[str, Any]
     if route.method == "GET":
         fields = query_fields(route.request, query)

@@ -83,7 +83,7 @@ def last_event_id(call: web.Request, query: Mapping[str, str]) -> Position | Non
 
 
 async def events(api: Api, caller: Caller, selection: Selection, after: int | None) -> Chunks:
-    """An `id` without data moves the reader's position past the events that were not for it."""
+    """A message with only an `id` moves the reader's position past events that it did not select."""
     async with api.events.subscribe(caller, selection, after) as subscription:
         yield b"retry: 1000\nid: %d\n\n" % subscription.position
         while True:

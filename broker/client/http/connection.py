@@ -39,7 +39,7 @@ class Connection:
         self._token, self.timeout = token, timeout
         self._tenant = [("tenant", tenant)] if tenant else []
         self._session: aiohttp.ClientSession | None = None
-        # Streams do not count, or a client with many of them could send no request.
+        # Streams are exempt from this limit. Otherwise a client with many open streams could send nothing.
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def open(self) -> Identity:

@@ -35,7 +35,7 @@ class HttpFeed:
         self._closed = False
 
     async def subscribe(self, selection: Selection) -> None:
-        """A stream that has a position can be replaced by a wider one without missing anything."""
+        """Widen the selection by reopening the stream at its position, so that no event is missed."""
         if self._closed:
             raise ClientError("the client is closed")
         wider = _covering(self._selection or selection, selection)
@@ -109,7 +109,7 @@ class HttpFeed:
 
 
 def _covering(first: Selection, second: Selection) -> Selection:
-    """A selection that lets through what either does. Labels are left to the client's own filter."""
+    """A selection that matches all that either one does. Labels are left to the client's own filter."""
     same_jobs = first.job_ids == second.job_ids and len(first.job_ids) <= _MAX_IDS
     return Selection(
         job_ids=first.job_ids if same_jobs else frozenset(),

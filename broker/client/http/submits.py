@@ -9,7 +9,7 @@ from broker.client.http.connection import Connection
 from broker.messages.http import Results
 from broker.messages.replies import Error, Reply
 
-# A full client has two batches in flight, so that one is being sent while the other is being recorded.
+# This is half the submits that a client has in flight, so one batch travels while another is recorded.
 _BATCH = 256
 _BATCH_BYTES = 512 * 1024
 _RESULTS = msgspec.json.Decoder(Results)
