@@ -5,6 +5,7 @@ to the allocation whose tag it carries. A site's filter can rewrite everything t
 times decide: a job that took over an id was submitted after the last moment at which that id was ours.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from enum import Enum, auto
@@ -46,6 +47,7 @@ class RowMatcher:
     def __init__(self, table: JobTable, prefix: str) -> None:
         self._table, self._prefix = table, prefix
         self.submit_times: dict[str, float] = {}
+        self._most_ahead = math.inf  # In seconds. See `_compare_clocks`.
 
     def _untagged(self, rows: Sequence[SchedulerRow]) -> list[tuple[Owned, list[SchedulerRow]]]:
         """The allocations whose id is listed without any tag, each with those rows."""
@@ -90,6 +92,7 @@ class RowMatcher:
                 grouped[uid].append(row if row.tag else replace(row, tag=tag))
             elif owned := self._table.allocations_in[Phase.LIVE].get(uid):
                 grouped[uid].append(_unsure(owned[1]))  # The row's id could not be read.
+        self._compare_clocks(grouped)
         for (job, allocation), own in self._untagged(rows):
             yield
             ownership = self._ownership(job, allocation, own, now, grace)
@@ -147,8 +150,21 @@ class RowMatcher:
                 ownership = Ownership.UNSURE if now < time + grace else ownership
             elif record.started_at and not _listed_submit_time(allocation):
                 # It started when ours did, so the scheduler's clock may just be ahead.
-                ownership = Ownership.UNSURE if _near(record.started_at.timestamp(), starts) else ownership
+                explained = time <= latest + self._most_ahead and _near(record.started_at.timestamp(), starts)
+                ownership = Ownership.UNSURE if explained else ownership
         return ownership
+
+    def _compare_clocks(self, queue: Mapping[str, Sequence[SchedulerRow]]) -> None:
+        """Learn from the job that was sent last how far ahead the scheduler's clock can be.
+
+        No job is submitted before it is sent, so the time between the two is an upper bound.
+        """
+        known = self._table.allocations
+        sent = ((known[uid][1].sent_at or 0, uid) for uid in queue if uid in known)
+        sent_at, uid = max(sent, default=(0, ""))
+        record = queue[uid][0].record if sent_at else None
+        if record and record.submitted_at:
+            self._most_ahead = max(0, record.submitted_at.timestamp() - sent_at) + ROUNDING
 
 
 def _unsure(allocation: Allocation) -> SchedulerRow:

@@ -102,3 +102,16 @@ def test_a_start_that_was_announced_late_does_not_make_a_stranger_ours_after_a_r
     assert whose(row(submitted=300), started_at=job.latest.started_at) == "other"
     outcomes.apply_record(table, job, job, WrapperRecord("a", "7", None, 1, SENT + 5))
     assert (job.latest.start, job.latest.started_at) == (1, SENT + 5)
+
+
+@pytest.mark.parametrize(("ahead", "expected"), [(0, []), (60, [SchedulerState.BUSY])])
+def test_another_job_shows_whether_the_schedulers_clock_explains_a_late_submit_time(ahead, expected):
+    """No poll saw job `a` before the scheduler lost it, and its id went to a job that started soon after."""
+    table, job = queued(lambda: SENT, "7", uid="a")
+    job.latest.started_at = SENT + 2
+    table.add(queued(lambda: SENT, "8", uid="b", pk=1)[1])
+    matcher = identity.RowMatcher(table, "h-")
+    matcher.attribute([row("h-b", submitted=ahead, native_id="8")], SENT + 1, GRACE)
+    matcher.submit_times = {"a": SENT + 1}
+    queue = matcher.attribute([row(submitted=60, started=61)], SENT + 100, GRACE)
+    assert [one.state for one in queue.get("a", ())] == expected
