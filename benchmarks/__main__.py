@@ -7,7 +7,7 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import burst, http, interfaces, latency, lives, load, placement
+from benchmarks import burst, http, interfaces, latency, lives, load, placement, pools
 from sandbox import Sandbox
 
 BENCHMARKS = {
@@ -25,6 +25,9 @@ BENCHMARKS = {
     "live-jobs": (load.live_jobs, "as named"),
     "whole-lives": (load.whole_lives, "as named"),
     "idle": (load.idle, "% of a core"),
+    "pools": (pools.rates, "jobs a second"),
+    "pool-slots": (pools.slots, "as named"),
+    "pool-large": (pools.large, "as named"),
     "placement": (placement.measure, "s"),
 }
 # With no accounting the scheduler is at its fastest, which is the hardest case for a ratio.
@@ -35,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="+", choices=BENCHMARKS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--fraction", type=float, default=1, help="of the full size of `pool-large`")
     parser.add_argument(
         "--peers", type=Path, help="a virtual environment with benchmarks/peers/requirements.txt"
     )
