@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -15,8 +14,6 @@ BY_HAND = {
     "slurm": {"cancel": "scancel", "hold": "scontrol hold", "release": "scontrol release"},
     "other": {"cancel": "qdel", "hold": "qhold", "release": "qrls"},
 }
-# A job that stays queued.
-LATER = {"start_at": datetime.now(UTC) + timedelta(days=1)}
 
 
 async def by_hand(site, action, job_id):
@@ -40,7 +37,7 @@ async def begun(site, script, **job):
 
 
 async def test_cancel_while_queued(site):
-    job_id = await site.submit("echo ran >runs", **LATER)
+    job_id = await site.submit("echo ran >runs", **site.later)
     await site.events.reaches(job_id, "queued")
     assert (await site.client.cancel(job_id)).cancel_requested
     end = await site.end(job_id)
@@ -82,7 +79,7 @@ async def test_cancel_by_label_takes_all_those_jobs_and_no_other(site):
 
 async def test_a_held_job_runs_only_once_released(site):
     job_id = await site.submit(hold=True)
-    await site.status_when(job_id, lambda job: job.record and job.record.native_state)
+    await site.status_when(job_id, lambda job: site.pool or (job.record and job.record.native_state))
     await site.events.reaches(job_id, "held")  # A reply can overtake the event.
     assert site.events.states(job_id) == ["accepted", "held"]
     await site.client.release(job_id)
@@ -92,7 +89,7 @@ async def test_a_held_job_runs_only_once_released(site):
 
 
 async def test_holds_and_releases_apply_in_order_and_a_repeat_is_ignored(site):
-    job_id = await site.submit(**LATER)
+    job_id = await site.submit(**site.later)
     await site.events.reaches(job_id, "queued")
     await site.client.hold(job_id, request_id="first")
     await site.client.release(job_id)
@@ -107,7 +104,9 @@ async def test_holds_and_releases_apply_in_order_and_a_repeat_is_ignored(site):
 
 
 async def test_changes_made_by_hand_show_as_events(site):
-    job_id, running = await asyncio.gather(site.submit(**LATER), begun(site, ""))
+    if site.pool:
+        pytest.skip("the scheduler never sees a pooled job")
+    job_id, running = await asyncio.gather(site.submit(**site.later), begun(site, ""))
     seq = (await site.events.reaches(job_id, "queued"))["seq"]
     for action, state in (("hold", "held"), ("release", "queued")):
         await by_hand(site, action, job_id)

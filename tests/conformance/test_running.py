@@ -30,6 +30,7 @@ async def test_a_plain_amqp_client_runs_a_script_once_and_hears_each_change(site
         "job_id": "plain",
         "job": {"cluster": site.cluster, "labels": {"study": "x"}},
     }
+    request["job"] |= {"pool": site.pool} if site.pool else {}
     request["job"]["script"] = '#!/bin/sh\necho "$HPC_JOB_ID" >>runs; echo out; echo err >&2\n'
     first = json.loads((await site.ask("default.submit", request)).body)
     await site.publish("default.submit", request)
@@ -116,7 +117,8 @@ async def test_the_working_directory_is_made_and_paths_are_plain_text(site):
 async def test_a_working_directory_that_cannot_be_made_is_reported(site):
     end = await site.run(workdir="/dev/null/nowhere")
 
-    assert end.state == "rejected"
+    # A pooled job makes it on the compute node, where a file system that hangs holds up no other job.
+    assert (end.state, end.reason) == (("failed", "launch_failure") if site.pool else ("rejected", None))
     assert "working directory" in end.message
 
 
@@ -132,6 +134,10 @@ async def test_leading_directives_count_and_the_request_wins(site):
 
 
 async def test_a_lasting_refusal_is_rejected_in_the_schedulers_words(site):
+    if site.pool:
+        with pytest.raises(Refusal, match="queue"):
+            await site.submit(queue="nowhere")
+        return
     end = await site.run(queue="nowhere")
 
     assert site.events.states(end.job_id) == ["accepted", "rejected"]
@@ -139,7 +145,9 @@ async def test_a_lasting_refusal_is_rejected_in_the_schedulers_words(site):
 
 
 async def test_what_a_scheduler_cannot_do_is_refused_by_name(site):
-    if site.scheduler == "slurm":
+    if site.pool:
+        job, field = {"resources": {"nodes": 2}}, "nodes"
+    elif site.scheduler == "slurm":
         job, field = {"script": "#!/bin/sh\n#SBATCH --test-only\ntrue"}, "--test-only"
     else:
         job, field = {"resources": {"tasks_per_socket": 2}}, "tasks_per_socket"
