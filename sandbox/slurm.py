@@ -24,8 +24,12 @@ _ACCOUNTING_SETUP = (
 
 def _extended(conf: str, extra: str) -> str:
     """The extra lines replace settings of the same name, since Slurm complains of one that is given twice."""
-    replaced = {line.partition("=")[0] for line in extra.splitlines()} - {"", "NodeName", "PartitionName"}
-    kept = [line for line in conf.splitlines() if line.partition("=")[0] not in replaced]
+
+    def name(line: str) -> str:
+        return line.partition(" " if line.startswith(("NodeName", "PartitionName")) else "=")[0]
+
+    replaced = set(map(name, extra.splitlines())) - {""}
+    kept = [line for line in conf.splitlines() if name(line) not in replaced]
     return "\n".join([*kept, extra, ""])
 
 

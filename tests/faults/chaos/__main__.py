@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=5000, help="how many jobs")
     parser.add_argument("--faults", type=int, default=136, help="how many faults")
     parser.add_argument("--dependent", type=float, default=0.2, help="the share of jobs that have a parent")
+    parser.add_argument("--pooled", type=float, default=0, help="the share of jobs that run in pools")
     parser.add_argument("--seed", type=int, default=1, help="fixes the jobs and the faults")
     parser.add_argument("--longest", type=float, default=25, help="the longest pause or freeze, in seconds")
     parser.add_argument("--gap", type=float, default=6, help="the least mean time between faults, in seconds")

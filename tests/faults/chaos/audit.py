@@ -16,8 +16,11 @@ def read_ledgers(texts):
     )
 
 
-def breaches(order, events, ledger, wiped):
-    """Every way in which the order's events are not the truth. `wiped` says that its scheduler lost it."""
+def breaches(order, events, ledger, wiped, true_ends):
+    """Every way in which the order's events are not the truth. `wiped` says that its scheduler lost it.
+
+    `true_ends` has, by cluster and native id, how a job may end in an allocation that a fault has ended.
+    """
     for index in dict.fromkeys([None, *order.indexes]):
         changes = events.changes(order.job_id, index)
         # One more attempt than the order allows is looked up, to see that it never ran.
@@ -30,7 +33,7 @@ def breaches(order, events, ledger, wiped):
             found = _of_unmet_dependency(changes, began)
         else:
             found = [
-                *_of_run(order, changes, began, ended, wiped),
+                *_of_run(order, changes, began, ended, wiped, true_ends),
                 *_of_attempts(order, changes, runs, wiped),
             ]
         if index is not None and not changes and not began and order.cancel_after is not None:
@@ -54,7 +57,7 @@ def _of_unmet_dependency(changes, began):
         yield "its final state is not true"
 
 
-def _of_run(order, changes, began, ended, wiped):
+def _of_run(order, changes, began, ended, wiped, true_ends):
     yield from _of_events(changes)
     if began > 1:
         yield "it ran twice"
@@ -70,6 +73,9 @@ def _of_run(order, changes, began, ended, wiped):
     else:
         expected = ("failed" if order.code else "completed", order.code)
         true = ended and order.seconds != FOR_EVER and (last["state"], last.get("exit_code")) == expected
+    if order.pool and not true:
+        imposed = true_ends.get(last.get("cluster"), {}).get(last.get("native_id"), ())
+        true = (last["state"], last.get("reason")) in imposed and changes[-2]["state"] == "running"
     if not true and not (wiped and _tells_of_a_wipe(order, last, began)):
         yield "its final state is not true"
 

@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from itertools import count, cycle
 
 from broker.consumers.relay import LEASE as RELAY
 from tests.faults.bench import READS_ITS_SCRIPT
-from tests.faults.chaos import restores, wipes, workload
+from tests.faults.chaos import allocations, restores, wipes, workload
 from tests.faults.chaos.stage import SUBMIT_TIMEOUT
 from tests.faults.chaos.workload import CLUSTERS, TIMEOUT
 from tests.support import until
 
 LINKS = ("rabbitmq", "postgres", *CLUSTERS)
+_ON_POOLS = tuple(action for _, action in allocations.KINDS)
 _ON_CLUSTERS = ("restart_sshd", "mislead", "wipe", "fill_spool", "hide_spool")
 _QUICK = [
     *[("worker", "kill")] * 4,
@@ -73,6 +75,10 @@ class Faults:
         self.last_landing = dict.fromkeys(CLUSTERS, 0)  # no late submission comes after this
         servers = stage.servers
         self.sites = {name: wipes.Site(servers.cluster(name), servers.account(name)) for name in CLUSTERS}
+        self.pools = {
+            name: allocations.Allocations(servers.cluster(name), servers.account(name)) for name in CLUSTERS
+        }
+        self.wiped_ids = set()  # each cluster and native id that a wipe has met
         self.sent = []  # the orders that the producer has begun to send
         self.repeated = set()  # the ids of those that it sent again after a restore
         self.targets = []  # the orders that faults placed for themselves
@@ -83,7 +89,7 @@ class Faults:
 
     async def inject(self, target, action, random):
         seconds = random.uniform(0.5, self._longest)
-        if action in (*_ON_SERVERS, *_ON_CLUSTERS):
+        if action in (*_ON_SERVERS, *_ON_CLUSTERS, *_ON_POOLS):
             subject, lock = target, target
         else:
             # A worker's link to a cluster carries something only while it holds that lease.
@@ -186,6 +192,7 @@ class Faults:
         jobs = await asyncio.to_thread(site.jobs)
         assert {order.job_id for order in targets.values()} <= set(jobs.values()), jobs
         self.wiped.update(jobs.values())
+        self.wiped_ids.update((name, str(id)) for id in jobs)
         await asyncio.to_thread(site.wipe, min(states))
         # Any ids that are left go to the broker's own next jobs.
         for _, state in zip(range(MOST_STRANGERS), cycle(("held", "queued"))):
@@ -195,6 +202,26 @@ class Faults:
             self.reused_ids += id in jobs
         await asyncio.gather(*(workload.control(stage.client, *target) for target in targets.items()))
         await asyncio.to_thread(site.cluster.sshd.start)
+
+    async def kill_allocation(self, name, *_):
+        await self._end_allocation(name, self.pools[name].kill)
+
+    async def preempt_allocation(self, name, *_):
+        await self._end_allocation(name, self.pools[name].preempt)
+
+    async def requeue_allocation(self, name, *_):
+        await self._end_allocation(name, self.pools[name].requeue)
+
+    async def _end_allocation(self, name, end):
+        """One job at least meets the fault, and can end in no other way."""
+        native_id = None
+        while not native_id:
+            order = workload.plain(name, f"victim-{next(self._numbers)}")
+            self.targets.append(order := replace(order, pool=allocations.NAME, seconds=workload.FOR_EVER))
+            await workload.send(self._stage.client, order)
+            native_id = await workload.native_id_when_running(self._stage.client, order)
+        await asyncio.to_thread(end, native_id)
+        await self._stage.events.end(order.job_id, timeout=TIMEOUT)
 
     async def fill_spool(self, name, seconds, _):
         """No file can be made, renamed or removed in it."""

@@ -8,11 +8,12 @@ from collections import Counter
 from dataclasses import dataclass
 from random import Random
 
+from broker.jobs.model import INTERNAL
 from broker.jobs.restoring import NOTICED
 from broker.messages.states import FINAL_STATES
 from sandbox import Sandbox
 from sandbox.commands import together
-from tests.faults.chaos import audit, backends, faults, restores, workload
+from tests.faults.chaos import allocations, audit, backends, faults, restores, workload
 from tests.faults.chaos.stage import Stage
 from tests.support import until
 
@@ -25,8 +26,9 @@ _OPTIONS = {
     "gridengine": {"settings": {"login_shells": "none"}},
     "slurm": {
         "min_job_age": 60,
+        "nodes": allocations.SLURM_NODES,
         "extra_conf": "ProctrackType=proctrack/pgid\nJobAcctGatherType=jobacct_gather/none\n"
-        "JobAcctGatherParams=NoShared",
+        f"JobAcctGatherParams=NoShared\n{allocations.SLURM_CONF}",
     },
 }
 _QUEUE = {"slurm": "squeue --me --noheader", "sge": "qstat"}
@@ -38,8 +40,10 @@ class Report:
     figures: dict[str, object]
 
 
-async def run(*, jobs, fault_count, seed, longest, gap, dependent=0.2, clustered=False, say=print, keep=None):
-    """The share `dependent` of the jobs has a parent.
+async def run(
+    *, jobs, fault_count, seed, longest, gap, dependent=0.2, pooled=0, clustered=False, say=print, keep=None
+):
+    """The share `dependent` of the jobs has a parent, and the share `pooled` runs in pools.
 
     Faults last up to `longest` seconds and begin at least `gap` apart. Logs are copied to `keep`.
     """
@@ -51,7 +55,8 @@ async def run(*, jobs, fault_count, seed, longest, gap, dependent=0.2, clustered
         async with Stage(box, servers) as stage, stage.seated():
             try:
                 kinds = faults.CLUSTERED_KINDS if clustered else faults.KINDS
-                one = _Run(stage, Random(seed), jobs, dependent, longest, say)
+                kinds = [*kinds, *allocations.KINDS] if pooled else kinds
+                one = _Run(stage, Random(seed), jobs, dependent, pooled, longest, say)
                 return await one.play(fault_count, gap, kinds)
             finally:
                 if keep:
@@ -61,7 +66,7 @@ async def run(*, jobs, fault_count, seed, longest, gap, dependent=0.2, clustered
 
 
 class _Run:
-    def __init__(self, stage, random, jobs, dependent, longest, say):
+    def __init__(self, stage, random, jobs, dependent, pooled, longest, say):
         self._stage, self._random, self._say = stage, random, say
         self._families, drawn = [], 0
         while drawn < jobs:
@@ -69,6 +74,9 @@ class _Run:
             children = max(0, round(number * dependent / (1 - dependent)) - (drawn - number))
             self._families.append(workload.draw(random, number, children))
             drawn += len(self._families[-1])
+        for family in self._families:
+            if random.random() < pooled:
+                family[:] = [workload.in_pool(order, allocations.NAME) for order in family]
         self._faults = faults.Faults(stage, longest)
         self._open = set()
         self._began = self._progressed = time.monotonic()
@@ -133,10 +141,14 @@ class _Run:
         await until(lambda: not left(), "the schedulers to be empty", workload.TIMEOUT, 1)
         texts = [account.run(f"cat {workload.LEDGER}", check=True).stdout for account in accounts.values()]
         self._ledger = audit.read_ledgers(texts)
+        true_ends = {name: pool.true_ends for name, pool in self._faults.pools.items()}
         for order in self._orders:
-            found += audit.breaches(order, stage.events, self._ledger, order.job_id in wiped)
+            if order.pool and self._hosts(order) & self._faults.wiped_ids:
+                wiped.add(order.job_id)
+            found += audit.breaches(order, stage.events, self._ledger, order.job_id in wiped, true_ends)
         stored = stage.backends.primary.sql(
-            "SELECT job_id, state FROM jobs", stage.settings["database_url"].rpartition("/")[2]
+            f"SELECT job_id, state FROM jobs WHERE tenant != '{INTERNAL}'",
+            stage.settings["database_url"].rpartition("/")[2],
         )
         announced = {f"{order.job_id}|{stage.events.states(order.job_id)[-1]}" for order in self._orders}
         found += [f"stored or announced, not both: {row}" for row in announced ^ set(stored.split())]
@@ -148,6 +160,11 @@ class _Run:
             if not restores.is_repeated_release(event, self._faults.repeated)
             if event["code"] != "not_found" and not (event["code"] == "conflict" and event["job_id"] in wiped)
         ]
+
+    def _hosts(self, order):
+        """The cluster and native id of each allocation in which some of the order ended."""
+        changes = (self._stage.events.changes(order.job_id, index)[-1:] for index in order.indexes)
+        return {(last.get("cluster"), last.get("native_id")) for one in changes for last in one}
 
     def _figures(self, seconds):
         events, orders = self._stage.events, self._orders
@@ -164,6 +181,13 @@ class _Run:
             "reruns": sum(order.is_rerun for order in orders),
             "jobs that depend on another": sum(bool(order.after) for order in orders),
             "jobs whose script began": len({job_id for word, job_id, *_ in self._ledger if word == "began"}),
+            "pooled jobs": sum(bool(order.pool) for order in orders),
+            "ends of pooled jobs": dict(
+                Counter(
+                    " ".join(filter(None, (last["state"], last.get("reason"))))
+                    for last in (events.changes(order.job_id)[-1] for order in orders if order.pool)
+                )
+            ),
             "faults": self._faults.done.total(),
             "faults by kind": dict(sorted(self._faults.done.items())),
             "jobs made by a submit that failed": self._landings,

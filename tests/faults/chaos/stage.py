@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from broker import Client
 from broker.amqp import connection
 from sandbox import ports
+from tests.faults.chaos.allocations import POOLS
 from tests.faults.chaos.workload import CLUSTERS, TIMEOUT
 from tests.faults.wires import Wire
 from tests.support import Rig, Servers
@@ -57,7 +58,7 @@ class Stage(Rig):
         self.amqp_urls = ",".join(node.url for node in backends.rabbitmq_nodes)
         super().__init__(
             self.servers,
-            {name: self.servers.table(name, **SETTINGS) for name in CLUSTERS},
+            {name: self.servers.table(name, **SETTINGS, pools=POOLS[name]) for name in CLUSTERS},
             database=backends.primary.create_database(),
             direct_url=backends.rabbitmq_nodes[0].url,
             workers=0,

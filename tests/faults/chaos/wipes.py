@@ -62,12 +62,12 @@ class Site:
             cluster.conf.write_text(f"{conf}FirstJobId={next_id}\n")
             cluster.start_controller()
             # The nodes kill what the controller no longer knows.
-            _wait(lambda: not list(cluster.dir.glob("spool/*/job[0-9]*")), "the nodes to be empty")
+            wait(lambda: not list(cluster.dir.glob("spool/*/job[0-9]*")), "the nodes to be empty")
             # A node refuses a job that starts in the second in which it killed another with that id.
             time.sleep(2)
         else:
             cluster.admin("qdel", "-u", "*", check=False)
-            _wait(lambda: not self.jobs(), "the host to be empty")
+            wait(lambda: not self.jobs(), "the host to be empty")
             cluster.stop_controller()
             (cluster.dir / "qmaster/jobseqnum").write_text(f"{next_id - 1}\n")
             cluster.start_controller()
@@ -86,7 +86,7 @@ class Site:
         if not self.strangers:
             return []
         # One that should run may not have had its turn yet.
-        _wait(lambda: not self._changed(), None, 60)
+        wait(lambda: not self._changed(), None, 60)
         found = self._changed()
         if signals := self.account.run("cat stranger-signals").stdout.split():
             found.append(f"strangers got the signals {signals}")
@@ -110,7 +110,7 @@ class Site:
         ]
 
 
-def _wait(condition, what, seconds=TIMEOUT):
+def wait(condition, what, seconds=TIMEOUT):
     """With no `what`, running out of time is no failure."""
     deadline = time.monotonic() + seconds
     while not condition():

@@ -32,6 +32,7 @@ class Order:
     moves: bool = False  # it is moved to the other cluster while it is held
     is_rerun: bool = False  # it is made by a rerun of the order whose id it extends
     after: tuple[str, str] | None = None  # its parent's id, and how that must end
+    pool: str | None = None
 
     @property
     def rerun(self):
@@ -58,6 +59,8 @@ class Order:
         }
         if self.after:
             job["after"] = [{"job_id": self.after[0], "on": self.after[1]}]
+        if self.pool:
+            job["pool"] = self.pool
         if self.retries:
             job["retry"] = {"max": self.retries, "exit_codes": [75]}
         return job | ({"array": {"start": 0, "end": self.tasks - 1}} if self.tasks else {})
@@ -78,6 +81,13 @@ def draw(random, number, children):
     if fails and random.random() < 0.2:
         return [order, order.rerun]
     return [order, *(_child(random, order, one) for one in range(children))]
+
+
+def in_pool(order, pool):
+    """The same order for a pool, whose jobs are shorter."""
+    return replace(
+        order, pool=pool, seconds=order.seconds if order.seconds == FOR_EVER else order.seconds / 10
+    )
 
 
 def _child(random, parent, number):
@@ -142,6 +152,17 @@ async def place(stage, order):
     return int(event["native_id"])
 
 
+async def native_id_when_running(client, order):
+    """Returns None if it started in an allocation that an earlier fault was still ending."""
+
+    async def shown():
+        status = await _answered(lambda: client.get(order.job_id))
+        return (status.state.final or (status.state == "running" and status.native_id)) and status
+
+    status = await until(shown, f"{order.job_id} to run", TIMEOUT, 0.5)
+    return None if status.state.final else status.native_id
+
+
 async def control(client, kind, order):
     arguments = {"signal": ["USR1"], "update": [{"resources": {"walltime": "5m"}}]}.get(kind, [])
     await _answered(lambda: getattr(client, kind)(order.job_id, *arguments, request_id=kind))
@@ -183,7 +204,7 @@ async def send(client, order):
             if (await client.get(old)).state.final:
                 return await client.rerun(old, force=True, request_id="rerun")
         except Refusal as refusal:
-            assert refusal.code in (Code.NOT_FOUND, Code.CONFLICT), refusal
+            assert refusal.code in (Code.NOT_FOUND, Code.CONFLICT, Code.UNAVAILABLE), refusal
         return None
 
     async def first():
@@ -211,3 +232,6 @@ async def _answered(request, after=0):
             return await request()
         except ClientError:
             await asyncio.sleep(1)
+        except Refusal as refusal:
+            if refusal.code != Code.UNAVAILABLE:
+                raise
