@@ -24,6 +24,7 @@ _OPTIONS: dict[str, dict[str, object]] = {
 }
 # A real site should be polled far less often, but these schedulers have no other users.
 _EAGER = "poll_interval = 2\ninventory_interval = 2\nqueries_per_minute = 600\n"
+_POOL = '\n[clusters.slurm.pools.small]\ncpus = 4\nwalltime = "1h"\n'
 
 
 def main() -> None:
@@ -102,7 +103,7 @@ def _configure(box: Sandbox, address: str, token: str) -> Path:
     text = path.read_text().replace("\nscheduler = ", f"\n{_EAGER}scheduler = ")
     api = f'api_listen = "{address}"\ntoken_hashes = ["{token_hash(token)}"]\n'
     results = make_directory(box.dir / "results")
-    return write(path, f'{api}{text}\n[stores.results]\nurl = "{results.as_uri()}"\n', 0o600)
+    return write(path, f'{api}{text}{_POOL}\n[stores.results]\nurl = "{results.as_uri()}"\n', 0o600)
 
 
 def _start_worker(directory: Path, config: Path, *, keep: bool) -> None:

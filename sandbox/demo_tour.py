@@ -28,6 +28,7 @@ _SUBMITS = (
     "hello.sh --id hello-slurm --cluster slurm --cpus 2",
     "hello.sh --id hello-sge --cluster sge",
     "square.sh --id squares --array 1-3",
+    "square.sh --id pooled --array 1-200 --cluster slurm --pool small",
     "fail.sh --id broken --cluster slurm",
     "sort.sh --id sort --cluster slurm --input numbers.txt --output results:sorted.txt",
     "largest.sh --id largest --cluster sge --after sort --fetch results:sort/sorted.txt",
@@ -36,6 +37,7 @@ _RESULTS = (
     "logs hello-slurm",
     "logs hello-sge",
     "logs squares --index 3",
+    "logs pooled --index 200",
     "logs broken --stderr",
     "logs largest",
     "list",
@@ -69,14 +71,16 @@ def run(directory: Path) -> None:
     for name, text in _FILES.items():
         (directory / name).write_text(text)
 
-    heading("Submitting jobs: one is meant to fail, and the last two are a pipeline across both clusters")
+    heading("Submitting jobs: 200 share a pool, one is meant to fail, and two are a pipeline across clusters")
     for line in _SUBMITS:
         command(directory, f"submit {line}")
     heading("Their events, as they come")
     _console.print("$ hpc-broker events --since 5m --no-tasks", style="cyan")
     with subprocess.Popen([*COMMAND, "events", "--since", "5m", "--no-tasks"], cwd=directory) as events:
         try:
-            command(directory, "wait hello-slurm hello-sge squares sort largest --timeout 3m", shown=False)
+            command(
+                directory, "wait hello-slurm hello-sge squares pooled sort largest --timeout 3m", shown=False
+            )
             command(directory, "wait broken --timeout 3m", shown=False, status=3)
         finally:
             events.terminate()
