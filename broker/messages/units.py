@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(?:i?b?)|b)", re.ASCII)
@@ -38,6 +39,7 @@ MAX_SIZE = 1024**5
 MAX_DURATION = 366 * 86400
 
 
+@lru_cache(256)
 def parse_size(text: str) -> int:
     """Return the size in bytes. Every prefix is a power of 1024, as schedulers count."""
     match = _SIZE.fullmatch(text.strip().lower())
@@ -63,6 +65,7 @@ def mebibytes(text: str) -> int:
     return -(-parse_size(text) // 1024**2)
 
 
+@lru_cache(256)
 def parse_duration(text: str) -> int:
     """Return the duration in seconds."""
     clean = text.strip().lower()

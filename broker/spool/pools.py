@@ -104,6 +104,7 @@ def runner_script(
             f"hb_cpus={cpus} hb_memory={memory or _NO_LIMIT} hb_gpus={gpus}",
             f"hb_time={walltime * 100} hb_idle_timeout={round(idle_timeout * 100)}",
             f'hb_own_id="{id_variable}=${{{id_variable}-}}"',
+            f"hb_is_warned() {{ {shell.warns_of_stop}; }}",
             f"hb_count_cpus() {{ export {counts}; }}",
             remote_code("spool/scripts/runner.sh"),
         ]

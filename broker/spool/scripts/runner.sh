@@ -10,8 +10,10 @@
 # Times are in hundredths of a second. A job inherits this shell's environment, so every name starts with hb_.
 
 # A scheduler may stop a job's processes one by one, and the dispatcher last. A script can end of that first,
-# even with 0, so an exit is logged only after this long, together with whether a stop has come.
-hb_settle=20
+# even with 0, so an exit is logged only after this long, together with whether a stop has come. As in
+# wrapper.sh, a short job need not wait if the scheduler is known to send CONT first.
+hb_settle=20 hb_short=0
+! hb_is_warned || hb_short=3000
 # The time from TERM to KILL.
 hb_grace=1000
 hb_signals='HUP INT QUIT TERM XCPU USR1 USR2 ALRM'
@@ -265,18 +267,19 @@ hb_finish() {
     unset "hb_slot_of$4"
     hb_free_cpus=$((hb_free_cpus + $6)) hb_free_memory=$((hb_free_memory + $7)) hb_free_gpus=$((hb_free_gpus + $8))
     hb_free_devices=$hb_free_devices${11:+${11},} hb_running=$((hb_running - 1))
-    hb_busy_at=$hb_now hb_exited_at=$hb_now
+    hb_busy_at=$hb_now
+    [ $((hb_now - $9)) -lt "$hb_short" ] || hb_settled_at=$((hb_now + hb_settle))
     hb_exits="$hb_exits $4,$((hb_now + hb_boot)),$1,$hb_how,$hb_why,$3,$((hb_now - hb_paused - $9)),$6,$7,$8,$hb_peak"
 }
 
 hb_log_settled_exits() {
     if [ -n "$hb_exits" ]; then
-        eval "hb_batch$hb_new_batch=\$hb_exits hb_due$hb_new_batch=$((hb_exited_at + hb_settle))"
+        eval "hb_batch$hb_new_batch=\$hb_exits hb_due$hb_new_batch=$hb_settled_at"
         hb_exits='' hb_new_batch=$((hb_new_batch + 1))
     fi
     while [ "$hb_old_batch" -lt "$hb_new_batch" ]; do
         eval "hb_batch=\$hb_batch$hb_old_batch hb_due=\$hb_due$hb_old_batch"
-        [ -n "$hb_stopped" ] || [ $((hb_now >= hb_due && hb_now >= hb_wary_until)) = 1 ] || return
+        [ -n "$hb_stopped" ] || [ $((hb_now >= hb_due && hb_now >= hb_wary_until && !${hb_continued:-0})) = 1 ] || return
         hb_log "exits ${hb_stopped:-0}$hb_batch"
         unset "hb_batch$hb_old_batch" "hb_due$hb_old_batch"
         hb_old_batch=$((hb_old_batch + 1))
@@ -437,7 +440,7 @@ hb_dispatch() {
     hb_stopped='' hb_continued='' hb_left='' hb_out='' hb_unlogged='' hb_exits='' hb_unsent='' hb_part=''
     hb_idle_slots='' hb_damaged='' hb_sweeper='' hb_passing_on=''
     hb_first=0 hb_next=0 hb_old_batch=0 hb_new_batch=0 hb_slots=0 hb_number=0 hb_running=0 hb_offset=0
-    hb_paused=0 hb_wary_until=0 hb_reread_at=0 hb_checked_at=0
+    hb_paused=0 hb_settled_at=0 hb_wary_until=0 hb_reread_at=0 hb_checked_at=0
     hb_free_cpus=$hb_cpus hb_free_memory=$hb_memory hb_free_gpus=$hb_gpus
     trap 'hb_stopped=1' HUP INT QUIT TERM XCPU
     trap : USR1 USR2 ALRM
@@ -475,6 +478,8 @@ hb_dispatch() {
 }
 
 [ -z "${BASH_VERSION-}" ] || set -o posix
+# bash handles text much faster in this locale. The variable is not exported, so jobs keep their own.
+: "${LC_ALL=C}"
 if [ $# = 0 ]; then
     hb_folder=$hb_spool/pools/$hb_pool hb_bash=$(command -v bash)
     hb_find_gpus
