@@ -28,7 +28,7 @@ _SUBMITS = (
     "hello.sh --id hello-slurm --cluster slurm --cpus 2",
     "hello.sh --id hello-sge --cluster sge",
     "square.sh --id squares --array 1-3",
-    "square.sh --id pooled --array 1-200 --cluster slurm --pool small",
+    "square.sh --id pooled --array 1-50 --cluster slurm --pool small",
     "fail.sh --id broken --cluster slurm",
     "sort.sh --id sort --cluster slurm --input numbers.txt --output results:sorted.txt",
     "largest.sh --id largest --cluster sge --after sort --fetch results:sort/sorted.txt",
@@ -37,7 +37,7 @@ _RESULTS = (
     "logs hello-slurm",
     "logs hello-sge",
     "logs squares --index 3",
-    "logs pooled --index 200",
+    "logs pooled --index 50",
     "logs broken --stderr",
     "logs largest",
     "list",
@@ -71,7 +71,7 @@ def run(directory: Path) -> None:
     for name, text in _FILES.items():
         (directory / name).write_text(text)
 
-    heading("Submitting jobs: 200 share a pool, one is meant to fail, and two are a pipeline across clusters")
+    heading("Submitting jobs: 50 share a pool, one is meant to fail, and two are a pipeline across clusters")
     for line in _SUBMITS:
         command(directory, f"submit {line}")
     heading("Their events, as they come")

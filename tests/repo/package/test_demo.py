@@ -20,7 +20,7 @@ def test_the_demo_runs_its_jobs_and_leaves_nothing():
     assert done.returncode == 0, done.stdout + done.stderr
     for words in ("which Slurm knows", "which Grid Engine knows", "3 squared is 9", "largest number is 42"):
         assert words in done.stdout
-    assert "200 squared is 40000" in done.stdout
+    assert "50 squared is 2500" in done.stdout
     assert set(Path("/tmp").glob("hpc-broker-demo-*")) == before
 
 
