@@ -38,7 +38,8 @@ async def tab(browser, url, **options):
 
     def logged(message):
         # The browser logs each call that is refused or fails, which the dashboard deals with.
-        if message.type == "error" and not message.location["url"].startswith(f"{url}/v1/"):
+        expected = message.location["url"].startswith(f"{url}/v1/") or "net::ERR_CONNECTION" in message.text
+        if message.type == "error" and not expected:
             faults.append(message.text)
 
     defaults = {"viewport": {"width": 1360, "height": 860}, "locale": "en-GB", "reduced_motion": "reduce"}

@@ -50,6 +50,9 @@ def _of_sites(db: sa.Connection, config: Config, tenants: list[str]) -> Iterator
             yield _warning("listing", f"{name} could not be listed", summary.error, cluster)
         if status.warning:
             yield _warning("warning", f"{name} has a warning", status.warning, cluster)
+        for pool in status.pools.values():
+            if pool.problem:
+                yield _warning("pool", f"The pool {pool.name} of {name} has a problem", pool.problem, cluster)
         if cluster not in seen and summary.totals and (down := summary.totals.nodes.get("down")):
             seen.add(cluster)
             yield _warning("nodes", f"{cluster} has {down:,} node{'s' * (down > 1)} down", None, cluster)

@@ -78,7 +78,10 @@ async def site(servers, tmp_path_factory):
         "operators": {"token_hashes": [token_hash("operator")]},
     }
     alpha = servers.table("slurm", tenants_trust_each_other=True)
-    clusters = {"alpha": alpha, "beta": alpha | {"port": ports.reserve()}}
+    clusters = {
+        "alpha": alpha | {"pools": {"small": {"cpus": 2, "walltime": "1h"}}},
+        "beta": alpha | {"port": ports.reserve()},
+    }
     async with Rig(servers, clusters, **settings) as rig, chromium() as browser:
         await _submit_samples(site := Site(rig, browser))
         yield site

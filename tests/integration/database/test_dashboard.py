@@ -8,16 +8,20 @@ import sqlalchemy as sa
 
 from broker import config
 from broker.api.dashboard import ANSWERERS, job_parts
-from broker.database import dashboard, jobs, outbox, retention, sessions, tables
+from broker.database import dashboard, jobs, outbox, retention, sessions, sites, tables
 from broker.jobs import views
 from broker.jobs.model import Allocation, Task
 from broker.jobs.phases import Phase
 from broker.messages.events import JobStuck
+from broker.messages.inventory import PoolInfo
 from broker.messages.job import After, Job
 from broker.messages.states import Refusal, State
 from tests.integration.database import rows
 
-CONFIG = config.parse({"tenants": {name: {"amqp_users": [name]} for name in "ab"}})
+TENANTS = {"a": {"amqp_users": ["a"], "clusters": ["alpha"]}, "b": {"amqp_users": ["b"]}}
+CONFIG = config.parse(
+    {"tenants": TENANTS, "clusters": {"alpha": {"scheduler": "slurm", "host": "localhost"}}}
+)
 
 
 async def ask(database, name, tenant="a", **fields):
@@ -128,6 +132,15 @@ async def test_only_jobs_that_are_still_stuck_need_attention(database):
     (problem,) = (await ask(database, "attention")).problems
     assert (problem.job_id, problem.detail) == ("stuck", "no node has 9 GPUs")
     assert {one.job_id for one in (await ask(database, "attention", "_")).problems} == {"stuck", "theirs"}
+
+
+async def test_a_site_needs_attention_for_a_login_or_a_pool_but_only_from_its_tenants(database):
+    pool = PoolInfo(name="small", cpus=1, walltime_seconds=60, max_allocations=1, problem="no such queue")
+    status = sites.SiteStatus(health="login_needed", cause="it asks for a code", pools={"small": pool})
+    await database.write(lambda db: sites.report(db, rows.lease(db), status, None))
+    found = [(one.kind, one.severity, one.detail) for one in (await ask(database, "attention")).problems]
+    assert found == [("login_needed", "error", "it asks for a code"), ("pool", "warning", "no such queue")]
+    assert (await ask(database, "attention", "b")).problems == []
 
 
 async def test_sessions_expire_and_one_token_has_only_so_many(database, monkeypatch):

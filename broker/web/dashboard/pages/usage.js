@@ -26,32 +26,34 @@ const GROUPS = [
   ["account", "Account"],
 ];
 const COLOURS = 7;
+const NONE = "(none)";
 const ROWS_SHOWN = 100;
 const dates = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", timeZone: "UTC" });
 
-/** The rows with the largest first, each with its `name` and `tone`. The small ones share a colour. */
-function ranked(rows, by, measure) {
-  const sorted = rows.toSorted((a, b) => (b[measure] ?? 0) - (a[measure] ?? 0));
-  return sorted.map((row, rank) => ({
-    ...row,
-    name: row.group[by] ?? "(none)",
-    tone: rank < COLOURS ? `series-${rank}` : "cancelled",
-  }));
+/** The groups' values, with the largest group first. Its place decides a group's colour. */
+function ranking(daily, { by, measure }) {
+  const size = (rows) => sum(rows.map((row) => row[measure]));
+  const sizes = [...Map.groupBy(daily, (row) => row.group[by])].map(([value, rows]) => [value, size(rows)]);
+  return sizes.sort((a, b) => b[1] - a[1]).map(([value]) => value);
 }
 
-function byDay(daily, groups, { by, measure, title, days }) {
+function toneOf(rank) {
+  return rank >= 0 && rank < COLOURS ? `series-${rank}` : "cancelled";
+}
+
+function byDay(daily, ranked, { by, measure, title, days }) {
   const columns = days.map((day) => ({
     label: dates.format(new Date(day)),
     caption: `${dates.format(new Date(day))} (UTC)`,
   }));
-  const series = groups
+  const series = ranked
     .slice(0, COLOURS + 1)
-    .map(({ name, tone }, rank) => ({
-      name: rank < COLOURS ? name : "(others)",
-      tone,
+    .map((value, rank) => ({
+      name: rank < COLOURS ? (value ?? NONE) : "(others)",
+      tone: toneOf(rank),
       values: days.map(() => 0),
     }));
-  const ranks = new Map(groups.slice(0, COLOURS).map((row, rank) => [row.group[by], rank]));
+  const ranks = new Map(ranked.slice(0, COLOURS).map((value, rank) => [value, rank]));
   for (const row of daily) {
     const values = series[ranks.get(row.group[by]) ?? COLOURS]?.values;
     if (values && days.includes(row.group.day)) values[days.indexOf(row.group.day)] += row[measure] ?? 0;
@@ -59,11 +61,12 @@ function byDay(daily, groups, { by, measure, title, days }) {
   return chart(`${title} by day`, columns, series, { whole: measure === "jobs" });
 }
 
-function totals(groups, { by, measure }) {
+function totals(rows, ranked, { by, measure }) {
+  const groups = rows.toSorted((a, b) => (b[measure] ?? 0) - (a[measure] ?? 0));
   const all = sum(groups.map((row) => row[measure]));
   const columns = [
-    [by.replace("label:", ""), (row) => row.name, "text"],
-    ["Share", (row) => bar([[row.tone, row[measure]]], all), "optional share"],
+    [by.replace("label:", ""), (row) => row.group[by] ?? NONE, "text"],
+    ["Share", (row) => bar([[toneOf(ranked.indexOf(row.group[by])), row[measure]]], all), "optional share"],
     ["Jobs", (row) => number(row.jobs), "figure"],
     ["Core-hours", (row) => number(row.core_hours), "figure"],
     ["GPU-hours", (row) => number(row.gpu_hours), "optional figure"],
@@ -122,16 +125,18 @@ export function usage({ query }) {
         "No usage in this period",
         "A job counts here once it has ended and accounting has reported it.",
       );
-    const [groups, options] = [ranked(rows, by, measure), { by, measure, title, days: days() }];
-    return [loaded(live, "daily", (daily) => byDay(daily.rows, groups, options)), totals(groups, options)];
+    const options = { by, measure, title, days: days() };
+    const ranked = ranking(rows, options);
+    return [byDay(rows, ranked, options), loaded(live, "totals", (all) => totals(all.rows, ranked, options))];
   }
 
   return {
     title: "Usage",
     sources: {
       tenants: { load: (signal) => get("/tenants", { tenant }, signal) },
-      totals: summed(by),
       daily: summed("day", by),
+      // Efficiencies cannot be added up from those of the days.
+      totals: { ...summed(by), when: ({ daily }) => Boolean(daily) },
     },
     view: (live) => [
       heading("Usage", choice("Period", "days", PERIODS, length)),
@@ -139,7 +144,7 @@ export function usage({ query }) {
       card(
         `${title} by day`,
         null,
-        loaded(live, "totals", (found) => report(live, found)),
+        loaded(live, "daily", (found) => report(live, found)),
       ),
       budgets(live.data.tenants.tenants),
     ],
