@@ -7,7 +7,7 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import burst, http, interfaces, latency, lives, load, placement, pools
+from benchmarks import burst, dashboard, http, interfaces, latency, lives, load, placement, pools
 from sandbox import Sandbox
 
 BENCHMARKS = {
@@ -21,6 +21,7 @@ BENCHMARKS = {
     "intake": (load.intake, "requests a second"),
     "http": (http.measure, "jobs a second"),
     "interfaces": (interfaces.measure, "ms"),
+    "dashboard": (dashboard.measure, "ms"),
     "cancel": (latency.cancel, "s"),
     "live-jobs": (load.live_jobs, "as named"),
     "whole-lives": (load.whole_lives, "as named"),
