@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,14 +19,21 @@ def last_words(output: bytes | str, length: int = 500) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in text[-4 * length :]).split())[-length:]
 
 
+async def _ended(process: subprocess.Popen[bytes]) -> int:
+    while (status := process.poll()) is None:
+        await asyncio.sleep(0.01)
+    return status
+
+
 async def run(argv: Sequence[str], time_limit: float, env: Mapping[str, str] | None = None) -> str:
     """Return the program's standard output. At the time limit it is killed, with all that it started."""
     # Pipes would stay open for as long as a daemon that the program leaves behind, such as an agent.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         try:
-            process = await asyncio.create_subprocess_exec(
-                *argv,
-                stdin=asyncio.subprocess.DEVNULL,
+            # uvloop would fork, which stalls a worker in proportion to its memory. `Popen` does not.
+            process = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
                 env={**os.environ, **(env or {})},
@@ -34,7 +42,7 @@ async def run(argv: Sequence[str], time_limit: float, env: Mapping[str, str] | N
         except OSError as error:
             raise ProgramFailed(f"cannot start {argv[0]}: {error.strerror}") from None
         try:
-            status = await asyncio.wait_for(process.wait(), time_limit)
+            status = await asyncio.wait_for(_ended(process), time_limit)
             failure = f"{argv[0]} ended with status {status}" if status else None
         except TimeoutError:
             failure = f"{argv[0]} did not end within {time_limit:g} s"
@@ -42,7 +50,7 @@ async def run(argv: Sequence[str], time_limit: float, env: Mapping[str, str] | N
             if process.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+                await _ended(process)
         out.seek(0)
         err.seek(0)
         if failure:
