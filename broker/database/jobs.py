@@ -61,6 +61,9 @@ class Arrival(msgspec.Struct):
     digest: str
 
 
+_INSERT_SPEC = sa.insert(specs)
+
+
 def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
     """Insert those whose key is free, set their `pk`, and return them. Keys must differ."""
     if not arrivals:
@@ -78,7 +81,7 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
         by_key[tenant, job_id].job.pk = pk
     added = [new for new in arrivals if new.job.pk]
     if added:
-        db.execute(sa.insert(specs), [{"job": new.job.pk, "data": encode(new.spec)} for new in added])
+        sql.execute_many(db, _INSERT_SPEC, [{"job": new.job.pk, "data": encode(new.spec)} for new in added])
         dependencies.add(db, ((new.job, new.spec) for new in added))
         sql.wake(db, *(wakeups.site(new.job.site) for new in added))
     if label_rows := [
@@ -95,8 +98,7 @@ _UPDATE = sa.update(jobs).where(jobs.c.id == sa.bindparam("pk"))
 
 def update(db: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
     """Each row has a job's `pk` and its `columns`."""
-    if rows:
-        db.execute(_UPDATE, rows)
+    sql.execute_many(db, _UPDATE, rows)
 
 
 def digests(db: sa.Connection, pks: Sequence[int]) -> dict[int, str]:

@@ -35,9 +35,10 @@ def rows(announced: Iterable[tuple[JobRecord | None, Event]]) -> list[dict[str, 
 def _row(job: JobRecord | None, event: Event) -> dict[str, Any]:
     route = routing_key(event)
     task = event.index if isinstance(event, TaskState) else None
-    key, pk = secrets.token_hex(12), None
     if job and isinstance(event, JobState | TaskState):
         key, pk = f"{job.uid}-{event.seq}" if task is None else f"{job.uid}.{task}-{event.seq}", job.pk
+    else:
+        key, pk = secrets.token_hex(12), None
     if job and isinstance(event, TaskState) and job.labels and event.labels == job.labels:
         event = replace(event, labels={})  # `bodies` puts them back.
     return {
@@ -79,7 +80,7 @@ _INSERT = sa.insert(events)
 
 def add(db: sa.Connection, new: Sequence[dict[str, Any]]) -> None:
     if new:
-        db.execute(_INSERT, new)
+        sql.execute_many(db, _INSERT, new)
         sql.wake(db, wakeups.OUTBOX)
 
 

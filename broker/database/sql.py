@@ -1,7 +1,9 @@
 """The few places where SQLite and PostgreSQL differ, and what statements share."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -31,6 +33,24 @@ def on_postgres(db: sa.Connection) -> bool:
 def insert(db: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that can say ON CONFLICT."""
     return postgresql.insert(table) if on_postgres(db) else sqlite.insert(table)
+
+
+def execute_many(db: sa.Connection, statement: sa.Insert | sa.Update, rows: Sequence[dict[str, Any]]) -> None:
+    """Run a constant statement for each row. Rows have two or more values, of types that the drivers know.
+
+    SQLAlchemy would convert each value of each row, which takes longer than the database does.
+    """
+    if rows:
+        text, values = _compiled(statement, db.dialect, tuple(rows[0]))
+        db.exec_driver_sql(text, [*map(values, rows)])
+
+
+@lru_cache(64)
+def _compiled(
+    statement: sa.Insert | sa.Update, dialect: sa.Dialect, names: tuple[str, ...]
+) -> tuple[str, Callable[[dict[str, Any]], tuple[Any, ...]]]:
+    compiled = statement.inline().compile(dialect=dialect, column_keys=names)
+    return compiled.string, itemgetter(*compiled.positiontup or ())
 
 
 def upsert(db: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
