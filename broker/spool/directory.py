@@ -197,7 +197,24 @@ class Spool:
                 shell.close()  # A new shell reads the cluster's clock again.
                 raise SshError(f"the batch expired or was cut off before it began (status {answer.status})")
             results.setdefault(reached[-1].fields[0], Unclear("the submit command gave no answer in time"))
+        await self._drop_refused(shell, batch, results)
         return Submitted(results, unwritable, faults)
+
+    async def _drop_refused(
+        self, shell: Shell, batch: Sequence[Submission], results: Mapping[str, SubmitResult]
+    ) -> None:
+        """Remove the script and the variables of each submission that made no job.
+
+        A job that has to wait may leave for another site while this one cannot be reached.
+        """
+        files = [
+            f"{one.allocation.uid}/{name}.{one.number}"
+            for one in batch
+            if isinstance(results.get(one.allocation.uid), Deferred | Rejected)
+            for name in ("script", "launch")
+        ]
+        if files:
+            await shell.run(self._script(_calls("drop", files)), self._site.settings.query_timeout)
 
     def _submit_arguments(self, one: Submission, wrapper: str) -> list[str]:
         plan, submission = one.plan, self.executor.for_wrappers(one.plan.submission)

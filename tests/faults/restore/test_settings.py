@@ -97,10 +97,12 @@ async def test_a_job_runs_beside_its_inputs_although_workdir_root_has_changed(si
         refusal = "echo 'sbatch: error: Batch job submission failed: Resource temporarily unavailable' >&2"
         with r.accounts["alpha"].shim("sbatch", f"{refusal}; exit 1"):
             await r.submit("cat input", "staged", inputs=[{"path": "input", "text": "here"}])
-            await r.submit("true", "plain")
+            await r.submit("true", "plain", env={"TOKEN": "only-while-submitted"})
             for job_id in ("staged", "plain"):
                 await r.events.reaches(job_id, "waiting")
             await r.worker.stop()
+        # A job that waits may leave for another site, so its variables do not stay in this spool.
+        assert await r.sh("grep -rl only-while-submitted .hpc-broker || true") == ""
         await r.start_worker(clusters=with_alpha(r, workdir_root="~/elsewhere"))
         staged = await r.end("staged")
         assert (staged.state, await r.read(staged)) == ("completed", "here")
