@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from broker.jobs.model import Allocation, JobRecord, Outcome, Progress, Task
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
-from broker.jobs.transitions import STARTED_STATES
+from broker.jobs.transitions import STARTED_STATES, UNSENT_STATES
 from broker.messages.states import FINAL_STATES, Reason, State
 
 
@@ -19,6 +19,9 @@ def end(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome) -> Non
     if outcome.state is State.REJECTED and run.latest and run.latest.outcome:
         # It has run, so what counts is how that ended.
         outcome = remarked(run.latest.outcome, f"its retry was refused: {outcome.message}")
+    elif outcome.state is State.REJECTED and run.state not in UNSENT_STATES:
+        # The scheduler took an earlier submission, which a restore could not trace.
+        outcome = Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=outcome.message)
     if run is not job:
         _end_task(table, job, run, outcome)
         end_array_if_over(table, job)

@@ -1,18 +1,17 @@
-"""Bringing a job up to date from its folder in a spool, after the database has gone back in time.
+"""What a job's folder in a spool shows after the database has gone back in time, and which site gets the job.
 
 The folder tells whether the job was submitted, and how it ended. `replaying.py` has by then put back what was
-announced. A job that has had several allocations is taken up by `resuming.py`.
+announced, and `resuming.py` takes the job up at its site.
 """
 
 import hashlib
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.jobs import allocations, endings, polls, submissions
-from broker.jobs.evidence import Accepted, Deferred, SubmitResult, Unclear, WrapperRecord
+from broker.jobs import allocations
+from broker.jobs.evidence import Accepted, Deferred, SubmitResult, WrapperRecord
 from broker.jobs.manifests import Manifest
 from broker.jobs.model import (
     BROKER,
@@ -20,15 +19,11 @@ from broker.jobs.model import (
     UID_LENGTH,
     Allocation,
     JobRecord,
-    Layout,
     Outcome,
-    Progress,
-    Task,
 )
 from broker.jobs.phases import Phase
-from broker.jobs.results import End, Result
+from broker.jobs.results import Result
 from broker.jobs.table import JobTable
-from broker.jobs.transitions import TRANSITIONS, UNSENT_STATES
 from broker.messages.job import Job
 from broker.messages.states import State
 
@@ -210,137 +205,3 @@ def start_afresh(table: JobTable, job: JobRecord, named_cluster: str | None, cla
     allocations.reset(table, job, claimed)
     job.cluster, job.message = named_cluster, None
     table.hand_over(job, PLANNER)
-
-
-def resume(
-    table: JobTable,
-    job: JobRecord,
-    tasks: dict[int, Task] | None,
-    folder: Folder,
-    layout: Layout | None,
-    timeout: float,
-    journal_gap: bool,
-) -> None:
-    """Add a job to the table of the site that has its folder, and go on from what the folder shows.
-
-    `layout` is None if the job's request is lost, or if the settings no longer allow it.
-    """
-    job.allocations = job.allocations or (Allocation(uid=job.uid),)
-    allocation = job.allocations[0]
-    indexes = _restore_layout(job, allocation, folder, layout)
-    allocation.phase = Phase.READY  # The folder decides, whatever the backup said.
-    allocation.submissions, job.staged = max(allocation.submissions, *folder.submit_results, 1), True
-    # The holder of the run lock is the copy that ran, even if another was being followed.
-    allocation.native_id = folder.native_id or allocation.native_id
-    allocation.lock_holder = folder.holder or allocation.lock_holder
-    table.add(job, tasks)
-    if not job.state.final:
-        job.message = None
-        table.set_admitted(job, True)
-    if any(isinstance(one, Unclear) for one in folder.submit_results.values()):
-        submissions.set_unconfirmed(table, job, allocation, timeout)
-    if allocation.native_id:
-        ended = folder.result.ends_by_task() if folder.result else ()
-        _add_attempts(table, job, allocation, [*indexes, *ended])
-    else:
-        job.indexes = tuple(indexes)
-    if job.state.final:
-        close(table, job)
-    elif folder.result:
-        finish(table, job, folder.result, journal_gap)
-    else:
-        if journal_gap:
-            skip_seqs(table, job)
-        _follow(table, job, allocation, folder)
-
-
-def _restore_layout(
-    job: JobRecord, allocation: Allocation, folder: Folder, layout: Layout | None
-) -> Sequence[int]:
-    """Put back what was settled when the job was sent. Returns the indexes, if it is an array."""
-    if layout:
-        job.paths = job.paths or layout.paths
-        allocation.sent_held, allocation.numbering = layout.held, layout.numbering
-    if folder.result:
-        job.paths, allocation.numbering = folder.result.paths, folder.result.numbering
-    job.has_outputs &= job.paths is not None
-    # Without its numbering, accounting's rows cannot be matched to an array's tasks.
-    job.measured |= bool(job.counts) and allocation.numbering is None
-    return layout.indexes if layout else job.indexes
-
-
-def _add_attempts(table: JobTable, job: JobRecord, allocation: Allocation, indexes: Sequence[int]) -> None:
-    """The database has only the tasks and attempts that the backup had, or that the journal told of."""
-    if job.pk in table.tasks or indexes:
-        allocations.add_tasks(table, job, sorted(indexes), allocations.first_state(allocation))
-        job.counts = dict(Counter(task.state.value for task in table.runs(job)))
-    for run in table.unended(job):
-        if not run.attempts:
-            table.begin_attempt(job, run, allocation)
-
-
-def close(table: JobTable, job: JobRecord, phase: Phase = Phase.CLOSING) -> None:
-    table.set_phase(job, phase)
-    endings.close_allocations(table, job)
-
-
-def _follow(table: JobTable, job: JobRecord, allocation: Allocation, folder: Folder) -> None:
-    if allocation.lock_holder == BROKER:
-        job.cancelling = True  # It was being ended, and can no longer start.
-        table.hand_off_cancel(job)
-    if allocation.native_id is None:
-        # Sending the submission again fetches its result. If it never reached the cluster, it goes out now.
-        table.set_phase(job, Phase.SENDING)
-        table.set_allocation_phase(job, allocation, Phase.SENDING)
-    elif job.outcome:
-        close(table, job, Phase.COLLECTING)
-    else:
-        table.set_allocation_phase(job, allocation, Phase.LIVE)
-        if job.state in UNSENT_STATES:
-            table.move(job, job, allocations.first_state(allocation))
-        take_records(table, job, folder)
-        endings.end_array_if_over(table, job)
-
-
-def take_records(table: JobTable, job: JobRecord, folder: Folder) -> None:
-    for allocation in job.allocations:
-        table.acted_on(allocation)
-    polls.apply_records(table, [record for _, one in folder.since_arrival() for record in one.records])
-
-
-def finish(table: JobTable, job: JobRecord, result: Result, journal_gap: bool) -> None:
-    job.outputs, tasks = result.outputs, table.tasks.get(job.pk, {})
-    close(table, job)
-    if not journal_gap:
-        _announce_earlier_states(table, job, job, result.end)
-    for index, end in result.ends_by_task().items():
-        if not tasks[index].state.final:
-            _end(table, job, tasks[index], end, journal_gap)
-    _end(table, job, job, result.end, journal_gap)
-
-
-def _announce_earlier_states(table: JobTable, job: JobRecord, run: Progress, end: End) -> None:
-    """Announce the states that must have come before this end."""
-    if job.native_id and run.state in UNSENT_STATES:
-        table.move(job, run, State.QUEUED)
-    ran = end.start or end.outcome.state not in TRANSITIONS[run.state]
-    if ran and run.state in (State.QUEUED, State.HELD):
-        table.move(job, run, State.RUNNING)
-
-
-def _end(table: JobTable, job: JobRecord, run: Progress, end: End, journal_gap: bool) -> None:
-    if not journal_gap:
-        _announce_earlier_states(table, job, run, end)
-    else:
-        # The end gets the `seq` that it had, so that whoever heard of it the first time drops it now.
-        if isinstance(run, Task):
-            counts = Counter(job.counts)
-            counts.subtract([run.state.value])
-            counts.update([end.previous.value])
-            job.counts = dict(+counts)
-        run.state, run.seq = end.previous, max(run.seq, end.seq - 1)
-    run.outcome, run.attempt = end.outcome, end.attempt
-    if run.latest and not run.latest.outcome:
-        run.latest.start = end.start
-    endings.end_attempt(table, job, run, end.outcome)
-    table.move(job, run, end.outcome.state, end.outcome.message)

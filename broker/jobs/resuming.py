@@ -1,15 +1,17 @@
-"""Taking up a job that has had several allocations, after the database has gone back in time.
+"""Taking a job up again from its folders in a spool, after the database has gone back in time.
 
-That is a job that was retried or moved, or an array that was sent in pieces. Its manifests say which
-allocations it has had at this site, and which attempts each was for. So an attempt that has a folder is never
-sent again.
+A job that was retried or moved, or an array that was sent in pieces, has had several allocations. Its
+manifests say which it has had at this site, and which attempts each was for. So an attempt that has a folder
+is never sent again.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 
-from broker.jobs import allocations, endings, restoring, retries
-from broker.jobs.evidence import Unclear
+from msgspec.structs import replace
+
+from broker.jobs import allocations, endings, polls, restoring, retries
+from broker.jobs.evidence import Deferred, Unclear
 from broker.jobs.manifests import Manifest
 from broker.jobs.model import (
     BROKER,
@@ -24,16 +26,12 @@ from broker.jobs.model import (
 )
 from broker.jobs.phases import Phase
 from broker.jobs.restoring import UNKNOWN_FAILURE, Folder
+from broker.jobs.results import End, Result
 from broker.jobs.table import JobTable
-from broker.jobs.transitions import UNSENT_STATES
+from broker.jobs.transitions import TRANSITIONS, UNSENT_STATES
 from broker.messages.states import State
 
 _Sent = tuple[Allocation, Manifest]
-
-
-def applies(job: JobRecord, folder: Folder) -> bool:
-    waits = bool(job.cause or (job.counts or {}).get(State.WAITING))
-    return bool(folder.manifests or job.allocations[1:]) or (waits and not job.state.final)
 
 
 def resume(
@@ -45,44 +43,34 @@ def resume(
     timeout: float,
     journal_gap: bool,
 ) -> None:
-    """As `restoring.resume` does for a job with one allocation."""
-    found = [(manifest or _first(job, layout), one) for manifest, one in folder.since_arrival()]
+    """Add a job to the table of the site that has its folder, and go on from what the folder shows.
+
+    `layout` is None if the job's request is lost, or if the settings no longer allow it.
+    """
+    found = [(manifest or _first(job, folder, layout), one) for manifest, one in folder.since_arrival()]
     sent = _restore_allocations(job, found, layout, table.clock() + timeout)
     job.paths = (folder.result and folder.result.paths) or job.paths or (layout.paths if layout else None)
     job.has_outputs &= job.paths is not None
     job.staged, job.moving = True, None
-    taken = [one for one in sent if one[0].native_id]
-    ended = folder.result.ends_by_task() if folder.result else {}
-    indexes = sorted({*(layout.indexes if layout else job.indexes), *ended})
-    if indexes and (taken or tasks):
-        tasks = {index: Task(index=index, state=State.QUEUED, time=job.time) for index in indexes} | (
-            tasks or {}
-        )
-        for index in tasks.keys() & job.dropped:
-            tasks[index].cancelling = True
-        job.indexes, job.dropped = (), ()
-    else:
-        job.indexes = tuple(indexes)
-    if tasks:
-        job.counts = dict(Counter(task.state.value for task in tasks.values()))
-    elif indexes and not job.state.final:
-        job.counts = None  # An event may have counted tasks that are made only when the array is found again.
-    runs: Sequence[Progress] = list(tasks.values()) if tasks else [] if indexes else [job]
+    tasks = _restore_tasks(job, tasks or {}, sent, folder, layout)
+    runs: Sequence[Progress] = list(tasks.values()) if tasks else [] if job.indexes else [job]
     behind = _restore_attempts(job, runs, sent)
     table.add(job, tasks)
     for run in (job, *runs):
         table.touch(job, run)
     if job.state.final:
-        restoring.close(table, job)
+        _close(table, job)
         return
+    if not (job.cause and job.state is State.WAITING):
+        job.message = None  # It said what the job waited for during the restore.
     table.set_admitted(job, True)
     if folder.result:
-        restoring.finish(table, job, folder.result, journal_gap)
+        _finish(table, job, folder.result, journal_gap)
         return
     if journal_gap:
         restoring.skip_seqs(table, job)
     if job.outcome and not behind:
-        restoring.close(table, job, Phase.COLLECTING)
+        _close(table, job, Phase.COLLECTING)
         return
     job.outcome = None
     if job.hold is None and (job.state is State.QUEUED or any(one.records for _, one in found)):
@@ -92,9 +80,19 @@ def resume(
     _follow(table, job, sent, folder)
 
 
-def _first(job: JobRecord, layout: Layout | None) -> Manifest:
+def _first(job: JobRecord, folder: Folder, layout: Layout | None) -> Manifest:
     """What the first allocation was, if it was the whole job and so has no manifest."""
-    return Manifest(uid=job.uid, number=1, numbering=layout.numbering if layout else None)
+    numbering = job.allocations[0].numbering if job.allocations else None
+    if folder.result and not folder.manifests:
+        numbering = folder.result.numbering
+    elif layout:
+        numbering = layout.numbering
+    attempt = 1
+    if numbering is None:
+        # A retry of the staging raises the number, although it makes no allocation.
+        attempt = job.attempts[0].number if job.attempts else job.attempt
+        attempt = min([attempt, *(one.attempt - 1 for one in folder.manifests if one.attempt > 1)])
+    return Manifest(uid=job.uid, number=1, attempt=attempt, numbering=numbering)
 
 
 def _restore_allocations(
@@ -103,31 +101,100 @@ def _restore_allocations(
     """The folders decide, whatever the backup said. An allocation with no folder was never submitted."""
     left = sum(one.left for one in job.allocations)
     count = max([left, *(manifest.number for manifest, _ in found)])
-    known = {one.uid: one for one in job.allocations}
     uids = (allocations.uid_for(job.uid, number) for number in range(left + 1, count + 1))
-    job.allocations = (*job.allocations[:left], *(Allocation(uid=uid, phase=Phase.DONE) for uid in uids))
+    restored = [*job.allocations[:left], *(Allocation(uid=uid, phase=Phase.DONE) for uid in uids)]
+    known = {one.uid: one for one in job.allocations}
+    in_pieces = len(found) > 1 and any(manifest.numbering for manifest, _ in found)
     sent = []
     for manifest, folder in found:
         if manifest.number <= left:
             continue
-        allocation, before = job.allocations[manifest.number - 1], known.get(manifest.uid)
-        allocation.phase, allocation.submissions = Phase.READY, max(folder.submit_results, default=1)
-        allocation.native_id, allocation.lock_holder = folder.native_id, folder.holder
-        allocation.indexes, allocation.numbering = manifest.indexes, manifest.numbering
-        allocation.resources, allocation.sent_held = manifest.resources, bool(layout and layout.held)
-        allocation.max_running, allocation.renumbered = manifest.max_running, manifest.renumbered
-        if manifest.share:  # A pool's manifest is written only once the job's files are whole.
-            allocation.native_id, allocation.submissions = IN_POOL, manifest.submission
-            allocation.share, allocation.scope = (before and before.share) or manifest.share, IN_POOL
-        if before and before.native_id == allocation.native_id:
-            allocation.sent_at, allocation.record = before.sent_at, before.record
+        stored = known.get(manifest.uid)
+        if manifest.share:
+            allocation = _in_pool(stored, manifest, folder)
+        else:
+            # Events name no allocation, so the replay may have given one piece of an array the id of another.
+            doubtful = stored and in_pieces and stored.native_id != folder.native_id
+            allocation = _from_folder(None if doubtful else stored, manifest, folder, alone=count == 1)
+        if layout:
+            allocation.sent_held = layout.held
         if any(isinstance(one, Unclear) for one in folder.submit_results.values()):
             allocation.unconfirmed_until = unconfirmed_until
-        if folder.holder == BROKER and not allocation.native_id:
-            allocation.phase = Phase.DONE  # It was withdrawn, and what it was to run is unsent.
+        restored[manifest.number - 1] = allocation
+        if folder.holder == BROKER and _was_withdrawn(job, allocation, found):
+            allocation.phase = Phase.DONE
         else:
             sent.append((allocation, manifest))
+    job.allocations = tuple(restored)
     return sent
+
+
+def _was_withdrawn(job: JobRecord, locked: Allocation, found: list[tuple[Manifest, Folder]]) -> bool:
+    """Whether the broker took the run lock to send the allocation's work again, and not to end it."""
+    if locked.native_id is None:
+        return bool(job.cause or locked.uid != job.uid or locked.indexes or found[1:])
+    # A move takes the locks of all the pieces of an array, and is called off if one of them has started.
+    started = any(folder.holder not in (None, BROKER) for _, folder in found)
+    ending = job.cancelling or job.state.final or any(folder.result for _, folder in found)
+    return bool(locked.numbering and started and not (ending or locked.share))
+
+
+def _from_folder(stored: Allocation | None, manifest: Manifest, folder: Folder, *, alone: bool) -> Allocation:
+    """An allocation as its folder shows it, with what else the database knows of the same scheduler job.
+
+    The folder has no native id if a poll found the job by its tag, and the job has not started.
+    """
+    stored = stored or Allocation(uid=manifest.uid)
+    unsent = not alone and all(isinstance(one, Deferred) for one in folder.submit_results.values())
+    # The holder of the run lock is the copy that ran, even if another was being followed.
+    if stored.native_id and (folder.native_id != stored.native_id if folder.native_id else unsent):
+        stored = Allocation(uid=manifest.uid, sent_at=stored.sent_at)
+    return replace(
+        stored,
+        phase=Phase.READY,
+        retry_at=None,
+        gone=False,
+        submissions=max(folder.submit_results, default=1),
+        native_id=folder.native_id or stored.native_id,
+        lock_holder=folder.holder or stored.lock_holder,
+        indexes=manifest.indexes,
+        numbering=manifest.numbering,
+        resources=manifest.resources or stored.resources,
+        max_running=manifest.max_running,
+        renumbered=manifest.renumbered,
+    )
+
+
+def _in_pool(stored: Allocation | None, manifest: Manifest, folder: Folder) -> Allocation:
+    """A pool's manifest is written only once the job's files are whole, so the pool has the job."""
+    allocation = _from_folder(None, manifest, folder, alone=False)
+    allocation.native_id, allocation.submissions = IN_POOL, manifest.submission
+    allocation.share, allocation.scope = (stored.share if stored else None) or manifest.share, IN_POOL
+    if stored and stored.native_id == IN_POOL:
+        allocation.sent_at, allocation.record = stored.sent_at, stored.record
+    return allocation
+
+
+def _restore_tasks(
+    job: JobRecord, tasks: dict[int, Task], sent: list[_Sent], folder: Folder, layout: Layout | None
+) -> dict[int, Task]:
+    """The database has only the tasks that the backup had, or that the journal told of."""
+    taken = next((allocation for allocation, _ in sent if allocation.native_id), None)
+    ended = folder.result.ends_by_task() if folder.result else {}
+    job.indexes = tuple(sorted({*(layout.indexes if layout else job.indexes), *ended}))
+    if job.indexes and (taken or tasks or ended):
+        state = allocations.first_state(taken) if taken and not taken.share else State.QUEUED
+        tasks = {index: Task(index=index, state=state, time=job.time) for index in job.indexes} | tasks
+        for index in tasks.keys() & job.dropped:
+            tasks[index].cancelling = True
+        job.indexes, job.dropped = (), ()
+    if tasks:
+        job.counts = dict(Counter(task.state.value for task in tasks.values()))
+    elif job.indexes and not job.state.final:
+        job.counts = None  # An event may have counted tasks that are made only when the array is found again.
+    # Without its numbering, accounting's rows cannot be matched to an array's tasks.
+    job.measured |= bool(job.counts and taken and not (taken.numbering or taken.share))
+    return tasks
 
 
 def _restore_attempts(job: JobRecord, runs: Sequence[Progress], sent: list[_Sent]) -> list[Progress]:
@@ -182,6 +249,8 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
     for allocation, manifest in sent:
         tasks = table.tasks.get(job.pk, {})
         if allocation.native_id is None:
+            if allocation.lock_holder == BROKER:
+                _go_on_cancelling(table, job)
             if tasks and all(tasks[index].outcome for index in allocation.indexes or tasks):
                 endings.close_allocation(table, job, allocation)  # Its tasks were ended while it waited.
                 continue
@@ -203,8 +272,7 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
         if not live:
             endings.close_allocation(table, job, allocation)
         elif allocation.lock_holder == BROKER:
-            job.cancelling = True  # It was being ended, and can no longer start.
-            table.hand_off_cancel(job)
+            _go_on_cancelling(table, job)
     if not job.open_allocations:
         table.set_phase(job, Phase.READY)
     unsent = allocations.unsent_tasks(table, job) if job.counts else [] if job.open_allocations else [job]
@@ -212,5 +280,60 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
         if run.cause and job.retry:
             due = run.time + retries.delay(job.retry, max(1, len(run.attempts)))
             retries.schedule(table, job, run, max(0, due - table.clock()))
-    restoring.take_records(table, job, folder)
+    take_records(table, job, folder)
     endings.end_array_if_over(table, job)
+
+
+def _go_on_cancelling(table: JobTable, job: JobRecord) -> None:
+    """The broker has the run lock, so the job was being ended and can no longer start."""
+    job.cancelling = True
+    table.hand_off_cancel(job)
+
+
+def _close(table: JobTable, job: JobRecord, phase: Phase = Phase.CLOSING) -> None:
+    table.set_phase(job, phase)
+    endings.close_allocations(table, job)
+
+
+def take_records(table: JobTable, job: JobRecord, folder: Folder) -> None:
+    for allocation in job.allocations:
+        table.acted_on(allocation)
+    polls.apply_records(table, [record for _, one in folder.since_arrival() for record in one.records])
+
+
+def _finish(table: JobTable, job: JobRecord, result: Result, journal_gap: bool) -> None:
+    job.outputs, tasks = result.outputs, table.tasks.get(job.pk, {})
+    _close(table, job)
+    if not journal_gap:
+        _announce_earlier_states(table, job, job, result.end)
+    for index, end in result.ends_by_task().items():
+        if not tasks[index].state.final:
+            _end(table, job, tasks[index], end, journal_gap)
+    _end(table, job, job, result.end, journal_gap)
+
+
+def _announce_earlier_states(table: JobTable, job: JobRecord, run: Progress, end: End) -> None:
+    """Announce the states that must have come before this end."""
+    if job.native_id and run.state in UNSENT_STATES:
+        table.move(job, run, State.QUEUED)
+    ran = end.start or end.outcome.state not in TRANSITIONS[run.state]
+    if ran and run.state in (State.QUEUED, State.HELD):
+        table.move(job, run, State.RUNNING)
+
+
+def _end(table: JobTable, job: JobRecord, run: Progress, end: End, journal_gap: bool) -> None:
+    if not journal_gap:
+        _announce_earlier_states(table, job, run, end)
+    else:
+        # The end gets the `seq` that it had, so that whoever heard of it the first time drops it now.
+        if isinstance(run, Task):
+            counts = Counter(job.counts)
+            counts.subtract([run.state.value])
+            counts.update([end.previous.value])
+            job.counts = dict(+counts)
+        run.state, run.seq = end.previous, max(run.seq, end.seq - 1)
+    run.outcome, run.attempt = end.outcome, end.attempt
+    if run.latest and not run.latest.outcome:
+        run.latest.start = end.start
+    endings.end_attempt(table, job, run, end.outcome)
+    table.move(job, run, end.outcome.state, end.outcome.message)

@@ -154,13 +154,14 @@ class Reconciler:
         for job in page:
             folder = found.get(job.uid, Folder())
             layout, timeout = self._layout(job, specs[job.pk]), context.settings.submit_timeout
-            resume = resuming.resume if resuming.applies(job, folder) else restoring.resume
-            resume(table, job, tasks.get(job.pk), folder, layout, timeout, self._recovery.journal_gap)
+            resuming.resume(
+                table, job, tasks.get(job.pk), folder, layout, timeout, self._recovery.journal_gap
+            )
         # A record that left the inbox meanwhile was ignored, since its job was not here yet.
         live = [job for job in page if job.phase is Phase.LIVE]
         found = await self._read(live)
         for job in live:
-            restoring.take_records(table, job, found.get(job.uid, Folder()))
+            resuming.take_records(table, job, found.get(job.uid, Folder()))
         await table.flush()
         await self._database.write(
             sql.wake, wakeups.site(table.lease.name)
