@@ -16,18 +16,24 @@ def end(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome) -> Non
 
     An array ends with its last task. If the array is ended first, its unfinished tasks get the same outcome.
     """
+    tasks = table.tasks.get(job.pk, {}).values()
+    if outcome.state is State.REJECTED and run is job and any(task.latest for task in tasks):
+        # No cluster takes the retry of an array that has run, so it ends by how its tasks did.
+        for one in table.unended(job):
+            end(table, job, one, outcome if one.latest else _unlaunched(outcome))
+        return
     if outcome.state is State.REJECTED and run.latest and run.latest.outcome:
         # It has run, so what counts is how that ended.
         outcome = remarked(run.latest.outcome, f"its retry was refused: {outcome.message}")
     elif outcome.state is State.REJECTED and run.state not in UNSENT_STATES:
         # The scheduler took an earlier submission, which a restore could not trace.
-        outcome = Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=outcome.message)
+        outcome = _unlaunched(outcome)
     if run is not job:
         _end_task(table, job, run, outcome)
         end_array_if_over(table, job)
         return
     job.outcome = outcome
-    for task in table.tasks.get(job.pk, {}).values():
+    for task in tasks:
         if task.outcome is None:
             _end_task(table, job, task, outcome)
     end_attempt(table, job, job, outcome)
@@ -43,6 +49,10 @@ def end(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome) -> Non
     table.move(job, job, outcome.state, outcome.message)
     if not in_spool:
         table.announce_usage(job)  # It may have run at a site that it has left.
+
+
+def _unlaunched(rejection: Outcome) -> Outcome:
+    return Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=rejection.message)
 
 
 def remarked(outcome: Outcome, remark: str) -> Outcome:
@@ -101,7 +111,7 @@ def abandon(table: JobTable, job: JobRecord, allocation: Allocation, outcome: Ou
     unlaunched = outcome
     if outcome.state is State.REJECTED:
         # The scheduler has taken other tasks of this array, so it is too late for `rejected`.
-        unlaunched = Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=outcome.message)
+        unlaunched = _unlaunched(outcome)
     carried = [run for run, _ in table.live_attempts(job, allocation)]
     for task in (*carried, *(tasks[index] for index in allocation.indexes)):
         if task.outcome is None:

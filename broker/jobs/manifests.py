@@ -4,6 +4,8 @@ All the manifests of a job at one site are kept in the folder that has the job's
 that one folder so leads to all the others.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from broker.jobs.model import Allocation, JobRecord, Numbering, Share
@@ -19,6 +21,7 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
     left: int = 0  # How many allocations the job had used before it came to this site.
     attempt: int = 1
     indexes: tuple[int, ...] = ()
+    dropped: tuple[int, ...] = ()  # These tasks were cancelled, so the wrapper refuses to start them.
     numbering: Numbering | None = None
     resources: Resources | None = None
     raised: Resources | None = None
@@ -28,11 +31,17 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
     held: bool = False  # It went to a pool held.
 
 
-def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources | None) -> Manifest | None:
+def of(
+    job: JobRecord,
+    allocation: Allocation,
+    attempt: int,
+    raised: Resources | None,
+    dropped: Sequence[int] = (),
+) -> Manifest | None:
     # An array that goes whole at last needs one too, to supersede that of an earlier submission of a piece.
     if (
         allocation.uid == job.uid
-        and not (allocation.indexes or allocation.share)
+        and not (allocation.indexes or allocation.share or dropped)
         and (allocation.submissions == 1 or not allocation.numbering)
     ):
         return None
@@ -43,6 +52,7 @@ def of(job: JobRecord, allocation: Allocation, attempt: int, raised: Resources |
         left=sum(one.left for one in job.allocations),
         attempt=attempt,
         indexes=allocation.indexes,
+        dropped=tuple(dropped),
         numbering=allocation.numbering,
         resources=allocation.resources,
         raised=raised or job.raised,

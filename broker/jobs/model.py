@@ -217,6 +217,7 @@ class Policy(Struct, omit_defaults=True, gc=False):
 
     retry: Retry | None = None
     staging_retries: int = 0  # These retries made no attempt, because the inputs could not be staged.
+    failed_on: str | None = None  # The cluster that its latest retry left, which placement then avoids.
     max_queue_time: int | None = None  # In seconds.
     rerun_of: str | None = None  # The id of the job that a rerun made this one from.
     pool: str | None = None  # The pool that the request names.

@@ -55,8 +55,13 @@ def begin(table: JobTable, job: JobRecord, move: Move) -> None:
         table.hand_off(job)
 
 
-def locks_wanted(job: JobRecord) -> dict[str, str]:
-    return {one.uid: BROKER for one in job.open_allocations if one.may_exist}
+def locks_wanted(job: JobRecord) -> dict[str, str | None]:
+    """For each run lock that the move depends on, who is to have it, or None to only look at it."""
+    sent = [one for one in job.open_allocations if one.may_exist]
+    if not has_started(job):
+        return {one.uid: BROKER for one in sent}
+    # An earlier call, whose answer was lost, may have locked the pieces of an array that had not started.
+    return {one.uid: None for one in sent if job.counts and not (one.lock_holder or one.share)}
 
 
 def is_fed(table: JobTable, job: JobRecord) -> bool:
@@ -79,6 +84,8 @@ def give_up_allocation(table: JobTable, job: JobRecord, allocation: Allocation) 
     """
     for run, attempt in table.live_attempts(job, allocation):
         table.forget_attempt(job, run, attempt)
+        if run.cancelling:
+            table.hand_off_cancel(job)
     allocation.closed_at = table.clock()
     table.set_allocation_phase(job, allocation, Phase.DONE)
 

@@ -277,8 +277,10 @@ def conclude(
         allocations.apply_lock(table, job, allocation, lock)
     if not allocation.open or allocation.native_id != ending.native_id:
         return
-    if job.moving and allocation.lock_holder == BROKER and not job.cancelling:
-        moves.give_up_allocation(table, job, allocation)  # The move's own lock is what stopped it.
+    piece = isinstance(run, Task) and not allocation.share
+    if (job.moving or piece) and allocation.lock_holder == BROKER and not job.cancelling:
+        # A move's own lock is what stopped it. For a piece of an array, that move may have been called off.
+        moves.give_up_allocation(table, job, allocation)
         return
     if attempt is None:
         endings.abandon(table, job, allocation, ending.outcome)

@@ -182,6 +182,7 @@ def _restore_tasks(
     taken = next((allocation for allocation, _ in sent if allocation.native_id), None)
     ended = folder.result.ends_by_task() if folder.result else {}
     job.indexes = tuple(sorted({*(layout.indexes if layout else job.indexes), *ended}))
+    job.dropped = tuple(sorted({*job.dropped, *(index for _, one in sent for index in one.dropped)}))
     if job.indexes and (taken or tasks or ended):
         state = allocations.first_state(taken) if taken and not taken.share else State.QUEUED
         tasks = {index: Task(index=index, state=state, time=job.time) for index in job.indexes} | tasks

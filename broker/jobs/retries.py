@@ -15,7 +15,7 @@ from broker.jobs.table import JobTable
 from broker.messages import units
 from broker.messages.job import Changes, Resources
 from broker.messages.retry import Retry
-from broker.messages.states import Reason, State
+from broker.messages.states import FINAL_STATES, Reason, State
 
 # Returns more of the resource that a run has exhausted, or None if it needs no more. Raises CannotRaise.
 Raiser = Callable[[JobRecord, Progress, Outcome], Resources | None]
@@ -144,8 +144,15 @@ def unfinished_indexes(allocation: Allocation, rows: Sequence[SchedulerRow]) -> 
 
 
 def goes_elsewhere(job: JobRecord) -> bool:
-    """Whether the job is to be placed again. An array's tasks stay together, so they never are."""
-    return bool(job.retry and job.retry.elsewhere and moves.placed_by_broker(job) and not job.counts)
+    """Whether the job is to be placed again.
+
+    An array is at one site at a time, with one working directory. So it leaves only if the scheduler has none
+    of its tasks, and none has left its results here.
+    """
+    if not (job.retry and job.retry.elsewhere and moves.placed_by_broker(job)):
+        return False
+    in_scheduler = any(one.may_exist for one in job.open_allocations)
+    return not job.counts or (not in_scheduler and FINAL_STATES.isdisjoint(job.counts))
 
 
 def is_due(job: JobRecord, retry: Allocation, now: float) -> bool:
@@ -166,7 +173,9 @@ def release(table: JobTable, job: JobRecord, retry: Allocation) -> None:
     """The failed attempts are over for good, so the retry may be sent."""
     retry.retry_at, retry.indexes = None, tuple(sorted(retry.indexes))
     table.touch(job)
-    if goes_elsewhere(job) and not job.moving and not retry.may_exist:
+    if goes_elsewhere(job) and not (job.moving or job.may_exist or job.awaits_retry):
+        assert job.policy
+        job.policy.failed_on = job.cluster
         moves.leave(table, job, None, job.message)
     else:
         table.hand_off(job)

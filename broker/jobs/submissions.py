@@ -60,12 +60,18 @@ def next_allocation(table: JobTable, job: JobRecord, workdir_root: str) -> Alloc
     """The allocation to send for a `sendable` job. If it has none, one is made for all that is left."""
     if not job.staged and not job.may_exist and not job.counts:
         job.workdir_root = workdir_root
-    if unsent := _unsent(job):
+    unsent = _unsent(job)
+    if unsent and (unsent.indexes or unsent.may_exist or not job.counts):
         return unsent
     # The tasks of one allocation share their resources and the number of their attempt.
     tasks = allocations.unsent_tasks(table, job)
-    alike = (task for task in tasks if (task.attempt, task.raised) == (tasks[0].attempt, tasks[0].raised))
-    return allocations.add(table, job, (task.index for task in alike))
+    alike = (
+        task.index for task in tasks if (task.attempt, task.raised) == (tasks[0].attempt, tasks[0].raised)
+    )
+    if unsent is None:
+        return allocations.add(table, job, alike)
+    unsent.indexes = tuple(sorted(alike))  # The array has come from another site with this allocation.
+    return unsent
 
 
 def begin(

@@ -200,7 +200,10 @@ class Placer:
         # This counts the jobs sent to each site whose inventory told nothing, so that such sites take turns.
         self._blind: Counter[str] = Counter()
 
-    def place(self, pk: int, candidates: Sequence[Candidate]) -> Chosen | Impossible | Undecided:
+    def place(
+        self, pk: int, candidates: Sequence[Candidate], failed_on: str | None = None
+    ) -> Chosen | Impossible | Undecided:
+        """A retry goes back to the cluster that it `failed_on` only if no other can take it."""
         fits = [(candidate, candidate.fit()) for candidate in candidates]
         possible = [(candidate, fit) for candidate, fit in fits if fit.when != "never"]
         if not possible:
@@ -208,9 +211,17 @@ class Placer:
         ready = [(candidate, fit) for candidate, fit in possible if _may_go(candidate, fit)]
         if not ready:
             return Undecided(f"no cluster can take it at present: {_reasons(possible)}")
+        elsewhere = [
+            (candidate, fit)
+            for candidate, fit in (ready if failed_on else ())
+            if candidate.cluster != failed_on and not (fit.best and fit.best.blocked)
+        ]
+        ready = elsewhere or ready
         self._average_walltime(ready[0][1])
         (candidate, fit), *others = sorted(ready, key=lambda pair: self._rank(*pair))
         why = self._why(candidate, fit, others, alone=len(candidates) == 1)
+        if elsewhere:
+            why = f"apart from {failed_on}, where it failed, {why}"
         if candidate.pool:
             candidate.pool.waiting_jobs += 1
             return Chosen(candidate.cluster, candidate.site, why)

@@ -123,7 +123,7 @@ class Placing:
         )
 
     def _decide(self, job: JobRecord, candidates: Sequence[Candidate]) -> None:
-        decision = self._placer.place(job.pk, candidates)
+        decision = self._placer.place(job.pk, candidates, job.policy.failed_on if job.policy else None)
         if isinstance(decision, Chosen):
             placing.choose_cluster(job, decision.cluster, decision.queue, decision.why)
             placing.send_to(self._table, job, decision.site)

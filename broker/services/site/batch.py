@@ -136,7 +136,12 @@ def _open(
     submissions.begin(table, job, allocation, request, plan.layout, context.shells.login_info.now())
     dropped = submissions.dropped_tasks(table, job, allocation)
     return Submission(
-        job, allocation, allocation.submissions, plan, dropped, manifests.of(job, allocation, attempt, raised)
+        job,
+        allocation,
+        allocation.submissions,
+        plan,
+        dropped,
+        manifests.of(job, allocation, attempt, raised, dropped),
     )
 
 

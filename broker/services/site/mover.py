@@ -66,7 +66,7 @@ class Mover:
         wanted = {
             uid: holder
             for job in jobs
-            if job.moving and not moves.has_started(job) and not moves.is_fed(table, job)
+            if job.moving and not moves.is_fed(table, job)
             for uid, holder in moves.locks_wanted(job).items()
         }
         with context.in_flight():

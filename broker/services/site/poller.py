@@ -163,12 +163,17 @@ class Poller:
             self._times.by(now + max(1, (allocation.unconfirmed_until or 0) - self._table.clock()))
 
     async def _seal_tasks(self, endings: list[Ending]) -> None:
-        """Keep a finished task from starting again while the rest of its allocation goes on."""
-        tasks = [
+        """Keep a finished task from starting again while the rest of its allocation goes on.
+
+        An allocation that a move has given up never reaches the finalizer, so it is sealed here too.
+        """
+        tasks: list[tuple[str, int | None]] = [
             (e.allocation.uid, e.run.index)
             for e in endings
             if isinstance(e.run, Task) and e.attempt and e.attempt.outcome and e.allocation.open
         ]
+        given_up = {e.allocation.uid for e in endings if e.allocation.phase is Phase.DONE}
+        tasks += [(uid, None) for uid in sorted(given_up)]
         if tasks:
             await self._table.flush()
             await self._spool.tidy([], tasks)

@@ -7,24 +7,28 @@ import msgspec
 from broker.jobs import (
     allocations,
     cancels,
+    endings,
+    manifests,
     moves,
     pieces,
     polls,
     replaying,
     restoring,
     resuming,
+    retries,
     submissions,
 )
 from broker.jobs.evidence import Accepted, Deferred, RunLock, Unclear, WrapperRecord
 from broker.jobs.manifests import Manifest
-from broker.jobs.model import BROKER, Layout, Move, Numbering, Task
+from broker.jobs.model import BROKER, Layout, Move, Numbering, Outcome, Policy, Task
 from broker.jobs.phases import Phase
 from broker.jobs.restoring import Folder
 from broker.jobs.table import JobTable
 from broker.messages.events import JobState, TaskState
 from broker.messages.job import Changes
-from broker.messages.states import State
-from tests.support.records import PATHS, UID, accepted, send
+from broker.messages.retry import Retry
+from broker.messages.states import Reason, State
+from tests.support.records import PATHS, UID, accepted, queued, send
 
 SECOND = allocations.uid_for(UID, 2)
 ARRAY = Layout(PATHS, False, Numbering(), range(4))
@@ -114,3 +118,87 @@ def test_an_array_that_was_found_by_its_tag_is_not_sent_again_after_a_restore():
     allocations.adopt(table, job, job.allocations[0], "1")
     assert job.counts == {"queued": 4}
     assert not pieces.has_more(table, job)
+
+
+def test_a_native_id_that_only_the_journal_knows_is_followed():
+    table, job = queued(policy=Policy(Retry()))
+    polls.apply_records(table, [start := WrapperRecord(UID, "1", None, 1, 5.0)])
+    retries.end_or_retry(table, job, job, Outcome(State.FAILED, reason=Reason.NODE_FAILURE))
+    retries.release(table, job, job.allocations[1])
+    allocations.adopt(table, job, send(table, job), "9")
+
+    manifests, others = (
+        [Manifest(uid=SECOND, number=2, attempt=2)],
+        {SECOND: Folder({1: Unclear("timed out")})},
+    )
+    folder = Folder({1: Accepted("1")}, "1", [start], manifests=manifests, others=others)
+    table, job = restored(table, folder, Layout(PATHS))
+    assert [(one.native_id, one.phase) for one in job.open_allocations] == [("9", Phase.LIVE)]
+
+
+def test_a_job_that_was_queued_fails_if_a_later_submission_is_refused():
+    table, job = queued()
+    endings.end(table, job, job, Outcome(State.REJECTED, message="no such queue"))
+    assert (job.state, job.outcome.reason) == (State.FAILED, Reason.LAUNCH_FAILURE)
+
+
+def test_a_job_whose_staging_was_retried_is_not_taken_for_requeued():
+    table, job = accepted(policy=Policy(Retry(on=[Reason.STAGING])))
+    table.set_phase(job, Phase.STAGING)
+    table.move(job, job, State.STAGING)
+    retries.end_or_retry(table, job, job, Outcome(State.FAILED, reason=Reason.STAGING))
+    retries.release(table, job, job.allocations[0])
+    allocations.adopt(table, job, send(table, job), "1")
+    polls.apply_records(table, [start := WrapperRecord(UID, "1", None, 1, 5.0)])
+
+    table, job = restored(table, Folder({1: Accepted("1")}, "1", [start]), Layout(PATHS))
+    assert (job.state, job.attempt, table.changes.events) == (State.RUNNING, 2, [])
+
+
+def array_whose_move_comes_too_late():
+    """The broker has locked the second piece, but the answer was lost. Then the first piece starts."""
+    table, job = array_with_a_deferred_second_piece()
+    allocations.adopt(table, job, job.allocations[1], "2")
+    moves.begin(table, job, Move(Changes(cluster="beta"), control=7))
+    polls.apply_records(table, [WrapperRecord(UID, "1", 0, 1, 5.0)])
+    return table, job
+
+
+def unsent(table, job):
+    return [task.index for task in allocations.unsent_tasks(table, job)]
+
+
+def test_a_move_looks_at_the_locks_of_an_arrays_pieces_before_it_is_called_off():
+    table, job = array_whose_move_comes_too_late()
+    assert moves.locks_wanted(job) == {SECOND: None}
+    moves.apply_locks(table, job, {SECOND: RunLock(BROKER)})
+    moves.settle(table, job)
+    assert (job.moving, unsent(table, job), pieces.has_more(table, job)) == (None, [2, 3], True)
+
+
+def test_a_piece_that_is_locked_after_its_move_was_called_off_is_sent_again():
+    table, job = array_whose_move_comes_too_late()
+    moves.settle(table, job)
+    task, refused = table.tasks[job.pk][2], Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE)
+    ending = polls.Ending(job, job.allocations[1], task, task.latest, refused, "2")
+    polls.conclude(table, ending, RunLock(BROKER))
+    assert (job.counts, unsent(table, job)) == ({"running": 1, "queued": 3}, [2, 3])
+
+
+def test_a_restore_does_not_take_a_move_that_was_called_off_for_a_cancel():
+    table, job = array_whose_move_comes_too_late()
+    first = Manifest(uid=UID, number=1, indexes=(0, 1), numbering=Numbering())
+    manifests = [first, msgspec.structs.replace(first, uid=SECOND, number=2, indexes=(2, 3))]
+    others = {SECOND: Folder({1: Accepted("2")}, BROKER)}
+    table, job = restored(table, Folder({1: Accepted("1")}, "1", manifests=manifests, others=others), ARRAY)
+    assert (job.cancelling, unsent(table, job)) == (False, [2, 3])
+
+
+def test_a_task_that_was_cancelled_before_it_was_sent_is_still_cancelled_after_a_restore():
+    table, job = accepted()
+    cancels.request(table, job, [1], None)
+    allocation = send(table, job, Numbering(), range(4))
+    manifest = manifests.of(job, allocation, 1, None, submissions.dropped_tasks(table, job, allocation))
+
+    table, job = restored(table, Folder({1: Accepted("1")}, manifests=[manifest]), ARRAY)
+    assert [task.index for task in table.tasks[job.pk].values() if task.cancelling] == [1]

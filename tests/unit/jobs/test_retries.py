@@ -129,6 +129,35 @@ def test_a_retry_goes_elsewhere_only_once_its_site_has_let_go_of_the_attempt():
     assert retries.is_due(job, retry, 10)
     retries.release(table, job, retry)
     assert (job.site, job.cluster, job.native_id, len(job.attempts)) == (PLANNER, None, None, 1)
+    assert job.policy.failed_on == "s"
+
+
+def failed_array(*outcomes):
+    """An array that may go elsewhere, once the retry of its failed tasks has been released."""
+    table, job = accepted(policy=Policy(Retry(elsewhere=True)), placement="it had room")
+    first = send(table, job, Numbering(), range(len(outcomes)))
+    allocations.adopt(table, job, first, "1")
+    for task, outcome in zip(table.tasks[job.pk].values(), outcomes, strict=True):
+        if outcome:
+            fail(table, job, task, outcome)
+    if not first.open:
+        table.set_allocation_phase(job, first, Phase.DONE)
+    assert retries.is_due(job, job.allocations[1], 10)
+    retries.release(table, job, job.allocations[1])
+    return table, job
+
+
+@pytest.mark.parametrize(
+    ("other", "site"), [(failure("node_failure"), PLANNER), (None, "s"), (Outcome(State.COMPLETED, 0), "s")]
+)
+def test_an_array_goes_elsewhere_only_if_all_of_it_is_still_to_run(other, site):
+    assert failed_array(failure("node_failure"), other)[1].site == site
+
+
+def test_an_array_whose_retry_no_cluster_takes_ends_with_its_own_failure():
+    table, job = failed_array(failure("node_failure"), failure("node_failure"))
+    endings.end(table, job, job, Outcome(State.REJECTED, message="no cluster can run it"))
+    assert (job.state, job.outcome.reason, job.counts) == (State.FAILED, "node_failure", {"failed": 2})
 
 
 def test_tasks_share_a_retry_only_with_equal_resources_and_a_cancel_does_not_wait_for_it():

@@ -89,6 +89,12 @@ async def test_a_job_waits_for_the_one_cluster_that_fits_while_that_is_down():
     assert (type(waiting), "no route" in waiting.why, placed.cluster) == (Undecided, True, "plain")
 
 
+async def test_a_retry_avoids_the_cluster_where_it_failed_unless_no_other_can_take_it():
+    view = outlook({"gpus": await cluster(gpus=1), "busy": await cluster(used=8, state="ALLOCATED")})
+    chosen = [Placer().place(0, view.candidates("default", it, NOW), "gpus") for it in (job(), GPU_JOB)]
+    assert [one.cluster for one in chosen] == ["busy", "gpus"]
+
+
 async def test_another_queue_is_named_only_if_the_default_can_never_do_and_it_is_open():
     nodes = [slurm_node("n1", used=8, state="ALLOCATED"), slurm_node("g1", gpus=4, partitions="gpu")]
 
