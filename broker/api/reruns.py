@@ -30,7 +30,7 @@ _REQUESTS_AT_ONCE = 50
 class Chosen(NamedTuple):
     """The jobs that a request selects, by id."""
 
-    own: dict[str, JobRecord]  # These are rerun on their own account.
+    own: dict[str, JobRecord]  # These are rerun for their own failure, not a parent's.
     cancelled: dict[str, JobRecord]  # A parent's end cancelled these, so they are rerun only after it.
 
 

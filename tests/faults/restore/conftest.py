@@ -31,7 +31,8 @@ class TwoSites(Rig):
 
     def script(self, gated=False, code=0):
         gate = GATE.replace("-e go", f'-e "{self.dir}/$HPC_JOB_ID.go"') if gated else ""
-        return f'#!/bin/sh\necho run >>"{self.dir}/$HPC_JOB_ID.runs"\n{gate}exit {code}\n'
+        # A retry on the other cluster adds to the same file as another user.
+        return f'#!/bin/sh\n(umask 0; echo run >>"{self.dir}/$HPC_JOB_ID.runs")\n{gate}exit {code}\n'
 
     async def job(self, job_id, gated=False, code=0, **job):
         return await self.submit(self.script(gated, code), job_id, **job)

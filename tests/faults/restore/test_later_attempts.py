@@ -65,6 +65,7 @@ async def test_a_job_that_waits_too_long_moves_and_a_retry_may_go_elsewhere(site
         assert (moved.state, moved.cluster, r.runs("waits")) == ("completed", "beta", 1)
         assert "waited too long on alpha" in moved.placement
         assert (again.state, len(again.attempts), r.runs("again")) == ("completed", 2, 2)
+        assert [one.cluster for one in again.attempts] == ["alpha", "beta"]
         assert (await r.client.logs("again", attempt=1)).end
 
 
