@@ -38,6 +38,8 @@ def submit(scenario, site):
         if random.random() < 0.4:
             delay = random.choice([None, "3s"])
             fields["retry"] = {"max": 2, "on": ["node_failure"], "exit_codes": [3], "delay": delay}
+            if not scenario.pools and random.random() < 0.5:
+                fields["cluster"], fields["retry"]["elsewhere"] = None, True
         if scenario.pools:
             wide = {"pool": pools.NAME, "resources": {"cpus_per_task": 2}}
             fields |= random.choice([{"pool": pools.NAME}, wide, {"resources": {"walltime": "1m"}}, {}])

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import msgspec
 import sqlalchemy as sa
 
-from broker.database import replay, restores, schema
+from broker.database import jobs, replay, restores, schema
 from broker.database.engine import Database
 from broker.database.wakeups import Wakeups
+from broker.jobs.model import PLANNER
 from broker.messages.events import JobState, TaskState
 
 _UNIX_EPOCH = 2440587.5  # as a Julian day
@@ -39,6 +40,10 @@ class Server:
         self.id, self.wakeups = self._sqlite.database_id, Wakeups()
         self._journal, self._backup = [], None
 
+    def allocations(self, job_id):
+        rows = self._sqlite.connection.execute("SELECT id, data FROM jobs WHERE job_id = ?", [job_id])
+        return [allocation for row in rows for allocation in jobs.decode(*row).allocations]
+
     def back_up(self):
         self._backup = sqlite3.connect(":memory:")
         self._sqlite.connection.backup(self._backup)
@@ -51,7 +56,7 @@ class Server:
         """Replay the journal, as a starting worker does, and as the relay does once a restore is noticed."""
 
         def work(db):
-            replay.apply(db, self._journal, lambda tenant, cluster: cluster)
+            replay.apply(db, self._journal, lambda tenant, cluster: cluster or PLANNER)
             replay.finish(db, restores.state(db), (len(self._journal), ""), unbroken=True)
             self._last_event = db.exec_driver_sql("SELECT max(id) FROM events").scalar() or 0
 

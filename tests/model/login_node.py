@@ -203,6 +203,7 @@ class Script:
             dropped = list(map(int, re.findall(r"\d+", re.search("^hb_dropped=.*", launch, re.M)[0])))
             submission = Submission(uid, *json.loads(command[1]), dropped)
             submission.attempt = 1 + int(re.search(r'HPC_ATTEMPT="\$\(\((\d+)', launch)[1])
+            self._scenario.check_stored(submission, int(number))
             self._scenario.truth.submitting(self._site, submission, number)
             native_id, error = await self._submit_command(submission)
             claim.result = f"{native_id}\n{uid} status {int(bool(error))}\n{error}\n{uid} end\n"

@@ -113,6 +113,12 @@ class Scenario:
     def request(self, request):
         self.spawn(self._api.execute([Command(Caller(config.DEFAULT_TENANT), request)]))
 
+    def check_stored(self, submission, number):
+        """A submission is committed before it is sent, or the next worker would not know to look for it."""
+        stored = self.database.allocations(submission.job_id)
+        known = any(one.uid == submission.uid and one.submissions >= number for one in stored)
+        assert known or self.reached["a restore"], f"it was sent before it was stored: {submission}"
+
     def pick(self, items):
         """A list with one of the items, if there are any."""
         return self.random.sample(items, min(1, len(items)))
@@ -179,6 +185,10 @@ class Scenario:
             steps = [event for event in changes if event["state"] == "waiting"]
             self.reached["a retry"] += any(event["previous"] == "running" for event in steps)
             self.reached["a move"] += any(event["previous"] in ("queued", "held") for event in steps)
+            ran_on = {event["cluster"] for event in changes if event["state"] == "running"}
+            self.reached["a retry elsewhere" if "index" not in changes[0] else "a task goes elsewhere"] += (
+                len(ran_on) > 1
+            )
             self.reached["a rerun"] += changes[-1]["job_id"].endswith("-rerun1")
             self.reached["a second attempt"] += changes[-1].get("attempt", 0) > 1
 
