@@ -42,7 +42,7 @@ def play(seed, log, **features):
             assert not [entry for entry in log if entry["log_level"] == "error"]
         except Exception as error:
             print(*log, sep="\n")
-            error.add_note(f"MODEL_SEEDS={seed}:{seed + 1} repeats this scenario.")
+            error.add_note(f"MODEL_SEEDS={seed}:{seed + 1} repeats it, with the same PYTHONHASHSEED.")
             raise
     return scenario.reached
 
