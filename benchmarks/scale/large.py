@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import ExitStack
+from itertools import product
 
 from more_itertools import chunked
 
@@ -101,24 +102,22 @@ async def many_tenants(box, fraction):
     shims = {"alpha": ("scontrol", '*"show node"*'), "sge": ("qhost", "*")}
     names = [f"t{one}" for one in range(int(100 * fraction))]
     tenants = {name: {"amqp_users": ["sandbox"], "clusters": list(clusters), "logins": {}} for name in names}
+    calls = {name: [] for name in clusters}
     with ExitStack() as stack:
-        for name, cluster in clusters.items():
-            command, pattern = shims[name]
-            calls = cluster.account.home / "listings"
-            stack.callback(calls.unlink, missing_ok=True)
-            note = f'case "$*" in {pattern}) echo >>{calls} ;; esac; exec "$REAL" "$@"'
-            stack.enter_context(cluster.account.shim(command, note))
-            for tenant in tenants.values():
-                tenant["logins"][name] = {"user": cluster.account.user}
-        trusting = {"tenants_trust_each_other": True}  # The logins are all of one real user.
-        tables = {name: cluster.cluster_config() | trusting for name, cluster in clusters.items()}
+        for (name, cluster), tenant in product(clusters.items(), names):
+            account, (command, pattern) = cluster.sshd.account(tenant), shims[name]
+            tenants[tenant]["logins"][name] = {"user": account.user, "key": str(account.key)}
+            calls[name].append(file := account.home / f"listings-{fraction}")
+            note = f'case "$*" in {pattern}) echo >>{file} ;; esac; exec "$REAL" "$@"'
+            stack.enter_context(account.shim(command, note))
+        tables = {name: cluster.cluster_config() for name, cluster in clusters.items()}
         async with Stage(Servers(box, "b"), tables, tenants=tenants) as r:
             listed_sites, sites = "SELECT count(*) FROM inventories WHERE data IS NOT NULL", 2 * len(names)
             await until(lambda: r.sql(listed_sites)[0][0] >= sites, "every login's listing", LONG, 1)
-            counts = {
-                name: len((one.account.home / "listings").read_text()) for name, one in clusters.items()
+            return r.extremes() | {
+                f"listings of nodes on {name}": sum(len(file.read_text()) for file in files if file.exists())
+                for name, files in calls.items()
             }
-            return r.extremes() | {f"listings of nodes on {name}": count for name, count in counts.items()}
 
 
 async def _add_jobs(r, number, cluster="alpha"):

@@ -51,7 +51,7 @@ async def usage_flood(box, fraction):
     """400 `usage` requests go over 500,000 jobs. They group by a label, so stored totals do not help."""
 
     def add(db, numbers):
-        used = Usage(elapsed_seconds=60)
+        used = Usage(elapsed_seconds=60, allocated_cpus=1)
         ended = [rows.job(f"j{one}", time.time(), used, labels={"group": f"g{one % 10}"}) for one in numbers]
         rows.end(db, rows.add(db, ended, announced=False), time.time())
         db.exec_driver_sql("DELETE FROM events WHERE tenant = 'a'")

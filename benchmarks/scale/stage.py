@@ -49,8 +49,7 @@ class Stage(Rig):
         return self.worker
 
     async def start_worker(self):
-        worker = self.spawn_worker()
-        await until(lambda: "worker started" in worker.log, "the worker to start", LONG)
+        await self.spawn_worker().started(LONG)
 
     async def _shut_down(self):
         with redirect_stdout(io.StringIO()):  # A rig prints its workers' logs.

@@ -45,10 +45,10 @@ async def _watch():
             structlog.get_logger().info(STALLED, ms=round(1000 * spent), places=places)
 
 
-async def _run(settings, run=main.run):
+async def _run(*arguments, run=main.run):
     watching = asyncio.create_task(_watch())
     try:
-        await run(settings)
+        await run(*arguments)
     finally:
         watching.cancel()
 

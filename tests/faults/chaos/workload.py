@@ -231,7 +231,8 @@ async def _answered(request, after=0):
         try:
             return await request()
         except ClientError:
-            await asyncio.sleep(1)
+            pass
         except Refusal as refusal:
-            if refusal.code != Code.UNAVAILABLE:
+            if refusal.code != Code.UNAVAILABLE:  # A query gets this if the database is too slow.
                 raise
+        await asyncio.sleep(1)
