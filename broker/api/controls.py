@@ -17,6 +17,8 @@ from broker.messages.requests import Cancel, Control, Update
 from broker.messages.states import Code, Refusal
 
 _LISTED = 100
+# A cancel by labels is one transaction, which holds all its jobs in memory.
+MAX_LABELLED = 100_000
 
 Key = tuple[str, str]
 
@@ -106,6 +108,10 @@ def _check_destination(
 
 
 def _cancel_labelled(db: sa.Connection, tenant: str, request: Cancel) -> tuple[Reply, list[JobRecord]]:
-    chosen = reports.unfinished(db, tenant, request.labels)
+    pks = reports.unfinished(db, tenant, request.labels, MAX_LABELLED + 1)
+    if len(pks) > MAX_LABELLED:
+        message = f"`labels` select over {MAX_LABELLED:,} jobs; cancel them in pieces with `bulk`"
+        raise Refusal(Code.INVALID, message)
+    chosen = sorted(jobs.by_pk(db, pks), key=lambda job: job.pk, reverse=True)
     listed = [replace(views.status(job), cancel_requested=True) for job in chosen[:_LISTED]]
     return Jobs(jobs=listed, matched=len(chosen)), chosen

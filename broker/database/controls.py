@@ -27,7 +27,7 @@ class Recorded(msgspec.Struct):
 
 def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Control, str | None]]) -> None:
     """Record requests, each with its tenant, job_id and traceparent, in this order."""
-    if requests:
+    for some in sql.chunks(requests):
         rows = [
             {
                 "tenant": tenant,
@@ -36,7 +36,7 @@ def add(db: sa.Connection, now: float, requests: Sequence[tuple[str, str, Contro
                 "traceparent": traceparent,
                 "data": msgspec.msgpack.encode(request),
             }
-            for tenant, job_id, request, traceparent in requests
+            for tenant, job_id, request, traceparent in some
         ]
         db.execute(sa.insert(controls), rows)
 

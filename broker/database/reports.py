@@ -210,10 +210,11 @@ def _fits(job: JobRecord, request: List) -> bool:
     )
 
 
-def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str]) -> list[JobRecord]:
-    """The tenant's unfinished jobs that have all these labels, newest first."""
-    query = job_rows.ROWS.where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.ended.is_(None))
-    return job_rows.select(db, query.where(*has_labels(jobs.c.id, wanted)).order_by(jobs.c.id.desc()))
+def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str], limit: int) -> Sequence[int]:
+    """The primary keys of the tenant's unfinished jobs that have all these labels, newest first."""
+    query = sa.select(jobs.c.id).where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.ended.is_(None))
+    query = query.where(*has_labels(jobs.c.id, wanted)).order_by(jobs.c.id.desc()).limit(limit)
+    return db.execute(query).scalars().all()
 
 
 def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]]:

@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager
 import pytest
 import sqlalchemy as sa
 
+from broker.api import controls as api_controls
+from broker.api.calls import Caller, Command
 from broker.database import commits, controls, event_order, jobs, outbox, schema
 from broker.database.engine import open_database
 from broker.jobs import allocations, cancels, changes, closing, polls, submissions, views
@@ -166,6 +168,21 @@ async def test_a_tenants_limit_is_checked_without_reading_its_waiting_jobs(datab
         return str(db.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", values).all())
 
     assert "COVERING INDEX jobs_admitted" in await database.read(plan)
+
+
+async def test_a_cancel_by_labels_is_refused_if_it_selects_too_many_jobs(database, monkeypatch):
+    async def cancel():
+        request = Cancel(labels={"k": "v"})
+        batch = [(Command(Caller("a", None), request), request)]
+        return (await database.write(api_controls.record, None, None, batch))[0].reply
+
+    await database.write(rows.add, [rows.job(f"j{n}", labels={"k": "v"}) for n in range(3)])
+    monkeypatch.setattr(api_controls, "MAX_LABELLED", 2)
+    assert "over 2 jobs" in (await cancel()).message
+    assert not await database.read(controls.pending, "alpha", ())
+    monkeypatch.setattr(api_controls, "MAX_LABELLED", 3)
+    assert [job.job_id for job in (await cancel()).jobs] == ["j2", "j1", "j0"]
+    assert len(await database.read(controls.pending, "alpha", ())) == 3
 
 
 async def test_a_new_job_comes_with_all_its_requests_however_many_others_wait(database):
