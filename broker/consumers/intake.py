@@ -23,6 +23,7 @@ from broker.consumers.replies import Replies
 from broker.consumers.unusable import UnusableRequests
 from broker.database.engine import Database
 from broker.messages.requests import Bulk, Cancel, Query, Rerun
+from broker.steps import Turns
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
@@ -123,8 +124,10 @@ class Intake:
         self, consumer: BatchConsumer, group: asyncio.TaskGroup, timeout: float | None
     ) -> list[Command]:
         batch = await consumer.take(timeout)
+        turns = Turns()
         for delivery in batch:
             self._authenticator.open(delivery)
+            await turns.pause()
         commands = []
         for part in split_when(batch, lambda one, following: _is_costly(one) or _is_costly(following)):
             commands += await self._execute(part)

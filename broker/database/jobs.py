@@ -141,6 +141,7 @@ def open_at(
     found, query = [], _OPEN if with_new else _OPEN.where(sa.text(f"NOT ({tables.NEW})"))
     for pk, data, admitted in db.execute(query, {"site": site, "after": after, "limit": limit}):
         found.append(job := decode(pk, data))
+        job.share_equal_parts()
         job.admitted = admitted  # `admit` writes only the column, and its caller may have died just then.
     return found
 

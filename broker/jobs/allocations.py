@@ -80,8 +80,7 @@ def adopt(table: JobTable, job: JobRecord, allocation: Allocation, native_id: st
         # After a restore, a piece may still list tasks that have ended without it.
         runs = [tasks[index] for index in allocation.indexes or tasks if not tasks[index].outcome]
         allocation.indexes = ()
-    for run in runs:
-        table.begin_attempt(job, run, allocation)
+    table.begin_attempts(job, runs, allocation)
     allocation.message = None
     table.set_allocation_phase(job, allocation, taken_phase(allocation))
     for run in (*runs, job):

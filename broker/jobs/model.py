@@ -376,6 +376,17 @@ class JobRecord(Progress, kw_only=True):
         """Whether the scheduler may have some of it."""
         return any(one.may_exist for one in self.allocations if one.phase is not Phase.DONE)
 
+    def share_equal_parts(self) -> None:
+        """Save memory after decoding, which gives an attempt its own copy of what its allocation has."""
+        if len(self.attempts) == len(self.allocations) == 1:
+            attempt, allocation = self.attempts[0], self.allocations[0]
+            if attempt.record == allocation.record:
+                attempt.record = allocation.record
+            if attempt.resources == allocation.resources:
+                attempt.resources = allocation.resources
+            if attempt.allocation == allocation.uid == self.uid:
+                attempt.allocation = allocation.uid = self.uid
+
     def current(self, request: Job) -> Job:
         """The job's request, with its updates applied."""
         if self.placed_queue:

@@ -150,14 +150,20 @@ class JobTable(Lifecycle):
     # Attempts
 
     def begin_attempt(self, job: JobRecord, run: Progress, allocation: Allocation) -> None:
-        assert not run.attempts or run.attempts[-1].outcome, "two attempts may never overlap"
-        attempt = Attempt(
-            allocation=allocation.uid, number=run.attempt, cluster=job.cluster, resources=allocation.resources
-        )
-        run.attempts += (attempt,)
-        if isinstance(run, Task):
-            self._index_attempt(run, attempt)
-        self.touch(job, run)
+        self.begin_attempts(job, [run], allocation)
+
+    def begin_attempts(self, job: JobRecord, runs: Collection[Progress], allocation: Allocation) -> None:
+        """An array may bring 100,000 tasks, which must all be stored with the same commit."""
+        uid, cluster, resources = allocation.uid, job.cluster, allocation.resources
+        for run in runs:
+            assert not run.attempts or run.attempts[-1].outcome, "two attempts may never overlap"
+            run.attempts += (
+                Attempt(allocation=uid, number=run.attempt, cluster=cluster, resources=resources),
+            )
+        if tasks := [run for run in runs if isinstance(run, Task)]:
+            self._tasks_in[uid] += tasks
+            self._live_in[uid].update((task.index, task) for task in tasks)
+        self.touch_tasks(job, tasks)
 
     def forget_attempt(self, job: JobRecord, run: Progress, attempt: Attempt) -> None:
         """Take back the latest attempt, which never began and never will."""

@@ -6,6 +6,7 @@ Because the shell is kept, a script does not wait for a new channel, the login's
 import asyncio
 import secrets
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import resources
@@ -14,6 +15,7 @@ from shlex import quote
 import asyncssh
 from msgspec import Struct
 
+from broker import steps
 from broker.ssh.login import SshError
 from broker.ssh.programs import last_words
 
@@ -22,6 +24,7 @@ _SLACK = 15
 # A script that can stop between its steps is asked to, with SIGURG, after this long.
 SOFT_LIMIT = 5
 KILLED = 137
+_LARGE = 4 * 1024**2
 
 # Each request is a line with a size and a command, and then a script of that size, which the command finds in
 # $hb_text. `head` reads the script in blocks, where bash itself would read it one byte at a time.
@@ -72,6 +75,16 @@ class Frame(Struct, frozen=True):
     @property
     def text(self) -> str:
         return self.body.decode(errors="replace")
+
+
+def _frames(received: bytearray, mark: bytes) -> Iterator[Frame]:
+    """The frames between the marks. A poll's answer may have 50 MB, so each body is copied only once."""
+    start = received.find(mark)
+    while (end := received.find(mark, start + len(mark))) >= 0:
+        newline = received.find(b"\n", start + len(mark), end + 1)
+        kind, *fields = received[start + len(mark) : newline].decode(errors="replace").split(" ")
+        yield Frame(kind, fields, bytes(memoryview(received)[newline + 1 : end]))
+        start = end
 
 
 class Answer(Struct, frozen=True):
@@ -136,7 +149,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         """Run a script in the shell itself, so that what it exports lasts. `then` runs after the answer."""
         return await self._exchange('eval "$hb_text"', script, time_limit, then)
 
-    async def converse(self, text: str, end: str, time_limit: float) -> bytes:
+    async def converse(self, text: str, end: str, time_limit: float) -> bytearray:
         """Write to whatever reads the channel, and return all that is printed up to the text `end`."""
         if not self.usable:
             cause = self._errors.decode(errors="replace").strip()
@@ -155,7 +168,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
                 raise SshError(f"the login node gave no answer: {str(error) or 'timed out'}") from None
             raise
         received, self._received = self._received, bytearray()
-        return bytes(received)
+        return received
 
     async def _exchange(self, command: str, script: str, time_limit: float, then: str = ":") -> Answer:
         key = secrets.token_hex(8)
@@ -168,11 +181,10 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         except SshError as error:
             raise self._refusal(key) or error from None
         self._greeting = None
-        frames = []
-        for piece in received.split(f"\n{key} ".encode())[1:-1]:
-            head, _, body = piece.partition(b"\n")
-            kind, *fields = head.decode(errors="replace").split(" ")
-            frames.append(Frame(kind, fields, body))
+        frames = list(_frames(received, f"\n{key} ".encode()))
+        if len(received) > _LARGE:
+            del received
+            await steps.pause()  # Decoding it takes as long again.
         return Answer(frames[:-1], int(frames[-1].fields[0]))
 
     def _refusal(self, key: str) -> ShellRefused | None:

@@ -1,6 +1,7 @@
 """The poll: one squeue for all the login's jobs, with the waiting tasks of an array on one row."""
 
 import shlex
+import sys
 from collections.abc import Generator, Iterator, Sequence
 
 from broker.executors import unreadable
@@ -73,12 +74,18 @@ def read(
 def _rows(output: CommandResult, separator: str) -> Iterator[list[str]]:
     if output.status:
         raise SchedulerError(f"squeue: {output.words}")
-    *pieces, tail = output.stdout.split(separator)
-    if not pieces or len(pieces) % _PIECES_PER_ROW or tail.strip():
-        unreadable.report("squeue", output.stdout[-300:])
+    # The rows are cut out one at a time, because all at once they would double the memory of a long queue.
+    text, pieces, start, past_heading = output.stdout, [], 0, False
+    while (end := text.find(separator, start)) >= 0:
+        pieces.append(text[start:end])
+        start = end + len(separator)
+        if len(pieces) == _PIECES_PER_ROW:
+            if past_heading:
+                yield pieces
+            pieces, past_heading = [], True
+    if not past_heading or pieces or text[start:].strip():
+        unreadable.report("squeue", text[-300:])
         raise SchedulerError("squeue: its answer is incomplete")
-    for start in range(_PIECES_PER_ROW, len(pieces), _PIECES_PER_ROW):
-        yield pieces[start : start + _PIECES_PER_ROW]
 
 
 def _scheduler_row(fields: list[str], tag: str | None) -> SchedulerRow:
@@ -96,7 +103,7 @@ def _scheduler_row(fields: list[str], tag: str | None) -> SchedulerRow:
     _, gpus, memory = values.allocation(resources)
     walltime = values.seconds(limit)
     record = Record(
-        native_state=state,
+        native_state=sys.intern(state),
         queue=values.text(partition),
         account=values.text(account),
         qos=values.text(qos),

@@ -12,7 +12,9 @@ _DURATION = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+(?:\.\d+)?)", re.ASCII)
 _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d+)?)([KMGTP]?)", re.ASCII)
 
 
+@lru_cache(maxsize=4096)
 def text(field: str) -> str | None:
+    """The cache lets the rows of a long queue share one copy of each name."""
     return None if field in _ABSENT else field
 
 

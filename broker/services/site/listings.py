@@ -21,6 +21,7 @@ from broker.spool.directory import Spool
 # A listing may be acted on for this many seconds. That is too short for a scheduler to lose its state,
 # restart and give one of the ids to another job.
 MAX_AGE = 10
+_MANY_ROWS = 10_000
 
 
 class Listing(Struct, frozen=True):
@@ -56,6 +57,8 @@ async def make(
         return output
 
     rows = await executor.queue(query, spool.prefix, known)
+    if len(rows) > _MANY_ROWS:
+        await steps.pause()
     matcher.submit_times |= await submit_times.read(spool, matcher.submit_times_wanted(rows))
     queue = await steps.run(matcher.attribute(rows, spool.shells.login_info.now(), grace))
     return Listing(asked, answered, queue)
@@ -77,6 +80,11 @@ class Listings:
             if self._failure:
                 raise self._failure.with_traceback(None)
         return self._latest
+
+    def drop_if_stale(self) -> None:
+        """Free the memory of a listing that nobody may act on any more."""
+        if self._latest and not self._latest.fresh:
+            self._latest = None
 
     def publish(self, listing: Listing) -> None:
         self._latest, self._failure = listing, None

@@ -94,6 +94,7 @@ class Poller:
         context, table = self._context, self._table
         self._times.began(time.monotonic())
         faults.retry_due(table)
+        context.listings.drop_if_stale()
         poll, began = table.begin_poll(), table.clock()
         try:
             listing = await self._list()
