@@ -115,7 +115,9 @@ class Scenario:
 
     def check_stored(self, submission, number):
         """A submission is committed before it is sent, or the next worker would not know to look for it."""
-        stored = self.database.allocations(submission.job_id)
+        # The record of a pool's allocation has its uid for a job id.
+        is_pool = submission.job_id.startswith("pool-")
+        stored = self.database.allocations(submission.uid if is_pool else submission.job_id)
         known = any(one.uid == submission.uid and one.submissions >= number for one in stored)
         assert known or self.reached["a restore"], f"it was sent before it was stored: {submission}"
 
