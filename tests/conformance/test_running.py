@@ -168,13 +168,14 @@ async def test_a_section_for_another_scheduler_is_ignored(site):
 async def test_the_record_tells_what_the_scheduler_gave(site):
     resources = {"cpus_per_task": 2, "memory": "1G", "walltime": "10m"}
     job_id = await site.submit(GATE, resources=resources)
-    running = await site.status_when(job_id, lambda job: job.state == "running" and job.record.nodes)
+    running = await site.status_when(
+        job_id, lambda job: job.state == "running" and job.record.nodes and job.record.queue
+    )
     await site.open_gate(job_id)
     end = await site.end(job_id)
 
     record = running.record
     assert (record.cpus, record.memory_bytes, record.walltime_seconds) == (2, 1024**3, 600)
-    assert record.queue
     assert end.record.started_at <= end.record.ended_at
     assert abs((end.record.ended_at - end.time).total_seconds()) < 600  # no time zone has crept in
 

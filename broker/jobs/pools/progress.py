@@ -171,6 +171,18 @@ def _start(pools: Pools, work: Work, time: float) -> None:
         pools.table.hand_off(work.job)  # The move is now called off.
 
 
+def complete_records(pools: Pools, runner: Runner) -> None:
+    """Give the queue and the account to jobs that started before a poll had shown their allocation."""
+    host = runner.job and runner.job.record
+    if not host or not host.queue:
+        return
+    for work in runner.work.values():
+        if work.attempt.start and (record := work.attempt.record) and not record.queue:
+            record = replace(record, queue=host.queue, account=host.account, qos=host.qos)
+            work.attempt.record = work.allocation.record = record
+            pools.table.touch(work.job, work.run)
+
+
 def wind_down(pools: Pools, runner: Runner) -> None:
     """Take back the backlog of a runner that starts nothing more, and remove one that has been requeued."""
     if not runner.ending:

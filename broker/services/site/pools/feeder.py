@@ -82,6 +82,7 @@ class Feeder:
             await table.in_steps(step for job in changed.values() for step in progress.review(pools, job))
         await self._allocations.find_records()
         for runner in pools.runners.values():
+            progress.complete_records(pools, runner)
             progress.wind_down(pools, runner)
         signals, signalled = requests.carry_out(context, pools, asked)
         if pools.runners:
