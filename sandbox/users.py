@@ -10,6 +10,8 @@ from sandbox import commands
 from sandbox.commands import SandboxError
 
 PREFIX = "hpcsandbox"
+# There are only 900 ordinary ids for system users. The tests would use them up, and packages need them too.
+_OWN_IDS = [f"--key=SYS_{id}_{end}" for id in ("UID", "GID") for end in ("MIN=61200", "MAX=63399")]
 
 
 def current() -> str:
@@ -28,7 +30,7 @@ def dedicated(suffix: str = "") -> str:
         except KeyError:
             # No password matches "*", yet sshd does not take it for a locked account.
             options = "--system --no-create-home --home-dir / --shell /bin/sh --password *"
-            commands.run("useradd", *options.split(), "--comment", "hpc-broker sandbox", name)
+            commands.run("useradd", *options.split(), *_OWN_IDS, "--comment", "hpc-broker sandbox", name)
     return name
 
 

@@ -1,10 +1,13 @@
-import secrets
+import itertools
 from contextlib import ExitStack
 
 import pytest
 
 from sandbox.relay import Relay
 from tests.support import GATE, Rig
+
+# Each login is a Unix user that stays on the machine, so the next run takes the same names again.
+_logins = itertools.count()
 
 
 class TwoSites(Rig):
@@ -18,7 +21,7 @@ class TwoSites(Rig):
     def _settle(self):
         self._clusters = {}
         for name, scheduler in (("alpha", self._slurm), ("beta", "sge")):
-            self.accounts[name] = account = self._servers.account(scheduler, f"-r{secrets.token_hex(3)}")
+            self.accounts[name] = account = self._servers.account(scheduler, f"-r{next(_logins)}")
             table = self._servers.table(scheduler, account, labels={"name": name})
             self.relays[name] = self._relaying.enter_context(Relay(table["port"]))
             self._clusters[name] = table | {"port": self.relays[name].port}
