@@ -62,27 +62,47 @@ async def delete(amqp: AbstractConnection, names: Names) -> None:
         await channel.queue_delete(name(names))
 
 
+@asynccontextmanager
+async def _in_time(amqp: AbstractConnection, names: Names) -> AsyncIterator[None]:
+    """During an alarm, RabbitMQ never answers on a connection that has published."""
+    try:
+        async with asyncio.timeout(TIMEOUT):
+            yield
+    except TimeoutError:
+        raise ConnectionError(
+            BLOCKED if await is_blocked(amqp) else f"{name(names)} does not answer"
+        ) from None
+
+
 class _Reader:
-    def __init__(self, channel: AbstractChannel) -> None:
-        self.channel = channel
+    def __init__(self, amqp: AbstractConnection, names: Names, channel: AbstractChannel) -> None:
+        self._amqp, self._names, self.channel = amqp, names, channel
         self.delivered: asyncio.Queue[AbstractIncomingMessage] = asyncio.Queue()
 
     async def next(self) -> AbstractIncomingMessage:
-        async with asyncio.timeout(TIMEOUT):
+        async with _in_time(self._amqp, self._names):
             message = await self.delivered.get()
-        if (message.delivery_tag or 0) % PAGE == 0:
-            await message.ack(multiple=True)  # This only asks for more. A stream keeps what was read.
+            if (message.delivery_tag or 0) % PAGE == 0:
+                await message.ack(multiple=True)  # This only asks for more. A stream keeps what was read.
         return message
 
 
 @asynccontextmanager
 async def _reading(amqp: AbstractConnection, names: Names, start: int | str) -> AsyncIterator[_Reader]:
-    async with amqp.channel() as channel:
-        reader = _Reader(channel)
-        await channel.set_qos(prefetch_count=2 * PAGE)
-        stream = await channel.get_queue(name(names), ensure=False)
-        await stream.consume(reader.delivered.put, arguments={"x-stream-offset": start})
+    async with _in_time(amqp, names):
+        channel = await amqp.channel()
+    try:
+        reader = _Reader(amqp, names, channel)
+        async with _in_time(amqp, names):
+            await channel.set_qos(prefetch_count=2 * PAGE)
+            stream = await channel.get_queue(name(names), ensure=False)
+            await stream.consume(reader.delivered.put, arguments={"x-stream-offset": start})
         yield reader
+    finally:
+        # On a blocked connection, the channel ends when the caller drops the connection.
+        if not await is_blocked(amqp):
+            async with _in_time(amqp, names):
+                await channel.close()
 
 
 def _offset(message: AbstractIncomingMessage) -> int:
@@ -94,12 +114,8 @@ async def mark(amqp: AbstractConnection, names: Names) -> Marker:
     token = secrets.token_hex(8)
     async with _reading(amqp, names, "next") as reader:
         marker = aio_pika.Message(b"", message_id=token, delivery_mode=aio_pika.DeliveryMode.PERSISTENT)
-        try:
-            await reader.channel.default_exchange.publish(marker, name(names), timeout=TIMEOUT)
-        except TimeoutError:
-            cause = BLOCKED if await is_blocked(amqp) else f"{name(names)} confirms nothing"
-            await amqp.close()  # Closing only the channel would wait for an answer from RabbitMQ.
-            raise ConnectionError(cause) from None
+        async with _in_time(amqp, names):
+            await reader.channel.default_exchange.publish(marker, name(names))
         while (message := await reader.next()).message_id != token:
             pass
         return Marker(_offset(message), token)

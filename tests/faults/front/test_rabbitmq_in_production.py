@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 
 from broker import Client, Refusal
+from broker.amqp import connection, journal
 from broker.client.errors import NoWorker
 from sandbox.rabbitmq import RabbitMQ
 from sandbox.relay import Relay
@@ -64,7 +65,7 @@ async def test_an_event_or_reply_over_the_message_limit_stops_nothing(servers, r
         assert not r.worker.entries("interrupted")
 
 
-async def test_requests_are_taken_during_a_memory_alarm_and_answered_after_it(servers, rabbitmq):
+async def test_requests_are_taken_during_a_memory_alarm_and_answered_after_it(servers, rabbitmq, monkeypatch):
     def watermark(fraction):
         rabbitmq.evaluate(f"vm_memory_monitor:set_vm_memory_high_watermark({fraction})")
 
@@ -72,6 +73,11 @@ async def test_requests_are_taken_during_a_memory_alarm_and_answered_after_it(se
         queue = f'rabbit_misc:r(<<"/">>, queue, <<"{r.names.queue("submit")}">>)'
         info = f"rabbit_amqqueue:info(element(2, rabbit_amqqueue:lookup({queue})), [messages])"
         return int(rabbitmq.evaluate(f"proplists:get_value(messages, {info})"))
+
+    def names_the_alarm():
+        # If its lease ran out during the pause, the relay is interrupted as it starts again.
+        entries = r.worker.entries("RabbitMQ does not confirm events") + r.worker.entries("interrupted")
+        return "memory or disk alarm" in str(entries)
 
     async with Rig(servers, direct_url=rabbitmq.url) as r:
         await r.client.submit("first", IDLE_JOB)
@@ -88,8 +94,13 @@ async def test_requests_are_taken_during_a_memory_alarm_and_answered_after_it(se
             await until(lambda: rabbitmq.evaluate("length(rabbit_alarm:get_alarms())") != "0")
             r.worker.resume()
             await until(lambda: unacknowledged_or_waiting() <= 1, "the backlog to drain", interval=0.5)
-            entries = await until(lambda: r.worker.entries("RabbitMQ does not confirm events"))
-            assert "memory or disk alarm" in entries[0]["cause"]
+            await until(names_the_alarm, "the worker to say why no event goes out")
+            # A relay that starts during the alarm writes a marker first, and must not wait for it in silence.
+            monkeypatch.setattr(journal, "TIMEOUT", 3)
+            with pytest.raises(ConnectionError, match="memory or disk alarm"):
+                async with asyncio.timeout(60), connection.connect(rabbitmq.url, "test") as amqp:
+                    await journal.mark(amqp, r.names)  # RabbitMQ may take this one before it blocks.
+                    await journal.mark(amqp, r.names)
             assert replies.qsize() < 1000
         finally:
             watermark(0.4)
