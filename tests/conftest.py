@@ -29,6 +29,7 @@ CONTAINERS = "SANDBOX_CONTAINERS"  # set by ./scripts/test --containers
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked `extended`")
     parser.addoption(
         "--cluster-config",
         type=Path,
@@ -57,6 +58,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("extended")])
+        items[:] = [item for item in items if not item.get_closest_marker("extended")]
     # A long file that started last would keep one process busy while the others had nothing to do.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
     # A real cluster may limit how many jobs of one user run at once.

@@ -12,7 +12,7 @@ from tests.support.servers import conformance_sites
 POOL = {"cpus": 8, "memory": "8G", "walltime": "1h", "max_allocations": 3, "job_walltime": "10m"}
 # No allocation of this pool ever starts.
 STALLED = {"cpus": 1, "walltime": "1h", "queue": "nowhere"}
-POOLED_SITES = ["slurm+small", "sge+small"]
+POOLED_SITES = ["slurm+small", pytest.param("sge+small", marks=pytest.mark.extended)]
 
 
 class Site(Rig):

@@ -59,7 +59,7 @@ class TwoSites(Rig):
         return [entry for worker in self.workers for entry in worker.entries() if words in entry["event"]]
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.extended)])
 def database(request):
     return request.param
 

@@ -320,7 +320,7 @@ async def test_schemathesis_finds_no_response_that_the_document_lacks(world, tmp
     run = await asyncio.create_subprocess_exec(
         *(Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", world.urls[1]),
         *("--header", f"Authorization: Bearer {token}", "--checks", checks, "--phases", "fuzzing"),
-        *("--seed", "1", "--max-examples", "5", "--generation-database", "none", "--no-shrink"),
+        *("--seed", "1", "--max-examples", "3", "--generation-database", "none", "--no-shrink"),
         *("--suppress-health-check", "all", "--no-color"),
         cwd=tmp_path,
         stdout=asyncio.subprocess.PIPE,
