@@ -111,7 +111,7 @@ def test_another_job_shows_whether_the_schedulers_clock_explains_a_late_submit_t
     job.latest.started_at = SENT + 2
     table.add(queued(lambda: SENT, "8", uid="b", pk=1)[1])
     matcher = identity.RowMatcher(table, "h-")
-    matcher.attribute([row("h-b", submitted=ahead, native_id="8")], SENT + 1, GRACE)
+    asyncio.run(steps.run(matcher.attribute([row("h-b", submitted=ahead, native_id="8")], SENT + 1, GRACE)))
     matcher.submit_times = {"a": SENT + 1}
-    queue = matcher.attribute([row(submitted=60, started=61)], SENT + 100, GRACE)
+    queue = asyncio.run(steps.run(matcher.attribute([row(submitted=60, started=61)], SENT + 100, GRACE)))
     assert [one.state for one in queue.get("a", ())] == expected
