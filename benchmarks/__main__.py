@@ -32,7 +32,8 @@ BENCHMARKS = {
     "placement": (placement.measure, "s"),
 }
 # With no accounting the scheduler is at its fastest, which is the hardest case for a ratio.
-SLURM = {"accounting": False, "min_job_age": 2}
+# The sandbox halves MessageTimeout. A node that passes it, with both cores busy, reports its job 15 s later.
+SLURM = {"accounting": False, "min_job_age": 2, "extra_conf": "MessageTimeout=10"}
 
 
 def main():
