@@ -37,10 +37,10 @@ def quieten_libraries() -> None:
     """These repeat, with tracebacks and URLs, the outages that the broker reports itself."""
     for library in ("aiormq", "aio_pika", "sqlalchemy.pool"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").addFilter(_is_news)
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """SQLAlchemy closes a broken connection in a task of its own, which nobody awaits after a cancel."""
     return "_terminate_graceful_close()" not in record.getMessage()
 

@@ -15,4 +15,6 @@ async def until(condition, what="the condition", timeout=60, interval=0.05):
             return value
         waited = time.monotonic() - began
         assert waited < timeout, f"waited {timeout} s in vain for {what}"
-        await asyncio.sleep(interval * min(1 + waited, 4) if interval < 0.5 else interval)
+        # A short interval grows to four times its length in three seconds. A long one stays as it is.
+        growth = min(1 + waited, 4) if interval < 0.5 else 1
+        await asyncio.sleep(interval * growth)
