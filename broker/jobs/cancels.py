@@ -96,8 +96,11 @@ def taken(table: JobTable, job: JobRecord, allocation: Allocation, task: Task | 
     Returns whether the script may have started, in which case a poll must show that it has ended. A cancel
     that is out of date or already recorded gives False.
     """
-    cancelled = task.attempts[-1] if task else allocation
-    if native_id != allocation.native_id or cancelled.cancel_taken or not allocation.open:
+    if native_id != allocation.native_id or not allocation.open:
+        return False
+    # While the scheduler was being asked, the task may have ended here, or been taken back for a move.
+    cancelled = task.latest if task else allocation
+    if cancelled is None or cancelled.cancel_taken or (task and job.allocation_of(task) is not allocation):
         return False
     cancelled.cancel_taken = True
     table.acted_on(allocation)

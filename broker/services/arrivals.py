@@ -76,10 +76,14 @@ class Arrivals:
         return [entry for pk, entry in self.for_cluster.items() if self._ready_at[pk] <= listed]
 
     def finish(self, job: JobRecord, refusal: Refusal | None = None) -> None:
-        """The cluster has answered the job's first request."""
+        """The cluster has answered the job's first request.
+
+        If the job has left the site meanwhile, the request stays stored, and its next site applies it.
+        """
         if not self.for_pool.pop(job.pk, None):
             del self.for_cluster[job.pk], self._ready_at[job.pk]
-        self._close_first(job, refusal)
+        if job.phase is not Phase.NEW:
+            self._close_first(job, refusal)
         self._advance(job.pk)
 
     def retry(self) -> None:

@@ -56,6 +56,9 @@ class PersistentJobTable(JobTable):
         RECENT_FAULTS.note(self.lease.name, stage)
 
     def touch(self, job: JobRecord, run: Progress | None = None) -> None:
+        if job.phase is Phase.NEW and self.changes.jobs.get(job.pk) is not job:
+            # It was handed over while a service waited for the cluster, and its row is now another holder's.
+            return
         super().touch(job, run)
         self.changed.notify()
 

@@ -19,14 +19,14 @@ HOUR = 3600
 
 
 @contextmanager
-def calm_site(log, *, cap=1000, **settings):
+def calm_site(log, *, cap=1000, others=(), **settings):
     """Gives a scenario, and a function that runs a coroutine in it."""
     with (
         pytest.MonkeyPatch.context() as patch,
         asyncio.Runner(loop_factory=lambda: clock.virtual_loop(patch)) as runner,
     ):
         runner.get_loop()
-        scenario = Scenario(0, ["alpha"], {"max_active_jobs": None, **settings})
+        scenario = Scenario(0, ["alpha", *others], {"max_active_jobs": None, **settings})
         site = scenario.sites["alpha"]
         site.scheduler = Scheduler(site.spool, scenario.truth, accounting=True, abrupt=False, cap=cap)
         yield scenario, lambda story: runner.run(scenario.run_without_faults(story))

@@ -16,6 +16,7 @@ from broker.executors.interface import CommandResult, SchedulerError, Target
 from broker.jobs import control
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.jobs.model import Allocation, JobRecord, index_of
+from broker.jobs.phases import Phase
 from broker.jobs.transitions import STARTED_STATES
 from broker.messages.requests import Signal, Update
 from broker.messages.states import Code, Refusal
@@ -158,7 +159,8 @@ class _Round:
                     await context.executor.update(
                         act, allocation.native_id or "", request, changes, self._query
                     )
-                control.updated(context.table, job, one.request, one.traceparent)
+                if job.phase is not Phase.NEW:
+                    control.updated(context.table, job, one.request, one.traceparent)
         except Refusal as refusal:
             self._arrivals.finish(job, refusal)
         except (SshError, SchedulerError) as error:

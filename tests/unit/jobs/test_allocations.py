@@ -6,7 +6,18 @@ import msgspec
 import pytest
 
 from broker.database import jobs as job_rows
-from broker.jobs import allocations, cancels, closing, control, endings, placing, polls, submissions, views
+from broker.jobs import (
+    allocations,
+    cancels,
+    closing,
+    control,
+    endings,
+    moves,
+    placing,
+    polls,
+    submissions,
+    views,
+)
 from broker.jobs.evidence import (
     Accepted,
     Deferred,
@@ -192,6 +203,20 @@ def test_a_cancel_of_single_tasks_goes_to_the_piece_that_has_each():
     assert cancels.targets(table, job, second) == [(1, table.tasks[job.pk][13])]
     assert submissions.dropped_tasks(table, job, planned) == [14]
     assert states(table, job)[15] == "cancelled"
+
+
+@pytest.mark.parametrize("sent_again", [False, True])
+def test_the_answer_to_a_cancel_is_dropped_if_a_move_has_taken_the_task_back_meanwhile(sent_again):
+    table, job, _, second = in_pieces()
+    control.apply(table, job, Cancel(job_id="j", indexes=[13]))
+    ((_, task),) = cancels.targets(table, job, second)
+    moves.give_up_allocation(table, job, second)
+    if sent_again:
+        allocations.add(table, job, [12, 13])
+        submit(table, job, Accepted("3"), 12)
+
+    assert not cancels.taken(table, job, second, task, "2")
+    assert [attempt.cancel_taken for attempt in task.attempts] == [False] * sent_again
 
 
 def test_a_hold_waits_for_a_piece_in_flight_and_then_covers_later_pieces():
