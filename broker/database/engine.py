@@ -83,7 +83,7 @@ class Database(ABC):
 
         with self._outages():
             result = await self._write(work)
-        for topic in topics:
+        for topic in sorted(topics):
             self.wakeups.notify(topic)
         return result
 

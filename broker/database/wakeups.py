@@ -39,18 +39,18 @@ class Wakeup:
 
 class Wakeups:
     def __init__(self) -> None:
-        self._listeners: defaultdict[str, set[Wakeup]] = defaultdict(set)
+        self._listeners: defaultdict[str, list[Wakeup]] = defaultdict(list)
 
     @contextmanager
     def listen(self, *topics: str) -> Iterator[Wakeup]:
         wakeup = Wakeup()
         for topic in topics:
-            self._listeners[topic].add(wakeup)
+            self._listeners[topic].append(wakeup)
         try:
             yield wakeup
         finally:
             for topic in topics:
-                self._listeners[topic].discard(wakeup)
+                self._listeners[topic].remove(wakeup)
 
     def notify(self, topic: str) -> None:
         for wakeup in self._listeners.get(topic, ()):

@@ -176,7 +176,7 @@ def poll_steps(
 ) -> Iterator[None]:
     """Do the work of `apply_poll`, with a step for each job and task."""
     complete, history = history is not None, history or {}
-    for uid in queue.keys() | history.keys():
+    for uid in {**queue, **history}:
         yield
         if (owned := _open(table, uid)) and owned[1].native_id is None:
             allocations.adopt(table, *owned, (queue.get(uid) or history[uid])[0].native_id)
@@ -259,7 +259,7 @@ def locks_wanted(table: JobTable, findings: Findings) -> dict[str, str | None]:
     Where the scheduler has several copies, the lock goes to the one that we follow. An allocation that is to
     end without having started is locked by the broker, unless other tasks in it have yet to run.
     """
-    wanted = {uid: _followed_id(table, uid) for uid in findings.extras}
+    wanted = {uid: _followed_id(table, uid) for uid in sorted(findings.extras)}
     for ending in findings.endings:
         if not ending.started:
             wanted[ending.allocation.uid] = ending.native_id if isinstance(ending.run, Task) else BROKER

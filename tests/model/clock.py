@@ -1,6 +1,7 @@
 """An event loop whose clock jumps to the next timer, so that waiting takes no real time."""
 
 import asyncio
+import itertools
 import selectors
 import time
 
@@ -18,9 +19,22 @@ class _Clock(selectors.SelectSelector):
         return []
 
 
+class _Task(asyncio.Task):
+    """A task group cancels its tasks in the order of a set, which would follow their addresses in memory."""
+
+    def __init__(self, coroutine, number, **options):
+        self._number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self):
+        return self._number
+
+
 def virtual_loop(monkeypatch):
     """Return a new loop, and make `time.time` and `time.monotonic` follow its clock."""
     clock = _Clock()
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     monkeypatch.setattr(time, "time", lambda: _START + clock.now)
-    return asyncio.SelectorEventLoop(clock)
+    loop, numbers = asyncio.SelectorEventLoop(clock), itertools.count()
+    loop.set_task_factory(lambda loop, work, **options: _Task(work, next(numbers), loop=loop, **options))
+    return loop

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import msgspec
 import sqlalchemy as sa
 
-from broker.database import jobs, replay, restores, schema
+from broker.database import jobs, replay, restores, schema, tables
 from broker.database.engine import Database
 from broker.database.wakeups import Wakeups
 from broker.jobs.model import PLANNER
 from broker.messages.events import JobState, TaskState
 
+_ID = "0123456789abcdef"
 _UNIX_EPOCH = 2440587.5  # as a Julian day
 
 
@@ -26,9 +27,11 @@ def _sqlite():
     with engine.begin() as db:
         db.exec_driver_sql("BEGIN")
         db.info["topics"] = set()
-        database_id = schema.migrate(db)
+        # `migrate` would draw a random id, and only in the first scenario of a process.
+        schema.upgrade(db)
+        db.execute(sa.insert(tables.identity).values(store_id=_ID))
     connection.backup(empty)
-    return SimpleNamespace(connection=connection, empty=empty, engine=engine, database_id=database_id)
+    return SimpleNamespace(connection=connection, empty=empty, engine=engine)
 
 
 class Server:
@@ -37,7 +40,7 @@ class Server:
     def __init__(self, announce):
         self._sqlite, self._announce, self._last_event = _sqlite(), announce, 0
         self._sqlite.empty.backup(self._sqlite.connection)
-        self.id, self.wakeups = self._sqlite.database_id, Wakeups()
+        self.id, self.wakeups = _ID, Wakeups()
         self._journal, self._backup = [], None
 
     def allocations(self, job_id):

@@ -1,18 +1,24 @@
 """The real services, rules and SQL, against clusters that do all they may at the worst moments.
 
 MODEL_SEEDS=5000 runs more scenarios, and MODEL_SEEDS=17:18 only one. A failure shows the broker's log.
+A scenario depends on its seed alone, so the broker must not act in the order of a set of strings or objects.
 To extend the model, add what can happen to actions.py, and what must hold to promises.py.
 """
 
 import asyncio
+import hashlib
 import os
 import secrets
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 from random import Random
 
 import pytest
 
 from tests.model import clock
+from tests.model.fakes import fakes
 from tests.model.scenario import Scenario
 
 SEEDS = os.environ.get("MODEL_SEEDS")
@@ -29,7 +35,7 @@ POOL_SITUATIONS = (
 
 
 def play(seed, log, **features):
-    """Run one scenario, and return the situations that it reached."""
+    """Run one scenario, and return it."""
     log.clear()
     with pytest.MonkeyPatch.context() as patch:
         tokens = Random(0)
@@ -42,15 +48,15 @@ def play(seed, log, **features):
             assert not [entry for entry in log if entry["log_level"] == "error"]
         except Exception as error:
             print(*log, sep="\n")
-            error.add_note(f"MODEL_SEEDS={seed}:{seed + 1} repeats it, with the same PYTHONHASHSEED.")
+            error.add_note(f"MODEL_SEEDS={seed}:{seed + 1} repeats it.")
             raise
-    return scenario.reached
+    return scenario
 
 
 def test_the_services_keep_their_promises_through_any_mix_of_faults(log):
     reached = Counter()
     for seed in range(*map(int, (SEEDS or "70").split(":"))):
-        reached += play(seed, log)
+        reached += play(seed, log).reached
     print(reached)
     assert SEEDS or not [situation for situation in SITUATIONS if not reached[situation]]
 
@@ -58,13 +64,39 @@ def test_the_services_keep_their_promises_through_any_mix_of_faults(log):
 def test_they_keep_them_when_the_database_goes_back_in_time_too(log):
     reached = Counter()
     for seed in range(*map(int, (SEEDS or "10").split(":"))):
-        reached += play(seed, log, restores=True)
+        reached += play(seed, log, restores=True).reached
     assert SEEDS or reached["a restore"]
 
 
 def test_they_keep_them_for_jobs_in_pools(log):
     reached = Counter()
     for seed in range(*map(int, (SEEDS or "20").split(":"))):
-        reached += play(seed, log, pools=True, restores=seed % 2 == 0)
+        reached += play(seed, log, pools=True, restores=seed % 2 == 0).reached
     print(reached)
     assert SEEDS or not [situation for situation in POOL_SITUATIONS if not reached[situation]]
+
+
+def print_digest(seed, earlier_seeds):
+    """Play the scenarios in this process, and print a hash of the last one's log, events and random draws."""
+    with fakes() as log:
+        for one in (*earlier_seeds, seed):
+            scenario = play(one, log, pools=True, restores=True)
+        course = log, scenario.truth.changes, scenario.random.random()
+    print(hashlib.sha256(repr(course).encode()).hexdigest())
+
+
+def test_a_scenario_depends_on_its_seed_alone():
+    """Neither the hashes of strings, nor addresses in memory, nor an earlier scenario may change it."""
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", f"from tests.model import test_model as t; t.print_digest(16, {earlier})"],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for hash_seed, earlier in (("1", []), ("2", [0]))
+    ]
+    first, second = (process.communicate()[0] for process in processes)
+    assert [process.returncode for process in processes] == [0, 0]
+    assert first and first == second

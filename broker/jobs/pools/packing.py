@@ -26,7 +26,7 @@ def assign(pools: Pools, pool: str, cluster_time: float) -> None:
     heads = [_head(line) for share in queue.ready if (line := queue.first(share))] if limits else []
     heapq.heapify(heads)
     while heads and limits:
-        share = heapq.heappop(heads)[2].share
+        share = heapq.heappop(heads)[-1].share
         if (line := queue.first(share)) is None:
             continue
         able = [one for one in limits if one.can_run(share, cluster_time)]
@@ -53,8 +53,9 @@ def _still_waits(pools: Pools, line: Line) -> bool:
     return wanted and line.allocation.phase is Phase.POOLED
 
 
-def _head(line: Line) -> tuple[float, int, Line]:
-    return line.job.accepted_at, id(line), line
+def _head(line: Line) -> tuple[float, int, str, Line]:
+    """Jobs that were accepted together have the same time, and their keys give their order."""
+    return line.job.accepted_at, line.job.pk, line.allocation.uid, line
 
 
 def _choose(able: list[Runner], share: Share, limits: dict[Runner, float]) -> Runner | None:
