@@ -11,6 +11,7 @@ from shlex import join
 from more_itertools import chunked
 
 from broker.backoff import Backoff
+from broker.database import jobs as job_rows
 from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan
 from broker.executors.interface import SchedulerError
@@ -19,7 +20,7 @@ from broker.jobs.model import Allocation, Attempt, JobRecord, Owned, Progress, i
 from broker.jobs.phases import OPEN_PHASES
 from broker.messages.job import Job
 from broker.messages.states import Refusal
-from broker.services.planner.requests import with_specs
+from broker.services.planner.requests import pages
 from broker.services.site.context import Context
 from broker.services.site.listings import Listing
 from broker.spool.directory import suffix
@@ -89,11 +90,12 @@ class Retrier:
                 retries.release(table, job, retry)
 
     async def _plans(self, jobs: list[JobRecord]) -> dict[int, launch_plan.LaunchPlan]:
+        """An array's phase follows its other allocations and may change meanwhile, so it is not checked."""
         plans: dict[int, launch_plan.LaunchPlan] = {}
-        distinct = list({job.pk: job for job in jobs}.values())
-        for phase in OPEN_PHASES:
-            async for page in with_specs(self._table, [job for job in distinct if job.phase is phase], phase):
-                plans |= {job.pk: plan for job, spec in page if (plan := self._plan(job.current(spec)))}
+        for page in pages({job.pk: job for job in jobs}.values()):
+            specs = await self._table.database.read(job_rows.requests, [job.pk for job in page])
+            requests = {job.pk: job.current(specs[job.pk]) for job in page if job.outcome is None}
+            plans |= {pk: plan for pk, request in requests.items() if (plan := self._plan(request))}
         return plans
 
     def _plan(self, request: Job) -> launch_plan.LaunchPlan | None:
