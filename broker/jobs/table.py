@@ -149,9 +149,6 @@ class JobTable(Lifecycle):
 
     # Attempts
 
-    def begin_attempt(self, job: JobRecord, run: Progress, allocation: Allocation) -> None:
-        self.begin_attempts(job, [run], allocation)
-
     def begin_attempts(self, job: JobRecord, runs: Collection[Progress], allocation: Allocation) -> None:
         """An array may bring 100,000 tasks, which must all be stored with the same commit."""
         uid, cluster, resources = allocation.uid, job.cluster, allocation.resources

@@ -260,7 +260,7 @@ def test_a_second_attempt_keeps_the_first_and_ignores_its_late_records():
 def test_two_attempts_never_overlap():
     table, job = queued()
     with pytest.raises(AssertionError, match="overlap"):
-        table.begin_attempt(job, job, allocations.add(table, job))
+        table.begin_attempts(job, [job], allocations.add(table, job))
 
 
 def test_a_withdrawn_job_never_reuses_the_number_of_a_submission():
