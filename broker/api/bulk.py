@@ -66,7 +66,8 @@ def record(
 ) -> Recorded:
     """A repeat gets the first reply again, because the same filter would by now select other jobs."""
     owner = command.caller.tenant
-    key = f"bulk {request.request_id} {request.cursor}" if request.request_id else command.delivery_key
+    named = f"bulk {request.action} {request.request_id} {request.cursor}"
+    key = named if request.request_id else command.delivery_key
     fresh = control_rows.record_keys(db, time.time(), [(owner, key)] if key else [])
     repeat = not fresh and (request.request_id or command.redelivered)
     if key and repeat and (kept := control_rows.kept_reply(db, owner, key)):

@@ -48,7 +48,7 @@ def record(db: sa.Connection, config: Config, command: Command, request: Mainten
     if (cluster or tenant) not in known and not (before and isinstance(request, Resume)):
         missing = f"cluster {cluster!r}" if cluster else f"tenant {tenant!r}"
         return Recorded(error(Refusal(Code.NOT_FOUND, f"there is no {missing}; there is {', '.join(known)}")))
-    if not _is_repeat(db, command, request):
+    if not _is_repeat(db, command, request, f"cluster {cluster}" if cluster else f"tenant {tenant}"):
         _change(db, request, cluster, tenant or "", before)
     if tenant:
         return Recorded(_tenants(db, config, tenant))
@@ -56,8 +56,8 @@ def record(db: sa.Connection, config: Config, command: Command, request: Mainten
     return Recorded(Clusters(clusters=[info for info in listed if info.cluster == cluster]))
 
 
-def _is_repeat(db: sa.Connection, command: Command, request: Maintenance) -> bool:
-    key = f"{request.type} {request.request_id}" if request.request_id else command.delivery_key
+def _is_repeat(db: sa.Connection, command: Command, request: Maintenance, subject: str) -> bool:
+    key = f"{request.type} {subject} {request.request_id}" if request.request_id else command.delivery_key
     if key is None or controls.record_keys(db, time.time(), [(command.caller.tenant, key)]):
         return False
     return bool(request.request_id or command.redelivered)

@@ -1,10 +1,12 @@
 """Answering queries from the database."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Annotated, Any
 
 import msgspec
 import sqlalchemy as sa
+from more_itertools import map_reduce
 
 from broker.api.calls import Caller
 from broker.api.turns import FairQueries
@@ -81,14 +83,16 @@ def _statuses(db: sa.Connection, known_sites: set[str], found: list[JobRecord]) 
     statuses, restricted = (sites.statuses(db), restrictions.read(db)) if unsent else ({}, Restrictions())
     replies = [views.status(job) for job in found]
     # A job that waits at the planner may have been rerun just before its parent's failure cancels it.
-    failed = [
-        job.job_id
-        for job in found
-        if job.state is not State.COMPLETED and (job.outcome or job.site == PLANNER)
-    ]
-    rerun_as = reruns.of(db, found[0].tenant, failed) if failed else {}
+    failed = (
+        job for job in found if job.state is not State.COMPLETED and (job.outcome or job.site == PLANNER)
+    )
+    rerun_as = {
+        (tenant, job_id): new_id
+        for tenant, job_ids in map_reduce(failed, attrgetter("tenant"), attrgetter("job_id")).items()
+        for job_id, new_id in reruns.of(db, tenant, job_ids).items()
+    }
     for job, reply in zip(found, replies, strict=True):
-        reply.rerun_as = rerun_as.get(job.job_id)
+        reply.rerun_as = rerun_as.get((job.tenant, job.job_id))
         reply.message = site_obstacle(job, known_sites, statuses, restricted) or reply.message
     return replies
 

@@ -85,8 +85,9 @@ class Api:
 
     async def forget_deliveries(self, keys: Collection[tuple[str, str]]) -> None:
         """Drop these delivery keys, each with its tenant, once their messages cannot come again."""
-        own = [(name, key) for tenant, key in keys for name in self.config.tenant_names(tenant)]
-        await self._database.write(controls.forget, own)
+        # A cancel for all tenants has a key under each of them. Other requests have it under the name given.
+        each = {(name, key) for tenant, key in keys for name in self.config.tenant_names(tenant)}
+        await self._database.write(controls.forget, each.union(keys))
 
     async def get_when_ended(self, caller: Caller, request: Get, timeout: float) -> Reply:
         """Answer `get` once the job or task has ended, or after `timeout` seconds. May raise a Refusal."""

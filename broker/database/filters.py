@@ -52,7 +52,7 @@ def _with_native_id(db: sa.Connection, tenant: str, wanted: Filter) -> list[sa.C
         return []
     number = job_rows.native_number(wanted.native_id)
     found = job_rows.select(db, job_rows.ROWS.where(jobs.c.tenant == tenant, jobs.c.native_number == number))
-    return [jobs.c.id.in_([job.pk for job in found if wanted.native_id in (job.native_id, number)])]
+    return [jobs.c.id.in_([job.pk for job in found if wanted.native_id in (job.shown_id(job), number)])]
 
 
 def count(db: sa.Connection, tenant: str, wanted: Filter, action: Action | None) -> dict[str, int]:

@@ -1,0 +1,85 @@
+"""Operators' requests, through the API on SQLite."""
+
+import shutil
+
+import pytest
+import sqlalchemy as sa
+
+from broker import config
+from broker.api.calls import Caller, Command
+from broker.api.service import Api
+from broker.database import reruns, restrictions, schema
+from broker.database.engine import open_database
+from broker.jobs.model import IN_POOL, Allocation, Attempt
+from broker.messages.requests import Bulk, CountJobs, Drain, Filter, List, Resume
+from tests.integration.database import rows
+
+CLUSTER = {"scheduler": "slurm", "host": "login"}
+SETTINGS = config.parse({"clusters": {"alpha": CLUSTER, "beta": CLUSTER}, "tenants": {"a": {}, "b": {}}})
+OPERATOR = Caller(config.ALL_TENANTS, operator=True)
+
+
+@pytest.fixture(scope="module")
+def migrated(tmp_path_factory):
+    path = tmp_path_factory.mktemp("migrated") / "broker.db"
+    with sa.create_engine(f"sqlite:///{path}", poolclass=sa.NullPool).begin() as db:
+        schema.migrate(db)
+    return path
+
+
+@pytest.fixture
+async def database(migrated, tmp_path):
+    database = open_database(f"sqlite:///{shutil.copy(migrated, tmp_path)}")
+    yield database
+    await database.close()
+
+
+@pytest.fixture
+def api(database):
+    return Api(SETTINGS, database, None, None, None, {})
+
+
+async def test_a_list_of_all_tenants_shows_each_job_its_own_tenants_rerun(api, database):
+    def fill(db):
+        jobs = [rows.job(job_id, tenant=tenant) for tenant in "ab" for job_id in "xy"]
+        rows.end(db, rows.add(db, jobs), 2000)
+        reruns.add(db, "a", {"x": "x-rerun1"}, None)
+        reruns.add(db, "b", {"y": "y-rerun1"}, None)
+
+    await database.write(fill)
+    listed = (await api.query(OPERATOR, List())).jobs
+    shown = {(job.tenant, job.job_id): job.rerun_as for job in listed if job.rerun_as}
+    assert shown == {("a", "x"): "x-rerun1", ("b", "y"): "y-rerun1"}
+
+
+async def test_a_request_id_repeats_only_the_same_action_on_the_same_subject(api, database):
+    await database.write(rows.add, [rows.job("x")])
+    requests = [
+        *(Drain(cluster=name, request_id="ticket-7") for name in ("alpha", "beta")),
+        Resume(cluster="alpha"),
+        Drain(cluster="alpha", request_id="ticket-7"),
+        *(Bulk(action=one, filter=Filter(), request_id="ticket-7") for one in ("rerun", "cancel")),
+    ]
+    *_, rerun, cancel = await api.execute([Command(OPERATOR, request) for request in requests])
+    assert list((await database.read(restrictions.read)).drains) == ["beta"]
+    assert (rerun.done, cancel.done) == (0, 1)
+
+
+async def test_a_drain_is_not_taken_for_an_earlier_one_whose_delivery_was_forgotten(api, database):
+    drain = Drain(cluster="alpha")
+    await api.execute(
+        [Command(OPERATOR, drain, delivery_key="same"), Command(OPERATOR, Resume(cluster="alpha"))]
+    )
+    await api.forget_deliveries([(OPERATOR.tenant, "same")])
+    await api.execute([Command(OPERATOR, drain, delivery_key="same", redelivered=True)])
+    assert list((await database.read(restrictions.read)).drains) == ["alpha"]
+
+
+async def test_count_and_list_both_find_a_pooled_job_by_its_allocations_id(api, database):
+    job = rows.job("x")
+    job.allocations = (Allocation(uid=job.uid, native_id=IN_POOL),)
+    job.attempts = (Attempt(allocation=job.uid, native_id="7.server"),)
+    await database.write(rows.add, [job])
+    listed = await api.query(OPERATOR, List(native_id="7.server"))
+    counted = await api.query(OPERATOR, CountJobs(filter=Filter(native_id="7.server")))
+    assert len(listed.jobs) == counted.matched == 1
