@@ -28,7 +28,7 @@ HEARTBEAT = 10
 TIMEOUT = 15
 # How long a node may take to answer while there is another to try.
 _FAILOVER_TIMEOUT = 3
-_failed_at: dict[str, float] = {}  # by node
+_failed_at: dict[str, float] = {}  # When each node last failed to answer.
 
 BLOCKED = "RabbitMQ takes no messages while it has a memory or disk alarm"
 
@@ -64,7 +64,7 @@ def explain(url: str, error: BaseException) -> str:
     """Describe a connection error for an operator, without the password."""
     if isinstance(error, AuthenticationError | ProbableAuthenticationError):
         return f"{address(url)} refused the login"
-    if isinstance(error, InvalidFrameError) and "OpenOk" in str(error):  # aiormq drops RabbitMQ's words
+    if isinstance(error, InvalidFrameError) and "OpenOk" in str(error):  # aiormq drops RabbitMQ's words.
         return f"{address(url)} has no such virtual host, or keeps {login(url)!r} out of it"
     return f"{address(url)}: {str(error) or 'no answer'}"
 

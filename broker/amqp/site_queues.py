@@ -45,7 +45,7 @@ class SiteQueues:
     def __init__(self, config: Config, epoch_of: Callable[[str], Awaitable[int | None]]) -> None:
         self._config, self._names, self._epoch_of = config, Names(config.namespace), epoch_of
         self._login = connection.login(config.amqp_url)
-        self._served: dict[str, Handlers] = {}  # by queue
+        self._served: dict[str, Handlers] = {}  # The keys are the queues' names.
         self._served_changed = asyncio.Event()
         self._answering: dict[asyncio.Task[None], str] = {}
         self._awaited: dict[str, asyncio.Future[DeliveredMessage]] = {}
@@ -93,7 +93,7 @@ class SiteQueues:
         correlation_id = secrets.token_hex(12)
         answer = self._awaited[correlation_id] = asyncio.get_running_loop().create_future()
         body, pauses = msgspec.msgpack.encode(message), Backoff(0.05, 1)
-        sent: tuple[str, str] | None = None  # the queue that took it, and the one for its reply
+        sent: tuple[str, str] | None = None  # The queue that took it, and the one for its reply.
         try:
             async with asyncio.timeout(timeout):
                 while not answer.done():

@@ -21,7 +21,7 @@ class SizeLimit:
         self._amqp = amqp
         self._lock = asyncio.Lock()
         self._fits = _ASSUMED
-        self.bytes: int | None = None  # known once a message has been too large
+        self.bytes: int | None = None  # The limit is known only once a message has been too large.
 
     async def allows(self, size: int) -> bool:
         if size <= self._fits:

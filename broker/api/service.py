@@ -55,7 +55,7 @@ class Api:
         requirements: RequirementsSource,
         stores: Mapping[str, FileStore],
     ) -> None:
-        """Answer later requests by these settings. Fronts read `config` at each use, and keep no copy."""
+        """Answer later requests by these settings. Front ends read `config` anew at each use."""
         self.config, self.downloads.stores, fair = config, stores, self._fair
         self._recorder = Recorder(config, self._database, validate)
         self._handlers = {

@@ -20,8 +20,7 @@ S = TypeVar("S", bound=Struct)
 
 # How long a query may take in the database, including its wait for a turn.
 TIMEOUT = 20
-# Once `backlog` queries wait under one key, further ones are refused when the oldest is this many seconds
-# old.
+# Once `backlog` queries wait in one line, further ones are refused if the oldest has waited so many seconds.
 _BACKLOG_AGE = 2
 
 

@@ -137,7 +137,7 @@ class Pool(Section, kw_only=True, frozen=True):
 
 
 class Cluster(Section, kw_only=True, frozen=True):
-    scheduler: str  # the name of an entry point; see executors/registry.py
+    scheduler: str  # The name of an entry point, which executors/registry.py looks up.
     host: Host
     fallback_hosts: list[Host] = []
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None
@@ -285,9 +285,9 @@ class Config(Section, kw_only=True, frozen=True):
     read_only_token_hashes: list[str] = []
     retention_days: Annotated[float, Meta(gt=0, le=36500)] = 30
     audit_retention_days: Annotated[float, Meta(gt=0, le=36500)] = 365
-    arrival_window: Seconds = 600  # how long a cancel waits for its job, and a job for its parent
-    transfer_patience: Seconds = 3600  # how long a transfer that makes no progress is tried again
-    subscriber_timeout: Seconds = 60  # how long a full queue may hold up its tenant's other subscribers
+    arrival_window: Seconds = 600  # How long a cancel waits for its job, and a job for its parent.
+    transfer_patience: Seconds = 3600  # How long a transfer that makes no progress is tried again.
+    subscriber_timeout: Seconds = 60  # How long a full queue may hold up its tenant's other subscribers.
     clusters: dict[str, Cluster] = {}
     stores: dict[str, FileStore] = {}
     tenants: dict[str, Tenant] = {}

@@ -24,7 +24,7 @@ class BatchConsumer:
     def __init__(self, channel: Channel, queue: str) -> None:
         self._channel, self._queue, self.closed = channel, queue, False
         self._waiting: list[Delivery] = []
-        self._taken = 0  # how many deliveries are taken and not yet acknowledged
+        self._taken = 0  # How many deliveries are taken and not yet acknowledged.
         self._wakeup = Wakeup()
         self._bytes = 0
         self._has_room = asyncio.Event()

@@ -32,12 +32,12 @@ _DEATHS = {
 class DeadLetter(Struct, kw_only=True):
     id: str
     time: datetime | None
-    exchange: str | None  # the one that its sender published to
+    exchange: str | None  # The one that its sender published to.
     routing_key: str
     user: str | None
     bytes: int
     cause: str
-    obstacle: str | None  # why it cannot be replayed
+    obstacle: str | None  # Why it cannot be replayed.
 
 
 def dead_letter_properties(delivery: Delivery, cause: str, own_login: str | None) -> Basic.Properties:
@@ -58,7 +58,7 @@ def _stamped(
 ) -> Basic.Properties:
     properties.message_id, properties.timestamp = secrets.token_hex(12), datetime.now(UTC)
     properties.headers = (properties.headers or {}) | {
-        CAUSE_HEADER: cause[:2000],  # all headers must fit one frame
+        CAUSE_HEADER: cause[:2000],  # All the headers must fit into one frame.
         EXCHANGE_HEADER: exchange or "",
         ROUTING_KEY_HEADER: routing_key or "",
     }

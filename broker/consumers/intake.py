@@ -107,7 +107,7 @@ class Intake:
                     task.cancel()
 
     async def _record_commands(self, consumer: BatchConsumer) -> None:
-        delivery_keys: dict[tuple[str, str], float] = {}  # each with the time when it can be forgotten
+        delivery_keys: dict[tuple[str, str], float] = {}  # Each comes with the time when it can be forgotten.
         await consumer.begin(_COMMAND_PREFETCH)
         async with asyncio.TaskGroup() as group:
             while not consumer.closed:

@@ -71,7 +71,7 @@ class _Relay:
         # A queue that confirms nothing makes RabbitMQ stop reading the whole connection that publishes to
         # it. So each batch in flight has a connection to itself.
         self._idle_publishers: list[EventPublisher] = []
-        self._in_flight: dict[str, list[Outgoing]] = {}  # by tenant
+        self._in_flight: dict[str, list[Outgoing]] = {}  # Each tenant's batch that is not yet settled.
         self._settling = asyncio.Lock()
         self._published = asyncio.Event()
         self._stopping = False

@@ -46,7 +46,7 @@ async def _compare(config: Config, database: Database, amqp: AbstractConnection)
 def _decoded(entries: list[journal.Entry]) -> list[replay.Announced]:
     page = []
     for key, request, body in entries:
-        with suppress(msgspec.DecodeError):  # another program has published on the events exchange
+        with suppress(msgspec.DecodeError):  # Another program has published on the events exchange.
             if replaying.uid_in(key):
                 page.append(replay.Announced(key, request, _EVENTS.decode(body)))
     return page

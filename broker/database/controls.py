@@ -14,6 +14,8 @@ _DECODER = msgspec.msgpack.Decoder(Control)
 
 
 class Recorded(msgspec.Struct):
+    """A control request that is stored and has yet to be applied. `job` is its job's primary key."""
+
     id: int
     job: int
     request: Control
@@ -56,7 +58,7 @@ _PENDING = (
 
 
 def pending(db: sa.Connection, site: str, known: Collection[int], limit: int | None = None) -> list[Recorded]:
-    """Those for the site's jobs, in the order recorded."""
+    """The requests for the site's jobs in the order recorded, except those with the ids in `known`."""
     found = db.execute(_PENDING if limit is None else _PENDING.limit(len(known) + limit), {"site": site})
     return [
         Recorded(id, job, _DECODER.decode(data), trace) for id, job, data, trace in found if id not in known
@@ -64,7 +66,7 @@ def pending(db: sa.Connection, site: str, known: Collection[int], limit: int | N
 
 
 def later(db: sa.Connection, pks: Sequence[int], after: int) -> list[Recorded]:
-    """Those for these jobs that were recorded after the request with the id `after`, in order."""
+    """The requests for these jobs that were recorded after the one with the id `after`, in order."""
     found = []
     for some in sql.chunks(pks):
         keys = sa.select(jobs.c.id, jobs.c.tenant, jobs.c.job_id).where(jobs.c.id.in_(some))

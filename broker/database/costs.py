@@ -19,7 +19,7 @@ _HOUR = 3600
 _KEYS = "tenant, hour, day, cluster, account, known"
 # This bit of `known` marks the totals of rows that are not their job's first.
 _EARLIER = 1 << len(COST_FIGURES)
-# Jobs share a total only if the same figures are known for them. An unknown sum so stays NULL exactly, and
+# Jobs share a total only if the same figures are known for them. That way an unknown sum stays NULL, and
 # does not become a small number through rounding when jobs are taken out again.
 _KNOWN = f"CASE WHEN part = 0 THEN 0 ELSE {_EARLIER} END + " + " + ".join(
     f"CASE WHEN {name} IS NULL THEN 0 ELSE {1 << bit} END" for bit, name in enumerate(COST_FIGURES)

@@ -318,7 +318,7 @@ class Postgres(Database):
             connection = await self._connect()
             try:
                 await connection.add_listener(_CHANNEL, self._heard)
-                self.wakeups.notify_all()  # for whatever was missed while nobody listened
+                self.wakeups.notify_all()  # Wake-ups may have been missed while nobody listened.
                 while True:
                     await asyncio.sleep(BACKSTOP / 2)
                     await _check_writable(connection, _CONNECT_TIMEOUT)

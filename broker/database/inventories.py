@@ -17,7 +17,7 @@ LISTED = "listed"
 # A node that no login has listed for this long is forgotten.
 _NODE_MEMORY = 86400
 
-_States = dict[str, tuple[NodeState, float]]  # and when each was last seen
+_States = dict[str, tuple[NodeState, float]]  # Each node's state, and when it was last seen.
 
 
 def wanted(site: str, thorough: bool) -> str:

@@ -12,7 +12,7 @@ from broker.database.tables import jobs, labels, specs, tasks
 from broker.jobs.model import JobRecord, Task
 from broker.messages.job import Job
 
-Key = tuple[str, str]  # tenant and job_id
+Key = tuple[str, str]  # A tenant and a job's id.
 
 encode = msgspec.msgpack.Encoder().encode
 _JOB = msgspec.msgpack.Decoder(JobRecord)

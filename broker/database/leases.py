@@ -23,9 +23,9 @@ class LeaseLost(Exception):
 
 class Holdings(Struct):
     held: list[Lease]
-    surplus: list[str]  # to be given up, so that a newcomer has its share
-    others: int  # live workers besides this one
-    blocked: bool = False  # a lease was locked, so it is worth asking again soon
+    surplus: list[str]  # These are to be given up, so that a new worker has its share.
+    others: int  # How many workers are alive besides this one.
+    blocked: bool = False  # A lease's row was locked, so it is worth asking again soon.
     superseded: list[str] = []  # This worker has pinned these, but so has the worker that holds them.
 
 
@@ -49,7 +49,8 @@ def renew(
 ) -> Holdings:
     """Stay alive for `lifetime`, give up `ended`, and take free leases up to a fair share of each group.
 
-    A lease that a live worker has pinned is not shared out. It goes to that worker.
+    A worker pins a lease that only it can serve, as when it has the site's interactive login. Such a lease is
+    not shared out, but goes to that worker.
     """
     sql.end_abandoned_transactions(db)
     released = [_change(db, lease, holder=None) for lease in ended]

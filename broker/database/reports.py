@@ -15,7 +15,7 @@ from broker.jobs.model import INTERNAL, JobRecord
 from broker.messages.requests import List
 from broker.messages.states import FINAL_STATES
 
-Position = tuple[float, int]  # a job's time of acceptance or of its end, and its key
+Position = tuple[float, int]  # The time of a job's acceptance or end, and its primary key.
 _Scan = sa.Select[float, int]
 _STRIDE = 200
 _EPOCH = datetime.fromtimestamp(0, UTC)

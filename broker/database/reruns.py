@@ -65,7 +65,7 @@ def not_completed(db: sa.Connection, tenant: str, labels: Mapping[str, str]) -> 
 
 
 def cancelled_since(db: sa.Connection, tenant: str, since: float) -> list[JobRecord]:
-    """Those that never reached a site, still have their requests, and have not been rerun."""
+    """The jobs that were cancelled at the planner, still have their requests, and have not been rerun."""
     query = job_rows.ROWS.where(
         jobs.c.tenant == tenant, jobs.c.state == State.CANCELLED.value, sa.text(tables.ENDED)
     )

@@ -34,7 +34,7 @@ def revision(db: sa.Connection) -> str | None:
 
 
 def upgrade(db: sa.Connection) -> None:
-    """One worker at a time."""
+    """Run the migrations. A lock lets only one worker do so at a time."""
     sql.lock(db, "migrate")
     revision(db)
     command.upgrade(_config(db), "head")

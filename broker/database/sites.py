@@ -12,10 +12,10 @@ from broker.messages.inventory import Health, PoolInfo
 class SiteStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     health: Health = "unknown"
     cause: str | None = None
-    source: str | None = None  # which part failed: `ssh`, `spool`, `poll` or `submit`
+    source: str | None = None  # Which part failed: `ssh`, `settings`, `spool`, `poll` or `submit`.
     since: float | None = None
-    warning: str | None = None  # what is amiss although work goes on
-    held_back: dict[str, str] = {}  # why each tenant's jobs wait here although the site is up
+    warning: str | None = None  # What is amiss although work goes on.
+    held_back: dict[str, str] = {}  # Why each tenant's jobs wait here although the site is up.
     pools: dict[str, PoolInfo] = {}
 
 

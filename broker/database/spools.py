@@ -17,8 +17,8 @@ from broker.jobs.model import PLANNER, JobRecord
 
 class SpoolRecord(msgspec.Struct, omit_defaults=True):
     home: Home | None = None
-    looked: int = 0  # the epoch of the latest holder that has looked at the spool, or found it unreachable
-    reconciled: int = 0  # the number of the latest restore after which the site has reported
+    looked: int = 0  # The epoch of the latest holder that has looked at the spool, or found it unreachable.
+    reconciled: int = 0  # The number of the latest restore after which the site has reported.
 
 
 def records(db: sa.Connection) -> defaultdict[str, SpoolRecord]:

@@ -52,7 +52,7 @@ jobs = sa.Table(
     sa.Column("ended", sa.Double),
     sa.Column("trimmed", sa.Double),
     sa.Column("name", sa.Text),
-    sa.Column("native_number", sa.Text),  # the native id, without the `[]` and `.server` that PBS adds
+    sa.Column("native_number", sa.Text),  # The native id, without the `[]` and `.server` that PBS adds.
     sa.Column("data", sa.LargeBinary, nullable=False),
     sa.UniqueConstraint("tenant", "job_id", name="jobs_key"),
     sa.Index("jobs_by_time", "tenant", "accepted", "id"),
@@ -70,7 +70,7 @@ jobs = sa.Table(
     sa.Index("jobs_untrimmed", "ended", **_where(UNTRIMMED)),
 )
 
-# Apart from `jobs`, so that a change of state does not rewrite a large script.
+# Each job's request. It is kept apart from `jobs`, so that a change of state does not rewrite a large script.
 specs = sa.Table(
     "specs",
     metadata,
@@ -102,7 +102,8 @@ dependencies = sa.Table(
     "dependencies",
     metadata,
     sa.Column("job", Id, primary_key=True),
-    sa.Column("parent", sa.Text, primary_key=True),  # the producer's id, since the parent may come later
+    # This is the producer's id for the parent, which may not have arrived yet.
+    sa.Column("parent", sa.Text, primary_key=True),
     sa.Column("tenant", sa.Text, nullable=False),
     sa.Column("condition", sa.Text, nullable=False),
     sa.Index("dependencies_by_parent", "tenant", "parent"),
@@ -116,7 +117,7 @@ tasks = sa.Table(
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
-# The outbox, and once sent the history.
+# The events that have not been sent are the outbox, and all of them are the history.
 events = sa.Table(
     "events",
     metadata,
@@ -220,8 +221,8 @@ cost_totals = sa.Table(
     sa.Column("tenant", sa.Text, primary_key=True),
     sa.Column("hour", sa.BigInteger, primary_key=True),
     sa.Column("day", sa.Text, primary_key=True),
-    sa.Column("cluster", sa.Text, primary_key=True),  # empty for none
-    sa.Column("account", sa.Text, primary_key=True),  # empty for none
+    sa.Column("cluster", sa.Text, primary_key=True),  # It is empty if there was none.
+    sa.Column("account", sa.Text, primary_key=True),  # It is empty if there was none.
     sa.Column("known", sa.Integer, primary_key=True),  # See `_KNOWN` in costs.py.
     sa.Column("jobs", sa.BigInteger, nullable=False),
     *(sa.Column(name, sa.Double) for name in COST_FIGURES),
@@ -231,8 +232,8 @@ cost_totals = sa.Table(
 sessions = sa.Table(
     "sessions",
     metadata,
-    sa.Column("key", sa.Text, primary_key=True),  # the hash of the browser's secret
-    sa.Column("owner", sa.Text, nullable=False),  # the hash of the token
+    sa.Column("key", sa.Text, primary_key=True),  # The hash of the browser's secret.
+    sa.Column("owner", sa.Text, nullable=False),  # The hash of the token.
     sa.Column("token", sa.LargeBinary, nullable=False),
     sa.Column("expires", sa.Double, nullable=False),
 )
@@ -242,7 +243,8 @@ workers = sa.Table(
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("expires", sa.Double, nullable=False),
-    # This is a digest. Only workers that serve the same sites share them out.
+    # Digests of the groups of leases that it can serve, and of those that it has pinned. Only workers that
+    # serve the same group share it out.
     sa.Column("sites", sa.Text, nullable=False),
 )
 

@@ -37,7 +37,7 @@ class Charge(NamedTuple):
 
 
 def size_of(resources: Resources | None, tasks: int) -> Size:
-    """The size as far as a request's own fields tell it, for where the cluster's listing does not."""
+    """Work out the size from the request's own fields, for a cluster whose inventory does not tell it."""
     asked = resources or Resources()
     nodes = asked.nodes or 1
     cpus = (asked.tasks or nodes * (asked.tasks_per_node or 1)) * (asked.cpus_per_task or 1)
@@ -66,7 +66,7 @@ def _elapsed(attempt: Attempt, run: Progress, now: float) -> float:
 
 
 def _as_it_stands(job: JobRecord, run: Progress, asked: Size) -> Size:
-    """Once the scheduler shows the job, its figures count, since a site may give more than was asked for."""
+    """The run's present size. The scheduler's figures come first, as a site may give more than was asked."""
     attempt = run.latest
     record = (attempt.record if attempt and not attempt.outcome else None) or job.record
     shown = Size(record.cpus or 0, record.gpus or 0, record.walltime_seconds) if record else Size(0, 0)

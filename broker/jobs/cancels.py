@@ -1,7 +1,8 @@
 """The rules for cancels. Every cancel comes in through `request`, and the site's canceller carries it out.
 
 An allocation that has not started is cancelled by taking its run lock. From then on it cannot run, whatever
-the scheduler does. One that has started is cancelled when a poll shows that it has ended.
+the scheduler does. One that has started is cancelled when a poll shows that it has ended. For a job in a
+pool, `pools/progress.py` takes the canceller's place.
 """
 
 from collections.abc import Iterable, Iterator

@@ -31,8 +31,8 @@ class QueueCap:
     """
 
     def __init__(self, idle_retry: float) -> None:
-        self.shown: int | None = None
-        self.words: str | None = None  # Those of the latest refusal.
+        self.shown: int | None = None  # The cap that the cluster's settings show, if they show one.
+        self.words: str | None = None  # The scheduler's message in its latest refusal.
         self._learnt: int | None = None
         self._step = 1
         self._test_at = -math.inf
@@ -52,7 +52,10 @@ class QueueCap:
             self._test_at = now + self._pauses.next()
 
     def accepted(self, taken: int) -> None:
-        """Batches run side by side, so a refusal may have been counted before the others' jobs were."""
+        """The scheduler now has `taken` of our jobs, so the cap is at least that.
+
+        Batches run side by side, so a refusal may have been counted before the other batches' jobs were.
+        """
         self._idle_pauses.reset()
         if self._learnt is not None:
             self._learnt = max(self._learnt, taken)

@@ -38,6 +38,8 @@ class ChangeSet:
 class Handoffs:
     """The jobs and allocations that some service must now take up. Each is listed once.
 
+    `services/site/routing.py` passes them on at a site, and `services/planner/service.py` at the planner.
+
     They are keyed by `id`, because a job that leaves a site and comes back is another object with the same
     primary key, and services must hear of both.
     """

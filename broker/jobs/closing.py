@@ -23,7 +23,7 @@ def awaits_usage(table: JobTable, job: JobRecord, allocation: Allocation) -> boo
 def apply_usage(
     table: JobTable, job: JobRecord, allocation: Allocation, told: Callable[[int | None], Usage | None] | None
 ) -> None:
-    """Take in an answer of accounting. `told` looks up a native index, and is None if the site keeps none."""
+    """Apply accounting's answer. `told` looks up a native index, and is None if there is no accounting."""
     for run, attempt in table.all_attempts(job, allocation):
         numbering = allocation.numbering
         index = numbering.native(run.index) if numbering and isinstance(run, Task) else None

@@ -16,11 +16,13 @@ from broker.jobs.model import Outcome
 from broker.messages.job import After
 from broker.messages.states import Reason, State
 
-Key = tuple[str, str]  # tenant and job_id
+Key = tuple[str, str]  # A tenant and a job's id.
 
 # `lost` is no evidence of failure, and a cancelled or rejected job did not fail.
 _ENDS = {"completed": State.COMPLETED, "failed": State.FAILED}
+# A message names at most so many jobs.
 _NAMED = 5
+# A search for cycles waits for one new job for every so many jobs that the last search visited.
 _REACH_PER_JOB = 8
 # A list of at least so many parents gets a barrier.
 _BARRIER_FROM = 16
@@ -152,6 +154,7 @@ class Graph:
                 self.seen(key, outcome.state)
 
     def awaited(self, key: Key) -> str:
+        """The message that says which parents the job still waits for."""
         parents = self._parents[key]
         if (first := next(iter(parents))) in self._members:
             parents = self._parents[first]
@@ -227,4 +230,5 @@ class Graph:
 
 
 def some(names: Iterable[str], count: int) -> str:
+    """List the first few of `count` names, as in "a, b, c, d, e and 7 more"."""
     return ", ".join(islice(names, _NAMED)) + (f" and {count - _NAMED} more" if count > _NAMED else "")

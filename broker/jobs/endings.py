@@ -52,10 +52,12 @@ def end(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome) -> Non
 
 
 def _unlaunched(rejection: Outcome) -> Outcome:
+    """What a rejection becomes for a job that a scheduler has had, which can no longer be `rejected`."""
     return Outcome(State.FAILED, reason=Reason.LAUNCH_FAILURE, message=rejection.message)
 
 
 def remarked(outcome: Outcome, remark: str) -> Outcome:
+    """The outcome with a remark added to its message."""
     return replace(outcome, message=f"{outcome.message}; {remark}" if outcome.message else remark)
 
 

@@ -38,8 +38,9 @@ def planning(table: JobTable, job: JobRecord) -> Iterator[None]:
 
 @contextmanager
 def judging(table: JobTable, job: JobRecord, run: Progress) -> Iterator[None]:
-    """If the block fails, the job keeps its state and is left out of polls for a while.
+    """Guard a block that applies evidence to a job, such as a poll's row or a wrapper record.
 
+    If the block fails, the job keeps its state and is left out of polls for a while.
     A change of state that was left half made must never be stored. In that case the error is raised as well,
     so that the site starts again from the database, and then leaves the job out.
     """

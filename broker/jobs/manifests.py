@@ -1,7 +1,7 @@
 """What a spool keeps of each allocation that is not simply the whole job, sent for the first time.
 
 All the manifests of a job at one site are kept in the folder that has the job's own uid. After a restore,
-that one folder so leads to all the others.
+that one folder therefore leads to all the others.
 """
 
 from collections.abc import Sequence

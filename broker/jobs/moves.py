@@ -28,7 +28,11 @@ def placed_by_broker(job: JobRecord) -> bool:
 
 
 def has_started(job: JobRecord) -> bool:
-    """A failed attempt does not count, so a job that waits for its retry can still move. An array cannot."""
+    """Whether it is too late to move the job.
+
+    A failed attempt does not count, so a job that waits for its retry can still move. An array that has a
+    failed task cannot.
+    """
     locked = any(one.lock_holder not in (None, BROKER) for one in job.open_allocations)
     return locked or job.state in STARTED_STATES or bool((job.counts or {}).get(State.FAILED))
 

@@ -36,6 +36,8 @@ class Ending(Struct):
 
 
 class Findings(Struct):
+    """What a poll has found that the poller must still act on."""
+
     endings: list[Ending] = []
     # The uids of allocations for which the scheduler has an unfinished job that we do not follow, such as a
     # duplicate.
@@ -53,7 +55,7 @@ def _open(table: JobTable, uid: str) -> Owned | None:
 
 
 def apply_records(table: JobTable, records: Iterable[WrapperRecord]) -> bool:
-    """Returns whether some script has newly ended."""
+    """Apply wrapper records all at once. Returns whether some script has newly ended."""
     ended: list[WrapperRecord] = []
     consume(record_steps(table, records, ended))
     return bool(ended)
@@ -159,7 +161,10 @@ def absent(table: JobTable, poll: int, rows: Rows) -> Generator[None, None, list
 def apply_poll(
     table: JobTable, poll: int, began: float, queue: Rows, history: Rows | None, grace: float
 ) -> Findings:
-    """`history` is None if accounting could not be asked. Absence from the queue then proves little."""
+    """Apply the rows of one poll, from the scheduler's queue and from its accounting, all at once.
+
+    `history` is None if accounting could not be asked. Absence from the queue then proves little.
+    """
     findings = Findings()
     consume(poll_steps(table, poll, began, queue, history, grace, findings))
     return findings

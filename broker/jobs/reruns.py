@@ -104,7 +104,10 @@ def remade(
 
 
 def _in_part(request: Job, completed: int, tasks: int) -> bool:
-    """With `only_on_success`, a failed array has stored nothing for its completed tasks, so all run again."""
+    """Whether only some tasks of the array run again.
+
+    With `only_on_success`, a failed array has stored nothing for its completed tasks, so all run again.
+    """
     return 0 < completed < tasks and not any(output.only_on_success for output in request.outputs)
 
 

@@ -33,7 +33,10 @@ def _described(words: str, restriction: Restriction | None) -> str | None:
 
 
 def can_be_kept(job: JobRecord) -> bool:
-    """A submission that is open must go on, because sending it again is the only way to get its result."""
+    """Whether a drain, a pause or a budget may keep the job back.
+
+    A submission that is open must go on, because sending it again is the only way to get its result.
+    """
     stopped = job.outcome or job.cancelling or job.moving
     return not stopped and not any(one.phase is Phase.SENDING for one in job.allocations)
 

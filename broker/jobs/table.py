@@ -1,4 +1,8 @@
-"""One site's jobs in memory, indexed so that no change has to search them."""
+"""The jobs of one site, or of the planner, in memory. They are indexed so that no change has to search them.
+
+Two methods link the rules to the rest. `touch` has a job stored with the next commit, and `hand_off` has it
+passed to the service for its phase. `services/table.py` carries both out.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -23,7 +27,8 @@ class JobTable(Lifecycle):
         # By tenant, the jobs that are ready, and those of them that wait to be admitted.
         self.ready: defaultdict[str, set[int]] = defaultdict(set)
         self.unadmitted: defaultdict[str, set[int]] = defaultdict(set)
-        self.unjudged: dict[str, float] = {}  # Until when polls leave out a job after a fault, by its uid.
+        # After an internal error in a job (see `faults.py`), polls leave it out until this time. By its uid.
+        self.unjudged: dict[str, float] = {}
         # For each allocation of an array, by uid: every task that has an attempt in it, and the unended ones.
         self._tasks_in: defaultdict[str, list[Task]] = defaultdict(list)
         self._live_in: defaultdict[str, dict[int, Task]] = defaultdict(dict)

@@ -62,7 +62,7 @@ def event(job: JobRecord, run: Progress) -> JobState | TaskState:
 
 
 class _Unknown:
-    """Stands in a path for what only the running job will know."""
+    """A part of a path that only the running job will know. It is shown as its name in braces."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -15,7 +15,7 @@ class Wanted(Struct, frozen=True):
     uid: str
     index: int | None
     stream: str
-    offset: int | None  # None for the file's last bytes
+    offset: int | None  # None asks for the file's last bytes.
     length: int
     ending: str = ""  # What a retry has added to the file's name.
 

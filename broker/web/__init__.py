@@ -1,1 +1,1 @@
-"""The HTTP front: it turns calls under /v1 into requests for `api/`, and their replies into responses."""
+"""The HTTP front end, which turns calls under /v1 into requests for `api/`, and replies into responses."""

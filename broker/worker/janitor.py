@@ -36,7 +36,7 @@ async def _trim_database(config: Config, database: Database, stop: asyncio.Event
     while not stop.is_set():
         await database.write(retention.drop_strays, time.time(), config.arrival_window)
         while await database.write(retention.trim, time.time() - keep) and not stop.is_set():
-            await asyncio.sleep(0.1)  # SQLite has one writer, and jobs come first
+            await asyncio.sleep(0.1)  # SQLite has one writer, and jobs come first.
         while await database.write(audit.trim, time.time() - keep_audit) and not stop.is_set():
             await asyncio.sleep(0.02)
         await pause(min(60, keep / 2, keep_audit / 2, config.arrival_window / 2), stop)
@@ -51,7 +51,7 @@ async def _expire_letters(config: Config, stop: asyncio.Event) -> None:
     url, names, keep = config.amqp_url, topology.Names(config.namespace), config.retention_days * _DAY
     while not stop.is_set():
         oldest = math.inf
-        with suppress(ChannelNotFoundEntity):  # the first worker is still declaring the queue
+        with suppress(ChannelNotFoundEntity):  # The first worker is still declaring the queue.
             async with (
                 connection.connect(url, "hpc-broker retention") as amqp,
                 expiry.opened(amqp, names, connection.login(url)) as queue,

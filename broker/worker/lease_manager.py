@@ -189,6 +189,6 @@ class LeaseManager:
                 service.stop(seconds)
             if tasks := [service.task for service in services if service]:
                 await asyncio.wait(tasks, timeout=seconds + 0.1)
-        with suppress(DatabaseUnavailable, TimeoutError):  # the leases run out by themselves
+        with suppress(DatabaseUnavailable, TimeoutError):  # The leases then run out by themselves.
             async with asyncio.timeout(2):
                 await self._database.write(leases.retire, self.name)

@@ -16,7 +16,8 @@ def configure(level: str) -> None:
     shared: list[Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso", key="time"),
-        structlog.processors.format_exc_info,  # never with local variables, which hold requests and URLs
+        # This shows no local variables, which would hold requests and URLs.
+        structlog.processors.format_exc_info,
         _tidy,
     ]
     render = _for_terminals() if sys.stderr.isatty() else _as_json

@@ -105,7 +105,7 @@ async def give_up(site: str, /, *, yes: bool = False) -> None:
     async with rabbitmq(settings) as amqp, opened_database(settings.database_url) as database:
         database_id = await database.write(schema.migrate)
         await topology.claim(amqp, topology.Names(settings.namespace), database_id)
-        await replay.catch_up(settings, database, amqp)  # a job that has ended must not get a second end
+        await replay.catch_up(settings, database, amqp)  # A job that has ended must not get a second end.
         jobs = await database.read(giving_up.affected, settings, site)
         if not jobs and site not in (one.name for one in settings.sites()):
             raise Refusal(

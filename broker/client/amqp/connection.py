@@ -128,7 +128,7 @@ class Connection:
     def unreachable(self, error: BaseException | None) -> Unreachable:
         if isinstance(error, AuthenticationError | ProbableAuthenticationError):
             return Unreachable(f"RabbitMQ at {self.address} refused the login; check `amqp_url`")
-        if isinstance(error, InvalidFrameError) and "OpenOk" in str(error):  # aiormq drops RabbitMQ's words
+        if isinstance(error, InvalidFrameError) and "OpenOk" in str(error):  # aiormq drops RabbitMQ's words.
             return Unreachable(
                 f"RabbitMQ at {self.address} has no such virtual host, or keeps {self.login!r} out of it"
             )

@@ -41,7 +41,7 @@ class Placing:
         self._ready: list[JobRecord] = []
         # Each of these comes with the sites whose next listing may decide it, and its number of updates.
         self._undecided: dict[int, tuple[JobRecord, set[str], int]] = {}
-        self._early: list[JobRecord] = []
+        self._early: list[JobRecord] = []  # These wait for a site's first listing, or its look at its spool.
         self._unchecked_spools = {site.name for site in config.sites()}
         self._wanted: set[str] = set()
         self._asked: dict[str, float] = {}

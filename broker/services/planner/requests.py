@@ -31,7 +31,7 @@ def pages(wanted: Iterable[JobRecord]) -> Iterator[list[JobRecord]]:
 async def with_specs(
     table: PersistentJobTable, wanted: Iterable[JobRecord], phase: Phase
 ) -> AsyncIterator[list[tuple[JobRecord, Job]]]:
-    """Pages of those that are still in the phase, each with its request as submitted."""
+    """Yield pages of jobs, each with its request as submitted. A job that has left the phase is left out."""
     for page in pages(wanted):
         specs = await table.database.read(jobs.requests, [job.pk for job in page])
         yield [(job, specs[job.pk]) for job in page if table.has(job, phase)]

@@ -36,6 +36,7 @@ class Admission:
         self._wakeup, self._new_array = Wakeup(), Wakeup()
 
     def limits(self, job: JobRecord) -> bool:
+        """Whether any limit on active jobs applies to the job."""
         return bool(self._context.settings.max_active_jobs) or job.tenant in self._tenant_limits
 
     def update(self, job: JobRecord) -> None:

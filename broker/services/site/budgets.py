@@ -23,18 +23,20 @@ from broker.services.table import PersistentJobTable
 _REVIEW_INTERVAL = 2
 _SENT = (Phase.SENDING, Phase.UNCONFIRMED, Phase.LIVE)
 
-# Returns None while the cluster has yet to be listed.
+# Works out what a request asks for. It returns None while the cluster has yet to be listed.
 Sizer = Callable[[Job], Size | None]
 
 
 class _Entry(Struct):
+    """What this lease holder knows of one job's part in its tenant's budget."""
+
     job: JobRecord
     size: Size | None = None
     sized_with: int = -1  # How many updates the job had when its size was worked out.
     approved: tuple[int, int] | None = None  # The `_version` of the job that was let through.
-    stored: Charge | None = None
-    asking: bool = False
-    refusal: str | None = None
+    stored: Charge | None = None  # The reservation that the database has.
+    asking: bool = False  # The job waits to be let through.
+    refusal: str | None = None  # Why it was last told to wait.
 
 
 def _version(job: JobRecord) -> tuple[int, int]:
@@ -110,7 +112,7 @@ class Budgets:
             await self._wakeup.wait(max(0, review_at - time.monotonic()))
 
     async def _size(self, entries: Iterable[_Entry], sizer: Sizer) -> bool:
-        """Returns False if that has to wait for the cluster's first listing."""
+        """Work out the jobs' sizes. Returns False if that has to wait for the cluster's first listing."""
         due = {one.job.pk: one for one in entries if one.sized_with != len(one.job.changes)}
         for page in pages(entry.job for entry in due.values()):
             requests = await self._table.database.read(job_rows.requests, [job.pk for job in page])

@@ -36,7 +36,7 @@ class Health:
     def __init__(self, site: Site, table: PersistentJobTable, spool: Spool) -> None:
         self._site, self._table, self._spool = site, table, spool
         self._problems: dict[Source, str] = {}
-        self._unheard: set[Source] = {"ssh", "poll"}
+        self._unheard: set[Source] = {"ssh", "poll"}  # The site is not `up` until each of these has reported.
         self._held_back: dict[str, str] = {}
         self._pools: dict[str, PoolInfo] = {}
         self._warning: str | None = None
@@ -59,6 +59,7 @@ class Health:
         return self._problems.get(source)
 
     def tell(self, source: Source, problem: str | None) -> None:
+        """Record that a part has this problem, or with None that it works."""
         had = source in self._problems
         if problem:
             self._problems[source] = problem

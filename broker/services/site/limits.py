@@ -42,7 +42,7 @@ class Limits:
         self._arrays = ArrayLimits()
         # Arrays that wait for their own tasks to end, each with how many the scheduler had, and a timeout.
         self._paused: dict[int, tuple[JobRecord, int, float]] = {}
-        self._kept: set[int] = set()
+        self._kept: set[int] = set()  # The jobs that `fit` has kept back, until the submitter asks `keeps`.
         self._counts: Counter[_Line] | None = None
 
     def sendable(self, job: JobRecord) -> bool:

@@ -52,7 +52,7 @@ class _ReadQueue:
     def __init__(self) -> None:
         self._waiting: _Reads = {}
         self._wakeup = Wakeup()
-        self.count = 0  # of the reads that are waiting or in flight
+        self.count = 0  # How many reads are waiting or in flight.
 
     async def read(self, wanted: Wanted) -> Span | None:
         future: asyncio.Future[Span | None] = asyncio.get_running_loop().create_future()

@@ -103,6 +103,7 @@ class Stuck:
 
 
 def _schedulers_word(job: JobRecord, scheduler: str) -> str | None:
+    """The scheduler's reason why the job is pending, if that reason means that it will never start."""
     reason = job.record and job.record.pending_reason
     hopeless = registry.scheduler(scheduler).hopeless_reasons
     return reason if reason and hopeless and hopeless.match(reason) else None

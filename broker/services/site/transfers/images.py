@@ -19,7 +19,7 @@ from broker.services.site.context import Context
 from broker.spool.steps import FIND_MODULE
 from broker.staging.files import Fault
 
-# For this many seconds, jobs share one answer about an image. A burst so makes one pull even if it fails.
+# For this many seconds, jobs share one answer about an image. So a burst makes one pull, even if it fails.
 _ANSWER_LIFETIME = 10
 _TRANSIENT = re.compile(
     r"time[d ]*out|connection (?:refused|reset)|temporar|too ?many ?requests|unexpected EOF|"
