@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 
+from broker.database import sql
 from broker.database.tables import dependencies, jobs
 from broker.jobs.model import JobRecord
 from broker.messages.job import Job
 
 # Between two stages of a pipeline there may be millions of edges, which no graph could show.
 MAX_PARENTS = 200
+_INSERT = sa.insert(dependencies)
 
 
 def add(db: sa.Connection, new: Iterable[tuple[JobRecord, Job]]) -> None:
@@ -19,8 +21,7 @@ def add(db: sa.Connection, new: Iterable[tuple[JobRecord, Job]]) -> None:
         if spec.after
         for parent, on in {edge.job_id: edge.on for edge in spec.after[:MAX_PARENTS]}.items()
     ]
-    if rows:
-        db.execute(sa.insert(dependencies), rows)
+    sql.execute_many(db, _INSERT, rows)
 
 
 _EDGES = sa.select(dependencies.c.parent, jobs.c.job_id, dependencies.c.condition).join(

@@ -1,16 +1,18 @@
 """Jobs, their requests and their tasks."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
 from broker.database import dependencies, sql, tables, wakeups
 from broker.database.tables import jobs, labels, specs, tasks
 from broker.jobs.model import JobRecord, Task
-from broker.messages.job import Job
+from broker.messages.job import After, Job
 
 Key = tuple[str, str]  # A tenant and a job's id.
 
@@ -61,7 +63,11 @@ class Arrival(msgspec.Struct):
     digest: str
 
 
-_INSERT_SPEC = sa.insert(specs)
+_INSERT_NEW = {
+    name: insert(jobs).on_conflict_do_nothing().returning(jobs.c.id, jobs.c.tenant, jobs.c.job_id)
+    for name, insert in (("postgresql", postgresql.insert), ("sqlite", sqlite.insert))
+}
+_INSERT_SPEC, _INSERT_LABEL = sa.insert(specs), sa.insert(labels)
 
 
 def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
@@ -76,20 +82,19 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
         | columns(new.job)
         for (tenant, job_id), new in sorted(by_key.items())
     ]
-    insert = sql.insert(db, jobs).on_conflict_do_nothing().returning(jobs.c.id, jobs.c.tenant, jobs.c.job_id)
-    for pk, tenant, job_id in db.execute(insert, rows):
+    for pk, tenant, job_id in sql.insert_returning(db, _INSERT_NEW[db.dialect.name], rows):
         by_key[tenant, job_id].job.pk = pk
     added = [new for new in arrivals if new.job.pk]
     if added:
         sql.execute_many(db, _INSERT_SPEC, [{"job": new.job.pk, "data": encode(new.spec)} for new in added])
         dependencies.add(db, ((new.job, new.spec) for new in added))
         sql.wake(db, *(wakeups.site(new.job.site) for new in added))
-    if label_rows := [
+    label_rows = [
         {"job": job.pk, "key": key, "value": value, "tenant": job.tenant, "accepted": job.accepted_at}
         for job in (new.job for new in added)
         for key, value in job.labels.items()
-    ]:
-        db.execute(sa.insert(labels), label_rows)
+    ]
+    sql.execute_many(db, _INSERT_LABEL, label_rows)
     return [new.job for new in added]
 
 
@@ -175,8 +180,26 @@ _SPECS = sa.select(specs).where(specs.c.job.in_(sa.bindparam("pks", expanding=Tr
 
 def requests(db: sa.Connection, pks: Sequence[int]) -> dict[int, Job]:
     """What each job asked for, before any update. Retention removes those of long-finished jobs."""
+    return {pk: _SPEC.decode(data) for pk, data in _stored_requests(db, pks)}
+
+
+def _stored_requests(db: sa.Connection, pks: Sequence[int]) -> Iterator[tuple[int, bytes]]:
+    return ((pk, data) for some in sql.chunks(pks) for pk, data in db.execute(_SPECS, {"pks": some}))
+
+
+class _OnlyAfter(msgspec.Struct):
+    after: msgspec.Raw = msgspec.Raw(encode([]))
+
+
+_ONLY_AFTER = msgspec.msgpack.Decoder(_OnlyAfter)
+# The jobs of one stage of a pipeline come together and have the same long `after`, which is decoded once.
+_decode_after = lru_cache(4)(msgspec.msgpack.Decoder(tuple[After, ...]).decode)
+
+
+def parents(db: sa.Connection, pks: Sequence[int]) -> dict[int, tuple[After, ...]]:
+    """The `after` of each job's request."""
     return {
-        pk: _SPEC.decode(data) for some in sql.chunks(pks) for pk, data in db.execute(_SPECS, {"pks": some})
+        pk: _decode_after(bytes(_ONLY_AFTER.decode(data).after)) for pk, data in _stored_requests(db, pks)
     }
 
 

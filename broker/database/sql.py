@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import chain
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ T = TypeVar("T")
 
 # Both drivers limit the number of parameters in a statement.
 _CHUNK = 5000
+# SQLite prepares a statement anew for each number of rows, and keeps 128 statements.
+_ROWS_PER_INSERT = 50
 
 APPLICATION = "hpc-broker"
 # A worker that is paused or dead must not keep the locks that its successor needs.
@@ -40,9 +43,35 @@ def execute_many(db: sa.Connection, statement: sa.Insert | sa.Update, rows: Sequ
 
     SQLAlchemy would convert each value of each row, which takes longer than the database does.
     """
-    if rows:
+    if not rows:
+        return
+    if isinstance(statement, sa.Insert) and not on_postgres(db):
+        _insert_on_sqlite(db, statement, rows)
+    else:
         text, values = _compiled(statement, db.dialect, tuple(rows[0]))
         db.exec_driver_sql(text, [*map(values, rows)])
+
+
+def insert_returning(
+    db: sa.Connection, statement: sa.Insert, rows: Sequence[dict[str, Any]]
+) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+    """Like `execute_many`, for a statement that returns rows."""
+    return db.execute(statement, rows).all() if on_postgres(db) else _insert_on_sqlite(db, statement, rows)
+
+
+def _insert_on_sqlite(
+    db: sa.Connection, statement: sa.Insert, rows: Sequence[dict[str, Any]]
+) -> list[sa.Row[*tuple[Any, ...]]]:
+    """Insert many rows with each statement, because after each the thread must win the interpreter's lock."""
+    text, values = _compiled(statement, db.dialect, tuple(rows[0]))
+    one = f"({', '.join('?' * len(values(rows[0])))})"
+    returned: list[sa.Row[*tuple[Any, ...]]] = []
+    for some in chunked(rows, _ROWS_PER_INSERT):
+        widened = text.replace(one, ", ".join([one] * len(some)), 1)
+        result = db.exec_driver_sql(widened, tuple(chain.from_iterable(map(values, some))))
+        if result.returns_rows:
+            returned += result
+    return returned
 
 
 @lru_cache(64)
@@ -54,12 +83,15 @@ def _compiled(
 
 
 def upsert(db: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
-    if rows:
-        statement = insert(db, table)
-        rest = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-        statement = statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest)
-        for some in chunks(rows):  # With PostgreSQL, a statement's rows are prepared on the event loop.
-            db.execute(statement, some)
+    for some in chunks(rows):  # With PostgreSQL, a statement's rows are prepared on the event loop.
+        execute_many(db, _upsert(table, on_postgres(db)), some)
+
+
+@cache
+def _upsert(table: sa.Table, postgres: bool) -> sa.Insert:
+    statement = postgresql.insert(table) if postgres else sqlite.insert(table)
+    rest = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=rest)
 
 
 def now(db: sa.Connection) -> float:

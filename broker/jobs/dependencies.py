@@ -36,10 +36,10 @@ def _with(conditions: frozenset[str], on: str) -> frozenset[str]:
     return conditions | {on}
 
 
-def _barrier_for(tenant: str, after: Sequence[After]) -> Key:
+def _barrier_name(after: Sequence[After]) -> str:
     """The name has a space, which no job's id has."""
     text = "\n".join(sorted(f"{edge.job_id} {edge.on}" for edge in after))
-    return tenant, f"barrier {hashlib.sha256(text.encode()).hexdigest()}"
+    return f"barrier {hashlib.sha256(text.encode()).hexdigest()}"
 
 
 class Graph:
@@ -56,6 +56,7 @@ class Graph:
         self._edges = Counter[str]()  # By tenant.
         self._unchecked: list[Key] = []  # The jobs that were added since the last search for cycles.
         self._last_reach = 0
+        self._last_barrier: tuple[Sequence[After], str] = (), ""
         self._settled: deque[tuple[Key, Outcome | None]] = deque()
 
     def __contains__(self, key: Key) -> bool:
@@ -67,7 +68,7 @@ class Graph:
     def add(self, key: Key, after: Sequence[After], since: float, *, limited: bool = True) -> list[Key]:
         """Let a job wait. Returns the parents to look up, which are absent until `seen` says otherwise."""
         tenant, deadline = key[0], since + self._window
-        node = _barrier_for(tenant, after) if len(after) >= _BARRIER_FROM else key
+        node = (tenant, self._barrier_for(after)) if len(after) >= _BARRIER_FROM else key
         known = node in self._members
         if limited and not known and self._edges[tenant] + len(after) > MAX_EDGES:
             message = f"the tenant's waiting jobs would have over {MAX_EDGES:,} entries in `after`"
@@ -82,6 +83,12 @@ class Graph:
             self._edges[tenant] += 1
         self._unchecked.append(key)
         return [] if known else list(self._parents[node])
+
+    def _barrier_for(self, after: Sequence[After]) -> str:
+        """A barrier's jobs usually come together, and comparing two lists is far quicker than naming one."""
+        if after != self._last_barrier[0]:
+            self._last_barrier = after, _barrier_name(after)
+        return self._last_barrier[1]
 
     def _link(self, node: Key, after: Sequence[After], deadline: float) -> None:
         parents = self._parents[node] = {}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from broker.config import Config
 from broker.database import endings as ending_rows
-from broker.database import wakeups
+from broker.database import jobs, wakeups
 from broker.database.engine import Database
 from broker.database.jobs import Key
 from broker.database.leases import Lease
@@ -24,7 +24,7 @@ from broker.messages.states import Refusal, State
 from broker.services.arrivals import Arrivals
 from broker.services.planner import restored
 from broker.services.planner.placing import Placing
-from broker.services.planner.requests import with_specs
+from broker.services.planner.requests import pages
 from broker.services.table import PersistentJobTable, after_replay
 
 
@@ -52,7 +52,7 @@ class Dependencies:
         with self._database.wakeups.listen(wakeups.ENDINGS) as self._wakeup:
             while True:
                 arrived, self._arrived = self._arrived, []
-                async for page in with_specs(self._table, arrived, Phase.PLANNING):
+                for page in pages(arrived):
                     await self._admit(page)
                 periodic = time.monotonic() >= due
                 # While no job waits, endings only need to be deleted, and that can be done now and then.
@@ -65,23 +65,25 @@ class Dependencies:
                 await self._table.in_steps(self._settle())
                 await self._wakeup.wait(max(0, due - time.monotonic()))
 
-    async def _admit(self, page: list[tuple[JobRecord, Job]]) -> None:
+    async def _admit(self, page: list[JobRecord]) -> None:
+        after = await self._database.read(jobs.parents, [job.pk for job in page])
+        page = [job for job in page if self._table.has(job, Phase.PLANNING)]
         parents: set[Key] = set()
-        for job, spec in page:
+        for job in page:
             with faults.planning(self._table, job):
-                if spec.after:
+                if after[job.pk]:
                     self._waiting[_key(job)] = job
                     since = max(job.accepted_at, self._began)
                     # A job that an earlier planner let wait is not refused now.
                     limited = job.state is State.ACCEPTED
-                    parents.update(self._graph.add(_key(job), spec.after, since, limited=limited))
+                    parents.update(self._graph.add(_key(job), after[job.pk], since, limited=limited))
                 else:
                     self._placing.offer(job)
         # The edges are in by now, so a parent's end comes either with this answer or as a later ending.
         await self._look_up(parents)
         self._graph.reject_cycles(surely=False)
         await self._table.in_steps(self._settle())
-        for job, _ in page:
+        for job in page:
             if _key(job) in self._graph and self._table.has(job, Phase.PLANNING):
                 self._table.move(job, job, State.WAITING, self._graph.awaited(_key(job)))
 
