@@ -2,15 +2,16 @@
 
 import asyncio
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from struct import pack
+from struct import pack, unpack_from
 from typing import Any
 
 from aiormq import Channel
-from aiormq.abc import ChannelFrame, FrameType
+from aiormq.abc import ChannelFrame, DeliveredMessage
 from aiormq.exceptions import ChannelInvalidStateError
 from pamqp import commands, decode
+from pamqp.header import ContentHeader
 
 from broker.amqp import codec
 
@@ -22,6 +23,8 @@ _METHOD, _HEADER, _BODY = 1, 2, 3
 _BASIC, _PUBLISH = 60, 40
 _CONTENT_TYPE, _HEADERS, _DELIVERY_MODE, _MESSAGE_ID = 0x8000, 0x2000, 0x1000, 0x0080
 _PERSISTENT = b"\x02"
+# A frame has up to 128 KiB.
+_BUFFERED_FRAMES = 100
 
 
 def _short(text: str) -> bytes:
@@ -75,18 +78,28 @@ class Publisher:
                 await self._channel.write_queue.put(ChannelFrame(b"".join(frames), should_close=False))
 
 
-def read_only_while(channel: Channel, allowed: asyncio.Event) -> None:
-    """Stop reading the channel's frames while the event is clear. That pauses its whole connection.
+async def consume(
+    channel: Channel, queue: str, deliver: Callable[[DeliveredMessage], None], allowed: asyncio.Event
+) -> None:
+    """Call `deliver` for each message, on a channel that has no other consumer. aiormq would start a task.
 
-    RabbitMQ limits unacknowledged deliveries by their number alone, so this is how to limit their bytes.
+    While `allowed` is clear no further message is read, which pauses the channel's whole connection. RabbitMQ
+    limits unacknowledged deliveries by their number alone, so this is how to limit their bytes.
     """
-    next_frame = channel._get_frame
 
-    async def when_allowed() -> FrameType:
+    async def on_deliver(frame: commands.Basic.Deliver) -> None:
         await allowed.wait()
-        return await next_frame()
+        header = await channel._get_frame()
+        assert isinstance(header, ContentHeader)
+        deliver(await channel._read_content(frame, header))
 
-    channel._get_frame = when_allowed  # type: ignore[method-assign]
+    async def unused(_: DeliveredMessage) -> None:
+        raise AssertionError("aiormq no longer passes deliveries to `_on_deliver_frame`")
+
+    # With aiormq's buffer of 10 frames, the event loop would take a turn for every third message.
+    channel.frames._maxsize = _BUFFERED_FRAMES  # type: ignore[attr-defined]
+    channel._on_deliver_frame = on_deliver  # type: ignore[method-assign]
+    await channel.basic_consume(queue, unused)
 
 
 @functools.cache
@@ -102,12 +115,21 @@ def tolerate_undecodable_properties() -> None:
         end = value[0] + 1
         return end, value[1:end].decode(errors="replace")
 
+    @functools.lru_cache(64)
+    def present(flags: int) -> list[tuple[str, str]]:
+        known = commands.Basic.Properties
+        return [(name, known.amqp_type(name)) for name in known.__slots__ if flags & known.flags[name]]
+
+    def unmarshal_deliver(self: commands.Basic.Deliver, data: bytes) -> None:
+        """pamqp's general loop over the fields takes three times as long."""
+        at, self.consumer_tag = short_string(data)
+        self.delivery_tag, self.redelivered = unpack_from(">Q?", data, at)
+        used, self.exchange = short_string(rest := data[at + 9 :])
+        _, self.routing_key = short_string(rest[used:])
+
     def unmarshal(self: commands.Basic.Properties, flags: int, data: bytes) -> None:
         faults = []
-        for name in self.__slots__:
-            if not flags & self.flags[name]:
-                continue
-            kind = getattr(type(self), "_" + name)
+        for name, kind in present(flags):
             try:
                 used, value = decode.by_type(data, kind)
                 setattr(self, name, value)
@@ -124,4 +146,5 @@ def tolerate_undecodable_properties() -> None:
 
     methods: dict[str, Any] = decode.METHODS
     methods["shortstr"] = short_string
+    commands.Basic.Deliver.unmarshal = unmarshal_deliver  # type: ignore[method-assign, assignment]
     commands.Basic.Properties.unmarshal = unmarshal  # type: ignore[method-assign, assignment]

@@ -1,6 +1,8 @@
 """Taking a queue's deliveries in batches, with a bound on the number and bytes of those in flight."""
 
 import asyncio
+import math
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from aiormq import Channel
@@ -9,57 +11,72 @@ from aiormq.abc import DeliveredMessage
 from broker.amqp import internals
 from broker.consumers.delivery import Delivery
 from broker.database.wakeups import Wakeup
+from broker.round_robin import RoundRobinQueue
 
 BATCH = 200
-_MAX_BYTES = 16 * 1024**2
+# A request waits for the batch before its own, so large requests make small batches.
+BATCH_BYTES = 512 * 1024
+# No more is read while so many bytes are unacknowledged. Tenants can take turns only among the requests that
+# have been read, so there the limit is higher.
+_MAX_BYTES, _MAX_BYTES_WITH_TURNS = 16 * 1024**2, 64 * 1024**2
 
 
 class BatchConsumer:
-    """Consumes one queue. Each batch is what has been delivered since the previous one was taken.
+    """Consumes one queue. Batches keep its order, or with `take_turns` only each tenant's own order.
 
     Too many bytes in flight pause the channel's whole connection, so each consumer needs a connection of its
     own.
     """
 
-    def __init__(self, channel: Channel, queue: str) -> None:
+    def __init__(self, channel: Channel, queue: str, *, take_turns: bool = False) -> None:
         self._channel, self._queue, self.closed = channel, queue, False
-        self._waiting: list[Delivery] = []
-        self._taken = 0  # How many deliveries are taken and not yet acknowledged.
+        self._waiting = RoundRobinQueue[Delivery]()
+        self._only_line = None if take_turns else "all"
+        # The size of each delivery by its tag, oldest first, whether it waits or has been taken.
+        self._unacknowledged = OrderedDict[int, int]()
+        # RabbitMQ closes the channel over a tag that a later, multiple acknowledgement has already covered.
+        self._acknowledging = asyncio.Lock()
         self._wakeup = Wakeup()
-        self._bytes = 0
+        self._bytes, self._max_bytes = 0, _MAX_BYTES_WITH_TURNS if take_turns else _MAX_BYTES
         self._has_room = asyncio.Event()
         self._has_room.set()
-        internals.read_only_while(channel, self._has_room)
 
     async def begin(self, prefetch: int) -> None:
         await self._channel.basic_qos(prefetch_count=prefetch)
-        await self._channel.basic_consume(self._queue, self._deliver)
+        await internals.consume(self._channel, self._queue, self._deliver, self._has_room)
 
-    async def _deliver(self, message: DeliveredMessage) -> None:
-        self._waiting.append(Delivery(message))
+    def _deliver(self, message: DeliveredMessage) -> None:
+        delivery = Delivery(message)
+        self._waiting.push(delivery, self._only_line)
+        self._unacknowledged[delivery.tag] = len(message.body)
         self._count_bytes(len(message.body))
         self._wakeup.notify()
 
     async def take(self, timeout: float | None) -> list[Delivery]:
-        if not self._waiting:
+        if not self._waiting.lines:
             await self._wakeup.wait(timeout)
-        batch, self._waiting = self._waiting[:BATCH], self._waiting[BATCH:]
-        self._taken += len(batch)
+        batch: list[Delivery] = []
+        size = 0
+        while self._waiting.lines and len(batch) < BATCH and size < BATCH_BYTES:
+            batch.append(delivery := self._waiting.pop())
+            size += len(delivery.message.body)
         return batch
 
     async def acknowledge(self, deliveries: Sequence[Delivery]) -> None:
-        """If these are all that have been taken, one frame acknowledges them together."""
-        together = len(deliveries) == self._taken > 1
-        for delivery in deliveries[-1:] if together else deliveries:
-            await self._channel.basic_ack(
-                delivery.message.delivery_tag or 0, multiple=together, wait=together
-            )
-        self._taken -= len(deliveries)
-        self._count_bytes(-sum(len(delivery.message.body) for delivery in deliveries))
+        """One frame acknowledges all of these that are older than every delivery that is still in hand."""
+        tags = [delivery.tag for delivery in deliveries]
+        self._count_bytes(-sum(map(self._unacknowledged.pop, tags)))
+        oldest_left = next(iter(self._unacknowledged), math.inf)
+        async with self._acknowledging:
+            if older := [tag for tag in tags if tag < oldest_left]:
+                await self._channel.basic_ack(max(older), multiple=True, wait=len(older) > 1)
+            for tag in tags:
+                if tag > oldest_left:
+                    await self._channel.basic_ack(tag, wait=False)
 
     def _count_bytes(self, change: int) -> None:
         self._bytes += change
-        if self._bytes < _MAX_BYTES or self.closed:
+        if self._bytes < self._max_bytes or self.closed:
             self._has_room.set()
         else:
             self._has_room.clear()

@@ -48,7 +48,7 @@ def sender(properties: Basic.Properties, own_login: str | None) -> str | None:
 class Delivery:
     def __init__(self, message: DeliveredMessage) -> None:
         self.message, self.received = message, time.monotonic()
-        self.properties = message.header.properties
+        self.tag, self.properties = message.delivery_tag or 0, message.header.properties
         self.headers: dict[str, Any] = self.properties.headers or {}
         self.encoding = codec.encoding(self.properties.content_type)
         self.tenant, _, self.kind = (message.routing_key or "").partition(".")

@@ -16,7 +16,7 @@ from broker.api import reporting
 from broker.api.calls import Command
 from broker.api.service import Api
 from broker.config import Config
-from broker.consumers.batch_consumer import BATCH, BatchConsumer
+from broker.consumers.batch_consumer import BatchConsumer
 from broker.consumers.delivery import Authenticator, Delivery
 from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.replies import Replies
@@ -27,11 +27,9 @@ from broker.steps import Turns
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
-# RabbitMQ fills the next batch while this one is being recorded.
-_COMMAND_PREFETCH = 2 * BATCH
-# The API lets fewer than this many slow queries of one tenant and kind wait. So they cannot fill the prefetch
-# window and block the queries of others.
-_QUERY_PREFETCH = 1000
+# How many requests of one queue a worker has in hand. Tenants take turns among these submits. The API lets
+# fewer than this many slow queries of one tenant and kind wait, so they cannot block the queries of others.
+_PREFETCH = 1000
 
 
 class Intake:
@@ -84,7 +82,11 @@ class Intake:
                 lane: await connection.open_channel(amqp, confirms=False)
                 for lane, amqp in connections.items()
             }
-            consumers = {lane: BatchConsumer(channels[lane], self._names.queue(lane)) for lane in channels}
+            # Control requests keep their order across tenants, because an operator's may be about any tenant.
+            consumers = {
+                lane: BatchConsumer(channel, self._names.queue(lane), take_turns=lane == "submit")
+                for lane, channel in channels.items()
+            }
             async with asyncio.TaskGroup() as group:
                 background = [group.create_task(self._replies.run())]
                 for channel in (unconfirmed, confirmed, *channels.values()):
@@ -108,7 +110,7 @@ class Intake:
 
     async def _record_commands(self, consumer: BatchConsumer) -> None:
         delivery_keys: dict[tuple[str, str], float] = {}  # Each comes with the time when it can be forgotten.
-        await consumer.begin(_COMMAND_PREFETCH)
+        await consumer.begin(_PREFETCH)
         async with asyncio.TaskGroup() as group:
             while not consumer.closed:
                 commands = await self._record_batch(consumer, group, _ACK_SETTLES if delivery_keys else None)
@@ -146,7 +148,7 @@ class Intake:
 
     async def _answer_queries(self, consumer: BatchConsumer) -> None:
         """Each query gets a task of its own. The API decides which of them run first."""
-        await consumer.begin(_QUERY_PREFETCH)
+        await consumer.begin(_PREFETCH)
         async with asyncio.TaskGroup() as group:
             while not consumer.closed:
                 batch = await consumer.take(None)

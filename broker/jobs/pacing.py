@@ -1,4 +1,4 @@
-"""How often a site's scheduler may be queried, and in which order its jobs are submitted."""
+"""How often a site's scheduler may be queried, and when its jobs are submitted."""
 
 import math
 import re
@@ -97,30 +97,6 @@ class PollTimes:
             max(self._sparing_due - now, self._budget.until(self._tokens + TokenBucket.RESERVE, now)),
             max(self._spare_due - now, self._budget.until(TokenBucket.SPARE, now)),
         )
-
-
-class RoundRobinQueue:
-    """A queue per tenant, served in turn, so that one tenant's burst does not starve another."""
-
-    def __init__(self) -> None:
-        self.lines: dict[str, deque[JobRecord]] = {}
-
-    def __len__(self) -> int:
-        return sum(map(len, self.lines.values()))
-
-    def push(self, job: JobRecord) -> None:
-        self.lines.setdefault(job.tenant, deque()).append(job)
-
-    def push_front(self, job: JobRecord) -> None:
-        self.lines.setdefault(job.tenant, deque()).appendleft(job)
-
-    def pop(self, tenant: str | None = None) -> JobRecord:
-        tenant = tenant or next(iter(self.lines))
-        line = self.lines.pop(tenant)
-        job = line.popleft()
-        if line:
-            self.lines[tenant] = line
-        return job
 
 
 class _DeferredGroup:

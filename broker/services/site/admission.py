@@ -12,8 +12,8 @@ from broker.database import jobs, wakeups
 from broker.database.wakeups import BACKSTOP, Wakeup
 from broker.jobs import pieces, submissions
 from broker.jobs.model import JobRecord
-from broker.jobs.pacing import RoundRobinQueue
 from broker.jobs.phases import Phase
+from broker.round_robin import RoundRobinQueue
 from broker.services.site.context import Context
 
 _AT_ONCE = 500
@@ -31,7 +31,7 @@ class Admission:
             for name, tenant in context.config.tenants.items()
             if tenant.max_active_jobs
         }
-        self._waiting = RoundRobinQueue()
+        self._waiting = RoundRobinQueue[JobRecord]()
         self._arrays: dict[int, JobRecord] = {}  # The arrays that a limit applies to.
         self._wakeup, self._new_array = Wakeup(), Wakeup()
 

@@ -10,9 +10,9 @@ from broker.jobs import pieces, submissions
 from broker.jobs.caps import ArrayLimits, QueueCap, SubmitLimits
 from broker.jobs.evidence import Deferred, Rejected, SubmitResult
 from broker.jobs.model import Allocation, JobRecord
-from broker.jobs.pacing import RoundRobinQueue
 from broker.jobs.phases import Phase
 from broker.jobs.pools import intake
+from broker.round_robin import RoundRobinQueue
 from broker.services.site.admission import Admission
 from broker.services.site.context import Context
 from broker.services.site.inventory_refresh import InventoryRefresher
@@ -29,7 +29,7 @@ class _Line:
 
     def __init__(self, cap: QueueCap) -> None:
         self.cap = cap
-        self.waiting = RoundRobinQueue()
+        self.waiting = RoundRobinQueue[JobRecord]()
         self.released: set[int] = set()  # These have been promised room, and are on their way to a batch.
 
 

@@ -3,13 +3,16 @@
 import asyncio
 import math
 import time
+from collections import Counter
+from collections.abc import Collection
 
 from broker.backoff import Backoff
 from broker.database.wakeups import Wakeup
 from broker.jobs import placing
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
 from broker.jobs.model import JobRecord
-from broker.jobs.pacing import DeferredJobs, RoundRobinQueue, submit_budget
+from broker.jobs.pacing import DeferredJobs, submit_budget
+from broker.round_robin import RoundRobinQueue
 from broker.services.site import batch
 from broker.services.site.context import Context
 from broker.services.site.limits import RECOUNT_INTERVAL, Limits
@@ -32,11 +35,13 @@ class Submitter:
         rate = context.settings.submits_per_minute
         self._budget = submit_budget(rate, time.monotonic()) if rate else None
         self._wakeup = Wakeup()
-        self._ready = RoundRobinQueue()
+        self._ready = RoundRobinQueue[JobRecord]()
         self._deferred = DeferredJobs(2 * context.settings.poll_interval)
         self._queued: dict[int, JobRecord] = {}  # Every job that is ready, waiting or in a batch.
         self._movable: dict[int, JobRecord] = {}  # The jobs to withdraw if the site goes down.
-        self._batches = 0
+        self._batches = 0  # The short batch is not counted here.
+        self._has_short_batch = False
+        self._in_batches = Counter[str]()  # How many jobs each tenant has in all the batches.
         self._recount_at = 0.0
         self._sending = False
         # While the site turns everything away, a single job is sent at this time to see if that is over.
@@ -76,9 +81,12 @@ class Submitter:
                     for job in reversed(list(self._limits.release(now))):
                         self._ready.push_front(job)
                 self._withdraw(now)
+                if jobs := self._short_batch(now):
+                    self._has_short_batch = True
+                    batches.create_task(self._send(jobs, short=True))
                 while jobs := self._next_batch(now):
                     self._batches += 1
-                    batches.create_task(self._send(jobs))
+                    batches.create_task(self._send(jobs, short=False))
                 await self._wakeup.wait(self._idle_time(now))
 
     def _forget(self, job: JobRecord) -> None:
@@ -92,33 +100,58 @@ class Submitter:
                 if placing.can_withdraw(job):
                     placing.withdraw(self._table, job, health.cause)
 
-    def _next_batch(self, now: float) -> list[JobRecord]:
+    def _can_send(self) -> bool:
         health = self._context.health
+        return self._sending and not health.problem("ssh") and not health.problem("spool")
+
+    def _short_batch(self, now: float) -> list[JobRecord]:
+        """The jobs of tenants that have only a few, while another tenant has many or is being submitted.
+
+        They get a channel of their own. Otherwise they would wait for a long batch to end, and then for all
+        the other jobs of the next.
+        """
+        if self._has_short_batch or self._resume_at or self._context.settings.submit_channels == 1:
+            return []
+        lines = self._ready.lines
+        few = [name for name in lines if len(lines[name]) <= _LEAST_SHARE and name not in self._in_batches]
+        if not self._can_send() or (len(few) == len(lines) and not self._in_batches):
+            return []
+        return self._take(_LEAST_SHARE, now, few)
+
+    def _next_batch(self, now: float) -> list[JobRecord]:
         channels = self._context.settings.submit_channels
-        if not self._sending:
+        if self._batches >= channels or not self._can_send():
             return []
-        if self._batches == channels or health.problem("ssh") or health.problem("spool"):
-            return []
-        if self._resume_at and (self._batches or now < self._resume_at):
+        if self._resume_at and (self._in_batches or now < self._resume_at):
             return []
         # Batches shrink towards the end of a burst, so that the channels finish together.
         share = max(_LEAST_SHARE, math.ceil(len(self._ready) / channels))
         size = 1 if self._resume_at else min(BATCH_JOBS, share)
-        if self._budget and (size := min(size, int(self._budget.tokens(now)))) < 1:
-            return []
+        jobs = self._take(size, now)
+        if self._resume_at and not jobs and not self._ready.lines:
+            self._resume()  # No job is left to try the scheduler with, so only polls can tell how it is.
+        return jobs
+
+    def _take(self, size: int, now: float, only: Collection[str] | None = None) -> list[JobRecord]:
+        """Up to so many jobs, from each tenant in turn, or from `only` these tenants."""
+        if self._budget:
+            size = min(size, int(self._budget.tokens(now)))
         jobs: list[JobRecord] = []
         weight = 0
-        while self._ready.lines and len(jobs) < size and weight < BATCH_BYTES:
-            if self._sendable(job := self._ready.pop()):
+        while len(jobs) < size and weight < BATCH_BYTES:
+            if not (
+                tenant := next((name for name in self._ready.lines if only is None or name in only), None)
+            ):
+                break
+            if self._sendable(job := self._ready.pop(tenant)):
                 jobs.append(job)
+                self._in_batches[tenant] += 1
                 weight += job.weight
                 if self._budget:
                     self._budget.take(now)
             else:
                 self._limits.keeps(job)
                 self._forget(job)
-        if self._resume_at and not jobs:
-            self._resume()  # No job is left to try the scheduler with, so only polls can tell how it is.
         return jobs
 
     def _idle_time(self, now: float) -> float | None:
@@ -131,7 +164,7 @@ class Submitter:
             times.append(now + 1)
         return min((at - now for at in times if at and at > now), default=None)
 
-    async def _send(self, jobs: list[JobRecord]) -> None:
+    async def _send(self, jobs: list[JobRecord], *, short: bool) -> None:
         context = self._context
         deferrals = {job.pk: [one.message for one in job.allocations if one.message] for job in jobs}
         results: dict[int, SubmitResult] = {}
@@ -159,7 +192,11 @@ class Submitter:
                 self._ready.push(job)  # Its next allocation takes its turn behind the other jobs.
             else:
                 self._ready.push_front(job)
-        self._batches -= 1
+        self._in_batches -= Counter(job.tenant for job in jobs)
+        if short:
+            self._has_short_batch = False
+        else:
+            self._batches -= 1
         self._wakeup.notify()
 
     def _report_health(self, results: dict[int, SubmitResult], unwritable: bool) -> None:

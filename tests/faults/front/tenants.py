@@ -14,8 +14,8 @@ IDLE_JOB = {"script": "true", "cluster": "slurm", "after": [{"job_id": "never-su
 
 
 @asynccontextmanager
-async def two_tenants(servers, **settings):
-    clusters = {"slurm": servers.table("slurm", settings.pop("account", None), tenants_trust_each_other=True)}
+async def two_tenants(servers, table=None, **settings):
+    clusters = {"slurm": servers.table("slurm", tenants_trust_each_other=True, **table or {})}
     tenants = {name: {"amqp_users": ["sandbox"], "clusters": ["slurm"]} for name in ("noisy", "quiet")}
     listen = f"{ports.HOST}:{ports.reserve()}"
     async with (

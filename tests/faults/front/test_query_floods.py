@@ -94,7 +94,7 @@ async def test_large_explain_requests_take_bounded_memory(servers):
 
 async def test_a_hung_log_file_delays_neither_other_logs_nor_other_queries(servers):
     account = servers.account("slurm", "-hung")
-    async with two_tenants(servers, account=account) as r:
+    async with two_tenants(servers, table={"account": account}) as r:
         for name in ("hung", "sound"):
             await r.noisy.submit(
                 name, {"script": f"echo {name}", "cluster": "slurm", "stdout": f"{name}.log"}

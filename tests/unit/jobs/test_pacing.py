@@ -2,9 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker.jobs.model import JobRecord
-from broker.jobs.pacing import DeferredJobs, PollTimes, RoundRobinQueue, TokenBucket
+from broker.jobs.pacing import DeferredJobs, PollTimes, TokenBucket
 from broker.jobs.phases import Phase
 from broker.messages.states import State
+from broker.round_robin import RoundRobinQueue
 
 
 def job(tenant="t"):

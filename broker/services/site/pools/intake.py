@@ -10,11 +10,11 @@ from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan, pooling
 from broker.jobs import allocations, faults, manifests, pieces, retries, submissions
 from broker.jobs.model import BROKER, IN_POOL, Allocation, JobRecord, Outcome
-from broker.jobs.pacing import RoundRobinQueue
 from broker.jobs.phases import Phase
 from broker.jobs.pools import intake
 from broker.messages.job import Changes, Job
 from broker.messages.states import Refusal, State
+from broker.round_robin import RoundRobinQueue
 from broker.services.site.context import Context
 from broker.spool import pools
 from broker.ssh.login import SshError
@@ -28,7 +28,7 @@ _Refused = tuple[JobRecord, Allocation, Outcome]
 class Intake:
     def __init__(self, context: Context) -> None:
         self._context, self._table = context, context.table
-        self._ready = RoundRobinQueue()
+        self._ready = RoundRobinQueue[JobRecord]()
         self._queued: dict[int, JobRecord] = {}
         self._wakeup = Wakeup()
 
