@@ -106,7 +106,7 @@ async def test_jobs_share_cpus_memory_and_gpus_in_order(pool):
         pool.job(show + WAITS, "two", gpus=2, memory=60),
         pool.job(show + WAITS, "one", gpus=1),
         pool.job("true", cpus=5),
-        pool.job("true", walltime=3600),
+        pool.job("true", walltime=3601),
         pool.job(show + WAITS, "memory", memory=60),
         pool.job(show + WAITS, "all", cpus=4, gpus=3),
         pool.job("true", "small"),
