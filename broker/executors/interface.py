@@ -158,6 +158,7 @@ class JobShell(Struct, frozen=True, kw_only=True):
     index: str  # the native array index
     submit_dir_variable: str  # set to the working directory, for scripts that `cd` to it
     reserved_exits: tuple[int, ...] = ()  # codes that mean something to the scheduler; it is given 1 instead
+    obeys_first_line: bool = False  # the batch script always runs under the program that its `#!` names
     signals_by_file: bool = False  # it cannot signal the script alone, so the wrapper watches the spool
     path_commands: tuple[str, ...] = ()  # those that can tell a job the path from which it was submitted
     cpu_variables: tuple[str, ...] = ()  # those that count a job's CPUs; a pooled job gets its own share

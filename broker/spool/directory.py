@@ -125,12 +125,11 @@ class Spool:
         cause = words.strip().rpartition("\n")[2][-300:] or "Permission denied"
         return SpoolError(f"cannot read the spool {self.path}: {cause}")
 
-    async def call(self, lines: Iterable[str]) -> Answer:
+    async def call(self, lines: Iterable[str], *, prefer_sh: bool = False) -> Answer:
         """Run lines that may use the functions of spool.sh. Raises SshError unless they ran to their end."""
         async with self.shells.shell() as shell:
-            answer = self._checked(
-                await shell.run(self._script([*lines, "say done"]), self._site.settings.query_timeout)
-            )
+            script, limit = self._script([*lines, "say done"]), self._site.settings.query_timeout
+            answer = self._checked(await shell.run(script, limit, prefer_sh=prefer_sh))
         if not answer.of("done"):
             raise SshError(f"a command on the login node did not finish (status {answer.status})")
         return answer
@@ -178,8 +177,9 @@ class Spool:
             if one.manifest:
                 lines.append(join(["keep_manifest", one.job.uid, json.encode(one.manifest).decode()]))
             lines += [f"say next {one.allocation.uid}", join(["submit", *arguments])]
-        script = self._script([*lines, "say done"], submitting=True)
-        answer = self._checked(await shell.run(script, self._site.settings.submit_timeout, in_one_piece=True))
+        script = self._script([*lines, "end_batch", "say done"], submitting=True)
+        limit = self._site.settings.submit_timeout
+        answer = self._checked(await shell.run(script, limit, in_one_piece=True, prefer_sh=True))
         results: dict[str, SubmitResult] = {}
         for frame in answer.of("receipt"):
             uid = frame.fields[0]
@@ -221,7 +221,7 @@ class Spool:
         return [
             *(one.allocation.uid, str(one.number), plan.paths.workdir, plan.spec.job.script),
             launch.launch_file(plan, self.executor.job_shell, one.number, one.dropped),
-            launch.batch_script(plan, submission, wrapper, one.number),
+            launch.batch_script(plan, self.executor.job_shell, submission, wrapper, one.number),
             *(
                 launch.batch_name(plan, self.executor.job_shell, one.number),
                 submission.log,

@@ -212,21 +212,28 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
     )
 
 
-def batch_script(plan: LaunchPlan, submission: SubmitCommand, wrapper: str, number: int) -> str:
+def batch_script(
+    plan: LaunchPlan, shell: JobShell, submission: SubmitCommand, wrapper: str, number: int
+) -> str:
     """Return the script that the scheduler is given, which starts the wrapper.
 
     It has none of the user's script, so the scheduler finds no directive but those in the header. dash would
-    drop the login's exported functions, and `bash -p` hands them on untouched. The last two lines are valid
-    in csh as well, since Grid Engine may read the script with any shell.
+    drop the login's exported functions, and `bash -p` hands them on untouched.
     """
     has_bash = plan.spec.has_bash
+    arguments = f"{quote(plan.spec.log_dir)} {number}"
+    if has_bash and shell.obeys_first_line:
+        # This saves starting bash again. A site's submit command may have added lines that set options.
+        start = f"set +aeuC -o posix -- {arguments}; . {quote(wrapper)}"
+    else:
+        # This is valid in csh as well, since Grid Engine may read the script with any shell.
+        start = f"exec {'/bin/bash --posix -p' if has_bash else '/bin/sh'} {quote(wrapper)} {arguments}"
     return "\n".join(
         [
             "#!/bin/bash -p" if has_bash else "#!/bin/sh",
             *submission.header,
             *submission.commands,
             f"test -r {quote(wrapper)} || exit 97",
-            f"exec {'/bin/bash --posix -p' if has_bash else '/bin/sh'} {quote(wrapper)} "
-            f"{quote(plan.spec.log_dir)} {number}",
+            start,
         ]
     )

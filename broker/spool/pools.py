@@ -212,7 +212,7 @@ async def exchange(spool: Spool, orders: Sequence[Order]) -> dict[str, Reply]:
     lines = [remote_code("spool/scripts/feed.sh"), "fence", *spool.evidence(())]
     for order in orders:
         lines += _lines(spool, order, replies[order.allocation])
-    answer = await spool.call(lines)
+    answer = await spool.call(lines, prefer_sh=True)
     parts: list[list[Frame]] = [[]]
     for frame in answer.frames:
         if frame.kind == "order":

@@ -41,10 +41,15 @@ def start_command(first: str = ":") -> str:
 
 
 # With -p, bash hands the login's functions and BASH_ENV on to what it starts, but does not use them itself.
-_INTERPRETER = "${BASH:-/bin/sh} ${BASH:+--norc -p} -c '. /dev/stdin'"
+_INTERPRETER = "${BASH:-/bin/sh} ${BASH:+--norc -p}"
+# bash handles text much faster in this locale. The variable is not exported, so commands keep their own.
+_BYTES = ": ${LC_ALL=C}"
 # `hb_put TEXT` prints a text of several lines as it is. bash's printf makes a system call for each line, and
 # its echo does not. Only bash, with an echo that leaves backslashes alone, answers this `shopt` with 1.
-_PUT = 'hb_put() { shopt -q xpg_echo 2>/dev/null; case $? in 1) echo -n "$1" ;; *) printf %s "$1" ;; esac; }'
+_PUT = (
+    "shopt -q xpg_echo 2>/dev/null; "
+    'case $? in 1) hb_put() { echo -n "$1"; } ;; *) hb_put() { printf %s "$1"; } ;; esac'
+)
 # This prints a script's gathered output and passes its status on, with no fork.
 _PRINT = 'hb_print() { echo; hb_put "$hb_text"; echo; return "$1"; }'
 
@@ -101,6 +106,8 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         self.usable = True
         # Set if the login's profile could not be read. Such a shell follows jobs, but must submit none.
         self.profile_problem: str | None = None
+        # Whether /bin/sh is another shell than bash, and would hand on all of this login's environment.
+        self.sh_will_do = False
         self._received = bytearray()
         self._errors = b""
         # Until the first answer, this collects the standard output. Later output may hold secrets.
@@ -133,14 +140,19 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         self.usable = False
         self._channel.close()
 
-    async def run(self, script: str, time_limit: float, *, in_one_piece: bool = False) -> Answer:
+    async def run(
+        self, script: str, time_limit: float, *, in_one_piece: bool = False, prefer_sh: bool = False
+    ) -> Answer:
         """Run a script that is killed, with all it started, at the time limit. Then its status is KILLED.
 
         With `in_one_piece`, the output is sent when the script ends. Otherwise each small write is a packet.
+        `prefer_sh` is for scripts with much text or many processes, which dash runs twice as fast as bash.
         """
         soft = min(SOFT_LIMIT, time_limit / 2)
         limits = f"-s URG -k {time_limit - soft:.3f} {soft:.3f}"
-        timed = f'{{ hb_put "$hb_text" | command timeout {limits} {_INTERPRETER}; }} 2>/dev/null'
+        interpreter = "/bin/sh" if prefer_sh and self.sh_will_do else _INTERPRETER
+        reading = f"command timeout {limits} {interpreter} -c '{_BYTES}; . /dev/stdin'"
+        timed = f'{{ {{ {_BYTES}; hb_put "$hb_text"; }} | {reading}; }} 2>/dev/null'
         if in_one_piece:
             timed = f"{_PRINT}; hb_text=$({timed}); hb_print $?"
         return await self._exchange(f"{_PUT}; {timed}", script, time_limit)

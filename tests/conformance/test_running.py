@@ -99,7 +99,7 @@ async def test_names_variables_and_arguments_arrive_unchanged(site):
     assert (await site.read(end)).split("\0")[:-1] == [name, *env.values(), *AWKWARD]
     assert await site.sh(f"find . {end.workdir} -maxdepth 1 -name pwned") == ""
     processes = await site.read(end, "processes")
-    assert "wrapper-" in processes
+    assert "/script.1 " in processes
     assert secret not in processes + site.worker.log + json.dumps(site.events.all)
 
 

@@ -118,8 +118,7 @@ async def test_a_spool_that_cannot_be_listed_is_not_taken_for_empty(servers):
 
 async def test_slurms_word_stands_in_for_an_exit_record_that_was_lost(servers):
     async with Bench(servers, database="sqlite") as bench:
-        # The wrapper moves its record into the inbox.
-        with bench.account.shim("mv", 'case $3 in */inbox/*) ;; *) exec "$REAL" "$@" ;; esac'):
+        with bench.account.shim("ls", '"$REAL" "$@" | sed /,exited,/d'):
             passing, failing = await bench.job(), await bench.submit(f"{script()}exit 3")
             await bench.ran_once(passing)
             assert (await bench.events.end(failing))["exit_code"] == 3

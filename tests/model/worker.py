@@ -92,7 +92,7 @@ class ShellPool:
     async def shell(self):
         yield self
 
-    async def run(self, text, time_limit, in_one_piece=False):
+    async def run(self, text, time_limit, **_):
         script = Script(self._scenario, self.site, text)
         # Most calls only find the inbox empty. Faults are saved for the calls that matter.
         if text.endswith("\ninbox") and not self.site.spool.inbox and not self._scenario.happens("any call"):

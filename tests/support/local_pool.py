@@ -30,19 +30,22 @@ class LocalShell(Shell):
 
 
 class LocalShells:
-    def __init__(self, home):
+    def __init__(self, home, sh_will_do=False):
+        self._sh_will_do = sh_will_do
         self.login_info = LoginInfo("me", str(home), 0, has_bash=True)
 
     @asynccontextmanager
     async def shell(self):
-        yield LocalShell()
+        shell = LocalShell()
+        shell.sh_will_do = self._sh_will_do
+        yield shell
 
 
 class LocalPool:
     def __init__(self, home, shell, name="a1"):
         cluster = Cluster(scheduler="slurm", host="unused", spool="spool", workdir_root="work")
         site = SimpleNamespace(name="site", settings=cluster)
-        self.spool = Spool(site, LocalShells(home), executor_for(cluster), "db", "hpc", 1)
+        self.spool = Spool(site, LocalShells(home, shell == "dash"), executor_for(cluster), "db", "hpc", 1)
         self.home, self.shell, self.name = home, shell, name
         self.records, self.offset, self.process = [], 0, None
 

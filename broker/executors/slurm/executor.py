@@ -62,6 +62,7 @@ class Slurm(Executor):
         own_id="$SLURM_JOB_ID",
         index="${SLURM_ARRAY_TASK_ID-}",
         submit_dir_variable="SLURM_SUBMIT_DIR",
+        obeys_first_line=True,
         path_commands=("scontrol", "squeue", "qstat"),  # Slurm ships an imitation of qstat
         cpu_variables=("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"),
         # A step on another node may be stopped before this node has heard of it.

@@ -13,8 +13,7 @@
 #   jobs/UID/*.log          what the scheduler itself prints; copied[.INDEX] counts the lines passed on
 #   jobs/UID/mark           the run lock: a link to a native id, or a plain file if the broker took it
 #   jobs/UID/run[.INDEX]    how often the job has started, and where its output goes
-#   jobs/UID/exit[.INDEX]   an empty file that becomes the exit record, so that ending takes no room
-#   jobs/UID/report.*       the wrapper's working file for one start
+#   jobs/UID/report.*       the wrapper's working file for one start; in a full spool it becomes the exit record
 #   jobs/UID/value.*        what the script wrote to $HPC_RESULT in one start, if anything
 #   jobs/UID/failure.*      the step, such as loading a module, that kept the script from starting
 #   jobs/UID/once.REQUEST   the claim on sending one request's signal; see signal.sh

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154
+# shellcheck shell=sh disable=SC2034,SC2154
 # Submits a batch. The broker has set $hb_expiry, $hb_wrapper, $hb_wrapper_text, $hb_cap_refusal, and
 # $hb_through, which is `exec` or a function that runs the submit command. It may also have set
 # $hb_run_submit to a function that takes the place of `run_submit`.
@@ -10,10 +10,11 @@
 trap '' HUP PIPE
 # `timeout` sends URG when the batch's time is up. Once $hb_late is set, for that or another reason, the
 # current submission is finished and the rest are skipped.
-hb_late=
-trap 'hb_late=1' URG
+hb_late='' hb_interrupted=''
+trap 'hb_late=1 hb_interrupted=1' URG
 # The uids of the jobs whose working directories hang, each between spaces.
 hb_hung=
+hb_scripts=
 
 # begin DIRECTORY...: the directories are the broker's own, and so private.
 begin() {
@@ -56,12 +57,11 @@ submit() {
     fi
 }
 
-# The scheduler's log and the exit record are made now, so that a spool that fills up later cannot fail the job.
+# The scheduler's log is made now, so that a spool that fills up later cannot fail the job.
 write_files() {
     printf '%s' "$hb_script" >"$hb_dir/script.$hb_try" &&
         hb_put "$hb_launch" >"$hb_dir/launch.$hb_try" &&
         printf '%s\n' "$hb_batch" >"$hb_batch_file" &&
-        true >>"$hb_dir/exit" &&
         { [ -z "$hb_log" ] || true >>"$hb_dir/$hb_log"; }
 }
 
@@ -84,6 +84,7 @@ attempt() {
         hb_errors='' hb_status=hung
     elif [ -d "$hb_workdir" ] && [ -x "$hb_workdir" ]; then
         "${hb_run_submit:-run_submit}" "$@" "$hb_batch_file"
+        hb_scripts="$hb_scripts $hb_uid/script.$hb_try"
         # At the site's cap on queued jobs, the rest of the batch would only be refused too.
         if [ "$hb_status" != 0 ] && [ -n "$hb_cap_refusal" ]; then
             printf '%s\n' "$hb_errors" | grep -Eq -- "$hb_cap_refusal" && hb_late=1
@@ -94,6 +95,12 @@ attempt() {
     fi
     printf '\n%s status %s\n%s\n%s end\n' "$hb_uid" "$hb_status" "$hb_errors" "$hb_uid" >>"$hb_claim"
     receipt
+}
+
+# One process here saves one in each wrapper, which otherwise makes its script executable itself.
+# shellcheck disable=SC2086 # The names have no spaces.
+end_batch() {
+    [ -z "$hb_scripts" ] || { cd "$hb_spool/jobs" && chmod u+x $hb_scripts; }
 }
 
 receipt() {

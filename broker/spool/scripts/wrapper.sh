@@ -55,8 +55,9 @@ hb_begin() {
         [ -L "$hb_dir/mark" ] || [ -e "$hb_dir/mark" ] || return
         [ "$(readlink "$hb_dir/mark")" = "$hb_id" ] || exit "$hb_refused"
     fi
+    true >>"$hb_report"
     # The file for signals exists from the start, because NFS remembers for a minute that a name was missing.
-    true >>"$hb_dir/exit$hb_task" && { [ -z "$hb_by_file" ] || true >>"$hb_signals"; } &&
+    { [ -z "$hb_by_file" ] || true >>"$hb_signals"; } &&
         printf '%s\n' "$hb_start" "$hb_stdout" "$hb_stderr" "$hb_log" "$hb_log_id" 1<>"$hb_dir/run$hb_task" &&
         hb_read_clock && hb_began=$hb_now && true >"$hb_record,$hb_start,$hb_now" && return
     # No trace may suggest that the script began.
@@ -64,9 +65,10 @@ hb_begin() {
     return 1
 }
 
+# A spool that has no room for another file still lets one be renamed.
 # shellcheck disable=SC2317 # hb_insist calls it
 hb_end() {
-    mv -f "$hb_dir/exit$hb_task" "$1" || true >"$1"
+    true >"$1" || mv -f "$hb_report" "$1"
 }
 
 # hb_finish CODE HOW. If the record cannot be written, the scheduler's report of this exit stands in for it.
@@ -86,16 +88,28 @@ hb_open() {
     if [ "$hb_start" = 1 ] && [ -z "$hb_append" ]; then true >"$1"; else true >>"$1"; fi
 }
 
-# The shell may count characters and not bytes. It then counts too few, and `wc` decides.
+# A short script is read into $hb_text. The shell may count characters and not bytes. It then counts too few,
+# and `wc` decides.
 hb_script_is_whole() {
-    hb_length=0
+    hb_text=
     if [ "$hb_size" -lt 4096 ]; then
         while IFS= read -r hb_line; do
-            hb_length=$((hb_length + ${#hb_line} + 1))
-        done <"$hb_dir/script.$hb_try" && hb_length=$((hb_length + ${#hb_line}))
+            hb_text="$hb_text$hb_line
+"
+        done <"$hb_dir/script.$hb_try" && hb_text=$hb_text$hb_line
     fi
-    [ "$hb_length" = "$hb_size" ] || [ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ]
+    [ "${#hb_text}" = "$hb_size" ] && return
+    hb_text=
+    [ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ]
 }
+
+# Writing the text saves a process. It takes two steps, which is safe only while nothing else uses the file.
+hb_replace_batch_script() {
+    [ -n "$hb_text" ] && [ -z "$hb_index" ] && [ "$hb_start" = 1 ] && [ "$hb_wait" = 0 ] &&
+        printf %s "$hb_text" >"$hb_dir/$hb_batch" && return
+    # shellcheck disable=SC3013
+    [ "$hb_dir/script.$hb_try" -ef "$hb_dir/$hb_batch" ] || ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch"
+} 2>/dev/null
 
 # shellcheck disable=SC2317 # hb_insist calls it
 hb_is_submitted() {
@@ -107,10 +121,9 @@ hb_is_submitted() {
 
 # Whether this shell was started with INT ignored, or cannot tell.
 hb_ignores_int() {
-    while IFS= read -r hb_line; do
-        case $hb_line in SigIgn:*[014589cd]) return 1 ;; esac
-    done </proc/self/status
-    return 0
+    # shellcheck disable=SC3045 # Only bash gets here.
+    read -r -d '' hb_line </proc/self/status
+    case $hb_line in *SigIgn:????????????????[014589cd]*) return 1 ;; esac
 }
 
 hb_stopped=0
@@ -123,12 +136,12 @@ hb_open "$hb_stderr" || hb_finish "$hb_refused" stderr
 [ -r "$hb_stdin" ] || hb_finish "$hb_refused" stdin
 case $hb_interpreter in /*) ;; *) hb_interpreter=$(command -v "$hb_interpreter") ;; esac
 [ ! -x "$hb_interpreter" ] || [ -d "$hb_interpreter" ] && hb_finish "$hb_refused" interpreter
-chmod u+x "$hb_dir/script.$hb_try"
+[ -x "$hb_dir/script.$hb_try" ] || chmod u+x "$hb_dir/script.$hb_try"
 # The scheduler has its own copy of the batch script, and shows this path to a job that asks where it came from.
 # Until it has finished, a site's submit command may read that file again, and it must not find a script
 # that runs without the run lock. Only a script that may ask for its path waits for the submit result.
 case $hb_batch in kept.*) hb_wait=60 ;; *) hb_wait=0 ;; esac
-hb_insist "$hb_wait" hb_is_submitted && ln -f "$hb_dir/script.$hb_try" "$hb_dir/$hb_batch" 2>/dev/null
+hb_insist "$hb_wait" hb_is_submitted && hb_replace_batch_script
 # From here on, whatever the shell prints is about its own helper processes, and must not be taken for the
 # scheduler's messages.
 exec 2>/dev/null

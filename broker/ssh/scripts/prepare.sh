@@ -23,4 +23,6 @@ say login "$hb_status" "$(date +%s)" "${BASH:+ba}sh" "$(id -un)"
 printf %s "$HOME"
 say variables
 env -0
+# shellcheck disable=SC3013 # Every shell has -ef.
+[ ! /bin/sh -ef /bin/bash ] || say sh-is-bash
 command -v timeout >/dev/null || say lacking

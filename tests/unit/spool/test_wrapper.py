@@ -148,6 +148,16 @@ def test_a_script_that_was_only_partly_written_never_runs(tmp_path, shell, monke
         assert not (tmp_path / f"cut{number}/work/ran").exists()
 
 
+@pytest.mark.parametrize("padding", ["", " # 世界", "#" * 5000], ids=["short", "not ASCII", "long"])
+@pytest.mark.parametrize("shell", SHELLS)
+def test_the_script_is_executable_and_has_replaced_the_batch_script(tmp_path, shell, padding):
+    (folder := tmp_path / "jobs/uid").mkdir(parents=True)
+    (folder / "try.1").write_text("uid end\n")
+    (folder / "script.1.sh").write_text("the batch script\n" * 50)
+    script = f'test -x "$0" && cmp "$0" "$0.sh" \\\n\n {padding}\n\n'
+    assert run(shell, tmp_path, Job(script=script, workdir="work")).clean
+
+
 @pytest.mark.parametrize("shell", SHELLS)
 def test_a_job_that_was_resumed_ends_cleanly(tmp_path, shell):
     assert run(shell, tmp_path, Job(script="kill -CONT 0", workdir="work")).clean
