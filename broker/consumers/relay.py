@@ -21,6 +21,7 @@ from broker.database import replay as replay_rows
 from broker.database.engine import Database
 from broker.database.outbox import Outgoing
 from broker.database.wakeups import Wakeup
+from broker.linger import Linger
 
 log = structlog.get_logger()
 
@@ -101,7 +102,7 @@ class _Relay:
         Events that RabbitMQ has refused are retried only one batch at a time, so that they cannot crowd out
         new ones.
         """
-        policy = RefusalPolicy(self._config.subscriber_timeout)
+        policy, linger = RefusalPolicy(self._config.subscriber_timeout), Linger()
         while True:
             stopping = self._stopping
             if policy.take_retry(time.monotonic()):
@@ -115,6 +116,7 @@ class _Relay:
                 policy.caught_up()
             if stopping:
                 return
+            await linger.after(len(fresh.sent))
             await wakeup.wait(None if policy.retry_at == math.inf else policy.retry_at - time.monotonic())
 
     async def _send_batch(self, tenant: str, read: _Read, policy: RefusalPolicy) -> Confirms:

@@ -12,6 +12,7 @@ from broker.jobs import cancels, control, moves
 from broker.jobs.control import Next
 from broker.jobs.model import JobRecord, Move, Task
 from broker.jobs.phases import Phase
+from broker.linger import Linger
 from broker.messages.job import Job
 from broker.messages.requests import Cancel, Update
 from broker.messages.states import Code, Refusal
@@ -44,7 +45,7 @@ class Arrivals:
         self._ready_at: dict[int, float] = {}  # When each of those came in, on the monotonic clock.
 
     async def receive(self) -> None:
-        table, name = self._table, self._table.lease.name
+        table, name, linger = self._table, self._table.lease.name, Linger()
         with table.database.wakeups.listen(wakeups.site(name), wakeups.EVERY_SITE) as wakeup:
             while True:
                 # No commit runs meanwhile, so the database cannot return what has been dealt with.
@@ -60,6 +61,7 @@ class Arrivals:
                     tasks = {pk: await table.database.read(jobs.tasks_of, pk) for pk in moved}
                     self._take(found, tasks, recorded)
                 if len(found) < PAGE and len(recorded) < PAGE:
+                    await linger.after(len(found) + len(recorded))
                     await wakeup.wait(_REFILL_INTERVAL if full else wakeups.BACKSTOP)
 
     def _full_tenants(self) -> list[str]:

@@ -21,6 +21,7 @@ from broker.jobs.changes import FULL_ROWS, ChangeSet, Handoffs
 from broker.jobs.model import Allocation, JobRecord, Progress
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
+from broker.linger import Linger
 from broker.messages.events import JobState
 from broker.messages.states import State
 from broker.services.job_faults import RECENT_FAULTS
@@ -86,6 +87,7 @@ class PersistentJobTable(JobTable):
 
         A service need not wait for this commit, because it calls `flush` before it acts on the cluster.
         """
+        linger = Linger()
         while True:
             await self.changed.wait(None)
             while True:
@@ -93,7 +95,9 @@ class PersistentJobTable(JobTable):
                 await self.in_steps(route(handoffs))
                 if not self.handoffs:
                     break
+            events = len(self.changes.events)
             await self.flush()
+            await linger.after(events)
 
     async def flush(self, *, fence: bool = False) -> None:
         """Return once all changes so far are stored. With `fence`, check the lease even if there are none."""

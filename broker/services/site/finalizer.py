@@ -12,6 +12,7 @@ from broker.executors.interface import SchedulerError, Target
 from broker.jobs import closing, results
 from broker.jobs.model import Allocation, JobRecord, Owned
 from broker.jobs.phases import OPEN_PHASES, Phase
+from broker.linger import Linger
 from broker.messages.records import Usage
 from broker.services.site.context import Context
 from broker.spool import folders, packing
@@ -19,6 +20,8 @@ from broker.ssh.login import SshError
 
 _USAGES_AT_ONCE = 5000
 _AT_ONCE = 2000
+# No event waits for a seal, so a busy site can gather jobs for this many seconds.
+_SEAL_PERIOD = 2
 # A job that is COLLECTING still needs its folders, and comes back here once it has its final state.
 _PHASES = (*OPEN_PHASES, Phase.STAGING, Phase.CLOSING)
 
@@ -52,7 +55,7 @@ class Finalizer:
 
     async def seal(self) -> None:
         """Keep what has ended from starting again, and let go of what needs nothing more."""
-        context, table = self._context, self._table
+        context, table, linger = self._context, self._table, Linger(_SEAL_PERIOD)
         while True:
             if not self._due:
                 await self._seal_wakeup.wait(None)
@@ -70,6 +73,8 @@ class Finalizer:
                 self._due |= {job.pk: job for job in failed}
                 context.health.suspect()
                 await asyncio.sleep(min(5, context.settings.poll_interval))
+            elif len(self._due) < _AT_ONCE:
+                await linger.after(len(jobs))
 
     async def _write(self, jobs: list[JobRecord]) -> list[JobRecord]:
         """Write results and close folders. Returns the jobs whose results the spool would not take."""

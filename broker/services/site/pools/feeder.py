@@ -10,6 +10,7 @@ from broker.jobs.model import UNKNOWN_RUNNER, JobRecord
 from broker.jobs.pacing import idle_interval
 from broker.jobs.pools import packing, progress
 from broker.jobs.pools.state import Pools, Runner, Work
+from broker.linger import LOGIN_NODE, Linger
 from broker.services.site import details, headroom
 from broker.services.site.context import Context
 from broker.services.site.pools import requests
@@ -34,6 +35,7 @@ class Feeder:
         self._wakeup = Wakeup()
         self._active_at = time.monotonic()
         self._more = False  # Some log has not been read to its end.
+        self._records = 0  # How many records the logs have given in this round.
 
     def update(self, job: JobRecord) -> None:
         if job.internal:
@@ -53,7 +55,9 @@ class Feeder:
         # A log's lines are read once, so all work must be known before the first round.
         for job in self._table.jobs.values():
             self.update(job)
+        linger = Linger(LOGIN_NODE)
         while True:
+            self._records = 0
             try:
                 await self._round()
                 backoff.reset()
@@ -62,6 +66,8 @@ class Feeder:
                 await asyncio.sleep(backoff.next())
             reported = self._allocations.report()
             await asyncio.sleep(_LEAST_PAUSE)
+            if not self._more:
+                await linger.after(self._records)
             if pools.runners or any(queue.ready for queue in pools.queues.values()):
                 await self._wakeup.wait(0 if self._more else self._interval())
             else:
@@ -140,6 +146,7 @@ class Feeder:
             for key in order.cancel:
                 runner.cancels.pop(key[:2], None)
         stopping = runner.state.stopping
+        self._records += len(reply.records)
         progress.apply_log(self._pools, runner, reply.records, order.offset, reply.offset)
         if order.ended and not reply.more:
             progress.note_read(runner, asked, self._context.settings.grace_period)

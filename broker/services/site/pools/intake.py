@@ -12,6 +12,7 @@ from broker.jobs import allocations, faults, manifests, pieces, retries, submiss
 from broker.jobs.model import BROKER, IN_POOL, Allocation, JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.jobs.pools import intake
+from broker.linger import LOGIN_NODE, Linger
 from broker.messages.job import Changes, Job
 from broker.messages.states import Refusal, State
 from broker.round_robin import RoundRobinQueue
@@ -47,6 +48,7 @@ class Intake:
 
     async def run(self) -> None:
         context, backoff = self._context, Backoff(0.5, min(15, self._context.settings.poll_interval))
+        linger = Linger(LOGIN_NODE)
         while True:
             if context.stopping or not (jobs := self._next_batch()):
                 await self._wakeup.wait(None)
@@ -63,6 +65,8 @@ class Intake:
                     self._ready.push_front(job)
                 elif self._queued.get(job.pk) is job:
                     del self._queued[job.pk]
+            if len(jobs) < _BATCH_JOBS:
+                await linger.after(len(jobs))
 
     def _next_batch(self) -> list[JobRecord]:
         jobs: list[JobRecord] = []
