@@ -179,7 +179,7 @@ class Spool:
             lines += [f"say next {one.allocation.uid}", join(["submit", *arguments])]
         script = self._script([*lines, "end_batch", "say done"], submitting=True)
         limit = self._site.settings.submit_timeout
-        answer = self._checked(await shell.run(script, limit, in_one_piece=True, prefer_sh=True))
+        answer = self._checked(await shell.run(script, limit, in_one_piece=True))
         results: dict[str, SubmitResult] = {}
         for frame in answer.of("receipt"):
             uid = frame.fields[0]
@@ -285,7 +285,8 @@ class Spool:
         scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
         # An array may go on for long, and until then each finished task keeps only `run` and `closed`.
         drops = _calls("drop", [f"{uid}/report.{index}.1" for uid, index in ended if index is not None])
-        await self.call([*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs, *drops])
+        lines = [*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs, *drops]
+        await self.call(lines, prefer_sh=True)
 
     async def locks(self, wanted: Mapping[str, str | None]) -> dict[str, RunLock]:
         """Take each uid's run lock for the given holder if it is free. With None for a holder, only look.

@@ -38,7 +38,7 @@ def evidence(serial: int, stored: Sequence[str]) -> list[str]:
 async def keep_results(spool: Spool, results: Mapping[str, Result]) -> set[str]:
     """Returns the uids of those that could not be written."""
     lines = [join(["keep_result", uid, msgspec.json.encode(one).decode()]) for uid, one in results.items()]
-    answer = await spool.call([remote_code("spool/scripts/results.sh"), *lines])
+    answer = await spool.call([remote_code("spool/scripts/results.sh"), *lines], prefer_sh=True)
     return {frame.fields[0] for frame in answer.of("unwritten")}
 
 

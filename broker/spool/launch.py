@@ -56,14 +56,14 @@ def _into_directories(plan: LaunchPlan) -> list[str]:
 
 def _exports(env: Mapping[str, str], word: Callable[[str], str] = quote) -> list[str]:
     """The commands that set the variables. A reserved name is set through `env` when the script starts."""
-    lines = []
+    lines, assignments = [], []
     for name, value in env.items():
         if _RESERVED.fullmatch(name):
             # env itself reads the value from a variable of another name, so it shows in no command line.
             lines.append(f'hb_unset="$hb_unset -u hb_{name}" hb_set="$hb_set"\' {name}=${{hb_{name}}}\'')
             name = f"hb_{name}"
-        lines.append(f"export {name}={word(value)}")
-    return lines
+        assignments.append(f"{name}={word(value)}")
+    return [*lines, f"export {' '.join(assignments)}"] if assignments else []
 
 
 def _on_one_line(text: str) -> str:
@@ -93,13 +93,17 @@ _NO_INTERPRETER = "the interpreter that the script's first line names was not fo
 
 
 def _own_variables(plan: LaunchPlan) -> list[str]:
-    return [
-        *_exports({"HPC_JOB_ID": plan.job_id, "HPC_JOB_NAME": plan.spec.name}),
+    words = {
+        "HPC_JOB_ID": quote(plan.job_id),
+        "HPC_JOB_NAME": quote(plan.spec.name),
         # Each requeue by the scheduler is one more start, and counts as an attempt too.
-        f'export HPC_ATTEMPT="$(({plan.attempt - 1} + ${{hb_start:-1}}))"',
-        'export HPC_RESULT="$hb_result"',
+        "HPC_ATTEMPT": f'"$(({plan.attempt - 1} + ${{hb_start:-1}}))"',
+        "HPC_RESULT": '"$hb_result"',
+        **plan.variables,
+    }
+    return [
+        "export " + " ".join(f"{name}={word}" for name, word in words.items()),
         'export HPC_ARRAY_INDEX="$hb_index"' if plan.spec.array else "unset HPC_ARRAY_INDEX",
-        *(f"export {name}={word}" for name, word in plan.variables.items()),
     ]
 
 
@@ -122,15 +126,23 @@ def _script(plan: LaunchPlan, has_items: bool) -> list[str]:
 
 
 # Each word is quoted by itself, because the job may have set IFS by now.
-_RUN = (
-    'exec ${hb_set:+"/usr/bin/env"} ${hb_set:+"-S"} ${hb_set:+"$hb_unset$hb_set"} '
+_WITH_RESERVED = '${hb_set:+"/usr/bin/env"} ${hb_set:+"-S"} ${hb_set:+"$hb_unset$hb_set"}'
+_COMMAND = (
     '${hb_env:+"${hb_env% *}"} ${hb_env:+"${hb_env#* }"} '
-    '"$hb_program" ${hb_option:+"$hb_option"} "$hb_dir/script.$hb_try" "$@"'
+    '"$hb_program" ${hb_option:+"$hb_option"} "$hb_dir/script.$hb_try"'
 )
 
 
 def _function(name: str, body: Sequence[str]) -> list[str]:
     return [f"{name}() {{", *body, "}"]
+
+
+def _script_functions(plan: LaunchPlan, env: Mapping[str, str], has_items: bool) -> list[str]:
+    return [
+        *_function("hb_environment", _environment(plan, env, has_items)),
+        *_function("hb_run", [f'exec {_WITH_RESERVED} {_COMMAND} "$@"']),
+        *_function("hb_script", _script(plan, has_items)),
+    ]
 
 
 def batch_name(plan: LaunchPlan, shell: JobShell, number: int) -> str:
@@ -176,12 +188,17 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
     }
     site_env = {shell.submit_dir_variable: plan.paths.workdir, **plan.site_env}
     env, items = {**spec.directives.env, **job.env}, _item_lines(plan)
+    choice, functions, start = [], [], ["hb_program=$hb_interpreter"]
     if steps.needed(plan):
         # The site's variables are set before the prologue, and again over those of an image.
         inherited = (
             site_env if plan.container else {k: v for k, v in site_env.items() if _RESERVED.fullmatch(k)}
         )
-        functions = _function("hb_prepare", steps.prepare(plan, [*_exports(site_env), *_own_variables(plan)]))
+        functions = [
+            *_script_functions(plan, inherited | env, bool(items)),
+            *_function("hb_prepare", steps.prepare(plan, [*_exports(site_env), *_own_variables(plan)])),
+            '[ -z "${hb_again-}" ] || return 0',
+        ]
         # The interpreter may come with a module or the image, so the runner must not look for it.
         choice = ["hb_program=$hb_interpreter hb_interpreter=/bin/sh"]
         new_shell = "/bin/bash --norc" if spec.has_bash else "/bin/sh"
@@ -189,23 +206,23 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
             steps.step("the job's software was not prepared"),
             f"exec ${{hb_env-}} {new_shell} {steps.read_again('hb_prepare')}",
         ]
+    elif items or any(map(_RESERVED.fullmatch, site_env | env)):
+        functions = _script_functions(plan, site_env | env, bool(items))
+        start += ["hb_environment", "hb_script"]
     else:
-        inherited, functions, choice = site_env, [], []
-        start = ["hb_program=$hb_interpreter", "hb_environment", "hb_script"]
+        # Most jobs need none of those functions, and a shell takes longer to read them than to run them.
+        command = " ".join(["exec", _COMMAND, *map(quote, job.args)])
+        start += [*_exports(site_env | env), *_own_variables(plan), command]
     updated = [f'if [ -e "$hb_dir/updated" ]; then\n{shell.after_update}fi'] if shell.after_update else []
     return "\n".join(
         [
             *items,
-            *_function("hb_environment", _environment(plan, inherited | env, bool(items))),
-            *_function("hb_run", [_RUN]),
-            *_function("hb_script", _script(plan, bool(items))),
             *functions,
-            *['[ -z "${hb_again-}" ] || return 0'] * bool(functions),
-            *(f"hb_{name}={value}" for name, value in variables.items()),
+            " ".join(f"hb_{name}={value}" for name, value in variables.items()),
             *(_into_directories(plan) if spec.directives.into_directories else ()),
             *plan.submission.launch,
             *choice,
-            *_function("hb_is_warned", [shell.warns_of_stop]),
+            *([] if plan.pool_share else _function("hb_is_warned", [shell.warns_of_stop])),
             *_function("hb_exec", [*updated, *start]),
             "hb_whole=1\n",
         ]

@@ -32,7 +32,9 @@ async def pack(spool: Spool, folders: Iterable[Finished]) -> None:
             join(["pack", one.uid, one.lock_holder or "", "1" * one.with_logs, "1" * one.in_use])
             for one in some
         ]
-        await spool.call([remote_code("spool/scripts/pack.sh"), "fence", *lines, "remove_packed"])
+        await spool.call(
+            [remote_code("spool/scripts/pack.sh"), "fence", *lines, "remove_packed"], prefer_sh=True
+        )
 
 
 def files(packed: str) -> dict[str, str]:

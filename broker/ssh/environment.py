@@ -90,16 +90,13 @@ async def prepare(
         raise SetupError(f"the cluster's `setup` line failed: {answer.of('setup')[0].text.strip()[-500:]}")
     if answer.of("lacking"):
         raise SetupError("the login node has no `timeout` command; put GNU coreutils on the PATH in `setup`")
-    items = (item.partition("=") for item in answer.of("variables")[0].text.split("\0"))
-    variables = {name: value for name, _, value in items}
-    # dash drops a variable whose name it could not use, which is how bash exports a function.
-    plain = all(name.isascii() and name.isidentifier() for name in variables if name)
-    shell.sh_will_do = plain and not answer.of("sh-is-bash")
+    variables = (item.partition("=") for item in answer.of("variables")[0].text.split("\0"))
+    shell.sh_is_bash = bool(answer.of("sh-is-bash"))
     return LoginInfo(
         user=" ".join(user),
         # A profile that changes HOME must not move the spool, since shells without it would look elsewhere.
         home=home if home and info.text == before.text else info.text,
         clock_offset=int(now) - time.time(),
         has_bash=shell_name == "bash",
-        variables=variables,
+        variables={name: value for name, _, value in variables},
     )

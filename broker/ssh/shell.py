@@ -106,8 +106,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         self.usable = True
         # Set if the login's profile could not be read. Such a shell follows jobs, but must submit none.
         self.profile_problem: str | None = None
-        # Whether /bin/sh is another shell than bash, and would hand on all of this login's environment.
-        self.sh_will_do = False
+        self.sh_is_bash = True
         self._received = bytearray()
         self._errors = b""
         # Until the first answer, this collects the standard output. Later output may hold secrets.
@@ -146,11 +145,12 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         """Run a script that is killed, with all it started, at the time limit. Then its status is KILLED.
 
         With `in_one_piece`, the output is sent when the script ends. Otherwise each small write is a packet.
-        `prefer_sh` is for scripts with much text or many processes, which dash runs twice as fast as bash.
+        With `prefer_sh` it runs under dash, if that is /bin/sh. dash is quicker, but drops the login's
+        exported functions, so such a script must start none of the site's own commands.
         """
         soft = min(SOFT_LIMIT, time_limit / 2)
         limits = f"-s URG -k {time_limit - soft:.3f} {soft:.3f}"
-        interpreter = "/bin/sh" if prefer_sh and self.sh_will_do else _INTERPRETER
+        interpreter = "/bin/sh" if prefer_sh and not self.sh_is_bash else _INTERPRETER
         reading = f"command timeout {limits} {interpreter} -c '{_BYTES}; . /dev/stdin'"
         timed = f'{{ {{ {_BYTES}; hb_put "$hb_text"; }} | {reading}; }} 2>/dev/null'
         if in_one_piece:

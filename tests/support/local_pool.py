@@ -30,14 +30,14 @@ class LocalShell(Shell):
 
 
 class LocalShells:
-    def __init__(self, home, sh_will_do=False):
-        self._sh_will_do = sh_will_do
+    def __init__(self, home, sh_is_bash=True):
+        self._sh_is_bash = sh_is_bash
         self.login_info = LoginInfo("me", str(home), 0, has_bash=True)
 
     @asynccontextmanager
     async def shell(self):
         shell = LocalShell()
-        shell.sh_will_do = self._sh_will_do
+        shell.sh_is_bash = self._sh_is_bash
         yield shell
 
 
@@ -45,7 +45,7 @@ class LocalPool:
     def __init__(self, home, shell, name="a1"):
         cluster = Cluster(scheduler="slurm", host="unused", spool="spool", workdir_root="work")
         site = SimpleNamespace(name="site", settings=cluster)
-        self.spool = Spool(site, LocalShells(home, shell == "dash"), executor_for(cluster), "db", "hpc", 1)
+        self.spool = Spool(site, LocalShells(home, shell == "bash"), executor_for(cluster), "db", "hpc", 1)
         self.home, self.shell, self.name = home, shell, name
         self.records, self.offset, self.process = [], 0, None
 

@@ -27,8 +27,7 @@ hb_run_sbatch() {
 
 # This returns when the pipe closes, and so when everything that sbatch started has ended.
 hb_read_errors() {
-    # The signal that tells a batch to hurry ends `read` too.
-    while hb_interrupted='' && { IFS= read -r hb_line || [ -n "$hb_line$hb_interrupted" ]; }; do
+    while IFS= read -r hb_line || [ -n "$hb_line" ]; do
         [ -n "$hb_line" ] || continue
         hb_errors=$hb_errors$hb_break$hb_line hb_break='
 '
@@ -43,13 +42,9 @@ hb_read_errors() {
     done
 }
 
-# The pipe is made once and kept. Where there is no `<(...)`, it is that of a here-document, if the shell does
-# not put those in files. sbatch is not itself run inside `<(...)`, because `wait` now and then loses the status
-# of such a process.
+# Only bash can make a pipe to keep, and in its POSIX mode a signal would end `read`. sbatch is not itself run
+# inside `<(...)`, because `wait` now and then loses the status of such a process.
 case ${BASH_VERSION:+bash}:${SHELLOPTS-} in
-    :* | *posix*) exec 4<<END ;;
-
-END
-    *) eval 'exec 4< <(:)' ;;
+    *posix*) ;;
+    bash:*) eval 'exec 4< <(:)' && hb_run_submit=hb_run_sbatch ;;
 esac
-[ ! -p /proc/self/fd/4 ] || hb_run_submit=hb_run_sbatch

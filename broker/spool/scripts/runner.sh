@@ -96,6 +96,7 @@ hb_refuse() {
 }
 
 hb_open() {
+    [ -z "$hb_umask$hb_append" ] && true >|"$1" && return
     [ -d "${1%/*}/" ] || mkdir -p -- "${1%/*}"
     [ -z "$hb_umask" ] || (umask "$hb_umask" && true >>"$1") || return
     if [ -z "$hb_append" ]; then true >|"$1"; else true >>"$1"; fi

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2034,SC2154
+# shellcheck shell=sh disable=SC2154
 # Submits a batch. The broker has set $hb_expiry, $hb_wrapper, $hb_wrapper_text, $hb_cap_refusal, and
 # $hb_through, which is `exec` or a function that runs the submit command. It may also have set
 # $hb_run_submit to a function that takes the place of `run_submit`.
@@ -10,8 +10,8 @@
 trap '' HUP PIPE
 # `timeout` sends URG when the batch's time is up. Once $hb_late is set, for that or another reason, the
 # current submission is finished and the rest are skipped.
-hb_late='' hb_interrupted=''
-trap 'hb_late=1 hb_interrupted=1' URG
+hb_late=
+trap 'hb_late=1' URG
 # The uids of the jobs whose working directories hang, each between spaces.
 hb_hung=
 hb_scripts=
@@ -103,12 +103,19 @@ end_batch() {
     [ -z "$hb_scripts" ] || { cd "$hb_spool/jobs" && chmod u+x $hb_scripts; }
 }
 
-receipt() {
-    say receipt "$hb_uid"
-    while IFS= read -r hb_line; do
-        printf '%s\n' "$hb_line"
-    done <"$hb_claim"
-}
+# bash can read the whole file with one command.
+if [ -n "${BASH_VERSION-}" ]; then
+    receipt() {
+        # shellcheck disable=SC3045
+        IFS= read -r -d '' hb_line <"$hb_claim"
+        printf '\n%s receipt %s\n%s' "$hb_key" "$hb_uid" "$hb_line"
+    }
+else
+    receipt() {
+        say receipt "$hb_uid"
+        cat "$hb_claim"
+    }
+fi
 
 # keep_manifest UID JSON: a restore could not find an allocation without its manifest, so the rest of the batch
 # is left if this cannot be written.

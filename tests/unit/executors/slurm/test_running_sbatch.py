@@ -14,7 +14,6 @@ CASES = {
     "refused": ("printf 'one\\n\\ntwo' >&2; exit 1", "1", "one\ntwo", ""),
     "killed": ("kill -9 $$", "137", "", ""),
     "hurried": ("kill -URG $BATCH; echo one >&2; kill -URG $BATCH; exit 1", "1", "one", ""),
-    "hurried while silent": ("sleep 0.1; kill -URG $BATCH; sleep 0.1; echo one >&2", "0", "one", ""),
     "hurried at the end": ("exec 2>&-; sleep 0.1; kill -URG $BATCH; sleep 0.1; echo 7", "0", "", "7\n"),
     "stopped late": (f"sleep 1; echo '{FULL}' >&2; exec sleep 9", "143", FULL, ""),
     "stopped in time": (f"echo '{FULL}' >&2; exec sleep 9", "75", FULL, ""),
@@ -22,17 +21,13 @@ CASES = {
 }
 
 
-SHELLS = ["bash -p", "bash --posix -p", "dash"]
-
-
-# A shell that can keep no pipe leaves the variable unset.
-@pytest.mark.parametrize(("shell", "way"), [*((one, "hb_run_submit") for one in SHELLS), ("dash", "unset")])
+@pytest.mark.parametrize("shell", ["bash -p", "bash --posix -p", "dash"])
 @pytest.mark.parametrize(("command", "status", "errors", "output"), CASES.values(), ids=CASES)
-def test_the_result_is_the_same_in_every_shell(tmp_path, shell, way, command, status, errors, output):
+def test_the_result_is_the_same_in_every_shell(tmp_path, shell, command, status, errors, output):
     script = f"""{Slurm.submit_prelude}{remote_code("spool/scripts/submit.sh")}
         export BATCH=$$
         hb_workdir=. hb_claim=claim
-        "${{{way}:-run_submit}}" sh -c "$1"
+        "${{hb_run_submit:-run_submit}}" sh -c "$1"
         printf '%s %s' "$hb_status" "$hb_errors"
     """
     argv = [*shell.split(), "-c", script, "sh", command]
@@ -41,15 +36,14 @@ def test_the_result_is_the_same_in_every_shell(tmp_path, shell, way, command, st
     assert (tmp_path / "claim").read_text() == output
 
 
-@pytest.mark.parametrize("shell", SHELLS)
-def test_no_status_is_lost_or_given_to_the_next_job(tmp_path, shell):
+def test_no_status_is_lost_or_given_to_the_next_job(tmp_path):
     script = f"""{Slurm.submit_prelude}{remote_code("spool/scripts/submit.sh")}
         hb_workdir=. hb_claim=claim
         for _ in $(seq 150); do
             for command in true false; do
-                "$hb_run_submit" "/bin/$command"
+                "$hb_run_submit" "$command"
                 printf %s "$hb_status"
             done
         done
     """
-    assert subprocess.check_output([*shell.split(), "-c", script], cwd=tmp_path, text=True) == "01" * 150
+    assert subprocess.check_output(["bash", "-p", "-c", script], cwd=tmp_path, text=True) == "01" * 150
