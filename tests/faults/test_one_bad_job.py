@@ -40,7 +40,7 @@ async def test_a_working_directory_that_hangs_makes_only_its_job_wait(servers):
             await bench.start_worker()
             for name in ("before", "after"):
                 await bench.events.reaches(name, "completed")
-            status = await bench.client.get("hung")
+            status = await bench.status_when("hung", lambda status: status.state != "accepted")
             assert (status.state, "working directory hung" in status.message) == ("waiting", True)
             (home / "mended").touch()
             await bench.events.reaches("hung", "completed")

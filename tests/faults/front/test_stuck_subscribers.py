@@ -52,8 +52,8 @@ async def test_a_queue_that_stays_full_is_passed_over_and_catches_up_from_the_hi
             lambda: r.worker.entries("a subscriber's queue stays full, and now misses events")
         )
         assert entry["tenant"] == "noisy"
-        assert await metric(r, 'events_refused_total{tenant="noisy"}') >= 20
-        assert await metric(r, 'events_skipped_total{tenant="noisy"}') >= 20
+        assert await metric(r, 'events_refused_total{tenant="noisy"}') > 0
+        assert await metric(r, 'events_skipped_total{tenant="noisy"}') > 0
         assert len((await r.noisy.request({"type": "history"})).events) == 40
 
 

@@ -228,7 +228,10 @@ def test_no_credential_is_logged_or_announced(site, bucket):
 
 
 async def test_followers_take_one_shell_between_them_and_no_login(site, servers):
-    """`wc` stands in for a file system that hangs."""
+    """`wc` stands in for a file system that hangs.
+
+    If it hangs for over 2 s, the reads are made once more as slow ones, of which only 32 may wait.
+    """
     job_id = await site.submit(f"seq 100\n{GATE}")
     await until(lambda: _size(site, job_id), interval=0.2)
     sshd, home = servers.cluster("slurm").sshd, site.account.home
@@ -236,7 +239,7 @@ async def test_followers_take_one_shell_between_them_and_no_login(site, servers)
     hang = 'echo >>~/stuck; until [ -e ~/freed ]; do sleep 0.1; done; exec $REAL "$@"'
 
     with site.account.shim("wc", hang):
-        followers = asyncio.gather(*(site.client.logs(job_id, offset=n) for n in range(50)))
+        followers = asyncio.gather(*(site.client.logs(job_id, offset=n) for n in range(30)))
         await until((home / "stuck").exists)
         other = await site.submit(hold=True)
         await site.events.reaches(other, "held")
@@ -248,8 +251,8 @@ async def test_followers_take_one_shell_between_them_and_no_login(site, servers)
     await asyncio.gather(site.end(other), site.end(job_id))
 
     whole = "".join(f"{n}\n" for n in range(1, 101))
-    assert [piece.text for piece in pieces] == [whole[n:] for n in range(50)]
-    assert (stuck, sshd.logins(site.account)) == ("\n", logins)
+    assert [piece.text for piece in pieces] == [whole[n:] for n in range(30)]
+    assert stuck.count("\n") <= 2 and sshd.logins(site.account) == logins
 
 
 async def _size(site, job_id):

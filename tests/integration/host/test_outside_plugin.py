@@ -1,4 +1,4 @@
-"""The page "Adding a scheduler" works when it is followed to the letter."""
+"""The page "Add a scheduler" works when it is followed to the letter."""
 
 import os
 import re
