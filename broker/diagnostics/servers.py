@@ -135,7 +135,7 @@ async def file_stores(report: Report, settings: Config) -> None:
     except Overlap as error:
         report.fail("tenants", str(error), "No worker will start with these settings.")
     except ConfigError:
-        pass  # it has been reported for its store
+        pass  # It has been reported for its store.
 
 
 async def _file_store(report: Report, label: str, name: str, table: FileStore, tenant: str) -> None:

@@ -30,7 +30,7 @@ class SiteCheck:
 
     def __init__(self, config: Config, site: Site) -> None:
         self.site, self.report = site, Report(f"cluster {site.name}")
-        self.login: str | None = None  # as the login node tells it
+        self.login: str | None = None  # This is the name that the login node reports.
         self._settings, self._key = site.settings, f"clusters.{site.cluster}"
         self._executor = executor_for(site.settings)
         self._shells = ShellPool(site.settings, self._executor.prelude)

@@ -152,7 +152,7 @@ class JobCheck:
         job = self._job
         listing = await self._poll()
         if job.started or job.outcome:
-            return  # the site's filter has dropped the hold
+            return  # The site's filter has dropped the hold.
         if not listing.shown(self._allocation):
             raise _Failure(
                 f"the scheduler took {job.native_id}, but lists no job that can be shown to be it",

@@ -76,7 +76,7 @@ async def _site(
     spool = Spool(site, access.shells, access.executor, database_id, settings.namespace, 0)
     spool.in_use = lambda: True  # This keeps a check from creating a spool that is missing.
     try:
-        with suppress(SshError, SchedulerError):  # the cluster's own check says what is wrong
+        with suppress(SshError, SchedulerError):  # The cluster's own check says what is wrong.
             if why := await home.problem(site, spool, access.executor, spool.run, recorded, jobs):
                 report.fail("spool", why, homes.remedy(site.name))
             elif recorded and recorded.path != access.shells.login_info.absolute(wanted):

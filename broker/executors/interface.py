@@ -71,20 +71,20 @@ class Directives(Struct, kw_only=True):
     take `:04`.
     """
 
-    options: list[list[str]] = []  # each directive that is left to the scheduler, as its words
+    options: list[list[str]] = []  # These are the words of each directive that is left to the scheduler.
     name: str | None = None
-    workdir: str | None = None  # plain text, not a template
+    workdir: str | None = None  # This is plain text, not a template.
     stdin: str | None = None
     stdout: str | None = None
     stderr: str | None = None
-    join: bool = False  # standard error goes where standard output goes
+    join: bool = False  # Standard error goes where standard output goes.
     append: bool = False
-    shell: str | None = None  # the interpreter that a directive names
-    into_directories: bool = False  # an output path may name a directory, for files such as NAME.oID.TASK
-    task_suffix: str = ""  # a template that is added to these output paths if the job is an array
+    shell: str | None = None  # This is the interpreter that a directive names.
+    into_directories: bool = False  # An output path may name a directory, for files like NAME.oID.TASK.
+    task_suffix: str = ""  # This template is added to the output paths if the job is an array.
     hold: bool = False
     array: Indexes | None = None
-    env: dict[str, str] = {}  # for the wrapper to set, below the request's own
+    env: dict[str, str] = {}  # The wrapper sets these, and the request's own variables override them.
 
 
 class SubmitSpec(Struct, kw_only=True):
@@ -92,13 +92,13 @@ class SubmitSpec(Struct, kw_only=True):
 
     job: Job
     directives: Directives
-    tag: str  # `[a-z0-9-]`, starting with a letter and a dash, always TAG_LENGTH long
+    tag: str  # It has TAG_LENGTH characters of `[a-z0-9-]`, and starts with a letter and a dash.
     name: str
-    workdir: str  # absolute
-    log_dir: str  # absolute and private, for the scheduler's own output files
+    workdir: str  # This path is absolute.
+    log_dir: str  # The scheduler's own output files go in this private directory. The path is absolute.
     hold: bool
     array: Indexes | None
-    has_bash: bool = True  # whether the cluster has /bin/bash
+    has_bash: bool = True  # The cluster has /bin/bash.
 
 
 TAG_LENGTH = 27
@@ -106,8 +106,8 @@ _PLAIN = re.compile(r"[\w.,:=@%+/^-]+")
 
 
 class SubmitCommand(Struct, kw_only=True):
-    argv: list[str]  # the path of the batch script is added to it
-    header: list[str] = []  # directive lines for the top of the batch script
+    argv: list[str]  # The path of the batch script is added to it.
+    header: list[str] = []  # These directive lines go at the top of the batch script.
     numbering: Numbering = Numbering()
     # A file in the `log_dir` that the scheduler must be able to open, and that is made at submission.
     log: str = ""
@@ -143,8 +143,8 @@ class AccountingQuery(Struct, frozen=True):
 
     tag: str
     native_id: str | None
-    since: float  # by the cluster's clock, a time before it was submitted
-    log_dir: str = ""  # that of its `SubmitSpec`, relative to the directory `$spool`
+    since: float  # The job was submitted after this time, by the cluster's clock.
+    log_dir: str = ""  # This is the `log_dir` of its `SubmitSpec`, relative to the directory `$spool`.
     # A row with this id and no tag is this job's only if it was submitted between these two times.
     submitted: tuple[float, float] | None = None
 
@@ -152,19 +152,22 @@ class AccountingQuery(Struct, frozen=True):
 class JobShell(Struct, frozen=True, kw_only=True):
     """What the wrapper must know about life inside a job. Each expression is the inside of "…" in sh."""
 
-    native_id: str  # gives exactly the id in `Accepted` and `SchedulerRow`; no comma or slash
-    own_id: str  # the {id} of output paths
-    full_id: str = "$hb_id"  # their {full_id}, which on PBS is `7.server`, or `7[3].server` for a task
-    index: str  # the native array index
-    submit_dir_variable: str  # set to the working directory, for scripts that `cd` to it
-    reserved_exits: tuple[int, ...] = ()  # codes that mean something to the scheduler; it is given 1 instead
-    obeys_first_line: bool = False  # the batch script always runs under the program that its `#!` names
-    signals_by_file: bool = False  # it cannot signal the script alone, so the wrapper watches the spool
-    path_commands: tuple[str, ...] = ()  # those that can tell a job the path from which it was submitted
-    cpu_variables: tuple[str, ...] = ()  # those that count a job's CPUs; a pooled job gets its own share
+    native_id: str  # This must give exactly the id in `Accepted` and `SchedulerRow`, with no comma or slash.
+    own_id: str  # This gives the {id} of output paths.
+    # This gives their {full_id}, which on PBS is `7.server`, or `7[3].server` for a task.
+    full_id: str = "$hb_id"
+    index: str  # This gives the scheduler's own index of an array task.
+    submit_dir_variable: str  # The wrapper sets it to the working directory, for scripts that `cd` to it.
+    reserved_exits: tuple[int, ...] = ()  # The scheduler acts on these exit codes, so it is given 1 instead.
+    obeys_first_line: bool = False  # The batch script always runs under the program that its `#!` names.
+    # The scheduler cannot signal the script alone, so the wrapper watches the spool for signals.
+    signals_by_file: bool = False
+    path_commands: tuple[str, ...] = ()  # These commands can tell a job the path from which it was submitted.
+    # These variables count a job's CPUs. In a pooled job they are set to its own share.
+    cpu_variables: tuple[str, ...] = ()
     # A command that succeeds if the wrapper gets CONT before any signal that could end this job's script.
     warns_of_stop: str = "false"
-    after_update: str = ""  # lines of sh that mend the environment of a job that has been updated
+    after_update: str = ""  # These lines of sh mend the environment of a job that has been updated.
 
 
 class Executor(ABC):

@@ -19,11 +19,11 @@ class JobLocation(Struct, frozen=True, kw_only=True):
 
     job_id: str
     tag: str
-    folder: str  # in the spool
+    folder: str  # This is the job's folder in the spool.
     default_workdir: str
-    absolute: Callable[[str], str]  # resolves a path against the login's home
+    absolute: Callable[[str], str]  # This resolves a path against the login's home.
     has_bash: bool = True
-    variables: Mapping[str, str] = {}  # the login's environment
+    variables: Mapping[str, str] = {}  # This is the login's environment.
     cache: str = "/tmp"  # The site's folder for pulled images and shared inputs.
 
     @property

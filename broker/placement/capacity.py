@@ -269,7 +269,7 @@ def _stackable(option: Option) -> bool:
 def _stacked(option: Option, copies: int) -> Option:
     part = option.parts[0]
     names = dict(part.each) | dict(part.per_node)
-    if part.count > 1 and part.max_nodes != 1:  # its pieces may scatter
+    if part.count > 1 and part.max_nodes != 1:  # Its pieces may lie on several nodes.
         whole = replace(part, count=part.count * copies, max_nodes=None)
     else:
         each = tuple((name, part.total(name)) for name in names)

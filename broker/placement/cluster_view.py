@@ -33,9 +33,9 @@ class SiteSnapshot(Struct, kw_only=True):
 
     summary: Summary
     down: str | None = None
-    held_back: dict[str, str] = {}  # by tenant
+    held_back: dict[str, str] = {}  # For each tenant whose jobs the broker holds back, this says why.
     pools: dict[str, PoolInfo] = {}
-    listing: Listing | None = None  # left out if the reader has it already
+    listing: Listing | None = None  # It is left out if the reader has it already.
 
 
 class ClusterView:

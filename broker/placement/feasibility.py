@@ -45,7 +45,7 @@ class Fit(Struct, frozen=True):
     when: When
     findings: Sequence[Finding] = ()
     best: Finding | None = None
-    cause: str | None = None  # holds for every queue
+    cause: str | None = None  # This reason holds for every queue.
     unmet: Sequence[str] = ()
 
     @property

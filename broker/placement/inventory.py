@@ -34,14 +34,14 @@ SETTINGS_INTERVAL = 900
 
 class Listing(Struct):
     inventory: Inventory
-    shown: list[int]  # the site's jobs that the scheduler had when the listing began
+    shown: list[int]  # The scheduler had these jobs of the site when the listing began.
 
 
 class Summary(Struct, kw_only=True, omit_defaults=True):
     """A site's listing without its nodes. If a listing fails, this keeps the last complete one."""
 
     time: float | None = None
-    settings_time: float = 0  # the end of the last listing that also read the settings
+    settings_time: float = 0  # The last listing that also read the settings ended at this time.
     error: str | None = None
     totals: Totals | None = None
     queues: list[Queue] = []

@@ -129,15 +129,15 @@ class Candidate(Struct, kw_only=True):
 
     cluster: str
     site: str
-    load: SiteLoad | None = None  # None until it has been listed
+    load: SiteLoad | None = None  # It is None until the cluster has been listed.
     requirements: Requirements | None = None
     pool: PoolInfo | None = None  # The job would run in this pool.
-    refusal: str | None = None  # its scheduler cannot do what the job asks
+    refusal: str | None = None  # Its scheduler cannot do what the job asks.
     down: str | None = None
-    outdated: bool = False  # the listing is too old to rule a job out
-    limited: str | None = None  # the broker's own limits keep further jobs back
-    deferred: str | None = None  # the job itself does not want to start yet
-    detours: bool = True  # the broker may name a queue for it
+    outdated: bool = False  # The listing is too old to rule a job out.
+    limited: str | None = None  # The broker's own limits keep further jobs back.
+    deferred: str | None = None  # The job is held, or its start time has not come.
+    detours: bool = True  # The broker may choose a queue for the job.
     unmet_labels: Sequence[str] = ()
 
     @property
@@ -179,7 +179,7 @@ class Chosen(Struct, frozen=True):
     cluster: str
     site: str
     why: str
-    queue: str | None = None  # to be named for the job
+    queue: str | None = None  # The broker must name this queue for the job.
 
 
 class Impossible(Struct, frozen=True):

@@ -29,16 +29,16 @@ class Chunk(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     count: int = 1
     each: Amounts = ()
-    per_node: Amounts = ()  # once on every node that has a piece
-    at_least: Amounts = ()  # a node must have this much, and the job does not use it up
+    per_node: Amounts = ()  # This is taken once on every node that has a piece.
+    at_least: Amounts = ()  # A node must have this much, and the job does not use it up.
     pool: tuple[str, ...] = ()  # For each of its CPUs, a piece takes a slot in any of these queues.
-    apart: bool = False  # one piece to a node
+    apart: bool = False  # Each piece needs a node of its own.
     min_nodes: int = 1
     max_nodes: int | None = None
     exclusive: bool = False
-    features: tuple[tuple[str, ...], ...] = ()  # one pattern of each group must match
-    hosts: tuple[str, ...] = ()  # patterns; only these nodes
-    not_hosts: frozenset[str] = frozenset()  # in lower case
+    features: tuple[tuple[str, ...], ...] = ()  # One pattern of each group must match.
+    hosts: tuple[str, ...] = ()  # If there are any, a node's name must match one of these patterns.
+    not_hosts: frozenset[str] = frozenset()  # These names are in lower case.
 
     @property
     def fewest_nodes(self) -> int:
@@ -68,11 +68,11 @@ class Option(Struct, frozen=True, kw_only=True, cache_hash=True):
     walltime: int | None = None
     # The number of nodes that the queue's limits apply to, if it differs from that of the parts.
     nodes: int | None = None
-    most_nodes: int | None = None  # if the request sets a ceiling
+    most_nodes: int | None = None  # This is set if the request limits the number of nodes.
     shared: Amounts = ()
-    also: tuple[str, ...] = ()  # more queues whose nodes it may use at the same time
-    reserved: bool = False  # it may use reserved nodes
-    limited: bool = True  # whether the queue's limits are certain to bind it
+    also: tuple[str, ...] = ()  # It may use the nodes of these queues at the same time.
+    reserved: bool = False  # It may use reserved nodes.
+    limited: bool = True  # The queue's limits are certain to apply to it.
     barred: str | None = None  # Why the queue can never run it, where only the scheduler's own code can tell.
     delayed: str | None = None  # Why it must wait, where only the scheduler's own code can tell.
     detour: bool = False  # The job would not go to this queue by itself, so the broker must name it.
@@ -94,10 +94,10 @@ class Preference(Struct, frozen=True):
 
 class Requirements(Struct, frozen=True, kw_only=True, cache_hash=True):
     options: tuple[Option, ...] = ()
-    barred: str | None = None  # holds for every queue
-    unclear: str | None = None  # why the listing cannot tell
+    barred: str | None = None  # This says why no queue can run the job.
+    unclear: str | None = None  # This says why the listing cannot tell whether the job fits.
     preferences: tuple[Preference, ...] = ()
-    copies: int = 1  # the tasks of an array that may run at once
+    copies: int = 1  # So many tasks of an array may run at once.
     held: bool = False
     # The job goes to this pool, and takes so many CPUs there. The options are those of one allocation.
     pool: str | None = None
@@ -119,7 +119,7 @@ def words(resource: str, amount: float) -> str:
     if resource.endswith("_bytes"):
         return f"{number(resource, amount)} of {resource.removesuffix('_bytes')}"
     noun = {CPUS: "CPUs", GPUS: "GPUs"}.get(resource, resource)
-    if noun.startswith(slots_in("")):  # the queue is named before the reason
+    if noun.startswith(slots_in("")):  # The queue is named before the reason.
         noun = "slots"
     first, space, rest = noun.partition(" ")
     if first not in ("CPUs", "GPUs", "nodes", "slots", "jobs", "licences"):

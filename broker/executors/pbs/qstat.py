@@ -40,8 +40,8 @@ LIVE = 'qselect -u "$me"'
 
 class Listing(Struct):
     history: bool
-    jobs: dict[str, dict[str, str]]  # by id, an array before its tasks
-    preamble: str  # what an earlier command on the same line printed
+    jobs: dict[str, dict[str, str]]  # The keys are ids. An array comes before its tasks.
+    preamble: str  # An earlier command on the same line printed this.
 
 
 def created_since(time: float) -> str:

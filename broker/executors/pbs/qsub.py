@@ -38,7 +38,7 @@ _NEVER = {
     *(3, 4, 5, 6, 7, 51, 58, 59, 61, 69),  # a bad array, `select`, `place` or walltime range
     32,  # a site's hook
 }
-_LATER = {173, 198, 38, 39}  # the queue is disabled or full, or the user has too much queued
+_LATER = {173, 198, 38, 39}  # The queue is disabled or full, or the user has too much queued.
 _OWN_REFUSAL = r"^usage: qsub|^qsub: +(directive error|illegal|cannot send environment|cannot be used with)"
 
 
@@ -69,7 +69,7 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
         )
     layout.check(job.resources, "PBS", "job.resources")
     command = qsub.command(spec, _MAIL, ".^array_index^" if spec.array else "")
-    command.flags["-f"] = None  # or qsub leaves a process behind, holding the connection
+    command.flags["-f"] = None  # Without this, qsub leaves a process that holds the connection open.
     if section.project:
         command.flags["-P"] = section.project
     if job.reservation:
@@ -89,7 +89,7 @@ def submission(spec: SubmitSpec) -> SubmitCommand:
     resources |= {name.lower(): str(value) for name, value in section.resources.items()}
     if job.resources.walltime and "max_walltime" not in section.resources:
         for name in {"min_walltime", "max_walltime"} - set(section.resources):
-            resources.pop(name, None)  # with these the scheduler would choose the limit
+            resources.pop(name, None)  # With these, the scheduler would choose the limit.
     launch = start.launch(spec, ".$PBS_ARRAY_INDEX", '"$PBS_JOBID.OU"', '"$PBS_JOBID.ER"')
     return SubmitCommand(
         argv=command.argv(resources), numbering=numbering, launch=launch, max_running=throttle

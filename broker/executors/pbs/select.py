@@ -154,7 +154,7 @@ def _shaped(chunk: dict[str, str], tasks: int | None, threads: int | None) -> di
     ranks, cpus = attributes.integer(chunk.get("mpiprocs")), attributes.integer(chunk.get("ncpus"))
     if threads:
         each = threads
-    else:  # `ncpus` alone is a count of CPUs, which the tasks now replace
+    else:  # `ncpus` alone is a count of CPUs, which the tasks now replace.
         each = attributes.integer(chunk.get("ompthreads")) or (max(cpus // ranks, 1) if cpus and ranks else 1)
     shape = {"ncpus": str((tasks or ranks or 1) * each)}
     if tasks:
@@ -170,7 +170,7 @@ def _equip(chunk: dict[str, str], wanted: Resources) -> None:
     if wanted.gpus:
         chunk["ngpus"] = str(wanted.gpus)
     elif wanted.gpus == 0:
-        chunk.pop("ngpus", None)  # a site without GPUs does not know the name
+        chunk.pop("ngpus", None)  # A site without GPUs does not know the name.
 
 
 def _typed(typed: PbsChunk, wanted: Resources) -> SelectChunk:

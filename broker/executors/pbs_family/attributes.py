@@ -126,7 +126,7 @@ def record(
     starts: int | None,
 ) -> Record:
     hosts = dict.fromkeys(part.partition("/")[0] for part in job.get("exec_host", "").split("+") if part)
-    waiting = job.get("job_state") in _WAITING  # then any times and hosts are an earlier attempt's
+    waiting = job.get("job_state") in _WAITING  # If so, any times and hosts are those of an earlier run.
     return Record(
         native_state=job.get("job_state"),
         queue=job.get("queue"),

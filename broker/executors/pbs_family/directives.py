@@ -49,9 +49,9 @@ _REFUSED_ATTRIBUTES = {
 class Grammar(Struct, frozen=True, kw_only=True):
     """The options of one qsub."""
 
-    letters: str  # for getopt
-    refused: Mapping[str, str]  # with the reason
-    ignored: tuple[str, ...]  # they change only how qsub itself behaves
+    letters: str  # These are in the form that getopt takes.
+    refused: Mapping[str, str]  # This gives the reason for each option that is refused.
+    ignored: tuple[str, ...]  # They change only how qsub itself behaves.
 
 
 def refuse(directive: str, reason: str, code: Code = Code.UNSUPPORTED) -> Refusal:
@@ -124,7 +124,8 @@ def template(path: str, usual_name: str, fields: Mapping[str, str]) -> str:
 def _options(script: str, letters: str) -> Iterator[tuple[str, str]]:
     size, position, end = 0, 0, -1
     while directive := _DIRECTIVE.search(script, position):
-        if end < position:  # the first search, or what looked like a command was a directive's second line
+        # Either this is the first search, or what looked like a command was a directive's second line.
+        if end < position:
             end = header_end(script, position, comments=":")
         if end < directive.start():
             return
@@ -179,7 +180,7 @@ def _attributes(text: str) -> Iterator[str]:
             raise refuse(f"-W {name}", _REFUSED_ATTRIBUTES[name])
         if (name, value) == ("sandbox", "private"):
             raise refuse(f"-W {item}", "the script starts in `job.workdir`")
-        if name != "block":  # qsub would wait for the job's end
+        if name != "block":  # With `block`, qsub would wait for the job's end.
             yield item.strip()
 
 

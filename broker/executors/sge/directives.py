@@ -68,11 +68,11 @@ def read(script: str) -> Directives:
             # would not wait.
             raise _unsupported(words, "it would not find jobs by name; use `job.after`")
         elif option == "-t":
-            tasks = words  # the last one wins, so only that one is counted out
+            tasks = words  # The last one wins, so only its tasks are listed.
         elif option == "-tc":
             if (throttle := values.integer(value)) is None or value != str(throttle):
                 raise _invalid(words, "needs a number")
-            found.options.append(words)  # it also applies to an array that the request asks for
+            found.options.append(words)  # It also applies to an array that the request asks for.
         elif option == "-S":
             if not re.search("[@,]", value):
                 found.shell = value
@@ -90,7 +90,7 @@ def _take(found: Directives, words: list[str]) -> None:
     if option == "-N":
         found.name = value
     elif option == "-cwd":
-        found.workdir = None  # the job's own working directory stands for the place of submission
+        found.workdir = None  # The job's own working directory stands for the place of submission.
     elif option == "-wd":
         found.workdir = _HOME.sub("~", value)
         if "$" in found.workdir:

@@ -35,8 +35,8 @@ class Row(Struct, gc=False):
 
     fields: dict[str, str]
     hard: dict[str, str]
-    environment: tuple[str, str] | None  # the parallel environment and slot range asked for
-    hidden: bool = False  # qstat's filters hide it, so only its number and name are known
+    environment: tuple[str, str] | None  # The job asked for this parallel environment and range of slots.
+    hidden: bool = False  # qstat's filters hide it, so only its number and name are known.
 
     @property
     def id(self) -> str:

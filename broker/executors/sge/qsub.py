@@ -95,7 +95,7 @@ def submission(spec: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
     if job.start_at:
         argv = ["env", "TZ=UTC0", *argv]
         if ["-V"] in kept:
-            argv += ["-v", "TZ=:/etc/localtime"]  # or the job would inherit UTC
+            argv += ["-v", "TZ=:/etc/localtime"]  # Otherwise the job would inherit UTC.
     # Each option is given explicitly, since an sge_request file may hold another default.
     shell = start.batch_shell(spec)
     argv += ["-terse", "-b", "n", "-now", "n", "-S", shell, "-N", f"{spec.tag}.{name}"]
@@ -118,7 +118,7 @@ def submission(spec: SubmitSpec, names: GridEngineNames) -> SubmitCommand:
 
 def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
     """Each option gets a line of its own, because qsub lets a quoted word run to the end of its line."""
-    if "-clear" in submission.argv:  # it would drop the directives
+    if "-clear" in submission.argv:  # It would drop the directives.
         return submission
     argv: list[str] = []
     header, scope, words = [], "-hard", iter(submission.argv)
@@ -130,7 +130,7 @@ def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
         else:
             value = f"{word} {next(words)}" if option == "-pe" else f'"{word}"'
             header.append(f"#$ {scope} {argv.pop()} {value}")
-    if header:  # an sge_request file may have chosen another prefix for directives
+    if header:  # An sge_request file may have chosen another prefix for directives.
         argv += ["-C", "#$"]
     return replace(submission, argv=argv, header=header)
 

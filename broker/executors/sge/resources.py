@@ -11,7 +11,7 @@ from broker.messages.states import Code, Refusal
 
 class Slots(Struct, frozen=True):
     environment: str | None  # None for a serial job
-    count: str  # a number or a range
+    count: str  # This is a number or a range.
     least: int
     per_node: int | None  # None where the environment alone decides
 

@@ -29,7 +29,8 @@ def _first_line(spec: SubmitSpec) -> str | None:
 def batch_shell(spec: SubmitSpec) -> str:
     """The shell that reads the batch script, which decides whose profile the job reads."""
     if spec.directives.shell and not _is_shell(spec.directives.shell):
-        return "/usr/bin/env"  # like that program it reads no profile, and it obeys the batch script's `#!`
+        # Like the program that was named, `env` reads no profile. It obeys the batch script's `#!` line.
+        return "/usr/bin/env"
     for path in (spec.directives.shell, _first_line(spec)):
         if path and path.startswith("/") and _is_shell(path):
             return path

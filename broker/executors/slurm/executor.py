@@ -63,7 +63,7 @@ class Slurm(Executor):
         index="${SLURM_ARRAY_TASK_ID-}",
         submit_dir_variable="SLURM_SUBMIT_DIR",
         obeys_first_line=True,
-        path_commands=("scontrol", "squeue", "qstat"),  # Slurm ships an imitation of qstat
+        path_commands=("scontrol", "squeue", "qstat"),  # Slurm ships an imitation of qstat.
         cpu_variables=("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"),
         # A step on another node may be stopped before this node has heard of it.
         warns_of_stop='[ "${SLURM_JOB_NUM_NODES-}${SLURM_HET_SIZE-}" = 1 ]',
@@ -74,7 +74,7 @@ class Slurm(Executor):
         super().__init__(cluster)
         self.separator = f"~{secrets.token_hex(5)}~"  # Fields may hold any text, so this is random.
         self._no_accounting_until = 0.0
-        self._window: int | None = None  # the widest search by time that accounting has not refused
+        self._window: int | None = None  # This is the widest search by time that accounting has not refused.
 
     def directives(self, script: str) -> Directives:
         return directives.read(script)

@@ -30,7 +30,8 @@ _TOO_WIDE = re.compile(r"Too wide of a date range|Query result exceeds size limi
 _IDS_PER_COMMAND = 2000
 _EXIT_CODE = re.compile(r"(?:\d+:\d+)?", re.ASCII)
 _JOB_ID = re.compile(r"(\d+)(?:_([^.]+)|\+(\d+))?(?:\.(.+))?", re.ASCII)
-_EMPTIED = re.compile(r"\[(?:0x0*)?(?:%\d+)?\]")  # the remainder of an array that has no task left
+# This is how the rest of an array looks when it has no task left.
+_EMPTIED = re.compile(r"\[(?:0x0*)?(?:%\d+)?\]")
 _VANISHED = "cancelled before it started"
 _DATABASE_FAULT = re.compile(r"error: .*(?:slurmdbd|[Dd]atabase|persist|DBD_|Connection refused|timed out)")
 

@@ -68,7 +68,7 @@ async def apply(run: RunCommand, query: RunCommand, native_id: str, job: Job, ch
         raise Refusal(Code.CONFLICT, "Job has already finished")
     scripted = dict(map(options.split, directives.read(job.script).options))
     if before[0].pending and not (job.resources.nodes or job.resources.max_nodes or "nodes" in scripted):
-        before[0].least_nodes = before[0].most_nodes = 1  # squeue shows only a guess
+        before[0].least_nodes = before[0].most_nodes = 1  # squeue shows only a guess.
     wanted = _settings(changes, before[0])
     if before[0].pending and wanted.keys() & _LAYOUT:
         wanted |= _totals(after, scripted, wanted, before[0].settings)
@@ -149,7 +149,7 @@ async def _send(run: RunCommand, native_id: str, name: str, settings: Settings) 
         and " for job " not in output.stderr
         and f"{native_id}_" not in output.stderr
     ):
-        return output.words  # scontrol itself would not take a value
+        return output.words  # scontrol itself would not take a value.
     return scancel.refusals(output, [Target(native_id)]).get(Target(native_id))
 
 

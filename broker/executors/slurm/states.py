@@ -32,7 +32,7 @@ _FAULTS = {
     "BOOT_FAIL": Reason.LAUNCH_FAILURE,
 }
 _NEVER_SATISFIED = "DependencyNeverSatisfied"
-_LAST_SIGNAL = 31  # Slurm puts its own error numbers where the signal goes
+_LAST_SIGNAL = 31  # Slurm puts its own error numbers where the signal goes.
 
 
 def scheduler_state(state: str) -> SchedulerState:

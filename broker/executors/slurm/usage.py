@@ -47,9 +47,10 @@ def _settled(attempt: Attempt) -> bool:
     The job's row can be final before its steps' rows are, and it is those that hold the figures.
     """
     rows = [attempt.row, *(row for _, row in attempt.steps)]
-    if not attempt.row["ReqTRES"]:  # a short job's end is stored seconds before its start, steps and requests
+    # A short job's end is stored seconds before its start, steps and requests.
+    if not attempt.row["ReqTRES"]:
         return False
-    if attempt.row["State"] == "NODE_FAIL":  # a dead node never reports its steps
+    if attempt.row["State"] == "NODE_FAIL":  # A dead node never reports its steps.
         return True
     return all(states.is_over(row["State"]) for row in rows)
 

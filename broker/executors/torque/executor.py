@@ -89,5 +89,5 @@ class Torque(PbsFamily):
             wanted = msgspec.structs.replace(wanted, memory=job.resources.memory)
         resources = nodes.overlaid(now, wanted, [])
         if attributes.size(resources.get("mem")) == attributes.size(now.get("mem")):
-            resources.pop("mem", None)  # the server spells it differently
+            resources.pop("mem", None)  # The size is the same, although the server spells it differently.
         return resources

@@ -17,9 +17,9 @@ _GPU_WORDS = (*get_args(GpuMode), "exclusive", "reseterr")
 class Request(Struct):
     """One part of `nodes=`."""
 
-    head: str  # a count, a host or a property
-    numbers: dict[str, str]  # ppn, gpus, mics
-    words: list[str]  # properties, and the mode of the GPUs
+    head: str  # This is a count, a host or a property.
+    numbers: dict[str, str]  # The keys are `ppn`, `gpus` and `mics`.
+    words: list[str]  # These are properties, and the mode of the GPUs.
 
     @property
     def count(self) -> int:

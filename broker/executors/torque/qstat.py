@@ -29,7 +29,7 @@ def records(output: CommandResult) -> Iterator[str]:
         raise SchedulerError("qstat's answer was cut short")
     head, *jobs = text.split("<Job>")
     if leaf := _LEAF.search(head.replace("<Data></", "")):
-        unreadable.report("qstat", leaf[0])  # what follows may be a job's environment
+        unreadable.report("qstat", leaf[0])  # No more is quoted, since it may be a job's environment.
         raise SchedulerError("qstat lists jobs in a form that cannot be read")
     return iter(jobs)
 

@@ -49,7 +49,7 @@ _NEVER = {
     *(172, 183, 190, 191, 193, 216),  # no such queue or node, or over the limits
     *(226, 231, 232, 233, 239, 240, 241),  # the queue does not take this kind of job
 }
-_LATER = {175, 200, 228}  # the queue is disabled or full, or the user has too much queued
+_LATER = {175, 200, 228}  # The queue is disabled or full, or the user has too much queued.
 _OWN_REFUSAL = (
     r"^usage: qsub|administratively rejected|submit filter returned an error|attr=value pair|illegal"
 )

@@ -54,9 +54,8 @@ def _job(row: SchedulerRow, job: Attributes) -> SchedulerRow:
     if "result of dependency" in comment:
         row.state, row.reason, row.message = SchedulerState.ENDED, Reason.DEPENDENCY, comment
     elif status is None and job.get("exit_status"):
-        row.state = (
-            SchedulerState.ENDED
-        )  # the status cannot be read, so only the job's own record can say how
+        # The status cannot be read, so only the job's own record can say how it ended.
+        row.state = SchedulerState.ENDED
     elif status is None or status == _DELETED or _deleted_after_rerun(job):
         row.state, row.message = SchedulerState.CANCELLED, "the job was deleted"
     else:

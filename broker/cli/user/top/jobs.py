@@ -24,7 +24,7 @@ class JobList:
     def __init__(self) -> None:
         self.counts: Counter[State] = Counter()
         self.query = ""
-        self._rows: dict[str, Row] = {}  # oldest first
+        self._rows: dict[str, Row] = {}  # The oldest comes first.
         self._ended: deque[str] = deque()
         self._selected: str | None = None
 

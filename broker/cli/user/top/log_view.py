@@ -22,7 +22,7 @@ class LogView:
     indexes: list[int] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     notice: str | None = "loading"
-    scrolled: int = 0  # lines back from the end
+    scrolled: int = 0  # This counts lines back from the end.
 
     def switch_stream(self) -> None:
         self.stream = "stderr" if self.stream == "stdout" else "stdout"

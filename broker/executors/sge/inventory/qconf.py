@@ -127,11 +127,11 @@ class Complexes:
     def amount(self, name: str, text: str) -> float | None:
         if not self.is_amount(name):
             return None
-        if text.startswith("-"):  # more is taken than there is
+        if text.startswith("-"):  # More is taken than there is.
             return 0
         if self._field(name, "type") == "TIME":
             return values.seconds(text)
-        text = text.partition("(")[0]  # a resource map lists its members
+        text = text.partition("(")[0]  # A resource map lists its members in brackets.
         return values.size(text) if number(text) is None else number(text)
 
     def value(self, name: str, text: str) -> str:

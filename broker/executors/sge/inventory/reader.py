@@ -52,9 +52,9 @@ _UNKNOWN_RESOURCE = re.compile(r"requests unknown resource \(")
 class Host(Struct, gc=False):
     name: str
     values: dict[str, str]
-    resources: list[tuple[str, str, str, str]]  # name, level, source and value
-    instances: dict[str, dict[str, str]]  # by queue
-    jobs: dict[str, list[str]]  # likewise
+    resources: list[tuple[str, str, str, str]]  # Each has a name, a level, a source and a value.
+    instances: dict[str, dict[str, str]]  # The keys here and in `jobs` are queues.
+    jobs: dict[str, list[str]]
 
     @property
     def idle(self) -> bool:
@@ -72,8 +72,10 @@ class GridEngineInventoryReader(InventoryReader):
         super().__init__(cluster)
         self._names = cluster.section("sge", GridEngineNames)
         self._settings: dict[str, str] = {}
-        self._capacities: dict[str, dict[str, str]] = {}  # of each host's consumables
-        self._outdated: dict[str, None] = {}  # hosts whose capacities were learnt before the last settings
+        # This has the capacity of each host's consumable resources.
+        self._capacities: dict[str, dict[str, str]] = {}
+        # The capacities of these hosts were learnt before the settings were last read.
+        self._outdated: dict[str, None] = {}
 
     async def listing(self, run: RunCommand, thorough: bool) -> Inventory:
         text = (await ask(run, {"hosts": _HOSTS})).get("hosts", "")
@@ -158,7 +160,7 @@ def _complaint(text: str) -> str:
 
 def read_hosts(text: str) -> list[Host]:
     hosts = []
-    if "<host name='" not in text:  # there is always the global one
+    if "<host name='" not in text:  # There is always the host named `global`.
         unreadable.report("qhost", text)
     for record in text.split("<host name='")[1:]:
         head, *queues = record.split("<queue name='")

@@ -35,7 +35,8 @@ class Request(Struct, kw_only=True):
     queues: list[str] = []
     options: dict[str, str] = {}
     slots: str = "1"
-    physical: float = 0  # memory for each slot that the node is to have, although Grid Engine does not check
+    # The node should have this much memory for each slot, although Grid Engine does not check that.
+    physical: float = 0
 
 
 class Layout(Struct, frozen=True):
@@ -43,7 +44,7 @@ class Layout(Struct, frozen=True):
 
     environment: str
     pieces: int = 1
-    slots: int = 1  # of a piece
+    slots: int = 1  # Each piece has this many.
     apart: bool = False
     max_nodes: int | None = None
 

@@ -35,7 +35,7 @@ def host_set(text: str) -> frozenset[str]:
 
 
 def _expand(item: str, most: int) -> Iterator[str]:
-    pieces = _RANGES.split(item)  # text and the insides of brackets, in turn
+    pieces = _RANGES.split(item)  # Plain text alternates with the insides of brackets.
     if len(pieces) > 2 * _MAX_DIMENSIONS + 1 or sum(map(len, pieces[::2])) > _MAX_NAME:
         return iter([item])
     choices = [

@@ -12,7 +12,7 @@ from broker.messages.job import Job
 from broker.messages.slurm import SlurmOptions
 from broker.messages.states import Code, Refusal
 
-_MAX_TEXT_BYTES = 1024  # of a name or a comment
+_MAX_TEXT_BYTES = 1024  # This limits a name or a comment.
 _MAX_ARRAY_BYTES = 4096  # Past this, Slurm says only that some parameter is too long.
 
 # A flag overrides the directive of the same name. This gives, for each flag, the other directives that must
@@ -30,7 +30,7 @@ _RIVALS = {
     "threads-per-core": ("hint",),
     "nodelist": ("nodefile",),
 }
-_TASK_LAYOUT = {"nodes", "ntasks", "ntasks-per-node"}  # any two decide the third
+_TASK_LAYOUT = {"nodes", "ntasks", "ntasks-per-node"}  # Any two decide the third.
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 _NEED_GPUS = ("gpu-bind", "gpu-freq", "cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu", "gres-flags")
 

@@ -106,14 +106,14 @@ def _template(option: str, path: str) -> str | None:
     """A Slurm filename pattern as a `str.format` template."""
     if path.lower() == "none":
         return "/dev/null"
-    if "\\" in path:  # any backslash turns patterns off
+    if "\\" in path:  # Any backslash turns patterns off.
         return re.sub(r"\\(\\?)", r"\1", path).replace("{", "{{").replace("}", "}}")
 
     def replace(match: re.Match[str]) -> str:
         width, letter = min(int((match[1] or "0")[:3]), 10), match[2]
         if letter in _NUMBERS:
             return f"{{{_NUMBERS[letter]}:0{width}}}" if width else f"{{{_NUMBERS[letter]}}}"
-        if letter in ("n", "t"):  # the script is task 0 on node 0
+        if letter in ("n", "t"):  # The script is task 0 on node 0.
             return "0".zfill(width)
         if letter in ("b", "r", "S"):
             raise Refusal(Code.UNSUPPORTED, f"job.script: `#SBATCH --{option}` cannot use %{letter}")
