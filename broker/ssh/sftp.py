@@ -16,6 +16,9 @@ from broker.ssh.pool import ShellPool
 
 IDLE = 60
 _START_TIMEOUT = 60
+# The server may send this many bytes in each round trip, which is what limits a download over a long way.
+_WINDOW = 2 * 1024**2
+_BULK_WINDOW = 8 * 1024**2
 
 
 class SftpUnavailable(SshError):
@@ -124,7 +127,7 @@ async def _start_alone(connection: asyncssh.SSHClientConnection) -> SftpSession:
         async with asyncio.timeout(_START_TIMEOUT):
             light = bulk = await _start_channel(connection)
             with suppress(asyncssh.ChannelOpenError):  # sshd may allow only one session.
-                bulk = await _start_channel(connection)
+                bulk = await _start_channel(connection, _BULK_WINDOW)
     except BaseException as error:
         connection.abort()
         if isinstance(error, asyncssh.Error | OSError):
@@ -138,10 +141,10 @@ async def _start_alone(connection: asyncssh.SSHClientConnection) -> SftpSession:
     return SftpSession(light, bulk, close)
 
 
-async def _start_channel(connection: asyncssh.SSHClientConnection) -> _Channel:
+async def _start_channel(connection: asyncssh.SSHClientConnection, window: int = _WINDOW) -> _Channel:
     """This is `start_sftp_client`, except that it keeps the channel, which may have to be closed by force."""
     try:
-        writer, reader, _ = await connection.open_session(subsystem="sftp", encoding=None)
+        writer, reader, _ = await connection.open_session(subsystem="sftp", encoding=None, window=window)
     except asyncssh.ChannelOpenError as error:
         if error.code == asyncssh.OPEN_REQUEST_SESSION_FAILED:
             raise SftpUnavailable.because(error) from None

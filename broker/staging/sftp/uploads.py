@@ -1,7 +1,9 @@
 """Copying one output from the cluster to a store."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from itertools import chain, pairwise
 
 from asyncssh import SFTPAttrs, SFTPClientFile
 
@@ -30,11 +32,14 @@ async def upload(
             before = await file.stat() if whole is None else SFTPAttrs(size=len(whole))
             source = _Source(sftp, file, found.path, before, whole)
         stored = StoredFile(store=store.name, key=key, size=source.size, path=printable(found.path))
-        if spare:
-            if await _add(source, store, key, spare):
-                return stored
-            stored.key, stored.instead_of = spare, key
-        await store.write(stored.key, await source.content(), source.size)
+        try:
+            if spare:
+                if await _add(source, store, key, spare):
+                    return stored
+                stored.key, stored.instead_of = spare, key
+            await store.write(stored.key, await source.content(), source.size)
+        finally:
+            await source.stop_reading()
     return stored
 
 
@@ -57,6 +62,8 @@ class _Source:
     ) -> None:
         self._sftp, self._file, self._path, self._before = sftp, file, path, before
         self.size, self._whole = before.size or 0, whole
+        self._reads: set[asyncio.Task[bytes]] = set()
+        self._stopped = False
 
     async def content(self) -> Content:
         if self._whole is not None:
@@ -76,19 +83,42 @@ class _Source:
 
     async def _pieces(self, step: int) -> AsyncIterator[bytes]:
         """Yield the file's bytes. A short read raises, because a normal end would publish a partial file."""
-        changed = f"{self._path} changed while it was being read"
-        for offset in range(0, self.size, step):
-            length = min(step, self.size - offset)
-            async with self._sftp.step("read", self._path):
-                data: bytes = await self._file.read(length, offset)
-            if len(data) != length:
-                raise Fault(changed, transient=True)
+        # The next piece is always on order, so that the link is not idle while this one arrives or is stored.
+        reads = (self._start_read(at, min(step, self.size - at)) for at in range(0, self.size, step))
+        for read, _ in pairwise(chain(reads, [None])):
+            assert read
+            data = await read
+            self._reads.discard(read)
             yield data
         if self.size > _READ_BYTES:
             async with self._sftp.step("read", self._path):
                 after = await self._file.stat()
             if (after.size, after.mtime) != (self._before.size, self._before.mtime):
-                raise Fault(changed, transient=True)
+                raise self._changed()
+
+    def _start_read(self, offset: int, length: int) -> asyncio.Task[bytes]:
+        if self._stopped:
+            raise Fault(f"the transfer of {self._path} was stopped", transient=True)
+        self._reads.add(task := asyncio.create_task(self._read(offset, length)))
+        return task
+
+    async def _read(self, offset: int, length: int) -> bytes:
+        async with self._sftp.step("read", self._path):
+            data: bytes = await self._file.read(length, offset)
+        if len(data) != length:
+            raise self._changed()
+        return data
+
+    def _changed(self) -> Fault:
+        return Fault(f"{self._path} changed while it was being read", transient=True)
+
+    async def stop_reading(self) -> None:
+        """Cancel what was read ahead for a store that failed, or for a comparison that ended early."""
+        self._stopped = True
+        if self._reads:
+            for task in self._reads:
+                task.cancel()
+            await asyncio.gather(*self._reads, return_exceptions=True)
 
 
 async def _add(source: _Source, store: FileStore, key: str, spare: str) -> bool:

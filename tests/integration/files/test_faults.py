@@ -252,6 +252,28 @@ async def test_an_output_that_changes_while_it_is_read_is_not_stored(link, serve
     await until(lambda: not list(tmp_path.iterdir()))
 
 
+async def test_nothing_more_is_read_once_the_store_has_failed(link, servers):
+    account = servers.account("slurm")
+    account.run("truncate -s 20M unwanted", check=True)
+
+    class Failing:
+        name = "failing"
+
+        async def write(self, _key, content, _size):
+            self.content = content
+            await anext(content)
+            raise Fault("the store is full")
+
+    found, store = outputs.Found("unwanted", str(account.home / "unwanted"), 20 * 1024**2, (0,)), Failing()
+    async with link.use() as sftp:
+        with pytest.raises(Fault, match="is full"):
+            await uploads.upload(sftp, found, store, "key")
+        assert "_Source._read" not in [task.get_coro().__qualname__ for task in asyncio.all_tasks()]
+        # A store's library may go on asking. A normal end would make it publish a partial file.
+        with pytest.raises(Fault, match="was stopped"):
+            await anext(store.content)
+
+
 async def test_a_small_output_is_stored_whole_whatever_size_was_listed(link, servers, tmp_path):
     account = servers.account("slurm")
     account.run("seq 100000 >grown; echo same >same; : >empty", check=True)

@@ -14,7 +14,7 @@ from broker.jobs.transfers import collected, outputs_stored
 from broker.messages.files import Collected, Output, StoredFile
 from broker.messages.states import State
 from broker.services.site.context import Context
-from broker.services.site.transfers.runner import HEAVY_AT_ONCE, LIGHT_AT_ONCE, Transfers
+from broker.services.site.transfers.runner import HEAVY_AT_ONCE, TINY_AT_ONCE, Transfers
 from broker.services.site.transfers.workdirs import Workdirs
 from broker.staging import files
 from broker.staging.files import Fault
@@ -80,7 +80,7 @@ class _Collection:
                 wanted = {at: one for at, one in wanted.items() if not one.only_on_success}
             left = [one for at, one in wanted.items() if at not in self.stored and at not in self._folders]
             light = [one for one in left if one.found.size <= LIGHT_BYTES]
-            await each(light, partial(self._copy, sftp), LIGHT_AT_ONCE)
+            await each(light, partial(self._copy, sftp), TINY_AT_ONCE)
         return sftp, [one for one in left if one.found.size > LIGHT_BYTES]
 
     def _uploads(self, items: list[Output], search: Search) -> dict[_Target, _Upload]:

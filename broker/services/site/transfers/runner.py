@@ -20,12 +20,20 @@ from broker.staging.stores.interface import FileStore
 
 Work = Callable[[JobRecord], Coroutine[None, None, None]]
 
+# A tiny file costs its round trips and next to no memory, so many are moved at once.
+TINY_AT_ONCE = 128
 LIGHT_AT_ONCE = 32
 HEAVY_AT_ONCE = 2
 _JOBS_AT_ONCE = 16
 # Files are grouped by size into lanes, so that a small one never waits behind a large one. Each pair has the
 # largest size in a lane, and how many of its files are transferred at once.
-_LANES = ((LIGHT_BYTES, LIGHT_AT_ONCE), (8 * 1024**2, 4), (256 * 1024**2, 2), (float("inf"), 2))
+_LANES = (
+    (32 * 1024, TINY_AT_ONCE),
+    (LIGHT_BYTES, LIGHT_AT_ONCE),
+    (8 * 1024**2, 4),
+    (256 * 1024**2, 2),
+    (float("inf"), 2),
+)
 
 
 class Transfers:
