@@ -172,7 +172,7 @@ async def test_a_job_is_listed_from_the_very_times_that_its_status_shows(databas
             assert [found.pk for found in await database.read(reports.page, "a", request, None)] == [job.pk]
 
 
-async def test_usage_is_summed_by_any_grouping_for_one_tenant(database):
+async def test_usage_is_summed_by_any_grouping_for_one_tenant(database, monkeypatch):
     def job(job_id, cpus, account, tenant="a", cluster="alpha", labels=None, **used):
         usage = Usage(elapsed_seconds=3600, allocated_cpus=cpus, **used)
         record = Record(account=account, node_count=1)
@@ -207,7 +207,11 @@ async def test_usage_is_summed_by_any_grouping_for_one_tenant(database):
     ]
     assert await sums("label:study") == [("tail", 1, 2), ("wing", 1, 4), (None, 1, 1)]
     assert await sums("label:it's", "day", "day", account="y") == [(None, "1970-01-05", 1, 2)]
-    assert await sums(labels={"study": "wing"}) == [(1, 4)]
+    for few in (0, 10):  # The label counts as common, and then as rare.
+        monkeypatch.setattr(costs, "_FEW_LABELLED", few)
+        assert await sums(labels={"study": "wing"}) == [(1, 4)]
+        assert await sums(labels={"study": "wing", "other": "x"}) == []
+        assert await sums(labels={"study": "wing"}, since=moment(5 * 86400)) == []
     assert await sums(since=moment(5 * 86400)) == await sums(cluster="beta") == [(1, 1)]
     assert await sums(until=moment(5 * 86400)) == [(2, 6)]
     assert await sums(cluster="gamma") == []
