@@ -1,6 +1,7 @@
 """`status`."""
 
 import asyncio
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,9 @@ from broker.messages.states import Code, Reason, Refusal
 
 if TYPE_CHECKING:
     from broker.client import Client
+
+# Schedulers list a task as `12_3`, `12.3` or `12[3].server`.
+_TASK_ID = re.compile(r"(\d+)(?:[_.]\d+|\[\d+\].*)")
 
 
 async def status(
@@ -70,6 +74,9 @@ async def _find(client: "Client", wanted: str, index: int | None, request: bool)
             found = await client.list(native_id=wanted)
         except Refusal as second:
             raise (refusal if second.code == Code.INVALID else second) from None
+        if not found and (task := _TASK_ID.fullmatch(wanted)):
+            # The scheduler's number for a task may differ from its index, so the whole array is shown.
+            found = [one for one in await client.list(native_id=task[1]) if one.tasks]
         if not found:
             raise
         return [await client.get(one.job_id, index=index, request=request) for one in found]

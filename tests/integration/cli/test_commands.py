@@ -135,6 +135,8 @@ async def test_sbatch_habits_work_and_the_logs_of_several_jobs_have_headings(sit
     (array,) = (await cli("submit", "--wrap", "true", "--array", "4,8,13", "--wait", "--json")).lines
     assert array["tasks"] == {"completed": 3}
     assert (await cli("status", array["job_id"], "--index", "13")).status == 0
+    (found,) = (await cli("status", f"{array['native_id']}_8", "--json")).lines
+    assert found["job_id"] == array["job_id"]
 
 
 async def test_control_commands_tell_what_the_scheduler_made_of_them(site, cli, script):
