@@ -23,7 +23,7 @@ from broker.messages.events import JobState, StateFields, TaskState
 from broker.messages.fields import NO_DOT_IN_ID, JobId, Name
 from broker.messages.http import Identity
 from broker.messages.replies import Events, Files, JobStatus, Log
-from broker.messages.requests import MAX_FETCH_BYTES, History
+from broker.messages.requests import MAX_FETCH_BYTES, MAX_LOG_BYTES, History
 from broker.messages.selection import Selection
 from broker.messages.states import Code, Refusal, State
 
@@ -170,7 +170,7 @@ class Client(Calls):
         interval: float = 1,
     ) -> AsyncGenerator[Log]:
         """The output piece by piece, to the end of the job or of one `attempt`. Outages are waited out."""
-        read = partial(self.logs, job_id, stream, index=index, attempt=attempt)
+        read = partial(self.logs, job_id, stream, index=index, attempt=attempt, max_bytes=MAX_LOG_BYTES)
         await self.get(job_id, index=index)  # This raises at once for a wrong id or a missing worker.
         piece = await until_answered(partial(read, offset=offset, lines=lines))
         while True:

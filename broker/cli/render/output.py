@@ -48,7 +48,7 @@ def line(*parts: Cell) -> Text:
 
 
 def say(*parts: Cell) -> None:
-    out.print(line(*parts))
+    _print([line(*parts)])
 
 
 def note(*parts: Cell) -> None:
@@ -111,5 +111,13 @@ def columns(
 def table(
     headers: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[str] = ()
 ) -> None:
-    for shown in columns(headers, rows, right=right):
-        out.print(shown)
+    _print(columns(headers, rows, right=right))
+
+
+def _print(lines: Iterable[Text]) -> None:
+    if out.is_terminal:
+        for shown in lines:
+            out.print(shown)
+    else:
+        # A pipe or a file gets no styles, and rich takes several times as long to find that out.
+        print("".join(f"{shown.plain}\n" for shown in lines), end="", flush=True)
