@@ -21,6 +21,7 @@ BENCHMARKS = {
     "intake": (load.intake, "requests a second"),
     "http": (http.measure, "jobs a second"),
     "interfaces": (interfaces.measure, "ms"),
+    "wait-many": (interfaces.wait_many, "ms"),
     "dashboard": (dashboard.measure, "ms"),
     "cancel": (latency.cancel, "s"),
     "live-jobs": (load.live_jobs, "as named"),

@@ -20,21 +20,21 @@ from subprocess import PIPE
 import obstore.store
 import uvloop
 
+from broker.staging.stores.interface import PART_BYTES
 from broker.worker.log_format import quieten_libraries
 from sandbox import Sandbox
 from tests.support import Rig, Servers, until
 
-SMALL_FILES = 1000
 SMALL_BYTES = 4096
 
 
-def make_files(folder, megabytes):
+def make_files(folder, megabytes, small_files):
     for name in ("large", "small"):
         (folder / name).mkdir(parents=True)
     with (folder / "large/file").open("wb") as file:
         for _ in range(megabytes):
             file.write(os.urandom(10**6))
-    for number in range(SMALL_FILES):
+    for number in range(small_files):
         (folder / f"small/{number}").write_bytes(os.urandom(SMALL_BYTES))
 
 
@@ -54,6 +54,17 @@ async def by_sftp(table, source, scratch):
         seconds.append(time.monotonic() - began)
     shutil.rmtree(scratch)
     return seconds
+
+
+async def by_s3_alone(client, source):
+    """Return the seconds to read and to write the large file with no SSH and no worker."""
+    os.sync()
+    began = time.monotonic()
+    async for _ in await client.get_async("large/file"):
+        pass
+    read = time.monotonic()
+    await client.put_async("back/file", source, chunk_size=PART_BYTES, max_concurrency=3)
+    return read - began, time.monotonic() - read
 
 
 async def by_broker(rig, store, folder):
@@ -77,7 +88,7 @@ async def measure(box, directory, options):
     servers = Servers(box, f"transfer{os.getpid()}")
     table, home = servers.table("slurm"), servers.account("slurm").home
     local = directory / "store"
-    make_files(local, options.megabytes)
+    make_files(local, options.megabytes, options.files)
     stores, clients = {"local": {"url": local.as_uri()}}, {"local": obstore.store.LocalStore(local)}
     if options.s3:
         s3 = box.s3
@@ -93,7 +104,7 @@ async def measure(box, directory, options):
     def clear(store, prefix):
         clients[store].delete([meta["path"] for meta in clients[store].list(prefix).collect()])
 
-    amounts = {"large": (options.megabytes, "MB/s"), "small": (SMALL_FILES, "files/s")}
+    amounts = {"large": (options.megabytes, "MB/s"), "small": (options.files, "files/s")}
     figures = defaultdict(list)
 
     def record(folder, how, seconds):
@@ -105,6 +116,9 @@ async def measure(box, directory, options):
         for folder in amounts:
             record(folder, "sftp", await by_sftp(table, local / folder, directory / "scratch"))
             shutil.rmtree(home / "by-sftp")
+        if options.s3:
+            record("large", "S3 alone", await by_s3_alone(clients["s3"], local / "large/file"))
+            clear("s3", "back")
         for store in stores:
             # A fresh worker each time, so that its peak memory is this transfer's.
             async with Rig(servers, {"slurm": table}, stores=stores) as rig:
@@ -113,7 +127,7 @@ async def measure(box, directory, options):
                 before = rig.worker.megabytes("VmRSS")
                 for folder, size in (
                     ("large", options.megabytes * 10**6),
-                    ("small", SMALL_FILES * SMALL_BYTES),
+                    ("small", options.files * SMALL_BYTES),
                 ):
                     seconds, outputs = await by_broker(rig, store, folder)
                     assert outputs.size == size
@@ -131,6 +145,7 @@ async def measure(box, directory, options):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.transfer", description=__doc__)
     parser.add_argument("--megabytes", type=int, default=2000, help="the size of the large file")
+    parser.add_argument("--files", type=int, default=1000, help="the number of small files")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--s3", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--sandbox", type=Path, help="a running sandbox to use instead of a fresh one")

@@ -1,100 +1,40 @@
-"""Every request through every interface, on a small and a large input.
-
-The dashboard calls the HTTP API, so its requests cost what that column shows.
-"""
+"""Every request through every interface, on a small and a large input."""
 
 import asyncio
-import json
-import os
-import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import chdir
+from contextlib import AsyncExitStack, chdir
 from functools import partial
 from itertools import count
-from subprocess import DEVNULL, PIPE
-from typing import NamedTuple
 
-from benchmarks.harness import SCRIPT, clear, harness, submit
+import sqlalchemy as sa
+
+from benchmarks.harness import clear, harness, submit
+from benchmarks.interfaces.cases import CASES, MANY, QUERIES, cancelled, named, waiting
+from benchmarks.interfaces.ways import BareAmqp, in_dashboard, milliseconds, run_command
 from broker import BlockingClient, Client
+from broker.amqp import connection
 from broker.config import token_hash
+from broker.database import costs, tables
+from broker.database.engine import open_database
+from broker.jobs import views
 from sandbox import ports
 from tests.support import until
+from tests.support.browser import chromium, tab
 
 TOKEN = "benchmark"
-MANY = 2000
 LARGE_LOG = 5_000_000
-OUTPUTS = 500
+WAITED_FOR = 20_000
 WRITER = "head -c {bytes} /dev/zero | tr '\\0' x; mkdir out; seq {files} | split -l1 - out/"
-# The second cluster is down, so that its jobs cost the scheduler nothing.
-WAITING = {"cluster": "c1", "script": SCRIPT}
 
 
-class Case(NamedTuple):
-    """`call` takes a client, and `command` has the same request's words. Both may use the sample's name."""
-
-    call: Callable
-    command: str
-    jobs: int = 0  # So many jobs are submitted beforehand, with the sample's name as their label `of`.
-    cancelled: bool = False
-
-
-def named(name, jobs):
-    return [f"{name}-{number}" for number in range(jobs)]
-
-
-def cases():
-    large = named("large", MANY)
-    return {
-        "submit": Case(lambda c, name: c.submit(name, WAITING), "submit --cluster c1 --wrap true"),
-        "submit, 2,000": Case(
-            lambda c, name: c.submit_many(dict.fromkeys(named(name, MANY), WAITING)), "submit {name}.jsonl"
-        ),
-        "get": Case(lambda c, _: c.get("small"), "status small"),
-        "list, 10": Case(lambda c, _: c.list(limit=10), "list --limit 10"),
-        "list, 2,000": Case(lambda c, _: c.list(labels={"of": "large"}), "list --all --label of=large"),
-        "wait": Case(lambda c, _: c.wait("small"), "wait small"),
-        "wait, 2,000": Case(lambda c, _: c.wait_many(large), "wait --label of=large"),
-        "history": Case(lambda c, _: c.history("small"), "history small"),
-        "results": Case(lambda c, _: c.results("small"), "results small"),
-        "logs": Case(lambda c, _: c.logs("small"), "logs small"),
-        "logs, 5 MB": Case(whole_log, "logs wordy"),
-        "fetch": Case(lambda c, name: c.fetch("small", name), "fetch small --to {name}"),
-        "fetch, 500 files": Case(lambda c, name: c.fetch("wordy", name), "fetch wordy --to {name}"),
-        "usage": Case(lambda c, _: c.usage(["cluster"]), "usage --by cluster"),
-        "usage, by label": Case(lambda c, _: c.usage(["label:of"]), "usage --by label:of"),
-        "clusters": Case(lambda c, _: c.clusters(), "clusters"),
-        "nodes": Case(lambda c, _: c.nodes("c0"), "nodes c0"),
-        "explain": Case(lambda c, _: c.explain({"script": SCRIPT}), "explain --cpus 1"),
-        "hold": Case(lambda c, name: c.hold(f"{name}-0"), "hold --no-wait {name}-0", 1),
-        "release": Case(lambda c, name: c.release(f"{name}-0"), "release --no-wait {name}-0", 1),
-        "update": Case(
-            lambda c, name: c.update(f"{name}-0", {"resources": {"walltime": "1h"}}),
-            "update --no-wait --walltime 1h {name}-0",
-            1,
-        ),
-        "signal": Case(lambda c, _: c.signal("running", "USR1"), "signal running USR1"),
-        "cancel": Case(lambda c, name: c.cancel(f"{name}-0"), "cancel {name}-0", 1),
-        "cancel, 2,000": Case(
-            lambda c, name: c.cancel_labelled({"of": name}), "cancel --label of={name}", MANY
-        ),
-        "rerun": Case(lambda c, name: c.rerun(f"{name}-0"), "rerun {name}-0", 1, cancelled=True),
-    }
-
-
-def whole_log(client, _name):
-    async def read():
-        return [piece async for piece in client.follow("wordy")]
-
-    return read() if isinstance(client, Client) else list(client.follow("wordy"))
-
-
-async def prepare(client, name, jobs, cancelled):
-    await client.submit_many(dict.fromkeys(named(name, jobs), WAITING | {"labels": {"of": name}}))
-    if cancelled:
-        await client.cancel_labelled({"of": name})
-        await client.wait_many(named(name, jobs))
+def add_costs(db):
+    """Give every ended job a cost, because this Slurm has no accounting to report one."""
+    now = time.time()
+    cost = dict.fromkeys(tables.COST_FIGURES, 1800.0) | {"tenant": "default", "cluster": "c0", "part": 0}
+    cost |= {"ended": now, "day": f"{views.moment(now):%F}"}
+    ended = db.scalars(sa.select(tables.jobs.c.id).where(tables.jobs.c.ended.is_not(None))).all()
+    costs.put(db, [cost | {"job": pk} for pk in ended])
 
 
 async def fill(bench, client):
@@ -104,74 +44,102 @@ async def fill(bench, client):
     await bench.publish(
         [
             submit("small", script=WRITER.format(bytes=100, files=1), outputs=outputs),
-            submit("wordy", script=WRITER.format(bytes=LARGE_LOG, files=OUTPUTS), outputs=outputs),
+            submit("wordy", script=WRITER.format(bytes=LARGE_LOG, files=MANY), outputs=outputs),
             submit("running", script="trap '' USR1; sleep 3600"),
         ]
     )
-    await prepare(client, "large", MANY, cancelled=True)
+    await cancelled(MANY)(client, "large")
     await running
+    database = open_database(bench.settings["database_url"])
+    await database.write(add_costs)
+    await database.close()
     assert all(job.state == "completed" for job in await client.wait_many(["small", "wordy"]))
 
 
-async def run_command(directory, words):
-    """An installed package has its bytecode, so the command may write its own."""
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    argv = [sys.executable, "-m", "broker.cli", *words.split()]
-    process = await asyncio.create_subprocess_exec(
-        *argv, cwd=directory, env=env, stdin=DEVNULL, stdout=DEVNULL, stderr=PIPE
-    )
-    _, errors = await process.communicate()
-    # `wait` gives 1 for jobs that did not complete.
-    assert process.returncode in ((0, 1) if words.startswith("wait") else (0,)), (words, errors)
+async def caught_up(bench):
+    async def not_busy():
+        before = bench.worker.cpu_seconds()
+        await asyncio.sleep(0.05)
+        return bench.worker.cpu_seconds() - before < 0.015
+
+    await until(not_busy, "the worker to catch up", 600, 0.01)
 
 
-async def milliseconds(work):
-    began = time.perf_counter()
-    await work()
-    return 1000 * (time.perf_counter() - began)
-
-
-async def sample(bench, amqp, http, blocking, rounds):
-    ways = {
-        "Client": lambda case, name: case.call(amqp, name),
-        "BlockingClient": lambda case, name: asyncio.to_thread(case.call, blocking, name),
-        "HTTP": lambda case, name: case.call(http, name),
-        "command": lambda case, name: run_command(bench.dir, case.command.format(name=name)),
+def ways(case, bare, amqp, blocking, http, browser):
+    """For each interface that has this request, a function that times one sample of it."""
+    timed = {
+        "AMQP": case.messages and (lambda name: milliseconds(bare.send(case.messages(name)))),
+        "Client": lambda name: milliseconds(case.call(amqp, name)),
+        "BlockingClient": lambda name: milliseconds(asyncio.to_thread(case.call, blocking, name)),
+        "HTTP": lambda name: milliseconds(case.call(http, name)),
+        "command": case.command and (lambda name: milliseconds(run_command(case.command.format(name=name)))),
+        "dashboard": case.page and partial(in_dashboard, browser, case.page),
     }
+    return {way: sample for way, sample in timed.items() if sample}
+
+
+async def samples(bench, client, ways_of, rounds):
     figures, numbers = defaultdict(list), count()
     for words in ("--help", "completion bash"):
-        await run_command(bench.dir, words)
-        work = partial(run_command, bench.dir, words)
-        figures[f"{words}: command"] = [await milliseconds(work) for _ in range(rounds)]
-    for label, case in cases().items():
-        for way, send in [*ways.items()] * rounds:
+        await run_command(words)
+        figures[f"{words}: command"] = [await milliseconds(run_command(words)) for _ in range(rounds)]
+    for label, case in CASES.items():
+        for way, sample in [*ways_of(case).items()] * rounds:
             name = f"s{next(numbers)}"
-            await prepare(amqp, name, case.jobs, case.cancelled)
-            if ".jsonl" in case.command:
-                lines = (json.dumps({"job_id": one, "job": WAITING}) for one in named(name, MANY))
-                (bench.dir / f"{name}.jsonl").write_text("\n".join(lines))
-            figures[f"{label}: {way}"].append(await milliseconds(partial(send, case, name)))
-            await until(partial(not_busy, bench), "the worker to catch up", 600, 0.1)
+            if case.before:
+                await case.before(client, name)
+            if label not in QUERIES:
+                await caught_up(bench)
+            figures[f"{label}: {way}"].append(await sample(name))
+            if case.after:
+                await case.after(client, name)
     return figures
 
 
-async def not_busy(bench):
-    before = bench.worker.cpu_seconds()
-    await asyncio.sleep(0.1)
-    return bench.worker.cpu_seconds() - before < 0.02
+async def start(stack, box):
+    """Return a harness, and the arguments of a client over RabbitMQ and of one over HTTP."""
+    table, address = box.slurm.cluster_config(), f"127.0.0.1:{ports.reserve()}"
+    down = table | {"port": ports.reserve()}
+    bench = await stack.enter_async_context(harness(box, table, down, worker=False))
+    (store := bench.dir / "store").mkdir()
+    bench.settings |= {"api_listen": address, "token_hashes": [token_hash(TOKEN)]}
+    bench.settings["stores"] = {"local": {"url": store.as_uri()}}
+    await bench.start_worker()
+    over_amqp = {"amqp_url": box.rabbitmq.url, "namespace": bench.settings["namespace"]}
+    return bench, over_amqp, {"url": f"http://{address}", "token": TOKEN}
 
 
 async def measure(box, options):
-    table, address = box.slurm.cluster_config(), f"127.0.0.1:{ports.reserve()}"
-    async with harness(box, table, table | {"port": ports.reserve()}, worker=False) as bench:
-        (store := bench.dir / "store").mkdir()
-        bench.settings |= {"api_listen": address, "token_hashes": [token_hash(TOKEN)]}
-        bench.settings["stores"] = {"local": {"url": store.as_uri()}}
-        await bench.start_worker()
-        where = {"amqp_url": box.rabbitmq.url, "namespace": bench.settings["namespace"]}
-        async with Client(**where) as amqp, Client(url=f"http://{address}", token=TOKEN) as http:
-            await fill(bench, amqp)
-            with BlockingClient(**where) as blocking, chdir(bench.dir):
-                figures = await sample(bench, amqp, http, blocking, options.rounds)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        bench, over_amqp, over_http = await start(stack, box)
+        amqp, http = await enter(Client(**over_amqp)), await enter(Client(**over_http))
+        blocking = stack.enter_context(BlockingClient(**over_amqp))
+        bare = await BareAmqp.open(await enter(connection.connect(box.rabbitmq.url, "bare")), bench.names)
+        browser = await enter(tab(await enter(chromium()), over_http["url"]))
+        await browser.goto(f"/#/none?token={TOKEN}")
+        await browser.get_by_text("There is no such page").wait_for()
+        await fill(bench, amqp)
+        await caught_up(bench)
+        stack.enter_context(chdir(bench.dir))
+        ways_of = partial(ways, bare=bare, amqp=amqp, blocking=blocking, http=http, browser=browser)
+        figures = await samples(bench, amqp, ways_of, options.rounds)
     await clear(box.slurm)
+    return figures
+
+
+async def wait_many(box, options):
+    """`wait_many` for jobs that are cancelled while it waits, once, and then for the same ended jobs."""
+    job_ids = named("many", WAITED_FOR)
+    async with AsyncExitStack() as stack:
+        bench, over_amqp, over_http = await start(stack, box)
+        amqp = await stack.enter_async_context(Client(**over_amqp))
+        http = await stack.enter_async_context(Client(**over_http))
+        await waiting(WAITED_FOR)(amqp, "many")
+        await caught_up(bench)
+        both = asyncio.gather(amqp.wait_many(job_ids), amqp.cancel_labelled({"of": "many"}))
+        figures = {"with their cancel": [await milliseconds(both)]}
+        await caught_up(bench)
+        for way, client in (("ended, AMQP", amqp), ("ended, HTTP", http)):
+            figures[way] = [await milliseconds(client.wait_many(job_ids)) for _ in range(options.rounds)]
     return figures
