@@ -246,13 +246,14 @@ async def test_followers_take_one_shell_between_them_and_no_login(site, servers)
         stuck = (home / "stuck").read_text()
         (home / "freed").touch()
         pieces = await followers
+    new_logins = sshd.logins(site.account) - logins  # `open_gate` may log in too, so they are counted now.
     await site.client.cancel(other)
     await site.open_gate(job_id)
     await asyncio.gather(site.end(other), site.end(job_id))
 
     whole = "".join(f"{n}\n" for n in range(1, 101))
     assert [piece.text for piece in pieces] == [whole[n:] for n in range(30)]
-    assert stuck.count("\n") <= 2 and sshd.logins(site.account) == logins
+    assert stuck.count("\n") <= 2 and new_logins == 0
 
 
 async def _size(site, job_id):
