@@ -2,12 +2,14 @@
 
 import re
 from codecs import BOM_UTF8
+from functools import lru_cache
 from typing import get_args
 
 import msgspec
 
 from broker.messages.fields import NO_DOT_IN_ID, PATTERN_MEANINGS
-from broker.messages.requests import MAX_REQUEST_BYTES, Query, Request
+from broker.messages.job import After, Parents
+from broker.messages.requests import MAX_REQUEST_BYTES, Query, Request, Submit
 from broker.messages.states import Code, Refusal
 
 JSON = "application/json"
@@ -20,6 +22,8 @@ COMMANDS = _TYPES - {kind.__struct_config__.tag for kind in get_args(Query)}
 _MSGPACK_NAMES = (MSGPACK, "application/x-msgpack", "application/vnd.msgpack")
 _JSON_REQUESTS = msgspec.json.Decoder(Request)
 _MSGPACK_REQUESTS = msgspec.msgpack.Decoder(Request)
+# A request of over so many bytes may have a long `after`.
+_LONG_AFTER = 8 * 1024
 _BARE_NUMBER = re.compile(r"got `(int|float)` - at `\S*\.(memory\w*|walltime)`")
 
 
@@ -60,6 +64,8 @@ def decode_request(body: bytes, content_type: str = JSON) -> Request:
 def _decode(body: bytes, msgpack: bool) -> Request:
     body = body if msgpack else body.removeprefix(BOM_UTF8)
     request: Request
+    if len(body) > _LONG_AFTER and b"after" in body and (submit := _with_long_after(body, msgpack)):
+        return submit
     try:
         request = (_MSGPACK_REQUESTS if msgpack else _JSON_REQUESTS).decode(body)
     except msgspec.ValidationError as error:
@@ -69,6 +75,33 @@ def _decode(body: bytes, msgpack: bool) -> Request:
         plain = msgspec.msgpack.decode(body) if msgpack else msgspec.json.decode(body)
         request = msgspec.convert(_with_integers(plain), Request)
     return request
+
+
+def _with_long_after(body: bytes, msgpack: bool) -> Submit | None:
+    """Decode a submit and its `after` apart. Returns None where the plain way is needed, as for any error.
+
+    The jobs of one stage of a pipeline all name the same thousands of parents, which are then checked once.
+    """
+    form = msgspec.msgpack if msgpack else msgspec.json
+    try:
+        fields = form.decode(body, type=dict[str, msgspec.Raw])
+        job = form.decode(fields["job"], type=dict[str, msgspec.Raw])
+        after = _after(bytes(job.pop("after")), msgpack)
+        request: Request = (_MSGPACK_REQUESTS if msgpack else _JSON_REQUESTS).decode(
+            form.encode({**fields, "job": job})
+        )
+    except (KeyError, ValueError, RecursionError):
+        return None
+    if not isinstance(request, Submit):
+        return None
+    request.job.after = list(after)
+    return request
+
+
+@lru_cache(4)
+def _after(encoded: bytes, msgpack: bool) -> list[After]:
+    after: list[After] = (msgspec.msgpack if msgpack else msgspec.json).decode(encoded, type=Parents)
+    return after
 
 
 def _with_integers(value: object) -> object:

@@ -15,7 +15,7 @@ from broker.round_robin import RoundRobinQueue
 
 BATCH = 200
 # A request waits for the batch before its own, so large requests make small batches.
-BATCH_BYTES = 512 * 1024
+BATCH_BYTES = 1024**2
 # No more is read while so many bytes are unacknowledged. Tenants can take turns only among the requests that
 # have been read, so there the limit is higher.
 _MAX_BYTES, _MAX_BYTES_WITH_TURNS = 16 * 1024**2, 64 * 1024**2

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
+from copy import copy
 from datetime import UTC
 from typing import Annotated, Literal
 
@@ -145,11 +146,14 @@ class Array(Strict, kw_only=True):
         return Array(indexes=chosen, max_running=self.max_running, items=kept)
 
 
-class After(Strict, kw_only=True):
+class After(Strict, kw_only=True, gc=False):
     """A job that must end first, on any cluster."""
 
     job_id: Annotated[JobId, doc("The parent job.")]
     on: Annotated[Literal["completed", "failed", "ended"], doc("How it must end.")] = "completed"
+
+
+Parents = Annotated[list[After], Meta(max_length=10_000)]
 
 
 class Mail(Strict, kw_only=True):
@@ -214,7 +218,7 @@ class Job(Strict, kw_only=True):
     ] = None
     labels: Annotated[Labels, doc("The producer's own labels, repeated on every event.")] = {}
     array: Annotated[Array | None, doc("Makes the job an array.")] = None
-    after: Annotated[list[After], Meta(max_length=10_000), doc("Jobs that must end first.")] = []
+    after: Annotated[Parents, doc("Jobs that must end first.")] = []
     inputs: Annotated[list[Input], Meta(max_length=10_000), doc("Files to stage in.")] = []
     outputs: Annotated[list[Output], Meta(max_length=100), doc("Files to collect.")] = []
     remove_workdir: Annotated[
@@ -258,7 +262,11 @@ class Job(Strict, kw_only=True):
 
         Defaults are left out and keys are sorted, so that a release that adds a field keeps the same hash.
         """
-        plain = msgspec.to_builtins(self)
+        if self.after:  # A job may have 10,000 parents, which are encoded far quicker as they are.
+            (rest := copy(self)).after = []
+            plain = msgspec.to_builtins(rest) | {"after": self.after}
+        else:
+            plain = msgspec.to_builtins(self)
         if self.array and self.array.indexes and isinstance(even := self.array.values(), range):
             # A list of evenly spaced indexes is the same job as the range.
             bounds = {"start": even.start, "end": even[-1], "step": even.step}
