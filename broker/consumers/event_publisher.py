@@ -115,11 +115,17 @@ class EventPublisher:
 def _ever_shorter(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield ever shorter forms of an event. Each still fits its schema, and the last is under 4 KiB."""
     if fields.get("outputs"):
-        fields["outputs"] |= {"files": [], "unmatched": [], "skipped": []}
+        fields["outputs"] |= {"files": [], "unmatched": [], "missing": [], "skipped": []}
+    if fields.get("usage"):
+        fields["usage"].pop("steps", None)
     for section in (fields, fields.get("outputs") or {}):
-        for name in ("message", "placement", "cause", "warning", "note", "error"):
+        for name in ("message", "placement", "cause", "warning", "note", "error", "reason", "result_error"):
             if section.get(name):
                 section[name] = section[name].encode()[:200].decode(errors="ignore")
     yield fields
     if "labels" in fields:
+        yield fields | {"labels": {}}
+    if fields.pop("result", None) is not None:
+        fields["result_error"] = "it is too large for RabbitMQ's `max_message_size`; `history` has it"
+        yield fields
         yield fields | {"labels": {}}
