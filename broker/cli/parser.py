@@ -1,7 +1,7 @@
 """Builds the argument parser from the table of commands, with the options that every command takes."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +15,7 @@ _GROUPS = {title: Group.create_ordered(title) for title in SECTIONS}
 _SHARED = Group.create_ordered("Options of every command")
 
 
-def build(words: Collection[str] = ()) -> App:
+def build(words: Sequence[str] = ()) -> App:
     """Return the parser for a command line that consists of these words. Run it with `.meta(words)`."""
     named = {command.name for commands in SECTIONS.values() for command in commands if command.name in words}
     app = App(
@@ -30,8 +30,12 @@ def build(words: Collection[str] = ()) -> App:
         exit_on_error=False,
         suppress_keyboard_interrupt=False,
     )
+    # cyclopts goes through all commands many times, so if the first word names one, it gets only that.
+    only = words[0] if words and words[0] in named else None
     for title, commands in SECTIONS.items():
         for position, (name, path, summary) in enumerate(commands):
+            if only not in (None, name):
+                continue
             # A summary would replace the docstring in the command's own help.
             shown = None if name in named else summary
             app.command(f"broker.cli.{path}", name=name, help=shown, group=_GROUPS[title], sort_key=position)

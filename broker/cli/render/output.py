@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 
 import msgspec
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -37,9 +38,8 @@ def clean(value: str, *, layout: bool = False) -> str:
 
 def text(value: Cell, style: str = "") -> Text:
     """Return one line that is safe to print. Use this for every `Text` that holds someone else's words."""
-    if isinstance(value, Text):
-        return value
-    return Text("" if value is None else clean(str(value)), style)
+    shown = _cleaned(value)
+    return shown if isinstance(shown, Text) else Text(shown, style)
 
 
 def line(*parts: Cell) -> Text:
@@ -48,7 +48,10 @@ def line(*parts: Cell) -> Text:
 
 
 def say(*parts: Cell) -> None:
-    _print([line(*parts)])
+    if out.is_terminal:
+        out.print(line(*parts))
+    else:
+        _print_plain([line(*parts).plain])
 
 
 def note(*parts: Cell) -> None:
@@ -90,34 +93,47 @@ def columns(
 
     Unlike rich's tables it never cuts or folds an id, so that each row can be copied or searched.
     """
-    grid = [[text(cell) for cell in row] for row in rows]
-    lines = [Text() for _ in range(len(grid) + bool(headers))]
-    for position, cells in enumerate(zip(*grid, strict=True)):
-        if not any(cells):
-            continue
-        header = headers[position] if headers else None
-        column = [text(header, "bold"), *cells] if headers else cells
-        # One very long cell pushes its own row aside, not every row.
-        width = max((size for cell in column if (size := cell.cell_len) <= 80), default=0)
-        for shown, cell in zip(lines, column, strict=True):
-            padding = " " * (width - cell.cell_len)
-            shown.append(padding if header in right else "").append_text(cell)
-            shown.append("  " if header in right else f"{padding}  ")
+    lines = [Text.assemble(*parts) for parts in _aligned(headers, rows, right)]
     for shown in lines:
         shown.rstrip()
-    return lines if grid else []
+    return lines
 
 
 def table(
     headers: Sequence[str] | None, rows: Iterable[Sequence[Cell]], *, right: Collection[str] = ()
 ) -> None:
-    _print(columns(headers, rows, right=right))
+    if not out.is_terminal:
+        _print_plain("".join(map(str, parts)).rstrip() for parts in _aligned(headers, rows, right))
+    elif lines := columns(headers, rows, right=right):
+        out.print(Text("\n").join(lines))
 
 
-def _print(lines: Iterable[Text]) -> None:
-    if out.is_terminal:
-        for shown in lines:
-            out.print(shown)
-    else:
-        # A pipe or a file gets no styles, and rich takes several times as long to find that out.
-        print("".join(f"{shown.plain}\n" for shown in lines), end="", flush=True)
+def _aligned(
+    headers: Sequence[str] | None, rows: Iterable[Sequence[Cell]], right: Collection[str]
+) -> list[list[Text | str]]:
+    """Return each line's cells with the spaces between them. Only cells that have a style are a `Text`."""
+    grid = [[_cleaned(cell) for cell in row] for row in rows]
+    lines: list[list[Text | str]] = [[] for _ in range(len(grid) + bool(headers))]
+    for position, cells in enumerate(zip(*grid, strict=True)):
+        if not any(cells):
+            continue
+        header = headers[position] if headers else None
+        column = [text(header, "bold"), *cells] if headers else cells
+        sizes = [cell_len(str(cell)) for cell in column]
+        # One very long cell pushes its own row aside, not every row.
+        width = max((size for size in sizes if size <= 80), default=0)
+        for parts, cell, size in zip(lines, column, sizes, strict=True):
+            padding = " " * (width - size)
+            parts.extend((padding, cell, "  ") if header in right else (cell, f"{padding}  "))
+    return lines if grid else []
+
+
+def _cleaned(cell: Cell) -> Text | str:
+    if isinstance(cell, Text):
+        return cell
+    return "" if cell is None else clean(str(cell))
+
+
+def _print_plain(lines: Iterable[str]) -> None:
+    """A pipe or a file gets no styles, and rich takes several times as long to find that out."""
+    print("".join(f"{shown}\n" for shown in lines), end="", flush=True)
