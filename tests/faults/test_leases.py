@@ -20,14 +20,16 @@ EXECUTE = b"E\0\0\0\x09"
 
 
 async def spread(bench, *shares, sites=SITES, without=None):
-    """Wait until the sites are held in these shares."""
+    """Wait until the sites are held in these shares, and return how long that took."""
 
     async def reached():
         holders = await bench.holders()
         loads = Counter(holders.get(site) for site in sites)
         return not {None, without} & loads.keys() and sorted(loads.values()) == sorted(shares)
 
+    began = time.monotonic()
     await until(reached, f"shares of {shares}", interval=0.1)
+    return time.monotonic() - began
 
 
 def with_clock_ahead(bench, seconds):
@@ -38,7 +40,7 @@ def with_clock_ahead(bench, seconds):
 
 
 @pytest.mark.side_by_side(None)  # It counts the sites that move, so no lease may lapse for lack of CPU.
-async def test_sites_spread_and_move(servers):
+async def test_sites_spread_and_move(servers, pytestconfig):
     async with Bench(servers, SITES) as bench:
         await spread(bench, 6)
         jobs = [await bench.job(gated=True, cluster=site) for site in SITES]
@@ -57,15 +59,17 @@ async def test_sites_spread_and_move(servers):
             jobs.append(await bench.job(cluster=next(site for site in SITES if after[site] is leaving)))
             await until((bench.account.home / "hanging").exists)
             leaving.process.terminate()
-            await spread(bench, 3, 3, without=leaving)
+            after_stop = await spread(bench, 3, 3, without=leaving)
             bench.release("hang")
         assert await leaving.exited() == 0
         # Its row is gone, so it handed its leases back and did not leave them to run out.
         assert len(await bench.sql("SELECT name FROM workers")) == 2
 
         bench.workers[2].process.kill()
-        await spread(bench, 6, without=bench.workers[2])
+        after_kill = await spread(bench, 6, without=bench.workers[2])
         assert LIFETIME + RENEWAL < 15, "the time within which a killed worker's sites are promised to move"
+        if pytestconfig.getoption("--all"):  # A starved machine could miss the promised times.
+            assert after_stop < 2 and after_kill < 15
         for job_id in jobs:
             bench.release(job_id)
         await bench.ran_once(*jobs)

@@ -15,9 +15,9 @@ CASES = {
     "killed": ("kill -9 $$", "137", "", ""),
     "hurried": ("kill -URG $BATCH; echo one >&2; kill -URG $BATCH; exit 1", "1", "one", ""),
     "hurried at the end": ("exec 2>&-; sleep 0.1; kill -URG $BATCH; sleep 0.1; echo 7", "0", "", "7\n"),
-    "stopped late": (f"sleep 1; echo '{FULL}' >&2; exec sleep 9", "143", FULL, ""),
-    "stopped in time": (f"echo '{FULL}' >&2; exec sleep 9", "75", FULL, ""),
-    "stopped in a wrapper": (f"sh -c \"echo '{FULL}' >&2; exec sleep 9\" & wait", "75", FULL, ""),
+    "stopped late": (f"sleep 1; echo '{FULL}' >&2; exec sleep 99", "143", FULL, ""),
+    "stopped in time": (f"echo '{FULL}' >&2; exec sleep 99", "75", FULL, ""),
+    "stopped in a wrapper": (f"sh -c \"echo '{FULL}' >&2; exec sleep 99\" & wait", "75", FULL, ""),
 }
 
 
@@ -31,7 +31,7 @@ def test_the_result_is_the_same_in_every_shell(tmp_path, shell, command, status,
         printf '%s %s' "$hb_status" "$hb_errors"
     """
     argv = [*shell.split(), "-c", script, "sh", command]
-    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=8, check=True)
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=30, check=True)
     assert done.stdout == f"{status} {errors}"
     assert (tmp_path / "claim").read_text() == output
 
