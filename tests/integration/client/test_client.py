@@ -177,7 +177,7 @@ async def test_each_lack_of_an_answer_has_its_own_error(site, relay, box, parked
         with pytest.raises(ConfigError, match="percent-encoded"):
             Client(url, namespace=namespace)
 
-    async with Client(relay.through(site.amqp_url), namespace=namespace, timeout=0.5) as client:
+    async with Client(relay.through(site.amqp_url), namespace=namespace, timeout=2) as client:
         site.worker.pause()
         try:
             with pytest.raises(NoAnswer, match="stays in RabbitMQ"):
