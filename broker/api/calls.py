@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from broker.messages.operations import Via
 from broker.messages.replies import Error, JobStatus, Reply
-from broker.messages.requests import Audited, Submit
+from broker.messages.requests import Audited, Bulk, Cancel, Rerun, Submit
 from broker.messages.states import Code, Refusal
 
 T = TypeVar("T", bound=Struct)
@@ -50,6 +50,14 @@ class Command(Struct, frozen=True):
     # `request_id`, it is ignored when it is redelivered and its key is already known.
     delivery_key: str | None = None
     redelivered: bool = False
+
+
+def is_costly(request: object) -> bool:
+    """Whether the request takes many statements, and so must be recorded in a transaction of its own.
+
+    A batch of them could outlast the database's timeouts, and would fail in the same way each time it came.
+    """
+    return isinstance(request, Rerun | Bulk) or (isinstance(request, Cancel) and request.job_id is None)
 
 
 class Recorded(Struct, frozen=True):

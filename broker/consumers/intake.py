@@ -13,7 +13,7 @@ from more_itertools import split_when
 
 from broker.amqp import connection, topology
 from broker.api import reporting
-from broker.api.calls import Command
+from broker.api.calls import Command, is_costly
 from broker.api.service import Api
 from broker.config import Config
 from broker.consumers.batch_consumer import BatchConsumer
@@ -22,7 +22,7 @@ from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.replies import Replies
 from broker.consumers.unusable import UnusableRequests
 from broker.database.engine import Database
-from broker.messages.requests import Bulk, Cancel, Query, Rerun
+from broker.messages.requests import Query
 from broker.steps import Turns
 
 # After this long on a live connection, an acknowledgement has taken effect.
@@ -131,7 +131,7 @@ class Intake:
             self._authenticator.open(delivery)
             await turns.pause()
         commands = []
-        for part in split_when(batch, lambda one, following: _is_costly(one) or _is_costly(following)):
+        for part in split_when(batch, lambda one, next_: is_costly(one.request) or is_costly(next_.request)):
             commands += await self._execute(part)
             for delivery in part:
                 if delivery.dead:  # A dead letter needs RabbitMQ's confirm, which the rest must not wait for.
@@ -176,15 +176,6 @@ class Intake:
         await self._unusable.dispose_of(delivery)
         await consumer.acknowledge([delivery])
         _report(delivery)
-
-
-def _is_costly(delivery: Delivery) -> bool:
-    """Whether the request takes many statements, and so is recorded and acknowledged by itself.
-
-    A batch of them could outlast the database's timeouts, and would then come again for ever.
-    """
-    request = delivery.request
-    return isinstance(request, Rerun | Bulk) or (isinstance(request, Cancel) and request.job_id is None)
 
 
 def _report(delivery: Delivery) -> None:

@@ -4,12 +4,20 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 
-from broker.api.calls import Command
+from broker.api.calls import Command, is_costly
 from broker.api.service import Api
 from broker.messages.http import MAX_BATCH
 from broker.messages.replies import Reply
 
 _Waiting = tuple[Sequence[Command], asyncio.Future[list[Reply]]]
+
+
+def _can_share(commands: Sequence[Command]) -> bool:
+    return not any(is_costly(command.request) for command in commands)
+
+
+def _fits(commands: Sequence[Command], room: int) -> bool:
+    return len(commands) <= room and _can_share(commands)
 
 
 class Batches:
@@ -30,7 +38,8 @@ class Batches:
         while self._waiting:
             batch = [self._waiting.popleft()]
             commands = list(batch[0][0])
-            while self._waiting and len(commands) + len(self._waiting[0][0]) <= MAX_BATCH:
+            room = MAX_BATCH if _can_share(commands) else 0
+            while self._waiting and _fits(self._waiting[0][0], room - len(commands)):
                 batch.append(self._waiting.popleft())
                 commands += batch[-1][0]
             try:
