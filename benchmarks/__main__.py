@@ -7,7 +7,7 @@ from statistics import median
 
 import uvloop
 
-from benchmarks import burst, dashboard, http, interfaces, latency, lives, load, placement, pools
+from benchmarks import burst, dashboard, http, interfaces, latency, lives, load, placement, pools, usage
 from sandbox import Sandbox
 
 BENCHMARKS = {
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "interfaces": (interfaces.measure, "ms"),
     "wait-many": (interfaces.wait_many, "ms"),
     "dashboard": (dashboard.measure, "ms"),
+    "usage": (usage.measure, "ms"),
     "cancel": (latency.cancel, "s"),
     "live-jobs": (load.live_jobs, "as named"),
     "whole-lives": (load.whole_lives, "as named"),

@@ -40,11 +40,7 @@ _CALLS = (
     "dashboard/tasks?job_id=array",
     "dashboard/tasks?job_id=array&state=failed",
     "clusters",
-    "usage",
     "usage?group_by=day&group_by=cluster",
-    "usage?labels=batch=7",
-    "usage?labels=project=p3",
-    "usage?group_by=label:project",
     "usage?group_by=day&group_by=label:project",
 )
 # Each page, and what is there once it has all been drawn.
