@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Mapping
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _REPLIES = msgspec.json.Decoder(Reply)
 _PERSISTENT = 2
+# So many requests may be on their way to RabbitMQ at once.
+_UNCONFIRMED = 256
 
 
 class Requester:
@@ -32,6 +35,8 @@ class Requester:
         self._inbox: Inbox | None = None
         self._opening = asyncio.Lock()
         self._awaited: dict[str, asyncio.Future[Reply]] = {}
+        self._turns = asyncio.Semaphore(_UNCONFIRMED)
+        self._confirms = 0
 
     async def send(self, kind: str, body: bytes, headers: Mapping[str, str]) -> Reply:
         correlation_id = secrets.token_hex(12)
@@ -43,11 +48,28 @@ class Requester:
         reply: Reply = answer.result()
         return reply
 
+    async def _take_turn(self) -> None:
+        """Wait behind this client's other requests, for as long as RabbitMQ keeps taking them.
+
+        A request's timeout begins only afterwards. Otherwise each of a large burst would be sent just before
+        its time ran out, none would get its reply, and the callers' retries would keep it that way.
+        """
+        while True:
+            confirms = self._confirms
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._timeout):
+                    await self._turns.acquire()
+                return
+            if confirms == self._confirms:
+                raise self._connection.unreachable(None)
+
     async def _until_answered(self, kind: str, body: bytes, correlation_id: str, headers: FieldTable) -> None:
         answer = self._awaited[correlation_id]
         stored, fault, pause = False, None, pauses()
+        await self._take_turn()
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._timeout), AsyncExitStack() as turn:
+                turn.callback(self._turns.release)
                 while not answer.done():
                     try:
                         with self._connection.lasting_faults():
@@ -57,6 +79,8 @@ class Requester:
                         await asyncio.sleep(next(pause))
                         continue
                     stored, fault = True, None
+                    self._confirms += 1
+                    await turn.aclose()
                     # It is sent once more before the timeout, in case a worker lost its reply.
                     outcomes: list[asyncio.Future[Any]] = [answer, inbox.lost]
                     await asyncio.wait(
