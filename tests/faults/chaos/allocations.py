@@ -17,7 +17,7 @@ KINDS = [
     *((cluster, action) for cluster in POOLS for action in ("kill_allocation", "requeue_allocation")),
     ("slurm", "preempt_allocation"),
 ]
-_PREEMPTED, _KILLED = {("failed", "preempted")}, {("failed", "signal"), ("cancelled", None)}
+_PREEMPTED, KILLED = {("failed", "preempted")}, {("failed", "signal"), ("cancelled", None)}
 _BY_SLURM_STATE = {"NODE_FAIL": {("failed", "node_failure")}, "PREEMPTED": _PREEMPTED}
 
 
@@ -47,7 +47,7 @@ class Allocations:
             self._cluster.admin("scontrol", "update", f"NodeName={_NODE}", "State=RESUME", check=False)
             self._ask_slurm()
         else:
-            self._allow(native_id, _KILLED)
+            self._allow(native_id, KILLED)
             self._cluster.admin("qdel", native_id, check=False)  # An earlier fault may have ended it.
 
     def requeue(self, native_id):

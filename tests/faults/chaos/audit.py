@@ -4,6 +4,7 @@ from collections import Counter
 from signal import SIGKILL, SIGTERM
 
 from broker.messages.states import FINAL_STATES
+from tests.faults.chaos.allocations import KILLED
 from tests.faults.chaos.workload import FOR_EVER
 
 
@@ -40,6 +41,13 @@ def breaches(order, events, ledger, wiped, true_ends):
             found = []  # the array was cancelled before it had tasks
         story = [(event["state"], event.get("exit_code"), event.get("message")) for event in changes]
         yield from (f"{order} [{index}]: {breach}; began {began}, ended {ended}: {story}" for breach in found)
+
+
+def is_about_a_wiped_job(refusal, wiped):
+    """A wipe begins by closing logins. That may lose the answer to a request whose job is then wiped."""
+    cut_off = refusal["code"] == "uncertain" and "no longer lists the job" in refusal["message"]
+    cut_off |= refusal["code"] == "uncertain" and "has nothing to act on" in refusal["message"]
+    return refusal["job_id"] in wiped and (refusal["code"] == "conflict" or cut_off)
 
 
 def _of_events(changes):
@@ -94,6 +102,9 @@ def _of_attempts(order, changes, runs, wiped):
 
 def _tells_of_a_wipe(order, last, began):
     """A wipe kills what runs and drops what waits, which accounting may record as a cancel."""
+    if order.pool and "the pool's allocation" in (last.get("message") or ""):
+        # The job gets the end of its allocation, and its runner may have died before it recorded a signal.
+        return (last["state"], last.get("reason")) in {*KILLED, ("lost", None)}
     if last["state"] == "failed":
         return last.get("signal") in (SIGKILL, SIGTERM)
     return last["state"] == "lost" or (last["state"] == "cancelled" and (not began or last["attempt"] > 1))

@@ -1,6 +1,7 @@
 """Sending PostgreSQL back in time under running workers, as a failover to a lagging replica does."""
 
 import asyncio
+from dataclasses import replace
 
 from broker.messages.states import FINAL_STATES
 from tests.faults.chaos import workload
@@ -23,6 +24,18 @@ async def restore(stage, sent, order, seconds):
     repeated = [order, *open_before, *sent[count:]]
     await asyncio.gather(*(workload.send(stage.client, one) for one in repeated))
     return {one.job_id for one in repeated}
+
+
+def without_lost_move(order, events):
+    """A release may overtake the repeat of a move that a restore has lost. The job then stays where it is.
+
+    That holds only if the move was refused, and no event has told of it.
+    """
+    told = any(event.get("cluster") == order.last_cluster for event in events.changes(order.job_id))
+    refused = order.job_id in workload.REFUSED_MOVES or events.matching(
+        type="refused", request="update", job_id=order.job_id
+    )
+    return replace(order, moves=False) if order.moves and refused and not told else order
 
 
 def is_repeated_release(refusal, repeated):

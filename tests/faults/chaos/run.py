@@ -145,6 +145,8 @@ class _Run:
         for order in self._orders:
             if order.pool and self._hosts(order) & self._faults.wiped_ids:
                 wiped.add(order.job_id)
+            if order.job_id in self._faults.repeated:
+                order = restores.without_lost_move(order, stage.events)
             found += audit.breaches(order, stage.events, self._ledger, order.job_id in wiped, true_ends)
         stored = stage.backends.primary.sql(
             f"SELECT job_id, state FROM jobs WHERE tenant != '{INTERNAL}'",
@@ -158,7 +160,7 @@ class _Run:
             f"refused: {event}"
             for event in stage.events.matching(type="refused")
             if not restores.is_repeated_release(event, self._faults.repeated)
-            if event["code"] != "not_found" and not (event["code"] == "conflict" and event["job_id"] in wiped)
+            if event["code"] != "not_found" and not audit.is_about_a_wiped_job(event, wiped)
         ]
 
     def _hosts(self, order):

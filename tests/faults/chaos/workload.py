@@ -171,6 +171,8 @@ async def control(client, kind, order):
 # Either the job has ended, and the audit will ask why, or a restore has lost its submit before any event told
 # of it. The restore then sends the whole order again.
 _TOO_LATE_OR_LOST = (Code.CONFLICT, Code.NOT_FOUND)
+# The ids of the jobs whose move was too late. Only the reply tells that, if the job had started by then.
+REFUSED_MOVES = set()
 
 
 async def send(client, order):
@@ -196,6 +198,8 @@ async def send(client, order):
             await client.update(order.job_id, {"cluster": order.last_cluster}, request_id="move")
         except Refusal as refusal:
             assert refusal.code in _TOO_LATE_OR_LOST, refusal
+            if refusal.code == Code.CONFLICT:
+                REFUSED_MOVES.add(order.job_id)
 
     async def rerun():
         """The old job may have yet to be submitted or to end, or a restore may have lost its request."""
