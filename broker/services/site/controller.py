@@ -136,8 +136,10 @@ class _Round:
         ]
         locks = await context.spool.locks({one.uid: None for job in in_question for one in job.allocations})
         started = {uid for uid, lock in locks.items() if lock.started or lock.started_tasks}
+        # A folder that has been packed since no longer shows the start, but the job's record does.
+        ran = {job.pk for job in in_question if any(run.started for run in context.table.runs(job))}
         for job in jobs:
-            if any(one.uid in started for one in job.allocations):
+            if job.pk in ran or any(one.uid in started for one in job.allocations):
                 self._arrivals.finish(job)
             elif words := refused[job.pk]:
                 self._arrivals.finish(job, Refusal(Code.CONFLICT, words))
