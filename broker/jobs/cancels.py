@@ -78,6 +78,15 @@ def locks_wanted(cancelled: Iterable[Owned]) -> dict[str, str]:
     }
 
 
+def too_late_for_lock(cancelled: Iterable[Owned]) -> list[str]:
+    """The uids of the allocations that have started, and that the scheduler has yet to be told to cancel."""
+    return [
+        one.uid
+        for job, one in cancelled
+        if job.cancelling and one.lock_holder not in (None, BROKER) and not one.cancel_taken
+    ]
+
+
 def targets(table: JobTable, job: JobRecord, allocation: Allocation) -> list[tuple[int | None, Task | None]]:
     """What the scheduler is to remove of the allocation: tasks with their native indexes, or all of it."""
     if allocation.phase is not Phase.LIVE:

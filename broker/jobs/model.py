@@ -29,6 +29,10 @@ from broker.messages.states import State
 PLANNER = "_planner"
 # This is the holder of a run lock that the broker has taken itself, so that the script can never start.
 BROKER = "broker"
+# The broker takes a run lock under its own name only for a cancel. Otherwise it uses one of these two, which
+# the lock keeps, so that it is not mistaken for a cancel after a restore. Its holder is BROKER all the same.
+WITHDRAWN = "broker-withdrawn"  # The work is to be sent again, here or elsewhere, unless it is refused.
+ENDED = "broker-ended"  # The scheduler has ended or lost the job before it started.
 UID_LENGTH = 16
 # This is the tenant of the records that stand for pools' allocations. No event or list shows those.
 INTERNAL = "_"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from broker.jobs import allocations, views
 from broker.jobs.evidence import RunLock
-from broker.jobs.model import BROKER, PLANNER, Allocation, JobRecord, Move
+from broker.jobs.model import BROKER, PLANNER, WITHDRAWN, Allocation, JobRecord, Move
 from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.jobs.table import JobTable
 from broker.jobs.transitions import STARTED_STATES
@@ -63,7 +63,7 @@ def locks_wanted(job: JobRecord) -> dict[str, str | None]:
     """For each run lock that the move depends on, who is to have it, or None to only look at it."""
     sent = [one for one in job.open_allocations if one.may_exist]
     if not has_started(job):
-        return {one.uid: BROKER for one in sent}
+        return {one.uid: WITHDRAWN for one in sent}
     # An earlier call, whose answer was lost, may have locked the pieces of an array that had not started.
     return {one.uid: None for one in sent if job.counts and not (one.lock_holder or one.share)}
 

@@ -8,7 +8,19 @@ from msgspec import Struct
 
 from broker.jobs import allocations, endings, faults, moves, outcomes, retries, submissions
 from broker.jobs.evidence import RunLock, SchedulerRow, SchedulerState, WrapperRecord
-from broker.jobs.model import BROKER, Allocation, Attempt, JobRecord, Outcome, Owned, Progress, Task, index_of
+from broker.jobs.model import (
+    BROKER,
+    ENDED,
+    WITHDRAWN,
+    Allocation,
+    Attempt,
+    JobRecord,
+    Outcome,
+    Owned,
+    Progress,
+    Task,
+    index_of,
+)
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
 from broker.messages.states import FINAL_STATES, State
@@ -267,7 +279,8 @@ def locks_wanted(table: JobTable, findings: Findings) -> dict[str, str | None]:
     wanted = {uid: _followed_id(table, uid) for uid in sorted(findings.extras)}
     for ending in findings.endings:
         if not ending.started:
-            wanted[ending.allocation.uid] = ending.native_id if isinstance(ending.run, Task) else BROKER
+            ours = ENDED if ending.attempt else WITHDRAWN
+            wanted[ending.allocation.uid] = ending.native_id if isinstance(ending.run, Task) else ours
     return wanted
 
 

@@ -54,6 +54,9 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str
         job.placement, job.counts, job.outputs = event.placement, event.tasks, event.outputs or job.outputs
         if event.tasks:
             job.array_usage = event.usage
+        # If the job has to be sent again, it must be held or not as it last was.
+        if event.state in (State.HELD, State.QUEUED, State.RUNNING):
+            job.hold = event.state is State.HELD
     if run.cause and event.state in UNSENT_STATES:
         return  # The event's native id is that of the attempt that failed.
     if isinstance(event, TaskState) and not event.native_id:

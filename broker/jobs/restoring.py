@@ -5,7 +5,8 @@ announced, and `resuming.py` takes the job up at its site.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,13 +18,17 @@ from broker.jobs.model import (
     BROKER,
     PLANNER,
     UID_LENGTH,
+    WITHDRAWN,
     Allocation,
     JobRecord,
     Outcome,
+    Progress,
+    Task,
 )
 from broker.jobs.phases import Phase
 from broker.jobs.results import Result
 from broker.jobs.table import JobTable
+from broker.jobs.transitions import STARTED_STATES, UNSENT_STATES
 from broker.messages.job import Job
 from broker.messages.states import State
 
@@ -79,6 +84,7 @@ class Finding(Struct, omit_defaults=True):
     finished: bool = False  # The folder has the job's result.
     left: int = 0  # How many allocations the job had used before it came here.
     stopped: bool = False  # What it last had here may not start, so it may have gone on to another site.
+    withdrawn: bool = False  # The broker took that back, so the job has to be sent again.
 
 
 class Folder(Struct):
@@ -86,6 +92,8 @@ class Folder(Struct):
 
     submit_results: dict[int, SubmitResult] = {}  # By the submission's number.
     holder: str | None = None  # Who has the run lock.
+    locked_as: str | None = None  # WITHDRAWN or ENDED, if the broker took the lock and gave a reason.
+    cancel_noted: bool = False
     records: list[WrapperRecord] = []
     result: Result | None = None
     closed: bool = False
@@ -95,6 +103,20 @@ class Folder(Struct):
     @property
     def left(self) -> int:
         return max((one.left for one in self.manifests), default=0)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the whole job was being cancelled."""
+        return self.cancel_noted or (self.holder == BROKER and self.locked_as is None)
+
+    @property
+    def withdrawn(self) -> bool:
+        """Whether nothing in the allocation has started or ever can, and its work is still to be done."""
+        return self.locked_as == WITHDRAWN and not self.records
+
+    @property
+    def only_deferred(self) -> bool:
+        return all(isinstance(one, Deferred) for one in self.submit_results.values())
 
     def since_arrival(self) -> list[tuple[Manifest | None, "Folder"]]:
         """The job's allocations since it last came to this site, in order. The first may have no manifest."""
@@ -121,16 +143,19 @@ class Folder(Struct):
     def finding(self) -> Finding:
         folders = [folder for _, folder in self.since_arrival()] or [Folder()]
         pooled = any(manifest and manifest.share for manifest, _ in self.since_arrival())
-        results = [result for folder in folders for result in folder.submit_results.values()]
+        # An allocation that the scheduler has only put off is not locked when its job moves.
+        taken = [one for one in folders if pooled or one.holder or one.closed or not one.only_deferred]
+        last = taken[-1] if taken and not self.result else Folder()
         return Finding(
             submissions=max(folders[0].submit_results, default=0),
             certain=bool(
                 self.result or pooled or any(folder.holder or folder.native_id for folder in folders)
             ),
-            possible=any(not isinstance(one, Deferred) for one in results),
+            possible=not all(folder.only_deferred for folder in folders),
             finished=self.result is not None,
             left=self.left,
-            stopped=not self.result and (folders[-1].closed or folders[-1].holder == BROKER),
+            stopped=last.closed or last.holder == BROKER,
+            withdrawn=last.withdrawn,
         )
 
 
@@ -173,12 +198,16 @@ def after_leaving(job: JobRecord, count: int) -> list[Allocation]:
     """The job's allocations, given that it left its site after so many. Its record forgets that site."""
     known = job.allocations[:count]
     unknown = (Allocation(uid=allocations.uid_for(job.uid, n)) for n in range(len(known) + 1, count + 1))
-    job.attempts = tuple(
-        replace(one, outcome=one.outcome or UNKNOWN_FAILURE) for one in job.attempts if one.start
-    )
+    _end_attempts(job)
     job.paths = job.workdir_root = job.placed_queue = job.moving = None
     job.staged = False
     return [replace(one, phase=Phase.DONE, left=True, retry_at=None) for one in (*known, *unknown)]
+
+
+def _end_attempts(run: Progress) -> None:
+    run.attempts = tuple(
+        replace(one, outcome=one.outcome or UNKNOWN_FAILURE) for one in run.attempts if one.start
+    )
 
 
 def return_to(table: JobTable, job: JobRecord, site: str, cluster: str | None) -> None:
@@ -205,3 +234,25 @@ def start_afresh(table: JobTable, job: JobRecord, named_cluster: str | None, cla
     allocations.reset(table, job, claimed)
     job.cluster, job.message = named_cluster, None
     table.hand_over(job, PLANNER)
+
+
+def complete_tasks(table: JobTable, job: JobRecord, tasks: dict[int, Task], indexes: Iterable[int]) -> None:
+    """Give an array that starts afresh all its tasks. The journal has only those that have had an event."""
+    first = State.HELD if job.state is State.HELD else State.QUEUED
+    tasks = {index: Task(index=index, state=first, time=job.time) for index in indexes} | tasks
+    for task in tasks.values():
+        if not task.state.final:
+            _end_attempts(task)
+    table.tasks[job.pk] = tasks
+    job.counts = dict(Counter(task.state.value for task in tasks.values()))
+    table.touch_tasks(job, tasks.values())
+
+
+def step_back(table: JobTable, job: JobRecord) -> None:
+    """Announce that a job which starts afresh has left its site, if the event that said so was lost."""
+    for run in (*table.tasks.get(job.pk, {}).values(), job):
+        if run.state.final or run.state in UNSENT_STATES:
+            continue
+        if run.state in (*STARTED_STATES, State.COLLECTING) and not (run is job and job.counts):
+            run.attempt, run.cause, run.outcome = run.attempt + 1, UNKNOWN_FAILURE, None
+        table.move(job, run, State.WAITING, "it had left its cluster when the database was restored")

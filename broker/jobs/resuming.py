@@ -10,11 +10,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from broker.jobs import allocations, endings, polls, restoring, retries
-from broker.jobs.evidence import Deferred, Unclear
+from broker.jobs import allocations, endings, missed_attempts, polls, restoring, retries
+from broker.jobs.evidence import Unclear
 from broker.jobs.manifests import Manifest
 from broker.jobs.model import (
-    BROKER,
     IN_POOL,
     UNKNOWN_RUNNER,
     Allocation,
@@ -64,6 +63,8 @@ def resume(
     if not (job.cause and job.state is State.WAITING):
         job.message = None  # It said what the job waited for during the restore.
     table.set_admitted(job, True)
+    if not journal_gap:  # Otherwise subscribers may have heard of them.
+        missed_attempts.announce(table, job, behind, [record for _, one in found for record in one.records])
     if folder.result:
         _finish(table, job, folder.result, journal_gap)
         return
@@ -75,7 +76,7 @@ def resume(
     job.outcome = None
     if job.hold is None and (job.state is State.QUEUED or any(one.records for _, one in found)):
         job.hold = False  # If it was sent held, it has been released, and later allocations must not be held.
-    for run in behind:
+    for run, _ in behind if journal_gap else ():
         table.move(job, run, State.WAITING, UNKNOWN_FAILURE.message)
     _follow(table, job, sent, folder)
 
@@ -121,22 +122,12 @@ def _restore_allocations(
         if any(isinstance(one, Unclear) for one in folder.submit_results.values()):
             allocation.unconfirmed_until = unconfirmed_until
         restored[manifest.number - 1] = allocation
-        if folder.holder == BROKER and _was_withdrawn(job, allocation, found):
+        if folder.withdrawn:
             allocation.phase = Phase.DONE
         else:
             sent.append((allocation, manifest))
     job.allocations = tuple(restored)
     return sent
-
-
-def _was_withdrawn(job: JobRecord, locked: Allocation, found: list[tuple[Manifest, Folder]]) -> bool:
-    """Whether the broker took the run lock to send the allocation's work again, and not to end it."""
-    if locked.native_id is None:
-        return bool(job.cause or locked.uid != job.uid or locked.indexes or found[1:])
-    # A move takes the locks of all the pieces of an array, and is called off if one of them has started.
-    started = any(folder.holder not in (None, BROKER) for _, folder in found)
-    ending = job.cancelling or job.state.final or any(folder.result for _, folder in found)
-    return bool(locked.numbering and started and not (ending or locked.share))
 
 
 def _from_folder(stored: Allocation | None, manifest: Manifest, folder: Folder, *, alone: bool) -> Allocation:
@@ -145,7 +136,7 @@ def _from_folder(stored: Allocation | None, manifest: Manifest, folder: Folder, 
     The folder has no native id if a poll found the job by its tag, and the job has not started.
     """
     stored = stored or Allocation(uid=manifest.uid)
-    unsent = not alone and all(isinstance(one, Deferred) for one in folder.submit_results.values())
+    unsent = not alone and folder.only_deferred
     # The holder of the run lock is the copy that ran, even if another was being followed.
     if stored.native_id and (folder.native_id != stored.native_id if folder.native_id else unsent):
         stored = Allocation(uid=manifest.uid, sent_at=stored.sent_at)
@@ -198,10 +189,13 @@ def _restore_tasks(
     return tasks
 
 
-def _restore_attempts(job: JobRecord, runs: Sequence[Progress], sent: list[_Sent]) -> list[Progress]:
+def _restore_attempts(
+    job: JobRecord, runs: Sequence[Progress], sent: list[_Sent]
+) -> list[tuple[Progress, int]]:
     """Give each run an attempt in each allocation that was taken for it, and end all but the latest.
 
-    Returns the runs that have been retried although no event told of it.
+    Returns the runs that have been retried although no event told of it, each with the number of the attempt
+    that was last announced.
     """
     by_index = {run.index: run for run in runs if isinstance(run, Task)}
     theirs: dict[int, list[_Sent]] = {id(run): [] for run in runs}
@@ -239,19 +233,20 @@ def _restore_attempts(job: JobRecord, runs: Sequence[Progress], sent: list[_Sent
             and (latest := theirs[id(run)][-1][1]).attempt > run.attempt
             and not run.state.final
         ):
+            behind.append((run, run.attempt))
             run.attempt, run.cause, run.raised = latest.attempt, UNKNOWN_FAILURE, None
             retries.take_raised(job, run, latest.raised)
-            behind.append(run)
     return behind
 
 
 def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) -> None:
     table.set_phase(job, Phase.LIVE)
+    if any(one.cancelled for _, one in folder.since_arrival()):
+        job.cancelling = True
+        table.hand_off_cancel(job)
     for allocation, manifest in sent:
         tasks = table.tasks.get(job.pk, {})
         if allocation.native_id is None:
-            if allocation.lock_holder == BROKER:
-                _go_on_cancelling(table, job)
             if tasks and all(tasks[index].outcome for index in allocation.indexes or tasks):
                 endings.close_allocation(table, job, allocation)  # Its tasks were ended while it waited.
                 continue
@@ -272,8 +267,6 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
                 table.move(job, run, allocations.first_state(allocation))
         if not live:
             endings.close_allocation(table, job, allocation)
-        elif allocation.lock_holder == BROKER:
-            _go_on_cancelling(table, job)
     if not job.open_allocations:
         table.set_phase(job, Phase.READY)
     unsent = allocations.unsent_tasks(table, job) if job.counts else [] if job.open_allocations else [job]
@@ -283,12 +276,6 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
             retries.schedule(table, job, run, max(0, due - table.clock()))
     take_records(table, job, folder)
     endings.end_array_if_over(table, job)
-
-
-def _go_on_cancelling(table: JobTable, job: JobRecord) -> None:
-    """The broker has the run lock, so the job was being ended and can no longer start."""
-    job.cancelling = True
-    table.hand_off_cancel(job)
 
 
 def _close(table: JobTable, job: JobRecord, phase: Phase = Phase.CLOSING) -> None:
@@ -315,6 +302,8 @@ def _finish(table: JobTable, job: JobRecord, result: Result, journal_gap: bool) 
 
 def _announce_earlier_states(table: JobTable, job: JobRecord, run: Progress, end: End) -> None:
     """Announce the states that must have come before this end."""
+    if end.previous in UNSENT_STATES and run.attempt == end.attempt:
+        return  # No scheduler took this attempt.
     if job.native_id and run.state in UNSENT_STATES:
         table.move(job, run, State.QUEUED)
     ran = end.start or end.outcome.state not in TRANSITIONS[run.state]

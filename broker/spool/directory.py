@@ -296,9 +296,9 @@ class Spool:
         if not wanted:
             return {}
         folders = _calls("folders", [uid for uid, holder in wanted.items() if holder])
-        answer = await self.call(
-            ["fence", *folders, *(join(["mark", uid, holder or ""]) for uid, holder in wanted.items())]
-        )
+        marks = (join(["mark", uid, holder or ""]) for uid, holder in wanted.items())
+        # The serial shows a restore that has lost the reason for a lock.
+        answer = await self.call(["fence", *(self.evidence(()) if folders else ()), *folders, *marks])
         locks = {}
         for frame in answer.of("mark"):
             uid, holder, started, closed = frame.fields

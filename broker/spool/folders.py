@@ -13,7 +13,7 @@ from more_itertools import chunked
 from broker.executors.interface import Executor
 from broker.jobs.evidence import Exit, WrapperRecord
 from broker.jobs.manifests import Manifest
-from broker.jobs.model import UID_LENGTH
+from broker.jobs.model import BROKER, ENDED, UID_LENGTH, WITHDRAWN
 from broker.jobs.restoring import Folder
 from broker.jobs.results import Result
 from broker.spool import packing, records
@@ -40,6 +40,12 @@ async def keep_results(spool: Spool, results: Mapping[str, Result]) -> set[str]:
     lines = [join(["keep_result", uid, msgspec.json.encode(one).decode()]) for uid, one in results.items()]
     answer = await spool.call([remote_code("spool/scripts/results.sh"), *lines], prefer_sh=True)
     return {frame.fields[0] for frame in answer.of("unwritten")}
+
+
+async def keep_cancels(spool: Spool, uids: Sequence[str]) -> None:
+    """Note that these jobs are being cancelled, or a restore would take their deaths for failures."""
+    if uids:
+        await spool.call([*spool.evidence(()), join(["keep_cancels", *uids])])
 
 
 async def state(spool: Spool) -> SpoolState:
@@ -88,14 +94,14 @@ async def _read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[s
                 once = "".join(text.partition(f"\n{uid} end\n")[:2])
                 found[uid].submit_results[int(name[4:])] = records.submit_result(executor, uid, once)
             elif name == "mark":
-                found[uid].holder = text.split()[0]
+                _add_lock(found[uid], text)
             elif name == "result":
                 _add_result_lines(found[uid], text)
     for frame in answer.of("claim"):
         uid, number = frame.fields
         found[uid].submit_results[int(number)] = records.submit_result(executor, uid, frame.text)
     for frame in answer.of("holder"):
-        found[frame.fields[0]].holder = frame.text.strip()
+        _add_lock(found[frame.fields[0]], frame.text)
     for frame in answer.of("closed"):
         found[frame.fields[0]].closed = True
     for frame in answer.of("result"):
@@ -103,6 +109,13 @@ async def _read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[s
     for folder in found.values():  # A folder that was packed twice has its later lines first.
         folder.manifests.sort(key=lambda one: (one.number, one.submission))
     return dict(found)
+
+
+def _add_lock(folder: Folder, text: str) -> None:
+    """A lock of the broker's that gives no reason was taken for a cancel, or by the first release."""
+    words = text.split()
+    folder.holder = BROKER if words[0].startswith(BROKER) else words[0]
+    folder.locked_as = next((word for word in words if word in (WITHDRAWN, ENDED)), None)
 
 
 def _add_result_lines(folder: Folder, text: str) -> None:
@@ -113,6 +126,8 @@ def _add_result_lines(folder: Folder, text: str) -> None:
         elif line.startswith("sent "):
             with suppress(msgspec.DecodeError):  # If it was cut short, its submission was not made.
                 folder.manifests.append(msgspec.json.decode(line[5:], type=Manifest))
+        elif line == "cancel":
+            folder.cancel_noted = True
         elif record := records.wrapper_record(line):
             folder.records.append(record)
 

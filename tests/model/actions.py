@@ -73,13 +73,14 @@ def release(scenario, site):
 @action(1)
 def move(scenario, site):
     for job_id in scenario.pick(scenario.truth.unfinished()):
-        scenario.truth.moved.add(job_id)
         scenario.request(Update(job_id=job_id, changes=Changes(cluster=site.name)))
 
 
 @action(0.5)
 def rerun(scenario, site):
     """The request is sent twice, and may name a job that cannot be rerun."""
+    if scenario.truth.events_lag:
+        return  # The promises learn of the new job from its first event.
     for job_id in scenario.pick([job_id for job_id in scenario.truth.requests if "rerun" not in job_id]):
         for _ in range(2):
             scenario.request(Rerun(job_id=job_id, request_id="again"))
@@ -107,7 +108,8 @@ def the_worker_freezes_and_is_replaced(scenario, site):
 
 @action(0.3, RESTORE_WEIGHTS)
 def a_backup_is_made(scenario, site):
-    scenario.database.back_up()
+    if scenario.database.publishing:
+        scenario.database.back_up()
 
 
 @action(0.2, RESTORE_WEIGHTS)
@@ -115,9 +117,9 @@ def the_backup_is_restored(scenario, site):
     """Producers then repeat their submits, as they are told to."""
     for worker in (scenario.worker, *scenario.former_workers):
         worker.kill()
+    scenario.reached["events are lost"] += scenario.truth.events_lag
+    scenario.truth.events_lag, scenario.database.publishing = False, True
     scenario.database.restore()
-    # A move that the restore cuts short may end its job as cancelled.
-    scenario.truth.cancelled.update((job_id, None) for job_id in scenario.truth.moved)
     scenario.worker = Worker(scenario)
     scenario.reached["a restore"] += 1
     for job_id, job in scenario.truth.requests.items():
@@ -125,6 +127,15 @@ def the_backup_is_restored(scenario, site):
             scenario.request(Submit(job_id=job_id, job=job))
         else:
             scenario.request(Rerun(job_id=old, request_id="again"))
+
+
+@action(0.2, RESTORE_WEIGHTS)
+def events_wait_in_the_database_until_it_is_lost(scenario, site):
+    """The journal then lacks them too, so only the spools tell what happened."""
+    if not scenario.truth.events_lag:
+        scenario.truth.events_lag, scenario.database.publishing = True, False
+        seconds = scenario.random.choice([1, 3, 10, 20])
+        asyncio.get_running_loop().call_later(seconds, the_backup_is_restored, scenario, site)
 
 
 # These happen on a cluster.

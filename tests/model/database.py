@@ -41,7 +41,7 @@ class Server:
         self._sqlite, self._announce, self._last_event = _sqlite(), announce, 0
         self._sqlite.empty.backup(self._sqlite.connection)
         self.id, self.wakeups = _ID, Wakeups()
-        self._journal, self._backup = [], None
+        self._journal, self._backup, self.publishing = [], None, True
 
     def allocations(self, job_id):
         rows = self._sqlite.connection.execute("SELECT id, data FROM jobs WHERE job_id = ?", [job_id])
@@ -69,6 +69,8 @@ class Server:
         with self._sqlite.engine.begin() as db:
             self._sqlite.connection.execute("BEGIN")
             result = work(db)
+        if not self.publishing:
+            return result
         query = "SELECT id, key, request, body FROM events WHERE id > ? ORDER BY id"
         for id, key, request, body in self._sqlite.connection.execute(query, [self._last_event]).fetchall():
             self._last_event = id

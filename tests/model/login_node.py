@@ -13,6 +13,7 @@ import time
 
 import msgspec
 
+from broker.jobs.model import BROKER
 from broker.ssh.shell import Answer, Frame, remote_code, remote_file
 from tests.model.scheduler import AT_CAP, Submission
 from tests.model.spool import Claim, Folder
@@ -26,7 +27,7 @@ SUBMIT_FAULTS = (
 _LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh", "pack.sh", "archive.sh")
 # The model has no output files.
 _WITHOUT_EFFECT = {"chmod", "mkdir", "scrub", "copy_log", "stderr_tail"}
-_WITHOUT_EFFECT |= {"show_runs", "rename_logs", "drop", "remove_packed"}
+_WITHOUT_EFFECT |= {"show_runs", "rename_logs", "drop", "remove_packed", "end_batch"}
 _COMMAND = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\n'"])+""")
 _PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"]+)""")
 _WORD = re.compile(f"(?:{_PIECE.pattern})+")
@@ -98,6 +99,8 @@ class Script:
     def mark(self, uid, holder):
         folder = self._spool.folders.get(uid) or Folder(closed={None})
         if holder and uid in self._spool.folders:
+            if not folder.lock and holder.startswith(BROKER):
+                folder.lock, folder.locked_as = BROKER, holder
             folder.lock = folder.lock or holder
         flags = (str(int(None in indexes)) for indexes in (folder.starts, folder.closed))
         tasks = " ".join(str(index) for index in folder.starts if index is not None)
@@ -140,6 +143,10 @@ class Script:
         if folder := self._spool.folders.get(uid):
             folder.result.append(line)
 
+    def keep_cancels(self, *uids):
+        for uid in uids:
+            self.keep_result(uid, "cancel")
+
     def keep_manifest(self, uid, manifest):
         if not self._out_of_time:
             self.folders(uid)
@@ -154,7 +161,7 @@ class Script:
             for number, claim in folder.claims.items():
                 self.say("claim", uid, number, body=claim.result)
             if folder.lock:
-                self.say("holder", uid, body=folder.lock)
+                self.say("holder", uid, body=f"{folder.lock}\n{folder.locked_as}")
             if folder.result:
                 self.say("result", uid, body="\n".join(folder.result))
             if None in folder.closed:
@@ -200,7 +207,7 @@ class Script:
         claims = self._spool.folders[uid].claims
         if number not in claims:
             claims[number] = claim = Claim(time.time())
-            dropped = list(map(int, re.findall(r"\d+", re.search("^hb_dropped=.*", launch, re.M)[0])))
+            dropped = list(map(int, re.search(r"hb_dropped=['\"]?([\d ]*)", launch)[1].split()))
             submission = Submission(uid, *json.loads(command[1]), dropped)
             submission.attempt = 1 + int(re.search(r'HPC_ATTEMPT="\$\(\((\d+)', launch)[1])
             self._scenario.check_stored(submission, int(number))

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ class Script:
     dropped: bool = False  # The scheduler lost a job that had it.
     cause: str | None = None  # Why the pool's allocation that last had it died under it.
     retries: int = 0
+    attempts: set = field(default_factory=set)  # The numbers with which those that started were sent.
     latest: object = None  # The job in the scheduler that started it last.
     revived_and_running: bool = False
 
@@ -32,7 +33,8 @@ class Truth:
     def __init__(self, sites):
         self._sites = sites
         self.requests, self.scripts, self.changes = {}, defaultdict(Script), defaultdict(list)
-        self.cancelled, self.released, self.refused, self.moved = set(), set(), set(), set()
+        self.cancelled, self.released, self.refused = set(), set(), set()
+        self.events_lag = False
         self._submissions, self._uids = set(), defaultdict(set)
 
     def of(self, job):
@@ -66,6 +68,9 @@ class Truth:
             assert script.end in (3, "node failed"), f"it was retried after {script.end}: {job}"
             script.retries += 1
         script.latest = job
+        script.attempts.add(job.submission.attempt)
+        barred = any(folder.locked_as == BROKER for folder in self._folders(job_id))
+        assert not barred or self.requests[job_id].array, f"it started after its cancel: {job}"
         assert script.starts <= script.requeues + script.retries, f"an attempt ran twice: {job}"
         assert not {self.state(job_id), self.state(job_id, job.index)} & FINAL_STATES, f"it has ended: {job}"
         assert job_id in self.released or not self.requests[job_id].hold, f"it was never released: {job}"
@@ -75,7 +80,7 @@ class Truth:
             assert running <= array.max_running, f"the array is over its throttle: {job}"
 
     def started_in_pool(self, job):
-        assert self.state(job.submission.job_id, job.index) != "held", f"it is held: {job}"
+        assert self.state(job.submission.job_id, job.index) != "held" or self.events_lag, f"it is held: {job}"
         self.started(job)
         self.of(job).cause = None
 
@@ -140,6 +145,8 @@ class Truth:
         about, retry = (end, script), self.requests[job_id].retry
         assert not script.running, about
         assert bool(script.starts) == any(event["state"] == "running" for event in changes), about
+        announced = {event["attempt"] for event in changes if event["state"] == "running"}
+        assert announced >= script.attempts, f"an attempt was not announced: {changes}"
         assert end.get("attempt", 0) <= 1 + script.requeues + script.retries + bool(retry), about
         match end["state"]:
             case "completed":
@@ -163,5 +170,8 @@ class Truth:
 
     def _gave_up(self, job_id):
         """Whether the broker holds the run lock, so that the job can never start."""
+        return any(folder.lock == BROKER for folder in self._folders(job_id))
+
+    def _folders(self, job_id):
         folders = [site.spool.folders.get(uid) for site in self._sites.values() for uid in self._uids[job_id]]
-        return any(folder and folder.lock == BROKER for folder in folders)
+        return [folder for folder in folders if folder]

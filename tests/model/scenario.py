@@ -159,6 +159,8 @@ class Scenario:
     async def _settle(self):
         """Once the faults stop, every job ends, and the broker leaves nothing in the scheduler."""
         self._chances, deadline = {}, time.monotonic() + _CALM_SECONDS
+        while self.truth.events_lag:
+            await asyncio.sleep(1)
         while left := self.truth.unfinished() + [job for site in self.sites.values() for job in _left(site)]:
             assert time.monotonic() < deadline, f"these never end: {left}"
             await asyncio.sleep(3)

@@ -16,6 +16,7 @@ class Claim:
 class Folder:
     claims: dict[str, Claim] = field(default_factory=dict)  # by the number of the submission
     lock: str | None = None
+    locked_as: str = ""  # what the broker asked for, if it has the lock
     starts: Counter = field(default_factory=Counter)  # by index, which is None outside an array
     closed: set = field(default_factory=set)  # of indexes, with None for the whole job
     packed: bool = False

@@ -28,7 +28,9 @@ def calm_site(log, *, cap=1000, others=(), **settings):
         runner.get_loop()
         scenario = Scenario(0, ["alpha", *others], {"max_active_jobs": None, **settings})
         site = scenario.sites["alpha"]
+        runners = site.scheduler.runners
         site.scheduler = Scheduler(site.spool, scenario.truth, accounting=True, abrupt=False, cap=cap)
+        site.scheduler.runners = runners
         yield scenario, lambda story: runner.run(scenario.run_without_faults(story))
     assert not [entry for entry in log if entry["log_level"] == "error"]
 

@@ -65,7 +65,7 @@ def test_they_keep_them_when_the_database_goes_back_in_time_too(log):
     reached = Counter()
     for seed in range(*map(int, (SEEDS or "10").split(":"))):
         reached += play(seed, log, restores=True).reached
-    assert SEEDS or reached["a restore"]
+    assert SEEDS or (reached["a restore"] and reached["events are lost"])
 
 
 def test_they_keep_them_for_jobs_in_pools(log):

@@ -60,6 +60,7 @@ class Worker:
         for site in config.sites():
             arguments = config, {}, _NO_QUERIES, Access(site), database, written, self.scenario.database.id
             services[site.name] = partial(service.serve, *arguments)
+        self._catch_up()
         async with asyncio.TaskGroup() as group:
             for name, serve in services.items():
                 group.create_task(self._hold(name, serve))
@@ -71,9 +72,21 @@ class Worker:
                 lease = self.scenario.database.transaction(partial(leases.interrupt, name=name))
                 await serve(lease, asyncio.Event())
             except* (DatabaseUnavailable, LeaseLost):
-                if self.scenario.database.transaction(restores.state).replaying:
-                    self.scenario.database.catch_up()
+                if self._catch_up():
+                    asyncio.get_running_loop().call_later(2, self._restart, self.scenario.worker)
             await asyncio.sleep(1)
+
+    def _catch_up(self):
+        """Replay the journal if a restore has been noticed, and return whether one has."""
+        if replaying := self.scenario.database.transaction(restores.state).replaying:
+            self.scenario.database.catch_up()
+        return replaying
+
+    def _restart(self, worker):
+        """A restore that is noticed ends every lease. An idle service learns that at its next renewal."""
+        if self.scenario.worker is worker and not worker.dead:
+            worker.kill()
+            self.scenario.worker = Worker(self.scenario)
 
 
 class ShellPool:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 import sqlalchemy as sa
 import structlog
@@ -13,6 +14,8 @@ from broker.database import commits, controls, jobs, restores, spools, sql, wake
 from broker.database import sites as site_rows
 from broker.database.engine import Database
 from broker.database.leases import Lease
+from broker.executors import launch_plan
+from broker.executors.registry import executor_for
 from broker.jobs import closing, endings, restoring
 from broker.jobs.cancels import CANCELLED
 from broker.jobs.model import JobRecord
@@ -20,6 +23,7 @@ from broker.jobs.phases import Phase
 from broker.jobs.restoring import LOST_REQUEST, Finding
 from broker.jobs.table import JobTable
 from broker.messages.job import Job
+from broker.messages.states import Refusal
 from broker.services.planner.requests import PAGE_JOBS, pages
 
 log = structlog.get_logger()
@@ -86,8 +90,13 @@ def _decide_page(
                 unreachable if is_new else (),
                 job.pk in cancelled,
             )
-            if recovery.journal_gap and job.phase is Phase.NEW:
-                restoring.skip_seqs(table, job)
+            if job.phase is Phase.NEW:
+                if job.counts:
+                    indexes = _indexes(config, job, job.current(specs[job.pk]))
+                    restoring.complete_tasks(table, job, jobs.tasks_of(db, job.pk), indexes)
+                if recovery.journal_gap:
+                    restoring.skip_seqs(table, job)
+                restoring.step_back(table, job)
     commits.write(db, lease, commits.Commit(table.changes))
     restores.drop_findings(db, [job.uid for job in found if job.phase is not Phase.RESTORED])
     if table.in_phase[Phase.RETURNED]:
@@ -128,9 +137,11 @@ def _decide(
         return
     finished = job.state.final or any(one.finished for one in findings.values())
     # Without its request, a job can be followed only if it is under way and its end is all there is to do.
-    if lost and not finished and (site is None or job.has_outputs or job.counts):
-        if cancelled and not (site or findings):
+    withdrawn = site in findings and findings[site].withdrawn
+    if lost and not finished and (site is None or withdrawn or job.has_outputs or job.counts):
+        if cancelled and (not (site or findings) or (withdrawn and not job.counts)):
             endings.end(table, job, job, CANCELLED)
+            closing.let_go(table, job)
         else:
             _wait(table, job, _SEND_AGAIN)
     elif site := site or next((name for name, one in findings.items() if one.possible), None):
@@ -142,6 +153,15 @@ def _decide(
     else:
         claimed = max((one.submissions for one in findings.values()), default=0)
         restoring.start_afresh(table, job, job.current(spec).cluster, claimed)
+
+
+def _indexes(config: Config, job: JobRecord, spec: Job) -> Sequence[int]:
+    """A script's directives can make an array too, so a scheduler that takes the request must tell."""
+    for site in config.sites(job.tenant):
+        with suppress(Refusal):
+            if indexes := launch_plan.validate(executor_for(site.settings), spec):
+                return indexes
+    return spec.array.values() if spec.array else ()
 
 
 def _candidates(config: Config, job: JobRecord, spec: Job) -> list[str]:

@@ -10,7 +10,7 @@ from broker.database import jobs as job_rows
 from broker.executors import launch_plan
 from broker.jobs import allocations, faults, manifests, pieces, retries, submissions
 from broker.jobs.evidence import Accepted, Deferred, SubmitResult
-from broker.jobs.model import BROKER, Allocation, JobRecord, Outcome
+from broker.jobs.model import WITHDRAWN, Allocation, JobRecord, Outcome
 from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.messages.job import Changes, Job
 from broker.messages.states import Refusal, State
@@ -153,7 +153,7 @@ def _count(context: Context, job: JobRecord, result: SubmitResult) -> None:
 
 async def _withdraw(context: Context, too_large: list[Submission]) -> None:
     """Take the run locks of pieces that are too large, so that their tasks can be sent in smaller ones."""
-    locks = await context.spool.locks({one.allocation.uid: BROKER for one in too_large})
+    locks = await context.spool.locks({one.allocation.uid: WITHDRAWN for one in too_large})
     for one in too_large:
         if (lock := locks.get(one.allocation.uid)) and context.table.has(one.job, *OPEN_PHASES):
             allocations.apply_lock(context.table, one.job, one.allocation, lock)
@@ -166,6 +166,6 @@ async def _give_up(context: Context, refused: list[_Refused]) -> None:
     An earlier submission may have made a job, and then only taking the run lock can keep that job from
     starting.
     """
-    locks = await context.spool.locks({one.uid: BROKER for _, one, _ in refused if one.may_exist})
+    locks = await context.spool.locks({one.uid: WITHDRAWN for _, one, _ in refused if one.may_exist})
     for job, allocation, outcome in refused:
         submissions.give_up(context.table, job, allocation, outcome, locks.get(allocation.uid))

@@ -13,6 +13,7 @@ from broker.jobs.model import JobRecord, Owned
 from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.services.site.context import Context
 from broker.services.site.listings import Listing
+from broker.spool import folders
 from broker.ssh.login import SshError
 
 _AT_ONCE = 2000
@@ -62,6 +63,7 @@ class Canceller:
         cancelled = [(job, one) for job, one in cancelled if table.has(job, *OPEN_PHASES)]
         fault = None
         try:
+            await folders.keep_cancels(context.spool, cancels.too_late_for_lock(cancelled))
             if any(cancels.targets(table, *owned) for owned in cancelled):
                 listing = await context.listings.since(since)
                 with context.in_flight():

@@ -110,7 +110,11 @@ class Finalizer:
             with_logs = last and job.has_outputs
             if last:  # The job's result is in its first folder, which may have been packed before.
                 finished[job.uid] = packing.Finished(job.uid, None, with_logs)
-            for one in job.allocations if with_logs else some:
+            # After a restore, only its lock tells which runner's log has the end of a pooled attempt. Packing
+            # removes the lock, so it waits for the job's result.
+            packed = [one for one in some if not one.share]
+            packed += [one for one in job.allocations if one.share and last and not one.left]
+            for one in job.allocations if with_logs else packed:
                 in_use = one.uid == job.uid and not last
                 finished[one.uid] = packing.Finished(one.uid, one.lock_holder, with_logs, in_use)
         await packing.pack(self._context.spool, finished.values())

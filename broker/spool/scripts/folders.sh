@@ -54,6 +54,7 @@ show_folders() {
         elif [ -e "$uid/mark" ]; then
             say holder "$uid"
             echo broker
+            show_lines "$uid/mark"
         fi
         if [ -e "$uid/result" ]; then
             say result "$uid"

@@ -4,7 +4,7 @@
 # That file is `closed`, which every wrapper takes as a sign that it may not start. It holds:
 #
 #   ./NAME:LINE           each line of the claims, of `result` and of the `run` files
-#   ./mark:HOLDER         who had the run lock
+#   ./mark:HOLDER         who had the run lock, and on a line of its own any reason that the broker gave
 #   log NAME FROM SIZE    where a saved log lies, with FROM counted back from the end of the file
 #   end
 #
@@ -28,7 +28,7 @@ lines_of() {
         BEGIN { for (left = split(uids, all, " "); left; left--) wanted[all[left]] = 1 }
         $1 in wanted { print $1 "/result:" $0 }' || return
     # grep fails if it finds no line, but it complains only if it could not read or write.
-    { errors=$(LC_ALL=C find "$@" -type f \( -name 'try.*' -o -name 'run*' -o -name 'tasks*' -o -name result \) \
+    { errors=$(LC_ALL=C find "$@" -type f \( -name 'try.*' -o -name 'run*' -o -name 'tasks*' -o -name result -o -name mark \) \
         -exec grep -a '' /dev/null {} + 2>&1 >&3); } 3>&1
     [ -z "$errors" ]
 }

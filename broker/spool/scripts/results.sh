@@ -3,7 +3,8 @@
 # A submission runs these too, so variables start with hb_.
 #
 #   serial           the database's latest serial for this site that has been acted on here
-#   jobs/UID/result  a line for each of the wrapper's records that has left the inbox, and then the result
+#   jobs/UID/result  a line for each of the wrapper's records that has left the inbox, one for a cancel that
+#                    came too late to take the run lock, and then the result
 #
 # Each line is written with a newline before it too, so that one cut short by a full disk spoils no other.
 
@@ -18,6 +19,13 @@ keep_records() {
     for hb_record; do
         [ ! -s "$hb_spool/jobs/${hb_record%%,*}/closed" ] || continue # It was packed with the folder.
         printf '\n%s\n' "$hb_record" 2>/dev/null >>"$hb_spool/jobs/${hb_record%%,*}/result"
+    done
+}
+
+# keep_cancels UID...
+keep_cancels() {
+    for hb_uid; do
+        printf '\ncancel\n' 2>/dev/null >>"$hb_spool/jobs/$hb_uid/result"
     done
 }
 

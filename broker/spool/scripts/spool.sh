@@ -11,14 +11,15 @@
 #   jobs/UID/script.N.sh    what the scheduler is given, and from the start on the user's script again; it is
 #                           named kept.N.sh, and outlasts the job, if the script may ask for its own path
 #   jobs/UID/*.log          what the scheduler itself prints; copied[.INDEX] counts the lines passed on
-#   jobs/UID/mark           the run lock: a link to a native id, or a plain file if the broker took it
+#   jobs/UID/mark           the run lock: a link to a native id, or a plain file if the broker took it, which
+#                           says why unless that was for a cancel
 #   jobs/UID/run[.INDEX]    how often the job has started, and where its output goes
 #   jobs/UID/report.*       the wrapper's working file for one start; in a full spool it becomes the exit record
 #   jobs/UID/value.*        what the script wrote to $HPC_RESULT in one start, if anything
 #   jobs/UID/failure.*      the step, such as loading a module, that kept the script from starting
 #   jobs/UID/once.REQUEST   the claim on sending one request's signal; see signal.sh
 #   jobs/UID/signals*       signals for the wrapper to pass on, where the scheduler cannot send them
-#   jobs/UID/result         what a restored database needs: manifests, wrapper records and the job's result
+#   jobs/UID/result         what a restored database needs: manifests, wrapper records, a cancel, the result
 #   jobs/UID/closed[.INDEX] the allocation, or that task of it, has ended and may not start again
 #
 # UID is an allocation's uid. A job's first allocation has the job's own.
@@ -100,13 +101,14 @@ folders() {
     cd "$spool/jobs" && mkdir -p -- "$@"
 }
 
-# mark UID [HOLDER]: take the run lock for a native id, or for "broker", if it is free. Then show who has it,
-# and which tasks have started.
+# mark UID [HOLDER]: take the run lock for a native id, or for the broker, if it is free. Then show who has it,
+# and which tasks have started. "broker" stands for a cancel, and "broker-REASON" for anything else.
 mark() {
     dir=$spool/jobs/$1
     case ${2-} in
     '') ;;
     broker) true 2>/dev/null >"$dir/mark" ;;
+    broker-*) echo "$2" 2>/dev/null >"$dir/mark" ;;
     *) ln -s "$2" "$dir/mark" 2>/dev/null ;;
     esac
     holder=- started=0 closed=0

@@ -3,6 +3,7 @@
 import math
 
 import msgspec
+import pytest
 
 from broker.jobs import (
     allocations,
@@ -20,7 +21,7 @@ from broker.jobs import (
 )
 from broker.jobs.evidence import Accepted, Deferred, RunLock, Unclear, WrapperRecord
 from broker.jobs.manifests import Manifest
-from broker.jobs.model import BROKER, Layout, Move, Numbering, Outcome, Policy, Task
+from broker.jobs.model import BROKER, ENDED, WITHDRAWN, Layout, Move, Numbering, Outcome, Policy, Task
 from broker.jobs.phases import Phase
 from broker.jobs.restoring import Folder
 from broker.jobs.table import JobTable
@@ -189,7 +190,7 @@ def test_a_restore_does_not_take_a_move_that_was_called_off_for_a_cancel():
     table, job = array_whose_move_comes_too_late()
     first = Manifest(uid=UID, number=1, indexes=(0, 1), numbering=Numbering())
     manifests = [first, msgspec.structs.replace(first, uid=SECOND, number=2, indexes=(2, 3))]
-    others = {SECOND: Folder({1: Accepted("2")}, BROKER)}
+    others = {SECOND: Folder({1: Accepted("2")}, BROKER, WITHDRAWN)}
     table, job = restored(table, Folder({1: Accepted("1")}, "1", manifests=manifests, others=others), ARRAY)
     assert (job.cancelling, unsent(table, job)) == (False, [2, 3])
 
@@ -202,3 +203,19 @@ def test_a_task_that_was_cancelled_before_it_was_sent_is_still_cancelled_after_a
 
     table, job = restored(table, Folder({1: Accepted("1")}, manifests=[manifest]), ARRAY)
     assert [task.index for task in table.tasks[job.pk].values() if task.cancelling] == [1]
+
+
+@pytest.mark.parametrize(
+    ("locked_as", "cancelling", "phase"),
+    [(None, True, Phase.LIVE), (ENDED, False, Phase.LIVE), (WITHDRAWN, False, Phase.READY)],
+)
+def test_only_a_lock_that_gives_no_other_reason_is_taken_for_a_cancel(locked_as, cancelling, phase):
+    table, job = queued()
+    table, job = restored(table, Folder({1: Accepted("1")}, BROKER, locked_as), Layout(PATHS))
+    assert (job.cancelling, job.phase) == (cancelling, phase)
+
+
+def test_a_job_may_have_moved_although_its_last_allocation_was_only_put_off():
+    manifests, others = [Manifest(uid=SECOND, number=2)], {SECOND: Folder({1: Deferred("full")})}
+    finding = Folder({1: Accepted("1")}, BROKER, WITHDRAWN, manifests=manifests, others=others).finding
+    assert finding.stopped and finding.withdrawn

@@ -1,11 +1,13 @@
 """Packing folders, with the real scripts in a local shell."""
 
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
-from broker.spool import packing
-from broker.ssh.shell import remote_code
+from broker.jobs.model import BROKER, ENDED, WITHDRAWN
+from broker.spool import folders, packing
+from broker.ssh.shell import Answer, Frame, remote_code
 
 UID = "00000000000000ff"
 CLAIM = f"17\n\n{UID} status 0\n\n{UID} end\n"
@@ -116,3 +118,36 @@ def test_a_manifest_that_is_written_while_the_first_folder_is_packed_survives(fo
     assert sorted(file.name for file in folder.iterdir()) == ["closed", "result"]
     assert pack(folder) == ["closed"]
     assert "sent second" in packing.files(sh(folder, f"packed {UID}").decode())["result"]
+
+
+async def read_back(folder):
+    async def call(lines):
+        parts = sh(folder, "\n".join(['say() { printf "@%s\\n" "$*"; }', *lines])).split(b"@")[1:]
+        frames = [(head.decode().split(), body) for head, _, body in (one.partition(b"\n") for one in parts)]
+        return Answer([Frame(kind, fields, body) for (kind, *fields), body in frames], 0)
+
+    return (await folders.read(SimpleNamespace(call=call), None, [UID]))[UID]
+
+
+@pytest.mark.parametrize("first", [BROKER, WITHDRAWN, ENDED])
+@pytest.mark.parametrize("holder", [BROKER, ""])
+async def test_a_run_lock_keeps_the_reason_for_which_it_was_first_taken(folder, first, holder):
+    for name in ("mark", "try.1"):
+        (folder / name).unlink()
+    for name in (first, BROKER, WITHDRAWN, ENDED):
+        assert sh(folder, f"mark {UID} {name}").split()[2] == b"broker"
+    before = await read_back(folder)
+    assert (before.holder, before.cancelled, before.withdrawn) == (
+        BROKER,
+        first == BROKER,
+        first == WITHDRAWN,
+    )
+    sh(folder, f"pack {UID} '{holder or BROKER * (first == BROKER)}' ''; remove_packed", "pack")
+    assert not (folder / "mark").exists() and await read_back(folder) == before
+
+
+async def test_a_cancel_of_a_job_that_has_started_is_kept(folder):
+    (folder / "try.1").unlink()
+    assert not (await read_back(folder)).cancelled
+    sh(folder, f"keep_cancels {UID}", "results")
+    assert (await read_back(folder)).cancelled

@@ -9,7 +9,7 @@ from broker.database import jobs as job_rows
 from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan, pooling
 from broker.jobs import allocations, faults, manifests, pieces, retries, submissions
-from broker.jobs.model import BROKER, IN_POOL, Allocation, JobRecord, Outcome
+from broker.jobs.model import IN_POOL, WITHDRAWN, Allocation, JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.jobs.pools import intake
 from broker.linger import LOGIN_NODE, Linger
@@ -99,7 +99,7 @@ class Intake:
         if problem:
             raise SshError(problem)
         written = await self._write(opened, refused) if opened else True
-        locks = await context.spool.locks({one.uid: BROKER for _, one, _ in refused if one.may_exist})
+        locks = await context.spool.locks({one.uid: WITHDRAWN for _, one, _ in refused if one.may_exist})
         for job, allocation, outcome in refused:
             submissions.give_up(table, job, allocation, outcome, locks.get(allocation.uid))
         if not written:
