@@ -64,7 +64,7 @@ def usage(db: sa.Connection, tenant: str | None, request: SumUsage, limit: int) 
     first = math.ceil(since / _HOUR) if request.since else -(2**40)
     end = math.floor(until / _HOUR) if request.until else 2**40
     if first >= end or request.labels or any(name.startswith("label:") for name in request.group_by):
-        parts = [_of_jobs(tenant, request, since, until, _with_rare_label(db, tenant, request))]
+        parts = [_of_jobs(tenant, request, since, until, _rare_label(db, tenant, request))]
     else:
         parts = [
             _of_hours(tenant, request, first, end),
@@ -85,17 +85,20 @@ def _of_hours(tenant: str | None, request: SumUsage, first: int, end: int) -> sa
     return query.where(cost_totals.c.hour >= first, cost_totals.c.hour < end)
 
 
-def _with_rare_label(db: sa.Connection, tenant: str | None, request: SumUsage) -> sa.Select[int] | None:
-    """The tenant's jobs that have one of the wanted labels, if there is one that few jobs have."""
+def _with_label(tenant: str | None, key: str, value: str) -> sa.Select[int]:
+    return sa.select(labels.c.job).filter_by(tenant=tenant, key=key, value=value)
+
+
+def _rare_label(db: sa.Connection, tenant: str | None, request: SumUsage) -> str | None:
+    """The key of a wanted label that few of the tenant's jobs have, if there is one."""
     for key, value in request.labels.items() if tenant else ():
-        having = sa.select(labels.c.job).filter_by(tenant=tenant, key=key, value=value)
-        if db.execute(having.offset(_FEW_LABELLED).limit(1)).first() is None:
-            return having
+        if db.execute(_with_label(tenant, key, value).offset(_FEW_LABELLED).limit(1)).first() is None:
+            return key
     return None
 
 
 def _of_jobs(
-    tenant: str | None, request: SumUsage, since: float, until: float, among: sa.Select[int] | None = None
+    tenant: str | None, request: SumUsage, since: float, until: float, rare: str | None = None
 ) -> sa.Select[*tuple[Any, ...]]:
     source: sa.FromClause = costs
     groups: list[sa.ColumnElement[Any]] = []
@@ -109,11 +112,13 @@ def _of_jobs(
         else:
             groups.append(costs.c[name])
     count = sa.case((costs.c.part == 0, 1), else_=0)
-    # The jobs in `among` are the tenant's already. Told the tenant again, SQLite would read all its jobs.
-    query = _select(costs, count, groups, tenant if among is None else None, request).select_from(source)
+    # A rare label's jobs are the tenant's already. Told the tenant again, SQLite would read all its jobs.
+    query = _select(costs, count, groups, None if rare else tenant, request).select_from(source)
     return query.where(
-        *([] if among is None else [costs.c.job.in_(among)]),
-        *reports.has_labels(costs.c.job, request.labels),
+        *([costs.c.job.in_(_with_label(tenant, rare, request.labels[rare]))] if rare else []),
+        *reports.has_labels(
+            costs.c.job, {key: value for key, value in request.labels.items() if key != rare}
+        ),
         *([costs.c.ended >= since] if math.isfinite(since) else []),
         *([costs.c.ended < until] if math.isfinite(until) else []),
     )
