@@ -48,8 +48,13 @@ async def barrier(box, fraction):
 async def priority(box, fraction):
     """The scheduler changes the priority of a queued array of 100,000, three times."""
 
+    last = int(1e5 * fraction)
+
     async def shown():
-        return (await r.noisy.get("array", index=1)).record
+        return (await r.noisy.get("array", index=last)).record
+
+    async def has_reason():
+        return (record := await shown()) and record.pending_reason == "BeginTime"
 
     async def work():
         for value in (1000, 2000, 3000):
@@ -60,12 +65,10 @@ async def priority(box, fraction):
         return {"tasks' rows written": r.sql("SELECT count(*) FROM written")[0][0]}
 
     async with two_tenants(box) as r:
-        await r.noisy.submit("array", pending(array={"start": 1, "end": int(1e5 * fraction)}))
+        await r.noisy.submit("array", pending(array={"start": 1, "end": last}))
         await r.until_seen("job.queued", 1)
         native_id = (await r.noisy.get("array")).native_id
-        for _ in range(2):  # The first polls store each task's record, and the reason why it is pending.
-            await until(shown, "a poll", LONG, 0.5)
-            await asyncio.sleep(10)
+        await until(has_reason, "polls to store why each task is pending", LONG, 0.5)
         r.sql("CREATE TABLE written (number)")
         r.sql("CREATE TRIGGER noted AFTER UPDATE ON tasks BEGIN INSERT INTO written VALUES (1); END")
         return await r.during(work())
