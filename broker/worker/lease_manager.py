@@ -178,6 +178,8 @@ class LeaseManager:
 
     def _expire(self) -> None:
         """Stop all services, since another worker may hold the leases by now and the load would double."""
+        if self._running:
+            log.warning("the leases were not renewed in time, so their services start again")
         for service in self._running.values():
             service.task.cancel()
 
