@@ -27,7 +27,7 @@ from broker.jobs.phases import Phase
 from broker.jobs.restoring import UNKNOWN_FAILURE, Folder
 from broker.jobs.results import End, Result
 from broker.jobs.table import JobTable
-from broker.jobs.transitions import TRANSITIONS, UNSENT_STATES
+from broker.jobs.transitions import STARTED_STATES, TRANSITIONS, UNSENT_STATES
 from broker.messages.states import State
 
 _Sent = tuple[Allocation, Manifest]
@@ -258,6 +258,8 @@ def _follow(table: JobTable, job: JobRecord, sent: list[_Sent], folder: Folder) 
         live = [run for run, _ in table.live_attempts(job, allocation)]
         for run in live if allocation.share else ():
             run.attempts[-1].runner = UNKNOWN_RUNNER  # It may have been fed to any runner since the backup.
+            # The replay finds an attempt by its native id, which a pooled job's `running` event may lack.
+            run.attempts[-1].start = run.attempts[-1].start or int(run.state in STARTED_STATES)
             # A task's first state has no event, and no poll will tell that a task in a pool is held.
             allocation.sent_held = manifest.held
             if run is not job and run.previous is None:

@@ -8,9 +8,11 @@ import pytest
 from broker.jobs import (
     allocations,
     cancels,
+    control,
     endings,
     manifests,
     moves,
+    outcomes,
     pieces,
     polls,
     replaying,
@@ -21,8 +23,21 @@ from broker.jobs import (
 )
 from broker.jobs.evidence import Accepted, Deferred, RunLock, Unclear, WrapperRecord
 from broker.jobs.manifests import Manifest
-from broker.jobs.model import BROKER, ENDED, WITHDRAWN, Layout, Move, Numbering, Outcome, Policy, Task
+from broker.jobs.model import (
+    BROKER,
+    ENDED,
+    IN_POOL,
+    WITHDRAWN,
+    Layout,
+    Move,
+    Numbering,
+    Outcome,
+    Policy,
+    Share,
+    Task,
+)
 from broker.jobs.phases import Phase
+from broker.jobs.pools import intake
 from broker.jobs.restoring import Folder
 from broker.jobs.table import JobTable
 from broker.messages.events import JobState, TaskState
@@ -219,3 +234,27 @@ def test_a_job_may_have_moved_although_its_last_allocation_was_only_put_off():
     manifests, others = [Manifest(uid=SECOND, number=2)], {SECOND: Folder({1: Deferred("full")})}
     finding = Folder({1: Accepted("1")}, BROKER, WITHDRAWN, manifests=manifests, others=others).finding
     assert finding.stopped and finding.withdrawn
+
+
+def test_a_start_in_a_pool_that_was_announced_without_a_native_id_is_not_taken_for_a_requeue():
+    table, job = accepted()
+    allocation = send(table, job)
+    intake.set_share(allocation, Share("p", 1, 60), None)
+    folder = Folder(manifests=[manifests.of(job, allocation, 1, None)])
+    allocations.adopt(table, job, allocation, IN_POOL)
+    start = WrapperRecord(UID, "", None, 1, 5)
+    outcomes.apply_record(table, job, job, start)
+
+    table, job = restored(table, folder, Layout(PATHS))
+    outcomes.apply_record(table, job, job, start)
+    assert (job.state, job.attempt, job.seq) == (State.RUNNING, 1, 3)
+
+
+def test_a_job_that_was_released_and_has_ended_is_still_known_to_be_released():
+    table, job = accepted(hold=True)
+    allocations.adopt(table, job, send(table, job), "1")
+    control.held(table, job, [], False)
+    endings.end(table, job, job, cancels.CANCELLED)
+
+    _, job = restored(table, Folder(submit_results={1: Accepted("1")}), Layout(PATHS, True))
+    assert (job.state, job.hold) == (State.CANCELLED, False)
