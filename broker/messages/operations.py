@@ -6,7 +6,7 @@ from broker.messages.fields import Open, Time, doc
 
 Period = Literal["day", "week", "month", "quarter", "year"]
 Resource = Literal["core_hours", "gpu_hours"]
-Via = Literal["amqp", "http"]
+Via = Literal["amqp", "http", "database"]
 
 
 class Restriction(Open, kw_only=True):
@@ -62,7 +62,7 @@ class AuditEntry(Open, kw_only=True):
     user: Annotated[str | None, doc("The RabbitMQ login, a JWT's `sub`, or the start of a token's hash.")] = (
         None
     )
-    via: Annotated[Via, doc("How it came.")]
+    via: Annotated[Via, doc("How it came. `give-up` writes straight to the `database`.")]
     operator: Annotated[bool, doc("Whether the sender acted as an operator.")] = False
     request: Annotated[dict[str, Any], doc("The request, or as much of it as could be read.")]
     jobs: Annotated[int | None, doc("For a request about many jobs: how many it acted on.")] = None

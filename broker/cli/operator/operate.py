@@ -1,6 +1,8 @@
 """The operator's commands that run a worker, look after its database, or set RabbitMQ up for it."""
 
+import os
 import shlex
+import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -115,11 +117,16 @@ async def give_up(site: str, /, *, yes: bool = False) -> None:
             raise Refusal(
                 Code.CONFLICT, f"this would give up {site} and {homes.named(jobs)}; add --yes to do it"
             )
-        jobs = await database.write(giving_up.give_up, settings, site)
+        jobs = await database.write(giving_up.give_up, settings, site, _local_user())
     counts = Counter(job.state.value if job.state.final else "to be placed again" for job in jobs)
     output.say(
         f"Gave up {site}: {', '.join(f'{n:,} {end}' for end, n in counts.items()) or 'it had no jobs'}."
     )
+
+
+def _local_user() -> str:
+    """A container's user may have no name."""
+    return f"{os.environ.get('USER') or os.getuid()}@{socket.gethostname()}"
 
 
 def permissions(*, producer: tuple[str, ...] = (), json: options.Json = False) -> None:

@@ -73,6 +73,8 @@ async def test_a_cluster_that_has_jobs_can_be_removed_only_once_it_is_given_up(s
         ends = {"running": "lost", "array": "lost", "waiting": "rejected", "rescue": "completed"}
         assert {job_id: (await r.end(job_id)).state for job_id in ends} == ends
         assert (await r.client.get("array")).tasks == {"lost": 2}
+        (entry,) = await r.client.audit(job_id="array")
+        assert (entry.request, entry.jobs, entry.via) == ({"type": "give-up", "site": "beta"}, 3, "database")
         r.accounts["beta"].run('qdel -u "$USER"')
 
 
