@@ -259,7 +259,11 @@ def _apply_rows(
             findings.cancelling |= cancelling
             if cancelling and row and not row.over and row.state is not SchedulerState.BUSY:
                 table.hand_off_cancel(job, just_listed=True)  # It is still there, so cancel it again.
-    record = next((attempt.record for _, attempt in live if attempt.record), allocation.record)
+    # An array shows the record of its first task that goes on, and of an ended one only if none does.
+    recorded = [attempt for _, attempt in live if attempt.record]
+    going = (attempt for attempt in recorded if attempt.gone_since is None and not attempt.exit)
+    shown = next(going, recorded[0] if recorded else None)
+    record = shown.record if shown else allocation.record
     queued = next((one.record for run, one in live if run is not job and run.state is State.QUEUED), None)
     if (record, queued) != (allocation.record, allocation.queued_record):
         allocation.record, allocation.queued_record = record, queued

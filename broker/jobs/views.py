@@ -96,6 +96,8 @@ def _path(template: str, job: JobRecord, task: Task | None) -> str:
 
 def _record(job: JobRecord, run: Progress) -> Record | None:
     """The scheduler's record, with the wrapper's times where the scheduler gave none."""
+    if run is job and job.counts and job.outcome is None:
+        return _unfinished_array_record(job)
     attempt = run.latest
     record = (attempt.record if attempt else None) or (job.record if run is job else None)
     if record and run is not job and run.state is State.QUEUED:
@@ -108,6 +110,14 @@ def _record(job: JobRecord, run: Progress) -> Record | None:
     ended = record.ended_at or (moment(attempt.exit.time) if attempt.exit and attempt.exit.time else None)
     started = record.started_at or moment(attempt.started_at)
     return replace(record, started_at=started, ended_at=ended, pending_reason=None, expected_start=None)
+
+
+def _unfinished_array_record(job: JobRecord) -> Record | None:
+    """The pieces of an array end in any order, and the tasks that are left may all be waiting for one."""
+    records = [one.record for one in job.open_allocations if one.native_id and one.record]
+    if going := next((one for one in records if not one.ended_at), None):
+        return going
+    return job.record and replace(job.record, native_state=None, ended_at=None)
 
 
 def _attempt_status(job: JobRecord, run: Progress, attempt: Attempt) -> AttemptStatus:

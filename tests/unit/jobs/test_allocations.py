@@ -35,7 +35,7 @@ from broker.jobs.table import JobTable
 from broker.jobs.transitions import IllegalTransition
 from broker.messages.events import JobState, JobUsage
 from broker.messages.job import Resources
-from broker.messages.records import Usage
+from broker.messages.records import Record, Usage
 from broker.messages.requests import Cancel, Hold
 from broker.messages.states import State
 from tests.support.records import UID, accepted, queued, send
@@ -217,6 +217,29 @@ def test_the_answer_to_a_cancel_is_dropped_if_a_move_has_taken_the_task_back_mea
 
     assert not cancels.taken(table, job, second, task, "2")
     assert [attempt.cancel_taken for attempt in task.attempts] == [False] * sent_again
+
+
+def test_an_array_that_goes_on_never_shows_the_record_of_a_task_that_has_ended():
+    table, job, first, second = in_pieces()
+    over = {"exit_code": 0, "record": Record(queue="q", native_state="DONE", ended_at=views.moment(1))}
+
+    def end(allocation, native, *others):
+        index = allocation.numbering.index(native)
+        polls.apply_records(
+            table, [WrapperRecord(allocation.uid, allocation.native_id, index, 1, 0, Exit(0, 0))]
+        )
+        poll(table, row(allocation, SchedulerState.ENDED, [native], **over), *others)
+        record = views.status(job).record
+        return record.queue, record.native_state, record.ended_at
+
+    def going(allocation, *indexes):
+        return row(allocation, SchedulerState.QUEUED, indexes, record=Record(queue="q", native_state="PD"))
+
+    assert end(second, 0, going(first, 0, 1), going(second, 1)) == ("q", "PD", None)
+    assert end(second, 1, going(first, 0, 1)) == ("q", "PD", None)
+    assert end(first, 0, going(first, 1)) == ("q", "PD", None)
+    assert end(first, 1) == ("q", None, None)
+    assert job.counts == {"completed": 4, "queued": 2}
 
 
 def test_a_hold_waits_for_a_piece_in_flight_and_then_covers_later_pieces():
