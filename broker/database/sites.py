@@ -5,6 +5,7 @@ import sqlalchemy as sa
 
 from broker.database import leases, outbox, sql, wakeups
 from broker.database.tables import sites
+from broker.jobs.pools.scaling import Failures
 from broker.messages.events import ClusterHealth
 from broker.messages.inventory import Health, PoolInfo
 
@@ -17,6 +18,7 @@ class SiteStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     warning: str | None = None  # What is amiss although work goes on.
     held_back: dict[str, str] = {}  # Why each tenant's jobs wait here although the site is up.
     pools: dict[str, PoolInfo] = {}
+    failing_pools: dict[str, Failures] = {}
 
 
 def statuses(db: sa.Connection) -> dict[str, SiteStatus]:

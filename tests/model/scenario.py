@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
+from msgspec.structs import replace
+
 from broker import config
 from broker.api.calls import Caller, Command
 from broker.api.service import Api
@@ -73,8 +75,12 @@ class Scenario:
             table["max_active_jobs"] = random.choice([4, None, None])
             table["pools"] = {POOL: POOL_SETTINGS} if pools else {}
             table.update(SETTINGS | (settings or {}))
-        self.config = config.parse({"clusters": tables})
         self.database = database.Server(self._announced)
+        self.configure(config.parse({"clusters": tables}))
+
+    def configure(self, settings, **changes):
+        """Workers that start from now on have these settings."""
+        self.config = replace(settings, **changes)
         connection = database.Connection(self.database, lambda: asyncio.sleep(0))
         self._api = Api(self.config, connection, None, lambda site, job: None, RequirementsCache(), {})
 
@@ -110,8 +116,8 @@ class Scenario:
         """Run it beside the scenario, which fails if it does."""
         return self._tasks.create_task(coroutine)
 
-    def request(self, request):
-        self.spawn(self._api.execute([Command(Caller(config.DEFAULT_TENANT), request)]))
+    def request(self, request, tenant=config.DEFAULT_TENANT):
+        self.spawn(self._api.execute([Command(Caller(tenant), request)]))
 
     def check_stored(self, submission, number):
         """A submission is committed before it is sent, or the next worker would not know to look for it."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import msgspec
 import pytest
 
+from broker.config import DEFAULT_TENANT
 from broker.messages.job import Job
 from broker.messages.requests import Submit
 from tests.model import clock
@@ -35,10 +36,10 @@ def calm_site(log, *, cap=1000, others=(), **settings):
     assert not [entry for entry in log if entry["log_level"] == "error"]
 
 
-def submit(scenario, job_id, **fields):
+def submit(scenario, job_id, tenant=DEFAULT_TENANT, **fields):
     job = msgspec.convert({"script": "true", "cluster": "alpha", **fields}, Job)
     scenario.truth.requests[job_id] = job
-    scenario.request(Submit(job_id=job_id, job=job))
+    scenario.request(Submit(job_id=job_id, job=job), tenant)
 
 
 def record_calls(monkeypatch, owner, name):

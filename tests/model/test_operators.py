@@ -4,7 +4,6 @@ import asyncio
 from datetime import UTC, datetime
 
 import pytest
-from msgspec.structs import replace
 
 from broker import config
 from broker.messages.requests import Drain, Pause, Resume
@@ -15,7 +14,7 @@ from tests.model.test_long_runs import calm_site, seconds_until, submit
 
 def give_budget(scenario, core_hours):
     tenant = config.Tenant(clusters=list(scenario.sites), budget=config.Budget(core_hours=core_hours))
-    scenario.config = replace(scenario.config, tenants={config.DEFAULT_TENANT: tenant})
+    scenario.configure(scenario.config, tenants={config.DEFAULT_TENANT: tenant})
 
 
 class Operated(Scenario):

@@ -23,6 +23,8 @@ from broker.messages.states import Reason, State
 _SIGNAL_SETTLES = 2
 # The last lines of a runner that has died are taken to have reached the file server after this long.
 _LOG_SETTLES = 3
+# A job's end waits at most this long for the first poll of its allocation, which tells the account to charge.
+_POLL_WAIT = 3
 # The reasons that hold for every job in an allocation, if they are why the allocation ended.
 _SHARED_REASONS = (Reason.NODE_FAILURE, Reason.PREEMPTED, Reason.TIME_LIMIT, Reason.OUT_OF_MEMORY)
 
@@ -122,7 +124,7 @@ def apply_log(pools: Pools, runner: Runner, records: Iterable[RunnerRecord], sta
             work.attempt.stopped_for = (
                 "time_limit" if record.timed_out else "cancel" if record.cancelled else None
             )
-            pools.exited[work.id] = work
+            pools.exited[work.id], runner.first_exit_at = work, runner.first_exit_at or now
             pools.table.touch(work.job, work.run)
         elif isinstance(record, Declined) and record.key == work.key and not work.attempt.start:
             _declined(pools, work, record.cause)
@@ -174,13 +176,28 @@ def _start(pools: Pools, work: Work, time: float) -> None:
 def complete_records(pools: Pools, runner: Runner) -> None:
     """Give the queue and the account to jobs that started before a poll had shown their allocation."""
     host = runner.job and runner.job.record
-    if not host or not host.queue:
+    if runner.completed or not (host and runner.polled):
         return
+    runner.completed = True
     for work in runner.work.values():
-        if work.attempt.start and (record := work.attempt.record) and not record.queue:
+        if work.attempt.start and (record := work.attempt.record):
             record = replace(record, queue=host.queue, account=host.account, qos=host.qos)
             work.attempt.record = work.allocation.record = record
             pools.table.touch(work.job, work.run)
+
+
+def follow_suspension(pools: Pools, runner: Runner) -> None:
+    """A scheduler suspends an allocation with all that runs in it."""
+    if runner.job is None:
+        return
+    suspended = runner.job.state is State.SUSPENDED
+    old, new = (State.RUNNING, State.SUSPENDED) if suspended else (State.SUSPENDED, State.RUNNING)
+    # If the allocation ends while it is suspended, its jobs end from there.
+    if suspended or (runner.suspended and runner.job.state is State.RUNNING):
+        runner.suspended = suspended
+        for work in runner.work.values():
+            if work.run.state is old and not work.attempt.exit:
+                pools.table.move(work.job, work.run, new)
 
 
 def wind_down(pools: Pools, runner: Runner) -> None:
@@ -209,6 +226,9 @@ def find_endings(pools: Pools) -> list[Ending]:
     now = pools.table.clock()
     found = {id: (work, outcome) for id, work in pools.exited.items() if (outcome := _own_outcome(work, now))}
     for runner in pools.runners.values():
+        if not runner.completed and runner.first_exit_at and now < runner.first_exit_at + _POLL_WAIT:
+            found = {id: ending for id, ending in found.items() if ending[0].runner is not runner}
+            continue
         for id, work in runner.work.items() if runner.drained else ():
             if work.attempt.start and id not in found:
                 found[id] = work, _outcome_from_allocation(work)
@@ -267,6 +287,7 @@ def conclusion_steps(pools: Pools, found: Iterable[Ending], raiser: retries.Rais
 def _conclude(pools: Pools, ending: Ending, raiser: retries.Raiser | None) -> None:
     work = pools.work[ending.allocation.uid, index_of(ending.run)]
     attempt, share, runner = work.attempt, work.share, work.runner
+    attempt.native_id = attempt.native_id or (runner.job.native_id if runner.job else None)
     if attempt.usage is None:
         host = runner.job and runner.job.record
         ended = host.ended_at.timestamp() if host and host.ended_at else runner.job.time if runner.job else 0

@@ -2,6 +2,8 @@
 
 import math
 
+import msgspec
+
 from broker.config import Pool
 from broker.jobs import cancels
 from broker.jobs.model import Share
@@ -16,38 +18,46 @@ WITHDRAW_AFTER = 2
 _FIRST_PAUSE, _LONGEST_PAUSE = 5, 600
 
 
+class Failures(msgspec.Struct, frozen=True):
+    """The allocations of a pool that have failed in a row. This is stored, for the site's next holder."""
+
+    count: int = 0
+    latest: str = ""
+    resume_at: float = 0
+    settings: str = ""  # The pool's settings at the time. Others may well work, so they start afresh.
+
+
 class Scaler:
     """Decides for one pool. `settings` is None for a pool that has been removed from the settings."""
 
-    def __init__(self, pools: Pools, size: Share, settings: Pool | None) -> None:
+    def __init__(
+        self, pools: Pools, size: Share, settings: Pool | None, earlier: Failures | None = None
+    ) -> None:
         self._pools, self._size, self._settings = pools, size, settings
-        self._failures = 0  # How many allocations in a row have failed.
-        self._last_failure = ""
-        self._resume_at = 0.0
+        self.failures = earlier if earlier and earlier.settings == repr(settings) else Failures()
         self._surplus_since: float | None = None
 
     def ended(self, runner: Runner) -> None:
         """Take in an allocation that is over."""
         job = runner.job
         if runner.worked:
-            self._failures = 0
+            self.failures = Failures()
         elif job and job.outcome and (runner.requeued or not job.cancelling):
             waited = runner.declined or self._pools.queues[self._size.pool].ready
             if job.state is State.COMPLETED and not waited:
                 return  # It was idle.
             words = job.outcome.message or "it ended before it had run a job"
             tail = (job.stderr_tail or "").strip().rpartition("\n")[2][:300]
-            self._last_failure = f"{job.state}: {words}" + (f" ({tail})" if tail else "")
-            self._failures += 1
-            pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(self._failures - 2, 10))
-            self._resume_at = self._pools.table.clock() + (pause if self._failures > 1 else 0)
+            latest, count = f"{job.state}: {words}" + (f" ({tail})" if tail else ""), self.failures.count + 1
+            pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(count - 2, 10)) if count > 1 else 0
+            self.failures = Failures(count, latest, self._pools.table.clock() + pause, repr(self._settings))
 
     def step(self, cluster_time: float) -> int:
         """Withdraw or dismiss the allocations that are of no use. Returns how many more to submit."""
         table, now = self._pools.table, self._pools.table.clock()
         queue, runners = self._pools.queues[self._size.pool], self._pools.runners_of(self._size.pool)
         if any(one.worked and not one.ending for one in runners):
-            self._failures = 0
+            self.failures = Failures()
         alive = [one for one in runners if one.job and not one.job.outcome]
         active = [one for one in alive if not one.ending]
         # An allocation that is too near its end for all that waits no longer counts as room.
@@ -70,8 +80,8 @@ class Scaler:
         for runner in surplus if now >= (self._surplus_since or now) + WITHDRAW_AFTER else ():
             if runner.job and table.has(runner.job, *OPEN_PHASES):
                 cancels.request(table, runner.job, None, None)
-        if self._failures > 1:  # One at a time, until one works.
-            most = 0 if now < self._resume_at else min(most, len(running) + 1)
+        if self.failures.count > 1:  # One at a time, until one works.
+            most = 0 if now < self.failures.resume_at else min(most, len(running) + 1)
         return max(0, min(wanted - len(useful), most - len(alive)))
 
     def _at_once(self, share: Share) -> int:
@@ -96,10 +106,10 @@ class Scaler:
         bare.waiting_jobs = self._pools.queues[self._size.pool].waiting + backlog
         stuck = (one.job.stuck or one.job.message for one in alive if one.job and one not in running)
         bare.problem = next(filter(None, stuck), None)
-        if self._failures > 1:
+        if self.failures.count > 1:
             bare.problem = (
-                f"its last {self._failures} allocations failed, so it pauses before each new one; "
-                f"the latest was {self._last_failure}"
+                f"its last {self.failures.count} allocations failed, so it pauses before each new one; "
+                f"the latest was {self.failures.latest}"
             )
         return bare
 

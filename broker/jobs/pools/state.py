@@ -57,6 +57,9 @@ class Runner:
         self.starts: deque[tuple[float, int]] = deque()  # When work started lately, with its CPUs.
         self.declined: set[Share] = set()  # What it has found itself too small, or too near its end, for.
         self.node: str | None = None
+        self.first_exit_at: float | None = None  # When this holder first read of an exit in it.
+        self.completed = False  # Its jobs' records have what a poll has shown of it.
+        self.suspended = True  # Some of its work may be `suspended`, perhaps by an earlier holder.
         self.rewound = False  # Its log must be read from the start, whatever its record says.
         self.worked = False  # A job has run to its own end in it.
         self.dismissed = self.told_to_leave = False
@@ -70,6 +73,11 @@ class Runner:
     @property
     def requeued(self) -> bool:
         return bool(self.job and self.job.attempt > 1)
+
+    @property
+    def polled(self) -> bool:
+        """Whether a poll has shown its allocation, and with that the queue and account that it got."""
+        return bool(self.job and self.job.latest and self.job.latest.record)
 
     @property
     def ending(self) -> bool:
@@ -152,8 +160,15 @@ class Queue:
 
 
 class Pools:
-    def __init__(self, table: JobTable, keeps: Callable[[JobRecord], bool] = lambda _: False) -> None:
-        self.table, self._keeps = table, keeps
+    """`limited` tells whether some `max_active_jobs` applies to a job."""
+
+    def __init__(
+        self,
+        table: JobTable,
+        keeps: Callable[[JobRecord], bool] = lambda _: False,
+        limited: Callable[[JobRecord], bool] = lambda _: False,
+    ) -> None:
+        self.table, self._keeps, self._limited = table, keeps, limited
         self.runners: dict[str, Runner] = {}
         self.queues: defaultdict[str, Queue] = defaultdict(Queue)
         self.work: dict[WorkId, Work] = {}
@@ -161,6 +176,7 @@ class Pools:
         self.exited: dict[WorkId, Work] = {}  # The work whose script has ended, until it has an outcome.
         self._lines: dict[int, list[Line]] = {}  # By the job's primary key.
         self._assigned: Counter[int] = Counter()  # Likewise, how much work each job has with runners.
+        self._allowed: dict[int, int] = {}  # And how much of that a limited array may have.
 
     def keeps(self, job: JobRecord) -> bool:
         """Whether what has not started of the job must stay out of every runner for now."""
@@ -200,10 +216,32 @@ class Pools:
         self.queues[line.share.pool].waiting -= 1
         return line.runs.popleft()
 
+    def assigned(self, job: JobRecord) -> int:
+        return self._assigned[job.pk]
+
+    def demand(self, job: JobRecord) -> int:
+        """How many of an array's tasks the runners would have, if no `max_active_jobs` applied."""
+        lines, taken = self._lines.get(job.pk, ()), self._assigned[job.pk]
+        for line in lines:
+            limit = line.allocation.max_running
+            taken += min(len(line.runs), max(0, limit - taken)) if limit else len(line.runs)
+        return taken
+
+    def allow(self, job: JobRecord, tasks: int) -> None:
+        """Let the runners have so many of a limited array's tasks. Until this is called, they have one."""
+        if tasks > 1:
+            self._allowed[job.pk] = tasks
+        else:
+            self._allowed.pop(job.pk, None)
+        self._throttle(job)
+
     def _throttle(self, job: JobRecord) -> None:
         lines, taken = self._lines.get(job.pk, ()), self._assigned[job.pk]
         for line in lines:
             limit = line.allocation.max_running
+            if job.counts and self._limited(job):
+                allowed = min(job.slots, self._allowed.get(job.pk, 1))
+                limit = min(limit or allowed, allowed)
             ready = min(len(line.runs), max(0, limit - taken)) if limit else len(line.runs)
             self.queues[line.share.pool].set_ready(line, ready)
             taken += ready

@@ -1,11 +1,12 @@
 """The limits on active jobs, per site and per tenant. A job over a limit waits; it never fails.
 
 Each task that an array has in the scheduler counts as a job. An array is admitted like any job, with one
-slot, and asks for more slots whenever it has a piece to send.
+slot, and asks for more slots whenever it has a piece to send. In a pool, `pools/slots.py` asks for it.
 """
 
 import asyncio
 import math
+import sys
 from itertools import islice
 
 from broker.database import jobs, wakeups
@@ -33,6 +34,7 @@ class Admission:
         }
         self._waiting = RoundRobinQueue[JobRecord]()
         self._arrays: dict[int, JobRecord] = {}  # The arrays that a limit applies to.
+        self._at_own_limit: dict[str, str] = {}  # The tenants that their own limit keeps waiting.
         self._wakeup, self._new_array = Wakeup(), Wakeup()
 
     def limits(self, job: JobRecord) -> bool:
@@ -59,6 +61,12 @@ class Admission:
             pieces.set_slots(table, job, wanted)
         self.update(job)
 
+    def fair_share(self, job: JobRecord, short: set[str]) -> int:
+        """The most slots that an array may keep. `short` are the tenants whose pooled arrays want more."""
+        limit = self._context.settings.max_active_jobs
+        tenants = {job.tenant, *short, *(self._waiting.lines.keys() - self._at_own_limit.keys())}
+        return max(1, limit // len(tenants)) if limit else sys.maxsize
+
     def _room(self) -> float:
         extra = sum(job.slots - 1 for job in self._arrays.values() if job.admitted)
         return max(0, (self._context.settings.max_active_jobs or math.inf) - self._table.active - extra)
@@ -73,7 +81,7 @@ class Admission:
             for job in list(self._arrays.values()):
                 if not (table.has(job, job.phase) and job.admitted):
                     del self._arrays[job.pk]
-                elif job.slots != (sent := max(1, pieces.in_scheduler(table, job))):
+                elif not job.pooled and job.slots != (sent := max(1, pieces.in_scheduler(table, job))):
                     pieces.set_slots(table, job, sent)
                     self._wakeup.notify()
 
@@ -100,6 +108,7 @@ class Admission:
         """Admit all that there is room for, and return why each tenant's other jobs wait."""
         limit = self._context.settings.max_active_jobs
         full: dict[str, str] = {}
+        self._at_own_limit = full
         while tenants := [name for name in self._waiting.lines if name not in full]:
             room = self._room()
             if room <= 0:

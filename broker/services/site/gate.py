@@ -48,7 +48,8 @@ class Gate:
         if not (why or self.budgets.covers(job)) or not restrictions.can_be_kept(job):
             return False
         if why is None:
-            return self.budgets.keeps(job)
+            # A job that a pool has is past its budget, like one that a scheduler has.
+            return not job.pooled and self.budgets.keeps(job)
         self._kept[job.pk] = job, why
         self.budgets.give_back(job)
         restrictions.keep(self._table, job, why)

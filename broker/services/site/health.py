@@ -17,6 +17,7 @@ from broker.database.sites import SiteStatus
 from broker.database.wakeups import Wakeup
 from broker.jobs import views
 from broker.jobs.pacing import idle_interval
+from broker.jobs.pools.scaling import Failures
 from broker.messages.events import ClusterHealth
 from broker.messages.inventory import PoolInfo
 from broker.services.job_faults import RECENT_FAULTS
@@ -39,6 +40,7 @@ class Health:
         self._unheard: set[Source] = {"ssh", "poll"}  # The site is not `up` until each of these has reported.
         self._held_back: dict[str, str] = {}
         self._pools: dict[str, PoolInfo] = {}
+        self._failing_pools: dict[str, Failures] | None = None  # None leaves what an earlier holder stored.
         self._warning: str | None = None
         self._changed, self._suspected = Wakeup(), asyncio.Event()
         self._reachable = asyncio.Event()
@@ -90,9 +92,9 @@ class Health:
             self._held_back = reasons
             self._changed.notify()
 
-    def show_pools(self, pools: dict[str, PoolInfo]) -> None:
-        if pools != self._pools:
-            self._pools = pools
+    def show_pools(self, pools: dict[str, PoolInfo], failing: dict[str, Failures]) -> None:
+        if (pools, failing) != (self._pools, self._failing_pools):
+            self._pools, self._failing_pools = pools, failing
             self._changed.notify()
 
     def warn(self, warning: str | None) -> None:
@@ -164,6 +166,8 @@ class Health:
 
     def _status(self, stored: SiteStatus) -> SiteStatus:
         status = replace(stored, held_back=self._held_back, pools=self._pools)
+        if self._failing_pools is not None:
+            status = replace(status, failing_pools=self._failing_pools)
         if self._unheard and not self._problems:
             return status
         warning = "; ".join(filter(None, (self._warning, RECENT_FAULTS.warning(self._site.name)))) or None

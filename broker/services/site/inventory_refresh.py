@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from broker.backoff import Backoff
 from broker.database import inventories
 from broker.database.wakeups import Wakeup
-from broker.executors import launch_plan
+from broker.executors import launch_plan, pooling
 from broker.executors.interface import CommandResult, SchedulerError
 from broker.executors.requirements_cache import ClusterInventory
 from broker.jobs import budgets
@@ -145,8 +145,12 @@ class InventoryRefresher:
         """What a job asks of this cluster, for budgets. Returns None until a listing has been tried."""
         if self.inventory is None and not self.summary.error:
             return None
+        executor = self._context.executor
         try:
-            indexes = launch_plan.validate(self._context.executor, request)
+            indexes = launch_plan.validate(executor, request)
+            if pool := request.pool or pooling.taken_by(executor, request):
+                share = pooling.share_of(executor, request, executor.directives(request.script), pool)
+                return Size(share.cpus, share.gpus, share.walltime, len(indexes) if indexes else 1)
             options = self.cluster.requirements(request, self.inventory).options
         except Refusal:  # The submitter ends the job with the refusal's words.
             return Size(0, 0)

@@ -56,7 +56,7 @@ def _services(
     transfers.serve(Phase.STAGING, Staging(context, transfers).stage)
     transfers.serve(Phase.COLLECTING, Collecting(context, transfers).collect)
     retrier, mover = Retrier(context), Mover(context)
-    intake, feeder = Intake(context), Feeder(context)
+    intake, feeder = Intake(context), Feeder(context, admission)
     router = Router(
         *(context, admission, transfers, submitter, canceller, controller, finalizer, inventory, retrier),
         *(mover, intake, feeder),

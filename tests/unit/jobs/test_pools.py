@@ -7,8 +7,8 @@ from more_itertools import consume
 
 from broker.config import Cluster, Pool, Site
 from broker.executors.pooling import size_of
-from broker.jobs import allocations, endings, submissions
-from broker.jobs.evidence import Exit
+from broker.jobs import allocations, endings, polls, submissions
+from broker.jobs.evidence import Exit, SchedulerRow, SchedulerState
 from broker.jobs.model import BROKER, IN_POOL, JobRecord, Layout, Outcome, Paths, Share
 from broker.jobs.phases import Phase
 from broker.jobs.pools import intake, packing, progress, scaling
@@ -16,7 +16,7 @@ from broker.jobs.pools.state import Pools
 from broker.jobs.runner_records import Began, Exited, Started
 from broker.jobs.table import JobTable
 from broker.messages.job import Job
-from broker.messages.records import Usage
+from broker.messages.records import Record, Usage
 from broker.messages.states import Reason, State
 
 SITE = Site("a", "a", Cluster(scheduler="slurm", host="h"))
@@ -42,7 +42,7 @@ class Bench:
         consume(progress.review(self.pools, job))
         return job
 
-    def runner(self, began=True):
+    def runner(self, began=True, polled=True):
         pk = next(self._numbers)
         job = intake.new_allocation(f"{pk:016x}", SITE, self.now, SIZE)
         job.pk = pk
@@ -52,7 +52,16 @@ class Bench:
             allocations.adopt(self.table, job, allocations.add(self.table, job), str(pk))
             self.table.move(job, job, State.RUNNING)
             self.log(self.pools.runners[job.uid], Began(self.now, 0, "n1"))
+            if polled:
+                self.poll(self.pools.runners[job.uid], SchedulerState.RUNNING)
         return self.pools.runners[job.uid]
+
+    def poll(self, runner, state):
+        record = Record(queue="batch", account="physics")
+        row = SchedulerRow(native_id=runner.job.native_id, tag=runner.uid, state=state, record=record)
+        polls.apply_poll(self.table, self.table.begin_poll(), self.now, {runner.uid: [row]}, None, 120)
+        progress.complete_records(self.pools, runner)
+        progress.follow_suspension(self.pools, runner)
 
     def log(self, runner, *records):
         progress.apply_log(self.pools, runner, records, 0, 0)
@@ -230,3 +239,30 @@ def test_a_job_that_is_killed_in_a_healthy_allocation_fails_by_itself(bench):
     bench.now += 2
     bench.conclude()
     assert (job.state, job.outcome.reason, job.outcome.signal) == (State.FAILED, "signal", 11)
+
+
+def test_jobs_are_suspended_while_their_allocation_is(bench):
+    runner = bench.runner()
+    early, late, waiting = jobs = [bench.job() for _ in range(3)]
+    bench.assign()
+    bench.start(early)
+    bench.poll(runner, SchedulerState.SUSPENDED)
+    bench.start(late)  # Its line in the log was slow to show.
+    progress.follow_suspension(bench.pools, runner)
+    assert [job.state for job in jobs] == [State.SUSPENDED, State.SUSPENDED, State.QUEUED]
+    bench.poll(runner, SchedulerState.RUNNING)
+    assert (early.state, late.state, waiting.state) == (State.RUNNING, State.RUNNING, State.QUEUED)
+
+
+@pytest.mark.parametrize("account", ["physics", None])
+def test_a_job_that_ends_before_the_first_poll_waits_a_little_for_its_account(bench, account):
+    runner, job = bench.runner(polled=False), bench.job()
+    bench.assign()
+    bench.exit(job)
+    assert job.state is State.RUNNING
+    if account:
+        bench.poll(runner, SchedulerState.RUNNING)
+    else:
+        bench.now += 3
+    bench.conclude()
+    assert (job.state, job.record.account, job.latest.record.account) == (State.COMPLETED, account, account)

@@ -7,12 +7,12 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from broker.database import jobs as job_rows
-from broker.database import leases, restores, sql, wakeups
+from broker.database import leases, restores, sites, sql, wakeups
 from broker.database.leases import Lease
 from broker.executors import pooling
 from broker.jobs.model import INTERNAL, UID_LENGTH, UNKNOWN_RUNNER, JobRecord, Share
 from broker.jobs.pools import intake, progress
-from broker.jobs.pools.scaling import Scaler
+from broker.jobs.pools.scaling import Failures, Scaler
 from broker.jobs.pools.state import Pools
 from broker.services.site.context import Context
 from broker.spool import pools as spool_pools
@@ -26,12 +26,19 @@ class Allocations:
         self._context, self._table, self._pools = context, context.table, pools
         self._scalers: dict[str, Scaler] = {}
         self._reported_at = self._scale_at = 0.0
+        self._earlier_failures: dict[str, Failures] = {}
+
+    async def load(self) -> None:
+        """Go on with the back-off of the site's last holder."""
+        if self._context.settings.pools:
+            status = (await self._context.database.read(sites.statuses)).get(self._table.lease.name)
+            self._earlier_failures = status.failing_pools if status else {}
 
     def _scaler(self, name: str) -> Scaler:
         if name not in self._scalers:
             settings = self._context.settings.pools.get(name)
             size = pooling.size_of(name, settings) if settings else Share(name, 0, 0)
-            self._scalers[name] = Scaler(self._pools, size, settings)
+            self._scalers[name] = Scaler(self._pools, size, settings, self._earlier_failures.get(name))
         return self._scalers[name]
 
     async def find_records(self) -> None:
@@ -104,7 +111,8 @@ class Allocations:
             return False
         self._reported_at, settings = now, self._context.settings.pools
         shown = {name: self._scaler(name).info(settings[name].describe(name)) for name in settings}
-        self._context.health.show_pools(shown)
+        failing = {name: one.failures for name, one in self._scalers.items() if one.failures.count}
+        self._context.health.show_pools(shown, failing)
         return True
 
 

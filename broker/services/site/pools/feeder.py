@@ -12,9 +12,11 @@ from broker.jobs.pools import packing, progress
 from broker.jobs.pools.state import Pools, Runner, Work
 from broker.linger import LOGIN_NODE, Linger
 from broker.services.site import details, headroom
+from broker.services.site.admission import Admission
 from broker.services.site.context import Context
 from broker.services.site.pools import requests
 from broker.services.site.pools.allocations import REPORT_INTERVAL, Allocations
+from broker.services.site.pools.slots import Slots
 from broker.spool import pools as spool_pools
 from broker.spool.pools import Entry, Order, Reply
 from broker.ssh.login import SshError
@@ -27,9 +29,10 @@ _RECALLS_AT_ONCE = 2000
 
 
 class Feeder:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, admission: Admission) -> None:
         self._context, self._table = context, context.table
-        self._pools = Pools(context.table, partial(requests.keeps, context))
+        self._pools = Pools(context.table, partial(requests.keeps, context), admission.limits)
+        self._slots = Slots(admission, self._pools)
         self._allocations = Allocations(context, self._pools)
         self._changed: dict[int, JobRecord] = {}  # By `id`, as in `Handoffs`.
         self._wakeup = Wakeup()
@@ -44,6 +47,7 @@ class Feeder:
                 self.wake()
         elif job.pooled or self._pools.has_waiting(job):
             self._changed[id(job)] = job
+            self._slots.update(job)
             self.wake()
 
     def wake(self) -> None:
@@ -52,6 +56,7 @@ class Feeder:
     async def run(self) -> None:
         context, pools = self._context, self._pools
         backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+        await self._allocations.load()
         # A log's lines are read once, so all work must be known before the first round.
         for job in self._table.jobs.values():
             self.update(job)
@@ -89,7 +94,9 @@ class Feeder:
         await self._allocations.find_records()
         for runner in pools.runners.values():
             progress.complete_records(pools, runner)
+            progress.follow_suspension(pools, runner)
             progress.wind_down(pools, runner)
+        await self._slots.adjust()
         signals, signalled = requests.carry_out(context, pools, asked)
         if pools.runners:
             for name in list(pools.queues):
@@ -145,14 +152,15 @@ class Feeder:
                 runner.unsent.pop(entry.key[:2], None)
             for key in order.cancel:
                 runner.cancels.pop(key[:2], None)
-        stopping = runner.state.stopping
         self._records += len(reply.records)
+        stopping, began = runner.state.stopping, runner.state.ready_at is not None
         progress.apply_log(self._pools, runner, reply.records, order.offset, reply.offset)
         if order.ended and not reply.more:
             progress.note_read(runner, asked, self._context.settings.grace_period)
         if reply.records:
             self._active_at = time.monotonic()
-        if runner.state.stopping and not stopping:
+        unknown = not began and runner.state.ready_at is not None and not runner.polled
+        if unknown or (runner.state.stopping and not stopping):
             self._context.poll_now()
 
     async def _conclude(self) -> None:
