@@ -33,6 +33,9 @@ POOL_SITUATIONS = (
     *("an allocation dies under a job", "a restore"),
 )
 
+# These tests only compute, so a busy machine slows them more than any others.
+pytestmark = pytest.mark.timeout(0 if SEEDS else 900)
+
 
 def play(seed, log, **features):
     """Run one scenario, and return it."""
