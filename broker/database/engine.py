@@ -1,6 +1,7 @@
 """Running database functions on SQLite or PostgreSQL, each call as one transaction."""
 
 import asyncio
+import copy
 import fcntl
 import os
 import secrets
@@ -87,6 +88,10 @@ class Database(ABC):
             self.wakeups.notify(topic)
         return result
 
+    def for_leases(self) -> "Database":
+        """The same database, for calls that must not queue behind those of all the sites."""
+        return self
+
     async def ping(self) -> None:
         await self.read(lambda db: db.execute(sa.select(1)).all())
 
@@ -142,7 +147,14 @@ class Sqlite(Database):
         self._writer = ThreadPoolExecutor(1, "database-write")
         self._readers = ThreadPoolExecutor(3, "database-read")
         self._queries = ThreadPoolExecutor(QUERY_CONNECTIONS, "database-query")
+        self._leases = ThreadPoolExecutor(1, "database-leases")
+        self._writing, self._next_to_write = threading.Lock(), threading.Lock()
         self._lock: int | None = None
+
+    def for_leases(self) -> Database:
+        view = copy.copy(self)
+        view._writer = view._readers = self._leases
+        return view
 
     def _connect(self) -> sqlite3.Connection:
         if not os.path.exists(self.path):
@@ -180,7 +192,16 @@ class Sqlite(Database):
             abandoned.set()
 
     async def _write(self, work: Work[T]) -> T:
-        return await asyncio.wrap_future(self._writer.submit(self._transaction, "BEGIN IMMEDIATE", work))
+        return await asyncio.wrap_future(self._writer.submit(self._write_in_turn, work))
+
+    def _write_in_turn(self, work: Work[T]) -> T:
+        """SQLite's own lock is not fair, so a thread with a long queue of writes would keep the other out."""
+        with self._next_to_write:
+            self._writing.acquire()
+        try:
+            return self._transaction("BEGIN IMMEDIATE", work)
+        finally:
+            self._writing.release()
 
     def _notify(self, db: sa.Connection, topics: set[str]) -> None:
         """SQLite is for one worker. A second one is safe, but has to find new work by polling."""
@@ -200,7 +221,7 @@ class Sqlite(Database):
             fcntl.flock(self._lock, fcntl.LOCK_SH)
 
     async def close(self) -> None:
-        for pool in (self._writer, self._readers, self._queries):
+        for pool in (self._writer, self._readers, self._queries, self._leases):
             await asyncio.to_thread(pool.shutdown)
         self._engine.dispose()
         if self._lock is not None:

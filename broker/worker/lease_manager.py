@@ -74,7 +74,7 @@ class LeaseManager:
     ) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self.others = 0
-        self._database, self._written, self._given_up = database, written, given_up
+        self._database, self._written, self._given_up = database.for_leases(), written, given_up
         self._pinned = pinned
         self._running: dict[str, _LeasedService] = {}
         self._wakeup = wakeups.Wakeup()
