@@ -56,9 +56,12 @@ def play(seed, log, **features):
     return scenario
 
 
-def test_the_services_keep_their_promises_through_any_mix_of_faults(log):
-    reached = Counter()
+def test_the_services_keep_their_promises_through_any_mix_of_faults(log, pytestconfig):
+    """Without `--all`, it stops as soon as every situation has come up, but not before 25 scenarios."""
+    reached, whole = Counter(), SEEDS or pytestconfig.getoption("--all")
     for seed in range(*map(int, (SEEDS or "70").split(":"))):
+        if not whole and seed >= 25 and all(reached[situation] for situation in SITUATIONS):
+            break
         reached += play(seed, log).reached
     print(reached)
     assert SEEDS or not [situation for situation in SITUATIONS if not reached[situation]]

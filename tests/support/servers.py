@@ -1,5 +1,7 @@
 """Where a test finds RabbitMQ, PostgreSQL and the clusters."""
 
+import pytest
+
 from sandbox import slurm_releases
 
 # Short waits and a large budget, so that tests do not sit out a real site's manners.
@@ -12,7 +14,12 @@ _CLUSTERS["host"] = "slurm"
 def conformance_sites():
     """Every scheduler, and the machine's own Slurm too where it is older than the one under test."""
     older = slurm_releases.system_version() < slurm_releases.version(slurm_releases.choose())
-    return ["slurm", *(["slurm-system"] if older else []), "sge", "host"]
+    return [
+        "slurm",
+        *([pytest.param("slurm-system", marks=pytest.mark.extended)] if older else []),
+        "sge",
+        "host",
+    ]
 
 
 class Servers:

@@ -69,7 +69,7 @@ async def test_a_job_that_waits_too_long_moves_and_a_retry_may_go_elsewhere(site
         assert (await r.client.logs("again", attempt=1)).end
 
 
-@pytest.mark.parametrize("journal", ["kept", "lost"])
+@pytest.mark.parametrize("journal", ["kept", pytest.param("lost", marks=pytest.mark.extended)])
 async def test_a_restore_runs_no_attempt_twice(sites, journal):
     async with sites() as r:
         second_waits = f'[ "$HPC_ATTEMPT" = 1 ] || {{\n{r.script(gated=True).split(chr(10), 2)[2]}}}\n'

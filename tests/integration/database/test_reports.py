@@ -21,6 +21,11 @@ RARE = {"states": [State.FAILED], "cluster": "beta", "labels": {"study": "x", "o
 TIMES = {"since": moment(1100), "until": moment(1000 + COUNT / 2 - 100)}
 
 
+MOSTLY_ON_SQLITE = pytest.mark.parametrize(
+    "url", ["sqlite", pytest.param("postgres", marks=pytest.mark.extended)], indirect=True
+)
+
+
 def population():
     """Pairs share a time, so that pages end between equals. One job in 100 has each rare value."""
     chance = random.Random(1).random
@@ -66,6 +71,7 @@ def effort(db, function):
         db.connection.dbapi_connection.set_progress_handler(None, 0)
 
 
+@MOSTLY_ON_SQLITE
 async def test_a_page_is_right_and_cheap_at_any_depth_with_every_filter(database):
     everyone = await database.write(rows.add, population(), False)
     everyone.sort(key=lambda job: (job.accepted_at, job.pk), reverse=True)
@@ -87,6 +93,7 @@ async def test_a_page_is_right_and_cheap_at_any_depth_with_every_filter(database
     await database.write(check)
 
 
+@MOSTLY_ON_SQLITE
 async def test_a_page_by_the_time_of_the_end_is_right_and_cheap(database):
     everyone, chance = population(), random.Random(2)
     for job in everyone:

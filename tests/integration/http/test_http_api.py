@@ -300,7 +300,7 @@ async def test_a_jwt_is_verified_and_its_claims_give_the_tenant_and_role(world):
     await until(accepted, "the new key to be fetched", interval=0.3)
 
 
-@pytest.mark.parametrize("token", ["clusterless", "operator"])
+@pytest.mark.parametrize("token", ["clusterless", pytest.param("operator", marks=pytest.mark.extended)])
 async def test_schemathesis_finds_no_response_that_the_document_lacks(world, tmp_path, token):
     """The tenant has no cluster and an operator cannot submit, so none of the generated scripts can run."""
     document = json.loads(OPENAPI.read_text())

@@ -108,4 +108,5 @@ async def test_changes_are_taken_up_and_errors_change_nothing(rig, servers, tmp_
         await rig.sh(f"touch {(await client.get('long')).workdir}/go")
         assert {job.state for job in await client.wait_many(["long", "over"], timeout=60)} == {"completed"}
     await until(lambda: [entry for entry in worker.entries("lease given up") if entry["site"] == "beta"])
+    await rig.events.end("long", tenant="physics")
     assert rig.events.states("long", tenant="physics") == ["accepted", "queued", "running", "completed"]

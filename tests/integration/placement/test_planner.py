@@ -77,11 +77,12 @@ async def test_a_job_leaves_a_failed_site_unless_it_may_have_been_submitted(rig,
     first = servers.table("slurm", account, labels={"choice": "first"}, submit_timeout=20)
     r = await rig({"first": first, "second": servers.table("sge")})
     prefer = {"cluster": None, "prefer": {"choice": "first"}}
-    fault = account.home / "fault"
+    sent, fault = account.home / "sent", account.home / "fault"
     script = f"""
         case $* in
-        *doubted*) "$REAL" "$@" >/dev/null; touch {fault}; cause='Socket timed out on send/recv operation' ;;
-        *) cause='Unable to contact slurm controller (connect failure)' ;;
+        *doubted*) "$REAL" "$@" >/dev/null; touch {sent}; until [ -e {fault} ]; do sleep 0.1; done
+            cause='Socket timed out on send/recv operation' ;;
+        *) touch {fault}; cause='Unable to contact slurm controller (connect failure)' ;;
         esac
         echo "sbatch: error: Batch job submission failed: $cause" >&2; exit 1
     """
@@ -91,8 +92,10 @@ async def test_a_job_leaves_a_failed_site_unless_it_may_have_been_submitted(rig,
 
     await until(listed, "the listings")
     with account.shim("sbatch", script), account.shim("squeue", f'[ ! -e {fault} ] && exec "$REAL" "$@"'):
-        # Both go in one batch, before the site is known to be down.
-        await asyncio.gather(r.submit(GATE, "doubted", **prefer), r.submit("true", "moved", **prefer))
+        # The first one's sbatch waits for the second's, so both are sent before the site is known to be down.
+        await r.submit(GATE, "doubted", **prefer)
+        await until(sent.exists, "the first submission")
+        await r.submit("true", "moved", **prefer)
         await r.submit("true", "pinned", cluster="first")
         moved = await r.end("moved")
         assert (moved.state, moved.cluster) == ("completed", "second")
