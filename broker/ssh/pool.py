@@ -10,7 +10,7 @@ import asyncssh
 
 from broker.backoff import Backoff
 from broker.config import Cluster
-from broker.ssh import environment
+from broker.ssh import environment, login_turns
 from broker.ssh.authentication import Operator
 from broker.ssh.environment import LoginInfo as LoginInfo
 from broker.ssh.environment import SetupError as SetupError
@@ -194,7 +194,8 @@ class ShellPool:
         self._setup_pause.raise_if_active()
         with suppress(NoRoom):  # Those who wait get one of the open shells instead.
             try:
-                shell = await self._open_shell()
+                async with login_turns.turn((self._cluster.host, self._cluster.port)):
+                    shell = await self._open_shell()
             except SshError as error:
                 if self.connection.is_open:
                     self._setup_pause.begin(error, self._setup_failures.next())
