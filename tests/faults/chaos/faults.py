@@ -56,6 +56,8 @@ exit 1
 LANDINGS = "chaos-landings"
 LATEST_LANDING = SUBMIT_TIMEOUT + 4
 MOST_STRANGERS = 30
+# Grid Engine now and then takes a requeue and leaves the job running, so a fault is repeated after this long.
+_STRIKE_AGAIN = 90
 
 
 def deal(random, number, kinds):
@@ -220,8 +222,18 @@ class Faults:
             self.targets.append(order := replace(order, pool=allocations.NAME, seconds=workload.FOR_EVER))
             await workload.send(self._stage.client, order)
             native_id = await workload.native_id_when_running(self._stage.client, order)
+
+        async def ended():
+            if not restores.unfinished(self._stage, [order]):
+                return True
+            if time.monotonic() > struck[-1] + _STRIKE_AGAIN:
+                await asyncio.to_thread(end, native_id)
+                struck.append(time.monotonic())
+            return False
+
         await asyncio.to_thread(end, native_id)
-        await self._stage.events.end(order.job_id, timeout=TIMEOUT)
+        struck = [time.monotonic()]
+        await until(ended, f"{order.job_id} to end", TIMEOUT, 0.2)
 
     async def fill_spool(self, name, seconds, _):
         """No file can be made, renamed or removed in it."""
