@@ -107,9 +107,11 @@ class Deployment:
         await self.publish(kind, json.dumps({"type": kind, "job_id": job_id, **fields}).encode())
 
     async def wait_for_messages(self, queue, count):
+        """There may be more: RabbitMQ takes back what a killed worker had stored but not acknowledged."""
+
         async def counted():
             found = await self._channel.declare_queue(f"{self.namespace}.{queue}", passive=True)
-            return found.declaration_result.message_count == count
+            return found.declaration_result.message_count >= count
 
         await until(counted, f"{count} messages in {queue}")
 

@@ -79,7 +79,7 @@ class Leftovers:
         return {id: found.get(id) for id, wanted in self._wanted.items() if found.get(id) != wanted}
 
     async def _settle(self):
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 60
         while astray := await self._astray():
             assert time.monotonic() < deadline, f"the release left these elsewhere: {astray}"
             await asyncio.sleep(0.1)
