@@ -67,7 +67,11 @@ class Canceller:
             if any(cancels.targets(table, *owned) for owned in cancelled):
                 listing = await context.listings.since(since)
                 with context.in_flight():
-                    await self._tell_scheduler(cancelled, listing)
+                    told = await tell_scheduler(context, cancelled, listing)
+                # The listing's poll saw these jobs still there, and may have asked for their cancels again.
+                for pk in told & self._waiting.keys():
+                    if self._waiting[pk][1] <= listing.asked:
+                        del self._waiting[pk]
         except (SshError, SchedulerError) as error:
             fault = error  # What can no longer start ends all the same.
         await table.in_steps(self._ending_steps(jobs))
@@ -89,27 +93,26 @@ class Canceller:
                 cancels.end_unsent(table, job)
             yield
 
-    async def _tell_scheduler(self, cancelled: list[Owned], listing: Listing) -> None:
-        """Have the scheduler cancel the allocations that the listing shows to be ours.
 
-        The others are left to the poller, which either ends them or hands them back here.
-        """
-        context, table = self._context, self._table
-        targets = {
-            Target(allocation.native_id or "", index): (job, allocation, task)
-            for job, allocation in cancelled
-            if any(not row.over for row in listing.shown(allocation))
-            for index, task in cancels.targets(table, job, allocation)
-        }
-        if not targets:
-            return
-        refused = await context.executor.control(context.act, "cancel", list(targets))
-        for target, (job, allocation, task) in targets.items():
-            if target not in refused and cancels.taken(table, job, allocation, task, target.native_id):
-                context.poll_now()
-            # The listing's poll saw the job still there, and may have asked for this cancel again.
-            if job.pk in self._waiting and self._waiting[job.pk][1] <= listing.asked:
-                del self._waiting[job.pk]
-        if refused:
-            context.poll_times.again(time.monotonic())
-            context.poller_wakeup.notify()
+async def tell_scheduler(context: Context, cancelled: list[Owned], listing: Listing) -> set[int]:
+    """Have the scheduler cancel the allocations that the listing shows to be ours. Returns their jobs' keys.
+
+    The others are left to the poller, which either ends them or hands them back to the canceller.
+    """
+    table = context.table
+    targets = {
+        Target(allocation.native_id or "", index): (job, allocation, task)
+        for job, allocation in cancelled
+        if any(not row.over for row in listing.shown(allocation))
+        for index, task in cancels.targets(table, job, allocation)
+    }
+    if not targets:
+        return set()
+    refused = await context.executor.control(context.act, "cancel", list(targets))
+    for target, (job, allocation, task) in targets.items():
+        if target not in refused and cancels.taken(table, job, allocation, task, target.native_id):
+            context.poll_now()
+    if refused:
+        context.poll_times.again(time.monotonic())
+        context.poller_wakeup.notify()
+    return {job.pk for job, _, _ in targets.values()}

@@ -20,6 +20,7 @@ from broker.jobs.phases import Phase
 from broker.jobs.transitions import STARTED_STATES
 from broker.messages.requests import Signal, Update
 from broker.messages.states import Code, Refusal
+from broker.services.site import canceller
 from broker.services.site.context import Context
 from broker.services.site.listings import Listing
 from broker.spool import signals
@@ -122,6 +123,10 @@ class _Round:
         if not jobs:
             return
         context = self._context
+        if action == "release":
+            # Tasks that were cancelled while they were held must be gone before the others may start.
+            owned = [(job, one) for job in jobs if not job.cancelling for one in job.open_allocations]
+            await canceller.tell_scheduler(context, owned, await context.listings.since(self._began))
         listing = await context.listings.since(self._began)
         shown = {job.pk: _shown(job, listing) for job in jobs}
         targets = {one.uid: Target(one.native_id or "") for some in shown.values() for one in some}
