@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -17,6 +18,8 @@ PartitionName=staff Nodes=ALL AllowGroups=daemon State=UP
 PartitionName=chemists Nodes=ALL AllowAccounts=chem State=UP
 PartitionName=narrow Nodes=ALL MaxNodes=1 State=UP
 """
+# Backfill plans in whole minutes by default, and so a short job behind blocked ones may wait for a minute.
+BACKFILL = "SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=2,bf_resolution=1\n"
 QUOTA = "{\nname fair\nenabled TRUE\nlimit users {*} projects proj1 to slots=1\n}\n"
 FIXED_PE = (
     "pe_name pairs\nslots 8\nuser_lists NONE\nxuser_lists NONE\nstart_proc_args NONE\nstop_proc_args NONE\n"
@@ -46,8 +49,8 @@ def set_up_grid_engine(cell):
 
 @pytest.fixture(scope="module")
 def own():
-    options = {"slurm": {"nodes": 3, "cpus": 4, "extra_conf": PARTITIONS}, "gridengine": {"slots": 4}}
-    with Sandbox.temporary(options) as box:
+    slurm = {"nodes": 3, "cpus": 4, "extra_conf": PARTITIONS + BACKFILL}
+    with Sandbox.temporary({"slurm": slurm, "gridengine": {"slots": 4}}) as box:
         box.start("slurm", "gridengine")
         set_up_grid_engine(box.gridengine)
         box.slurm.admin("sacctmgr", "-i", "modify", "qos", "high", "set", "MaxJobsPerUser=1")
@@ -207,6 +210,7 @@ async def test_verdicts_are_what_the_schedulers_then_do(r, own):
     later, never = await submit("later"), await submit("never")
     for job_id in later:
         await r.events.reaches(job_id, "queued")
+    answers = {job_id: await r.events.reaches(job_id, "queued", "rejected") for job_id in never}
     await both_have_scheduled()
     for job_id, row in later.items():
         status = await r.client.get(job_id)
@@ -224,10 +228,11 @@ async def test_verdicts_are_what_the_schedulers_then_do(r, own):
     await all_complete(later)
 
     # Those that the scheduler took have not started on an empty cluster, and were reported once.
-    taken = [job_id for job_id in never if r.events.states(job_id) != ["accepted", "rejected"]]
+    taken = [job_id for job_id in never if answers[job_id]["state"] == "queued"]
     assert len(taken) > 10
     for job_id in taken:
-        event = await r.events.first(type="job.stuck", job_id=job_id)
+        reports = partial(r.events.matching, type="job.stuck", job_id=job_id)
+        (event,) = await until(reports, f"a report on {never[job_id]}, which is {r.events.states(job_id)}")
         status, explanation = await r.client.get(job_id), await r.client.explain(job_id)
         assert r.events.states(job_id) == ["accepted", "queued"], never[job_id]
         assert all("cannot start" in it for it in (event["message"], status.message, explanation.message))
