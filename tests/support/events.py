@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from broker.jobs.transitions import TRANSITIONS
 from broker.messages.states import FINAL_STATES, State
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 
 class EventLog:
@@ -37,11 +37,11 @@ class EventLog:
     def matching(self, **fields):
         return [event for event in self.all if fields.items() <= event.items()]
 
-    async def first(self, timeout=60, **fields):
+    async def first(self, timeout=PATIENCE, **fields):
         """Wait for an event with these fields."""
         return (await until(lambda: self.matching(**fields), f"an event with {fields}", timeout))[0]
 
-    async def reaches(self, job_id, *states, index=None, tenant="default", after=0, timeout=60):
+    async def reaches(self, job_id, *states, index=None, tenant="default", after=0, timeout=PATIENCE):
         """Wait for a change to one of the states with a `seq` above `after`. Another end fails at once."""
 
         def check():

@@ -18,7 +18,7 @@ from broker.amqp.connection import FAULTS
 from broker.executors.registry import executor_for
 from broker.ssh.pool import ShellPool
 from tests.support.events import EventLog
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 from tests.support.worker import Worker
 
 # Script lines that wait for `Rig.open_gate`, or until nobody can be waiting any more.
@@ -115,15 +115,15 @@ class Rig:
         await self.client.submit(job_id, {"script": script, "cluster": self.cluster, **job})
         return job_id
 
-    async def run(self, script="true", timeout=60, **job):
+    async def run(self, script="true", timeout=PATIENCE, **job):
         """Submit, wait for the final event, and return the job's status."""
         return await self.end(await self.submit(script, **job), timeout)
 
-    async def end(self, job_id, timeout=60):
+    async def end(self, job_id, timeout=PATIENCE):
         await self.events.end(job_id, timeout=timeout)
         return await self.client.get(job_id)
 
-    async def status_when(self, job_id, condition, timeout=60):
+    async def status_when(self, job_id, condition, timeout=PATIENCE):
         """Wait until the job's status meets the condition, and return it."""
 
         async def check():
@@ -177,7 +177,7 @@ class Rig:
         tag = await queue.consume(replies.put, no_ack=True)
         await self.publish(routing_key, body, exchange, reply_to=queue.name, **properties)
         try:
-            return await asyncio.wait_for(replies.get(), 60)
+            return await asyncio.wait_for(replies.get(), PATIENCE)
         finally:
             await queue.cancel(tag)
             await queue.delete(if_unused=False, if_empty=False)

@@ -2,8 +2,11 @@ import asyncio
 import inspect
 import time
 
+# How many seconds a wait may take by default. On a busy machine a step can be thirty times slower than usual.
+PATIENCE = 100
 
-async def until(condition, what="the condition", timeout=60, interval=0.05):
+
+async def until(condition, what="the condition", timeout=PATIENCE, interval=0.05):
     """Call a plain or async function until it returns something true, and return that.
 
     The longer the wait, the less often it asks, because asking takes CPU time from what is waited for.

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.support import forks
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 
 class Worker:
@@ -34,15 +34,19 @@ class Worker:
         entries = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
         return [entry for entry in entries if event in (None, entry["event"])]
 
-    async def started(self, timeout=60):
+    async def started(self, timeout=PATIENCE):
         def check():
-            assert self.process.poll() is None, f"the worker exited:\n{self.log}"
+            assert self.process.poll() is None, "the worker exited"
             return self.entries("worker started")
 
-        await until(check, "the worker to start", timeout)
+        try:
+            await until(check, "the worker to start", timeout)
+        except AssertionError as error:
+            error.add_note(f"its log:\n{self.log[-5000:]}")
+            raise
         return self
 
-    async def exited(self, timeout=30):
+    async def exited(self, timeout=PATIENCE):
         await until(lambda: self.process.poll() is not None, "the worker to exit", timeout, 0.01)
         return self.process.returncode
 
