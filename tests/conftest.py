@@ -1,5 +1,6 @@
 """The servers that tests share. HPC_TEST_SANDBOX names a running sandbox to use instead of a fresh one."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -66,6 +67,11 @@ def pytest_collection_modifyitems(config, items):
     # A real cluster may limit how many jobs of one user run at once.
     if not config.getoption("--cluster-config"):
         side_by_side.group(items)
+
+
+def pytest_collection_finish():
+    # What has been imported is never garbage, and each scan of it would stall some test.
+    gc.freeze()
 
 
 def pytest_report_header():

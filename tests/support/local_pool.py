@@ -42,11 +42,12 @@ class LocalShells:
 
 
 class LocalPool:
-    def __init__(self, home, shell, name="a1"):
+    def __init__(self, home, shell):
         cluster = Cluster(scheduler="slurm", host="unused", spool="spool", workdir_root="work")
         site = SimpleNamespace(name="site", settings=cluster)
         self.spool = Spool(site, LocalShells(home, shell == "bash"), executor_for(cluster), "db", "hpc", 1)
-        self.home, self.shell, self.name = home, shell, name
+        # A runner kills the stray processes that bear its name, so no other on this machine may have it.
+        self.home, self.shell, self.name = home, shell, secrets.token_hex(8)
         self.records, self.offset, self.process = [], 0, None
 
     def start(self, env=None, **settings):

@@ -44,8 +44,7 @@ FIELDS = st.sampled_from([{}, {"nodes": 2}, {"tasks": 3}, {"memory": "1G", "gpus
 @cache
 def cluster(scheduler):
     settings = large.SETTINGS.get(scheduler, {})
-    inventory = asyncio.run(large.parse(scheduler, large.answers(scheduler)), debug=False)
-    inventory.nodes = inventory.nodes[:: len(inventory.nodes) // 40]
+    inventory = asyncio.run(large.parse(scheduler, large.answers(scheduler, 40)), debug=False)
     for queue in inventory.queues:
         queue.nodes = None
     return listings.survey(scheduler, **settings), inventory

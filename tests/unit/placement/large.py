@@ -29,10 +29,10 @@ _SGE_SETTINGS = {
 }
 
 
-def _machines():
+def _machines(count):
     """Each node's name, CPUs in use of 64, GPUs and megabytes in use. Most are full, and no two alike."""
     chance = random.Random(1)
-    for number in range(NODES):
+    for number in range(count):
         used = chance.choice([64, 64, 64, 0, chance.randrange(64)])
         yield f"n{number:05}", used, 4 * (number % 10 == 0), used * chance.randrange(1000, 3900)
 
@@ -71,13 +71,13 @@ def _sge(name, used, gpus, memory):
     )
 
 
-def answers(scheduler):
+def answers(scheduler, count=NODES):
     if scheduler == "slurm":
         return listings.slurm_answers(
             listings.slurm_node(name, 64, used, gpus, "MIXED", memory_used=memory)
-            for name, used, gpus, memory in _machines()
+            for name, used, gpus, memory in _machines(count)
         )
-    text = "".join({"pbs": _pbs, "torque": _torque, "sge": _sge}[scheduler](*it) for it in _machines())
+    text = "".join({"pbs": _pbs, "torque": _torque, "sge": _sge}[scheduler](*it) for it in _machines(count))
     if scheduler == "sge":
         return _SGE_SETTINGS | {"hosts": f"<qhost>\n{text}</qhost>"}
     return _PBS_QUEUES | {"nodes": text if scheduler == "pbs" else f"<Data>{text}</Data>"}

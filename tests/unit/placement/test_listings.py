@@ -1,5 +1,6 @@
 """The parsers. The recordings are of OpenPBS 23.06.06 and Torque 6.1.3."""
 
+import gc
 import time
 from collections import Counter
 
@@ -201,6 +202,7 @@ async def test_ten_thousand_nodes_take_a_thousand_jobs_in_seconds(scheduler):
 
 @pytest.mark.parametrize("option", ["nodelist", "exclude"])
 async def test_a_list_of_a_billion_nodes_is_not_written_out(option):
+    gc.collect()  # Collecting the garbage of earlier tests could take longer than the limit.
     inventory, began = await listings.slurm([slurm_node("n1")]), time.process_time()
     needs = survey("slurm").requirements(job(f"#SBATCH --{option}=n[0-999999999]"), inventory)
     assert "far more nodes" in needs.unclear

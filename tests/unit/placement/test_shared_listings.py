@@ -21,12 +21,10 @@ async def twenty_logins_list(monkeypatch, scheduler, answers, command):
         await asyncio.sleep(0)
         return await answering(answers)(line)
 
-    def login():
-        context = mock.MagicMock(query=query, spare_budget=mock.AsyncMock(), database=mock.AsyncMock())
-        context.settings, context.site = survey(scheduler)._reader.cluster, SimpleNamespace(cluster="alpha")
-        return inventory_refresh.InventoryRefresher(context)
-
-    logins = [login() for _ in range(20)]
+    # Mocks are slow to make. A login keeps its state in its refresher, so all can have one context.
+    context = mock.MagicMock(query=query, spare_budget=mock.AsyncMock(), database=mock.AsyncMock())
+    context.settings, context.site = survey(scheduler)._reader.cluster, SimpleNamespace(cluster="alpha")
+    logins = [inventory_refresh.InventoryRefresher(context) for _ in range(20)]
     for _ in range(2):
         assert all(await asyncio.gather(*(one._list() for one in logins)))
     assert all(one.inventory.nodes for one in logins)

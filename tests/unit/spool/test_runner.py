@@ -1,6 +1,7 @@
 """The real runner of pools, under both common shells."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from signal import Signals
 
@@ -14,15 +15,24 @@ from broker.spool.pools import Lock
 from tests.support.local_pool import SHELLS, LocalPool
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.side_by_side("new_pool")
+in_each_shell = pytest.mark.parametrize("shell", SHELLS)
+
 # A job that runs until the test lets it go. It leaves its own process id, and that of a child.
 WAITS = "sleep 300 & echo $$ $! >$HPC_JOB_ID.pids; until [ -e $HPC_JOB_ID.go ]; do sleep 0.05; done"
 
 
-@pytest.fixture(params=SHELLS)
-def pool(request, tmp_path):
-    pool = LocalPool(tmp_path, request.param)
-    yield pool
-    pool.kill()
+@pytest.fixture(scope="module")
+def new_pool(tmp_path_factory):
+    """Makes a pool, by default in a home of its own. Its runner lasts until the last test has ended."""
+
+    def make(shell, home=None):
+        pool = LocalPool(home or tmp_path_factory.mktemp("pool"), shell)
+        stack.callback(pool.kill)
+        return pool
+
+    with ExitStack() as stack:
+        yield make
 
 
 async def pids(pool, name):
@@ -40,7 +50,9 @@ async def gone(processes):
     await until(lambda: not any(map(lives, processes)), "the processes to end")
 
 
-async def test_a_job_keeps_all_that_it_has_outside_a_pool(pool):
+@in_each_shell
+async def test_a_job_keeps_all_that_it_has_outside_a_pool(new_pool, shell):
+    pool = new_pool(shell)
     pool.start()
     odd = "a 'b' $(c) \\ \né世"
     script = 'printf "%s|" "$V" "$1" "$PWD" $SLURM_CPUS_PER_TASK; echo oops >&2; echo 5 >$HPC_RESULT; exit 3'
@@ -69,7 +81,9 @@ async def test_a_job_keeps_all_that_it_has_outside_a_pool(pool):
     assert (await job_output.read(pool.spool, [wanted], 60))[wanted].data == b"oops\n"
 
 
-async def test_each_kind_of_end_is_told_apart_and_harms_no_neighbour(pool):
+@in_each_shell
+async def test_each_kind_of_end_is_told_apart_and_harms_no_neighbour(new_pool, shell):
+    pool = new_pool(shell)
     pool.start(cpus=2)
     (neighbour,) = await pool.feed(pool.job(WAITS, "neighbour"))
     ends = {
@@ -99,7 +113,9 @@ async def test_each_kind_of_end_is_told_apart_and_harms_no_neighbour(pool):
     await gone(await pids(pool, "neighbour"))
 
 
-async def test_jobs_share_cpus_memory_and_gpus_in_order(pool):
+@in_each_shell
+async def test_jobs_share_cpus_memory_and_gpus_in_order(new_pool, shell):
+    pool = new_pool(shell)
     pool.start({"CUDA_VISIBLE_DEVICES": "4,5,GPU-ab"}, cpus=4, memory=100, gpus=3)
     show = 'echo "[$CUDA_VISIBLE_DEVICES]"; '
     keys = await pool.feed(
@@ -127,19 +143,18 @@ async def test_jobs_share_cpus_memory_and_gpus_in_order(pool):
     assert seen == ["[4,5]\n", "[GPU-ab]\n", "[]\n", "[4,5,GPU-ab]\n"]
 
 
-async def test_nothing_runs_twice(pool):
-    other = LocalPool(pool.home, pool.shell, "b2")
+@in_each_shell
+async def test_nothing_runs_twice(new_pool, shell):
+    pool = new_pool(shell)
+    other = new_pool(shell, pool.home)
     jobs = [pool.job("echo $HPC_JOB_ID >>ran", f"n{number}") for number in range(40)]
     for each in (pool, pool, other):
         keys = await each.feed(*jobs)
     taken = (await pool.order(take_back=keys[:5])).locks
     assert taken == dict.fromkeys(keys[:5], Lock(1, BROKER))
-    try:
-        for each in (pool, other):
-            each.start(idle_timeout=1)
-        assert await pool.exit_status() == await other.exit_status() == 0
-    finally:
-        other.kill()
+    for each in (pool, other):
+        each.start(idle_timeout=0.1)  # A runner reads its whole feed before it first looks at this.
+    assert await pool.exit_status() == await other.exit_status() == 0
     assert sorted((pool.home / "ran").read_text().split()) == sorted(f"n{number}" for number in range(5, 40))
     holders = {end.key: Lock(1, each.name) for each in (pool, other) for end in each.seen(Exited)}
     assert (await pool.order(take_back=keys)).locks == holders | dict.fromkeys(keys[:5], Lock(2, BROKER))
@@ -155,7 +170,9 @@ async def test_nothing_runs_twice(pool):
     assert not os.listdir(f"{pool.spool.path}/pools")
 
 
-async def test_signals_cancels_and_the_walltime_overtake_waiting_work(pool):
+@in_each_shell
+async def test_signals_cancels_and_the_walltime_overtake_waiting_work(new_pool, shell):
+    pool = new_pool(shell)
     pool.start(cpus=3)
     signalled, cancelled, slow, large, last = await pool.feed(
         pool.job(f"trap 'echo USR1' USR1; trap 'echo USR2; exit' USR2; {WAITS}", "signalled"),
@@ -183,7 +200,9 @@ async def test_signals_cancels_and_the_walltime_overtake_waiting_work(pool):
 
 
 @pytest.mark.parametrize("stop", ["the runner's group", "the jobs first", "KILL"])
-async def test_a_stop_of_the_allocation_is_no_exit_of_a_job(pool, stop):
+@in_each_shell
+async def test_a_stop_of_the_allocation_is_no_exit_of_a_job(new_pool, shell, stop):
+    pool = new_pool(shell)
     (pool.home / "tmp").mkdir()
     pool.start({"TMPDIR": str(pool.home / "tmp")}, cpus=1)
     running, waiting = await pool.feed(
@@ -209,7 +228,9 @@ async def test_a_stop_of_the_allocation_is_no_exit_of_a_job(pool, stop):
     assert locks == {running: Lock(1, pool.name), waiting: Lock(1, BROKER)}
 
 
-async def test_the_feed_may_arrive_in_pieces_with_holes_or_cut_short(pool):
+@in_each_shell
+async def test_the_feed_may_arrive_in_pieces_with_holes_or_cut_short(new_pool, shell):
+    pool = new_pool(shell)
     pool.start()
     jobs = [pool.job("true") for _ in range(3)]
     await pool.order(files=[files for files, _ in jobs])

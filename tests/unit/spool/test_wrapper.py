@@ -1,5 +1,6 @@
 """The real wrapper, under both common shells."""
 
+import asyncio
 import os
 import subprocess
 import tempfile
@@ -19,6 +20,8 @@ from broker.executors.registry import executor_for
 from broker.messages.job import Job
 from broker.spool import launch, records
 from broker.ssh.shell import remote_file
+
+pytestmark = pytest.mark.side_by_side("run_in_thread")
 
 SLURM = executor_for(Cluster(scheduler="slurm", host="unused"))
 PIECES = st.sampled_from([*"'\"`\\$!*?~#%{},;&|<> =-\t", "$(touch pwned)", "${HOME}", "{index}", "é世"])
@@ -62,6 +65,17 @@ def run(shell, home, job, executor=SLURM, index=0, nodes=1):
     ]
     assert end.code == status
     return end
+
+
+@pytest.fixture(scope="module")
+def run_in_thread(tmp_path_factory):
+    """For tests in which the wrapper waits for seconds. It runs a script, and returns its exit record."""
+
+    def start(shell, script):
+        job = Job(script=script, workdir="work")
+        return asyncio.to_thread(run, shell, tmp_path_factory.mktemp("home"), job)
+
+    return start
 
 
 @settings(max_examples=40)
@@ -120,11 +134,11 @@ def test_each_signal_reaches_the_script(tmp_path, shell, sender):
 
 @pytest.mark.parametrize("code", [0, 3])
 @pytest.mark.parametrize("shell", SHELLS)
-def test_a_stop_that_reaches_the_wrapper_after_the_script_has_ended_counts(tmp_path, shell, code):
+async def test_a_stop_that_reaches_the_wrapper_after_the_script_has_ended_counts(run_in_thread, shell, code):
     # Slurm's order: CONT to all, then TERM from the deepest process up. This one is slow about it.
     last = f"while kill -0 $PPID; do sleep 0.05; done; sleep 0.5; {TO_EVERY_PROCESS.format('TERM')}"
     script = f"#!/bin/sh\ntrap 'exit {code}' TERM; kill -CONT 0\n({last}) &\nkill -TERM $$\n"
-    found = run(shell, tmp_path, Job(script=script, workdir="work"))
+    found = await run_in_thread(shell, script)
     assert (found.code, found.killed, found.told_to_stop) == (code, False, True)
 
 
@@ -159,8 +173,8 @@ def test_the_script_is_executable_and_has_replaced_the_batch_script(tmp_path, sh
 
 
 @pytest.mark.parametrize("shell", SHELLS)
-def test_a_job_that_was_resumed_ends_cleanly(tmp_path, shell):
-    assert run(shell, tmp_path, Job(script="kill -CONT 0", workdir="work")).clean
+async def test_a_job_that_was_resumed_ends_cleanly(run_in_thread, shell):
+    assert (await run_in_thread(shell, "kill -CONT 0")).clean
 
 
 @pytest.mark.parametrize("shell", SHELLS)

@@ -15,7 +15,7 @@ CASES = {
     "killed": ("kill -9 $$", "137", "", ""),
     "hurried": ("kill -URG $BATCH; echo one >&2; kill -URG $BATCH; exit 1", "1", "one", ""),
     "hurried at the end": ("exec 2>&-; sleep 0.1; kill -URG $BATCH; sleep 0.1; echo 7", "0", "", "7\n"),
-    "stopped late": (f"sleep 1; echo '{FULL}' >&2; exec sleep 99", "143", FULL, ""),
+    "stopped late": (f"echo 101.00 0 >uptime; echo '{FULL}' >&2; exec sleep 99", "143", FULL, ""),
     "stopped in time": (f"echo '{FULL}' >&2; exec sleep 99", "75", FULL, ""),
     "stopped in a wrapper": (f"sh -c \"echo '{FULL}' >&2; exec sleep 99\" & wait", "75", FULL, ""),
 }
@@ -30,7 +30,9 @@ def test_the_result_is_the_same_in_every_shell(tmp_path, shell, command, status,
         "${{hb_run_submit:-run_submit}}" sh -c "$1"
         printf '%s %s' "$hb_status" "$hb_errors"
     """
-    argv = [*shell.split(), "-c", script, "sh", command]
+    # The clock moves only if the command moves it, so that a busy machine makes no stop late.
+    (tmp_path / "uptime").write_text("100.00 0\n")
+    argv = [*shell.split(), "-c", script.replace("/proc/uptime", "uptime"), "sh", command]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=30, check=True)
     assert done.stdout == f"{status} {errors}"
     assert (tmp_path / "claim").read_text() == output
