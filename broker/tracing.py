@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-# An unreachable collector must not use up a stopping worker's grace period.
+_TIMEOUTS = ("OTEL_EXPORTER_OTLP_TIMEOUT", "OTEL_EXPORTER_OTLP_TRACES_TIMEOUT")
+# With the SDK's default, an unreachable collector would use up a stopping worker's grace period.
 _EXPORT_TIMEOUT = 2
 
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
@@ -62,7 +63,8 @@ def exporting() -> Iterator[None]:
     else:
         name = os.environ.get("OTEL_SERVICE_NAME") or "hpc-broker"
         provider = TracerProvider(resource=Resource.create({"service.name": name}))  # It flushes at exit.
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(timeout=_EXPORT_TIMEOUT)))
+        timeout = None if any(map(os.environ.get, _TIMEOUTS)) else _EXPORT_TIMEOUT
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(timeout=timeout)))
         _tracer = provider.get_tracer("hpc-broker")
     yield
 

@@ -54,6 +54,7 @@ async def world(servers):
         )
         otel = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": await collector(stack, spans),
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "60",  # The collector waits whenever this process is busy.
             "OTEL_BSP_SCHEDULE_DELAY": "200",
         }
         r = await stack.enter_async_context(rig)
@@ -139,7 +140,8 @@ async def test_metrics_and_logs_tell_what_happened(world):
         "alpha",
         "info",
     )
-    assert len(r.worker.entries()) == len(r.worker.log.splitlines())
+    *whole_lines, _ = r.worker.log.split("\n")
+    assert all("event" in json.loads(line) for line in whole_lines)
     for job_id in (held, stuck):
         await r.client.cancel(job_id)
         await r.end(job_id)
