@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pty
+import re
 import sys
 import termios
 
@@ -87,7 +88,8 @@ async def test_one_login_carries_jobs_and_files_and_the_next_picks_jobs_up(rig, 
         status, out = await piped(r, "check", "--login", answers=codes[2:])
         assert "files can be moved" in out and "can be written" in out, out
     kept = b"".join(file.read_bytes() for file in r.dir.iterdir())
-    assert not [code for code in codes if code.encode() in kept]
+    # The microseconds of a timestamp have six digits too, and may equal a code by chance.
+    assert not [code for code in codes if re.search(rb"(?<!\d\.)" + code.encode(), kept)]
 
 
 async def test_the_site_stays_with_its_worker_through_a_restart_of_its_services(rig, centre):
@@ -134,7 +136,8 @@ async def test_a_pinned_lease_is_not_shared_out_and_comes_back_after_an_outage(h
     await database.close()
 
 
-async def test_answers_are_readable_only_by_the_login_that_asked(centre):
+async def test_answers_are_readable_only_by_the_login_that_asked(centre, monkeypatch):
+    monkeypatch.setattr(relayed_login, "_REPLY_WITHIN", 60)  # Or a slow step is answered with "still busy".
     site = centre(second_factor=True)
     shells = ShellPool(Cluster(**site.table), "")
     worker, code = RelayedLogin("c", shells), site.sshd.one_time_password(site.account)

@@ -37,22 +37,24 @@ async def findings(servers, home, table, **settings):
     return {line["check"]: f"{line['result']}: {line['detail']}" for line in lines}, lines
 
 
-async def test_each_connection_gets_a_certificate_and_outlives_it(centre):
-    site = centre(certificate_seconds=3)
+async def test_each_connection_gets_a_certificate_and_stays_when_that_expires(centre):
+    site = centre(certificate_seconds=600)
     shells = ShellPool(Cluster(**site.table), "")
     assert await echo(shells) == "in"
-    await asyncio.sleep(3)
+    expired = [word.replace("-1m:+600s", "-2m:-1m") for word in site.table["before_login"]]
+    subprocess.run(expired, check=True)
     with pytest.raises(SshError, match="login refused"):
         await enter(Login(Cluster(**site.table | {"before_login": []})))
     assert "expired" in site.sshd.log.read_text()
 
     assert await echo(shells) == "in"
+    assert site.sshd.logins() == 1
     await enter(shells.connection.login)
     shells.close()
 
 
 async def test_a_failing_before_login_shows_in_the_health_and_is_retried(rig, centre, home):
-    site = centre(certificate_seconds=5)
+    site = centre(certificate_seconds=600)
     script = f'echo "$HPC_BROKER_LOGIN_USER" >>{home}/calls; echo secret; cat {home}/token >/dev/null && "$@"'
     r = await rig(
         {"slurm": site.table | {"before_login": ["sh", "-c", script, "sh", *site.table["before_login"]]}}
@@ -68,13 +70,25 @@ async def test_a_failing_before_login_shows_in_the_health_and_is_retried(rig, ce
     assert set(calls) == {site.account.user} and len(calls) <= 4
 
 
-async def test_before_login_is_killed_at_its_time_limit_and_not_run_again_at_once(servers, home):
+async def test_before_login_is_killed_at_its_time_limit_and_not_run_again_at_once(servers, home, monkeypatch):
     program = ["sh", "-c", f"sleep 60 & echo $! >>{home}/pids; wait"]
     login = Login(Cluster(**servers.table("slurm", before_login=program, before_login_timeout=0.5)))
-    for _ in range(2):
-        with pytest.raises(SshError, match=r"did not end within 0\.5 s"):
-            await login.connect()
-    (pid,) = (home / "pids").read_text().split()
+    pids, popen = home / "pids", subprocess.Popen
+    pids.touch()
+
+    def started(*arguments, **options):
+        """The time limit begins when this returns, so it cannot strike before the program has a child."""
+        process = popen(*arguments, **options)
+        while not pids.read_text() and process.poll() is None:
+            time.sleep(0.01)
+        return process
+
+    with monkeypatch.context() as patch:
+        patch.setattr(subprocess, "Popen", started)
+        for _ in range(2):
+            with pytest.raises(SshError, match=r"did not end within 0\.5 s"):
+                await login.connect()
+    (pid,) = pids.read_text().split()
     state = ["ps", "-o", "stat=", "-p", pid]
     await until(lambda: subprocess.run(state, capture_output=True).stdout[:1] in (b"", b"Z"))
 
@@ -197,8 +211,15 @@ async def test_a_running_job_is_followed_from_the_next_login_node(rig, servers, 
 
 
 async def test_nodes_that_hang_have_no_known_key_or_give_no_shell_are_passed_over(centre, home, monkeypatch):
-    monkeypatch.setattr(hops, "CONNECT_TIMEOUT", 2)
     site, stranger = centre(), centre()
+    tried, connect = [], hops.connect
+
+    async def impatient_with_the_hung_node(route, operator):
+        tried.append(route[-1].port)
+        monkeypatch.setattr(hops, "CONNECT_TIMEOUT", 0.5 if tried[-1] == hung.port else 60)
+        return await connect(route, operator)
+
+    monkeypatch.setattr(hops, "connect", impatient_with_the_hung_node)
     with Relay(site.sshd.port) as hung:
         hung.freeze()
         nodes = aliases(
@@ -210,11 +231,12 @@ async def test_nodes_that_hang_have_no_known_key_or_give_no_shell_are_passed_ove
             await echo(shells)
         shells._setup_pause.end()
         assert await echo(shells) == "in"
-        assert (hung.connections, site.sshd.logins(), stranger.sshd.logins()) == (1, 2, 0)
+        assert tried == [hung.port, stranger.sshd.port, site.sshd.port, site.sshd.port]
+        assert (site.sshd.logins(), stranger.sshd.logins()) == (2, 0)
         shells.close()
 
 
-async def test_one_session_serves_everyone_in_turn_and_is_renewed(centre, monkeypatch):
+async def test_one_session_serves_everyone_in_turn_and_is_renewed(centre):
     site = centre(extra_conf="MaxSessions 1")
     # This profile can be read only at the second attempt, which needs the place of the first.
     with (site.account.home / ".profile").open("a") as profile:
@@ -223,11 +245,11 @@ async def test_one_session_serves_everyone_in_turn_and_is_renewed(centre, monkey
     assert set(await asyncio.gather(*(echo(shells, "sleep 0.02; say in") for _ in range(30)))) == {"in"}
     assert shells.profile_problem is None
 
-    monkeypatch.setattr(pool, "SHELL_LIFETIME", 1)
-    began = time.monotonic()
-    await asyncio.sleep(1)
+    await until(lambda: not shells._opening, "sshd to refuse the other sessions")
+    async with shells.shell() as old:
+        old.opened -= pool.SHELL_LIFETIME
     async with shells.shell() as shell:
-        assert shell.opened > began
+        assert shell is not old
     assert site.sshd.logins() == 1
     assert site.sshd.log.read_text().count("no more sessions") < 25
     shells.close()
