@@ -9,8 +9,8 @@ from tests.support import until
 from tests.support.commands import command, refusal_to_start
 
 
-async def consumers(r):
-    return await topology.workers(r.connection, r.names) == 2
+async def consumers(r, count):
+    return await topology.workers(r.connection, r.names) == count
 
 
 async def test_another_store_is_refused_until_it_is_adopted(rig):
@@ -21,7 +21,7 @@ async def test_another_store_is_refused_until_it_is_adopted(rig):
     assert await stranger.exited(60) == 2
     assert "belongs to another database" in stranger.log
     assert "hpc-broker store adopt" in stranger.log
-    await until(lambda: consumers(r), "both workers to consume")
+    await until(lambda: consumers(r, 2), "both workers to consume")
     checked = await command(config, "check", "--json")
     assert [(one["subject"], one["check"]) for one in checked.lines if one["result"] != "ok"] == [
         ("RabbitMQ", "database")
@@ -32,6 +32,7 @@ async def test_another_store_is_refused_until_it_is_adopted(rig):
     assert "2 of its workers are running" in refused.err
     assert (await command(r.config_file, "store", "adopt")).status == 0  # it is theirs already
     assert await asyncio.gather(*(worker.stop() for worker in r.workers[:2])) == [0, 0]
+    await until(lambda: consumers(r, 0), "RabbitMQ to see that they have gone")
     assert (await command(config, "store", "adopt")).status == 0
 
     assert "belongs to another database" in await refusal_to_start(r.config_file)

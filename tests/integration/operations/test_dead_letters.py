@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from broker.amqp import connection
 from tests.support import until
-from tests.support.commands import command
+from tests.support.dead_letters import on_dead_letters, wait_for_dead_letters
 
 TRACE = f"00-{'a' * 32}-{'b' * 16}-01"
 
@@ -14,17 +14,23 @@ TRACE = f"00-{'a' * 32}-{'b' * 16}-01"
 async def test_letters_are_listed_shown_replayed_and_purged(rig):
     r = await rig(workers=0)
 
-    def run(*words):
-        return command(r.config_file, "dead-letters", *words)
+    def run(count, *words):
+        return on_dead_letters(r, count, *words)
 
     async def listed(count):
-        found = (await run("list", "--json")).lines
-        return len(found) == count and found
+        found = (await run(count, "list", "--json")).lines
+        assert len(found) == count
+        return found
 
     request = {"type": "submit", "job_id": "late", "job": {"script": "true", "cluster": "slurm"}}
     await r.publish("default.submit", request, expiration=0.05, headers={"traceparent": TRACE})
-    await until(lambda: listed(1), "RabbitMQ to bury it")
+    await listed(1)
+    # A worker's retention takes the letters out for a moment. One that it removes shows when it is done.
+    await r.publish("", b"{", r.names.dead, timestamp=datetime.now(UTC) - timedelta(days=400))
+    await wait_for_dead_letters(r, 2)
     await r.start_worker()
+    await until(lambda: r.worker.entries("dead letters expired"), "retention")
+    await wait_for_dead_letters(r, 1)
     for count, (key, body, exchange) in enumerate(
         (
             ("default.submit", b"\xff\x1b[2J", None),
@@ -34,7 +40,7 @@ async def test_letters_are_listed_shown_replayed_and_purged(rig):
         start=2,
     ):
         await r.publish(key, body, exchange)
-        found = await until(lambda: listed(count), "a worker to bury it")  # noqa: B023
+        found = await listed(count)
     expired, unreadable, misrouted, bypass = found
     assert (expired["routing_key"], expired["bytes"]) == ("default.submit", len(json.dumps(request)))
     assert "expired" in expired["cause"]
@@ -42,34 +48,23 @@ async def test_letters_are_listed_shown_replayed_and_purged(rig):
 
     # More looks than RabbitMQ 4 allows deliveries by default.
     for _ in range(21):
-        assert await until(lambda: listed(4), "them to be back") == found
-    table = await run("list", "--limit", "3")
+        assert await listed(4) == found
+    table = await run(4, "list", "--limit", "3")
     assert "default.\\x1b[31msbumit" in table.out
     assert "the oldest 3 of 4" in table.err
-    await until(lambda: listed(4), "them to be back")
-    assert json.loads((await run("show", misrouted["id"])).out) == request
+    assert json.loads((await run(4, "show", misrouted["id"])).out) == request
 
-    assert (await run("purge")).status == (await run("replay", expired["id"], "--all")).status == 2
-    assert "there is no dead letter 0123" in (await run("replay", "0123")).err
-    assert "was not sent to" in (await run("replay", bypass["id"])).err
-    assert await run("replay", expired["id"].upper(), unreadable["id"]) == (0, "Replayed 2.\n", "")
+    assert (await run(4, "purge")).status == (await run(4, "replay", expired["id"], "--all")).status == 2
+    assert "there is no dead letter 0123" in (await run(4, "replay", "0123")).err
+    assert "was not sent to" in (await run(4, "replay", bypass["id"])).err
+    assert await run(4, "replay", expired["id"].upper(), unreadable["id"]) == (0, "Replayed 2.\n", "")
     assert (await r.end("late")).state == "completed"
     assert {m.headers["traceparent"] for m in r.events.messages if m.routing_key.endswith(".late")} == {TRACE}
-    assert (await until(lambda: listed(3), "the unreadable one to come back"))[:2] == [misrouted, bypass]
+    assert (await listed(3))[:2] == [misrouted, bypass]  # The unreadable one has come back.
 
-    assert (await run("purge", misrouted["id"])).out == "Removed 1.\n"
-    await until(lambda: listed(2), "the others to be back")
-    assert (await run("purge", "--all")).out == "Removed 2.\n"
-    assert await run("list") == (0, "", "There are no dead letters.\n")
-
-
-async def listing(r):
-    return (await command(r.config_file, "dead-letters", "list", "--json")).lines
-
-
-async def holds(r, count):
-    channel = await r.channel.get_underlay_channel()
-    return (await channel.queue_declare(r.names.dead, passive=True)).message_count == count
+    assert (await run(3, "purge", misrouted["id"])).out == "Removed 1.\n"
+    assert (await run(2, "purge", "--all")).out == "Removed 2.\n"
+    assert await run(0, "list") == (0, "", "There are no dead letters.\n")
 
 
 async def test_letters_from_before_the_worker_started_go_when_they_are_past_retention(rig):
@@ -87,9 +82,8 @@ async def test_letters_from_before_the_worker_started_go_when_they_are_past_rete
     await r.publish("default.submit", b"{", r.names.dead, timestamp=now + timedelta(days=1000))
     await r.start_worker()
     (entry,) = await until(lambda: r.worker.entries("dead letters expired"), "retention")
-    await until(lambda: holds(r, 3), "the others to be back")
 
-    young, *undated = await listing(r)
+    young, *undated = (await on_dead_letters(r, 3, "list", "--json")).lines
     assert (entry["count"], young["cause"], young["obstacle"]) == (2, "young", None)
     assert len(undated) == 2
     for letter in undated:
@@ -101,7 +95,7 @@ async def test_the_letters_of_workers_and_of_rabbitmq_last_as_long_as_jobs(rig):
     r, began = await rig(workers=0, retention_days=8 / 86400), time.time()
     request = {"type": "submit", "job_id": "late", "job": {"script": "true", "env": {"TOKEN": "secret"}}}
     await r.publish("default.submit", request, expiration=0.05)
-    await until(lambda: holds(r, 1), "RabbitMQ to bury it")
+    await wait_for_dead_letters(r, 1)
     await r.start_worker()
     await r.publish("default.submit", request | {"misspelt": 1})
 
@@ -111,4 +105,4 @@ async def test_the_letters_of_workers_and_of_rabbitmq_last_as_long_as_jobs(rig):
     await until(expired, "the first to expire")
     assert time.time() - began > 7  # a letter's time is in whole seconds
     await until(lambda: expired() == 2, "both to expire")
-    assert await listing(r) == []
+    assert (await on_dead_letters(r, 0, "list", "--json")).lines == []

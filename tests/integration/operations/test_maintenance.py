@@ -102,6 +102,7 @@ async def test_a_drain_keeps_new_jobs_and_retries_back_and_follows_the_others(wo
     assert "alpha is drained" in (await world.cli("drain", "alpha", "--reason", "new <b>disks</b>")).out
     await client.submit_many({"named": {"script": "true", "cluster": "alpha"}, "free": {"script": "true"}})
     await client.submit("unwanted", {"script": "true", "cluster": "alpha"})
+    await world.when("drained", "named", "waiting", why)  # The site now knows of the drain.
     await world.rig.sh(f"touch {running.workdir}/go")
     await world.when("drained", "queued", "completed")
     for job_id in ("named", "free", "retried"):

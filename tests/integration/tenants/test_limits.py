@@ -46,9 +46,9 @@ async def test_limits_hold_and_a_burst_does_not_starve_another_tenant(rig, serve
         await until(lambda: len(active("burst")) == 2, "the site to fill")
         await modest.submit_many(jobs(1, "small"))
         await until(lambda: says(modest, "small0", "the site has its limit of 2 active jobs"), "the reason")
-        for job_id in active("burst"):
+        for job_id in (first := set(active("burst"))):
             await burst.cancel(job_id)
-        await until(lambda: active("modest") and active("burst"), "each tenant to have its turn")
+        await until(lambda: active("modest") and set(active("burst")) - first, "each tenant's turn")
         assert len(r.events.matching(tenant="burst", state="held")) == 3
         await burst.cancel_labelled({"k": "v"})
         await modest.release("small0")

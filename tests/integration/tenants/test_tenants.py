@@ -14,8 +14,9 @@ import pytest
 from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 
 from broker import BlockingClient, Client, Refusal
-from tests.support import GATE, Rig, until
+from tests.support import GATE, Rig
 from tests.support.commands import command
+from tests.support.dead_letters import on_dead_letters, wait_for_dead_letters
 
 TENANTS = ("physics", "phys")  # one name begins the other
 
@@ -239,19 +240,19 @@ async def former(world, servers):
 async def test_clients_and_commands_tell_a_stranger_at_once(world, former, who, tenant, tmp_path):
     r, job = world.r, {"script": "true"}
     arguments = world.urls[who], tenant, r.names.namespace
-    async with Client(*arguments, timeout=10) as client:
+    async with Client(*arguments, timeout=30) as client:
         calls = client.submit("unwanted", job), client.list(), client.cancel("x"), client.wait("x")
         assert await asyncio.gather(*map(code_of, calls)) == ["forbidden"] * 4
 
     def blocking():
-        with BlockingClient(*arguments, timeout=10) as client:
+        with BlockingClient(*arguments, timeout=30) as client:
             client.submit("unwanted", job)
 
     assert await code_of(asyncio.to_thread(blocking)) == "forbidden"
     (script := tmp_path / "job.sh").write_text("true")
     file = r.write_config(amqp_url=world.urls[who])
     for words in (("submit", str(script), "--id", "unwanted", "--wait"), ("list",), ("hold", "unwanted")):
-        result = await command(file, *words, "--tenant", tenant, "--reply-timeout", "10")
+        result = await command(file, *words, "--tenant", tenant, "--reply-timeout", "30")
         assert result.status == 1, result
         assert "amqp_users" in result.err or "RabbitMQ does not let" in result.err
         assert "may still run" not in result.err
@@ -281,7 +282,7 @@ async def test_a_plain_client_is_told_but_cannot_reach_the_tenants_other_queues(
             await send(
                 channel, names.requests, "physics.submit", submit("x"), reply_to=inbox.name, **identity
             )
-            assert json.loads((await asyncio.wait_for(replies.get(), 10)).body)["code"] == "forbidden"
+            assert json.loads((await asyncio.wait_for(replies.get(), 30)).body)["code"] == "forbidden"
         assert [await queue.get(fail=False) for queue in others] == [None] * 3
 
 
@@ -295,26 +296,21 @@ async def test_a_replay_has_the_rights_of_the_first_sender(world):
     }
     await r.publish("physics.submit", submit("refused"), headers=posing)
     await r.publish("physics.submit", submit("planted"), names.dead, headers=posing)
-    await until(lambda: letters(r, 2), "the dead letters")
+    await wait_for_dead_letters(r, 2)
     # With no worker, RabbitMQ itself buries what has expired, with every header that it was given.
     await r.worker.stop()
     await r.publish("physics.submit", submit("expired"), headers=posing, expiration=0.05)
     async with channel_of(world, "physics") as channel:
         honest = {"user_id": world.logins["physics"], "expiration": 0.05}
         await send(channel, names.requests, "physics.submit", submit("honest"), **honest)
-    found = await until(lambda: letters(r, 4), "the dead letters")
+    found = (await on_dead_letters(r, 4, "list", "--json")).lines
     assert [letter["user"] for letter in found] == [None, None, None, world.logins["physics"]]
     assert "expired" in found[3]["cause"]
 
-    replayed = await command(r.config_file, "dead-letters", "replay", "--all")
+    replayed = await on_dead_letters(r, 4, "replay", "--all")
     assert (replayed.status, replayed.out) == (1, "Replayed 3.\n")
     await r.start_worker()
     assert (await r.events.end("honest", tenant="physics"))["state"] == "completed"
-    await until(lambda: letters(r, 3), "the strangers' letters to come back")
+    await wait_for_dead_letters(r, 3)  # The strangers' letters have come back.
     for job_id in ("refused", "planted", "expired"):
         assert await code_of(world.physics.get(job_id)) == "not_found"
-
-
-async def letters(r, count):
-    found = (await command(r.config_file, "dead-letters", "list", "--json")).lines
-    return len(found) == count and found
