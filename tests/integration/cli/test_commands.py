@@ -253,6 +253,7 @@ async def test_a_wait_has_a_progress_bar_and_interrupting_it_leaves_the_jobs(sit
         terminal.process.send_signal(signal.SIGINT)
         assert await terminal.exited() == 130
         assert "two-slow goes on" in terminal.shown
+    await site.events.reaches("two-slow", "running")
     await site.open_gate("two-slow")
     assert (await site.end("two-slow")).state == "completed"
 

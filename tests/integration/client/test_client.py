@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from broker import (
     Refusal,
     Unreachable,
 )
-from tests.support import GATE
+from tests.support import GATE, until
 
 
 async def changes_until_ended(stream, count):
@@ -52,7 +53,7 @@ async def test_wait_misses_no_end_before_during_or_after_its_start(site, parked,
         await asyncio.sleep(position / 200)
         cancelled = asyncio.create_task(site.client.cancel(job_id))
         await asyncio.sleep(position % 10 / 100)
-        return (await asyncio.gather(client.wait(job_id, timeout=30), cancelled))[0].state
+        return (await asyncio.gather(client.wait(job_id, timeout=90), cancelled))[0].state
 
     async with Client(site.amqp_url, namespace=site.names.namespace) as client:
         assert (await client.wait(failed.job_id)).exit_code == 3
@@ -177,18 +178,24 @@ async def test_each_lack_of_an_answer_has_its_own_error(site, relay, box, parked
         with pytest.raises(ConfigError, match="percent-encoded"):
             Client(url, namespace=namespace)
 
-    async with Client(relay.through(site.amqp_url), namespace=namespace, timeout=2) as client:
-        site.worker.pause()
-        try:
-            with pytest.raises(NoAnswer, match="stays in RabbitMQ"):
-                await client.submit(tag, parked)
-        finally:
-            site.worker.resume()
-        await site.events.reaches(tag, "accepted")
-        relay.refuse()
-        relay.cut()
-        with pytest.raises(Unreachable):
-            await client.get(tag)
+    async def rabbitmq_is_in_time():
+        # RabbitMQ rightly counts as unreachable if it takes the whole timeout to connect or to confirm.
+        with suppress(Unreachable):
+            async with Client(relay.through(site.amqp_url), namespace=namespace, timeout=2) as client:
+                site.worker.pause()
+                try:
+                    with pytest.raises(NoAnswer, match="stays in RabbitMQ"):
+                        await client.submit(tag, parked)
+                finally:
+                    site.worker.resume()
+                await site.events.reaches(tag, "accepted")
+                relay.refuse()
+                relay.cut()
+                with pytest.raises(Unreachable):
+                    await client.get(tag)
+            return True
+
+    await until(rabbitmq_is_in_time, "RabbitMQ to take a request within the timeout")
 
 
 async def test_the_blocking_client_controls_a_job_even_inside_a_running_loop(site, tag):

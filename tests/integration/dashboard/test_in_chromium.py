@@ -145,6 +145,8 @@ async def test_what_a_job_left_is_shown_and_its_text_stays_text(site):
 
         for text in ((await client.get("done")).native_id, "onerror", f"note={site.MARKUP}"):
             await page.goto("/#/clusters")
+            # A page takes the focus as it opens, and so would take it from the search box.
+            await expect(page).to_have_title(re.compile("^Clusters"))
             await page.get_by_role("searchbox").fill(text)
             await page.keyboard.press("Enter")
             await expect(names(page)).to_contain_text([site.MARKUP])

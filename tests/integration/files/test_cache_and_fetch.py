@@ -34,7 +34,14 @@ async def sent(site):
 async def use(site, kind, key, data, jobs=1, script=SCRIPT):
     """Run jobs with this input, and return how often it was sent to the cluster meanwhile."""
     before, inputs = await sent(site), [{"path": "ref", "store": kind, "key": key}]
-    for status in await asyncio.gather(*(site.run(script, inputs=inputs) for _ in range(jobs))):
+    # They are let go together. One that came after the first had spoilt its file would need it sent again.
+    parent = await site.submit(after=[{"job_id": "absent"}])
+    after = [{"job_id": parent, "on": "ended"}]
+    job_ids = [await site.submit(script, inputs=inputs, after=after) for _ in range(jobs)]
+    for job_id in job_ids:
+        await site.events.reaches(job_id, "waiting")
+    await site.client.cancel(parent)
+    for status in await asyncio.gather(*map(site.end, job_ids)):
         assert status.result == f"{hashlib.md5(data).hexdigest()} 600", status.message
     return await sent(site) - before
 

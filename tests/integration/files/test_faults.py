@@ -133,10 +133,15 @@ async def test_jobs_survive_a_cluster_that_goes_away_in_mid_transfer(rig, server
     with Relay(servers.cluster("slurm").sshd.port) as ssh:
         near = servers.table("slurm", port=ssh.port, labels={"near": "yes"})
         clusters = {"near": near, "far": servers.table("slurm", servers.account("slurm", "r"))}
-        r = await rig(clusters, stores={"s3": bucket.table(wire, timeout="3s")})
+        r = await rig(clusters, stores={"s3": bucket.table(wire)})
         await r.events.first(type="cluster.health", cluster="near", health="up")
         await r.submit(f"echo hello\n{GATE}", "talker")
         await r.events.reaches("talker", "running")
+
+        async def listed():  # A cluster that has been listed ranks above a preferred one that has not.
+            return all(cluster.totals for cluster in await r.client.clusters())
+
+        await until(listed, "both listings", interval=0.3)
         wire.freeze()
         await r.submit("wc -c <large", "free", cluster=None, prefer={"near": "yes"}, inputs=FETCH)
         await r.submit("wc -c <large", "bound", inputs=FETCH)

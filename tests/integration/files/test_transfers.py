@@ -236,7 +236,9 @@ async def test_followers_take_one_shell_between_them_and_no_login(site, servers)
     await until(lambda: _size(site, job_id), interval=0.2)
     sshd, home = servers.cluster("slurm").sshd, site.account.home
     logins = sshd.logins(site.account)
-    hang = 'echo >>~/stuck; until [ -e ~/freed ]; do sleep 0.1; done; exec $REAL "$@"'
+    # Only reads of this log hang, because packing the folders of earlier jobs runs `wc` too.
+    hang = f'case $(readlink /proc/$$/fd/0) in */{job_id}.out) ;; *) exec $REAL "$@" ;; esac\n'
+    hang += 'echo >>~/stuck; until [ -e ~/freed ]; do sleep 0.1; done; exec $REAL "$@"'
 
     with site.account.shim("wc", hang):
         followers = asyncio.gather(*(site.client.logs(job_id, offset=n) for n in range(30)))

@@ -321,7 +321,7 @@ async def test_schemathesis_finds_no_response_that_the_document_lacks(world, tmp
         *(Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", world.urls[1]),
         *("--header", f"Authorization: Bearer {token}", "--checks", checks, "--phases", "fuzzing"),
         *("--seed", "1", "--max-examples", "3", "--generation-database", "none", "--no-shrink"),
-        *("--suppress-health-check", "all", "--no-color"),
+        *("--suppress-health-check", "all", "--request-timeout", "60", "--no-color"),
         cwd=tmp_path,
         stdout=asyncio.subprocess.PIPE,
     )

@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from sandbox import commands, ports
-from tests.support import GATE
+from tests.support import GATE, until
 
 MONITORING = Path(__file__).parents[3] / "deploy/monitoring"
 CASES = Path(__file__).with_name("alert_cases.yaml")
@@ -45,8 +45,14 @@ async def test_a_worker_serves_every_metric_and_label_that_they_name(rig):
     unfinished = await rig.submit(GATE)
     await rig.run()
     await rig.events.reaches(unfinished, "running")
-    async with aiohttp.request("GET", f"http://{address}/metrics") as response:
-        families = text_string_to_metric_families(await response.text())
+
+    async def whole_scrape():
+        async with aiohttp.request("GET", f"http://{address}/metrics") as response:
+            text = await response.text()
+        # A scrape leaves out what the database or RabbitMQ does not tell in time.
+        return not re.search(r"^hpc_broker_(outbox_backlog|dead_letters) NaN", text, re.MULTILINE) and text
+
+    families = text_string_to_metric_families(await until(whole_scrape, "a whole scrape"))
     await rig.open_gate(unfinished)
     served = defaultdict(list)
     for sample in (sample for family in families for sample in family.samples):

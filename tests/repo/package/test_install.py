@@ -54,6 +54,7 @@ def from_git(work):
     return f"git+{(work / 'source').as_uri()}"
 
 
+@pytest.mark.timeout(600)  # On a busy machine, pip alone takes minutes.
 @pytest.mark.parametrize("requirement", [from_wheel, pytest.param(from_git, marks=pytest.mark.extended)])
 async def test_an_installed_copy_runs_a_job(work, rig, requirement):
     pip = (sys.executable, "-m", "pip", "--python", work / "env/bin/python")
