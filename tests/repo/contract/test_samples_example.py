@@ -39,7 +39,7 @@ async def test_it_survives_four_kinds_of_failure_by_itself_and_a_bug_with_one_re
             rig.dir.chmod(0o777)
             (script := rig.dir / "align.sh").write_text(ALIGN.format(notes=rig.dir))
             argv = example(
-                rig, "samples.py", "r1", "slurm", "sge", "results", "--align", script, "--walltime", "10s"
+                rig, "samples.py", "r1", "slurm", "sge", "results", "--align", script, "--walltime", "20s"
             )
 
             def pipeline():
@@ -60,10 +60,10 @@ async def test_it_survives_four_kinds_of_failure_by_itself_and_a_bug_with_one_re
                 (job.attempts[-1].resources.memory, job.attempts[-1].resources.walltime) for job in samples
             ]
             assert asked == [
-                ("200M", "00:00:10"),
                 ("200M", "00:00:20"),
-                ("400M", "00:00:10"),
-                ("200M", "00:00:10"),
+                ("200M", "00:00:40"),
+                ("400M", "00:00:20"),
+                ("200M", "00:00:20"),
             ]
 
             (rig.dir / "mended").touch()
