@@ -43,7 +43,9 @@ class NodeGroup:
         return any(queue in node.queues and queue not in node.closed_queues for queue in option.queues)
 
     def _open_slots(self, part: Chunk) -> list[int]:
-        queues = (q for q in part.pool if q in self.sample.queues and q not in self.sample.closed_queues)
+        queues = (
+            q for q in part.slot_queues if q in self.sample.queues and q not in self.sample.closed_queues
+        )
         return [self.places[slots_in(queue)] for queue in queues]
 
     def has(self, resource: str) -> float:
@@ -63,8 +65,8 @@ class NodeGroup:
         if any(self.has(name) < amount for name, amount in part.at_least):
             return 0
         fits = [left.get(name, self.has(name)) / amount for name, amount in part.each]
-        if part.pool:
-            fits.append(sum(self.has(slots_in(queue)) for queue in part.pool) / dict(part.each)[CPUS])
+        if part.slot_queues:
+            fits.append(sum(self.has(slots_in(queue)) for queue in part.slot_queues) / dict(part.each)[CPUS])
         return int(min([1 if part.apart else part.count, *fits]))
 
     def rooms(self, part: Chunk) -> Iterator[tuple[FreeResources, int, int]]:

@@ -31,7 +31,7 @@ class Chunk(Struct, frozen=True, kw_only=True, cache_hash=True):
     each: Amounts = ()
     per_node: Amounts = ()  # This is taken once on every node that has a piece.
     at_least: Amounts = ()  # A node must have this much, and the job does not use it up.
-    pool: tuple[str, ...] = ()  # For each of its CPUs, a piece takes a slot in any of these queues.
+    slot_queues: tuple[str, ...] = ()  # For each of its CPUs, a piece takes a slot in any of these queues.
     apart: bool = False  # Each piece needs a node of its own.
     min_nodes: int = 1
     max_nodes: int | None = None

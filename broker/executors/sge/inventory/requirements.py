@@ -306,7 +306,7 @@ def _across(options: Sequence[Option]) -> Option:
         parts[0],
         each=tuple(need for need in parts[0].each if all(need in it.each for it in parts)),
         features=tuple(group for group in parts[0].features if all(group in it.features for it in parts)),
-        pool=queues,
+        slot_queues=queues,
         hosts=tuple(host for it in parts for host in it.hosts) if all(it.hosts for it in parts) else (),
         not_hosts=frozenset.intersection(*(it.not_hosts for it in parts)),
     )
