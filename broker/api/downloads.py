@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from broker.api import queries
 from broker.api.calls import Caller
-from broker.api.turns import FairQueries, Turns
+from broker.api.turns import FairQueries, QueryTurns
 from broker.database import outputs
 from broker.messages.files import StoredFile
 from broker.messages.replies import FilePiece, Files
@@ -48,7 +48,7 @@ class Downloads:
 
     def __init__(self, fair: FairQueries, stores: Mapping[str, FileStore]) -> None:
         self._fair, self.stores = fair, stores
-        self._turns = Turns(each=4, total=12, backlog=64)
+        self._turns = QueryTurns(each=4, total=12, backlog=64)
 
     async def listing(self, caller: Caller, job_id: str, path: str | None = None) -> list[StoredFile]:
         """The job's outputs by path: all of them, or the file or folder at `path`."""

@@ -24,7 +24,7 @@ TIMEOUT = 20
 _BACKLOG_AGE = 2
 
 
-class Turns:
+class QueryTurns:
     """Lets queries wait in a separate line for each tenant and subject.
 
     At most `each` queries of one line run at once, and `total` of all lines. Both semaphores are first in,
@@ -70,10 +70,10 @@ class FairQueries:
     def __init__(self, database: Database, sites: Sites) -> None:
         self._database, self._sites = database, sites
         # Together these stay below the database's QUERY_CONNECTIONS.
-        self._lookups = Turns(each=3, total=4, backlog=10_000)
-        self._scans = Turns(each=1, total=3, backlog=100)
+        self._lookups = QueryTurns(each=3, total=4, backlog=10_000)
+        self._scans = QueryTurns(each=1, total=3, backlog=100)
         # A site answers many queries with one command, and has a timeout of its own.
-        self._site_calls = Turns(each=512, total=10_000, backlog=512, timeout=None)
+        self._site_calls = QueryTurns(each=512, total=10_000, backlog=512, timeout=None)
 
     async def look_up(
         self,
