@@ -30,7 +30,7 @@ from broker.services.site.health import Source
 from broker.services.site.inventory_refresh import InventoryRefresher
 from broker.services.site.mover import Mover
 from broker.services.site.pools.feeder import Feeder
-from broker.services.site.pools.intake import Intake
+from broker.services.site.pools.intake import PoolIntake
 from broker.services.site.retrier import Retrier
 from broker.services.site.submitter import Submitter
 from broker.services.site.transfers.runner import Transfers
@@ -47,7 +47,7 @@ class Router(Struct):
     inventory: InventoryRefresher
     retrier: Retrier
     mover: Mover
-    intake: Intake
+    intake: PoolIntake
     feeder: Feeder
 
     def route(self, handoffs: Handoffs) -> Iterator[None]:

@@ -27,7 +27,7 @@ from broker.services.site.limits import Limits
 from broker.services.site.mover import Mover
 from broker.services.site.poller import Poller
 from broker.services.site.pools.feeder import Feeder
-from broker.services.site.pools.intake import Intake
+from broker.services.site.pools.intake import PoolIntake
 from broker.services.site.restore import Reconciler
 from broker.services.site.retrier import Retrier
 from broker.services.site.routing import Router
@@ -56,7 +56,7 @@ def _services(
     transfers.serve(Phase.STAGING, Staging(context, transfers).stage)
     transfers.serve(Phase.COLLECTING, Collecting(context, transfers).collect)
     retrier, mover = Retrier(context), Mover(context)
-    intake, feeder = Intake(context), Feeder(context, admission)
+    intake, feeder = PoolIntake(context), Feeder(context, admission)
     router = Router(
         *(context, admission, transfers, submitter, canceller, controller, finalizer, inventory, retrier),
         *(mover, intake, feeder),

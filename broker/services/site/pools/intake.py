@@ -26,7 +26,7 @@ _BATCH_BYTES = 8 * 1024**2
 _Refused = tuple[JobRecord, Allocation, Outcome]
 
 
-class Intake:
+class PoolIntake:
     def __init__(self, context: Context) -> None:
         self._context, self._table = context, context.table
         self._ready = RoundRobinQueue[JobRecord]()
