@@ -11,7 +11,7 @@ from broker.jobs import views
 from broker.messages.events import NodeChanged
 from broker.messages.inventory import Node, NodeState
 from broker.placement.cluster_view import SiteSnapshot
-from broker.placement.inventory import Listing, Summary, outages
+from broker.placement.inventory import InventoryListing, Summary, outages
 
 LISTED = "listed"
 # A node that no login has listed for this long is forgotten.
@@ -31,10 +31,10 @@ def summaries(db: sa.Connection, names: Collection[str]) -> dict[str, Summary]:
     return {name: found.get(name) or Summary() for name in names}
 
 
-def whole(db: sa.Connection, site: str) -> tuple[Summary, Listing | None]:
+def whole(db: sa.Connection, site: str) -> tuple[Summary, InventoryListing | None]:
     query = sa.select(inventories.c.summary, inventories.c.data).where(inventories.c.site == site)
     for summary, data in db.execute(query):
-        listing = None if data is None else msgspec.msgpack.decode(data, type=Listing)
+        listing = None if data is None else msgspec.msgpack.decode(data, type=InventoryListing)
         return msgspec.msgpack.decode(summary, type=Summary), listing
     return Summary(), None
 
@@ -63,7 +63,9 @@ def snapshots(
     return found
 
 
-def put(db: sa.Connection, lease: leases.Lease, cluster: str, summary: Summary, listing: Listing) -> None:
+def put(
+    db: sa.Connection, lease: leases.Lease, cluster: str, summary: Summary, listing: InventoryListing
+) -> None:
     assert summary.time
     leases.fence(db, lease)
     encode = msgspec.msgpack.encode

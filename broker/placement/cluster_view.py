@@ -14,7 +14,7 @@ from broker.messages.records import Record
 from broker.messages.script_header import header_end
 from broker.messages.states import Refusal
 from broker.placement.feasibility import Fit
-from broker.placement.inventory import Inventory, Listing, Summary
+from broker.placement.inventory import Inventory, InventoryListing, Summary
 from broker.placement.ranking import Candidate, SiteLoad, unmet
 from broker.placement.requirements import Requirements
 
@@ -35,7 +35,7 @@ class SiteSnapshot(Struct, kw_only=True):
     down: str | None = None
     held_back: dict[str, str] = {}  # For each tenant whose jobs the broker holds back, this says why.
     pools: dict[str, PoolInfo] = {}
-    listing: Listing | None = None  # It is left out if the reader has it already.
+    listing: InventoryListing | None = None  # It is left out if the reader has it already.
 
 
 class ClusterView:

@@ -32,7 +32,7 @@ class Inventory(Struct, kw_only=True, omit_defaults=True):
 SETTINGS_INTERVAL = 900
 
 
-class Listing(Struct):
+class InventoryListing(Struct):
     inventory: Inventory
     shown: list[int]  # The scheduler had these jobs of the site when the listing began.
 

@@ -21,7 +21,7 @@ from broker.messages.job import Job
 from broker.messages.replies import Explanation
 from broker.messages.requests import Explain
 from broker.messages.states import Refusal
-from broker.placement.inventory import SETTINGS_INTERVAL, Inventory, Listing, Summary, totals
+from broker.placement.inventory import SETTINGS_INTERVAL, Inventory, InventoryListing, Summary, totals
 from broker.placement.requirements import CPUS, GPUS
 from broker.services.site.context import Context
 from broker.services.site.shared_listings import SHARED
@@ -136,7 +136,7 @@ class InventoryRefresher:
             parallel_environments=inventory.parallel_environments,
         )
         await database.write(
-            inventories.put, lease, context.site.cluster, summary, Listing(inventory, shown or [])
+            inventories.put, lease, context.site.cluster, summary, InventoryListing(inventory, shown or [])
         )
         self.summary, self.inventory = summary, inventory
         return True

@@ -13,7 +13,7 @@ from broker.messages.job import Job
 from broker.placement.capacity import ClusterCapacity
 from broker.placement.cluster_view import ClusterView, SiteSnapshot
 from broker.placement.feasibility import FeasibilityChecker
-from broker.placement.inventory import Listing, Summary
+from broker.placement.inventory import InventoryListing, Summary
 
 RECORDINGS = Path(__file__).parent / "recordings"
 NOW = 1_800_000_000.0
@@ -89,4 +89,4 @@ def outlook(clusters, **settings):
 
 def snapshot(inventory, age=0, shown=(), error=None, **more):
     summary = Summary(time=NOW - age, settings_time=NOW - age, error=error)
-    return SiteSnapshot(summary=summary, listing=Listing(inventory, list(shown)), **more)
+    return SiteSnapshot(summary=summary, listing=InventoryListing(inventory, list(shown)), **more)
