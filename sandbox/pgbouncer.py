@@ -2,7 +2,7 @@
 
 import os
 
-from sandbox import commands, ports, users
+from sandbox import ports, users
 from sandbox.server import Server, render, write
 
 
@@ -21,6 +21,5 @@ class PgBouncer(Server):
         owner = users.dedicated("-db")  # PgBouncer refuses to run as root.
         users.give(write(self.dir / "users", self._login, 0o600), owner)
         settings = render("pgbouncer.ini", port=self.port, target=self._target_port, dir=self.dir)
-        program = commands.program("pgbouncer", {"PATH": commands.SYSTEM_PATH})
-        self.daemons.launch("pgbouncer", program, write(self.dir / "pgbouncer.ini", settings), user=owner)
+        self.daemons.launch("pgbouncer", "pgbouncer", write(self.dir / "pgbouncer.ini", settings), user=owner)
         self.daemons.wait(lambda: ports.is_listening(self.port), "pgbouncer")

@@ -32,16 +32,6 @@ class Postgres(Server):
         self.url = self._url("postgres")
         self.ca_file = self.dir / "ca.pem"
 
-    @property
-    def pid(self) -> int:
-        return self.pids["postgres"]
-
-    @property
-    def tls_url(self) -> str:
-        if not self._tls:
-            raise SandboxError("this PostgreSQL was made without tls=True")
-        return self._url("postgres", "localhost")
-
     def create_database(self, name: str | None = None, *, tls: bool = False) -> str:
         """Make an empty database and return its URL; with `tls`, by the certificate's host name."""
         name = name or f"db_{secrets.token_hex(6)}"

@@ -74,10 +74,6 @@ class RabbitMQ(Server):
         }
 
     @property
-    def pid(self) -> int:
-        return self.pids["rabbitmq"]
-
-    @property
     def tls_port(self) -> int:
         if not self._tls:
             raise SandboxError("this RabbitMQ was made without tls=True")

@@ -29,10 +29,6 @@ class S3(Server):
         self.access_key = self._secret("access-key")
         self.secret_key = self._secret("secret-key")
 
-    @property
-    def pid(self) -> int:
-        return self.pids["s3"]
-
     def stop(self) -> None:
         super().stop()
         # SeaweedFS has no setting for where these sockets go, and leaves them behind.

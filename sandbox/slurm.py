@@ -86,11 +86,6 @@ class Slurm(Cluster):
     def env(self) -> dict[str, str]:
         return {"SLURM_CONF": str(self.conf), "PATH": f"{self.dir}/bin:{self._path}"}
 
-    @functools.cached_property
-    def version(self) -> str:
-        """Return a version such as "24.11", from the commands of the started cluster."""
-        return self.admin("sbatch", "--version").stdout.split()[1].rpartition(".")[0]
-
     @property
     def _path(self) -> str:
         return f"{self._programs}/bin:{commands.SYSTEM_PATH}" if self._unpacked else commands.SYSTEM_PATH
