@@ -10,6 +10,7 @@ import msgspec
 import sqlalchemy as sa
 from more_itertools import chunked
 
+from benchmarks.interfaces.ways import milliseconds
 from broker.config import token_hash
 from broker.database import costs, jobs, outbox, schema, sql, tables
 from broker.database.engine import open_database
@@ -119,12 +120,6 @@ async def fill(url):
     await database.close()
 
 
-async def _milliseconds(work):
-    began = time.monotonic()
-    await work
-    return 1000 * (time.monotonic() - began)
-
-
 async def _calls(url, rounds):
     async with aiohttp.ClientSession(headers={"Authorization": "Bearer b"}, raise_for_status=True) as session:
 
@@ -135,7 +130,7 @@ async def _calls(url, rounds):
         calls = {path: partial(call, path) for path in _CALLS}
         calls["count"] = partial(call, "count", {"filter": {}})
         calls["count, by label"] = partial(call, "count", {"filter": {"labels": {"project": "p3"}}})
-        return {name: [await _milliseconds(one()) for _ in range(rounds)] for name, one in calls.items()}
+        return {name: [await milliseconds(one()) for _ in range(rounds)] for name, one in calls.items()}
 
 
 async def _pages(url, rounds):
@@ -150,7 +145,7 @@ async def _pages(url, rounds):
         for route in [*_PAGES] * rounds:
             await page.goto("/#/none")
             await page.get_by_text("There is no such page").wait_for()
-            figures[f"page #/{route}"].append(await _milliseconds(draw(route)))
+            figures[f"page #/{route}"].append(await milliseconds(draw(route)))
         return figures
 
 
