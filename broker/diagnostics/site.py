@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from broker.config import DEFAULT_TENANT, Config, ContainerRuntime, Site
 from broker.diagnostics.findings import Report
-from broker.diagnostics.trial_job import SHARED, UNREADABLE_REMEDY, JobCheck
-from broker.diagnostics.trial_job import Trial as Trial
+from broker.diagnostics.trial_job import SHARED, UNREADABLE_REMEDY, JobCheck, Trial
 from broker.executors import containers, unreadable
 from broker.executors.interface import Executor, SchedulerError
 from broker.executors.registry import executor_for, loadable

@@ -72,17 +72,17 @@ class JobCheck:
         self.workdir = spool.shells.login_info.absolute(f"{self._settings.workdir_root}/.check-{job.uid}")
 
     async def run(self, trial: Trial) -> None:
-        steps = {
+        checks = {
             "job": lambda: self._run_job(trial),
             "accounting": self._account,
             "inventory": self._list_nodes,
         }
-        for name, step in steps.items():
+        for name, check in checks.items():
             if name == "accounting" and self._job.state is not State.COMPLETED:
                 continue
             try:
                 with unreadable.reading(name) as rows:
-                    await step()
+                    await check()
             except _Failure as failure:
                 self._report.fail(name, *failure.args)
             except SchedulerError as error:
@@ -101,7 +101,7 @@ class JobCheck:
         try:
             await self._release()
             outcome = await self._follow(began + trial.timeout)
-        finally:  # Ctrl-C too
+        finally:  # The job is cancelled after Ctrl-C too.
             if job.state is not State.COMPLETED:
                 await self._cancel()
         if outcome is None:
@@ -186,7 +186,7 @@ class JobCheck:
 
     async def _poll(self) -> Listing:
         table = self._table
-        poll, began, history = table.begin_poll(), table.clock(), None
+        poll, began = table.begin_poll(), table.clock()
         with unreadable.reading("poll") as rows:
             listing = await self._listing()
             absent = await steps.run(polls.absent(table, poll, listing.queue))

@@ -10,7 +10,8 @@ from broker.cli.render import output
 from broker.config import Config
 from broker.diagnostics import servers, unfinished_jobs
 from broker.diagnostics.findings import Finding, Report
-from broker.diagnostics.site import SiteCheck, Trial
+from broker.diagnostics.site import SiteCheck
+from broker.diagnostics.trial_job import Trial
 from broker.executors import registry
 from broker.worker import log_format
 
