@@ -80,13 +80,9 @@ export function meter(name, text, parts, total) {
 }
 
 /** Links that set one parameter of the URL. `options` are pairs of a value and its name. */
-export function choice(label, parameter, options, chosen, others = {}) {
+export function choice(label, parameter, options, chosen) {
   const option = ([value, name]) =>
-    h(
-      "a",
-      { href: here({ [parameter]: value, ...others }), "aria-current": String(value) === String(chosen) },
-      name,
-    );
+    h("a", { href: here({ [parameter]: value }), "aria-current": String(value) === String(chosen) }, name);
   return h(".choice", { role: "group", "aria-label": label }, options.map(option));
 }
 
