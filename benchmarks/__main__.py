@@ -34,7 +34,8 @@ BENCHMARKS = {
     "placement": (placement.measure, "s"),
 }
 # With no accounting the scheduler is at its fastest, which is the hardest case for a ratio.
-# The sandbox halves MessageTimeout. A node that passes it, with both cores busy, reports its job 15 s later.
+# MessageTimeout is put back to Slurm's default, which the sandbox halves. With both cores busy, a node can
+# exceed the shorter one, and then reports its job 15 s late.
 SLURM = {"accounting": False, "min_job_age": 2, "extra_conf": "MessageTimeout=10"}
 
 

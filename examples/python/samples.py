@@ -1,6 +1,6 @@
 """Aligns and counts 40 samples on two clusters, and carries on through failures.
 
-    python samples.py RUN_ID FIRST_CLUSTER SECOND_CLUSTER STORE [--align SCRIPT] [--samples N]
+    python samples.py RUN_ID FIRST_CLUSTER SECOND_CLUSTER STORE [--align SCRIPT] [--samples N] [--walltime T]
 
 A sample whose node fails, that runs out of time or memory, or that exits with 75 is retried with no help.
 After any other failure, mend the cause and run `hpc-broker rerun --label run=RUN_ID`. Then start this program

@@ -18,7 +18,8 @@ import { shell } from "./parts/shell.js";
 import { empty, failure, loading } from "./parts/widgets.js";
 
 // A page is a function of the route, which returns a `title`, a `view`, and the `sources` and `events` that
-// core/live.js describes. The key is the path's first part, with `/*` for each further one.
+// core/live.js describes. It may add a `wayOut`, a link that is shown if the page cannot be loaded.
+// The key is the path's first part, with `/*` for each further one.
 const PAGES = new Map([
   ["", overview],
   ["jobs", jobs],

@@ -1,4 +1,4 @@
-# Only for Prometheus to find the workers: requests reach them through RabbitMQ.
+# This only lets Prometheus find the workers. Requests reach them through RabbitMQ or ../api-service.yaml.
 apiVersion: v1
 kind: Service
 metadata:

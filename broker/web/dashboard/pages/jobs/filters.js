@@ -57,7 +57,7 @@ export function labelChip(query, key, value) {
   return h("a.label", { key, href: toggled(query, "label", text), title: text, tabindex: -1 }, text);
 }
 
-/** `counts` are by state, under the other filters. Until they are known, only the chosen states are shown. */
+/** `counts` are by state, under the other filters. A state without jobs shows if it is chosen or usual. */
 export function stateChips(query, counts = {}) {
   const chosen = query.getAll("state");
   const usual = ["queued", "running", "completed", "failed"];
