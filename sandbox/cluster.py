@@ -33,10 +33,6 @@ class Cluster(Server):
         return self.sshd.account()
 
     @property
-    def shims(self) -> Path:
-        return self.sshd.shims
-
-    @property
     def pids(self) -> dict[str, int]:
         return super().pids | self.sshd.pids
 

@@ -60,7 +60,6 @@ class Sshd(Server):
         self.known_hosts = self.dir / "known_hosts"
         self.user_ca = self.dir / "user_ca"
         self.log = self.daemons.log("sshd")
-        self.shims = make_directory(self.dir / "shims")
         # Links from each Unix user to the home of its first account.
         self.homes_by_user = make_directory(self.dir / "by-user")
         self.on_new_account: Callable[[Account], None] = lambda _: None
@@ -135,7 +134,7 @@ class Sshd(Server):
         return sum(line.startswith("Accepted ") and fingerprint in line for line in lines)
 
     def _login_path(self, account: Account) -> str:
-        return f"{self.shims}:{account.shims}:{account.env['PATH']}"
+        return f"{account.shims}:{account.env['PATH']}"
 
     def _write_login(self, account: Account, noisy: bool) -> None:
         env = {**account.env, "PATH": self._login_path(account)}
