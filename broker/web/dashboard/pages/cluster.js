@@ -6,16 +6,19 @@ import { bytes, duration, number, words } from "../core/format.js";
 import { go, here, link } from "../core/route.js";
 import { chosenTenant } from "../core/session.js";
 import { cells } from "../parts/cells.js";
+import { drainButton, health, load, pools, problems, schedulerName } from "../parts/cluster_parts.js";
 import {
-  drainButton,
-  health,
+  badge,
+  card,
+  empty,
+  facts,
+  heading,
   jobCounts,
-  load,
-  pools,
-  problems,
-  schedulerName,
-} from "../parts/cluster_parts.js";
-import { badge, card, empty, facts, heading, loaded, select, since, table } from "../parts/widgets.js";
+  loaded,
+  select,
+  since,
+  table,
+} from "../parts/widgets.js";
 
 const NODES_SHOWN = 3000;
 
@@ -128,7 +131,7 @@ function view(live, query) {
       h(
         ".pile",
         node && card(`Node ${node.name}`, null, nodeFacts(node)),
-        card("Load", null, load(info), pools(info), jobCounts(info), about),
+        card("Load", null, load(info), pools(info), jobCounts(info.jobs, { cluster: info.cluster }), about),
       ),
     ),
   ];

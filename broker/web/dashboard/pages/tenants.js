@@ -2,13 +2,11 @@
 
 import { get, path, post } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { ago, number } from "../core/format.js";
-import { link } from "../core/route.js";
+import { ago } from "../core/format.js";
 import { chosenTenant, mayOperate } from "../core/session.js";
-import { inOrder } from "../core/states.js";
 import { budgetMeters } from "../parts/budgets.js";
 import { act, ask, notify, reasonField } from "../parts/dialogs.js";
-import { badge, callout, card, heading } from "../parts/widgets.js";
+import { callout, card, heading, jobCounts } from "../parts/widgets.js";
 
 async function pause(tenant) {
   const body = [
@@ -28,9 +26,6 @@ async function resume(tenant) {
 
 function tenantCard(live, { tenant, jobs, pause: paused, budget }) {
   const onclick = () => act(live, () => (paused ? resume(tenant) : pause(tenant)));
-  const count = ([state, count]) =>
-    h("a", { href: link(["jobs"], { tenant, state }) }, badge(state, `${number(count)} ${state}`));
-  const counts = inOrder(jobs);
   return card(
     tenant,
     mayOperate() && h("button", { onclick }, paused ? "Resume" : "Pause"),
@@ -40,7 +35,7 @@ function tenantCard(live, { tenant, jobs, pause: paused, budget }) {
         `Paused ${ago(paused.since)}`,
         h("p", paused.reason ?? "None of its jobs are submitted."),
       ),
-    h("p.wrap", counts.length ? counts.map(count) : h("span.muted", "No unfinished jobs")),
+    jobCounts(jobs, { tenant }),
     budget ? budgetMeters(budget) : h("p.note", "It has no budget."),
   );
 }

@@ -5,9 +5,8 @@ import { h } from "../core/dom.js";
 import { ago, bytes, number, plural, sentence } from "../core/format.js";
 import { link } from "../core/route.js";
 import { chosenTenant, mayOperate, session } from "../core/session.js";
-import { inOrder } from "../core/states.js";
 import { act, ask, notify, reasonField } from "./dialogs.js";
-import { badge, callout, empty, meter } from "./widgets.js";
+import { badge, callout, empty, jobCounts, meter } from "./widgets.js";
 
 const SCHEDULERS = { slurm: "Slurm", pbs: "PBS", torque: "Torque", sge: "Grid Engine", host: "no scheduler" };
 
@@ -82,17 +81,6 @@ export function pools({ pools = [] }) {
   return pools.map((pool) => h(".pool", { key: pool.name }, one(pool)));
 }
 
-export function jobCounts({ cluster, jobs }) {
-  const count = ([state, count]) =>
-    h(
-      "a",
-      { key: state, href: link(["jobs"], { cluster, state }) },
-      badge(state, `${number(count)} ${state}`),
-    );
-  const counts = inOrder(jobs);
-  return h("p.wrap", counts.length ? counts.map(count) : h("span.muted", "No unfinished jobs"));
-}
-
 function operate(cluster, action, body) {
   return post(
     path`/clusters/${cluster}/${action}`,
@@ -145,7 +133,7 @@ export function clusterCards(clusters, more) {
       problems(info),
       load(info),
       pools(info),
-      jobCounts(info),
+      jobCounts(info.jobs, { cluster: info.cluster }),
       more?.(info),
     );
   if (!clusters.length) return h(".card", empty("No clusters", "The settings give this tenant no cluster."));

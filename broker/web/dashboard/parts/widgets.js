@@ -2,7 +2,8 @@
 
 import { h } from "../core/dom.js";
 import { ago, moment, number, sentence, sum, words } from "../core/format.js";
-import { here } from "../core/route.js";
+import { here, link } from "../core/route.js";
+import { inOrder } from "../core/states.js";
 import { icon } from "./icons.js";
 
 export function heading(title, ...rest) {
@@ -15,6 +16,18 @@ export function card(title, tools, ...body) {
 
 export function badge(state, text = words(state)) {
   return h("span.badge", { "data-tone": state }, text);
+}
+
+/** A badge for each state that has jobs. It leads to the list of those jobs, narrowed by `filter`. */
+export function jobCounts(jobs, filter) {
+  const count = ([state, count]) =>
+    h(
+      "a",
+      { key: state, href: link(["jobs"], { ...filter, state }) },
+      badge(state, `${number(count)} ${state}`),
+    );
+  const counts = inOrder(jobs);
+  return h("p.wrap", counts.length ? counts.map(count) : h("span.muted", "No unfinished jobs"));
 }
 
 export function callout(tone, title, ...body) {
