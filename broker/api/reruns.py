@@ -168,11 +168,12 @@ class _Plan:
     def _descendants(self, own: dict[str, JobRecord], labelled: dict[str, JobRecord]) -> dict[str, JobRecord]:
         db, tenant = self._db, self._tenant
         ends = [job.time for job in (*own.values(), *labelled.values())]
+        # The waiting jobs are read first, or one that is cancelled between the two reads would be in neither.
+        settling = max(ends) > time.time() - _SETTLING or endings.any_waiting(db)
+        found = rerun_rows.waiting(db, tenant) if settling else []
         # The search starts early, because the workers that ended parent and child have different clocks.
         cancelled = rerun_rows.cancelled_since(db, tenant, min(ends) - _SETTLING)
-        found = list(filter(reruns.ended_for_parent, cancelled))
-        if max(ends) > time.time() - _SETTLING or endings.any_waiting(db):
-            found += rerun_rows.waiting(db, tenant)
+        found += filter(reruns.ended_for_parent, cancelled)
         candidates = {job.job_id: job for job in found if job.job_id not in own}
         edges: dict[str, list[After]] = {}
         for some in chunked(candidates.values(), _REQUESTS_AT_ONCE):

@@ -1,6 +1,7 @@
 """Operators' requests, through the API on SQLite."""
 
 import shutil
+import time
 
 import pytest
 import sqlalchemy as sa
@@ -8,10 +9,14 @@ import sqlalchemy as sa
 from broker import config
 from broker.api.calls import Caller, Command
 from broker.api.service import Api
-from broker.database import reruns, restrictions, schema
+from broker.database import commits, jobs, reruns, restrictions, schema
 from broker.database.engine import open_database
-from broker.jobs.model import IN_POOL, Allocation, Attempt
-from broker.messages.requests import Bulk, CountJobs, Drain, Filter, List, Resume
+from broker.jobs import endings
+from broker.jobs.model import IN_POOL, PLANNER, Allocation, Attempt, Outcome
+from broker.jobs.table import JobTable
+from broker.messages.job import After, Job
+from broker.messages.requests import Bulk, CountJobs, Drain, Filter, List, Rerun, Resume
+from broker.messages.states import Reason, State
 from tests.integration.database import rows
 
 CLUSTER = {"scheduler": "slurm", "host": "login"}
@@ -41,8 +46,8 @@ def api(database):
 
 async def test_a_list_of_all_tenants_shows_each_job_its_own_tenants_rerun(api, database):
     def fill(db):
-        jobs = [rows.job(job_id, tenant=tenant) for tenant in "ab" for job_id in "xy"]
-        rows.end(db, rows.add(db, jobs), 2000)
+        new = [rows.job(job_id, tenant=tenant) for tenant in "ab" for job_id in "xy"]
+        rows.end(db, rows.add(db, new), 2000)
         reruns.add(db, "a", {"x": "x-rerun1"}, None)
         reruns.add(db, "b", {"y": "y-rerun1"}, None)
 
@@ -83,3 +88,30 @@ async def test_count_and_list_both_find_a_pooled_job_by_its_allocations_id(api, 
     listed = await api.query(OPERATOR, List(native_id="7.server"))
     counted = await api.query(OPERATOR, CountJobs(filter=Filter(native_id="7.server")))
     assert len(listed.jobs) == counted.matched == 1
+
+
+async def test_a_rerun_finds_a_child_that_is_cancelled_between_its_reads(api, database, monkeypatch):
+    """On PostgreSQL each statement sees what the planner has committed since the one before."""
+    child = rows.job("child", site=PLANNER)
+
+    def fill(db):
+        rows.end(db, rows.add(db, [rows.job("parent")]), time.time())
+        jobs.add(db, [jobs.Arrival(child, Job(script="true", after=[After(job_id="parent")]), "digest")])
+
+    def then_cancel(read):
+        def changed(db, *arguments):
+            found = read(db, *arguments)
+            if not child.outcome:
+                table = JobTable(time.time)
+                table.add(child)
+                endings.end(table, child, child, Outcome(State.CANCELLED, reason=Reason.DEPENDENCY.value))
+                commits.write(db, rows.lease(db), commits.Commit(table.changes))
+            return found
+
+        return changed
+
+    await database.write(fill)
+    for name in ("waiting", "cancelled_since"):
+        monkeypatch.setattr(reruns, name, then_cancel(getattr(reruns, name)))
+    (made,) = await api.execute([Command(Caller("a"), Rerun(job_id="parent"))])
+    assert {job.job_id for job in made.jobs} == {"parent-rerun1", "child-rerun1"}
