@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from broker import Refusal
+from tests.support import GATE
 
 NOTE = 'echo "$HPC_ATTEMPT" >>"runs$HPC_ARRAY_INDEX"; echo "attempt $HPC_ATTEMPT"\n'
 ON_75 = {"max": 2, "exit_codes": [75]}
@@ -12,10 +13,10 @@ ON_75 = {"max": 2, "exit_codes": [75]}
 
 async def test_a_job_is_retried_only_as_it_asks_and_has_one_final_state(site):
     mended = await site.submit(
-        NOTE + "exit $((HPC_ATTEMPT < 3 ? 75 : 0))", retry=ON_75, env={"KEY": "secret"}
+        NOTE + GATE + "exit $((HPC_ATTEMPT < 3 ? 75 : 0))", retry=ON_75, env={"KEY": "secret"}
     )
     child = await site.submit(after=[{"job_id": mended}])
-    followed = asyncio.create_task(_text(site.client.follow(mended, interval=0.1)))
+    followed = asyncio.create_task(_follow_from_the_first_attempt(site, mended))
     spent, bug = await asyncio.gather(
         site.run(NOTE + "exit 75", 120, retry=ON_75 | {"max": 1}), site.run(NOTE + "exit 1", retry=ON_75)
     )
@@ -42,8 +43,11 @@ async def test_a_job_is_retried_only_as_it_asks_and_has_one_final_state(site):
     assert (bug.state, bug.attempt, await site.read(bug, "runs")) == ("failed", 1, "1\n")
 
 
-async def _text(pieces):
-    return "".join([piece.text async for piece in pieces])
+async def _follow_from_the_first_attempt(site, job_id):
+    pieces = site.client.follow(job_id, interval=0.1)
+    first = await anext(pieces)
+    await site.open_gate(job_id)
+    return first.text + "".join([piece.text async for piece in pieces])
 
 
 async def test_an_array_is_retried_and_rerun_task_by_task(site):

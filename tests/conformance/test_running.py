@@ -182,10 +182,10 @@ async def test_the_record_tells_what_the_scheduler_gave(site):
 
 async def test_usage_matches_what_the_job_burnt(site):
     # 2 s of CPU, and 128 MiB for long enough to be sampled: by default every 45 s on Torque, 10 s up on PBS.
-    # A host's samples read every process, so on a busy machine they are seconds apart.
-    seconds = {"pbs": 50, "torque": 50, "host": 10}.get(site.scheduler, 3)
-    burn = f'BEGIN {{ s = "x"; for (i = 0; i < 27; i++) s = s s; system("sleep {seconds}") }}'
-    script = f"(ulimit -t 2; while :; do :; done); awk '{burn}'; sleep 1"
+    # A host takes samples often only at first, so the memory is taken before the CPU is burnt.
+    seconds = {"pbs": 50, "torque": 50, "host": 6}.get(site.scheduler, 3)
+    burn = f"(ulimit -t 2; while :; do :; done); sleep {seconds}"
+    script = f"""awk 'BEGIN {{ s = "x"; for (i = 0; i < 27; i++) s = s s; system("{burn}") }}'; sleep 1"""
     end = await site.run(script, 180, resources={"memory": "1G"}, labels={"burn": "yes"})
     usage = (await site.events.first(type="job.usage", job_id=end.job_id, timeout=120))["usage"]
     (row,) = await until(lambda: site.client.usage(["label:burn"], labels={"burn": "yes"}))
@@ -201,7 +201,9 @@ async def test_usage_matches_what_the_job_burnt(site):
 async def test_a_time_limit_is_a_failure_even_if_the_script_then_exits_with_zero(site):
     """This takes over a minute on Slurm, which counts limits in minutes and checks them twice a minute."""
     scripts = ["sleep 600", "trap 'exit 0' TERM USR1 USR2 XCPU; sleep 600 & wait"]
-    ends = await asyncio.gather(*(site.run(s, resources={"walltime": "3s"}, timeout=200) for s in scripts))
+    # A scheduler's clock is running before the wrapper begins, which on a busy machine takes seconds.
+    limit = {"walltime": "3s" if site.pool else "10s"}
+    ends = await asyncio.gather(*(site.run(s, resources=limit, timeout=200) for s in scripts))
 
     assert [(end.state, end.reason) for end in ends] == [("failed", "time_limit")] * 2
     assert all(end.exit_code != 0 and "running" in site.events.states(end.job_id) for end in ends)

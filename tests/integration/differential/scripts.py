@@ -102,8 +102,9 @@ SCRIPTS = {
         only=SLURM,
         prints="solved 0 12\nsolved 1 12",
     ),
+    # Without `--overlap`, the second step may have to wait for the first to be cleared away, and says so.
     "srun_output": bash(
-        "for n in 1 2; do srun -o step.txt echo $n; done\ncat step.txt", only=SLURM, prints="2"
+        "for n in 1 2; do srun --overlap -o step.txt echo $n; done\ncat step.txt", only=SLURM, prints="2"
     ),
     "default_account": bash('echo "$SLURM_JOB_ACCOUNT"', only=SLURM, prints="chem", every_shell=True),
     "comment": bash(

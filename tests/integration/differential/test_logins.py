@@ -163,8 +163,9 @@ python3 -c 'import time; a = b"x" * 200_000_000; time.sleep(60)'
 
 
 async def test_slurms_line_about_a_requeue_shows_once_while_the_job_waits(site):
-    job_id = await site.submit("sleep 100", requeue=True)
+    job_id = await site.submit("echo >begun; sleep 100", requeue=True)
     job = await site.status_when(job_id, lambda job: job.state == "running")
+    await until(Path(job.workdir, "begun").exists, "the script to begin")
     await site.sh(f"scontrol requeuehold {job.native_id}")
     await until(lambda: "REQUEUE" in Path(job.stderr).read_text())
     await site.client.cancel(job_id)

@@ -23,6 +23,7 @@ async def site(servers, tmp_path_factory):
             workdir_root=f"{folder}/jobs",
             machine={"cpus": 1, "lock_directory": f"{folder}-locks"},
             poll_interval=1,
+            inventory_interval=1,  # A job moves by the latest listing, even if that is nearly a minute old.
         )
 
     store = tmp_path_factory.mktemp("store")
@@ -83,6 +84,11 @@ async def test_a_job_that_has_queued_too_long_moves_to_a_cluster_that_is_free(si
     blockers = {name: await site.submit(GATE, cluster=name) for name in ("alpha", "beta")}
     for blocker in blockers.values():
         await site.events.reaches(blocker, "running")
+
+    async def full():
+        return all(one.totals and not one.totals.free_cpus for one in await site.client.clusters())
+
+    await until(full, "the listings to show both blockers", interval=0.2)
     job_id = await site.submit(cluster=None, max_queue_time="1s")
     first = (await site.status_when(job_id, lambda job: job.state == "queued")).cluster
     (other,) = blockers.keys() - {first}
@@ -101,7 +107,8 @@ async def test_a_missing_input_and_a_missing_output_are_retried(site):
         retry={"max": 5, "on": ["staging", "missing_output"], "delay": "1s"},
     )
     await site.status_when(job_id, lambda job: job.attempt > 1)
-    (site.store / "late").write_text("data")
+    (draft := site.store / "draft").write_text("data")
+    draft.rename(site.store / "late")
     end = await site.end(job_id)
 
     assert [(one.state, one.reason) for one in end.attempts] == [

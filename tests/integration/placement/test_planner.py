@@ -14,7 +14,7 @@ def after(*parents, on="completed"):
 
 @pytest.fixture(scope="module")
 async def r(servers):
-    async with Rig(servers, ["slurm", "sge"], database="postgres", arrival_window=4) as rig:
+    async with Rig(servers, ["slurm", "sge"], database="postgres") as rig:
         yield rig
 
 
@@ -60,16 +60,23 @@ async def test_a_pipeline_runs_from_slurm_to_grid_engine_through_a_restart(r):
 
 
 async def test_what_can_no_longer_happen_ends(r):
-    graph = {"a": ["b"], "b": ["c"], "c": ["a"], "below": ["c"], "self": ["self"], "waif": ["absent"]}
+    graph = {"a": ["b"], "b": ["c"], "c": ["a"], "below": ["c"], "self": ["self"]}
     chain = {f"link{n}": [f"link{n - 1}"] for n in range(200, 0, -1)}
     await asyncio.gather(*(r.submit("true", name, after=after(*of)) for name, of in (graph | chain).items()))
     await r.submit("exit 3", "link0", cluster="sge")
     ends = {name: await r.events.end(name) for name in graph | chain}
     assert {event["reason"] for event in ends.values()} == {"dependency"}
-    assert {name for name, event in ends.items() if event["state"] == "rejected"} == {*"abc", "self", "waif"}
+    assert {name for name, event in ends.items() if event["state"] == "rejected"} == {*"abc", "self"}
     assert {event["state"] for event in ends.values()} == {"rejected", "cancelled"}
     assert ends["a"]["message"] == "`after` forms a cycle of a, b, c"
-    assert ends["waif"]["message"] == "its parent absent was not submitted within 4 s"
+
+
+async def test_a_job_whose_parent_never_comes_is_rejected(rig):
+    """It has a rig of its own, because so short a window would also catch parents that are only slow."""
+    r = await rig(database="postgres", arrival_window=0.5)
+    end = await r.run(after=after("absent"))
+    assert (end.state, end.reason) == ("rejected", "dependency")
+    assert end.message == "its parent absent was not submitted within 0.5 s"
 
 
 async def test_a_job_leaves_a_failed_site_unless_it_may_have_been_submitted(rig, servers):

@@ -14,6 +14,7 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.side_by_side("rig")
 
+NOTE_ALLOCATION = 'echo "$SLURM_JOB_ID" >allocation\n'
 ONE = {"cpus": 1, "walltime": "20m", "idle_timeout": 3}
 POOLS = {
     "small": {"cpus": 4, "memory": "400M", "walltime": "1h", "take_jobs_under": "2m", "idle_timeout": 60},
@@ -35,6 +36,13 @@ async def pool_when(rig, name, condition):
         return condition(pool) and pool
 
     return await until(check, f"the pool {name}", 120, 0.3)
+
+
+async def allocation_of(rig, job_id):
+    """The id that the script has noted. A job can start before the broker has heard that from sbatch."""
+    await rig.events.reaches(job_id, "running", timeout=120)
+    status = await rig.client.get(job_id)
+    return (await until(lambda: rig.read(status, "allocation"), "the script to begin")).strip()
 
 
 async def test_a_job_keeps_all_that_is_its_own(rig):
@@ -108,22 +116,22 @@ async def test_jobs_behind_a_running_one_can_be_held_updated_and_cancelled(rig):
 
 
 async def test_a_cancelled_allocation_ends_its_running_job_and_the_next_runs_elsewhere(rig):
-    running = await rig.submit(f"trap 'exit 0' TERM\n{GATE}", pool="cancelled")
-    native_id = (await rig.events.reaches(running, "running", timeout=120))["native_id"]
+    running = await rig.submit(f"trap 'exit 0' TERM\n{NOTE_ALLOCATION}{GATE}", pool="cancelled")
+    native_id = await allocation_of(rig, running)
     waiting = await rig.submit(pool="cancelled")
     await rig.events.reaches(waiting, "queued")
     await rig.sh(f"scancel {native_id}")
-    assert (await rig.end(running, 120)).state == "cancelled"
+    stopped = await rig.end(running, 120)
+    assert (stopped.state, stopped.native_id) == ("cancelled", native_id)
     status = await rig.end(waiting, 120)
     assert (status.state, status.attempt) == ("completed", 1)
     assert status.native_id != native_id
 
 
 async def test_a_requeued_allocation_runs_nothing_twice_and_its_job_follows_its_retry(rig):
-    script = f'echo "$HPC_ATTEMPT" >>ran; [ "$HPC_ATTEMPT" = 1 ] || exit 0\n{GATE}'
+    script = f'echo "$HPC_ATTEMPT" >>ran; [ "$HPC_ATTEMPT" = 1 ] || exit 0\n{NOTE_ALLOCATION}{GATE}'
     job = await rig.submit(script, pool="requeued", retry={"max": 1})
-    native_id = (await rig.events.reaches(job, "running", timeout=120))["native_id"]
-    await until(lambda: rig.sh(f"cat hpc-jobs/{rig.names.namespace}/default/{job}/ran || :"), "the script")
+    native_id = await allocation_of(rig, job)
     await rig.sh(f"scontrol update job={native_id} requeue=1 && scontrol requeue {native_id}")
     status = await rig.end(job, 120)
     assert [(one.state, one.reason) for one in status.attempts] == [

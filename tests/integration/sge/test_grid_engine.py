@@ -82,13 +82,14 @@ async def test_lagging_accounting_delays_usage_but_not_the_end(servers, rig):
         site = await rig({"sge": servers.table("sge", account, poll_interval=1, grace_period=120)})
         late = await site.submit("sleep 60", resources={"walltime": "1s"})
         ends = await asyncio.gather(site.run(), site.run("exit 3"))
-        await leaves_the_queue(account, await site.client.get(late))
+        await leaves_the_queue(account, await site.status_when(late, lambda job: job.native_id))
 
         assert [(end.state, end.exit_code, end.usage) for end in ends] == [
             ("completed", 0, None),
             ("failed", 3, None),
         ]
-        assert site.events.states(late)[-1] == "running", "only accounting knows why it ended"
+        # On a busy machine its time is up before its wrapper has begun.
+        assert (await site.client.get(late)).state in ("queued", "running"), "only accounting knows its end"
         flushed.touch()
         assert (await site.end(late)).reason == "time_limit"
         for end in ends:
@@ -216,6 +217,8 @@ async def test_an_update_keeps_every_other_request(site):
 async def test_suspending_and_rescheduling_by_hand_show_as_events(site):
     job_id = await site.submit(f"{LEDGER}{GATE}", requeue=True)
     native = await native_id(site, job_id, "running")
+    status = await site.client.get(job_id)
+    await until(lambda: site.read(status, "runs"), "the script to begin")
     seq = 3
     for option, state in (("-sj", "suspended"), ("-usj", "running"), ("-rj", "running")):
         await site.sh(f"qmod {option} {native}")

@@ -46,7 +46,9 @@ def take(site, name):
 
 async def test_a_sweep_of_jobs_keeps_the_cap_full_with_few_refusals(site):
     began = time.monotonic()
-    script = 'echo "$HPC_JOB_ID" >>~/runs; sleep 0.5'
+    # No job ends until the cap has been full, or on a slow machine they would end as fast as they come.
+    full = f"until grep -qs ' {QUEUED_JOBS}$' ~/calls; do sleep 0.3; done"
+    script = f'echo "$HPC_JOB_ID" >>~/runs; {full}; sleep 0.5'
     jobs = [await site.submit(script, f"j{number}", resources=MINUTE) for number in range(SWEEP)]
     assert {(await site.end(job, TIMEOUT)).state for job in jobs} == {"completed"}
     assert sorted(job for (job,) in take(site, "runs")) == sorted(jobs)

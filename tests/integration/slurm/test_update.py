@@ -56,16 +56,18 @@ async def refusal(site, job_id, changes):
 
 
 async def test_before_submission_every_field_can_change(site, account):
-    with account.shim(
-        "sbatch", "echo 'sbatch: error: Batch job submission failed: Requested nodes are busy' >&2; exit 1"
-    ):
+    # The shim stays to the end, since a call that it is taken away from gets no clear answer.
+    free = account.home / f"free-{site.names.namespace}"
+    busy = "sbatch: error: Batch job submission failed: Requested nodes are busy"
+    with account.shim("sbatch", f'[ ! -e {free} ] || exec "$REAL" "$@"; echo "{busy}" >&2; exit 1'):
         jobs = [await site.submit(hold=True, **REQUEST) for _ in CHANGES]
         for job_id in jobs:
             await site.events.reaches(job_id, "waiting")
         refusals = await asyncio.gather(
             *(refusal(site, job, row[0]) for job, row in zip(jobs, CHANGES, strict=True))
         )
-    found = [await altered(site, job_id) for job_id in jobs]
+        free.touch()
+        found = [await altered(site, job_id) for job_id in jobs]
 
     assert refusals == [None] * len(CHANGES)
     assert found == [effect for _, effect, _ in CHANGES]

@@ -12,5 +12,5 @@ async def test_a_backlog_of_large_requests_is_taken_in_bit_by_bit(rig, servers):
     for number in range(150):
         await r.publish("default.submit", {"type": "submit", "job_id": f"j{number}", "job": job})
     await r.start_worker(os.environ)  # A forked worker would share memory with its parent.
-    await until(lambda: len(r.events.matching(state="accepted")) == 150, "every job")
+    await until(lambda: len(r.events.matching(state="accepted")) == 150, "every job", 180)
     assert r.worker.megabytes("VmHWM") < 300

@@ -120,10 +120,16 @@ async def test_a_burst_gets_through_an_sshd_that_refuses_channels(rig, servers, 
 
 async def test_a_command_that_hangs_is_ended_at_its_time_limit(rig, servers):
     account = servers.account("slurm")
-    with account.shim("squeue", "echo $$ >>~/hung; exec sleep 600"):
+    hung = account.home / "hung-squeue"
+    with account.shim("squeue", f"echo $$ >>{hung}; exec sleep 600"):
         r = await rig({"slurm": servers.table("slurm", query_timeout=2)})
-        assert "no answer within 2 s" in (await r.events.first(type="cluster.health", health="down"))["cause"]
-    first = (account.home / "hung").read_text().split()[0]
+        # On a busy machine another command may be the first to miss so short a limit.
+        first = (await until(lambda: hung.exists() and hung.read_text(), "squeue to hang")).split()[0]
+
+        def causes():
+            return str([event["cause"] for event in r.events.matching(type="cluster.health", health="down")])
+
+        await until(lambda: "no answer within 2 s" in causes(), "the site to be down")
 
     assert (await r.run()).state == "completed"
     await until(lambda: account.run(f"kill -0 {first}").returncode, "the hung command to be gone")

@@ -112,16 +112,19 @@ async def test_a_cancel_while_sbatch_is_at_work_leaves_nothing_behind(rig, accou
 
 async def test_while_the_controller_is_away_jobs_wait_say_why_and_can_be_changed(rig, account):
     r = await rig()
-    with account.shim("sbatch", f'echo >>~/signs/calls; echo "{AWAY}" >&2; exit 1'):
+    # The shim stays to the end, since a call that it is taken away from gets no clear answer.
+    shim = f'[ ! -e ~/signs/back ] || exec "$REAL" "$@"; echo >>~/signs/calls; echo "{AWAY}" >&2; exit 1'
+    with account.shim("sbatch", shim):
         first = await r.submit(RUN, resources={"walltime": "20m"})
         assert "Unable to contact" in (await r.events.reaches(first, "waiting"))["message"]
         await r.events.first(type="cluster.health", health="down")
-        others = [await r.submit(RUN) for _ in range(20)]
+        others = await asyncio.gather(*(r.submit(RUN) for _ in range(20)))
         assert "Unable to contact" in (await r.client.get(others[-1])).message
         await r.client.update(first, {"queue": "short", "resources": {"tasks_per_socket": 1}})
         await r.events.first(type="job.updated", job_id=first)
         assert len(sign(account, "calls").read_text()) < 15
-    ends = [await r.end(job_id) for job_id in (first, *others)]
+        sign(account, "back").touch()
+        ends = [await r.end(job_id) for job_id in (first, *others)]
 
     assert [await r.read(end, "runs") for end in ends] == [f"{end.native_id}\n" for end in ends]
     assert (ends[0].record.queue, ends[0].record.walltime_seconds) == ("short", 1200)
