@@ -1,7 +1,7 @@
 """A spool that is full or read-only is reported, and never yields half a script or an untrue state."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -41,7 +41,12 @@ async def test_a_full_spool_yields_no_half_script(servers):
             jobs = [await bench.submit(long) for _ in range(3)]
             assert "cannot write" in (await bench.health("down"))["cause"]
             assert not await bench.in_scheduler()
-            assert all(file.stat().st_size < 2048 for file in spool(bench).glob("jobs/*/script.*"))
+
+            def no_half_script():  # A batch that is still at work has yet to remove its own.
+                with suppress(FileNotFoundError):
+                    return all(file.stat().st_size < 2048 for file in spool(bench).glob("jobs/*/script.*"))
+
+            await until(no_half_script, "the half scripts to be removed")
             full.unlink()
             await bench.ran_once(*jobs)
         await bench.health("up")
@@ -57,9 +62,24 @@ async def test_a_read_only_spool_makes_jobs_wait(servers):
             waiting = await bench.job()
             bench.release(running)
             assert "cannot write" in (await bench.health("down"))["cause"]
+            await bench.events.reaches(waiting, "accepted")
             assert bench.events.states(waiting)[-1] in ("accepted", "waiting")
         await bench.ran_once(running, waiting)
         await bench.health("up")
+
+
+async def test_a_file_that_a_probe_left_does_not_pass_for_room(servers):
+    """The shim keeps each probe's file, as when a spool turns read-only in the middle of a probe."""
+    async with Bench(servers, database="sqlite", workers=0) as bench:
+        with bench.account.shim("rm", 'case "$*" in */.probe.*) exit 1 ;; esac; exec "$REAL" "$@"'):
+            await bench.start_worker()
+            job_id = await bench.job(hold=True)
+            await bench.events.reaches(job_id, "held")
+            await bench.health("up")
+            with read_only(spool(bench) / "inbox"):
+                assert "cannot write" in (await bench.health("down"))["cause"]
+            await bench.client.cancel(job_id)
+            await bench.events.reaches(job_id, "cancelled")
 
 
 @contextmanager

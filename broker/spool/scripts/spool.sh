@@ -72,11 +72,12 @@ fence() {
 }
 
 # probe FILES: show whether the spool has room for so many files. Over NFS, only closing a file tells that it
-# does not fit, and `cat` checks that.
+# does not fit, and `cat` checks that. The names are new each time, because a file that an earlier probe left
+# could still be written where no other can be made.
 probe() {
     say probe
     count=0
-    while [ "$count" -lt "$1" ] && { printf '%4096s' '' | cat >|"$spool/inbox/.probe.$count"; } 2>&1; do
+    while [ "$count" -lt "$1" ] && { printf '%4096s' '' | cat >|"$spool/inbox/.probe.$$.$count"; } 2>&1; do
         count=$((count + 1))
     done
     rm -f "$spool"/inbox/.probe.*
