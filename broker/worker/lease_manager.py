@@ -5,7 +5,6 @@ import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 
 import structlog
 
@@ -191,6 +190,8 @@ class LeaseManager:
                 service.stop(seconds)
             if tasks := [service.task for service in services if service]:
                 await asyncio.wait(tasks, timeout=seconds + 0.1)
-        with suppress(DatabaseUnavailable, TimeoutError):  # The leases then run out by themselves.
+        try:
             async with asyncio.timeout(2):
                 await self._database.write(leases.retire, self.name)
+        except (DatabaseUnavailable, TimeoutError) as error:
+            log.warning("the leases are left to run out", cause=str(error) or "the database was too slow")
