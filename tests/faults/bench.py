@@ -60,6 +60,10 @@ class Bench(Rig):
     def spawn_worker(self, env=None, wired=True, **overrides):
         return super().spawn_worker(env, **(self._wired if wired else {}) | overrides)
 
+    def sites_with(self, **changes):
+        """The `clusters` setting for a worker whose sites differ in these keys."""
+        return {site: table | changes for site, table in self._wired["clusters"].items()}
+
     async def _shut_down(self):
         with self._wiring:
             await super()._shut_down()

@@ -12,7 +12,8 @@ from tests.support import until
 
 pytestmark = pytest.mark.slow
 
-SUBMIT_TIMEOUT = 4
+# Only a worker that must give up on a try gets this. On a busy machine, a sound try can take as long.
+SHORT_SUBMIT_TIMEOUT = 4
 # A message to PostgreSQL counts only once its last byte has come.
 BEFORE_COMMIT, COMMIT = b"COMMIT", b"COMMIT;\0"
 # AMQP: the class and method of basic.ack, and the end of a JSON body's frame.
@@ -20,11 +21,13 @@ ACK, PUBLISHED = b"\x00\x3c\x00\x50", b"}\xce"
 
 HELD = 'touch "$HOME/{id}.held"; until [ -e "$HOME/{id}.go" ]; do sleep 0.1; done'
 LOGIN_NODE_DIES = "kill -s KILL 0"
+# The inventory is read with `scontrol show` at any time, and that call must not be the one that is held.
+HELD_AFTER_A_CHANGE = f'"$REAL" "$@"; case "$*" in *show*) exit;; esac; {HELD}'
 
 
 @pytest.fixture(scope="module")
 async def bench(servers):
-    async with Bench(servers, table={"submit_timeout": SUBMIT_TIMEOUT}) as bench:
+    async with Bench(servers) as bench:
         yield bench
 
 
@@ -39,12 +42,12 @@ async def publish(bench, job_id, **job):
     await bench.publish("default.submit", {"type": "submit", "job_id": job_id, "job": job})
 
 
-async def replace_worker(bench):
+async def replace_worker(bench, **table):
     await bench.worker.kill()
     for wire in bench.wires.values():
         wire.cut()
     await bench.sql("DELETE FROM workers")  # spares each test the wait for the leases to run out
-    await bench.start_worker()
+    await bench.start_worker(clusters=bench.sites_with(**table))
 
 
 async def settled(bench):
@@ -134,9 +137,10 @@ async def test_killed_when_the_try_is_claimed_but_sbatch_has_not_run(bench, job_
     with bench.account.shim("sbatch", counting(job_id, f"{HELD}; {LOGIN_NODE_DIES}")):
         await publish(bench, job_id)
         await held_in(bench, job_id)
-        await replace_worker(bench)
+        await replace_worker(bench, submit_timeout=SHORT_SUBMIT_TIMEOUT)
         bench.release(job_id)
         await finishes(bench, job_id)
+    await replace_worker(bench)
 
 
 async def test_killed_when_sbatch_has_made_the_job_but_left_no_receipt(bench, job_id):
@@ -165,7 +169,7 @@ sleep 60"""
     with bench.account.shim("sbatch", counting(job_id, late)):
         await publish(bench, job_id, script=script(gated=True))
         await held_in(bench, job_id)
-        await replace_worker(bench)
+        await replace_worker(bench, submit_timeout=SHORT_SUBMIT_TIMEOUT)
         await until(lambda: bench.runs(job_id), "the second try to run")
         bench.worker.pause()  # or it would remove the duplicate before it starts
         try:
@@ -182,6 +186,7 @@ sleep 60"""
             bench.worker.resume()
             bench.release(job_id)
         await finishes(bench, job_id, submits=2)
+    await replace_worker(bench)
 
 
 async def test_a_sites_sbatch_that_tries_again_after_the_start_runs_nothing_twice(servers, job_id):
@@ -233,7 +238,7 @@ async def test_killed_when_a_cancel_has_taken_the_mark_but_not_told_the_schedule
 async def test_killed_when_a_release_has_taken_effect_but_is_not_stored(bench, job_id):
     await publish(bench, job_id, hold=True)
     await bench.events.reaches(job_id, "held")
-    with bench.account.shim("scontrol", f'"$REAL" "$@"; {HELD}'.replace("{id}", job_id)):
+    with bench.account.shim("scontrol", HELD_AFTER_A_CHANGE.replace("{id}", job_id)):
         await bench.publish("default.release", {"type": "release", "job_id": job_id})
         await held_in(bench, job_id)
         await bench.worker.kill()
@@ -264,7 +269,7 @@ async def test_a_request_whose_answer_was_lost_is_not_said_to_have_failed(bench,
         changes = {"changes": {"resources": {"walltime": "5m"}}}
         command, fields = "scontrol", changes if kind == "update" else {"if_seq": seq}
 
-    shim = f'"$REAL" "$@"; case "$*" in *show*) exit;; esac; {HELD}; {LOGIN_NODE_DIES}'
+    shim = f"{HELD_AFTER_A_CHANGE}; {LOGIN_NODE_DIES}"
     with bench.account.shim(command, shim.replace("{id}", job_id)):
         await bench.publish(f"default.{kind}", {"type": kind, "job_id": job_id, **fields})
         await held_in(bench, job_id)

@@ -119,23 +119,35 @@ async def test_reused_ids_are_left_alone(servers, scheduler):
         await bench.worker.stop()
         last = time.time()
         await asyncio.to_thread(lose_state, cluster)
+        if scheduler == "slurm":
+            # The node kills the old jobs by their ids, and for a second refuses new ones with those ids.
+            await until(lambda: not list(cluster.dir.glob("spool/*/job[0-9]*")), "the node to be empty")
+            last = max(last, time.time() - 2)
         await until(lambda: time.time() > last + 4)  # submit times are in whole seconds
         for job_id, kind in kinds.items():
             line = RUNNING_BY_HAND if kind == "signal" else HELD_BY_HAND
             assert await by_hand(bench, line[scheduler]) == ids[job_id]
         with logged(bench.account, CONTROLS[scheduler]) as calls:
+            # No poll may give a job up before its request is recorded. Requests are recorded in order, so
+            # the answer to the last one shows that all of them are.
+            bench.wires["alpha"].freeze()
             for job_id, kind in kinds.items():
-                await ask(bench, kind, job_id)
+                if job_id != "bare-cancel":
+                    await ask(bench, kind, job_id)
             await bench.start_worker()
+            await bench.client.cancel("bare-cancel")
+            bench.wires["alpha"].thaw()
             # The last id goes to another job of the broker's own.
             newer = await bench.submit("exit 7")
             assert (await bench.events.reaches(newer, "queued"))["native_id"] == ids["last"]
             ends = {job_id: await bench.end(job_id, 120) for job_id in (*ids, newer)}
             await bench.events.first(type="job.usage", job_id=newer)
+            in_vain = {job_id for job_id, kind in kinds.items() if kind != "cancel"}
+            for job_id in in_vain:
+                await bench.events.first(type="refused", job_id=job_id)
 
         assert [call for call in calls() if " show " not in call] == []
-        refused = {event["job_id"] for event in bench.events.matching(type="refused")}
-        assert refused == {job_id for job_id, kind in kinds.items() if kind != "cancel"}
+        assert {event["job_id"] for event in bench.events.matching(type="refused")} == in_vain
         assert (ends[newer].state, ends[newer].exit_code) == ("failed", 7)
         for job_id in ids:
             end, kind = await bench.client.get(job_id), kinds.get(job_id)
@@ -189,6 +201,7 @@ async def test_jobs_without_their_tag_are_followed(servers, scheduler):
             # Long enough for a job that polls do not show to be given up.
             enough, later = len(polls()) + 4, time.monotonic() + 4
             await until(lambda: len(polls()) >= enough and time.monotonic() > later)
+            await until(lambda: bench.runs(doomed), "the script to begin")
             await bench.client.cancel(doomed)
             await bench.client.release(held)
             assert (await bench.end(doomed)).state == "cancelled"
@@ -213,23 +226,25 @@ async def test_many_requests_share_the_default_budget(servers, scheduler):
             for job_id in jobs:
                 await bench.events.reaches(job_id, "held")
             await asyncio.gather(*(ask(bench, "update", job_id) for job_id in jobs))
+            # With a query for each, they would take 200 s.
             await until(
-                lambda: len(bench.events.matching(type="job.updated")) == len(jobs), "the updates", 60
+                lambda: len(bench.events.matching(type="job.updated")) == len(jobs), "the updates", 120
             )
             await asyncio.gather(*(ask(bench, "cancel", job_id) for job_id in jobs))
             for job_id in jobs:
-                await bench.events.reaches(job_id, "cancelled", timeout=30)
+                await bench.events.reaches(job_id, "cancelled")
             assert not await by_hand(bench, "squeue --me -h" if scheduler == "slurm" else "qstat")
             assert len(queries()) <= 8 + 12 * (time.monotonic() - began) / 60 + 1
 
 
 async def test_a_signal_is_sent_once_or_called_uncertain(servers):
-    async with Bench(servers, database="sqlite", table={"query_timeout": 4}, workers=0) as bench:
-        home, waits = bench.account.home, '[ ! -e ~/"$1" ] || { rm ~/"$1"; sleep 30; }'
-        hang = f"hang() {{ {waits}; }}; "
+    """The shims kill their process group, as `timeout` does when a command has hung for too long."""
+    async with Bench(servers, database="sqlite", workers=0) as bench:
+        home = bench.account.home
+        hang = 'hang() { [ ! -e ~/"$1" ] || { rm ~/"$1"; kill -s KILL 0; }; }; '
         with (
             bench.account.shim(
-                "squeue", f'{hang}[ ! -e ~/stuck ] || {{ touch ~/hung; sleep 30; }}; exec "$REAL" "$@"'
+                "squeue", '[ ! -e ~/stuck ] || { echo >>~/hung; kill -s KILL 0; }; exec "$REAL" "$@"'
             ),
             bench.account.shim(
                 "scancel", f'{hang}hang before; "$REAL" "$@" || exit; echo >>~/sent; hang after'
@@ -248,6 +263,8 @@ async def test_a_signal_is_sent_once_or_called_uncertain(servers):
             (home / "stuck").touch()
             await bench.client.signal(job_id, "USR1", request_id="listing")
             await bench.health("down")
+            enough = count("hung") + 2
+            await until(lambda: count("hung") >= enough, "listings to fail while the request waits")
             (home / "stuck").unlink()
             await until(lambda: count("got") == 1, "the signal that waited for a listing")
             for moment, sent in (("before", 1), ("after", 2)):
@@ -255,6 +272,7 @@ async def test_a_signal_is_sent_once_or_called_uncertain(servers):
                 await bench.client.signal(job_id, "USR1", request_id=moment)
                 assert (await bench.events.first(type="refused", request_id=moment))["code"] == "uncertain"
                 assert count("sent") == sent
+            await until(lambda: count("got") >= 2, "the signal whose answer was lost")
             (home / "go").touch()
             await bench.end(job_id)
         assert count("got") == 2

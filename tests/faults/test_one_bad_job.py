@@ -63,15 +63,23 @@ async def test_an_update_that_always_fails_lets_other_jobs_requests_through(serv
         with bench.account.shim("scontrol", shim):
             await bench.start_worker()
             *bad, good = [await bench.job(hold=True) for _ in range(4)]
-            (bench.account.home / f"JobId={(await bench.events.reaches(good, 'held'))['native_id']}").touch()
+
+            async def let_through(job_id):
+                native_id = (await bench.events.reaches(job_id, "held"))["native_id"]
+                (bench.account.home / f"JobId={native_id}").touch()
+
+            await let_through(good)
             for job_id in (*bad, good):
                 await bench.events.reaches(job_id, "held")
                 update = {"type": "update", "job_id": job_id, "changes": {"resources": {"walltime": "7m"}}}
                 await bench.publish("default.update", update)
             await bench.events.first(type="job.updated", job_id=good)
             await until(lambda: bench.worker.entries("could not pass on a request"), "a failure")
-        for job_id in bad:
-            await bench.events.first(type="job.updated", job_id=job_id)
+            # The shim stays, because removing it would fail a call that had just found it.
+            for job_id in bad:
+                await let_through(job_id)
+            for job_id in bad:
+                await bench.events.first(type="job.updated", job_id=job_id)
         for job_id in (*bad, good):
             await bench.client.cancel(job_id)
             await bench.events.reaches(job_id, "cancelled")

@@ -182,5 +182,6 @@ async def test_a_job_runs_once_after_its_submits_timed_out_again_and_again(serve
         calls = bench.account.home / "calls"
         hang = 'echo >>"$HOME/calls"; [ "$(wc -l <"$HOME/calls")" -gt 6 ] || sleep 60; exec "$REAL" "$@"'
         with bench.account.shim("sbatch", hang):
-            await bench.ran_once(await bench.job())
+            # On a busy machine, many more tries run out of time than the shim means to.
+            await bench.ran_once(await bench.job(), timeout=180)
         assert len(calls.read_text()) > 6

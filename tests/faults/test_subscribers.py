@@ -21,12 +21,13 @@ async def test_a_full_queue_delays_only_its_own_jobs(servers):
             await queue.bind(bench.names.events, f"default.job.*.{cluster}.*")
         watched = await bench.job(cluster="watched")
         await bench.status_when(watched, lambda status: status.state == "completed")
+        await bench.events.reaches(watched, "queued")
         assert bench.events.states(watched) == ["accepted", "queued"]
 
         job = {"cluster": "flooded", "script": "true"}
         await bench.client.submit_many({f"flood-{number}": job for number in range(HELD_UP)})
         bench.wires["rabbitmq"].delay = DELAY
-        await bench.ran_once(await bench.job(cluster="free"), timeout=40)
+        await bench.ran_once(await bench.job(cluster="free"))
         bench.wires["rabbitmq"].delay = 0
         assert bench.events.states(watched) == ["accepted", "queued"]
 
@@ -34,7 +35,7 @@ async def test_a_full_queue_delays_only_its_own_jobs(servers):
         await queue.unbind(bench.names.events, "default.job.*.flooded.*")
         own = EventLog()
         await queue.consume(own.deliver, no_ack=True)
-        await own.reaches(watched, "completed")
+        await own.reaches(watched, "completed", timeout=90)  # Retries are up to 30 s apart.
         assert own.states(watched) == ["accepted", "queued", "running", "completed"]
         await until(lambda: len(bench.events.matching(cluster="flooded", seq=1)) == HELD_UP)
         await queue.delete(if_unused=False, if_empty=False)

@@ -52,11 +52,13 @@ async def test_an_unreadable_row_of_a_poll_is_reported_and_holds_up_no_other_job
             await until(several_polls, "three polls that met the row", 60, 0.5)
             (warning,) = bench.worker.entries("cannot read scheduler output")
             assert "garbled" in warning["row"]
-            assert SPOILED[scheduler][0] in (await bench.health("up"))["warning"]
+
+            def announced():
+                return next(reversed(bench.events.matching(type="cluster.health")), {}).get("warning")
+
+            assert SPOILED[scheduler][0] in await until(announced, "a warning")
             (bench.account.home / "spoil").unlink()
-            await until(
-                lambda: not bench.events.matching(type="cluster.health")[-1].get("warning"), "no warning"
-            )
+            await until(lambda: not announced(), "no warning")
             await bench.client.release(odd)
             await bench.ran_once(odd)
         assert {event["health"] for event in bench.events.matching(type="cluster.health")} == {"up"}

@@ -43,8 +43,9 @@ async def test_slow_queries_are_refused_once_and_hold_up_nothing_else(servers):
             await asyncio.gather(*(r.publish("noisy.usage", {"type": "usage"}, **ask) for _ in range(1500)))
             await quiet_tenant_is_served(r)
             assert (await r.noisy.get("own")).job_id == "own"
-            assert 100 < len(replies) <= 1400, "only those beyond the backlog are refused early"
-            assert await db.fetchval(WAITING_FOR_LOCK) == 1
+            await until(lambda: len(replies) > 100, "the early refusals")
+            assert len(replies) <= 1400, "only those beyond the backlog are refused early"
+            assert await until(lambda: db.fetchval(WAITING_FOR_LOCK), "a query to reach the lock") == 1
 
             await until(lambda: len(replies) == 1500)
             assert {reply["code"] for reply in replies} == {"unavailable"}
@@ -52,7 +53,7 @@ async def test_slow_queries_are_refused_once_and_hold_up_nothing_else(servers):
             async def all_cancelled():
                 return await db.fetchval(WAITING_FOR_LOCK) == 0
 
-            await until(all_cancelled, timeout=5)
+            await until(all_cancelled, timeout=20)  # One that was left would time out only after 30 s.
         await db.close()
         await r.noisy.request({"type": "usage"})
         assert len(replies) == 1500
@@ -106,8 +107,8 @@ async def test_a_hung_log_file_delays_neither_other_logs_nor_other_queries(serve
         with account.shim("wc", f'{hang}\nexec "$REAL" "$@"'):
             flood = start(400, lambda: r.noisy.logs("hung"))
             await quiet_tenant_is_served(r)
-            async with asyncio.timeout(15):
-                assert (await r.noisy.logs("sound")).text == "sound\n"
+            # Behind the hung file, this query would run out of time and be refused.
+            assert (await r.noisy.logs("sound")).text == "sound\n"
             await until(lambda: sum(task.done() for task in flood) >= 368)
             gate.unlink()
             outcomes = Counter(await asyncio.gather(*flood))

@@ -88,7 +88,8 @@ async def test_requests_are_taken_during_a_memory_alarm_and_answered_after_it(se
         await r.publish("default.submit", b"a dead letter must not hold up the others")
         requests = [{"type": "submit", "job_id": f"job-{number}", "job": IDLE_JOB} for number in range(1000)]
         await asyncio.gather(*(r.publish("default.submit", one, reply_to=queue.name) for one in requests))
-        await until(lambda: unacknowledged_or_waiting() == 1001, interval=0.5)
+        # The worker may have been paused before it acknowledged the first job.
+        await until(lambda: unacknowledged_or_waiting() >= 1001, interval=0.5)
         watermark(0.0001)
         try:
             await until(lambda: rabbitmq.evaluate("length(rabbit_alarm:get_alarms())") != "0")

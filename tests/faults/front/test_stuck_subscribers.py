@@ -10,6 +10,9 @@ from tests.support import EventLog, until
 
 
 async def test_a_quorum_queue_that_confirms_nothing_stalls_only_its_tenant(servers):
+    async def stalled_is(value):
+        return await metric(r, 'events_stalled{tenant="noisy"}') == value
+
     rabbitmq = servers.box.rabbitmq
     async with two_tenants(servers) as r:
         name, arguments = f"{r.names.tenant_prefix('noisy')}stuck", {"x-queue-type": "quorum"}
@@ -22,9 +25,9 @@ async def test_a_quorum_queue_that_confirms_nothing_stalls_only_its_tenant(serve
         try:
             jobs = {f"job-{number}": IDLE_JOB for number in range(600)}
             await r.noisy.submit_many(jobs)
-            (entry, *_) = await until(lambda: r.worker.entries("RabbitMQ does not confirm events"))
-            assert (entry["tenant"], "majority" in entry["cause"]) == ("noisy", True)
-            assert await metric(r, 'events_stalled{tenant="noisy"}') == 1
+            await until(lambda: stalled_is(1), "the stall to be counted", interval=0.3)
+            entries = r.worker.entries("RabbitMQ does not confirm events")
+            assert ("noisy", True) in [(entry["tenant"], "majority" in entry["cause"]) for entry in entries]
             await quiet_tenant_is_served(r)
         finally:
             await asyncio.to_thread(rabbitmq.evaluate, f"sys:resume('%2F_{name}')")
@@ -32,7 +35,7 @@ async def test_a_quorum_queue_that_confirms_nothing_stalls_only_its_tenant(serve
         tag = await queue.consume(own.deliver, no_ack=True)
         for log in (own, r.events):
             await until(lambda log=log: len(log.matching(tenant="noisy", state="waiting")) == 601)
-        assert await metric(r, 'events_stalled{tenant="noisy"}') == 0
+        await until(lambda: stalled_is(0), "the stall to be over", interval=0.3)
         await queue.cancel(tag)
         await queue.delete(if_unused=False, if_empty=False)
 
@@ -48,7 +51,8 @@ async def test_a_queue_that_stays_full_is_passed_over_and_catches_up_from_the_hi
 
         await until(lambda: len(r.events.matching(tenant="noisy", state="waiting")) == 20)
         assert max(Counter(message.headers["ce-id"] for message in r.events.messages).values()) <= 3
-        (entry,) = await until(
+        # It is logged again if a busy machine leaves 4 s between two batches.
+        entry, *_ = await until(
             lambda: r.worker.entries("a subscriber's queue stays full, and now misses events")
         )
         assert entry["tenant"] == "noisy"
@@ -81,6 +85,7 @@ def test_retries_back_off_steeply_until_the_timeout():
     assert times == [0, 1, 5, 21, 51, 60]
 
     assert policy.skipped(60)
+    assert not policy.skipped(60), "only the first skip is logged"
     policy.caught_up()
     assert policy.skips(119)
     assert not policy.skips(120), "after a quiet spell, a full queue is waited for again"

@@ -29,7 +29,8 @@ async def test_a_job_moves_with_its_inputs_and_dependants_unless_it_has_started(
             await r.client.update("job", {"cluster": "gamma"})
         with pytest.raises(Refusal, match="has started"):
             await r.client.update("started", {"cluster": "beta"})
-        for job_id, cluster in (("job", "beta"), ("array", "alpha"), ("child", "beta")):
+        # The child comes first, because it starts as soon as its parent has run.
+        for job_id, cluster in (("child", "beta"), ("job", "beta"), ("array", "alpha")):
             await r.client.update(job_id, {"cluster": cluster})
             await r.client.release(job_id)
         r.release("started")
@@ -51,16 +52,21 @@ async def test_a_job_moves_with_its_inputs_and_dependants_unless_it_has_started(
 async def test_a_job_that_waits_too_long_moves_and_a_retry_may_go_elsewhere(sites):
     async with sites() as r:
         stuck = {"cluster": None, "prefer": {"name": "alpha"}}
-        await r.job("again", code=FAILS_ONCE, retry=ON_75 | {"elsewhere": True}, **stuck)
+        await r.client.drain("beta")  # A preference alone would not do while other tests keep alpha full.
+        await r.job("again", code=FAILS_ONCE, hold=True, retry=ON_75 | {"elsewhere": True}, **stuck)
         await r.job("waits", gated=True, hold=True, max_queue_time="2s", **stuck)
         held = await r.events.reaches("waits", "held")
         assert held["cluster"] == "alpha"
+        await r.events.reaches("again", "held")
+        await r.client.resume("beta")
+        await r.client.release("again")
         # Slurm now keeps the job queued, for a reason that the broker cannot know.
         await r.sh(f"scontrol update job {held['native_id']} StartTime=now+1hour")
+        again = await r.end("again", 120)
+        await r.client.drain("alpha")  # Otherwise the job would come back if beta took 2 s to start it.
         await r.client.release("waits")
         r.release("waits")
-
-        moved, again = await r.end("waits", 120), await r.end("again", 120)
+        moved = await r.end("waits", 120)
 
         assert (moved.state, moved.cluster, r.runs("waits")) == ("completed", "beta", 1)
         assert "waited too long on alpha" in moved.placement
