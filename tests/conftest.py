@@ -41,6 +41,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Parallel test processes inherit one sandbox, in which each server starts when it is first wanted."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred workers compiles afresh
+    if hasattr(config, "workerinput"):
+        # Linux shares the CPU out among sessions first, and each SSH login, job and database backend is one.
+        # In a single session, all the test processes and their workers would get as much as one of those.
+        os.setsid()
     if CONTAINERS in os.environ:
         from sandbox import containers  # the Docker library is slow to load
 
