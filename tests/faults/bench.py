@@ -9,6 +9,7 @@ import asyncpg
 
 from tests.faults.wires import Wire
 from tests.support import GATE, QUICK, Rig, until
+from tests.support.waiting import PATIENCE
 
 # Lines for a shim of sbatch or qsub. The real command reads its script file, the last argument, before it
 # talks to the scheduler, so a submission that lands late carries what the file held at the start.
@@ -79,7 +80,7 @@ class Bench(Rig):
         file = self.account.home / f"{job_id}.runs"
         return len(file.read_text().splitlines()) if file.exists() else 0
 
-    async def ran_once(self, *job_ids, timeout=90):
+    async def ran_once(self, *job_ids, timeout=PATIENCE):
         for job_id in job_ids:
             await self.events.reaches(job_id, "completed", timeout=timeout)
             assert self.runs(job_id) == 1
@@ -92,7 +93,7 @@ class Bench(Rig):
             events = self.events.matching(type="cluster.health", site=site or self.cluster)[after:]
             return events and events[-1]["health"] == expected and events[-1]
 
-        return await until(latest, f"the site to be {expected}", 90)
+        return await until(latest, f"the site to be {expected}")
 
     async def dead_letters(self):
         queue = await self.channel.declare_queue(self.names.dead, passive=True, robust=False)

@@ -13,7 +13,7 @@ from broker.worker.lease_manager import LIFETIME, RENEWAL
 from tests.faults.bench import Bench
 from tests.support import until
 
-pytestmark = pytest.mark.side_by_side("servers")
+pytestmark = [pytest.mark.side_by_side("servers"), pytest.mark.timeout(480)]
 
 SITES = tuple("abcdef")
 # In the PostgreSQL protocol: the start of an Execute message, which leaves the server inside a statement.

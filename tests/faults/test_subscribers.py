@@ -1,5 +1,7 @@
 """A subscriber whose queue is full delays the events that it is bound to, and no others."""
 
+import pytest
+
 from tests.faults.bench import Bench
 from tests.support import EventLog, until
 
@@ -8,6 +10,7 @@ HELD_UP = 2500
 DELAY = 0.25
 
 
+@pytest.mark.timeout(480)
 async def test_a_full_queue_delays_only_its_own_jobs(servers):
     async with Bench(
         servers, ("free", "watched", "flooded"), database="sqlite", subscriber_timeout=600
@@ -35,7 +38,7 @@ async def test_a_full_queue_delays_only_its_own_jobs(servers):
         await queue.unbind(bench.names.events, "default.job.*.flooded.*")
         own = EventLog()
         await queue.consume(own.deliver, no_ack=True)
-        await own.reaches(watched, "completed", timeout=90)  # Retries are up to 30 s apart.
+        await own.reaches(watched, "completed")
         assert own.states(watched) == ["accepted", "queued", "running", "completed"]
         await until(lambda: len(bench.events.matching(cluster="flooded", seq=1)) == HELD_UP)
         await queue.delete(if_unused=False, if_empty=False)

@@ -225,7 +225,7 @@ async def test_restarts_and_a_dead_site_are_not_taken_for_a_restore(sites):
         await r.worker.stop()
         r.cut_off("beta")
         await r.start_worker()
-        assert (await r.run("true", 120, cluster=None)).cluster == "alpha"
+        assert (await r.run("true", cluster=None)).cluster == "alpha"
         r.relays["beta"].accept()
         r.release("running")
         await r.events.reaches("running", "completed")
