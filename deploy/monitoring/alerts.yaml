@@ -58,7 +58,7 @@ groups:
           summary: The broker met an internal error in {{ $labels.stage }} a job
           description: Other jobs go on. The worker's log names the job, and has the traceback for a bug report.
 
-      - alert: HpcBrokerStoreRestored
+      - alert: HpcBrokerDatabaseRestored
         expr: sum(increase(hpc_broker_restores_total[1h])) > 0
         labels:
           severity: warning

@@ -80,7 +80,7 @@ tests:
           - { labels: '{alertname="HpcBrokerSiteDown"}', value: 1 }
           - { labels: '{alertname="HpcBrokerOutputUnreadable"}', value: 1 }
           - { labels: '{alertname="HpcBrokerJobFault"}', value: 1 }
-          - { labels: '{alertname="HpcBrokerStoreRestored"}', value: 1 }
+          - { labels: '{alertname="HpcBrokerDatabaseRestored"}', value: 1 }
           - { labels: '{alertname="HpcBrokerJobsNotReconciled"}', value: 1 }
           - { labels: '{alertname="HpcBrokerJobsUnfollowed"}', value: 1 }
           - { labels: '{alertname="HpcBrokerEventsDelayed"}', value: 1 }
