@@ -174,15 +174,15 @@ def _start(pools: Pools, work: Work, time: float) -> None:
 
 
 def complete_records(pools: Pools, runner: Runner) -> None:
-    """Give the queue and the account to jobs that started before a poll had shown their allocation."""
-    host = runner.job and runner.job.record
-    if runner.completed or not (host and runner.polled):
+    """Give the native id, queue and account to jobs that started before a poll had shown their allocation."""
+    if runner.completed or not (runner.job and (host := runner.job.record) and runner.polled):
         return
     runner.completed = True
     for work in runner.work.values():
         if work.attempt.start and (record := work.attempt.record):
             record = replace(record, queue=host.queue, account=host.account, qos=host.qos)
             work.attempt.record = work.allocation.record = record
+            work.attempt.native_id = work.attempt.native_id or runner.job.native_id
             pools.table.touch(work.job, work.run)
 
 

@@ -254,6 +254,18 @@ def test_jobs_are_suspended_while_their_allocation_is(bench):
     assert (early.state, late.state, waiting.state) == (State.RUNNING, State.RUNNING, State.QUEUED)
 
 
+def test_a_job_that_starts_before_its_allocations_id_is_known_gets_it_from_the_first_poll(bench):
+    runner, job = bench.runner(began=False), bench.job()
+    allocation = allocations.add(bench.table, runner.job)
+    bench.log(runner, Began(bench.now, 0, "n1"))
+    bench.assign()
+    bench.start(job)
+    assert (job.state, job.shown_id(job)) == (State.RUNNING, None)
+    allocations.adopt(bench.table, runner.job, allocation, "77")
+    bench.poll(runner, SchedulerState.RUNNING)
+    assert job.shown_id(job) == "77"
+
+
 @pytest.mark.parametrize("account", ["physics", None])
 def test_a_job_that_ends_before_the_first_poll_waits_a_little_for_its_account(bench, account):
     runner, job = bench.runner(polled=False), bench.job()
