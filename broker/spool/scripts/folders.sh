@@ -32,17 +32,28 @@ show_lines() {
     done <"$1" || exit
 }
 
+# show_packs UID...: a restore reads every recent folder, so one process does what `packed` does for each.
+show_packs() {
+    LC_ALL=C KEY=$hb_key awk 'BEGIN {
+        for (at = 1; at < ARGC; at++) {
+            printf "\n%s packed %s\n", ENVIRON["KEY"], ARGV[at]
+            file = ARGV[at] "/closed"
+            while ((got = (getline line <file)) > 0 && line != "end") print line
+            if (got < 0) exit 1
+            close(file)
+        }
+    }' "$@"
+}
+
 # show_folders UID...
 show_folders() {
     require_spool
     cd "$spool/jobs" || exit
+    packs=
     for uid; do
         [ -d "$uid" ] || continue
         [ -r "$uid" ] && [ -x "$uid" ] || exit
-        if [ -s "$uid/closed" ]; then
-            say packed "$uid"
-            packed "$uid" || exit
-        fi
+        [ ! -s "$uid/closed" ] || packs="$packs $uid"
         for claim in "$uid"/try.*; do
             [ -e "$claim" ] || continue
             say claim "$uid" "${claim##*.}"
@@ -62,6 +73,8 @@ show_folders() {
         fi
         [ ! -e "$uid/closed" ] || say closed "$uid"
     done
+    # shellcheck disable=SC2086 # The uids are hexadecimal.
+    [ -z "$packs" ] || show_packs $packs || exit
 }
 
 # show_runs UID...: each job's or task's latest start and, if it has been closed, the wrapper's report on it.

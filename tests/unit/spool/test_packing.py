@@ -122,7 +122,8 @@ def test_a_manifest_that_is_written_while_the_first_folder_is_packed_survives(fo
 
 async def read_back(folder):
     async def call(lines):
-        parts = sh(folder, "\n".join(['say() { printf "@%s\\n" "$*"; }', *lines])).split(b"@")[1:]
+        script = "\n".join(["hb_key=@", remote_code("ssh/scripts/frames.sh"), *lines])
+        parts = sh(folder, script).split(b"\n@ ")[1:]
         frames = [(head.decode().split(), body) for head, _, body in (one.partition(b"\n") for one in parts)]
         return Answer([Frame(kind, fields, body) for (kind, *fields), body in frames], 0)
 
