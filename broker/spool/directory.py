@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
 from shlex import join, quote
 
 from more_itertools import chunked
@@ -26,6 +27,8 @@ from broker.ssh.shell import KILLED, Answer, Frame, Shell, remote_code, remote_f
 EXPIRY = 300
 TAIL_BYTES = 2000
 _NAMES_PER_COMMAND = 500
+# A call must end within `query_timeout`, even on a file system that takes many milliseconds for each file.
+_JOBS_PER_CALL = 500
 # After so many seconds, a working directory or a job's standard error is taken to hang.
 _WORKDIR_TIMEOUT, _FILE_TIMEOUT = 3, 2
 # So many files may hang before the rest of a call's files are left unread.
@@ -281,30 +284,33 @@ class Spool:
 
     async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> None:
         """Discard records that are stored, and keep jobs and tasks that have ended from starting again."""
-        closes = [join(["close", uid, suffix(index)]) for uid, index in ended]
-        scrubs = _calls("scrub", [uid for uid, index in ended if index is None])
-        # An array may go on for long, and until then each finished task keeps only `run` and `closed`.
-        drops = _calls("drop", [f"{uid}/report.{index}.1" for uid, index in ended if index is not None])
-        lines = [*self.evidence(stored), *closes, *_calls("discard", stored), *scrubs, *drops]
-        await self.call(lines, prefer_sh=True)
+        parts = zip_longest(chunked(stored, _JOBS_PER_CALL), chunked(ended, _JOBS_PER_CALL), fillvalue=())
+        for names, runs in parts:
+            closes = [join(["close", uid, suffix(index)]) for uid, index in runs]
+            scrubs = _calls("scrub", [uid for uid, index in runs if index is None])
+            # An array may go on for long, and until then each finished task keeps only `run` and `closed`.
+            drops = _calls("drop", [f"{uid}/report.{index}.1" for uid, index in runs if index is not None])
+            lines = [*self.evidence(names), *closes, *_calls("discard", names), *scrubs, *drops]
+            await self.call(lines, prefer_sh=True)
 
     async def locks(self, wanted: Mapping[str, str | None]) -> dict[str, RunLock]:
         """Take each uid's run lock for the given holder if it is free. With None for a holder, only look.
 
         A lock that could not be taken is left out.
         """
-        if not wanted:
-            return {}
-        folders = _calls("folders", [uid for uid, holder in wanted.items() if holder])
-        marks = (join(["mark", uid, holder or ""]) for uid, holder in wanted.items())
-        # The serial shows a restore that has lost the reason for a lock.
-        answer = await self.call(["fence", *(self.evidence(()) if folders else ()), *folders, *marks])
         locks = {}
-        for frame in answer.of("mark"):
-            uid, holder, started, closed = frame.fields
-            if holder != "-" or wanted[uid] is None:
-                tasks = frozenset(map(int, frame.text.split()))
-                locks[uid] = RunLock(None if holder == "-" else holder, started == "1", closed == "1", tasks)
+        for some in chunked(wanted.items(), _JOBS_PER_CALL):
+            folders = _calls("folders", [uid for uid, holder in some if holder])
+            marks = (join(["mark", uid, holder or ""]) for uid, holder in some)
+            # The serial shows a restore that has lost the reason for a lock.
+            answer = await self.call(["fence", *(self.evidence(()) if folders else ()), *folders, *marks])
+            for frame in answer.of("mark"):
+                uid, holder, started, closed = frame.fields
+                if holder != "-" or wanted[uid] is None:
+                    tasks = frozenset(map(int, frame.text.split()))
+                    locks[uid] = RunLock(
+                        None if holder == "-" else holder, started == "1", closed == "1", tasks
+                    )
         return locks
 
     async def copy_logs(self, runs: Iterable[tuple[str, int | None]]) -> None:

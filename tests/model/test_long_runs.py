@@ -8,8 +8,10 @@ import msgspec
 import pytest
 
 from broker.config import DEFAULT_TENANT
+from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.requests import Submit
+from broker.ssh.shell import KILLED, Answer
 from tests.model import clock
 from tests.model.actions import QUEUED, RUNNING
 from tests.model.login_node import Script
@@ -131,3 +133,29 @@ def test_500_tasks_go_through_a_cap_of_8_four_at_a_time(log, monkeypatch):
     assert [scenario.truth.scripts["sweep", index].starts for index in range(500)] == [1] * 500
     assert 0 < answers.count(False) <= 20
     assert took < 1.3 * 500 * task_seconds / 4
+
+
+def test_finished_jobs_are_let_go_where_a_call_has_time_for_only_a_few_folders(log, monkeypatch):
+    real, job_ids = Script.execute, [f"j{number}" for number in range(40)]
+
+    async def execute(script):
+        too_many = script._text.count("\nkeep_result ") > 5
+        return Answer([], KILLED) if too_many else await real(script)
+
+    async def story():
+        scheduler = scenario.sites["alpha"].scheduler
+        for job_id in job_ids:
+            submit(scenario, job_id)
+        for job_id in job_ids:
+            await seconds_until(scenario, job_id, "queued")
+        for job in scheduler.where(QUEUED):
+            scheduler.start(job)
+            scheduler.finish(job, 0)
+        await asyncio.sleep(HOUR / 4)
+
+    monkeypatch.setattr(Script, "execute", execute)
+    with calm_site(log) as (scenario, run):
+        run(story())
+
+    phases = {one.phase for job_id in job_ids for one in scenario.database.allocations(job_id)}
+    assert phases == {Phase.DONE}

@@ -19,7 +19,8 @@ from broker.spool import folders, packing
 from broker.ssh.login import SshError
 
 _USAGES_AT_ONCE = 5000
-_AT_ONCE = 2000
+# A batch that is interrupted is done again, and packing a folder for the second time is much dearer.
+_AT_ONCE = 400
 # No event waits for a seal, so a busy site can gather jobs for this many seconds.
 _SEAL_PERIOD = 2
 # A job that is COLLECTING still needs its folders, and comes back here once it has its final state.
@@ -56,10 +57,11 @@ class Finalizer:
     async def seal(self) -> None:
         """Keep what has ended from starting again, and let go of what needs nothing more."""
         context, table, linger = self._context, self._table, Linger(_SEAL_PERIOD)
+        size = _AT_ONCE
         while True:
             if not self._due:
                 await self._seal_wakeup.wait(None)
-            jobs = [self._due.pop(pk) for pk in list(islice(self._due, _AT_ONCE))]
+            jobs = [self._due.pop(pk) for pk in list(islice(self._due, size))]
             jobs = [job for job in jobs if table.has(job, *_PHASES)]
             for job in jobs:
                 closing.announce_usage(table, job)
@@ -68,12 +70,15 @@ class Finalizer:
                 await self._pack_and_let_go(jobs)
             except SshError as error:
                 context.report_error("seal finished jobs", error)
-                failed = jobs
+                # On a slow file system, a batch of the same size would run out of time again and again.
+                failed, size = jobs, max(1, len(jobs) // 4)
+            else:
+                size = min(_AT_ONCE, size + 1 + size // 4)
             if failed:
                 self._due |= {job.pk: job for job in failed}
                 context.health.suspect()
                 await asyncio.sleep(min(5, context.settings.poll_interval))
-            elif len(self._due) < _AT_ONCE:
+            elif len(self._due) < size:
                 await linger.after(len(jobs))
 
     async def _write(self, jobs: list[JobRecord]) -> list[JobRecord]:
