@@ -1,6 +1,7 @@
 """Finishing with allocations and jobs that have ended: sealing their folders, and learning their usage."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from functools import partial
 from itertools import islice
@@ -19,8 +20,9 @@ from broker.spool import folders, packing
 from broker.ssh.login import SshError
 
 _USAGES_AT_ONCE = 5000
-# A batch that is interrupted is done again, and packing a folder for the second time is much dearer.
-_AT_ONCE = 400
+# A batch that is interrupted is done again, and packing a folder for the second time is much dearer. So
+# batches start small, and grow only while they are quick.
+_FIRST_BATCH, _LARGEST_BATCH = 25, 400
 # No event waits for a seal, so a busy site can gather jobs for this many seconds.
 _SEAL_PERIOD = 2
 # A job that is COLLECTING still needs its folders, and comes back here once it has its final state.
@@ -57,7 +59,7 @@ class Finalizer:
     async def seal(self) -> None:
         """Keep what has ended from starting again, and let go of what needs nothing more."""
         context, table, linger = self._context, self._table, Linger(_SEAL_PERIOD)
-        size = _AT_ONCE
+        size = _FIRST_BATCH
         while True:
             if not self._due:
                 await self._seal_wakeup.wait(None)
@@ -65,6 +67,7 @@ class Finalizer:
             jobs = [job for job in jobs if table.has(job, *_PHASES)]
             for job in jobs:
                 closing.announce_usage(table, job)
+            began = time.monotonic()
             try:
                 failed = await self._write(jobs)
                 await self._pack_and_let_go(jobs)
@@ -73,7 +76,8 @@ class Finalizer:
                 # On a slow file system, a batch of the same size would run out of time again and again.
                 failed, size = jobs, max(1, len(jobs) // 4)
             else:
-                size = min(_AT_ONCE, size + 1 + size // 4)
+                if self._due and time.monotonic() - began < context.settings.query_timeout / 8:
+                    size = min(_LARGEST_BATCH, 2 * size)
             if failed:
                 self._due |= {job.pk: job for job in failed}
                 context.health.suspect()
