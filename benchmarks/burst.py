@@ -140,11 +140,11 @@ async def distant(box, options):
         hosts.write(cluster.sshd.known_hosts.read_text().replace(f":{cluster.sshd.port}", f":{relay.port}"))
         hosts.flush()
         table = cluster.cluster_config() | {"port": relay.port, "known_hosts": hosts.name}
+        login = options.peers, table, str(cluster.account.home)
         for _ in range(options.rounds):
             figures["hpc-broker"].append(await rate(cluster, broker(box, cluster, table)))
-            for name, peer in (("AiiDA", aiida), ("Cylc", cylc)):
-                figures[name].append(
-                    await rate(cluster, peer(options.peers, table, str(cluster.account.home)))
-                )
+            figures["Cylc"].append(await rate(cluster, cylc(*login)))
+        # AiiDA takes minutes, so it gets only one round.
+        figures["AiiDA"].append(await rate(cluster, aiida(*login)))
     await clear(cluster)
     return figures
