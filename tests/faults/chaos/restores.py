@@ -31,11 +31,13 @@ def without_lost_move(order, events):
 
     That holds only if the move was refused, and no event has told of it.
     """
+    if not order.moves:
+        return order
     told = any(event.get("cluster") == order.last_cluster for event in events.changes(order.job_id))
     refused = order.job_id in workload.REFUSED_MOVES or events.matching(
         type="refused", request="update", job_id=order.job_id
     )
-    return replace(order, moves=False) if order.moves and refused and not told else order
+    return replace(order, moves=False) if refused and not told else order
 
 
 def is_repeated_release(refusal, repeated):
