@@ -64,7 +64,9 @@ def replay(job: JobRecord, run: Progress, event: JobState | TaskState, site: str
     allocation = _allocation(job, event.native_id)
     if allocation is None or (isinstance(event, JobState) and event.tasks):
         return  # An array has no attempts of its own.
-    if not run.latest or (run.latest.outcome and run.cause and event.state in (State.QUEUED, State.HELD)):
+    # In a pool, an attempt has no native id until it runs.
+    taken = event.state in (State.QUEUED, State.HELD, State.RUNNING)
+    if not run.latest or (run.latest.outcome and run.cause and taken):
         run.attempts += (Attempt(allocation=allocation.uid, number=event.attempt, cluster=event.cluster),)
     attempt = run.attempts[-1]
     if attempt.outcome and run.cause and event.attempt >= attempt.number + max(1, attempt.start):

@@ -226,6 +226,9 @@ def _restore_attempts(
                 if attempt.outcome == UNKNOWN_FAILURE:
                     attempt.outcome = None  # Only a later allocation shows that it has ended.
                 attempt.outcome = attempt.outcome or (run.outcome if run.state.final else None)
+                if manifest.share and manifest.attempt < run.attempt:
+                    # A pool requeues nothing, so only a retry can have raised the number.
+                    attempt.outcome = attempt.outcome or run.cause
                 attempts.append(attempt)
         run.attempts = tuple(attempts)
         if (

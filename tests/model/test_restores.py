@@ -117,3 +117,24 @@ def test_every_attempt_is_announced(log, fields, lost):
     assert [event["attempt"] for event in events if event["state"] == "running"] == [1, 2, 3]
     assert [event["attempt"] for event in events if event["state"] == "waiting"] == [2, 3]
     assert (events[-1]["state"], events[-1]["exit_code"]) == ("failed", 3)
+
+
+@KINDS
+def test_attempts_that_only_the_journal_knows_are_not_announced_again(log, fields):
+    index = 0 if "array" in fields else None
+
+    def attempts(state):
+        events = scenario.truth.changes.get(("j", index), [])
+        return [event["attempt"] for event in events if event["state"] == state]
+
+    async def story():
+        submit(scenario, "j", retry={"max": 2, "exit_codes": [3], "delay": "60s"}, **fields)
+        await seconds_until(scenario, "j", "queued")
+        scenario.database.back_up()
+        await work_until(scenario, lambda: attempts("waiting") == [2, 3], 3)
+        actions.the_backup_is_restored(scenario, None)
+        await work_until(scenario, lambda: not scenario.truth.unfinished(), 3)
+
+    with two_sites(log) as (scenario, run):
+        run(story())
+    assert (attempts("running"), attempts("waiting")) == ([1, 2, 3], [2, 3])
