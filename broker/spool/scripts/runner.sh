@@ -102,6 +102,16 @@ hb_open() {
     if [ -z "$hb_append" ]; then true >|"$1"; else true >>"$1"; fi
 }
 
+# This file is a second lock, which holds even if a job were offered again after it had started. So only the
+# process that made it may write to it again.
+hb_write_run() {
+    {
+        hb_made=1
+        set +C
+        printf '1\n%s\n%s\n' "$hb_stdout" "$hb_stderr"
+    } >"$hb_dir/run$hb_task"
+}
+
 # hb_job SLOT NUMBER UID SUFFIX LAUNCH CPUS GPUS: become the job's script.
 hb_job() {
     hb_slot=$1 hb_dir=$hb_spool/jobs/$3 hb_task=$4 hb_fed_index=${4#.} hb_try=$5 hb_start=1 hb_env=
@@ -116,10 +126,14 @@ hb_job() {
     [ -r "$hb_dir/launch.$hb_try" ] && . "$hb_dir/launch.$hb_try"
     [ -n "${hb_whole-}" ] || hb_refuse script
     hb_result=$hb_dir/value$hb_task.1 hb_failure=$hb_dir/failure$hb_task.1
-    # This file is a second lock, which holds even if a job were offered again after it had started.
+    hb_made='' hb_waited=0
     set -C
-    printf '1\n%s\n%s\n' "$hb_stdout" "$hb_stderr" >"$hb_dir/run$hb_task" || hb_refuse run
-    set +C +m
+    until hb_write_run; do
+        # The spool has no room, unless the file is somebody else's.
+        [ -n "$hb_made" ] || [ ! -e "$hb_dir/run$hb_task" ] || hb_refuse run
+        [ $((hb_waited += 1)) -le 600 ] && sleep 1 && [ ! -e "$hb_dir/closed" ] || hb_refuse run
+    done
+    set +m
     cd "$hb_workdir" || { mkdir -p -- "$hb_workdir" && cd "$hb_workdir"; } || hb_refuse workdir
     hb_open "$hb_stdout" || hb_refuse stdout
     hb_open "$hb_stderr" || hb_refuse stderr

@@ -144,6 +144,22 @@ async def test_jobs_share_cpus_memory_and_gpus_in_order(new_pool, shell):
 
 
 @in_each_shell
+async def test_a_job_waits_for_room_to_record_its_start_but_not_for_another_start(new_pool, shell):
+    pool = new_pool(shell)
+    waits, repeats = await pool.feed(pool.job("echo waits >>ran"), pool.job("echo repeats >>ran"))
+    obstacle, earlier = (Path(pool.spool.path, "jobs", key.uid, "run") for key in (waits, repeats))
+    obstacle.symlink_to("/nowhere/run")  # No file can be made under this name, even by root.
+    earlier.touch()
+    pool.start()
+    await pool.wait(Exited, repeats)
+    await pool.wait(Started, waits)
+    assert not (pool.home / "ran").exists()
+    obstacle.unlink()
+    await pool.wait(Exited, waits)
+    assert (pool.home / "ran").read_text() == "waits\n"
+
+
+@in_each_shell
 async def test_nothing_runs_twice(new_pool, shell):
     pool = new_pool(shell)
     other = new_pool(shell, pool.home)
