@@ -196,7 +196,10 @@ def poll_steps(
     for uid in {**queue, **history}:
         yield
         if (owned := _open(table, uid)) and owned[1].native_id is None:
-            allocations.adopt(table, *owned, (queue.get(uid) or history[uid])[0].native_id)
+            rows = queue.get(uid) or history[uid]
+            # Slurm lists some jobs that it has refused as failed. Only the submission's result tells which.
+            if owned[1].phase is not Phase.SENDING or not all(row.over for row in rows):
+                allocations.adopt(table, *owned, rows[0].native_id)
             findings.unsettled = True
     for uid, rows in queue.items():
         yield

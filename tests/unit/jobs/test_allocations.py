@@ -301,3 +301,17 @@ def test_a_step_that_is_not_in_the_table_of_phases_is_refused():
     with pytest.raises(IllegalTransition):
         table.set_allocation_phase(job, job.allocations[0], Phase.READY)
     assert job.phase is job.allocations[0].phase is Phase.LIVE
+
+
+@pytest.mark.parametrize(("result", "state"), [(Rejected("no"), "rejected"), (Accepted("7"), "failed")])
+def test_a_failed_job_in_the_listing_waits_for_the_result_of_its_submission(result, state):
+    table, job = accepted()
+    allocation = send(table, job)
+    failed = SchedulerRow(
+        native_id="7", tag=allocation.uid, state=SchedulerState.ENDED, exit_code=1, direct=True
+    )
+    poll(table, failed)
+    assert job.state is State.ACCEPTED
+    submissions.apply_result(table, job, allocation, result, 60, first_send=True)
+    poll(table, failed)
+    assert job.state == state
