@@ -34,7 +34,7 @@ POOL_SITUATIONS = (
 )
 
 # These tests only compute, so a busy machine slows them more than any others.
-pytestmark = pytest.mark.timeout(0 if SEEDS else 900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(0 if SEEDS else 900)]
 
 
 def play(seed, log, **features):
