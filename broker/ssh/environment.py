@@ -90,7 +90,9 @@ async def prepare(
         raise SetupError(f"the cluster's `setup` line failed: {answer.of('setup')[0].text.strip()[-500:]}")
     if answer.of("lacking"):
         raise SetupError("the login node has no `timeout` command; put GNU coreutils on the PATH in `setup`")
-    variables = (item.partition("=") for item in answer.of("variables")[0].text.split("\0"))
+    items = (item.partition("=") for item in answer.of("variables")[0].text.split("\0") if item)
+    variables = {name: value for name, _, value in items}
+    shell.needs_bash = not variables or not all(name.isascii() and name.isidentifier() for name in variables)
     shell.sh_is_bash = bool(answer.of("sh-is-bash"))
     return LoginInfo(
         user=" ".join(user),
@@ -98,5 +100,5 @@ async def prepare(
         home=home if home and info.text == before.text else info.text,
         clock_offset=int(now) - time.time(),
         has_bash=shell_name == "bash",
-        variables={name: value for name, _, value in variables},
+        variables=variables,
     )

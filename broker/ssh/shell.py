@@ -107,6 +107,8 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         # Set if the login's profile could not be read. Such a shell follows jobs, but must submit none.
         self.profile_problem: str | None = None
         self.sh_is_bash = True
+        # Whether the login exports functions, or variables with names such as `a.b`. Only bash passes those on.
+        self.needs_bash = True
         self._received = bytearray()
         self._errors = b""
         # Until the first answer, this collects the standard output. Later output may hold secrets.
@@ -145,8 +147,8 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         """Run a script that is killed, with all it started, at the time limit. Then its status is KILLED.
 
         With `in_one_piece`, the output is sent when the script ends. Otherwise each small write is a packet.
-        With `prefer_sh` it runs under dash, if that is /bin/sh. dash is quicker, but drops the login's
-        exported functions, so such a script must start none of the site's own commands.
+        With `prefer_sh` it runs under dash, if that is /bin/sh. dash is quicker, but if `needs_bash` is
+        set, such a script must start none of the site's own commands.
         """
         soft = min(SOFT_LIMIT, time_limit / 2)
         limits = f"-s URG -k {time_limit - soft:.3f} {soft:.3f}"

@@ -94,7 +94,7 @@ class ShellPool:
 
     login_info = LoginInfo("me", "/home/me", 0)
     login = profile_problem = None
-    needs_login = False
+    needs_login = needs_bash = False
 
     def __init__(self, settings, prelude):
         self.worker = _WORKER.get()

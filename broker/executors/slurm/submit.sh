@@ -12,10 +12,11 @@ hb_run_sbatch() {
         run_submit "$@"
         return
     }
+    # The signal that tells a batch to hurry interrupts `read` and `wait`, and it arrives up to twice.
     hb_read_errors <&4
+    [ -z "$hb_late" ] || { hb_read_errors; hb_read_errors; } <&4
     wait "$!"
     hb_status=$?
-    # The signal that tells a batch to hurry interrupts `wait`, and it arrives up to twice.
     if [ -n "$hb_late" ] && [ "$hb_status" -gt 128 ]; then
         wait "$!" || wait "$!"
         hb_status=$?
@@ -25,7 +26,7 @@ hb_run_sbatch() {
     fi
 }
 
-# This returns when the pipe closes, and so when everything that sbatch started has ended.
+# This reads until the pipe closes, and so until everything that sbatch started has ended.
 hb_read_errors() {
     while IFS= read -r hb_line || [ -n "$hb_line" ]; do
         [ -n "$hb_line" ] || continue
@@ -42,9 +43,14 @@ hb_read_errors() {
     done
 }
 
-# Only bash can make a pipe to keep, and in its POSIX mode a signal would end `read`. sbatch is not itself run
-# inside `<(...)`, because `wait` now and then loses the status of such a process.
+# These make a pipe to keep: dash passes a here-document through one. sbatch is not itself run inside `<(...)`,
+# because `wait` now and then loses the status of such a process.
 case ${BASH_VERSION:+bash}:${SHELLOPTS-} in
     *posix*) ;;
     bash:*) eval 'exec 4< <(:)' && hb_run_submit=hb_run_sbatch ;;
+    *)
+        exec 4<<END
+END
+        [ ! -p /proc/self/fd/4 ] || hb_run_submit=hb_run_sbatch
+        ;;
 esac

@@ -97,25 +97,21 @@ attempt() {
     receipt
 }
 
-# One process here saves one in each wrapper, which otherwise makes its script executable itself.
+# One process here saves one in each wrapper, which otherwise makes its script executable itself. A lone job's
+# answer does not wait for it.
 # shellcheck disable=SC2086 # The names have no spaces.
 end_batch() {
-    [ -z "$hb_scripts" ] || { cd "$hb_spool/jobs" && chmod u+x $hb_scripts; }
+    case $hb_scripts in ' '*' '*) cd "$hb_spool/jobs" && chmod u+x $hb_scripts ;; esac
 }
 
-# bash can read the whole file with one command.
-if [ -n "${BASH_VERSION-}" ]; then
-    receipt() {
-        # shellcheck disable=SC3045
-        IFS= read -r -d '' hb_line <"$hb_claim"
-        printf '\n%s receipt %s\n%s' "$hb_key" "$hb_uid" "$hb_line"
-    }
-else
-    receipt() {
-        say receipt "$hb_uid"
-        cat "$hb_claim"
-    }
-fi
+receipt() {
+    hb_receipt=
+    while IFS= read -r hb_line; do
+        hb_receipt="$hb_receipt$hb_line
+"
+    done <"$hb_claim"
+    printf '\n%s receipt %s\n%s' "$hb_key" "$hb_uid" "$hb_receipt$hb_line"
+}
 
 # keep_manifest UID JSON: a restore could not find an allocation without its manifest, so the rest of the batch
 # is left if this cannot be written.
