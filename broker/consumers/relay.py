@@ -22,6 +22,7 @@ from broker.database.engine import Database
 from broker.database.outbox import Outgoing
 from broker.database.wakeups import Wakeup
 from broker.linger import Linger
+from broker.page_size import PageSize
 
 log = structlog.get_logger()
 
@@ -102,15 +103,16 @@ class _Relay:
         Events that RabbitMQ has refused are retried only one batch at a time, so that they cannot crowd out
         new ones.
         """
-        policy, linger = RefusalPolicy(self._config.subscriber_timeout), Linger()
+        policy, linger, page = RefusalPolicy(self._config.subscriber_timeout), Linger(), PageSize(BATCH)
         while True:
             stopping = self._stopping
             if policy.take_retry(time.monotonic()):
-                again = await self._send_batch(tenant, outbox.refused, policy)
+                again = await self._send_batch(tenant, outbox.refused, policy, page)
                 if len(again.sent) > len(again.refused):  # The queue has room now.
                     policy.retry_at = 0
-            fresh = await self._send_batch(tenant, outbox.unsent, policy)
-            if fresh.refused or len(fresh.sent) == BATCH or policy.retry_at == 0:
+            limit = page.rows
+            fresh = await self._send_batch(tenant, outbox.unsent, policy, page)
+            if fresh.refused or len(fresh.sent) == limit or policy.retry_at == 0:
                 continue
             if policy.retry_at == math.inf:
                 policy.caught_up()
@@ -119,10 +121,11 @@ class _Relay:
             await linger.after(len(fresh.sent))
             await wakeup.wait(None if policy.retry_at == math.inf else policy.retry_at - time.monotonic())
 
-    async def _send_batch(self, tenant: str, read: _Read, policy: RefusalPolicy) -> Confirms:
+    async def _send_batch(self, tenant: str, read: _Read, policy: RefusalPolicy, page: PageSize) -> Confirms:
         async with asyncio.TaskGroup() as group, self._turns:
             confirms = Confirms(skip_refused=policy.skips(time.monotonic()))
-            if events := await self._database.read(_read_checked, read, tenant, dict(self._written)):
+            if events := await self._database.read(_read_checked, read, tenant, page.rows, {**self._written}):
+                page.learn(len(events), sum(len(event.body) for event in events))
                 sending = group.create_task(self._publish_and_settle(tenant, events, confirms))
                 await asyncio.wait([sending], timeout=_TURN_TIMEOUT)
         if confirms.refused:
@@ -183,13 +186,15 @@ async def _report_stall(tenant: str, amqp: AbstractConnection) -> None:
         await asyncio.Future()
 
 
-def _read_checked(db: sa.Connection, read: _Read, tenant: str, written: serials.Written) -> list[Outgoing]:
+def _read_checked(
+    db: sa.Connection, read: _Read, tenant: str, limit: int, written: serials.Written
+) -> list[Outgoing]:
     """Read a batch of events, and raise WentBack if the database has been restored.
 
     Events that were written after a restore that nobody has noticed may contradict those that were published
     before.
     """
-    if events := read(db, tenant, BATCH):
+    if events := read(db, tenant, limit):
         serials.check(db, written)
     return events
 

@@ -1,5 +1,6 @@
 """Jobs, their requests and their tasks."""
 
+import math
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
@@ -160,19 +161,24 @@ _NEXT_TENANT = (
 )
 
 
-def new_at(db: sa.Connection, site: str, limit: int, but: Collection[str] = ()) -> list[JobRecord]:
-    """A page of the jobs that the site has not seen, apart from those of the tenants in `but`."""
-    if not but:
-        return select(db, _NEW, site=site, after=0, limit=limit)
+def new_at(
+    db: sa.Connection, site: str, limit: int, but: Collection[str] = (), *, shared: bool = False
+) -> tuple[list[JobRecord], bool]:
+    """A page of the jobs that the site has not seen, and whether there may be more.
+
+    The tenants in `but` are left out. With `shared`, each of the others gets an equal part of the page.
+    """
+    if not but and not shared:
+        found = select(db, _NEW, site=site, after=0, limit=limit)
+        return found, len(found) == limit
     # Stepping from one tenant to the next in the index avoids reading past each job that is left out.
     tenant, wanted = "", []
     while tenant := db.execute(_NEXT_TENANT, {"site": site, "tenant": tenant}).scalar() or "":
         if tenant not in but:
             wanted.append(tenant)
-    found: list[JobRecord] = []
-    for tenant in wanted:
-        found += select(db, _NEW_OF_TENANT, site=site, tenant=tenant, after=0, limit=limit - len(found))
-    return found
+    share = math.ceil(limit / max(1, len(wanted)))
+    parts = [select(db, _NEW_OF_TENANT, site=site, tenant=name, after=0, limit=share) for name in wanted]
+    return [job for part in parts for job in part], share in map(len, parts)
 
 
 _SPECS = sa.select(specs).where(specs.c.job.in_(sa.bindparam("pks", expanding=True)))

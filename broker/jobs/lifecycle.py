@@ -34,7 +34,7 @@ class Lifecycle:
             self.changes.causes[len(self.changes.events)] = cause
         self.changes.events.append((job, event))
         if job and job.labels and not isinstance(event, TaskState):  # Those are stored without labels.
-            self.changes.label_chars += sum(map(len, job.labels)) + sum(map(len, job.labels.values()))
+            self.changes.label_chars += job.label_chars
 
     def announce_usage(self, job: JobRecord) -> None:
         if used := usage.of(job):

@@ -319,6 +319,11 @@ class JobRecord(Progress, kw_only=True):
         return self.retry is not None and any(one.retry_at is not None for one in self.open_allocations)
 
     @property
+    def label_chars(self) -> int:
+        """The size of the labels, which are the only part of a job's row or events that is often large."""
+        return sum(map(len, self.labels)) + sum(map(len, self.labels.values())) if self.labels else 0
+
+    @property
     def retry(self) -> Retry | None:
         return self.policy.retry if self.policy else None
 

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -16,6 +17,7 @@ from broker.linger import Linger
 from broker.messages.job import Job
 from broker.messages.requests import Cancel, Update
 from broker.messages.states import Code, Refusal
+from broker.page_size import PageSize
 from broker.services.table import PAGE, PersistentJobTable
 
 # Once so many of a tenant's jobs wait to be admitted, its later ones stay in the database. They would be
@@ -46,6 +48,7 @@ class Arrivals:
 
     async def receive(self) -> None:
         table, name, linger = self._table, self._table.lease.name, Linger()
+        page, more = PageSize(PAGE), False
         with table.database.wakeups.listen(wakeups.site(name), wakeups.EVERY_SITE) as wakeup:
             while True:
                 # No commit runs meanwhile, so the database cannot return what has been dealt with.
@@ -55,12 +58,15 @@ class Arrivals:
                     known = {one.id for _, queue in self._requests.values() for one in queue}
                     known.update(table.changes.controls_done)  # These were finished during the last commit.
                     full = self._full_tenants()
-                    found, recorded = await table.database.read(_read_new, name, known, full)
+                    # Behind a backlog, another tenant's job would otherwise wait for all of it.
+                    new_jobs = partial(jobs.new_at, site=name, limit=page.rows, but=full, shared=more)
+                    found, more, recorded = await table.database.read(_read_new, name, known, new_jobs)
+                    page.learn(len(found), sum(job.label_chars for job in found.values()))
                     # An array that has moved brings its tasks with it.
                     moved = [job.pk for job in found.values() if job.counts and job.phase is Phase.NEW]
                     tasks = {pk: await table.database.read(jobs.tasks_of, pk) for pk in moved}
                     self._take(found, tasks, recorded)
-                if len(found) < PAGE and len(recorded) < PAGE:
+                if not more and len(recorded) < PAGE:
                     await linger.after(len(found) + len(recorded))
                     await wakeup.wait(_REFILL_INTERVAL if full else wakeups.BACKSTOP)
 
@@ -183,10 +189,14 @@ class Arrivals:
 
 
 def _read_new(
-    db: sa.Connection, site: str, known: Collection[int], full: Collection[str]
-) -> tuple[dict[int, JobRecord], list[Recorded]]:
+    db: sa.Connection,
+    site: str,
+    known: Collection[int],
+    new_jobs: Callable[[sa.Connection], tuple[list[JobRecord], bool]],
+) -> tuple[dict[int, JobRecord], bool, list[Recorded]]:
     """New jobs are read before requests, so that no job comes without the requests that preceded it."""
-    found = {job.pk: job for job in jobs.new_at(db, site, PAGE, full)}
+    page, more = new_jobs(db)
+    found = {job.pk: job for job in page}
     recorded = controls.pending(db, site, known, PAGE)
     found |= {job.pk: job for job in jobs.by_pk(db, list({one.job for one in recorded} - found.keys()))}
     if len(recorded) >= PAGE:
@@ -200,4 +210,4 @@ def _read_new(
     specs = jobs.requests(db, [one.job for one in with_spec])
     for one in with_spec:
         one.spec = specs.get(one.job)
-    return found, recorded
+    return found, more, recorded

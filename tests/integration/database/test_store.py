@@ -31,6 +31,20 @@ async def test_workers_that_start_together_migrate_once_and_agree_on_the_id(url,
     )
 
 
+async def test_tenants_share_a_page_of_new_jobs_once_there_is_a_backlog(database):
+    await database.write(rows.add, [rows.job(f"{name}{n}", tenant=name) for name in "abc" for n in range(5)])
+
+    async def page(limit, *but, **options):
+        found, more = await database.read(jobs.new_at, "alpha", limit, but, **options)
+        return " ".join(job.job_id for job in found), more
+
+    assert await page(3) == ("a0 a1 a2", True)
+    assert await page(3, shared=True) == ("a0 b0 c0", True)
+    assert await page(4, "a") == ("b0 b1 c0 c1", True)
+    assert await page(6, "a", "b") == ("c0 c1 c2 c3 c4", False)
+    assert await page(6, "a", "b", "c") == ("", False)
+
+
 async def test_a_newer_schema_is_refused_and_left_alone(database):
     await database.write(lambda db: db.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'"))
     for attempt in (schema.migrate, schema.rehearse):
