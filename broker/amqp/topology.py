@@ -4,7 +4,7 @@ import hashlib
 import re
 
 import aio_pika
-from aio_pika.abc import AbstractChannel, AbstractConnection
+from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractQueue
 from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
 from msgspec import Struct
 from pamqp.common import FieldTable
@@ -33,6 +33,12 @@ QUERY_LANES = ("query", "explain")
 
 # Every lost connection counts as a delivery, and RabbitMQ 3.10 and 4 have no common way to say "no limit".
 DELIVERY_LIMIT = 100_000
+# RabbitMQ refuses to declare a queue again with other arguments, so these may not change between releases.
+_QUORUM: FieldTable = {
+    "x-queue-type": "quorum",
+    "x-delivery-limit": DELIVERY_LIMIT,
+    "x-overflow": "reject-publish",
+}
 
 
 class Names(Struct, frozen=True):
@@ -63,6 +69,14 @@ class Names(Struct, frozen=True):
     def queue(self, lane: str) -> str:
         return f"{self.namespace}.{lane}"
 
+    @property
+    def submits(self) -> str:
+        """The exchange that passes each submit to its tenant's queue, or else to the common one."""
+        return f"{self.namespace}.submits"
+
+    def submit_queue(self, tenant: str) -> str:
+        return f"{self.namespace}.submit:{tenant}"
+
     def site_queue(self, site: str, epoch: int) -> str:
         """No tenant's name has a colon, so this is never taken for a tenant's queue.
 
@@ -85,18 +99,10 @@ class OtherDatabase(Exception):
 
 
 async def declare(channel: AbstractChannel, names: Names) -> None:
-    """Declare the namespace's exchanges, queues and bindings.
-
-    RabbitMQ refuses to declare a queue again with other arguments, so these may not change between releases.
-    """
-    quorum: FieldTable = {
-        "x-queue-type": "quorum",
-        "x-delivery-limit": DELIVERY_LIMIT,
-        "x-overflow": "reject-publish",
-    }
+    """Declare the namespace's exchanges, queues and bindings, apart from tenants' submit queues."""
     await channel.declare_exchange(names.events, aio_pika.ExchangeType.TOPIC, durable=True)
     dead = await channel.declare_exchange(names.dead, aio_pika.ExchangeType.FANOUT, durable=True)
-    await (await channel.declare_queue(names.dead, durable=True, arguments=quorum)).bind(dead)
+    await (await channel.declare_queue(names.dead, durable=True, arguments=_QUORUM)).bind(dead)
 
     unrouted = await channel.declare_exchange(names.unrouted, aio_pika.ExchangeType.FANOUT, durable=True)
     requests = await channel.declare_exchange(
@@ -105,13 +111,30 @@ async def declare(channel: AbstractChannel, names: Names) -> None:
         durable=True,
         arguments={"alternate-exchange": names.unrouted},
     )
-    arguments = quorum | {"x-dead-letter-exchange": names.dead, "x-dead-letter-strategy": "at-least-once"}
-    for lane, kinds in LANES.items():
-        queue = await channel.declare_queue(names.queue(lane), durable=True, arguments=arguments)
-        for kind in kinds:
+    queues = {lane: await _request_queue(channel, names, names.queue(lane)) for lane in LANES}
+    # RabbitMQ passes to an exchange's alternate what none of its bindings match.
+    common = await channel.declare_exchange(names.queue("submit"), aio_pika.ExchangeType.FANOUT, durable=True)
+    await queues.pop("submit").bind(common)
+    submits = await channel.declare_exchange(
+        names.submits, durable=True, arguments={"alternate-exchange": common.name}
+    )
+    await submits.bind(requests, "*.submit")
+    for lane, queue in queues.items():
+        for kind in LANES[lane]:
             await queue.bind(requests, f"*.{kind}")
     # Requests with an unknown routing key reach a worker too, so that it can tell their senders.
-    await (await channel.get_queue(names.queue("query"))).bind(unrouted)
+    await queues["query"].bind(unrouted)
+
+
+async def declare_submit_queue(channel: AbstractChannel, names: Names, tenant: str) -> None:
+    """From now on, the tenant's submits go to a queue of its own."""
+    queue = await _request_queue(channel, names, names.submit_queue(tenant))
+    await queue.bind(names.submits, f"{tenant}.submit")
+
+
+async def _request_queue(channel: AbstractChannel, names: Names, name: str) -> AbstractQueue:
+    arguments = _QUORUM | {"x-dead-letter-exchange": names.dead, "x-dead-letter-strategy": "at-least-once"}
+    return await channel.declare_queue(name, durable=True, arguments=arguments)
 
 
 async def remove_old_bindings(channel: AbstractChannel, names: Names) -> None:
@@ -119,7 +142,8 @@ async def remove_old_bindings(channel: AbstractChannel, names: Names) -> None:
 
     `check` must not call this, because it may run beside workers of that release, which still need them.
     """
-    await (await channel.get_queue(names.queue("query"))).unbind(names.requests, "*.explain")
+    for lane, kind in (("query", "explain"), ("submit", "submit")):
+        await (await channel.get_queue(names.queue(lane))).unbind(names.requests, f"*.{kind}")
 
 
 async def claim(connection: AbstractConnection, names: Names, database_id: str) -> None:

@@ -1,4 +1,4 @@
-"""Taking a queue's deliveries in batches, with a bound on the number and bytes of those in flight."""
+"""Taking queues' deliveries in batches, with a bound on the number and bytes of those in flight."""
 
 import asyncio
 import math
@@ -16,20 +16,19 @@ from broker.round_robin import RoundRobinQueue
 BATCH = 200
 # A request waits for the batch before its own, so large requests make small batches.
 BATCH_BYTES = 1024**2
-# No more is read while so many bytes are unacknowledged. Tenants can take turns only among the requests that
-# have been read, so there the limit is higher.
-_MAX_BYTES, _MAX_BYTES_WITH_TURNS = 16 * 1024**2, 64 * 1024**2
+# No more is read while so many bytes are unacknowledged.
+_MAX_BYTES = 16 * 1024**2
 
 
 class BatchConsumer:
-    """Consumes one queue. Batches keep its order, or with `take_turns` only each tenant's own order.
+    """Consumes queues on one channel. Batches keep their order, or with `take_turns` only each tenant's own.
 
     Too many bytes in flight pause the channel's whole connection, so each consumer needs a connection of its
     own.
     """
 
-    def __init__(self, channel: Channel, queue: str, *, take_turns: bool = False) -> None:
-        self._channel, self._queue, self.closed = channel, queue, False
+    def __init__(self, channel: Channel, *, take_turns: bool = False) -> None:
+        self._channel, self.closed = channel, False
         self._waiting = RoundRobinQueue[Delivery]()
         self._only_line = None if take_turns else "all"
         # The size of each delivery by its tag, oldest first, whether it waits or has been taken.
@@ -37,13 +36,14 @@ class BatchConsumer:
         # RabbitMQ closes the channel over a tag that a later, multiple acknowledgement has already covered.
         self._acknowledging = asyncio.Lock()
         self._wakeup = Wakeup()
-        self._bytes, self._max_bytes = 0, _MAX_BYTES_WITH_TURNS if take_turns else _MAX_BYTES
+        self._bytes = 0
         self._has_room = asyncio.Event()
         self._has_room.set()
 
-    async def begin(self, prefetch: int) -> None:
+    async def consume(self, queue: str, prefetch: int) -> None:
+        """Add a queue, of which at most `prefetch` messages are then in hand."""
         await self._channel.basic_qos(prefetch_count=prefetch)
-        await internals.consume(self._channel, self._queue, self._deliver, self._has_room)
+        await internals.consume(self._channel, queue, self._deliver, self._has_room)
 
     def _deliver(self, message: DeliveredMessage) -> None:
         delivery = Delivery(message)
@@ -76,7 +76,7 @@ class BatchConsumer:
 
     def _count_bytes(self, change: int) -> None:
         self._bytes += change
-        if self._bytes < self._max_bytes or self.closed:
+        if self._bytes < _MAX_BYTES or self.closed:
             self._has_room.set()
         else:
             self._has_room.clear()

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 
 from aio_pika.abc import AbstractConnection
 from more_itertools import split_when
@@ -20,15 +21,17 @@ from broker.consumers.batch_consumer import BatchConsumer
 from broker.consumers.delivery import Authenticator, Delivery
 from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.replies import Replies
+from broker.consumers.tenant_queues import TenantQueues
 from broker.consumers.unusable import UnusableRequests
 from broker.database.engine import Database
+from broker.database.wakeups import Wakeup
 from broker.messages.requests import Query
 from broker.steps import Turns
 
 # After this long on a live connection, an acknowledgement has taken effect.
 _ACK_SETTLES = 5
-# How many requests of one queue a worker has in hand. Tenants take turns among these submits. The API lets
-# fewer than this many slow queries of one tenant and kind wait, so they cannot block the queries of others.
+# How many requests of one queue a worker has in hand. The API lets fewer than this many slow queries of one
+# tenant and kind wait, so they cannot block the queries of others.
 _PREFETCH = 1000
 
 
@@ -37,38 +40,42 @@ class Intake:
         self._config, self._database, self._api = config, database, api
         self._names, self._authenticator = topology.Names(config.namespace), Authenticator(config)
         self._amqp: AbstractConnection | None = None
+        self._reconfigured = Wakeup()
 
     def reconfigure(self, config: Config) -> None:
         """Check later senders against these settings. Raises a ConfigError."""
         self._config, self._authenticator = config, Authenticator(config)
+        self._reconfigured.notify()
 
     @property
     def consuming(self) -> bool:
         return self._amqp is not None
 
     async def depths(self) -> dict[str, int]:
-        """How many messages wait in each of the broker's queues."""
+        """How many messages wait in each lane, and among the dead letters."""
         if self._amqp is None:
             return {}
+        queues = {self._names.queue(lane): lane for lane in topology.LANES} | {self._names.dead: "dead"}
+        queues |= dict.fromkeys(self._tenant_queues.names, "submit")
+        depths = dict.fromkeys(queues.values(), 0)
         async with self._amqp.channel(publisher_confirms=False) as channel:
-            names = {lane: self._names.queue(lane) for lane in topology.LANES} | {"dead": self._names.dead}
-            return {
-                lane: (await channel.declare_queue(name, passive=True)).declaration_result.message_count or 0
-                for lane, name in names.items()
-            }
+            for name, lane in queues.items():
+                queue = await channel.declare_queue(name, passive=True)
+                depths[lane] += queue.declaration_result.message_count or 0
+        return depths
 
     async def run(self, database_id: str, stop: asyncio.Event) -> None:
         """Consume until `stop` is set and the batches in flight are done."""
         await self._database.ping()
         url = self._config.amqp_url
         async with AsyncExitStack() as stack:
+
+            async def connect(purpose: str) -> AbstractConnection:
+                return await stack.enter_async_context(connection.connect(url, f"hpc-broker {purpose}"))
+
             # Under an alarm RabbitMQ reads nothing from a connection that has published, not even its
             # acknowledgements. So the consumers' connections publish nothing.
-            connections = {
-                purpose: await stack.enter_async_context(connection.connect(url, f"hpc-broker {purpose}"))
-                for purpose in (*topology.LANES, "replies")
-            }
-            outbound, least_busy = connections.pop("replies"), connections["control"]
+            least_busy, outbound = await connect("control"), await connect("replies")
             await topology.claim(least_busy, self._names, database_id)
             async with least_busy.channel() as declaring:
                 await topology.declare(declaring, self._names)
@@ -78,39 +85,51 @@ class Intake:
             direct = await stack.enter_async_context(aclosing(DirectReplies(url)))
             self._replies = Replies(outbound, unconfirmed, direct)
             self._unusable = UnusableRequests(self._names, confirmed, self._replies, connection.login(url))
-            channels = {
-                lane: await connection.open_channel(amqp, confirms=False)
-                for lane, amqp in connections.items()
-            }
-            # Control requests keep their order across tenants, because an operator's may be about any tenant.
-            consumers = {
-                lane: BatchConsumer(channel, self._names.queue(lane), take_turns=lane == "submit")
-                for lane, channel in channels.items()
-            }
+            consumers: list[BatchConsumer] = []
+            recording: list[asyncio.Task[None]] = []
+
+            async def new_consumer(lane: str) -> BatchConsumer:
+                amqp = least_busy if lane == "control" else await connect(lane)
+                channel = await connection.open_channel(amqp, confirms=False)
+                # Control requests keep their order across tenants, because an operator's may be about any.
+                consumers.append(consumer := BatchConsumer(channel, take_turns=lane == "submit"))
+                background.append(group.create_task(connection.fail_on_close(channel)))
+                if lane in topology.QUERY_LANES:
+                    background.append(group.create_task(self._answer_queries(consumer)))
+                else:
+                    recording.append(group.create_task(self._record_commands(consumer)))
+                return consumer
+
             async with asyncio.TaskGroup() as group:
                 background = [group.create_task(self._replies.run())]
-                for channel in (unconfirmed, confirmed, *channels.values()):
+                for channel in (unconfirmed, confirmed):
                     background.append(group.create_task(connection.fail_on_close(channel)))
-                recording = []
-                for lane, consumer in consumers.items():
-                    if lane in topology.QUERY_LANES:
-                        background.append(group.create_task(self._answer_queries(consumer)))
-                    else:
-                        recording.append(group.create_task(self._record_commands(consumer)))
+                for lane in topology.LANES:
+                    await (await new_consumer(lane)).consume(self._names.queue(lane), _PREFETCH)
+                self._tenant_queues = TenantQueues(
+                    self._database, least_busy, partial(new_consumer, "submit")
+                )
+                await self._tenant_queues.follow(self._config)
+                following = group.create_task(self._follow_settings())
                 self._amqp = least_busy
                 try:
                     await stop.wait()
                 finally:
                     self._amqp = None
-                    for consumer in consumers.values():
+                    following.cancel()
+                    for consumer in consumers:
                         consumer.close()
                 await asyncio.wait(recording)
                 for task in background:
                     task.cancel()
 
+    async def _follow_settings(self) -> None:
+        while True:
+            await self._reconfigured.wait(None)
+            await self._tenant_queues.follow(self._config)
+
     async def _record_commands(self, consumer: BatchConsumer) -> None:
         delivery_keys: dict[tuple[str, str], float] = {}  # Each comes with the time when it can be forgotten.
-        await consumer.begin(_PREFETCH)
         async with asyncio.TaskGroup() as group:
             while not consumer.closed:
                 commands = await self._record_batch(consumer, group, _ACK_SETTLES if delivery_keys else None)
@@ -148,7 +167,6 @@ class Intake:
 
     async def _answer_queries(self, consumer: BatchConsumer) -> None:
         """Each query gets a task of its own. The API decides which of them run first."""
-        await consumer.begin(_PREFETCH)
         async with asyncio.TaskGroup() as group:
             while not consumer.closed:
                 batch = await consumer.take(None)

@@ -289,6 +289,10 @@ spools = sa.Table(
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
+# The tenants that have a queue for their submits in RabbitMQ, which cannot list queues over AMQP. A tenant
+# stays here after it has left the settings, so that its submits are still read and refused.
+submit_queues = sa.Table("submit_queues", metadata, sa.Column("tenant", sa.Text, primary_key=True))
+
 # What the spools held after a restore, until the job that it belongs to has been dealt with.
 folders = sa.Table(
     "folders",

@@ -182,7 +182,9 @@ class Spool:
             lines += [f"say next {one.allocation.uid}", join(["submit", *arguments])]
         script = self._script([*lines, "end_batch", "say done"], submitting=True)
         limit = self._site.settings.submit_timeout
-        answer = self._checked(await shell.run(script, limit, in_one_piece=True, prefer_sh=not shell.needs_bash))
+        answer = self._checked(
+            await shell.run(script, limit, in_one_piece=True, prefer_sh=not shell.needs_bash)
+        )
         results: dict[str, SubmitResult] = {}
         for frame in answer.of("receipt"):
             uid = frame.fields[0]

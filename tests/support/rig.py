@@ -193,7 +193,10 @@ class Rig:
 
     async def _remove_queues(self):
         queues = [*map(self.names.queue, topology.LANES), self.names.dead, f"log.{self.names.namespace}"]
-        queues.append(f"{self.names.namespace}.journal")
+        queues += [
+            f"{self.names.namespace}.journal",
+            *map(self.names.submit_queue, self.settings.get("tenants", ())),
+        ]
         with suppress(*FAULTS):
             async with asyncio.timeout(10):
                 for queue in queues:

@@ -13,7 +13,8 @@ spec:
       behavior:
         scaleDown:
           stabilizationWindowSeconds: 600 # Scaling moves sites, and each move needs a new SSH login.
-  # `value` is waiting requests per worker. The queues' names begin with the `namespace` setting.
+  # `value` is waiting requests per worker. The queues' names begin with the `namespace` setting. With
+  # several tenants, each has its own queue for submits, hpc.submit:TENANT, which needs a trigger too.
   triggers:
     - type: rabbitmq
       authenticationRef:

@@ -7,7 +7,7 @@ import aiohttp
 
 from broker import Client
 from sandbox import ports
-from tests.support import Rig
+from tests.support import Rig, until
 
 # It gives the events `accepted` and `waiting`, and never reaches the scheduler.
 IDLE_JOB = {"script": "true", "cluster": "slurm", "after": [{"job_id": "never-submitted"}]}
@@ -33,6 +33,16 @@ async def quiet_tenant_is_served(r):
     await r.events.reaches(job_id, "waiting", tenant="quiet")
     assert (await r.quiet.get(job_id)).state == "waiting"
     print(f"the quiet tenant was served in {time.monotonic() - began:.3f} s")
+
+
+async def ready(r):
+    """Wait until the worker consumes all its queues."""
+
+    async def check():
+        async with aiohttp.request("GET", f"http://{r.settings['http_listen']}/readyz") as response:
+            return response.status == 200
+
+    await until(check, "the worker to be ready")
 
 
 async def metric(r, name):

@@ -1,10 +1,14 @@
 """One tenant's many submits do not all go before another tenant's few."""
 
+import asyncio
+import json
+
 import aio_pika
+from more_itertools import chunked
 
 from broker.amqp import connection
 from broker.consumers.batch_consumer import BATCH, BATCH_BYTES, BatchConsumer
-from tests.faults.front.tenants import two_tenants
+from tests.faults.front.tenants import IDLE_JOB, ready, two_tenants
 from tests.support import until
 
 # It notes each of the noisy tenant's submissions, and keeps it waiting until the test lets it go.
@@ -16,10 +20,15 @@ exec "$REAL" "$@"
 
 async def in_hand(amqp, queue, number, **options):
     """A consumer to which so many messages have been delivered."""
-    consumer = BatchConsumer(await connection.open_channel(amqp, confirms=False), queue.name, **options)
-    await consumer.begin(1000)
+    consumer = BatchConsumer(await connection.open_channel(amqp, confirms=False), **options)
+    await consumer.consume(queue.name, 1000)
     await until(lambda: len(consumer._waiting) >= number, "the deliveries")
     return consumer
+
+
+async def submit(r, tenant, job_id, **properties):
+    request = {"type": "submit", "job_id": job_id, "job": IDLE_JOB}
+    await r.publish(f"{tenant}.submit", request, user_id="sandbox", **properties)
 
 
 def names(batch):
@@ -51,6 +60,47 @@ async def test_tenants_take_turns_in_a_batch_and_only_what_was_acknowledged_stay
             await again.acknowledge(came_again)
             await again._channel.close()
         assert (await queue.delete(if_unused=False, if_empty=False)).message_count == 0
+
+
+async def test_a_submit_does_not_wait_behind_the_backlog_of_another_tenant(servers):
+    async with two_tenants(servers) as r:
+        await ready(r)
+        r.worker.pause()
+        for some in chunked(range(1500), 100):
+            await asyncio.gather(*(submit(r, "noisy", f"j{number}") for number in some))
+        await submit(r, "quiet", "last")
+        r.worker.resume()
+        await r.events.reaches("last", "accepted", tenant="quiet")
+        await r.events.reaches("j600", "accepted", tenant="noisy")
+        assert (await r.quiet.get("last")).accepted_at < (await r.noisy.get("j600")).accepted_at
+
+
+async def test_a_submit_reaches_one_queue_and_is_answered_even_if_its_tenant_has_been_removed(servers):
+    async with two_tenants(servers, workers=0) as r:
+        common = await r.channel.get_queue(r.names.queue("submit"))
+        await common.bind(r.names.requests, "*.submit")  # The first release left this binding.
+        await r.start_worker()
+        await ready(r)
+        await r.worker.stop()
+        replies = await r.channel.declare_queue(exclusive=True)
+        for tenant in ("noisy", "quiet", "stranger"):
+            await submit(r, tenant, "one", reply_to=replies.name, correlation_id=tenant)
+        queues = [common.name, *map(r.names.submit_queue, ("noisy", "quiet"))]
+        async with connection.connect(r.amqp_url, "counter") as amqp:
+            for name in queues:
+                queue = await (await amqp.channel()).declare_queue(name, passive=True)
+                assert queue.declaration_result.message_count == 1
+
+        await r.start_worker(tenants={"quiet": r.settings["tenants"]["quiet"]})
+        answers = {}
+
+        async def deliver(message):
+            reply = json.loads(message.body)
+            answers[message.correlation_id] = reply.get("code") or reply["state"]
+
+        await replies.consume(deliver, no_ack=True)
+        await until(lambda: len(answers) == 3, "the replies")
+        assert answers == {"noisy": "forbidden", "quiet": "accepted", "stranger": "forbidden"}
 
 
 async def test_a_tenant_with_one_job_does_not_wait_for_the_batches_of_another(servers):

@@ -314,6 +314,7 @@ def upgrade() -> None:
         sa.Column("site", sa.Text(), primary_key=True),
         sa.Column("data", sa.LargeBinary(), nullable=False),
     )
+    op.create_table("submit_queues", sa.Column("tenant", sa.Text(), primary_key=True))
     op.create_table(
         "folders",
         sa.Column("uid", sa.Text(), primary_key=True),

@@ -1,0 +1,47 @@
+"""Giving each tenant a queue for its submits, so that nobody's wait behind another's backlog."""
+
+from collections.abc import Awaitable, Callable
+
+from aio_pika.abc import AbstractConnection
+
+from broker.amqp import topology
+from broker.config import Config
+from broker.consumers.batch_consumer import BATCH, BatchConsumer
+from broker.database import submit_queues
+from broker.database.engine import Database
+
+# A consumer stops reading while it has too many bytes in hand, so a flood of large submits delays the tenants
+# that share it. Each needs a connection, and RabbitMQ services often limit those.
+_CONSUMERS = 8
+# One batch arrives while the one before is recorded.
+_PREFETCH = 2 * BATCH
+
+
+class TenantQueues:
+    """The tenants' queues in one run of the intake. `new_consumer` starts recording what one delivers."""
+
+    def __init__(
+        self,
+        database: Database,
+        amqp: AbstractConnection,
+        new_consumer: Callable[[], Awaitable[BatchConsumer]],
+    ) -> None:
+        self._database, self._amqp, self._new_consumer = database, amqp, new_consumer
+        self._consumers: list[BatchConsumer] = []
+        self.names: list[str] = []
+
+    async def follow(self, config: Config) -> None:
+        """Consume the queue of each tenant that has one, or that should have one by these settings."""
+        names, tenants = topology.Names(config.namespace), await self._database.read(submit_queues.tenants)
+        if len(config.tenants) > 1 and (new := config.tenants.keys() - tenants):
+            # They are stored first, so that no queue can exist that later workers do not know of.
+            await self._database.write(submit_queues.add, new)
+            tenants |= new
+        for tenant in sorted(tenants):
+            if (queue := names.submit_queue(tenant)) not in self.names:
+                async with self._amqp.channel(publisher_confirms=False) as channel:
+                    await topology.declare_submit_queue(channel, names, tenant)
+                if len(self._consumers) < _CONSUMERS:
+                    self._consumers.append(await self._new_consumer())
+                await self._consumers[len(self.names) % _CONSUMERS].consume(queue, _PREFETCH)
+                self.names.append(queue)
