@@ -171,7 +171,8 @@ class JobShell(Struct, frozen=True, kw_only=True):
 
 
 class Executor(ABC):
-    # POSIX sh, run once per shell after the site's `setup`. It unsets variables that break a submission.
+    # POSIX sh, run once per shell after the site's `setup`. It unsets variables that break a submission. If
+    # it names the submit command in $hb_submit_command, batches may run under a quicker shell than bash.
     prelude: ClassVar[str] = ""
     # POSIX sh, run before every other command. It unsets variables that hide jobs, which a job still gets.
     query_prelude: ClassVar[str] = ""

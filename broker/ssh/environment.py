@@ -92,7 +92,9 @@ async def prepare(
         raise SetupError("the login node has no `timeout` command; put GNU coreutils on the PATH in `setup`")
     items = (item.partition("=") for item in answer.of("variables")[0].text.split("\0") if item)
     variables = {name: value for name, _, value in items}
-    shell.needs_bash = not variables or not all(name.isascii() and name.isidentifier() for name in variables)
+    # dash would drop exported functions, and variables with names such as `a.b`.
+    plain = variables and all(name.isascii() and name.isidentifier() for name in variables)
+    shell.needs_bash = not (plain and answer.of("any-shell"))
     shell.sh_is_bash = bool(answer.of("sh-is-bash"))
     return LoginInfo(
         user=" ".join(user),

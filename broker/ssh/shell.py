@@ -107,7 +107,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         # Set if the login's profile could not be read. Such a shell follows jobs, but must submit none.
         self.profile_problem: str | None = None
         self.sh_is_bash = True
-        # Whether the login exports functions, or variables with names such as `a.b`, which dash would drop.
+        # Whether a submit under dash could differ from one that the user types into bash.
         self.needs_bash = True
         self._received = bytearray()
         self._errors = b""

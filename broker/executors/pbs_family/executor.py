@@ -58,7 +58,7 @@ def usage_of(rows: Iterable[SchedulerRow]) -> dict[Target, Usage]:
 
 
 class PbsFamily(Executor):
-    prelude = "unset PBS_DPREFIX"
+    prelude = "unset PBS_DPREFIX; hb_submit_command=qsub"
     field_options: ClassVar = {"account": "-A", "queue": "-q"}
     title: ClassVar[str]
     version_pattern: ClassVar[str]

@@ -34,7 +34,7 @@ MAX_DESCRIBED = 200
 
 class GridEngine(Executor):
     tried_versions = ("Grid Engine (SGE 8.1.9)",)
-    prelude = "unset SGE_DEBUG_LEVEL MORE_INFO"
+    prelude = "unset SGE_DEBUG_LEVEL MORE_INFO; hb_submit_command=qsub"
     field_options: ClassVar = {"account": "-A", "queue": "-q"}
     cap_refusal = "jobs are allowed per"
     array_refusal = "more than [0-9]+ tasks"

@@ -33,6 +33,7 @@ _RECHECK_ACCOUNTING_SECONDS = 3600
 # These variables would turn a job into an array, or spoil sbatch's answer. A site's defaults, such as
 # SBATCH_ACCOUNT, stay. SBATCH_CLUSTERS is refused unless it names the cluster that is followed anyway.
 _PRELUDE = """\
+hb_submit_command=sbatch
 unset SBATCH_ARRAY_INX SBATCH_WAIT SBATCH_DEBUG
 if [ -n "${SBATCH_CLUSTERS-}" ] && [ -z "${SLURM_CLUSTERS-}" ]; then
     hb_name=$(scontrol show config 2>/dev/null | sed -n 's/^ClusterName *= //p')

@@ -17,6 +17,7 @@ hb_status=$?
 set +aeu
 # shellcheck disable=SC3045
 [ -z "${BASH-}" ] || export -n SHELLOPTS BASHOPTS
+hb_submit_command=
 eval "$hb_prelude"
 
 say login "$hb_status" "$(date +%s)" "${BASH:+ba}sh" "$(id -un)"
@@ -25,4 +26,10 @@ say variables
 env -0
 # shellcheck disable=SC3013 # Every shell has -ef.
 [ ! /bin/sh -ef /bin/bash ] || say sh-is-bash
+# bash looks through a PATH with `~` in it, and runs a wrapper that has no `#!` line as a bash script. Otherwise
+# any shell starts the same submit command in the same way.
+case :$PATH in
+    *':~'*) ;;
+    *) case $(command head -c 4 <"$(command -v "$hb_submit_command")") in '#!'* | ?ELF) say any-shell ;; esac ;;
+esac 2>/dev/null
 command -v timeout >/dev/null || say lacking
