@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import cast
 
 import aio_pika
@@ -77,17 +77,24 @@ async def connect(url: str, name: str) -> AsyncIterator[AbstractConnection]:
     """
     connection = await _connect_to_any(amqp_nodes(url), name)
     try:
-        yield connection
-    except RuntimeError as error:
-        # The libraries raise a bare RuntimeError when a channel is opened on a connection that has been lost.
-        lost = connection.transport is None or connection.transport.connection.is_closed
-        if lost and type(error) is RuntimeError:
-            raise ConnectionError("the connection to RabbitMQ was lost") from error
-        raise
+        with noticing_loss(connection):
+            yield connection
     finally:
         with suppress(*FAULTS):
             async with asyncio.timeout(2):
                 await connection.close()
+
+
+@contextmanager
+def noticing_loss(connection: AbstractConnection) -> Iterator[None]:
+    """The libraries raise a bare RuntimeError when a channel is opened on a connection that has been lost."""
+    try:
+        yield
+    except RuntimeError as error:
+        lost = connection.transport is None or connection.transport.connection.is_closed
+        if lost and type(error) is RuntimeError:
+            raise ConnectionError("the connection to RabbitMQ was lost") from error
+        raise
 
 
 async def _connect_to_any(nodes: list[str], name: str) -> AbstractConnection:
@@ -114,8 +121,9 @@ async def _connect_to(node: str, name: str, timeout: float) -> AbstractConnectio
 
 async def open_channel(connection: AbstractConnection, *, confirms: bool = True) -> Channel:
     """aio-pika's inner channel. It is cheaper per message, and hands over even what aio-pika cannot wrap."""
-    channel = await connection.channel(publisher_confirms=confirms)
-    return cast(Channel, await channel.get_underlay_channel())
+    with noticing_loss(connection):
+        channel = await connection.channel(publisher_confirms=confirms)
+        return cast(Channel, await channel.get_underlay_channel())
 
 
 async def is_blocked(connection: AbstractConnection) -> bool:

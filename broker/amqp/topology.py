@@ -179,11 +179,16 @@ async def claimed(connection: AbstractConnection, names: Names) -> bool:
 
 async def workers(connection: AbstractConnection, names: Names) -> int:
     """How many are consuming requests."""
+    return await consumers(connection, names.queue("submit")) or 0
+
+
+async def consumers(connection: AbstractConnection, name: str) -> int | None:
+    """How many consume the queue, or None if there is no such queue."""
     async with connection.channel() as channel:
         try:
-            queue = await channel.declare_queue(names.queue("submit"), passive=True)
+            queue = await channel.declare_queue(name, passive=True)
         except ChannelNotFoundEntity:
-            return 0
+            return None
     return queue.declaration_result.consumer_count or 0
 
 

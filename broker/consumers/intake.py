@@ -6,7 +6,7 @@ Any fault ends the connections, which hands the deliveries back untouched. Nothi
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 
 from aio_pika.abc import AbstractConnection
@@ -23,7 +23,7 @@ from broker.consumers.direct_replies import DirectReplies
 from broker.consumers.replies import Replies
 from broker.consumers.tenant_queues import TenantQueues
 from broker.consumers.unusable import UnusableRequests
-from broker.database.engine import Database
+from broker.database.engine import Database, DatabaseUnavailable
 from broker.database.wakeups import Wakeup
 from broker.messages.requests import Query
 from broker.steps import Turns
@@ -109,8 +109,8 @@ class Intake:
                 self._tenant_queues = TenantQueues(
                     self._database, least_busy, partial(new_consumer, "submit")
                 )
-                await self._tenant_queues.follow(self._config)
-                following = group.create_task(self._follow_settings())
+                await self._tenant_queues.start(self._config)
+                following = group.create_task(self._follow_tenants())
                 self._amqp = least_busy
                 try:
                     await stop.wait()
@@ -123,10 +123,12 @@ class Intake:
                 for task in background:
                     task.cancel()
 
-    async def _follow_settings(self) -> None:
+    async def _follow_tenants(self) -> None:
+        """This also looks now and then, because a worker with other settings may have made a queue."""
         while True:
-            await self._reconfigured.wait(None)
-            await self._tenant_queues.follow(self._config)
+            await self._reconfigured.wait()
+            with suppress(DatabaseUnavailable):  # The renewal of leases reports an outage.
+                await self._tenant_queues.follow(self._config)
 
     async def _record_commands(self, consumer: BatchConsumer) -> None:
         delivery_keys: dict[tuple[str, str], float] = {}  # Each comes with the time when it can be forgotten.

@@ -6,9 +6,10 @@ import json
 import aio_pika
 from more_itertools import chunked
 
-from broker.amqp import connection
+from broker.amqp import connection, topology
 from broker.consumers.batch_consumer import BATCH, BATCH_BYTES, BatchConsumer
-from tests.faults.front.tenants import IDLE_JOB, ready, two_tenants
+from sandbox import ports
+from tests.faults.front.tenants import IDLE_JOB, quiet_tenant_is_served, ready, two_tenants
 from tests.support import until
 
 # It notes each of the noisy tenant's submissions, and keeps it waiting until the test lets it go.
@@ -101,6 +102,22 @@ async def test_a_submit_reaches_one_queue_and_is_answered_even_if_its_tenant_has
         await replies.consume(deliver, no_ack=True)
         await until(lambda: len(answers) == 3, "the replies")
         assert answers == {"noisy": "forbidden", "quiet": "accepted", "stranger": "forbidden"}
+
+
+async def test_a_worker_consumes_the_queues_of_tenants_that_it_did_not_make(servers):
+    async with two_tenants(servers, workers=0) as r:
+        # The database has no record of this queue, as after `store adopt`.
+        await topology.declare_submit_queue(r.channel, r.names, "quiet")
+        await r.start_worker(tenants={"quiet": r.settings["tenants"]["quiet"]})
+        await quiet_tenant_is_served(r)
+
+        await r.start_worker(http_listen=f"{ports.HOST}:{ports.reserve()}")
+
+        async def both_consume():
+            async with connection.connect(r.amqp_url, "counter") as amqp:
+                return await topology.consumers(amqp, r.names.submit_queue("noisy")) == 2
+
+        await until(both_consume, interval=0.5)
 
 
 async def test_a_tenant_with_one_job_does_not_wait_for_the_batches_of_another(servers):

@@ -1,14 +1,13 @@
 """A worker whose settings are mounted as Kubernetes mounts a ConfigMap, and are changed while a job runs."""
 
 import secrets
-from contextlib import suppress
 from copy import deepcopy
 
 import aiohttp
 import pytest
-from aiormq.exceptions import ChannelNotFoundEntity
 
 from broker import Client
+from broker.amqp import topology
 from broker.amqp.connection import connect, login
 from broker.config import token_hash
 from sandbox import ports
@@ -85,10 +84,8 @@ async def test_changes_are_taken_up_and_errors_change_nothing(rig, servers, tmp_
             assert (await newcomer.wait("first", timeout=60)).state == "completed"
 
         async def newcomer_has_a_queue():
-            with suppress(ChannelNotFoundEntity):
-                async with connect(rig.amqp_url, "test") as amqp, amqp.channel() as channel:
-                    queue = await channel.declare_queue(rig.names.submit_queue("biology"), passive=True)
-                    return queue.declaration_result.consumer_count
+            async with connect(rig.amqp_url, "test") as amqp:
+                return await topology.consumers(amqp, rig.names.submit_queue("biology"))
 
         await until(newcomer_has_a_queue)
 
