@@ -141,8 +141,12 @@ class Sqlite(Database):
     def __init__(self, url: sa.URL) -> None:
         super().__init__(url.set(query={}).render_as_string())
         self.path = os.path.expanduser(url.database or "")
-        self._engine = sa.create_engine(
-            "sqlite://", creator=self._connect, poolclass=sa.QueuePool, pool_size=0, hide_parameters=True
+        # A write empties the page cache of every other connection, so all writes share one.
+        self._for_reads, self._for_writes = (
+            sa.create_engine(
+                "sqlite://", creator=self._connect, poolclass=sa.QueuePool, pool_size=0, hide_parameters=True
+            )
+            for _ in range(2)
         )
         self._writer = ThreadPoolExecutor(1, "database-write")
         self._readers = ThreadPoolExecutor(3, "database-read")
@@ -161,19 +165,23 @@ class Sqlite(Database):
             # Requests hold secrets. SQLite gives its side files the mode of the main one.
             os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
         db = sqlite3.connect(
-            self.path, timeout=_CONNECT_TIMEOUT, isolation_level=None, check_same_thread=False
+            self.path,
+            timeout=_CONNECT_TIMEOUT,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
         )
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
         return db
 
-    def _transaction(self, begin: str, work: Work[T]) -> T:
-        with self._engine.begin() as db:
-            db.exec_driver_sql(begin)
+    def _transaction(self, work: Work[T], *, writes: bool = False) -> T:
+        with (self._for_writes if writes else self._for_reads).begin() as db:
+            db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             return work(db)
 
     async def _read(self, work: Work[T]) -> T:
-        return await asyncio.wrap_future(self._readers.submit(self._transaction, "BEGIN", work))
+        return await asyncio.wrap_future(self._readers.submit(self._transaction, work))
 
     async def _query(self, work: Work[T]) -> T:
         abandoned = threading.Event()
@@ -187,7 +195,7 @@ class Sqlite(Database):
                 driver.set_progress_handler(None, 0)
 
         try:
-            return await asyncio.wrap_future(self._queries.submit(self._transaction, "BEGIN", interruptible))
+            return await asyncio.wrap_future(self._queries.submit(self._transaction, interruptible))
         finally:
             abandoned.set()
 
@@ -199,7 +207,7 @@ class Sqlite(Database):
         with self._next_to_write:
             self._writing.acquire()
         try:
-            return self._transaction("BEGIN IMMEDIATE", work)
+            return self._transaction(work, writes=True)
         finally:
             self._writing.release()
 
@@ -223,7 +231,8 @@ class Sqlite(Database):
     async def close(self) -> None:
         for pool in (self._writer, self._readers, self._queries, self._leases):
             await asyncio.to_thread(pool.shutdown)
-        self._engine.dispose()
+        self._for_reads.dispose()
+        self._for_writes.dispose()
         if self._lock is not None:
             os.close(self._lock)
 

@@ -99,12 +99,9 @@ def add(db: sa.Connection, arrivals: Sequence[Arrival]) -> list[JobRecord]:
     return [new.job for new in added]
 
 
-_UPDATE = sa.update(jobs).where(jobs.c.id == sa.bindparam("pk"))
-
-
 def update(db: sa.Connection, rows: Sequence[dict[str, Any]]) -> None:
     """Each row has a job's `pk` and its `columns`."""
-    sql.execute_many(db, _UPDATE, rows)
+    sql.update_by_id(db, jobs, rows)
 
 
 def digests(db: sa.Connection, pks: Sequence[int]) -> dict[int, str]:

@@ -15,8 +15,9 @@ T = TypeVar("T")
 
 # Both drivers limit the number of parameters in a statement.
 _CHUNK = 5000
-# SQLite prepares a statement anew for each number of rows, and keeps 128 statements.
-_ROWS_PER_INSERT = 50
+# With SQLite a statement takes many rows, because after each statement the thread must win the interpreter's
+# lock again. It is prepared anew for each number of rows, and SQLite keeps only so many.
+_ROWS_PER_STATEMENT = 50
 
 APPLICATION = "hpc-broker"
 # A worker that is paused or dead must not keep the locks that its successor needs.
@@ -52,6 +53,26 @@ def execute_many(db: sa.Connection, statement: sa.Insert | sa.Update, rows: Sequ
         db.exec_driver_sql(text, [*map(values, rows)])
 
 
+def update_by_id(db: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+    """Set the columns that the rows name. Each has a different id, under the name `pk`."""
+    if on_postgres(db) or not rows:
+        execute_many(db, _update_by_id(table), rows)
+        return
+    names = [name for name in rows[0] if name != "pk"]
+    values = itemgetter("pk", *names)
+    columns = ", ".join(f"{name} = new.column{number}" for number, name in enumerate(names, 2))
+    one = f"({', '.join('?' * len(rows[0]))})"
+    for some in chunked(rows, _ROWS_PER_STATEMENT):
+        new = f"(VALUES {', '.join([one] * len(some))}) AS new"
+        text = f"UPDATE {table.name} SET {columns} FROM {new} WHERE {table.name}.id = new.column1"
+        db.exec_driver_sql(text, tuple(chain.from_iterable(map(values, some))))
+
+
+@cache
+def _update_by_id(table: sa.Table) -> sa.Update:
+    return sa.update(table).where(table.c.id == sa.bindparam("pk"))
+
+
 def insert_returning(
     db: sa.Connection, statement: sa.Insert, rows: Sequence[dict[str, Any]]
 ) -> Sequence[sa.Row[*tuple[Any, ...]]]:
@@ -62,11 +83,10 @@ def insert_returning(
 def _insert_on_sqlite(
     db: sa.Connection, statement: sa.Insert, rows: Sequence[dict[str, Any]]
 ) -> list[sa.Row[*tuple[Any, ...]]]:
-    """Insert many rows with each statement, because after each the thread must win the interpreter's lock."""
     text, values = _compiled(statement, db.dialect, tuple(rows[0]))
     one = f"({', '.join('?' * len(values(rows[0])))})"
     returned: list[sa.Row[*tuple[Any, ...]]] = []
-    for some in chunked(rows, _ROWS_PER_INSERT):
+    for some in chunked(rows, _ROWS_PER_STATEMENT):
         widened = text.replace(one, ", ".join([one] * len(some)), 1)
         result = db.exec_driver_sql(widened, tuple(chain.from_iterable(map(values, some))))
         if result.returns_rows:
