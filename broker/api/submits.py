@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 import sqlalchemy as sa
-from msgspec.structs import asdict
 
 from broker.api.calls import Command, NewJob, error
 from broker.config import Config, Site
@@ -14,7 +13,7 @@ from broker.jobs.lifecycle import Lifecycle
 from broker.jobs.model import PLANNER, JobRecord
 from broker.jobs.phases import Phase
 from broker.messages.job import Job
-from broker.messages.replies import Reply
+from broker.messages.replies import JobStatus, Reply
 from broker.messages.requests import Submit
 from broker.messages.states import Code, Refusal, State
 
@@ -110,8 +109,7 @@ def record(
         # A repeat gets its job even if the settings would refuse it by now.
         # The digest is empty if a restore has lost it.
         if key in known and known[key][1] in (digest, ""):
-            status = views.status(known[key][0])
-            replies.append(NewJob(**asdict(status)) if key in unanswered else status)
+            replies.append(views.status(known[key][0], kind=NewJob if key in unanswered else JobStatus))
             unanswered.discard(key)
             if recovery.number and key not in added:
                 supplied.append(jobs.Arrival(known[key][0], request.job, digest))

@@ -94,11 +94,12 @@ def plan(
         )
 
     def resolve(template: str) -> str:
-        template = "".join(
-            _literal(text)
-            + ("" if field is None else _literal(name) if field == "name" else _field(field, format_spec))
-            for text, field, format_spec, _ in Formatter().parse(template)
-        )
+        if "{" in template:
+            template = "".join(
+                _literal(text)
+                + ("" if field is None else _literal(name) if field == "name" else _field(field, form))
+                for text, field, form, _ in Formatter().parse(template)
+            )
         if template.startswith("~/"):
             return _literal(location.absolute("~")) + template[1:]
         return posixpath.join(_literal(workdir), template)
@@ -175,17 +176,18 @@ def _with_defaults(executor: Executor, job: Job, directives: Directives) -> Job:
     return replace(job, **{field: value for field, value in offered.items() if field not in chosen})
 
 
+_TRIAL_LOCATION = JobLocation(
+    job_id="job",
+    tag="t-".ljust(TAG_LENGTH, "0"),
+    folder="/tmp",
+    default_workdir="/",
+    absolute=lambda path: path if path.startswith("/") else f"/{path}",
+)
+
+
 def trial(executor: Executor, job: Job) -> LaunchPlan:
     """Plan a job with dummy paths, to learn whether and how the scheduler could take it."""
-    tag = "t-".ljust(TAG_LENGTH, "0")
-    location = JobLocation(
-        job_id="job",
-        tag=tag,
-        folder="/tmp",
-        default_workdir="/",
-        absolute=lambda path: posixpath.join("/", path),
-    )
-    return plan(executor, job, location)
+    return plan(executor, job, _TRIAL_LOCATION)
 
 
 def validate(executor: Executor, job: Job) -> Sequence[int] | None:

@@ -306,10 +306,12 @@ class JobRecord(Progress, kw_only=True):
 
     def allocation_of(self, run: Progress) -> Allocation | None:
         """For a task, that of its latest attempt. For the job, the latest that the scheduler has taken."""
+        if not self.allocations:
+            return None
         if isinstance(run, Task):
             uid = run.latest and run.latest.allocation
             return next((one for one in reversed(self.allocations) if one.uid == uid), None)
-        if not self.allocations or self.allocations[-1].left:
+        if self.allocations[-1].left:
             return None
         taken = (one for one in reversed(self.allocations) if one.native_id and not one.left)
         return next(taken, self.allocations[-1])

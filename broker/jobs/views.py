@@ -138,9 +138,9 @@ def _attempt_status(job: JobRecord, run: Progress, attempt: Attempt) -> AttemptS
     )
 
 
-def status(job: JobRecord, task: Task | None = None) -> JobStatus:
+def status(job: JobRecord, task: Task | None = None, kind: type[JobStatus] = JobStatus) -> JobStatus:
     run = task or job
-    reply = JobStatus(
+    reply = kind(
         name=job.name or job.job_id,
         accepted_at=moment(job.accepted_at),
         cancel_requested=job.cancelling or run.cancelling,

@@ -236,18 +236,15 @@ class Spool:
 
     def _making_directories(self, batch: Sequence[Submission]) -> list[str]:
         """A default working directory and the tenant's above it are private. Others follow the umask."""
-        defaults, others = [], dict[str, list[str]]()
+        others: dict[str, list[str]] = {}
         for one in batch:
-            workdir, default = one.plan.paths.workdir, self.location(one.job).default_workdir
-            default = self.shells.login_info.absolute(default)
-            if f"{workdir}/".startswith(f"{default}/"):
-                defaults.append(default)
-            if workdir != default:
+            if (workdir := one.plan.paths.workdir) != one.plan.private_workdir:
                 others.setdefault(workdir, []).append(one.allocation.uid)
+        defaults = [one.plan.private_workdir for one in batch if one.plan.private_workdir]
         tenants = sorted(set(map(posixpath.dirname, defaults)))
         lines = [join(["begin", *(one.plan.spec.log_dir for one in batch), *tenants, *defaults])]
-        if tenants:
-            lines.append(join(["chmod", "go=", "--", *tenants]))  # An earlier release may have made them.
+        if tenants:  # An earlier release may have made them. The jobs need not wait for this.
+            lines.append(f"{join(['chmod', 'go=', '--', *tenants])} &")
         if others:
             # If making them all at once hangs, the batch is split, and each is made by itself to find which.
             apart = " ".join(f"{join(['name_if_hung', path, *uids])} &" for path, uids in others.items())

@@ -9,7 +9,6 @@ from broker.executors.slurm import indexes, tags
 from broker.executors.slurm.sbatch import flags, options
 from broker.executors.slurm.sbatch.directives import SEPARATOR
 from broker.messages.job import Job
-from broker.messages.slurm import SlurmOptions
 from broker.messages.states import Code, Refusal
 
 _MAX_TEXT_BYTES = 1024  # This limits a name or a comment.
@@ -115,7 +114,7 @@ def _leading_number(text: str | None) -> int:
 
 def _gres(job: Job, scripted: dict[str, str], heterogeneous: bool) -> flags.Flags:
     """GPUs go in `--gres`, which every select plugin knows. The script's other resources stay."""
-    own, gpus = job.slurm or SlurmOptions(), job.resources.gpus
+    own, gpus = job.slurm or flags.NO_OPTIONS, job.resources.gpus
     if gpus is None and not own.gres:
         return {}
     if heterogeneous and "gres" in scripted:

@@ -12,12 +12,13 @@ from broker.messages.states import Code, Refusal
 # A value, True for a bare flag, or False for "not this, whatever the script says".
 Flags = dict[str, str | int]
 
+NO_OPTIONS = SlurmOptions()
 _SIXTEEN_BITS = ("tasks_per_node", "tasks_per_socket", "tasks_per_core", "cpus_per_task")
 
 
 def requested(job: Job) -> Flags:
     """All but the flags that are merged with directives: nodes, generic resources and the comment."""
-    own, need = job.slurm or SlurmOptions(), job.resources
+    own, need = job.slurm or NO_OPTIONS, job.resources
     check(job)
     events = [*(job.mail.on if job.mail else ()), *own.mail_on]
     flags: dict[str, str | int | None] = {
@@ -79,7 +80,7 @@ def requested(job: Job) -> Flags:
 
 
 def check(job: Job) -> None:
-    own, need = job.slurm or SlurmOptions(), job.resources
+    own, need = job.slurm or NO_OPTIONS, job.resources
     gres_has_gpus = any(name.partition(":")[0] == "gpu" for name in own.gres)
     for clash, one, other in (
         (need.memory and own.memory_per_cpu, "resources.memory", "slurm.memory_per_cpu"),
