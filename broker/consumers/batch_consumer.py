@@ -15,7 +15,7 @@ from broker.round_robin import RoundRobinQueue
 
 BATCH = 200
 # A request waits for the batch before its own, so large requests make small batches.
-BATCH_BYTES = 1024**2
+BATCH_BYTES = 256 * 1024
 # No more is read while so many bytes are unacknowledged.
 _MAX_BYTES = 16 * 1024**2
 

@@ -20,6 +20,7 @@ from broker.config import Config
 from broker.consumers.batch_consumer import BatchConsumer
 from broker.consumers.delivery import Authenticator, Delivery
 from broker.consumers.direct_replies import DirectReplies
+from broker.consumers.pacing import Pacing
 from broker.consumers.replies import Replies
 from broker.consumers.tenant_queues import TenantQueues
 from broker.consumers.unusable import UnusableRequests
@@ -40,7 +41,7 @@ class Intake:
         self._config, self._database, self._api = config, database, api
         self._names, self._authenticator = topology.Names(config.namespace), Authenticator(config)
         self._amqp: AbstractConnection | None = None
-        self._reconfigured = Wakeup()
+        self._reconfigured, self._pacing = Wakeup(), Pacing()
 
     def reconfigure(self, config: Config) -> None:
         """Check later senders against these settings. Raises a ConfigError."""
@@ -147,7 +148,7 @@ class Intake:
         self, consumer: BatchConsumer, group: asyncio.TaskGroup, timeout: float | None
     ) -> list[Command]:
         batch = await consumer.take(timeout)
-        turns = Turns()
+        turns, began = Turns(), time.monotonic()
         for delivery in batch:
             self._authenticator.open(delivery)
             await turns.pause()
@@ -158,6 +159,8 @@ class Intake:
                 if delivery.dead:  # A dead letter needs RabbitMQ's confirm, which the rest must not wait for.
                     group.create_task(self._finish_unusable(consumer, delivery))
             await self._finish(consumer, [delivery for delivery in part if not delivery.dead])
+        if pause := self._pacing.pause_after(commands, began, time.monotonic()):
+            await asyncio.sleep(pause)
         return commands
 
     async def _execute(self, batch: Sequence[Delivery]) -> list[Command]:

@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 # The lease of the one worker that publishes.
 LEASE = "_relay"
-BATCH = 500
+BATCH, _BATCH_BYTES = 500, 512 * 1024
 # How many tenants publish a batch at once.
 _TURNS = 4
 # A batch that is unconfirmed for so many seconds lets another tenant publish, is logged as stalled, and
@@ -103,7 +103,8 @@ class _Relay:
         Events that RabbitMQ has refused are retried only one batch at a time, so that they cannot crowd out
         new ones.
         """
-        policy, linger, page = RefusalPolicy(self._config.subscriber_timeout), Linger(), PageSize(BATCH)
+        policy, linger = RefusalPolicy(self._config.subscriber_timeout), Linger()
+        page = PageSize(BATCH, _BATCH_BYTES)
         while True:
             stopping = self._stopping
             if policy.take_retry(time.monotonic()):

@@ -27,6 +27,7 @@ MAX_UNADMITTED = 5000
 # the limit above applies to those too. This one is high because a later job might be for a queue with room.
 MAX_READY = 50_000
 _REFILL_INTERVAL = 0.5
+_PAGE_BYTES = 256 * 1024
 
 # Checks that a request could be submitted, and returns its array's indexes. Raises a Refusal.
 Validator = Callable[[JobRecord, Job], Collection[int] | None]
@@ -48,7 +49,7 @@ class Arrivals:
 
     async def receive(self) -> None:
         table, name, linger = self._table, self._table.lease.name, Linger()
-        page, more = PageSize(PAGE), False
+        page, more = PageSize(PAGE, _PAGE_BYTES), False
         with table.database.wakeups.listen(wakeups.site(name), wakeups.EVERY_SITE) as wakeup:
             while True:
                 # No commit runs meanwhile, so the database cannot return what has been dealt with.
