@@ -189,7 +189,9 @@ async def test_a_new_job_comes_with_all_its_requests_however_many_others_wait(da
     many = await database.write(rows.add, [rows.job(f"j{n:04}") for n in range(PAGE + 500)], False)
     requests = [kind(job_id=job.job_id) for kind in (Hold, Cancel) for job in many]
     await database.write(controls.add, 0, [("a", one.job_id, one, None) for one in requests])
-    found, recorded = await database.read(arrivals._read_new, "alpha", (), ())
-    assert len(found) == PAGE
+    found, more, recorded = await database.read(
+        arrivals._read_new, "alpha", (), lambda db: jobs.new_at(db, "alpha", PAGE)
+    )
+    assert more and len(found) == PAGE
     for kind in (Hold, Cancel):
         assert sorted(one.job for one in recorded if isinstance(one.request, kind)) == sorted(found)
