@@ -271,7 +271,9 @@ class Spool:
     async def inbox(self) -> list[str]:
         """The names of all the records that wait. Raises SpoolError unless the listing is complete."""
         async with self.shells.shell() as shell:
-            answer = await shell.run(self._script(["inbox"]), self._site.settings.query_timeout)
+            answer = await shell.run(
+                self._script(["inbox"]), self._site.settings.query_timeout, prefer_sh=True
+            )
         listed = "".join(frame.text for frame in self._checked(answer).of("inbox"))
         if not answer.of("complete"):
             raise self._unreadable(listed if answer.status == 2 else "the listing did not finish")
