@@ -91,6 +91,7 @@ def print_digest(seed, earlier_seeds):
     print(hashlib.sha256(repr(course).encode()).hexdigest())
 
 
+@pytest.mark.extended
 def test_a_scenario_depends_on_its_seed_alone():
     """Neither the hashes of strings, nor addresses in memory, nor an earlier scenario may change it."""
     processes = [
