@@ -7,7 +7,7 @@ recordings.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import ClassVar, Literal
 
@@ -79,6 +79,7 @@ class Directives(Struct, kw_only=True):
     stderr: str | None = None
     join: bool = False  # Standard error goes where standard output goes.
     append: bool = False
+    login_appends: bool = False  # The login's variables ask for that, which a request can overrule.
     shell: str | None = None  # This is the interpreter that a directive names.
     into_directories: bool = False  # An output path may name a directory, for files like NAME.oID.TASK.
     task_suffix: str = ""  # This template is added to the output paths if the job is an array.
@@ -102,6 +103,7 @@ class SubmitSpec(Struct, kw_only=True):
 
 
 TAG_LENGTH = 27
+TAG_PATTERN = rf"[a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}}"
 _PLAIN = re.compile(r"[\w.,:=@%+/^-]+")
 
 
@@ -168,6 +170,20 @@ class JobShell(Struct, frozen=True, kw_only=True):
     # A command that succeeds if the wrapper gets CONT before any signal that could end this job's script.
     warns_of_stop: str = "false"
     after_update: str = ""  # These lines of sh mend the environment of a job that has been updated.
+
+
+def usage_of(rows: Iterable[SchedulerRow]) -> dict[Target, Usage]:
+    return {
+        Target(row.native_id, index): row.usage
+        for row in rows
+        if row.usage
+        for index in row.indexes or (None,)
+    }
+
+
+def literal(text: str) -> str:
+    """Escape text for a path's template, in which braces mark fields."""
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 class Executor(ABC):
@@ -268,13 +284,7 @@ class Executor(ABC):
         """
         if type(self).history is Executor.history:
             return None
-        rows = await self.history(run, queries)
-        return {
-            Target(row.native_id, index): row.usage
-            for row in rows
-            if row.usage
-            for index in row.indexes or (None,)
-        }
+        return usage_of(await self.history(run, queries))
 
     @abstractmethod
     async def control(

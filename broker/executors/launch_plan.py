@@ -8,7 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.executors import containers, pooling
-from broker.executors.interface import TAG_LENGTH, Directives, Executor, Indexes, SubmitCommand, SubmitSpec
+from broker.executors.interface import (
+    TAG_LENGTH,
+    Directives,
+    Executor,
+    Indexes,
+    SubmitCommand,
+    SubmitSpec,
+    literal,
+)
 from broker.jobs.model import Layout, Numbering, Paths, Share
 from broker.messages import index_ranges
 from broker.messages.job import Job
@@ -74,8 +82,9 @@ def plan(
     `share` replaces the array's throttle. If it is `renumbered`, the scheduler counts the tasks from 0.
     """
     directives = executor.directives(job.script)
-    executor.apply_login(directives, location.variables)
+    # The pool comes first, because it would refuse the login's defaults as if the script had asked for them.
     pool_share = pooling.share_of(executor, job, directives, job.pool) if job.pool else None
+    executor.apply_login(directives, location.variables)
     job = _with_defaults(executor, job, directives)
     array = Indexes(job.array.values(), job.array.max_running) if job.array else directives.array
     all_indexes = array.values if array else ()
@@ -96,13 +105,13 @@ def plan(
     def resolve(template: str) -> str:
         if "{" in template:
             template = "".join(
-                _literal(text)
-                + ("" if field is None else _literal(name) if field == "name" else _field(field, form))
+                literal(text)
+                + ("" if field is None else literal(name) if field == "name" else _field(field, form))
                 for text, field, form, _ in Formatter().parse(template)
             )
         if template.startswith("~/"):
-            return _literal(location.absolute("~")) + template[1:]
-        return posixpath.join(_literal(workdir), template)
+            return literal(location.absolute("~")) + template[1:]
+        return posixpath.join(literal(workdir), template)
 
     stem = f"{location.job_id}.{{index}}" if array else location.job_id
     stdout, stderr = (
@@ -133,7 +142,7 @@ def plan(
             cluster, job.container, workdir, location.folder, location.images, location.absolute("~")
         )
     if pool_share:
-        submission = SubmitCommand(argv=[])
+        submission = SubmitCommand(argv=[], append=directives.login_appends)
     else:
         submission = _counting(executor, spec, array) if array and renumbered else executor.submission(spec)
     own_variables = array and (pool_share or _differs(array, submission))
@@ -196,10 +205,6 @@ def validate(executor: Executor, job: Job) -> Sequence[int] | None:
     return array.values if array else None
 
 
-def _literal(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
-
-
 def _field(name: str, format_spec: str | None) -> str:
     return f"{{{name}:{format_spec}}}" if format_spec else f"{{{name}}}"
 
@@ -207,7 +212,7 @@ def _field(name: str, format_spec: str | None) -> str:
 def _requested(path: str | None, array: Indexes | None, shared: bool = False) -> str | None:
     """A request's path is plain text, but for `{index}` in an array. No two tasks write one file."""
     if path is None or array is None or path == "/dev/null":
-        return path and _literal(path)
+        return path and literal(path)
     if "{index}" in path:
-        return "{index}".join(map(_literal, path.split("{index}")))
-    return _literal(path) + ("" if shared else ".{index}")
+        return "{index}".join(map(literal, path.split("{index}")))
+    return literal(path) + ("" if shared else ".{index}")

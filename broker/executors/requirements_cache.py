@@ -34,7 +34,7 @@ class ClusterInventory:
         return self._reader.shared_as(line)
 
     def as_taken(self, job: Job) -> Job:
-        """The job, with the pool that would take it unasked."""
+        """The job, with `pool` set if it names none and a pool's `take_jobs_under` applies."""
         pool = not job.pool and pooling.taken_by(self._executor, job)
         return replace(job, pool=pool) if pool else job
 

@@ -12,7 +12,7 @@ from broker.backoff import Backoff
 from broker.config import Cluster
 from broker.ssh import environment, login_turns
 from broker.ssh.authentication import Operator
-from broker.ssh.environment import LoginInfo as LoginInfo
+from broker.ssh.environment import LoginInfo
 from broker.ssh.environment import SetupError as SetupError
 from broker.ssh.login import Pause, SshError
 from broker.ssh.sessions import Connection, NoRoom, Session, Start

@@ -8,15 +8,18 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+# A message quotes at most so many characters of a program's output.
+_QUOTED = 500
+
 
 class ProgramFailed(Exception):
     """The message says how it failed, and quotes the end of its standard error."""
 
 
-def last_words(output: bytes | str, length: int = 500) -> str:
+def last_words(output: bytes | str) -> str:
     """Return the end of what a program or server printed, as one line that can go into a message."""
     text = output if isinstance(output, str) else output.decode(errors="replace")
-    return " ".join("".join(c if c.isprintable() else " " for c in text[-4 * length :]).split())[-length:]
+    return " ".join("".join(c if c.isprintable() else " " for c in text[-4 * _QUOTED :]).split())[-_QUOTED:]
 
 
 async def _ended(process: subprocess.Popen[bytes]) -> int:

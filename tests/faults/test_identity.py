@@ -214,6 +214,37 @@ async def test_jobs_without_their_tag_are_followed(servers, scheduler):
         assert not await by_hand(bench, "squeue --me -h" if scheduler == "slurm" else "qstat")
 
 
+async def test_jobs_that_the_cells_filter_hides_from_qstat_are_not_taken_for_gone(servers):
+    table = {"poll_interval": 0.5, "grace_period": 1}
+    async with (
+        private("sge") as cluster,
+        Bench(servers, cluster=cluster, database="sqlite", table=table, workers=0) as bench,
+    ):
+        with logged(bench.account, ["qstat"]) as polls:
+            await bench.start_worker()
+            tagged = await bench.job(gated=True)
+            await bench.events.reaches(tagged, "running")
+            with bench.account.shim(*REWRITES["sge"]):
+                short, long, held = [await bench.job(gated=True, hold=hold) for hold in (False, False, True)]
+                for job_id, state in ((short, "running"), (long, "running"), (held, "held")):
+                    await bench.events.reaches(job_id, state)
+            (filters := next(cluster.dir.rglob("common")) / "sge_qstat").write_text("-l lic=99\n")
+            assert not await by_hand(bench, "qstat -q '*'")
+            # Polls then ask for numbers that Grid Engine knows, and for one that has gone.
+            bench.release(short)
+            await bench.ran_once(short)
+            enough, later = len(polls()) + 12, time.monotonic() + 4
+            await until(lambda: len(polls()) >= enough and time.monotonic() > later)
+            assert [bench.events.states(one)[-1] for one in (tagged, long, held)] == ["running"] * 2 + [
+                "held"
+            ]
+            filters.unlink()
+            await bench.client.release(held)
+            for job_id in (tagged, long, held):
+                bench.release(job_id)
+            await bench.ran_once(tagged, long, held)
+
+
 @pytest.mark.parametrize("scheduler", REWRITES)
 async def test_many_requests_share_the_default_budget(servers, scheduler):
     cluster = await asyncio.to_thread(servers.cluster, scheduler)

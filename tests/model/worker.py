@@ -14,8 +14,8 @@ from broker.jobs.model import PLANNER
 from broker.services.planner import service as planner
 from broker.services.site import service
 from broker.services.site.context import Access
+from broker.ssh.environment import LoginInfo
 from broker.ssh.login import SshError
-from broker.ssh.pool import LoginInfo
 from tests.model.database import Connection
 from tests.model.login_node import Script
 

@@ -14,10 +14,11 @@ from broker.executors.interface import (
     SubmitResult,
     SubmitSpec,
     Target,
+    usage_of,
 )
 from broker.executors.pbs import qstat, qsub, select, states
 from broker.executors.pbs_family import attributes, kill_messages
-from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
+from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.job import Job, Resources
 from broker.messages.records import Usage

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 
 from broker.executors import unreadable
-from broker.executors.interface import TAG_LENGTH, Target
+from broker.executors.interface import TAG_PATTERN, Target
 from broker.jobs.evidence import SchedulerRow, SchedulerState
 from broker.messages.records import Measure, Record, Usage
 from broker.messages.states import Reason
@@ -14,7 +14,7 @@ Attributes = Mapping[str, str]
 # A negative exit status: why the scheduler ended the job, and the words for it.
 Endings = Mapping[int, tuple[Reason, str]]
 
-_TAG = rf"/([a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}})\.log"
+_TAG = rf"/({TAG_PATTERN})\.log"
 _TAG_IN_PATH = re.compile(_TAG + r"(?:[.-]\d+|\.\^array_index\^)?$")
 _TAG_IN_ARGUMENTS = re.compile(_TAG)
 _TASK = re.compile(r"(\d+)\[(\d+)\](.*)")

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from msgspec import Struct
 
-from broker.executors.interface import Directives
+from broker.executors.interface import Directives, literal
 from broker.messages.script_header import header_end
 from broker.messages.states import Code, Refusal
 
@@ -113,7 +113,7 @@ def template(path: str, usual_name: str, fields: Mapping[str, str]) -> str:
 
     `usual_name` is that of the file which the scheduler makes when it is given a directory.
     """
-    path = _HOST.sub("", path).replace("{", "{{").replace("}", "}}")
+    path = literal(_HOST.sub("", path))
     for text, field in fields.items():
         path = path.replace(text, field)
     if path in ("", ".", "..") or path.endswith(("/", "/.", "/..")):

@@ -20,7 +20,6 @@ from broker.executors.owners import Owners
 from broker.executors.pbs_family import attributes, layout, pool_amounts, qalter, qsub
 from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job, Resources
-from broker.messages.records import Usage
 from broker.messages.states import Code, Refusal
 
 _SEQUENCE = "${PBS_JOBID%%[!0-9]*}"
@@ -49,12 +48,6 @@ def owned(rows: Iterable[SchedulerRow], queries: Sequence[AccountingQuery]) -> l
         for row in rows
         if (tag := owners.tag(row.native_id, row.tag, row.record.submitted_at if row.record else None))
     ]
-
-
-def usage_of(rows: Iterable[SchedulerRow]) -> dict[Target, Usage]:
-    return {
-        Target(row.native_id, row.indexes[0] if row.indexes else None): row.usage for row in rows if row.usage
-    }
 
 
 class PbsFamily(Executor):

@@ -7,7 +7,7 @@ never sees the user's script, and only the lines before the first command count.
 import re
 from collections.abc import Iterator
 
-from broker.executors.interface import Directives, Indexes
+from broker.executors.interface import Directives, Indexes, literal
 from broker.executors.sge import values
 from broker.messages import index_ranges
 from broker.messages.job import MAX_TASKS
@@ -157,7 +157,7 @@ def _path(words: list[str]) -> str:
     path = words[1].removeprefix(":")
     if ":" in path or "," in path:
         raise _unsupported(words, "give one path, for all hosts")
-    path = _HOME.sub("~", path).replace("{", "{{").replace("}", "}}")
+    path = literal(_HOME.sub("~", path))
     return _PLACEHOLDER.sub(lambda variable: _PLACEHOLDERS[variable[1]], path)
 
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
+from more_itertools import chunked
+
 from broker.config import Cluster
 from broker.executors import unreadable
 from broker.executors.interface import (
@@ -20,6 +22,7 @@ from broker.executors.interface import (
     SubmitResult,
     SubmitSpec,
     Target,
+    usage_of,
 )
 from broker.executors.sge import directives, qacct, qalter, qstat, qsub, values
 from broker.executors.sge.settings import GridEngineNames
@@ -30,6 +33,8 @@ from broker.messages.states import Code, Refusal
 
 # `qstat -j` is costly for qmaster, so it is asked about this many jobs at a time.
 MAX_DESCRIBED = 200
+# Linux limits one argument to 128 KiB.
+_IDS_PER_QUERY = 10_000
 
 
 class GridEngine(Executor):
@@ -58,7 +63,6 @@ class GridEngine(Executor):
         self._described_at = time.monotonic()
         # Whether jobs lose their tag here, which is not known until a poll has met one.
         self._renamed: bool | None = None
-        self._listed_for_updates: tuple[CommandResult, dict[str, list[qstat.Row]]] | None = None
 
     def directives(self, script: str) -> Directives:
         return directives.read(script)
@@ -92,7 +96,12 @@ class GridEngine(Executor):
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
         followed = set(known)
-        listed = qstat.polled(await run(qstat.poll(prefix, "prs")))
+        output = await run(qstat.poll(prefix))
+        listed = qstat.polled(output)
+        if qstat.FILTERED in output.stdout:
+            # A hidden job that the site has also renamed can be found only by its number.
+            for ids in chunked(sorted(followed - {"", *(row.id for row in listed)}), _IDS_PER_QUERY):
+                listed += qstat.polled(await run(qstat.unfiltered(",".join(ids))))
         rows = []
         for row in listed:
             if not row.id.isdecimal() and not row.name:
@@ -159,11 +168,7 @@ class GridEngine(Executor):
             # The file is also missing until a new cell's first job has ended.
             settings = await run("command -v qacct >/dev/null || echo accounting=false; qconf -sconf")
             return None if re.search(r"accounting=(?:false|0)", settings.stdout, re.IGNORECASE) else {}
-        return {
-            Target(end.native_id, end.indexes[0] if end.indexes else None): end.usage
-            for end in ends
-            if end.usage
-        }
+        return usage_of(ends)
 
     async def _ends(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow] | None:
         if not queries:
@@ -183,10 +188,7 @@ class GridEngine(Executor):
         self, run: RunCommand, native_id: str, job: Job, changes: Changes, query: RunCommand | None = None
     ) -> None:
         output = await (query or run)(qstat.command("prs"))
-        # Updates that come together share one answer, which is parsed only once.
-        if not self._listed_for_updates or self._listed_for_updates[0] is not output:
-            self._listed_for_updates = output, qstat.by_id(output)
-        rows = self._listed_for_updates[1].get(native_id)
+        rows = qstat.by_id(output).get(native_id)
         if not rows:
             raise Refusal(Code.CONFLICT, f"job {native_id} is no longer in the queue")
         if argv := qalter.alteration(rows, job, changes, self._names):

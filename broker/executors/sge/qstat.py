@@ -13,7 +13,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from broker.executors import unreadable
-from broker.executors.interface import TAG_LENGTH, CommandResult, SchedulerError
+from broker.executors.interface import TAG_PATTERN, CommandResult, SchedulerError
 from broker.executors.inventory_reader import count
 from broker.executors.sge import values
 from broker.executors.sge.settings import GridEngineNames
@@ -23,10 +23,10 @@ from broker.messages.job import MAX_TASKS
 from broker.messages.records import Record
 
 _FIELD = re.compile(r'<(\w+)(?: name="([^"<>]*)")?[^<>]*>([^<]*)</\1>')
-_FILTERED = "<filtered/>"
+FILTERED = "<filtered/>"
 _NAMED = re.compile(r"<JB_job_number>(\d+)<[^>]*>\s*<JB_owner>([^<]*)<[^>]*>\s*<JB_job_name>([^<]*)<")
 _STATE_LETTERS = re.compile(r"[dEhRqwrtsSTNP]+")
-_TAG = re.compile(rf"[a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}}(?=\.)")
+_TAG = re.compile(rf"{TAG_PATTERN}(?=\.)")
 _DETAIL = re.compile(r"([a-z][a-z_ -]*?) *(?:\d+)?: +(.*)")
 
 
@@ -66,7 +66,7 @@ def command(states: str) -> str:
     return f'{values.PLAIN} qstat -xml -r -s {states} -u "$me"'
 
 
-def poll(prefix: str, states: str) -> str:
+def poll(prefix: str) -> str:
     """The listing, and after it the jobs that it may hide.
 
     qstat adds the options in the sge_qstat files to its own, and most of its filters cannot be undone. They
@@ -75,15 +75,20 @@ def poll(prefix: str, states: str) -> str:
     files = '"${SGE_ROOT:-/var/lib/gridengine}/${SGE_CELL:-default}/common/sge_qstat" ~/.sge_qstat .sge_qstat'
     return (
         f"if grep -Eqs '^([^#]*[[:space:]])?-(q|qs|l|pe|g|j|jc|U)([[:space:]]|$)' {files}; "
-        f"then {command(states)} -q '*'; echo \"{_FILTERED}$me\"; "
-        f"{values.PLAIN} qstat -xml -j {shlex.quote(prefix + '*')} | "
-        "LC_ALL=C grep -aE '</?(JB_job_number|JB_owner|JB_job_name|detailed_job_info|unknown_jobs)'; "
-        f"else {command(states)}; fi"
+        f"then {command('prs')} -q '*'; {unfiltered(prefix + '*')}; else {command('prs')}; fi"
+    )
+
+
+def unfiltered(jobs: str) -> str:
+    """List the jobs that have these numbers or names, whatever filters are set."""
+    return (
+        f'echo "{FILTERED}$me"; {values.PLAIN} qstat -xml -j {shlex.quote(jobs)} | '
+        "LC_ALL=C grep -aE '</?(JB_job_number|JB_owner|JB_job_name|detailed_job_info|unknown_jobs)'"
     )
 
 
 def polled(output: CommandResult) -> list[Row]:
-    shown, filtered, everything = output.stdout.partition(_FILTERED)
+    shown, filtered, everything = output.stdout.partition(FILTERED)
     if not filtered:
         return list(rows(output))
     if "</detailed_job_info>" not in everything and "</unknown_jobs>" not in everything:
@@ -176,7 +181,7 @@ def scheduler_row(row: Row, tag: str | None, names: GridEngineNames, details: De
             found.state = SchedulerState.BUSY
     queue, _, node = row.fields.get("queue_name", "").partition("@")
     found.record = record = Record(
-        native_state=row.state or None,
+        native_state=row.state,
         queue=queue or row.fields.get("hard_req_queue"),
         account=details.account,
         priority=values.number(row.fields.get("JAT_prio")),
@@ -185,9 +190,8 @@ def scheduler_row(row: Row, tag: str | None, names: GridEngineNames, details: De
         started_at=values.moment(row.fields.get("JAT_start_time")),
         nodes=node or None,
     )
-    describe_limits(record, values.integer(row.fields.get("slots")), row.hard, row.environment is None, names)
-    if row.environment and row.environment[0] == names.parallel_environment:
-        record.node_count = 1
+    one_node = row.environment is None or row.environment[0] == names.parallel_environment
+    describe_limits(record, values.integer(row.fields.get("slots")), row.hard, one_node, names)
     if found.state is SchedulerState.STUCK:
         found.message = details.error or f"Grid Engine put the job in state {row.state}"
     elif found.state is SchedulerState.QUEUED:
@@ -215,17 +219,17 @@ def _check(row: Row) -> None:
 
 
 def describe_limits(
-    record: Record, slots: int | None, hard: dict[str, str], serial: bool, names: GridEngineNames
+    record: Record, slots: int | None, hard: dict[str, str], one_node: bool, names: GridEngineNames
 ) -> None:
     record.cpus = slots
-    record.node_count = 1 if serial else None
+    record.node_count = 1 if one_node else None
     record.walltime_seconds = values.seconds(hard.get("h_rt"))
     if slots and (memory := values.size(hard.get(names.memory_resource))):
         record.memory_bytes = memory * slots
     if slots and (gpus := values.number(hard.get(names.gpu_resource or ""))) is not None:
         if names.gpus_per == "slot":
             record.gpus = round(gpus * slots)
-        elif names.gpus_per == "job" or serial:
+        elif names.gpus_per == "job" or one_node:
             record.gpus = round(gpus)
 
 

@@ -10,9 +10,9 @@ Jobs from release 0.1.0 have the tag at the start of the comment as well.
 
 import re
 
-from broker.executors.interface import TAG_LENGTH
+from broker.executors.interface import TAG_PATTERN
 
-_TAG = rf"([a-z]-[a-z0-9-]{{{TAG_LENGTH - 2}}})"
+_TAG = rf"({TAG_PATTERN})"
 _IN_COMMENT = re.compile(rf"{_TAG}(?: |\Z)")
 _IN_LOG_NAME = re.compile(rf"slurm\.{_TAG}\.(?:job|all_tasks|[%jAa\d_]+)\.log")
 _IN_COMMAND = re.compile(rf" --parsable --ignore-pbs (?:--comment={_TAG} |--input=.*?/slurm\.{_TAG}\.)")
@@ -36,12 +36,12 @@ def _log(*paths: str) -> re.Match[str] | None:
     return next(filter(None, (_IN_LOG_NAME.fullmatch(path.rpartition("/")[2]) for path in paths)), None)
 
 
-def is_array(log_path: str, input_path: str = "") -> bool:
+def is_array(log_path: str, input_path: str) -> bool:
     match = _log(log_path, input_path)
     return match is not None and "_" in match[0]
 
 
-def in_queue(comment: str, log_path: str, input_path: str = "") -> str | None:
+def in_queue(comment: str, log_path: str, input_path: str) -> str | None:
     match = _log(log_path, input_path) or _IN_COMMENT.match(comment)
     return match[1] if match else None
 

@@ -14,9 +14,10 @@ from broker.executors.interface import (
     SubmitResult,
     SubmitSpec,
     Target,
+    usage_of,
 )
 from broker.executors.pbs_family import attributes, kill_messages, layout
-from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned, usage_of
+from broker.executors.pbs_family.executor import PbsFamily, job_shell, owned
 from broker.executors.torque import nodes, qstat, qsub, states
 from broker.jobs.evidence import SchedulerRow
 from broker.messages.job import Changes, Job, Resources

@@ -11,7 +11,7 @@ from broker.messages.job import Resources
 from broker.messages.states import Code, Refusal
 from broker.messages.torque import GpuMode, TorqueNodes
 
-_GPU_WORDS = (*get_args(GpuMode), "exclusive", "reseterr")
+GPU_WORDS = (*get_args(GpuMode), "exclusive", "reseterr")
 
 
 class Request(Struct):
@@ -93,7 +93,7 @@ def _equipped(request: Request, tasks: int | None, wanted: Resources) -> Request
         numbers["gpus"] = str(wanted.gpus)
     elif wanted.gpus == 0 and "gpus" in numbers:
         del numbers["gpus"]
-        words = [word for word in words if word not in _GPU_WORDS]
+        words = [word for word in words if word not in GPU_WORDS]
     return Request(request.head, numbers, words)
 
 

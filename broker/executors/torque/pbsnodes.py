@@ -33,7 +33,6 @@ _GPUS = (
 _LEAF = re.compile(r"<(\w+)>([^<]*)</")
 _JOB = re.compile(r"(\d+(?:[-,]\d+)*)/([^,\s]+)")
 _STATUS = re.compile(r"(?:^|,)(physmem|availmem|totmem|loadave)=([^,]*)")
-_GPU_MODES = ("exclusive_thread", "exclusive_process", "exclusive", "shared", "default", "reseterr")
 _MICS = "mics"
 
 
@@ -145,7 +144,7 @@ def _parts(
         memory = (attributes.size(asked.get("mem")) or 0) / nodes or (
             attributes.size(asked.get("pmem")) or 0
         ) * cpus
-        wanted = [word for word in request.words if word not in _GPU_MODES]
+        wanted = [word for word in request.words if word not in node_requests.GPU_WORDS]
         named = not request.head.isdigit()
         if named and request.head in properties:
             wanted, named = [request.head, *wanted], False

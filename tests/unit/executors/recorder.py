@@ -20,7 +20,7 @@ from broker.executors import launch_plan, registry
 from broker.executors.interface import Accepted, AccountingQuery, CommandResult, Target
 from broker.executors.sge.settings import GridEngineNames
 from broker.messages.job import Changes, Job
-from broker.ssh.pool import LoginInfo
+from broker.ssh.environment import LoginInfo
 
 PREFIX = "h-0a1b2c3d-"
 TAG = PREFIX + "0" * 16

@@ -108,3 +108,16 @@ def test_a_worker_does_not_start_with_a_pool_whose_allocations_its_scheduler_can
     if scheduler in ("pbs", "host"):
         with pytest.raises(config.ConfigError, match=r"pools\.p: .*qos"):
             registry.check_settings(settings(scheduler, gpus=None, queue=None, qos="high"))
+
+
+def test_a_logins_default_for_sbatch_keeps_no_job_out_of_a_pool():
+    location = launch_plan.JobLocation(
+        job_id="j",
+        tag="t-",
+        folder="/spool",
+        default_workdir="/work",
+        absolute=str,
+        variables={"SBATCH_OPEN_MODE": "append"},
+    )
+    plan = launch_plan.plan(executor(), job(pool="p"), location)
+    assert plan.pool_share == share() and plan.appends

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from broker.executors.interface import Directives
+from broker.executors.interface import Directives, literal
 from broker.executors.slurm import indexes
 from broker.executors.slurm.sbatch import options
 from broker.messages.job import MAX_TASKS
@@ -80,6 +80,7 @@ def apply_login(found: Directives, variables: Mapping[str, str]) -> None:
     for name in ("job-name", "open-mode", *_PATHS):
         if value := variables.get(f"SBATCH_{name.upper().replace('-', '_')}"):
             _take(found, [f"--{name}={value}"], leader=True)
+    found.login_appends = variables.get("SBATCH_OPEN_MODE", "")[:1].lower() == "a"
     if found.stdout is not None:
         found.join = found.stderr in (None, found.stdout)
 
@@ -107,7 +108,7 @@ def _template(option: str, path: str) -> str | None:
     if path.lower() == "none":
         return "/dev/null"
     if "\\" in path:  # Any backslash turns patterns off.
-        return re.sub(r"\\(\\?)", r"\1", path).replace("{", "{{").replace("}", "}}")
+        return literal(re.sub(r"\\(\\?)", r"\1", path))
 
     def replace(match: re.Match[str]) -> str:
         width, letter = min(int((match[1] or "0")[:3]), 10), match[2]
@@ -117,6 +118,6 @@ def _template(option: str, path: str) -> str | None:
             return "0".zfill(width)
         if letter in ("b", "r", "S"):
             raise Refusal(Code.UNSUPPORTED, f"job.script: `#SBATCH --{option}` cannot use %{letter}")
-        return _TEXTS.get(letter) or match[0].replace("{", "{{").replace("}", "}}")
+        return _TEXTS.get(letter) or literal(match[0])
 
     return _PATTERN.sub(replace, path) or None
