@@ -15,24 +15,22 @@ from broker.jobs import views
 from broker.jobs.dependencies import some
 from broker.jobs.model import PLANNER, JobRecord
 from broker.jobs.phases import Phase
+from broker.jobs.transitions import PENDING_STATES
 from broker.messages.inventory import ClusterInfo, PoolInfo, Verdict
 from broker.messages.job import Job
 from broker.messages.replies import Clusters, Explanation, Nodes
 from broker.messages.requests import Explain, ListNodes
-from broker.messages.states import Code, Refusal, State
-from broker.placement.cluster_view import ClusterView, RequirementsSource, where_expected
+from broker.messages.states import UNFINISHED_STATES, Code, Refusal, State
+from broker.placement.cluster_view import TRUSTED_SECONDS, ClusterView, RequirementsSource, where_expected
 from broker.placement.feasibility import RANK, Fit
 from broker.placement.ranking import Candidate
 
-_UNFINISHED = [state.value for state in State if not state.final]
 _WAITING = (State.ACCEPTED, State.WAITING, State.STAGING, State.QUEUED, State.HELD)
 _POOL_COUNTS = (
     *("max_allocations", "running_allocations", "queued_allocations"),
     *("used_cpus", "free_cpus", "running_jobs", "waiting_jobs"),
 )
-# As in placement, a cluster's settings rule a job out only if they were read within this many seconds.
-_TRUSTED_SECONDS = 60
-# How long an answer waits for such settings to be read again.
+# How long an answer waits for outdated settings to be read again.
 _REFRESH_WAIT = 5
 
 
@@ -61,7 +59,7 @@ def overview(db: sa.Connection, config: Config, tenant: str) -> Clusters:
         return merged
     own = sorted(config.sites(tenant), key=lambda site: site.cluster)
     statuses, summaries = sites.statuses(db), inventories.summaries(db, [site.name for site in own])
-    counts, found = inventories.job_counts(db, tenant, _UNFINISHED), []
+    counts, found = inventories.job_counts(db, tenant, UNFINISHED_STATES), []
     drains = restrictions.read(db).drains
     for site in own:
         status, summary = statuses.get(site.name, sites.SiteStatus()), summaries[site.name]
@@ -123,7 +121,7 @@ class Explainer:
     def __init__(self, config: Config, fair: FairQueries, requirements: RequirementsSource) -> None:
         self._config, self._fair = config, fair
         self._known_sites = {site.name for site in config.sites()} | {PLANNER}
-        self._view = ClusterView(config, requirements, lambda _: _TRUSTED_SECONDS)
+        self._view = ClusterView(config, requirements)
         self._reading = asyncio.Lock()
 
     async def explain(self, caller: Caller, request: Explain) -> Explanation:
@@ -137,8 +135,8 @@ class Explainer:
             return Explanation(clusters=[], message=message)
         verdicts = await self._verdicts(caller, spec, request.confirm, job)
         for verdict in verdicts:
-            recent = (verdict.settings_age_seconds or 0) <= _TRUSTED_SECONDS
-            if job.stuck and job.state is State.QUEUED and recent:
+            recent = (verdict.settings_age_seconds or 0) <= TRUSTED_SECONDS
+            if job.stuck and job.state in PENDING_STATES and recent:
                 verdict.verdict = "never"
             elif verdict.verdict == "now" and message:
                 # The cluster has room, so the job waits for another reason.
@@ -176,7 +174,8 @@ class Explainer:
         reason = job.record and job.record.pending_reason
         from_scheduler = f"the scheduler says: {reason}" if reason else None
         if job.state is State.HELD:
-            return job, spec, "the job is held" + f"; {from_scheduler}" * bool(from_scheduler)
+            why = job.stuck or from_scheduler
+            return job, spec, "the job is held" + f"; {why}" * bool(why)
         if job.state is State.QUEUED:
             return job, spec, job.stuck or from_scheduler
         if job.state is State.STAGING:

@@ -11,7 +11,8 @@ from broker.database import jobs as job_rows
 from broker.database import tables
 from broker.database.tables import events, jobs, labels, tasks
 from broker.jobs.model import JobRecord
-from broker.messages.states import FINAL_STATES, State
+from broker.jobs.transitions import PENDING_STATES
+from broker.messages.states import UNFINISHED_STATES, State
 
 # No index can find text in the middle of a name, so that is looked for only in a tenant's newest jobs.
 SEARCHED_IN_FULL = 10_000
@@ -43,9 +44,8 @@ def activity(
 
 
 def unfinished_counts(db: sa.Connection, tenants: Sequence[str]) -> dict[str, int]:
-    states = [state.value for state in State if state not in FINAL_STATES]
     query = sa.select(jobs.c.state, sa.func.count()).where(
-        jobs.c.tenant.in_(tenants), jobs.c.state.in_(states)
+        jobs.c.tenant.in_(tenants), jobs.c.state.in_(UNFINISHED_STATES)
     )
     return dict(db.execute(query.group_by(jobs.c.state)).all())
 
@@ -80,7 +80,7 @@ def search(db: sa.Connection, tenant: str, text: str, limit: int) -> list[tuple[
 
 
 def stuck_jobs(db: sa.Connection, tenants: Sequence[str], limit: int) -> list[JobRecord]:
-    """The queued jobs that were last announced as stuck, and still are."""
+    """The queued or held jobs that were last announced as stuck, and still are."""
     announced = sa.select(events.c.tenant, events.c.subject).where(sa.text(tables.STUCK)).subquery()
     state = sa.select(jobs.c.state).where(
         jobs.c.tenant == announced.c.tenant, jobs.c.job_id == announced.c.subject
@@ -88,7 +88,7 @@ def stuck_jobs(db: sa.Connection, tenants: Sequence[str], limit: int) -> list[Jo
     query = sa.select(announced).where(
         # Adding "" keeps the database to the small index of such events, and out of the tenant's history.
         announced.c.tenant.concat("").in_(tenants),
-        state.scalar_subquery() == State.QUEUED.value,
+        state.scalar_subquery().in_(PENDING_STATES),
     )
     found = job_rows.find(db, {(tenant, job_id) for tenant, job_id in db.execute(query.limit(limit))})
     return sorted((job for job in found.values() if job.stuck), key=lambda job: job.accepted_at)

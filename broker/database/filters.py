@@ -7,17 +7,18 @@ import sqlalchemy as sa
 from broker.database import jobs as job_rows
 from broker.database import reports, tables
 from broker.database.reports import Position
-from broker.database.tables import jobs, reruns
+from broker.database.reruns import not_rerun
+from broker.database.tables import jobs
 from broker.jobs.model import JobRecord
+from broker.jobs.transitions import UNSENT_STATES
 from broker.messages.requests import Action, Filter
-from broker.messages.states import State
+from broker.messages.states import UNFINISHED_STATES, State
 
-_UNSENT = {State.ACCEPTED, State.WAITING, State.STAGING}
 # A job that is held before it is sent keeps its state, so a release applies to those states too.
 APPLIES_TO: dict[Action, Collection[State]] = {
-    "cancel": {state for state in State if not state.final},
-    "hold": {*_UNSENT, State.QUEUED},
-    "release": {*_UNSENT, State.HELD},
+    "cancel": UNFINISHED_STATES,
+    "hold": {*UNSENT_STATES, State.QUEUED},
+    "release": {*UNSENT_STATES, State.HELD},
     "rerun": {State.FAILED, State.CANCELLED, State.REJECTED},
 }
 
@@ -31,8 +32,7 @@ def _conditions(tenant: str, wanted: Filter, action: Action | None) -> list[sa.C
     elif action or wanted.states:
         conditions.append(jobs.c.state.in_(sorted(states)))
     if action == "rerun":
-        rerun = sa.exists().where(reruns.c.tenant == tenant, reruns.c.job_id == jobs.c.job_id)
-        conditions += [jobs.c.trimmed.is_(None), ~rerun]
+        conditions += [jobs.c.trimmed.is_(None), not_rerun(tenant)]
     if wanted.cluster:
         conditions.append(jobs.c.cluster == wanted.cluster)
     if wanted.name is not None:

@@ -107,11 +107,8 @@ def _announce(db: sa.Connection, cluster: str, time: float, nodes: Sequence[Node
     sql.upsert(db, node_states, [{"cluster": cluster, "data": msgspec.msgpack.encode(states)}])
 
 
-_UNFINISHED = (sa.text(tables.OPEN), jobs.c.ended.is_(None))
-
-
 def open_jobs(db: sa.Connection, site: str) -> set[int]:
-    return set(db.execute(sa.select(jobs.c.id).where(jobs.c.site == site, *_UNFINISHED)).scalars())
+    return set(db.execute(sa.select(jobs.c.id).where(jobs.c.site == site, *tables.UNFINISHED)).scalars())
 
 
 def job_counts(db: sa.Connection, tenant: str, states: Collection[str]) -> dict[str, dict[str, int]]:

@@ -127,7 +127,7 @@ class PostgresUrl:
         return (
             self._query.get(name)
             or services.get(service, name, fallback=None)
-            or os.environ.get(f"PG{name.upper()}")
+            or os.environ.get("PGCHANNELBINDING" if name == "channel_binding" else f"PG{name.upper()}")
         )
 
 

@@ -212,7 +212,7 @@ def _fits(job: JobRecord, request: List) -> bool:
 
 def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str], limit: int) -> Sequence[int]:
     """The primary keys of the tenant's unfinished jobs that have all these labels, newest first."""
-    query = sa.select(jobs.c.id).where(sa.text(tables.OPEN), jobs.c.tenant == tenant, jobs.c.ended.is_(None))
+    query = sa.select(jobs.c.id).where(*tables.UNFINISHED, jobs.c.tenant == tenant)
     query = query.where(*has_labels(jobs.c.id, wanted)).order_by(jobs.c.id.desc()).limit(limit)
     return db.execute(query).scalars().all()
 
@@ -220,7 +220,7 @@ def unfinished(db: sa.Connection, tenant: str, wanted: Mapping[str, str], limit:
 def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]]:
     """How many unfinished jobs there are of each tenant, cluster, state and phase."""
     keys = (jobs.c.tenant, jobs.c.cluster, jobs.c.state, jobs.c.phase)
-    query = sa.select(*keys, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
+    query = sa.select(*keys, sa.func.count()).where(*tables.UNFINISHED)
     query = query.where(jobs.c.tenant != INTERNAL)
     return [
         (tenant, cluster, state, phase, n)
@@ -229,5 +229,5 @@ def open_counts(db: sa.Connection) -> list[tuple[str, str | None, str, str, int]
 
 
 def unfinished_by_site(db: sa.Connection) -> dict[str, int]:
-    query = sa.select(jobs.c.site, sa.func.count()).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
+    query = sa.select(jobs.c.site, sa.func.count()).where(*tables.UNFINISHED)
     return dict(db.execute(query.group_by(jobs.c.site)).all())

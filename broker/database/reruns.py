@@ -53,14 +53,14 @@ def made_by(db: sa.Connection, tenant: str, key: str) -> list[str]:
     return list(db.execute(query).scalars())
 
 
-def _not_rerun(tenant: str) -> sa.ColumnElement[bool]:
+def not_rerun(tenant: str) -> sa.ColumnElement[bool]:
     return ~sa.exists().where(reruns.c.tenant == tenant, reruns.c.job_id == jobs.c.job_id)
 
 
 def not_completed(db: sa.Connection, tenant: str, labels: Mapping[str, str]) -> list[JobRecord]:
     """The finished jobs with all these labels that neither completed nor have been rerun."""
     states = [state.value for state in FINAL_STATES - {State.COMPLETED}]
-    query = job_rows.ROWS.where(jobs.c.tenant == tenant, jobs.c.state.in_(states), _not_rerun(tenant))
+    query = job_rows.ROWS.where(jobs.c.tenant == tenant, jobs.c.state.in_(states), not_rerun(tenant))
     return job_rows.select(db, query.where(*reports.has_labels(jobs.c.id, labels)))
 
 
@@ -71,11 +71,11 @@ def cancelled_since(db: sa.Connection, tenant: str, since: float) -> list[JobRec
     )
     unsent = jobs.c.site.concat("") == PLANNER  # The `concat` keeps the database to the index of ends.
     return job_rows.select(
-        db, query.where(jobs.c.ended >= since, unsent, jobs.c.trimmed.is_(None), _not_rerun(tenant))
+        db, query.where(jobs.c.ended >= since, unsent, jobs.c.trimmed.is_(None), not_rerun(tenant))
     )
 
 
 def waiting(db: sa.Connection, tenant: str) -> list[JobRecord]:
     """The jobs that the planner has, which may be about to be cancelled."""
-    query = job_rows.ROWS.where(jobs.c.site == PLANNER, sa.text(tables.OPEN), jobs.c.ended.is_(None))
-    return job_rows.select(db, query.where(jobs.c.tenant.concat("") == tenant, _not_rerun(tenant)))
+    query = job_rows.ROWS.where(jobs.c.site == PLANNER, *tables.UNFINISHED)
+    return job_rows.select(db, query.where(jobs.c.tenant.concat("") == tenant, not_rerun(tenant)))

@@ -51,7 +51,7 @@ def notice(db: sa.Connection) -> Recovery:
     save(db, found)
     for name in db.execute(sa.select(tables.leases.c.name)).scalars().all():
         leases.interrupt(db, name)
-    unfinished = sa.update(jobs).where(sa.text(tables.OPEN), jobs.c.ended.is_(None))
+    unfinished = sa.update(jobs).where(*tables.UNFINISHED)
     db.execute(unfinished.values(phase=Phase.RESTORED.value))
     serials.raise_to(db, int(now * 1e6))
     # Clients hold cursors into the events, and spools remember signals by their request's id.

@@ -62,23 +62,20 @@ def open_jobs_in_any_schema(db: sa.Connection, site: str) -> list[JobRecord]:
     ]
 
 
-_UNFINISHED = (sa.text(tables.OPEN), jobs.c.ended.is_(None))
-
-
 def unfinished(db: sa.Connection) -> list[JobRecord]:
     """The unfinished jobs of all sites, without those that are set aside after a restore."""
-    return job_rows.select(db, job_rows.ROWS.where(*_UNFINISHED, sa.text(f"NOT ({tables.RESTORED})")))
+    return job_rows.select(db, job_rows.ROWS.where(*tables.UNFINISHED, sa.text(f"NOT ({tables.RESTORED})")))
 
 
 def stranded(db: sa.Connection, config: Config) -> dict[str, list[JobRecord]]:
     """The unfinished jobs on sites, or waiting for clusters, that the settings no longer have for them."""
     served = [PLANNER, *(site.name for site in config.sites())]
     found = defaultdict(list)
-    query = job_rows.ROWS.where(*_UNFINISHED).order_by(jobs.c.id)
+    query = job_rows.ROWS.where(*tables.UNFINISHED).order_by(jobs.c.id)
     for job in job_rows.select(db, query.where(jobs.c.site.not_in(served))):
         found[job.site].append(job)
     waiting = (jobs.c.site == PLANNER, jobs.c.cluster.is_not(None))
-    wanted = sa.select(jobs.c.tenant, jobs.c.cluster).where(*_UNFINISHED, *waiting).distinct()
+    wanted = sa.select(jobs.c.tenant, jobs.c.cluster).where(*tables.UNFINISHED, *waiting).distinct()
     for tenant, cluster in db.execute(wanted).all():
         if cluster not in {site.cluster for site in config.sites(tenant)}:
             theirs = query.where(*waiting, jobs.c.tenant == tenant, jobs.c.cluster == cluster)

@@ -42,7 +42,8 @@ jobs = sa.Table(
     sa.Column("job_id", sa.Text, nullable=False),
     sa.Column("digest", sa.Text, nullable=False),
     sa.Column("accepted", sa.Double, nullable=False),
-    # Copies of what `data` holds, for queries.
+    # These are for queries, and all but `trimmed` copy what `data` holds. A restore and the sweeper set
+    # `phase` here alone, and admission sets `admitted` and `slots` here first.
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("phase", sa.Text, nullable=False),
     sa.Column("site", sa.Text, nullable=False),
@@ -69,6 +70,7 @@ jobs = sa.Table(
     sa.Index("jobs_done", "site", "ended", **_where(DONE)),
     sa.Index("jobs_untrimmed", "ended", **_where(UNTRIMMED)),
 )
+UNFINISHED = (sa.text(OPEN), jobs.c.ended.is_(None))
 
 # Each job's request. It is kept apart from `jobs`, so that a change of state does not rewrite a large script.
 specs = sa.Table(

@@ -121,7 +121,7 @@ def reset(table: JobTable, job: JobRecord, submissions: int = 0) -> None:
     job.attempts = tuple(attempt for attempt in job.attempts if attempt.allocation not in uids)
     fresh = [Allocation(uid=uid_for(job.uid, len(kept) + 1), submissions=count)] if count else []
     table.set_allocations(job, [*kept, *fresh])
-    job.placement = job.placed_queue = job.paths = job.workdir_root = None
+    job.placement = job.placed_queue = job.paths = job.workdir_root = job.stuck = None
     job.staged, job.indexes, job.slots = False, (), 1
     if job.policy:
         job.policy.unpooled = False

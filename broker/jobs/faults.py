@@ -37,6 +37,15 @@ def planning(table: JobTable, job: JobRecord) -> Iterator[None]:
 
 
 @contextmanager
+def passed_over(table: JobTable, job: JobRecord) -> Iterator[None]:
+    """Guard a block that changes nothing, and whose result the job can do without."""
+    try:
+        yield
+    except Exception as error:
+        table.report_fault(job, "planning", error)
+
+
+@contextmanager
 def judging(table: JobTable, job: JobRecord, run: Progress) -> Iterator[None]:
     """Guard a block that applies evidence to a job, such as a poll's row or a wrapper record.
 

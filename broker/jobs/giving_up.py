@@ -1,6 +1,6 @@
 """What becomes of a job when an operator gives up its site."""
 
-from broker.jobs import closing, endings, restoring
+from broker.jobs import closing, endings, moves, restoring
 from broker.jobs.model import JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
@@ -27,7 +27,7 @@ def _end(table: JobTable, job: JobRecord, site: str, may_have_run: bool) -> None
         outcome = Outcome(State.LOST, message=f"an operator gave up {site} before the outputs were stored")
     elif may_have_run or job.may_exist or job.counts:
         outcome = Outcome(State.LOST, message=f"an operator gave up {site}, where it may have run")
-    elif job.placement:
+    elif moves.placed_by_broker(job):
         restoring.start_afresh(table, job, None)
         return
     else:

@@ -299,7 +299,7 @@ class JobRecord(Progress, kw_only=True):
     counts: dict[str, int] | None = None  # How many of its tasks are in each state.
     array_usage: Usage | None = None
 
-    stuck: str | None = None  # Why it can never start, while it is queued.
+    stuck: str | None = None  # Why it can never start, while it is queued or held.
     stderr_tail: str | None = None
     outputs: Collected | None = None
     measured: bool = False  # Its usage has been announced, or will never be known.

@@ -67,7 +67,7 @@ class PollTimes:
         self.by(now, sparing=sparing)
 
     def by(self, time: float, *, sparing: bool = False) -> None:
-        """A `sparing` poll would rather wait for one more token than take one of the reserve."""
+        """Poll by `time`. A `sparing` poll may come one token later, to spare the budget's reserve."""
         if sparing:
             self._sparing_due = min(self._sparing_due, time)
             time += self._budget.interval

@@ -29,7 +29,7 @@ def withdraw(table: JobTable, job: JobRecord, cause: str) -> None:
 
 
 def set_stuck(table: JobTable, job: JobRecord, why: str | None) -> bool:
-    """Record why a queued job can never start, or that it now can. Returns whether this made an event."""
+    """Record why a job can never start, or that it now can. Returns whether this made an event."""
     changed = bool(why) and not job.stuck
     if why and changed:
         table.announce(JobStuck(message=why, **views.about(job, table.clock())), job)

@@ -343,6 +343,17 @@ def keep_stderr_tail(job: JobRecord, tail: str) -> None:
     job.stderr_tail = tail or None
 
 
+def finished_tasks(table: JobTable) -> Generator[None, None, list[tuple[str, int]]]:
+    """The allocation's uid and the index of each finished task whose allocation is still live."""
+    found, live = [], table.allocations_in[Phase.LIVE]
+    for tasks in list(table.tasks.values()):
+        for task in list(tasks.values()):
+            if task.outcome and task.latest and task.latest.allocation in live:
+                found.append((task.latest.allocation, task.index))
+            yield
+    return found
+
+
 def restart_grace(table: JobTable) -> None:
     """While the spool is down a missing record says nothing, so that time does not count against a job."""
     for job, allocation in table.allocations_in[Phase.LIVE].values():

@@ -83,7 +83,8 @@ class Finding(Struct, omit_defaults=True):
     possible: bool = False  # A submission may have made a job here.
     finished: bool = False  # The folder has the job's result.
     left: int = 0  # How many allocations the job had used before it came here.
-    stopped: bool = False  # What it last had here may not start, so it may have gone on to another site.
+    # Its last allocation here is closed, or locked by the broker, so it may have gone on to another site.
+    stopped: bool = False
     withdrawn: bool = False  # The broker took that back, so the job has to be sent again.
 
 
@@ -199,7 +200,7 @@ def after_leaving(job: JobRecord, count: int) -> list[Allocation]:
     known = job.allocations[:count]
     unknown = (Allocation(uid=allocations.uid_for(job.uid, n)) for n in range(len(known) + 1, count + 1))
     _end_attempts(job)
-    job.paths = job.workdir_root = job.placed_queue = job.moving = None
+    job.paths = job.workdir_root = job.placed_queue = job.moving = job.stuck = None
     job.staged = False
     return [replace(one, phase=Phase.DONE, left=True, retry_at=None) for one in (*known, *unknown)]
 

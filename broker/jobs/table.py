@@ -57,8 +57,12 @@ class JobTable(Lifecycle):
         for allocation in job.allocations:
             self._unindex_allocation(allocation)
 
+    def holds(self, job: JobRecord) -> bool:
+        """Whether a job that a service took up a while ago is still here."""
+        return self.jobs.get(job.pk) is job
+
     def has(self, job: JobRecord, *wanted: Phase) -> bool:
-        """Whether a job that a service took up a while ago is still here, in one of these phases."""
+        """Whether the table still holds the job, in one of these phases."""
         return self.jobs.get(job.pk) is job and job.phase in wanted
 
     def report_fault(self, job: JobRecord, stage: str, error: Exception) -> None:

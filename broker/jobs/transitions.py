@@ -7,12 +7,13 @@ The table keeps these rules:
 - `running` to `queued` is a requeue, which raises `attempt`.
 - A step back to `waiting` is a retry, which raises `attempt`, or a move of a job that has not started.
 - A job that ran, was requeued and then ends still has outputs, so `queued` can lead to `collecting`.
-- A job is `lost` before `queued` only if its site is given up while its submission is unconfirmed.
+- A job that no scheduler has is `lost` only if its site is given up, and it may have run there.
 """
 
 from broker.messages.states import State as S
 
 UNSENT_STATES = (S.ACCEPTED, S.WAITING, S.STAGING)
+PENDING_STATES = (S.QUEUED, S.HELD)
 STARTED_STATES = (S.RUNNING, S.SUSPENDED)
 
 _UNSENT_ENDS = {S.CANCELLED, S.REJECTED, S.FAILED, S.LOST}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from broker.jobs import usage
 from broker.jobs.model import Attempt, JobRecord, Outcome, Progress, Task
+from broker.jobs.transitions import PENDING_STATES
 from broker.messages.events import JobState, TaskState
 from broker.messages.files import Collected
 from broker.messages.job import Job
@@ -157,7 +158,7 @@ def status(job: JobRecord, task: Task | None = None, kind: type[JobStatus] = Job
         reply.index = task.index
     else:
         reply.tasks, reply.outputs, reply.stderr_tail = job.counts, job.outputs, job.stderr_tail
-    if job.stuck and run.state is State.QUEUED:
+    if job.stuck and run.state in PENDING_STATES:
         reply.message = job.stuck
     if job.paths:
         reply.workdir = job.paths.workdir

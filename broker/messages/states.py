@@ -26,6 +26,7 @@ class State(StrEnum):
 
 
 FINAL_STATES = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED, State.REJECTED, State.LOST})
+UNFINISHED_STATES = tuple(state for state in State if not state.final)
 
 
 class Reason(StrEnum):

@@ -1,7 +1,7 @@
 """What is known of every site, and from that the clusters that a job could go to."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Protocol
 
@@ -17,6 +17,9 @@ from broker.placement.feasibility import Fit
 from broker.placement.inventory import Inventory, InventoryListing, Summary
 from broker.placement.ranking import Candidate, SiteLoad, unmet
 from broker.placement.requirements import Requirements
+
+# A cluster's settings rule a job out only if they were read within so many seconds.
+TRUSTED_SECONDS = 60
 
 
 class RequirementsSource(Protocol):
@@ -39,13 +42,10 @@ class SiteSnapshot(Struct, kw_only=True):
 
 
 class ClusterView:
-    """Every site's latest inventory and load.
+    """Every site's latest inventory and load."""
 
-    `trust` gives the greatest age at which a site's settings may still rule a job out.
-    """
-
-    def __init__(self, config: Config, source: RequirementsSource, trust: Callable[[Site], float]) -> None:
-        self._config, self._source, self._trust = config, source, trust
+    def __init__(self, config: Config, source: RequirementsSource, trusted: float = TRUSTED_SECONDS) -> None:
+        self._config, self._source, self._trusted = config, source, trusted
         self._sites: dict[str, list[Site]] = {}
         self.snapshots: dict[str, SiteSnapshot] = {}
         self.loads: dict[str, SiteLoad] = {}
@@ -103,7 +103,7 @@ class ClusterView:
 
     def _candidate(self, site: Site, tenant: str, job: Job, now: float) -> Candidate:
         snapshot, load = self.snapshots[site.name], self.loads.get(site.name)
-        outdated = snapshot.summary.settings_time < now - self._trust(site)
+        outdated = snapshot.summary.settings_time < now - self._trusted
         if outdated and snapshot.summary.error and not snapshot.down:
             # No newer listing can be had, so it is left to the scheduler to accept or reject the job.
             load = None

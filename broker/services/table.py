@@ -31,7 +31,7 @@ log = structlog.get_logger()
 
 PAGE = 1000
 _LEAVING = (Phase.DONE, Phase.NEW)
-# This outlives a table, because some faults make its holder start afresh.
+# Each lease's `unjudged` jobs. They outlive the table, because some faults make its holder start afresh.
 _unjudged: dict[str, dict[str, float]] = {}
 
 

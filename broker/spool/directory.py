@@ -26,14 +26,14 @@ from broker.ssh.shell import KILLED, Answer, Frame, Shell, remote_code, remote_f
 # How many seconds a batch may take to reach the login node. Claims are kept for much longer than this.
 EXPIRY = 300
 TAIL_BYTES = 2000
-_NAMES_PER_COMMAND = 500
+NAMES_PER_COMMAND = 500
 # A call must end within `query_timeout`, even on a file system that takes many milliseconds for each file.
 _JOBS_PER_CALL = 500
 # After so many seconds, a working directory or a job's standard error is taken to hang.
 _WORKDIR_TIMEOUT, _FILE_TIMEOUT = 3, 2
 # So many files may hang before the rest of a call's files are left unread.
 _MAX_HUNG_FILES = 2
-_FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
+FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
 
 
 class SpoolError(SshError):
@@ -61,7 +61,7 @@ def suffix(index: int | None) -> str:
 
 
 def _calls(function: str, names: Sequence[str]) -> list[str]:
-    return [join([function, *some]) for some in chunked(names, _NAMES_PER_COMMAND)]
+    return [join([function, *some]) for some in chunked(names, NAMES_PER_COMMAND)]
 
 
 class Spool:
@@ -251,7 +251,8 @@ class Spool:
             lines += [
                 f"hb_mkdir_limit={min(_WORKDIR_TIMEOUT, self._site.settings.submit_timeout / 3):.3f}",
                 remote_code("spool/scripts/make_workdirs.sh"),
-                # The search uses up the batch's time, so the other jobs would never get their turn.
+                # The search may outlast the batch's soft limit. If $hb_late stayed set, the other jobs would
+                # be skipped every time.
                 f"{join(['make_workdirs', *others])} || {{ hb_hung=$({apart} wait); hb_late=; }}",
             ]
         return lines
@@ -283,16 +284,28 @@ class Spool:
         """The records in the inbox. Raises SpoolError unless the listing is complete."""
         return [record for name in await self.inbox() if (record := records.wrapper_record(name))]
 
-    async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> None:
-        """Discard records that are stored, and keep jobs and tasks that have ended from starting again."""
+    async def tidy(self, stored: Sequence[str], ended: Sequence[tuple[str, int | None]]) -> bool:
+        """Discard records that are stored, and keep jobs and tasks that have ended from starting again.
+
+        Returns False if the spool had no room to do the latter for them all.
+        """
         parts = zip_longest(chunked(stored, _JOBS_PER_CALL), chunked(ended, _JOBS_PER_CALL), fillvalue=())
+        sealed = True
         for names, runs in parts:
-            closes = [join(["close", uid, suffix(index)]) for uid, index in runs]
+            seals = [join(["seal", uid, suffix(index)]) for uid, index in runs]
             scrubs = _calls("scrub", [uid for uid, index in runs if index is None])
             # An array may go on for long, and until then each finished task keeps only `run` and `closed`.
             drops = _calls("drop", [f"{uid}/report.{index}.1" for uid, index in runs if index is not None])
-            lines = [*self.evidence(names), *closes, *_calls("discard", names), *scrubs, *drops]
-            await self.call(lines, prefer_sh=True)
+            lines = [
+                "require_spool",
+                *self.evidence(names),
+                *seals,
+                *_calls("discard", names),
+                *scrubs,
+                *drops,
+            ]
+            sealed &= not (await self.call(lines, prefer_sh=True)).of("unsealed")
+        return sealed
 
     async def locks(self, wanted: Mapping[str, str | None]) -> dict[str, RunLock]:
         """Take each uid's run lock for the given holder if it is free. With None for a holder, only look.
@@ -351,7 +364,7 @@ class Spool:
     async def untouched(self, seconds: float) -> list[str]:
         """The uids whose folders have not changed for so long."""
         answer = await self.call([f"untouched {math.ceil(seconds / 60)}"])
-        return [uid for frame in answer.of("untouched") for uid in _FOLDER.findall(frame.text)]
+        return [uid for frame in answer.of("untouched") for uid in FOLDER.findall(frame.text)]
 
     async def sweep(self, uids: Sequence[str]) -> bool:
         return bool((await self.call([join(["sweep", *uids])])).of("swept"))

@@ -1,7 +1,6 @@
 """What a spool keeps in case the database is restored: writing it, and reading folders back."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,15 +12,14 @@ from more_itertools import chunked
 from broker.executors.interface import Executor
 from broker.jobs.evidence import Exit, WrapperRecord
 from broker.jobs.manifests import Manifest
-from broker.jobs.model import BROKER, ENDED, UID_LENGTH, WITHDRAWN
+from broker.jobs.model import BROKER, ENDED, WITHDRAWN
 from broker.jobs.restoring import Folder
 from broker.jobs.results import Result
 from broker.spool import packing, records
-from broker.spool.directory import Spool
+from broker.spool.directory import FOLDER, Spool
 from broker.ssh.shell import remote_code
 
 _FOLDERS_PER_CALL = 500
-_FOLDER = re.compile(rf"^\./([0-9a-f]{{{UID_LENGTH}}})$", re.MULTILINE)
 
 
 class SpoolState(msgspec.Struct):
@@ -38,7 +36,9 @@ def evidence(serial: int, stored: Sequence[str]) -> list[str]:
 async def keep_results(spool: Spool, results: Mapping[str, Result]) -> set[str]:
     """Returns the uids of those that could not be written."""
     lines = [join(["keep_result", uid, msgspec.json.encode(one).decode()]) for uid, one in results.items()]
-    answer = await spool.call([remote_code("spool/scripts/results.sh"), *lines], prefer_sh=True)
+    # A missing folder needs no result, but while the spool's file system is away every folder is missing.
+    script = [remote_code("spool/scripts/results.sh"), "require_spool", *lines]
+    answer = await spool.call(script, prefer_sh=True)
     return {frame.fields[0] for frame in answer.of("unwritten")}
 
 
@@ -66,7 +66,7 @@ async def changed(spool: Spool, seconds: float | None) -> set[str]:
     (frame,) = (await spool.call([remote_code("spool/scripts/folders.sh"), f"changed_folders {minutes}"])).of(
         "changed"
     )
-    return set(_FOLDER.findall(frame.text))
+    return set(FOLDER.findall(frame.text))
 
 
 async def read(spool: Spool, executor: Executor, uids: Sequence[str]) -> dict[str, Folder]:

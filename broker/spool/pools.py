@@ -19,12 +19,11 @@ from broker.jobs.manifests import Manifest
 from broker.jobs.model import Numbering
 from broker.jobs.runner_records import Key, RunnerRecord
 from broker.spool import launch, runner_log
-from broker.spool.directory import Spool, SpoolError, suffix
+from broker.spool.directory import NAMES_PER_COMMAND, Spool, SpoolError, suffix
 from broker.spool.runner_log import key_text
 from broker.ssh.shell import Frame, remote_code
 
 _LOG_BYTES = 1 << 20
-_NAMES_PER_COMMAND = 500
 _NO_LIMIT = 1 << 62
 
 
@@ -135,7 +134,7 @@ def _writing(spool: Spool, order: Order, reply: Reply) -> Iterator[str]:
     """A default working directory is private and is made here. The job makes any other on its node."""
     if not order.files:
         yield "begin_files"
-    for some in chunked(order.files, _NAMES_PER_COMMAND):
+    for some in chunked(order.files, NAMES_PER_COMMAND):
         lines, workdirs = [], []
         for one in some:
             try:
@@ -156,7 +155,7 @@ def _writing(spool: Spool, order: Order, reply: Reply) -> Iterator[str]:
 
 
 def _taking_back(keys: Sequence[Key]) -> Iterator[str]:
-    for some in chunked(keys, _NAMES_PER_COMMAND):
+    for some in chunked(keys, NAMES_PER_COMMAND):
         yield from (f"choose_lock {key.uid} '{suffix(key.task)}' {key.number}" for key in some)
         yield "take_locks"
 

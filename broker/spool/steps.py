@@ -2,8 +2,8 @@
 
 These steps cannot run in the shell that reads the launch file, which may be dash and has none of the login's
 functions. So `hb_exec` becomes a new bash, which reads the launch file again and runs `hb_prepare`. For a
-container, the image's own /bin/sh reads it a third time and runs `hb_script`. Only paths and the task's index
-are passed on command lines.
+container, the image's own /bin/sh reads it a third time and runs `hb_script`. Only the variables in `_PASSED`
+go on command lines, so the job's environment never does.
 
 The file $hb_failure names the step that is under way, and is emptied just before the script starts. If the
 process ends while that file has text, however it ends, the script never began.

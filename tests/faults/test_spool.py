@@ -165,3 +165,26 @@ async def test_a_spool_that_fails_under_a_running_script_changes_no_exit_code(se
             await until((bench.account.home / "signalled").exists)
             bench.release(job_id)
             await bench.ran_once(job_id)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_task_that_ends_while_its_folder_is_full_is_sealed_once_there_is_room(servers, restart):
+    async with Bench(servers, database="sqlite") as bench:
+        gate = "until [ -e ~/go.$HPC_ARRAY_INDEX ]; do sleep 0.1; done"
+        job_id = await bench.submit(f"{script()}{gate}", array={"end": 1})
+        await until(lambda: bench.runs(job_id) == 2)
+        (folder,) = spool(bench).glob("jobs/*")
+        with read_only(folder):
+            (bench.account.home / "go.0").touch()
+            await bench.status_when(job_id, lambda job: job.tasks.get("completed"))
+            await until(lambda: not list(spool(bench).glob("inbox/*")), "the records to be stored")
+            if restart:
+                await bench.worker.kill()
+            else:
+                await asyncio.sleep(2 * QUICK["poll_interval"])  # the length of the fault
+        if restart:
+            await bench.start_worker()
+        await until((folder / "closed.0").exists, "the task to be sealed")
+        (bench.account.home / "go.1").touch()
+        assert (await bench.end(job_id)).state == "completed"
+        assert bench.runs(job_id) == 2

@@ -27,7 +27,7 @@ SUBMIT_FAULTS = (
 _LIBRARIES = ("spool.sh", "submit.sh", "results.sh", "folders.sh", "retry.sh", "pack.sh", "archive.sh")
 # The model has no output files.
 _WITHOUT_EFFECT = {"chmod", "mkdir", "scrub", "copy_log", "stderr_tail"}
-_WITHOUT_EFFECT |= {"show_runs", "rename_logs", "drop", "remove_packed", "end_batch"}
+_WITHOUT_EFFECT |= {"show_runs", "rename_logs", "drop", "remove_packed", "end_batch", "require_spool"}
 _COMMAND = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\n'"])+""")
 _PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'"]+)""")
 _WORD = re.compile(f"(?:{_PIECE.pattern})+")
@@ -106,11 +106,9 @@ class Script:
         tasks = " ".join(str(index) for index in folder.starts if index is not None)
         self.say("mark", uid, folder.lock or "-", *flags, body=tasks)
 
-    def close(self, uid, suffix):
+    def seal(self, uid, suffix):
         if folder := self._spool.folders.get(uid):
             folder.closed.add(int(suffix[1:]) if suffix else None)
-
-    seal = close
 
     def pack(self, uid, holder, with_logs, in_use):
         if folder := self._spool.folders.get(uid):

@@ -19,8 +19,6 @@ from broker.services.table import PersistentJobTable
 
 # While jobs are being placed, a listing older than this is asked for again.
 _FRESH_SECONDS = 30
-# A job is rejected only on settings that were read at most this long ago.
-_TRUSTED_SECONDS = 60
 # How long a new planner waits for sites that have no recent listing, or all jobs would go to the first.
 _START_TIMEOUT = 15
 # How long it waits for a site to look at its spool, which may hold the only sign of a restore. A site that
@@ -35,7 +33,7 @@ class Placing:
     def __init__(self, config: Config, table: PersistentJobTable) -> None:
         self._table, self._database = table, table.database
         self._requirements = RequirementsCache()
-        self.view = ClusterView(config, self._requirements, lambda _: _TRUSTED_SECONDS)
+        self.view = ClusterView(config, self._requirements)
         self._placer = Placer()
         self._began = time.time()
         self._ready: list[JobRecord] = []
@@ -56,6 +54,8 @@ class Placing:
             placing.send_to(self._table, job, site.name)
         else:
             self._table.move(job, job, State.WAITING, f"the tenant no longer has the cluster {job.cluster}")
+            self._undecided[job.pk] = job, set(), len(job.changes)  # An update may name another cluster.
+            self._wakeup.notify()
 
     async def run(self) -> None:
         with self._database.wakeups.listen(inventories.LISTED, wakeups.HEALTH) as self._wakeup:
@@ -78,7 +78,8 @@ class Placing:
             gone = not self._table.has(job, Phase.PLANNING)
             if gone or len(job.changes) != updates or not changed.isdisjoint(theirs):
                 del self._undecided[job.pk]
-                self._ready += [] if gone else [job]
+                if not gone:
+                    self.offer(job)
 
     async def _place(self, page: Sequence[tuple[JobRecord, Job]]) -> None:
         choices: dict[int, Sequence[Site]] = {}
@@ -153,10 +154,11 @@ class Placing:
             specs = await self._database.read(jobs.requests, [job.pk for job in page])
             for job in page:
                 try:
-                    needs = self._requirements(
-                        site, as_it_stands(job, specs[job.pk]), load.capacity.inventory
+                    spec = specs.get(job.pk)
+                    needs = spec and self._requirements(
+                        site, as_it_stands(job, spec), load.capacity.inventory
                     )
-                except (Refusal, KeyError):
+                except Refusal:
                     needs = None
                 except Exception as error:  # The job is another holder's, so it is only left uncounted.
                     self._table.report_fault(job, "planning", error)

@@ -79,7 +79,7 @@ class Admission:
                 await self._new_array.wait(None)
             await asyncio.sleep(_RECOUNT_INTERVAL)
             for job in list(self._arrays.values()):
-                if not (table.has(job, job.phase) and job.admitted):
+                if not (table.holds(job) and job.admitted):
                     del self._arrays[job.pk]
                 elif not job.pooled and job.slots != (sent := max(1, pieces.in_scheduler(table, job))):
                     pieces.set_slots(table, job, sent)

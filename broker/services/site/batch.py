@@ -18,7 +18,7 @@ from broker.services.site.context import Context
 from broker.services.site.limits import Limits
 from broker.spool.directory import Submission
 
-_Refused = tuple[JobRecord, Allocation, Outcome]
+Refused = tuple[JobRecord, Allocation, Outcome]
 
 
 class Sent(NamedTuple):
@@ -33,7 +33,7 @@ async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
     After an SshError the submissions stay open, and sending them again fetches their results.
     """
     table, timeout = context.table, context.settings.submit_timeout
-    refused: list[_Refused] = []
+    refused: list[Refused] = []
     opened: list[tuple[Submission, bool]] = []
     # The shell comes first, so that a site that cannot be reached leaves its jobs free to go elsewhere.
     async with context.shells.shell() as shell:
@@ -90,7 +90,7 @@ async def send(context: Context, limits: Limits, jobs: list[JobRecord]) -> Sent:
         ):
             refused.append((job, allocation, outcome))
     limits.learn([one.allocation for one, _ in opened if one.allocation.phase is Phase.LIVE], capped)
-    await _give_up(context, refused)
+    await give_up(context, refused)
     await _withdraw(context, [one for one in at_limit if one.plan.spec.array and one.allocation.may_exist])
     return Sent(results, {one.job.pk for one in at_limit}, bool(submitted and submitted.unwritable))
 
@@ -160,7 +160,7 @@ async def _withdraw(context: Context, too_large: list[Submission]) -> None:
             pieces.withdraw(context.table, one.job, one.allocation)
 
 
-async def _give_up(context: Context, refused: list[_Refused]) -> None:
+async def give_up(context: Context, refused: list[Refused]) -> None:
     """End the allocations that were refused.
 
     An earlier submission may have made a job, and then only taking the run lock can keep that job from

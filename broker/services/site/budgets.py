@@ -66,7 +66,7 @@ class Budgets:
         return job.tenant in self._budgets
 
     def update(self, job: JobRecord) -> None:
-        if self.covers(job) and self._table.has(job, job.phase):
+        if self.covers(job) and self._table.holds(job):
             self._entry(job)
 
     def keeps(self, job: JobRecord) -> bool:
@@ -117,7 +117,7 @@ class Budgets:
         for page in pages(entry.job for entry in due.values()):
             requests = await self._table.database.read(job_rows.requests, [job.pk for job in page])
             for job in page:
-                size: Size | None = Size(1, 0)  # This is for a job whose request a restore has lost.
+                size: Size | None = Size(1, 0)  # This stands if the request is gone, or sizing it fails.
                 try:
                     if job.pk in requests and (size := sizer(job.current(requests[job.pk]))) is None:
                         return False
@@ -135,7 +135,7 @@ class Budgets:
         def work_out() -> Iterator[None]:
             for entry in entries:
                 job, size = entry.job, entry.size
-                if not table.has(job, job.phase) or job.phase is Phase.NEW:
+                if not table.holds(job) or job.phase is Phase.NEW:
                     self._forget(entry)
                 elif size and entry.sized_with == len(job.changes):
                     held = budgets.charge(job, table.runs(job), size, now, waits=not _is_approved(entry))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 
-from broker.backoff import Backoff
 from broker.database.wakeups import Wakeup
 from broker.executors.interface import SchedulerError, Target
 from broker.jobs import allocations, cancels
@@ -34,7 +33,7 @@ class Canceller:
 
     async def run(self) -> None:
         context, waiting = self._context, self._waiting
-        backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+        backoff = context.backoff()
         while True:
             if not waiting:
                 await self._wakeup.wait(None)

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 import structlog
 
 from broker import metrics
+from broker.backoff import Backoff
 from broker.config import Config, Site, changes
 from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan
 from broker.executors.interface import AccountingQuery, CommandResult
 from broker.executors.registry import executor_for
+from broker.jobs import pieces, submissions
 from broker.jobs.identity import CLOCK_SLACK, RowMatcher
 from broker.jobs.model import Allocation, JobRecord
 from broker.jobs.pacing import PollTimes, TokenBucket
@@ -127,6 +129,16 @@ class Context:
         self.active_at = time.monotonic()
         self.poll_times.look_soon(self.active_at)
         self.poller_wakeup.notify()
+
+    def due_to_send(self, job: JobRecord) -> bool:
+        """Whether the job has something to send, and the gate does not keep it."""
+        table = self.table
+        due = table.holds(job) and (submissions.sendable(job) or pieces.has_more(table, job))
+        return due and not self.gate.keeps(job)
+
+    def backoff(self) -> Backoff:
+        """The pauses of a service that waits out a fault of the cluster."""
+        return Backoff(0.5, min(15, self.settings.poll_interval))
 
     def accounting_query(self, job: JobRecord, allocation: Allocation) -> AccountingQuery:
         return accounting_query(self.spool, self.matcher, job, allocation)

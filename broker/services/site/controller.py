@@ -9,7 +9,6 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from broker.backoff import Backoff
 from broker.database.controls import Recorded
 from broker.database.wakeups import Wakeup
 from broker.executors.interface import CommandResult, SchedulerError, Target
@@ -44,7 +43,7 @@ class Controller:
 
     async def run(self) -> None:
         context, arrivals = self._context, self._context.arrivals
-        backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+        backoff = context.backoff()
         while True:
             if not arrivals.for_cluster:
                 await self._wakeup.wait(None)

@@ -82,7 +82,7 @@ class Gate:
                 await self._wakeup.wait()
 
     def _is_here(self, job: JobRecord) -> bool:
-        return self._table.has(job, job.phase) and job.outcome is None and job.phase is not Phase.NEW
+        return self._table.holds(job) and job.outcome is None and job.phase is not Phase.NEW
 
     def _apply(self) -> Iterator[None]:
         """Let go of what may go, and tell the jobs that now have to wait, wherever in line they are."""

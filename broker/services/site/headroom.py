@@ -28,7 +28,18 @@ async def raiser(context: Context, endings: Sequence[Ending]) -> retries.Raiser 
         return None
     requests = await context.database.read(job_rows.requests, list(pks))
     _, listing = await context.database.read(inventories.whole, context.site.name)
-    return _Headroom(ClusterInventory(context.settings), listing.inventory if listing else None, requests)
+    headroom = _Headroom(ClusterInventory(context.settings), listing.inventory if listing else None, requests)
+
+    def guarded(job: JobRecord, run: Progress, outcome: Outcome) -> Resources | None:
+        try:
+            return headroom(job, run, outcome)
+        except raising.CannotRaise:
+            raise
+        except Exception as error:
+            context.table.report_fault(job, "planning", error)
+            raise raising.CannotRaise("an internal error, which the worker's log describes") from None
+
+    return guarded
 
 
 class _Headroom:

@@ -46,11 +46,8 @@ class Limits:
         self._counts: Counter[_Line] | None = None
 
     def sendable(self, job: JobRecord) -> bool:
-        """Whether the job has something to send, and the gate does not keep it."""
-        table = self._table
-        due = table.has(job, job.phase) and (submissions.sendable(job) or pieces.has_more(table, job))
-        due = due and not intake.is_for_pools(job, self._context.settings)
-        return due and not self._context.gate.keeps(job)
+        """Whether the job is due to be sent to the scheduler itself."""
+        return self._context.due_to_send(job) and not intake.is_for_pools(job, self._context.settings)
 
     @property
     def any_waiting(self) -> bool:

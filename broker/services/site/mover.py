@@ -2,20 +2,20 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from itertools import islice
 
 from msgspec.structs import replace
 
-from broker.backoff import Backoff
 from broker.database import inventories, sql
 from broker.database.wakeups import Wakeup
 from broker.executors.requirements_cache import RequirementsCache
-from broker.jobs import moves
+from broker.jobs import faults, moves
 from broker.jobs.model import BROKER, JobRecord, Move
 from broker.jobs.phases import OPEN_PHASES, Phase
 from broker.messages.job import Changes, Job
 from broker.placement.cluster_view import ClusterView
-from broker.placement.ranking import Chosen, Placer
+from broker.placement.ranking import Candidate, Chosen, Placer
 from broker.services.planner.requests import as_it_stands, with_specs
 from broker.services.site.context import Context
 from broker.ssh.login import SshError
@@ -43,7 +43,7 @@ class Mover:
 
     async def run(self) -> None:
         context, waiting = self._context, self._moving
-        backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+        backoff = context.backoff()
         while True:
             if not waiting:
                 await self._wakeup.wait(None)
@@ -59,7 +59,7 @@ class Mover:
                 await asyncio.sleep(backoff.next())
 
     def _is_here(self, job: JobRecord) -> bool:
-        return self._table.has(job, job.phase) and job.phase is not Phase.NEW
+        return self._table.holds(job) and job.phase is not Phase.NEW
 
     async def _move(self, jobs: list[JobRecord]) -> None:
         context, table = self._context, self._table
@@ -114,8 +114,7 @@ class Mover:
                 for job, spec in page:
                     if not (context.gate.drain and context.gate.drain.move and moves.may_move_by_itself(job)):
                         continue
-                    request = as_it_stands(replace(job, placed_queue=None), spec)
-                    candidates = view.candidates(job.tenant, request, time.time())
+                    candidates = self._candidates(job, spec, view)
                     others = [one for one in candidates if one.load and one.cluster != job.cluster]
                     if others and isinstance(chosen := placer.place(job.pk, others), Chosen):
                         why = f"{job.cluster} is drained, so it goes to {chosen.cluster}"
@@ -124,10 +123,16 @@ class Mover:
 
     async def _view(self, jobs: list[JobRecord]) -> tuple[ClusterView, set[str]]:
         """What is known of the sites that these jobs' tenants may use, and the names of those sites."""
-        view = ClusterView(self._context.config, self._requirements, lambda _: _FRESH_SECONDS)
+        view = ClusterView(self._context.config, self._requirements, _FRESH_SECONDS)
         names = {site.name for tenant in {job.tenant for job in jobs} for site in view.sites(tenant)}
         view.learn(await self._context.database.read(inventories.snapshots, names, {}))
         return view, names
+
+    def _candidates(self, job: JobRecord, spec: Job, view: ClusterView) -> Sequence[Candidate]:
+        with faults.passed_over(self._table, job):
+            request = as_it_stands(replace(job, placed_queue=None), spec)
+            return view.candidates(job.tenant, request, time.time())
+        return []
 
     def _is_overdue(self, job: JobRecord) -> bool:
         return self._table.clock() >= job.time + (job.max_queue_time or 0) and moves.may_move_by_itself(job)
@@ -152,8 +157,7 @@ class Mover:
                         self._offer(job, spec, view, fresh, placer)
 
     def _offer(self, job: JobRecord, spec: Job, view: ClusterView, fresh: set[str], placer: Placer) -> None:
-        request = as_it_stands(replace(job, placed_queue=None), spec)
-        candidates = view.candidates(job.tenant, request, time.time())
+        candidates = self._candidates(job, spec, view)
         free = [one for one in candidates if one.site in fresh and one.fit().when == "now"]
         if free and isinstance(chosen := placer.place(job.pk, free), Chosen):
             # The job takes a moment to reach that scheduler, and so to show in a listing.

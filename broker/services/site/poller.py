@@ -5,6 +5,7 @@ never applied after a record that is newer than it.
 """
 
 import time
+from itertools import islice
 
 from broker import steps
 from broker.executors.interface import SchedulerError, Target
@@ -28,6 +29,8 @@ _FEW, _INBOX_INTERVAL_FOR_FEW = 4, 0.2
 _INBOX_INTERVAL_WHILE_RUNNING = 5
 # The most queries that one poll makes, with accounting.
 _QUERIES_PER_POLL = 4
+# Besides its own endings, a poll seals at most so many that were left over.
+_LATE_SEALS_PER_POLL = 5000
 _MAY_RUN = (Phase.SENDING, Phase.UNCONFIRMED, Phase.LIVE)
 
 
@@ -36,9 +39,12 @@ class Poller:
         self._context, self._table, self._spool = context, context.table, context.spool
         self._times, self._logs = context.poll_times, SchedulerLogs(context)
         self._spool_recoveries = 0
+        self._unsealed: dict[tuple[str, int | None], None] = {}
 
     async def run(self) -> None:
         context, inbox_read, interval = self._context, 0.0, INBOX_INTERVAL
+        # The lease's last holder may have died after it stored a task's end, and before it sealed the task.
+        self._unsealed = dict.fromkeys(await steps.run(polls.finished_tasks(self._table)))
         while True:
             wait = self._times.wait(time.monotonic())
             if self._any_may_run():
@@ -125,10 +131,11 @@ class Poller:
         await details.fetch_tails(context, findings.endings)
         raiser = await headroom.raiser(context, findings.endings)
         await table.in_steps(polls.conclusion_steps(table, findings.endings, locks, raiser))
+        self._unsealed |= dict.fromkeys(_to_seal(findings.endings))
         polls.find_gone(table, poll, queue)
         self._plan_next(findings, history is None)
         await self._remove_extras(listing, locks)
-        await self._seal_tasks(findings.endings)
+        await self._seal(len(findings.endings) + _LATE_SEALS_PER_POLL)
 
     async def _list(self) -> Listing:
         context, grace = self._context, self._context.settings.grace_period
@@ -163,21 +170,13 @@ class Poller:
         for _, allocation in self._table.allocations_in[Phase.UNCONFIRMED].values():
             self._times.by(now + max(1, (allocation.unconfirmed_until or 0) - self._table.clock()))
 
-    async def _seal_tasks(self, endings: list[Ending]) -> None:
-        """Keep a finished task from starting again while the rest of its allocation goes on.
-
-        An allocation that a move has given up never reaches the finalizer, so it is sealed here too.
-        """
-        tasks: list[tuple[str, int | None]] = [
-            (e.allocation.uid, e.run.index)
-            for e in endings
-            if isinstance(e.run, Task) and e.attempt and e.attempt.outcome and e.allocation.open
-        ]
-        given_up = {e.allocation.uid for e in endings if e.allocation.phase is Phase.DONE}
-        tasks += [(uid, None) for uid in sorted(given_up)]
-        if tasks:
+    async def _seal(self, most: int) -> None:
+        """Keep what has ended from starting again. If the spool has no room, the next poll tries again."""
+        if runs := list(islice(reversed(self._unsealed), most)):
             await self._table.flush()
-            await self._spool.tidy([], tasks)
+            if await self._spool.tidy([], runs):
+                for run in runs:
+                    del self._unsealed[run]
 
     async def _remove_extras(self, listing: Listing, locks: dict[str, RunLock]) -> None:
         """Cancel the scheduler's jobs that may not run: duplicates, and those whose allocation has ended."""
@@ -196,3 +195,14 @@ class Poller:
         except SchedulerError as error:
             context.report_error("remove jobs", error)
         self._times.again(time.monotonic())
+
+
+def _to_seal(endings: list[Ending]) -> list[tuple[str, int | None]]:
+    """The finalizer never sees these: tasks whose allocation goes on, and allocations given up by a move."""
+    tasks: list[tuple[str, int | None]] = [
+        (e.allocation.uid, e.run.index)
+        for e in endings
+        if isinstance(e.run, Task) and e.attempt and e.attempt.outcome and e.allocation.open
+    ]
+    given_up = {e.allocation.uid for e in endings if e.allocation.phase is Phase.DONE}
+    return tasks + [(uid, None) for uid in sorted(given_up)]

@@ -6,6 +6,7 @@ stops any later start. A listing from after that must then show nothing of the a
 
 import asyncio
 import time
+from contextlib import suppress
 from shlex import join
 
 from more_itertools import chunked
@@ -15,10 +16,9 @@ from broker.database import jobs as job_rows
 from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan
 from broker.executors.interface import SchedulerError
-from broker.jobs import retries
+from broker.jobs import faults, retries
 from broker.jobs.model import Allocation, Attempt, JobRecord, Owned, Progress, index_of
 from broker.jobs.phases import OPEN_PHASES
-from broker.messages.job import Job
 from broker.messages.states import Refusal
 from broker.services.planner.requests import pages
 from broker.services.site.context import Context
@@ -90,24 +90,21 @@ class Retrier:
                 retries.release(table, job, retry)
 
     async def _plans(self, jobs: list[JobRecord]) -> dict[int, launch_plan.LaunchPlan]:
-        """An array's phase follows its other allocations and may change meanwhile, so it is not checked."""
+        """Plan each unfinished job. `with_specs` would skip an array whose phase changes meanwhile."""
         plans: dict[int, launch_plan.LaunchPlan] = {}
         for page in pages({job.pk: job for job in jobs}.values()):
             specs = await self._table.database.read(job_rows.requests, [job.pk for job in page])
-            requests = {job.pk: job.current(specs[job.pk]) for job in page if job.outcome is None}
-            plans |= {pk: plan for pk, request in requests.items() if (plan := self._plan(request))}
+            for job in page:
+                # After a refusal the settings have changed, and the submitter ends the job with its words.
+                with faults.passed_over(self._table, job), suppress(Refusal):
+                    if job.outcome is None:
+                        plans[job.pk] = launch_plan.trial(self._context.executor, job.current(specs[job.pk]))
         return plans
-
-    def _plan(self, request: Job) -> launch_plan.LaunchPlan | None:
-        try:
-            return launch_plan.trial(self._context.executor, request)
-        except Refusal:
-            return None  # The settings have changed. The submitter ends the job with the refusal's words.
 
     async def _seal(self, ended: list[tuple[str, int | None]]) -> None:
         for some in chunked(ended, _PER_CALL):
             lines = [join(["seal", uid, suffix(index)]) for uid, index in some]
-            answer = await self._context.spool.call([remote_code("spool/scripts/retry.sh"), "fence", *lines])
+            answer = await self._context.spool.call(["fence", *lines])
             if answer.of("unsealed"):
                 raise SshError("the spool cannot be written, so a failed attempt could start again")
 

@@ -1,4 +1,4 @@
-"""Reporting a queued job that can never start. It stays queued: an update or an administrator may free it."""
+"""Reporting a job that its scheduler can never start. It is left there, since an update may free it."""
 
 import asyncio
 from collections.abc import Generator
@@ -7,22 +7,19 @@ import msgspec
 
 from broker import steps
 from broker.executors import registry
-from broker.jobs import placing
+from broker.jobs import faults, placing
 from broker.jobs.model import JobRecord
 from broker.jobs.phases import Phase
 from broker.messages.job import Job
 from broker.messages.states import Refusal, State
 from broker.placement.capacity import ClusterCapacity
-from broker.placement.cluster_view import where_expected
+from broker.placement.cluster_view import TRUSTED_SECONDS, where_expected
 from broker.placement.feasibility import FeasibilityChecker
 from broker.placement.inventory import Inventory
 from broker.services.planner.requests import with_specs
 from broker.services.site.context import Context
 from broker.services.site.inventory_refresh import InventoryRefresher
 
-# A job is reported only if the cluster's settings were read no more than this many seconds before it was
-# queued.
-_TRUSTED_SECONDS = 60
 _JOBS_PER_SECOND = 1000
 
 
@@ -44,19 +41,25 @@ class Stuck:
             due, turns = await steps.run(self._due(list(live.values()))), steps.Turns()
             async for page in with_specs(self._table, due, Phase.LIVE):
                 for job, spec in page:
-                    if job.state is State.QUEUED and self._table.has(job, Phase.LIVE) and not job.cancelling:
-                        self._check(job, job.current(spec))
+                    if self._may_be_stuck(job) and self._table.has(job, Phase.LIVE) and not job.cancelling:
+                        self._check(job, spec)
                     await turns.pause()
                 await asyncio.sleep(len(page) / _JOBS_PER_SECOND)
 
+    def _may_be_stuck(self, job: JobRecord) -> bool:
+        """Slurm itself holds a job whose constraints no node meets. A report stays true while it is held."""
+        if job.state is State.HELD:
+            return bool(job.stuck or _schedulers_word(job, self._context.settings.scheduler))
+        return job.state is State.QUEUED
+
     def _due(self, live: list[JobRecord]) -> Generator[None, None, list[JobRecord]]:
-        """Return the queued jobs that need a check, and forget the checks of all that have left."""
+        """Return the jobs that need a check, and forget the checks of all that have left."""
         # Most jobs have started by the time they have been queued this long, and are never checked.
         before = self._table.clock() - self._pause
         earlier, self._checked, due = self._checked, {}, []
         for job in live:
             yield
-            if job.state is State.QUEUED and job.time < before and not job.pooled:
+            if job.time < before and self._may_be_stuck(job) and not job.pooled:
                 if (basis := earlier.pop(job.pk, None)) == self._basis(job):
                     self._checked[job.pk] = basis
                 else:
@@ -79,9 +82,12 @@ class Stuck:
             job.record and job.record.queue,
         )
 
-    def _check(self, job: JobRecord, request: Job) -> None:
-        theirs, ours = _schedulers_word(job, self._context.settings.scheduler), self._mismatch(job, request)
-        if ours and not theirs and self._refresher.summary.settings_time < job.time - _TRUSTED_SECONDS:
+    def _check(self, job: JobRecord, spec: Job) -> None:
+        theirs, ours = _schedulers_word(job, self._context.settings.scheduler), []
+        with faults.passed_over(self._table, job):
+            ours = self._mismatch(job, job.current(spec))
+        # Unless the scheduler agrees, settings that were read long before the job was queued prove nothing.
+        if ours and not theirs and self._refresher.summary.settings_time < job.time - TRUSTED_SECONDS:
             self._refresher.want(thorough=True)
             return
         self._checked[job.pk] = self._basis(job)

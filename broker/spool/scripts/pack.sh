@@ -28,7 +28,7 @@ lines_of() {
         BEGIN { for (left = split(uids, all, " "); left; left--) wanted[all[left]] = 1 }
         $1 in wanted { print $1 "/result:" $0 }' || return
     # grep fails if it finds no line, but it complains only if it could not read or write.
-    { errors=$(LC_ALL=C find "$@" -type f \( -name 'try.*' -o -name 'run*' -o -name 'tasks*' -o -name result -o -name mark \) \
+    { errors=$(LC_ALL=C find "$@" -type f \( -name 'try.*' -o -name 'run*' -o -name result -o -name mark \) \
         -exec grep -a '' /dev/null {} + 2>&1 >&3); } 3>&1
     [ -z "$errors" ]
 }

@@ -3,8 +3,8 @@
 # A submission runs these too, so variables start with hb_.
 #
 #   serial           the database's latest serial for this site that has been acted on here
-#   jobs/UID/result  a line for each of the wrapper's records that has left the inbox, one for a cancel that
-#                    came too late to take the run lock, and then the result
+#   jobs/UID/result  a `sent` line for each manifest, one for each of the wrapper's records that has left the
+#                    inbox, one for a cancel that came too late to take the run lock, and then the result
 #
 # Each line is written with a newline before it too, so that one cut short by a full disk spoils no other.
 

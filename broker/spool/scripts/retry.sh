@@ -1,11 +1,6 @@
 # shellcheck shell=sh disable=SC2154
 # What is done to a failed attempt before the next one is sent. It follows spool.sh.
 
-# seal UID SUFFIX: keep it from starting again. A folder that is gone does that too.
-seal() {
-    close "$1" "$2" || [ ! -d "$spool/jobs/$1" ] || say unsealed
-}
-
 # rename_logs UID SUFFIX ENDING: the next attempt would overwrite them. A repeat finds nothing left to rename.
 rename_logs() {
     output_paths "$1" "$2" || return 0

@@ -143,7 +143,7 @@ hb_job() {
     bash) hb_interpreter=$hb_bash ;;
     *) hb_interpreter=$(command -v "$hb_interpreter") ;;
     esac
-    [ -x "$hb_interpreter" ] || hb_refuse interpreter
+    [ -x "$hb_interpreter" ] && [ ! -d "$hb_interpreter" ] || hb_refuse interpreter
     exec <"$hb_stdin" >>"$hb_stdout" 2>>"$hb_stderr" 5>&-
     hb_exec
 }

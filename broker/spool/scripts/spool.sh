@@ -19,6 +19,10 @@
 #   jobs/UID/failure.*      the step, such as loading a module, that kept the script from starting
 #   jobs/UID/once.REQUEST   the claim on sending one request's signal; see signal.sh
 #   jobs/UID/signals*       signals for the wrapper to pass on, where the scheduler cannot send them
+#   jobs/UID/updated        exists once the job has been updated; see `after_update` in launch.py
+#   jobs/UID/std*           logs that were saved when the working directory was removed; see workdir.sh
+#   jobs/UID/lock*, pools/  the files of pools; see feed.sh
+#   jobs/UID/host.*, host/  the queue of a host with no scheduler; see executors/host/queue.sh
 #   jobs/UID/result         what a restored database needs: manifests, wrapper records, a cancel, the result
 #   jobs/UID/closed[.INDEX] the allocation, or that task of it, has ended and may not start again
 #
@@ -126,9 +130,10 @@ mark() {
     done
 }
 
-# close UID SUFFIX: keep the allocation, or with a SUFFIX such as `.3` that task, from starting again.
-close() {
-    true 2>/dev/null >>"$spool/jobs/$1/closed$2"
+# seal UID SUFFIX: keep the allocation, or with a SUFFIX such as `.3` that task, from starting again. A folder
+# that is gone does that too.
+seal() {
+    true 2>/dev/null >>"$spool/jobs/$1/closed$2" || [ ! -d "$spool/jobs/$1" ] || say unsealed
 }
 
 # packed UID: the lines of a folder that has been packed.
@@ -203,7 +208,7 @@ stderr_tail() {
     tail -c "$3" "$stderr"
 }
 
-# post UID FILE SIGNAL: leave a signal for a wrapper that watches for them.
+# post UID FILE LINE: add a line to a file that the wrapper looks at, such as a signal or the note of an update.
 post() {
     echo "$3" >>"$spool/jobs/$1/$2"
 }

@@ -16,7 +16,8 @@ trap 'hb_late=1' URG
 hb_hung=
 hb_scripts=
 
-# begin DIRECTORY...: the directories are the broker's own, and so private.
+# begin DIRECTORY...: stop if the lease has moved on or the batch has expired. Then install the wrapper, and
+# make these directories, which are the broker's own and so private.
 begin() {
     fence
     # A script that was delayed on its way must not run after the claims that would stop it have been swept

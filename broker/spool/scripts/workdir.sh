@@ -37,7 +37,7 @@ save_log() {
 save_logs() {
     dir=$spool/jobs/$1 workdir=$2 most=$3 runs=0
     real=$(cd "$workdir" 2>/dev/null && pwd -P) || real=$workdir
-    close "$1" ''
+    true 2>/dev/null >>"$spool/jobs/$1/closed"
     # The earlier pieces of an array have been packed, so their `run` files are taken out again.
     packed "$1" | (cd "$dir" && LC_ALL=C awk -F: '/^\.\/run[.0-9]*:/ {
         if ($1 != name) close(name)

@@ -376,3 +376,19 @@ async def test_a_failed_listing_leaves_the_last_whole_one(r, own):
 
     with pytest.raises(Refusal, match="no cluster 'mars'"):
         await r.client.nodes("mars")
+
+
+async def test_a_job_that_slurm_itself_holds_for_its_constraints_is_reported_as_stuck(r, own):
+    node = partial(own.slurm.admin, "scontrol", "update", "nodename=n1")
+    node("AvailableFeatures=rare", "ActiveFeatures=rare", "state=drain", "reason=repairs")
+    await listed_anew(r)
+    job_id = await r.submit("#SBATCH --constraint=rare\ntrue", cluster="slurm")
+    await r.events.reaches(job_id, "queued")
+    node("AvailableFeatures=other", "ActiveFeatures=other")
+    node("state=resume")
+    await r.events.reaches(job_id, "held")
+    status = await r.status_when(job_id, lambda job: "BadConstraints" in (job.message or ""))
+    assert "cannot start" in status.message
+    assert await until(lambda: r.events.matching(type="job.stuck", job_id=job_id))
+    assert "cannot start" in (await r.client.explain(job_id)).message
+    await r.client.cancel(job_id)

@@ -23,3 +23,10 @@ from broker.database.postgres_url import PostgresUrl
 )
 def test_remote_means_neither_loopback_nor_a_unix_socket(rest, remote):
     assert PostgresUrl(f"postgresql://{rest}").verified is remote
+
+
+def test_channel_binding_is_also_read_from_libpqs_variable(monkeypatch):
+    url = "postgresql://db.site.test/db?sslmode=require"
+    assert not PostgresUrl(url).verified
+    monkeypatch.setenv("PGCHANNELBINDING", "require")
+    assert PostgresUrl(url).verified

@@ -67,3 +67,11 @@ def test_a_change_that_is_half_made_is_not_carried_on_from(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         poll(table, SchedulerRow(native_id="1", tag=job.uid, state=SchedulerState.HELD))
     assert faults.is_unjudged(table, job.uid)
+
+
+def test_a_job_carries_on_if_a_check_that_it_can_do_without_fails():
+    table, job = accepted()
+    reported = reporting(table)
+    with faults.passed_over(table, job):
+        raise OverflowError
+    assert (job.state, reported) == (State.ACCEPTED, [("j", "planning")])

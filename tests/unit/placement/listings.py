@@ -82,7 +82,7 @@ async def slurm(nodes, **more):
 def outlook(clusters, **settings):
     """`clusters` has each one's inventory, or its whole News. `settings` has more of its table."""
     tables = {name: {"scheduler": "slurm", "host": name, **settings.get(name, {})} for name in clusters}
-    found = ClusterView(config.parse({"clusters": tables}), RequirementsCache(), lambda _: 60)
+    found = ClusterView(config.parse({"clusters": tables}), RequirementsCache())
     found.learn({name: it if isinstance(it, SiteSnapshot) else snapshot(it) for name, it in clusters.items()})
     return found
 

@@ -95,6 +95,7 @@ async def test_each_kind_of_end_is_told_apart_and_harms_no_neighbour(new_pool, s
         "kill -KILL $PPID; sleep 300": (137, True, None),
         "kill $PPID": (0, False, None),
         "#!/no/such/shell": (97, False, "interpreter"),
+        "#!/usr/bin": (97, False, "interpreter"),
     }
     exits = await pool.run(*map(pool.job, ends))
     for (code, killed, words), end in zip(ends.values(), exits, strict=True):

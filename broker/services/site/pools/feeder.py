@@ -4,7 +4,6 @@ import asyncio
 import time
 from functools import partial
 
-from broker.backoff import Backoff
 from broker.database.wakeups import Wakeup
 from broker.jobs.model import UNKNOWN_RUNNER, JobRecord
 from broker.jobs.pacing import idle_interval
@@ -55,7 +54,7 @@ class Feeder:
 
     async def run(self) -> None:
         context, pools = self._context, self._pools
-        backoff = Backoff(0.5, min(15, context.settings.poll_interval))
+        backoff = context.backoff()
         await self._allocations.load()
         # A log's lines are read once, so all work must be known before the first round.
         for job in self._table.jobs.values():

@@ -4,26 +4,24 @@ import asyncio
 
 from msgspec.structs import replace
 
-from broker.backoff import Backoff
 from broker.database import jobs as job_rows
 from broker.database.wakeups import Wakeup
 from broker.executors import launch_plan, pooling
-from broker.jobs import allocations, faults, manifests, pieces, retries, submissions
-from broker.jobs.model import IN_POOL, WITHDRAWN, Allocation, JobRecord, Outcome
+from broker.jobs import allocations, faults, manifests, retries, submissions
+from broker.jobs.model import IN_POOL, Allocation, JobRecord, Outcome
 from broker.jobs.phases import Phase
 from broker.jobs.pools import intake
 from broker.linger import LOGIN_NODE, Linger
 from broker.messages.job import Changes, Job
 from broker.messages.states import Refusal, State
 from broker.round_robin import RoundRobinQueue
+from broker.services.site.batch import Refused, give_up
 from broker.services.site.context import Context
 from broker.spool import pools
 from broker.ssh.login import SshError
 
 _BATCH_JOBS = 250
 _BATCH_BYTES = 8 * 1024**2
-
-_Refused = tuple[JobRecord, Allocation, Outcome]
 
 
 class PoolIntake:
@@ -40,14 +38,10 @@ class PoolIntake:
             self._wakeup.notify()
 
     def _is_due(self, job: JobRecord) -> bool:
-        table = self._table
-        if not (intake.is_for_pools(job, self._context.settings) and table.has(job, job.phase)):
-            return False
-        due = submissions.sendable(job) or pieces.has_more(table, job)
-        return due and not self._context.gate.keeps(job)
+        return intake.is_for_pools(job, self._context.settings) and self._context.due_to_send(job)
 
     async def run(self) -> None:
-        context, backoff = self._context, Backoff(0.5, min(15, self._context.settings.poll_interval))
+        context, backoff = self._context, self._context.backoff()
         linger = Linger(LOGIN_NODE)
         while True:
             if context.stopping or not (jobs := self._next_batch()):
@@ -83,7 +77,7 @@ class PoolIntake:
             problem = shell.profile_problem
         requests = await context.database.read(job_rows.requests, [job.pk for job in jobs])
         opened: list[tuple[JobRecord, Allocation, pools.Files]] = []
-        refused: list[_Refused] = []
+        refused: list[Refused] = []
         for job in filter(self._is_due, jobs):
             if problem:
                 submissions.wait(table, job, problem)
@@ -99,9 +93,7 @@ class PoolIntake:
         if problem:
             raise SshError(problem)
         written = await self._write(opened, refused) if opened else True
-        locks = await context.spool.locks({one.uid: WITHDRAWN for _, one, _ in refused if one.may_exist})
-        for job, allocation, outcome in refused:
-            submissions.give_up(table, job, allocation, outcome, locks.get(allocation.uid))
+        await give_up(context, refused)
         if not written:
             raise SshError(f"cannot write a job's files to {context.spool.path}; is it full or read-only?")
 
@@ -126,7 +118,7 @@ class PoolIntake:
         return pools.Files(allocation.uid, allocation.submissions, plan, (job.uid, manifest))
 
     async def _write(
-        self, opened: list[tuple[JobRecord, Allocation, pools.Files]], refused: list[_Refused]
+        self, opened: list[tuple[JobRecord, Allocation, pools.Files]], refused: list[Refused]
     ) -> bool:
         table = self._table
         await table.flush()
