@@ -11,8 +11,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# The work runs for the first of these many seconds, and then pauses for the second. With no delay, other work
-# would advance by only one `await` in each pause.
+# The work runs for `_TURN` seconds, and then sleeps for `_PAUSE`. With `sleep(0)`, other tasks would advance
+# by only one `await` each time.
 _TURN, _PAUSE = 0.005, 0.002
 
 

@@ -9,12 +9,11 @@ import msgspec
 
 from broker.messages.fields import NO_DOT_IN_ID, PATTERN_MEANINGS
 from broker.messages.job import After, Parents
-from broker.messages.requests import MAX_REQUEST_BYTES, Query, Request, Submit
+from broker.messages.requests import MAX_REQUEST_BYTES, TOO_LARGE, Query, Request, Submit
 from broker.messages.states import Code, Refusal
 
 JSON = "application/json"
 MSGPACK = "application/msgpack"
-TOO_LARGE = "the request is over the limit of 12 MiB; put large inputs in a store"
 
 _TYPES = {kind.__struct_config__.tag for kind in get_args(Request)}
 # The types of request that change something.
@@ -56,9 +55,13 @@ def decode_request(body: bytes, content_type: str = JSON) -> Request:
     except msgspec.ValidationError as error:
         raise Refusal(Code.INVALID, _plainly(str(error))) from None
     except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-        raise Refusal(Code.INVALID, f"the body cannot be read as {content_type}: {cause[:200]}") from None
+        raise unreadable(content_type, error) from None
     return request
+
+
+def unreadable(content_type: str, error: ValueError | RecursionError) -> Refusal:
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    return Refusal(Code.INVALID, f"the body cannot be read as {content_type}: {cause[:200]}")
 
 
 def _decode(body: bytes, msgpack: bool) -> Request:

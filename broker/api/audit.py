@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -15,13 +15,11 @@ from broker.database import audit
 from broker.jobs import views
 from broker.messages.operations import AuditEntry
 from broker.messages.replies import Audit, BulkResult, Error, Jobs
-from broker.messages.requests import Audited, Maintenance, ReadAudit
-
-_TYPES = {kind.__struct_config__.tag for kind in get_args(Audited)}
+from broker.messages.requests import AUDITED_TYPES, Maintenance, ReadAudit
 
 
 def covers(command: Command) -> bool:
-    return command.request.type in _TYPES
+    return command.request.type in AUDITED_TYPES
 
 
 def record(db: sa.Connection, answered: Sequence[tuple[Command, Recorded]]) -> None:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from broker.api import controls, queries, reruns, submits
 from broker.api.calls import Command, Recorded, error
+from broker.api.controls import claim
 from broker.api.turns import FairQueries
 from broker.config import Config
 from broker.database import controls as control_rows
@@ -67,9 +68,7 @@ def record(
     """A repeat gets the first reply again, because the same filter would by now select other jobs."""
     owner = command.caller.tenant
     named = f"bulk {request.action} {request.request_id} {request.cursor}"
-    key = named if request.request_id else command.delivery_key
-    fresh = control_rows.record_keys(db, time.time(), [(owner, key)] if key else [])
-    repeat = not fresh and (request.request_id or command.redelivered)
+    key, fresh, repeat = claim(db, command, named if request.request_id else None)
     if key and repeat and (kept := control_rows.kept_reply(db, owner, key)):
         return Recorded(msgspec.json.decode(kept, type=BulkResult))
     try:

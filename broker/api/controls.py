@@ -30,6 +30,16 @@ def _key(command: Command, request: Control) -> Key | None:
     return (command.caller.tenant, command.delivery_key) if command.delivery_key else None
 
 
+def claim(db: sa.Connection, command: Command, named: str | None) -> tuple[str | None, set[Key], bool]:
+    """Store the key of a request that has a transaction to itself. `named` is made from its `request_id`.
+
+    Returns the key, the keys that were newly stored, and whether the request is a repeat.
+    """
+    key = named or command.delivery_key
+    fresh = controls.record_keys(db, time.time(), [(command.caller.tenant, key)] if key else [])
+    return key, fresh, bool(key and not fresh and (named or command.redelivered))
+
+
 def record(
     db: sa.Connection, config: Config, validate: submits.Validator, batch: Sequence[tuple[Command, Control]]
 ) -> list[Recorded]:
@@ -51,7 +61,7 @@ def record(
         try:
             if request.job_id is None:
                 assert isinstance(request, Cancel)
-                reply, chosen = _cancel_labelled(db, tenant, request)
+                reply, chosen = _cancel_labelled(db, tenant, request, repeat)
                 per_job: list[Control] = [Cancel(job_id=job.job_id) for job in chosen]
             else:
                 reply, chosen = _control_one(request, found.get((tenant, request.job_id)), repeat, config)
@@ -107,11 +117,16 @@ def _check_destination(
         submits.check(config, validate, job.tenant, moved)
 
 
-def _cancel_labelled(db: sa.Connection, tenant: str, request: Cancel) -> tuple[Reply, list[JobRecord]]:
+def _cancel_labelled(
+    db: sa.Connection, tenant: str, request: Cancel, repeat: bool
+) -> tuple[Reply, list[JobRecord]]:
+    """A repeat cancels nothing, so its reply must not say so of jobs that came after the first request."""
     pks = reports.unfinished(db, tenant, request.labels, MAX_LABELLED + 1)
     if len(pks) > MAX_LABELLED:
         message = f"`labels` select over {MAX_LABELLED:,} jobs; cancel them in pieces with `bulk`"
         raise Refusal(Code.INVALID, message)
     chosen = sorted(jobs.by_pk(db, pks), key=lambda job: job.pk, reverse=True)
-    listed = [replace(views.status(job), cancel_requested=True) for job in chosen[:_LISTED]]
+    listed = [views.status(job) for job in chosen[:_LISTED]]
+    for status in listed:
+        status.cancel_requested |= not repeat
     return Jobs(jobs=listed, matched=len(chosen)), chosen

@@ -7,17 +7,16 @@ import sqlalchemy as sa
 
 from broker.api import clusters, queries
 from broker.api.calls import Command, Recorded, error
+from broker.api.controls import claim
 from broker.api.turns import FairQueries
 from broker.config import ALL_TENANTS, Config
-from broker.database import budgets, controls, inventories, outbox, restrictions, sql
+from broker.database import budgets, inventories, outbox, restrictions, sql
 from broker.jobs import views
 from broker.messages.events import ClusterDrained, Event, TenantPaused
 from broker.messages.operations import Restriction, TenantInfo
 from broker.messages.replies import Clusters, Tenants
 from broker.messages.requests import Drain, Maintenance, Resume
-from broker.messages.states import Code, Refusal, State
-
-_UNFINISHED = [state.value for state in State if not state.final]
+from broker.messages.states import UNFINISHED_STATES, Code, Refusal
 
 
 def handlers(config: Config, fair: FairQueries) -> dict[str, queries.Handler]:
@@ -28,7 +27,7 @@ def _tenants(db: sa.Connection, config: Config, wanted: str) -> Tenants:
     pauses, found = restrictions.read(db).pauses, []
     for name in sorted(config.tenant_names(wanted)):
         tenant = config.tenant(name)
-        counts = inventories.job_counts(db, name, _UNFINISHED).values()
+        counts = inventories.job_counts(db, name, UNFINISHED_STATES).values()
         info = TenantInfo(tenant=name, jobs=dict(sum(map(Counter, counts), Counter[str]())))
         info.pause = pauses.get(name)
         if tenant and tenant.budget:
@@ -57,10 +56,8 @@ def record(db: sa.Connection, config: Config, command: Command, request: Mainten
 
 
 def _is_repeat(db: sa.Connection, command: Command, request: Maintenance, subject: str) -> bool:
-    key = f"{request.type} {subject} {request.request_id}" if request.request_id else command.delivery_key
-    if key is None or controls.record_keys(db, time.time(), [(command.caller.tenant, key)]):
-        return False
-    return bool(request.request_id or command.redelivered)
+    *_, repeat = claim(db, command, request.request_id and f"{request.type} {subject} {request.request_id}")
+    return repeat
 
 
 def _change(

@@ -20,9 +20,10 @@ def report(
     log_refusal: bool,
     known_tenant: bool = True,
 ) -> None:
-    """`received` is on the monotonic clock. `kind` becomes a metric's label, so it must be a known type.
+    """`received` is on the monotonic clock.
 
-    So does the tenant, unless it is only what a stranger has claimed.
+    `kind` and `tenant` become a metric's labels. So `kind` must be a known type, and `known_tenant` must be
+    false for a name that has not been checked.
     """
     error = reply if isinstance(reply, Error) else None
     metrics.REQUESTS.labels(kind, error.code if error else "ok", tenant if known_tenant else "").inc()

@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from more_itertools import chunked
 from msgspec.structs import replace
 
-from broker.api import submits
+from broker.api import queries, submits
 from broker.api.calls import Command, Recorded, error
+from broker.api.controls import claim
 from broker.config import Config
 from broker.database import controls, endings, jobs, sql
 from broker.database import reruns as rerun_rows
@@ -39,9 +40,10 @@ def record(
 ) -> Recorded:
     tenant = command.caller.tenant
     lock(db, tenant)
-    key = f"rerun {request.job_id} {request.request_id}" if request.request_id else command.delivery_key
-    fresh = controls.record_keys(db, time.time(), [(tenant, key)] if key else [])
-    if key and not fresh and (request.request_id or command.redelivered):
+    key, fresh, repeat = claim(
+        db, command, request.request_id and f"rerun {request.job_id} {request.request_id}"
+    )
+    if key and repeat:
         return Recorded(_reply(db, tenant, rerun_rows.made_by(db, tenant, key)))
     try:
         new_ids = make(db, config, validate, command, _chosen(db, tenant, request), request.changes, key)
@@ -88,9 +90,7 @@ def _chosen(db: sa.Connection, tenant: str, request: Rerun) -> Chosen:
     if request.job_id is None:
         found = rerun_rows.not_completed(db, tenant, request.labels)
         return among([job for job in found if not reruns.is_lost(job)])
-    job = jobs.find(db, [(tenant, request.job_id)]).get((tenant, request.job_id))
-    if job is None:
-        raise Refusal(Code.NOT_FOUND, f"there is no job {request.job_id}")
+    job, _ = queries.find(db, tenant, request.job_id)
     reruns.check_named(job, rerun_rows.of(db, tenant, [job.job_id]).get(job.job_id), request.force)
     return Chosen({job.job_id: job}, {})
 

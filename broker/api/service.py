@@ -30,7 +30,10 @@ log = structlog.get_logger()
 
 
 class Api:
-    """A refusal is returned as an `Error` reply. The only exception raised is DatabaseUnavailable."""
+    """`execute` and `query` return a refusal as an `Error` reply, and the other methods raise it.
+
+    Any method may raise DatabaseUnavailable.
+    """
 
     def __init__(
         self,

@@ -123,6 +123,8 @@ class Client(Calls):
 
     def as_ended(self, job_ids: Iterable[str]) -> AsyncGenerator[JobStatus]:
         """Each of the jobs as it ends."""
+        if self.tenant == config.ALL_TENANTS:
+            raise Refusal(Code.INVALID, "two tenants may use the same job id, so waiting needs one tenant")
         return self._endings.as_ended(_routing_word("job_id", job_id, JobId) for job_id in several(job_ids))
 
     def events(

@@ -2,15 +2,13 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
 from broker.messages.fields import to_builtins
-from broker.messages.requests import MAX_REQUEST_BYTES, Audited, Request
+from broker.messages.requests import AUDITED_TYPES, MAX_REQUEST_BYTES, TOO_LARGE, Request
 from broker.messages.states import Code, Refusal
-
-_CONTROLS = {kind.__struct_config__.tag for kind in get_args(Audited)}
 
 
 def encode(request: Request | Mapping[str, Any]) -> tuple[str, bytes]:
@@ -20,12 +18,12 @@ def encode(request: Request | Mapping[str, Any]) -> tuple[str, bytes]:
         kind = fields.get("type")
         if not isinstance(kind, str) or not kind.isidentifier() or len(kind) > 32:
             raise ValueError("it needs a `type`, such as `submit`")
-        if kind in _CONTROLS and fields.get("request_id") is None:
+        if kind in AUDITED_TYPES and fields.get("request_id") is None:
             fields["request_id"] = secrets.token_hex(12)
         body = msgspec.json.encode(fields)
     except (TypeError, ValueError, RecursionError) as error:
         raise Refusal(Code.INVALID, f"the request cannot be sent: {error}") from None
     # RabbitMQ would close the channel over a much larger one, under every other request in flight.
     if len(body) > MAX_REQUEST_BYTES:
-        raise Refusal(Code.INVALID, "the request is over the limit of 12 MiB; put large inputs in a store")
+        raise Refusal(Code.INVALID, TOO_LARGE)
     return kind, body

@@ -16,7 +16,7 @@ from broker.messages.requests import MAX_PAGE
 from broker.messages.selection import Selection
 from broker.messages.states import FINAL_STATES
 
-_ALL_ENDINGS = Selection(states=frozenset(FINAL_STATES), tasks=False)
+_ALL_ENDINGS = Selection(states=FINAL_STATES, tasks=False)
 
 
 class _Wait:

@@ -2,7 +2,7 @@
 
 
 class ClientError(Exception):
-    """The request got no reply. Sending it again is safe."""
+    """The request got no reply. Repeat a submit under its id, and any other under its `request_id`."""
 
 
 class Unreachable(ClientError):
@@ -14,4 +14,8 @@ class NoWorker(ClientError):
 
 
 class NoAnswer(ClientError):
-    """No worker answered in time. The request is stored, for the next worker to carry out or refuse."""
+    """No worker answered in time.
+
+    Over RabbitMQ, a submit or a control request stays queued for the next worker. Over HTTP, it may or may
+    not have been recorded.
+    """

@@ -16,12 +16,8 @@ REMEMBERED = 200_000
 class Deduplicator:
     """Remembers the highest `seq` of recent jobs and tasks, and recent events that have no `seq`."""
 
-    def __init__(self, capacity: int = REMEMBERED) -> None:
-        self._capacity = capacity
+    def __init__(self) -> None:
         self._latest: OrderedDict[Hashable, int] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._latest)
 
     def add(self, event: Event) -> bool:
         """Remember the event, and return whether it is new."""
@@ -30,7 +26,7 @@ class Deduplicator:
             return False
         self._latest[key] = seq
         self._latest.move_to_end(key)
-        if len(self._latest) > self._capacity:
+        if len(self._latest) > REMEMBERED:
             self._latest.popitem(last=False)
         return True
 

@@ -246,7 +246,8 @@ class Operators(Section, kw_only=True, frozen=True):
     read_only_token_hashes: list[str] = []
 
 
-# An empty `[operators]` is told from a missing one, so that revoking the last operator promotes nobody.
+# `has_roles` compares with this by identity. An empty `[operators]` then differs from a missing one, so
+# removing the last operator does not make every caller one.
 _NO_OPERATORS = Operators()
 
 
@@ -334,7 +335,7 @@ class Config(Section, kw_only=True, frozen=True):
 
     def sites(self, tenant: str | None = None) -> list[Site]:
         """Return the sites that one tenant uses, or all sites if no tenant is given."""
-        names = [tenant] if tenant else list(self.tenants) or [DEFAULT_TENANT]
+        names = self.tenant_names(tenant or ALL_TENANTS)
         found = (
             self.site(name, cluster) for name in names if (t := self.tenant(name)) for cluster in t.clusters
         )

@@ -68,6 +68,7 @@ async def _existing_database(report: Report, database: Database) -> DatabaseId:
 
 async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[DatabaseId]) -> None:
     url, names = settings.amqp_url, topology.Names(settings.namespace)
+    known_id = await database_id  # Under the time limit below, a slow database's check would be cancelled.
     try:
         async with asyncio.timeout(_TIMEOUT), connection.connect(url, "hpc-broker check") as amqp:
             assert amqp.transport
@@ -77,7 +78,7 @@ async def rabbitmq(report: Report, settings: Config, database_id: Awaitable[Data
                 remedy = "Use amqps:// in `amqp_url`, with ?cafile=FILE for a private authority."
                 report.warn("TLS", "the server's identity is not verified", remedy)
             await _queues(report, amqp, names)
-            await _owner(report, amqp, names, await database_id)
+            await _owner(report, amqp, names, known_id)
     except ChannelAccessRefused as error:
         report.fail("queues", str(error.args[-1]), "Apply what `hpc-broker permissions` prints.")
     except ChannelPreconditionFailed as error:

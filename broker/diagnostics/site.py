@@ -9,7 +9,7 @@ from shlex import join, quote
 import asyncssh
 from msgspec.structs import replace
 
-from broker.config import DEFAULT_TENANT, Config, ContainerRuntime, Site
+from broker.config import ALL_TENANTS, Config, ContainerRuntime, Site
 from broker.diagnostics.findings import Report
 from broker.diagnostics.trial_job import SHARED, UNREADABLE_REMEDY, JobCheck, Trial
 from broker.executors import containers, unreadable
@@ -40,7 +40,7 @@ class SiteCheck:
         self._login_error: SshError | None = None
         self._moves_files = any(
             tenant.stores and site.name in (one.name for one in config.sites(name))
-            for name in config.tenants or [DEFAULT_TENANT]
+            for name in config.tenant_names(ALL_TENANTS)
             if (tenant := config.tenant(name))
         )
 
@@ -190,9 +190,8 @@ class SiteCheck:
         # 6.1 stands for 6.1.3, but not for 6.10.
         if not any(re.match(rf"{re.escape(it.rstrip('.'))}(?!\d)", version) for it in tried):
             remedy = "Run `check --job`, and the conformance suite before you rely on it."
-            self.report.warn(
-                "version", f"the broker has not been tried on {version}, only on {', '.join(tried)}", remedy
-            )
+            others = f", only on {', '.join(tried)}" if tried else ""
+            self.report.warn("version", f"the broker has not been tried on {version}{others}", remedy)
 
     async def _ask(self, executor: Executor) -> tuple[str | None, str | None]:
         """The scheduler's version if its commands are there, and what keeps it from answering a poll."""

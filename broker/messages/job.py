@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from copy import copy
-from datetime import UTC
 from typing import Annotated, Literal
 
 import msgspec
@@ -242,10 +241,7 @@ class Job(Strict, kw_only=True):
         for item in self.array.items if self.array else ():
             _check_sizes(item.env, item.args, room)
         self.max_queue_time = units.canonical_duration("max_queue_time", self.max_queue_time)
-        if self.start_at is not None:
-            if not 1970 < self.start_at.year < 2200:
-                raise ValueError("`start_at` must lie between 1971 and 2199")
-            self.start_at = self.start_at.astimezone(UTC)
+        self.start_at = units.canonical_time("start_at", self.start_at)
         named = {item.from_job for item in self.inputs if item.from_job}
         if named and (unknown := named - {parent.job_id for parent in self.after}):
             raise ValueError(f"an input's `from_job` must also be in `after`, but {min(unknown)} is not")

@@ -187,7 +187,8 @@ class Error(Base, kw_only=True, tag="error"):
     code: Annotated[
         str,
         doc(
-            "`invalid`, `not_found`, `conflict`, `forbidden`, `unsupported` or `unavailable`. More may come."
+            "`invalid`, `not_found`, `conflict`, `forbidden`, `unsupported` or `unavailable`, and over HTTP "
+            "`unauthenticated`. More may come."
         ),
     ]
     message: Annotated[str, doc("The cause, naming the field where there is one.")]

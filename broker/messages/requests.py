@@ -1,6 +1,6 @@
 """What producers send."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
@@ -9,6 +9,7 @@ from broker.messages.job import MAX_TASKS, Changes, Job
 from broker.messages.states import State
 
 MAX_REQUEST_BYTES = 12 * 1024**2
+TOO_LARGE = "the request is over the limit of 12 MiB; put large inputs in a store"
 MAX_LOG_BYTES = 1024**2
 MAX_FETCH_BYTES = 4 * 1024**2
 MAX_PAGE = 1000
@@ -167,7 +168,7 @@ class Bulk(Base, kw_only=True, tag="bulk"):
     filter: Annotated[Filter, doc("The filters of `list`. An empty one lets every job pass.")]
     changes: Annotated[Changes | None, doc("For a rerun: what to change in the jobs.")] = None
     cursor: Annotated[Key | None, doc("The last reply's `next_cursor`.")] = None
-    request_id: Annotated[Key | None, doc("Makes a repeat harmless. Each piece needs its own.")] = None
+    request_id: Annotated[Key | None, doc("Makes a repeat harmless. All the pieces may share one.")] = None
 
     def __post_init__(self) -> None:
         if self.changes and self.action != "rerun":
@@ -307,6 +308,7 @@ Control = Cancel | Hold | Release | Signal | Update
 Maintenance = Drain | Pause | Resume
 # These change something without being a submit. They take a `request_id`, and are kept in the audit trail.
 Audited = Rerun | Control | Bulk | Maintenance
+AUDITED_TYPES = {kind.__struct_config__.tag for kind in get_args(Audited)}
 Query = (
     Get | List | History | SumUsage | Logs | Fetch | ListClusters | ListNodes | Explain
     | CountJobs | ListTenants | ReadAudit

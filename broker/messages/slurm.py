@@ -1,6 +1,5 @@
 """The `job.slurm` section: options of sbatch that the other schedulers have no equivalent for."""
 
-from datetime import UTC
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -165,10 +164,7 @@ class SlurmOptions(Strict, kw_only=True):
         self.memory_per_cpu = units.canonical_size("memory_per_cpu", self.memory_per_cpu)
         self.memory_per_gpu = units.canonical_size("memory_per_gpu", self.memory_per_gpu)
         self.tmp_disk = units.canonical_size("tmp_disk", self.tmp_disk)
-        if self.deadline is not None:
-            if not 1970 < self.deadline.year < 2200:
-                raise ValueError("`deadline` must lie between 1971 and 2199")
-            self.deadline = self.deadline.astimezone(UTC)
+        self.deadline = units.canonical_time("deadline", self.deadline)
         if self.memory_per_cpu and self.memory_per_gpu:
             raise ValueError("give `memory_per_cpu` or `memory_per_gpu`, not both")
         if self.distribution and self.plane_size:

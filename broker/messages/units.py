@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import UTC, datetime
 from fractions import Fraction
 from functools import lru_cache
 
@@ -95,6 +96,12 @@ def canonical_size(field: str, text: str | None) -> str | None:
         return None if text is None else format_size(parse_size(text))
     except ValueError as error:
         raise ValueError(f"`{field}`: {error}") from None
+
+
+def canonical_time(field: str, moment: datetime | None) -> datetime | None:
+    if moment and not 1970 < moment.year < 2200:
+        raise ValueError(f"`{field}` must lie between 1971 and 2199")
+    return moment and moment.astimezone(UTC)
 
 
 def canonical_duration(field: str, text: str | None) -> str | None:

@@ -143,7 +143,12 @@ class _Front:
             get = _read_query(route, call)
             assert isinstance(get, Get)
             with self._limits.stream(call.caller.tenant):
-                return await _respond(call, await self._api.get_when_ended(call.caller, get, wait))
+                reply = await self._api.get_when_ended(call.caller, get, wait)
+            try:
+                await call.check_again()
+            except ConnectionResetError as revoked:
+                raise Refusal(Code.UNAUTHENTICATED, str(revoked)) from None
+            return await _respond(call, reply)
         if route.request is Logs and reading.options(LogsOptions, call.take("follow")).follow:
             start = streams.last_event_id(call.http, dict(call.take("last_event_id")))
             logs = _read_query(route, call)

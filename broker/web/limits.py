@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext, suppres
 
 from aiohttp import web
 
-from broker.amqp import codec
-from broker.messages.requests import MAX_REQUEST_BYTES
+from broker.messages.requests import MAX_REQUEST_BYTES, TOO_LARGE
 from broker.messages.states import Code, Refusal
 
 READ_TIMEOUT = 60
@@ -53,14 +52,14 @@ class Limits:
         """Read the body. To bound memory, only a few of a tenant's large bodies are read and held at once."""
         size = call.content_length
         if size and size > MAX_REQUEST_BYTES:
-            raise OverLimit(413, Code.INVALID, codec.TOO_LARGE)
+            raise OverLimit(413, Code.INVALID, TOO_LARGE)
         small = size is not None and size <= _LARGE_BODY and "Content-Encoding" not in call.headers
         async with nullcontext() if small or not call.body_exists else self._large_bodies[tenant]:
             try:
                 async with asyncio.timeout(READ_TIMEOUT):
                     body = await call.read()
             except web.HTTPRequestEntityTooLarge:
-                raise OverLimit(413, Code.INVALID, codec.TOO_LARGE) from None
+                raise OverLimit(413, Code.INVALID, TOO_LARGE) from None
             except web.RequestPayloadError:
                 raise Refusal(Code.INVALID, "the body does not fit its length or encoding") from None
             except TimeoutError:
@@ -85,4 +84,5 @@ def _raise_descriptor_limit() -> int:
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with suppress(ValueError, OSError):  # The system's own ceiling can be below the hard limit.
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return min(wanted, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return wanted if soft == resource.RLIM_INFINITY else min(wanted, soft)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct, inspect
 
+from broker.amqp import codec
 from broker.messages.http import MAX_BATCH
 from broker.messages.states import Code, Refusal
 from broker.web.routes import Route
@@ -115,5 +116,4 @@ def _decode(body: bytes, kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise Refusal(Code.INVALID, str(error)[:500]) from None
     except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-        raise Refusal(Code.INVALID, f"the body cannot be read as application/json: {cause[:200]}") from None
+        raise codec.unreadable(codec.JSON, error) from None

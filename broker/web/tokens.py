@@ -24,7 +24,6 @@ class SeveralTenants(Refusal):
 
 class Tokens:
     def __init__(self, config: Config) -> None:
-        self._config = config
         self._issuer = Issuer(config.oidc) if config.oidc else None
         self._learn(config)
         if not self._by_hash and not self._issuer:

@@ -61,7 +61,8 @@ class Reloader:
             if await asyncio.to_thread(_content, file) != content:
                 return False
             wanted, unapplied = changes.live_part(self._running, read)
-            if wanted != self._running:
+            # An empty `[operators]` is equal to a missing one, but only the former gives callers roles.
+            if wanted != self._running or wanted.has_roles != self._running.has_roles:
                 await self._apply(wanted)
                 self._running = wanted
                 metrics.SETTINGS_RELOADS.inc()

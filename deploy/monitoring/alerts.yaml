@@ -125,7 +125,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Some requests could not be read
+          summary: Some requests were set aside as dead letters
           description: "`hpc-broker dead-letters` lists them with their causes, and replays or purges them."
 
       - alert: HpcBrokerSettingsNotInForce

@@ -23,8 +23,6 @@ Cluster = Annotated[str | None, Parameter(alias="-c", metavar="NAME")]
 Moment = Annotated[str | None, Parameter(metavar="TIME")]
 JobId = Annotated[str, Parameter(metavar="JOB_ID")]
 
-UNFINISHED = [state for state in State if not state.final]
-
 
 def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
     found: dict[str, str] = {}

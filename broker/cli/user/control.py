@@ -74,15 +74,14 @@ async def cancel(
             for job_id in to_await:
                 del answers[job_id]
             status = _report("cancel", answers, json)
-        elif not bulk.by_labels(client, queries):
+        elif not bulk.by_labels(client, queries) or (bulk.can_ask() and not yes):
+            # Unlike a cancel by labels, this leaves out jobs that arrive while the question is open.
             if wait and client.tenant == ALL_TENANTS:
                 raise UsageError("--wait needs one tenant")
             queries, total = await bulk.confirmed(client, "cancel", queries, yes)
             to_await = await _unfinished(client, queries) if wait else []
             status = await bulk.act(client, "cancel", queries, total, json)
         else:
-            if bulk.can_ask():
-                await bulk.confirmed(client, "cancel", queries, yes)
             to_await, status = await _unfinished(client, queries) if wait else [], 0
             reply = await client.cancel_labelled(queries[0].labels)
             if not json:

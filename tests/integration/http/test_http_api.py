@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from broker import BlockingClient, Client, Refusal
 from broker.amqp import codec
 from broker.client.errors import Unreachable
+from broker.messages.requests import TOO_LARGE
 from sandbox.relay import Relay
 from tests.support import until
 from tests.support.commands import command
@@ -92,7 +93,7 @@ async def test_bodies_and_batches_have_limits(world, tag):
         for _ in range(13):
             yield b" " * 1024**2
 
-    too_large = (413, {"type": "error", "code": "invalid", "message": codec.TOO_LARGE})
+    too_large = (413, {"type": "error", "code": "invalid", "message": TOO_LARGE})
     assert await world.call("PUT", f"/jobs/{tag}", data=io.BytesIO(b" " * 13 * 1024**2)) == too_large
     assert await world.call("PUT", f"/jobs/{tag}", data=endless()) == too_large
     assert await world.call("PUT", f"/jobs/{tag}", data=endless(), compress="gzip") == too_large

@@ -215,6 +215,28 @@ async def test_at_a_terminal_a_filter_is_confirmed(world):
     assert not (await client.get("asked")).cancel_requested
 
 
+async def test_a_job_that_arrives_while_the_question_is_open_is_not_cancelled(world):
+    client, job = world.clients["bulk-too"], PARKED | {"labels": {"run": "agreed"}}
+    await client.submit("agreed", job)
+    ours, theirs = pty.openpty()
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "broker.cli", "--url", world.urls[0], "cancel", "--label", "run=agreed"),
+        stdin=theirs,
+        stderr=theirs,
+        env=os.environ | {"HPC_BROKER_TOKEN": "bulk-too"},
+    )
+    os.close(theirs)
+    with open(ours, "r+b", buffering=0) as terminal:
+        shown = b""
+        while b"[y/N]" not in shown:
+            shown += await asyncio.to_thread(terminal.read, 10_000)
+        await client.submit("unseen", job)
+        terminal.write(b"y\n")
+        assert await process.wait() == 0
+    assert (await client.wait("agreed", timeout=60)).state == "cancelled"
+    assert not (await client.get("unseen")).cancel_requested
+
+
 async def test_controls_by_filter_count_first_and_are_in_the_audit_trail(world):
     client, parked = world.clients["bulk"], PARKED | {"name": "sweep"}
     await client.submit_many({f"j{n}": parked for n in range(3)} | {"spared": PARKED})
@@ -222,6 +244,7 @@ async def test_controls_by_filter_count_first_and_are_in_the_audit_trail(world):
     asked = await world.cli("--all-tenants", "cancel", "--name", "sweep", status=1)
     assert "this would cancel 4 jobs of all tenants" in asked.err
     await world.cli("hold", status=2)
+    assert "one tenant" in (await world.cli("--all-tenants", "wait", "j0", status=2)).err
     assert "3 jobs" in (await world.cli("hold", "--name", "sweep", "--yes", token="bulk")).out
     await world.cli("release", "--name", "sweep", "--yes", token="viewer", status=1)
     done = await world.cli("--all-tenants", "cancel", "--name", "sweep", "--yes", "--json")

@@ -1,5 +1,6 @@
 """A worker whose settings are mounted as Kubernetes mounts a ConfigMap, and are changed while a job runs."""
 
+import asyncio
 import secrets
 from copy import deepcopy
 
@@ -61,6 +62,7 @@ async def test_changes_are_taken_up_and_errors_change_nothing(rig, servers, tmp_
         await rig.events.reaches("long", "running", tenant="physics")
         stream = await http.get(f"http://{api}/v1/events", headers={"Authorization": "Bearer leaked"})
         await stream.content.readuntil(b"\n\n")
+        long_poll = asyncio.create_task(get(api, "/v1/jobs/long?wait=250", "leaked"))
 
         settings["tenants"]["physics"] |= {
             "token_hashes": [token_hash("kept")],
@@ -114,6 +116,7 @@ async def test_changes_are_taken_up_and_errors_change_nothing(rig, servers, tmp_
         ] == "a restart is needed to take up namespace"
         await rig.sh(f"touch {(await client.get('long')).workdir}/go")
         assert {job.state for job in await client.wait_many(["long", "over"], timeout=60)} == {"completed"}
+        assert (await long_poll)[0] == 401
     await until(lambda: [entry for entry in worker.entries("lease given up") if entry["site"] == "beta"])
     await rig.events.end("long", tenant="physics")
     assert rig.events.states("long", tenant="physics") == ["accepted", "queued", "running", "completed"]

@@ -15,7 +15,7 @@ from broker.jobs import endings
 from broker.jobs.model import IN_POOL, PLANNER, Allocation, Attempt, Outcome
 from broker.jobs.table import JobTable
 from broker.messages.job import After, Job
-from broker.messages.requests import Bulk, CountJobs, Drain, Filter, List, Rerun, Resume
+from broker.messages.requests import Bulk, Cancel, CountJobs, Drain, Filter, List, Rerun, Resume
 from broker.messages.states import Reason, State
 from tests.integration.database import rows
 
@@ -115,3 +115,13 @@ async def test_a_rerun_finds_a_child_that_is_cancelled_between_its_reads(api, da
         monkeypatch.setattr(reruns, name, then_cancel(getattr(reruns, name)))
     (made,) = await api.execute([Command(Caller("a"), Rerun(job_id="parent"))])
     assert {job.job_id for job in made.jobs} == {"parent-rerun1", "child-rerun1"}
+
+
+async def test_a_repeated_cancel_by_labels_does_not_claim_jobs_that_came_later(api, database):
+    cancel = Command(Caller("a"), Cancel(labels={"run": "7"}, request_id="once"))
+    await database.write(rows.add, [rows.job("early", labels={"run": "7"})])
+    (first,) = await api.execute([cancel])
+    await database.write(rows.add, [rows.job("late", labels={"run": "7"})])
+    (repeat,) = await api.execute([cancel])
+    assert [(job.job_id, job.cancel_requested) for job in first.jobs] == [("early", True)]
+    assert [job.cancel_requested for job in repeat.jobs if job.job_id == "late"] == [False]

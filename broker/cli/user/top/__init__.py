@@ -13,7 +13,7 @@ from broker.cli.render import output
 from broker.cli.user.top import keyboard
 from broker.cli.user.top.screen import Screen
 from broker.messages.events import TaskState
-from broker.messages.states import Refusal
+from broker.messages.states import UNFINISHED_STATES, Refusal
 
 if TYPE_CHECKING:
     from broker.client import Client, EventStream
@@ -46,7 +46,7 @@ async def top(
     async with options.connect() as client:
         screen = Screen(f"top: tenant {client.tenant} in namespace {client.namespace}", start)
         screen.clusters, screen.jobs.query = await client.clusters(), filter
-        for job in reversed(await client.list(states=values.UNFINISHED)):
+        for job in reversed(await client.list(states=UNFINISHED_STATES)):
             screen.jobs.update(job, job.name)
         if once or not output.out.is_interactive:
             for event in await client.history(since=start):

@@ -9,11 +9,17 @@ from broker.messages.states import State
 
 _ENDED_KEPT = 1000
 
+_Key = tuple[str, str]
+
 
 class Row(NamedTuple):
     job: JobStateFields
     name: str
     searchable: str
+
+
+def _key(job: JobStateFields) -> _Key:
+    return job.tenant, job.job_id
 
 
 def matches(query: str, searchable: str) -> bool:
@@ -24,13 +30,13 @@ class JobList:
     def __init__(self) -> None:
         self.counts: Counter[State] = Counter()
         self.query = ""
-        self._rows: dict[str, Row] = {}  # The oldest comes first.
-        self._ended: deque[str] = deque()
-        self._selected: str | None = None
+        self._rows: dict[_Key, Row] = {}  # The oldest comes first.
+        self._ended: deque[_Key] = deque()
+        self._selected: _Key | None = None
 
     def update(self, job: JobStateFields, name: str | None = None) -> None:
         """Take a status or an event, unless a later one is known. Only a status has the job's name."""
-        if old := self._rows.get(job.job_id):
+        if old := self._rows.get(_key(job)):
             if job.seq <= old.job.seq:
                 return
             self.counts[old.job.state] -= 1
@@ -38,9 +44,9 @@ class JobList:
         self.counts[job.state] += 1
         name = name if name and name != job.job_id else ""
         words = (job.job_id, name, job.state, job.cluster, job.native_id, describe.pairs(job.labels))
-        self._rows[job.job_id] = Row(job, name, " ".join(filter(None, words)).casefold())
+        self._rows[_key(job)] = Row(job, name, " ".join(filter(None, words)).casefold())
         if job.state.final:
-            self._ended.append(job.job_id)
+            self._ended.append(_key(job))
             if len(self._ended) > _ENDED_KEPT:
                 del self._rows[self._ended.popleft()]
 
@@ -49,7 +55,7 @@ class JobList:
         rows = list(reversed(self._rows.values()))
         if self.query:
             rows = [row for row in rows if matches(self.query, row.searchable)]
-        return rows, next((n for n, row in enumerate(rows) if row.job.job_id == self._selected), 0)
+        return rows, next((n for n, row in enumerate(rows) if _key(row.job) == self._selected), 0)
 
     def move(self, distance: int) -> JobStateFields | None:
         """Move the selection, which then stays on its job while rows come and go. Return that job."""
@@ -57,5 +63,5 @@ class JobList:
         if not rows:
             return None
         job = rows[max(0, min(position + distance, len(rows) - 1))].job
-        self._selected = job.job_id
+        self._selected = _key(job)
         return job
