@@ -22,7 +22,8 @@ const { values, positionals } = parseArgs({
 if (positionals.length !== 2) fail("usage: node producer.js JOB_ID SCRIPT [--cluster NAME]");
 const [jobId, scriptFile] = positionals;
 const { cluster, tenant, namespace } = values;
-const url = process.env.HPC_BROKER_AMQP_URL ?? "amqp://guest:guest@localhost/";
+// The variable may list several nodes, and amqplib takes one.
+const [url] = (process.env.HPC_BROKER_AMQP_URL ?? "amqp://guest:guest@localhost/").split(/\s*,\s*(?=amqps?:)/);
 
 function fail(message) {
   console.error(`error: ${message}`);

@@ -53,6 +53,7 @@ async function setup(connection) {
   console.error(`listening on ${queue}`);
 }
 
-const url = process.env.HPC_BROKER_AMQP_URL ?? "amqp://guest:guest@localhost/";
+// The variable may list several nodes, and amqplib takes one.
+const [url] = (process.env.HPC_BROKER_AMQP_URL ?? "amqp://guest:guest@localhost/").split(/\s*,\s*(?=amqps?:)/);
 const connection = await amqp.connect(url, { recovery: { setup } });
 connection.on("error", (error) => console.error(`reconnecting: ${error.message}`));

@@ -40,7 +40,8 @@ async def main() -> None:
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
 
-    async with await aio_pika.connect_robust(settings.amqp_url) as connection:
+    # The setting may list several nodes, and aio-pika takes one.
+    async with await aio_pika.connect_robust(config.amqp_nodes(settings.amqp_url)[0]) as connection:
         channel = await connection.channel()
         await channel.set_qos(prefetch_count=100)
         queue = await channel.declare_queue(

@@ -16,7 +16,8 @@ def command(rig, program, *args):
     runner = {".py": sys.executable, ".js": "node"}[Path(program).suffix]
     (path,) = EXAMPLES.glob(f"*/{program}")
     namespace = ["--namespace", rig.names.namespace] if runner == "node" else []
-    env = os.environ | {"HPC_BROKER_CONFIG": str(rig.config_file), "HPC_BROKER_AMQP_URL": rig.amqp_url}
+    nodes = f"{rig.amqp_url},{rig.amqp_url}"  # A cluster's users list its nodes.
+    env = os.environ | {"HPC_BROKER_CONFIG": str(rig.config_file), "HPC_BROKER_AMQP_URL": nodes}
     return {"args": [runner, path, *args, *namespace], "env": env, "text": True}
 
 
