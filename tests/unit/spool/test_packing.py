@@ -33,10 +33,14 @@ def folder(tmp_path):
     return folder
 
 
-def sh(folder, lines, *scripts, shell="dash"):
+def script(folder, lines, *scripts):
     head = f'say() {{ echo "$*"; }}; spool={folder.parents[1]} hb_spool={folder.parents[1]}'
     code = [remote_code(f"spool/scripts/{name}.sh") for name in ("spool", *scripts)]
-    return subprocess.run([shell, "-c", "\n".join([head, *code, lines])], capture_output=True).stdout
+    return "\n".join([head, *code, lines])
+
+
+def sh(folder, lines, *scripts, shell="dash"):
+    return subprocess.run([shell, "-c", script(folder, lines, *scripts)], capture_output=True).stdout
 
 
 def pack(folder, logs="", **options):
@@ -60,6 +64,34 @@ def test_all_that_is_needed_later_survives_in_one_file(folder, shell):
     assert sh(folder, f"read_log 0 {UID} .1 stdout '' 2", "logs") == b"piece 0 10 8 2\n\0\xff"
     files = packing.files(sh(folder, f"packed {UID}").decode())
     assert files["try.1"] == CLAIM and set(files["result"].split()) == {"first", "last"}
+
+
+# This runs the file `move` just before the call of `wc`, `sed` or `tail` that has this number, from 0.
+INTERRUPT = """
+before() {{
+    call=0
+    until mkdir {dir}/call.$call; do call=$((call + 1)); done
+    [ $call != {number} ] || sh {dir}/move
+}} </dev/null >/dev/null 2>&1
+wc() {{ before; env wc "$@"; }}; sed() {{ before; env sed "$@"; }}; tail() {{ before; env tail "$@"; }}
+"""
+
+
+@pytest.mark.parametrize("shell", ["dash", "bash"])
+@pytest.mark.parametrize("number", range(5))
+@pytest.mark.parametrize(("done", "meanwhile"), [(0, 1), (0, 2), (1, 1), (2, 1)])
+def test_a_log_that_moves_while_it_is_read_is_read_whole(folder, tmp_path, shell, number, done, meanwhile):
+    (work := tmp_path / "work").mkdir()
+    (work / "out").write_text("task 1\n")
+    (folder / "run.1").write_text(f"1\n{work}/out\n{work}/err\n\n\n")
+    packs = f"pack {UID} 17 1; remove_packed"
+    moves = [f"save_logs {UID} {work} 100; remove_workdir {work}", packs, packs]
+    sh(folder, "\n".join(moves[:done]), "workdir", "pack")
+    (tmp_path / "move").write_text(script(folder, "\n".join(moves[done:][:meanwhile]), "workdir", "pack"))
+
+    read = INTERRUPT.format(dir=tmp_path, number=number) + f"read_log 0 {UID} .1 stdout 5 99"
+    assert sh(folder, read, "logs", shell=shell) == b"piece 0 7 5 2\n1\n"
+    assert (tmp_path / "call.1").exists()
 
 
 def test_a_late_duplicate_submits_nothing_and_a_script_that_resubmits_itself_stays(folder):
