@@ -16,9 +16,10 @@ from broker.config import Config
 from broker.consumers import replay
 from broker.consumers.event_publisher import Confirms, EventPublisher
 from broker.consumers.refusals import RefusalPolicy
-from broker.database import outbox, serials, wakeups
+from broker.database import leases, outbox, serials, wakeups
 from broker.database import replay as replay_rows
 from broker.database.engine import Database
+from broker.database.leases import Lease
 from broker.database.outbox import Outgoing
 from broker.database.wakeups import Wakeup
 from broker.linger import Linger
@@ -40,14 +41,16 @@ _CHECKPOINT_EVERY = 10
 _Read = Callable[[sa.Connection, str, int], list[Outgoing]]
 
 
-async def run(config: Config, database: Database, written: serials.Written, stop: asyncio.Event) -> None:
+async def run(
+    config: Config, database: Database, written: serials.Written, lease: Lease, stop: asyncio.Event
+) -> None:
     """Once `stop` is set, publish what is waiting and return."""
     async with connection.connect(config.amqp_url, "hpc-broker relay") as amqp, AsyncExitStack() as stack:
         channel = await connection.open_channel(amqp)
         await topology.declare(await amqp.channel(), topology.Names(config.namespace))
         written[LEASE] = (await database.write(serials.begin, LEASE, written.get(LEASE, 0))).value
         await replay.catch_up(config, database, amqp)
-        relay = _Relay(config, database, written, amqp, stack)
+        relay = _Relay(config, database, written, lease, amqp, stack)
         async with asyncio.TaskGroup() as group:
             background = [
                 group.create_task(connection.fail_on_close(channel)),
@@ -64,10 +67,11 @@ class _Relay:
         config: Config,
         database: Database,
         written: serials.Written,
+        lease: Lease,
         amqp: AbstractConnection,
         connections: AsyncExitStack,
     ) -> None:
-        self._config, self._database, self._written = config, database, written
+        self._config, self._database, self._written, self._lease = config, database, written, lease
         self._amqp, self._connections, self._names = amqp, connections, topology.Names(config.namespace)
         self._turns = asyncio.Semaphore(_TURNS)
         # A queue that confirms nothing makes RabbitMQ stop reading the whole connection that publishes to
@@ -125,7 +129,10 @@ class _Relay:
     async def _send_batch(self, tenant: str, read: _Read, policy: RefusalPolicy, page: PageSize) -> Confirms:
         async with asyncio.TaskGroup() as group, self._turns:
             confirms = Confirms(skip_refused=policy.skips(time.monotonic()))
-            if events := await self._database.read(_read_checked, read, tenant, page.rows, {**self._written}):
+            written = dict(self._written)
+            if events := await self._database.read(
+                _read_checked, read, tenant, page.rows, written, self._lease
+            ):
                 page.learn(len(events), sum(len(event.body) for event in events))
                 sending = group.create_task(self._publish_and_settle(tenant, events, confirms))
                 await asyncio.wait([sending], timeout=_TURN_TIMEOUT)
@@ -188,15 +195,18 @@ async def _report_stall(tenant: str, amqp: AbstractConnection) -> None:
 
 
 def _read_checked(
-    db: sa.Connection, read: _Read, tenant: str, limit: int, written: serials.Written
+    db: sa.Connection, read: _Read, tenant: str, limit: int, written: serials.Written, lease: Lease
 ) -> list[Outgoing]:
-    """Read a batch of events, and raise WentBack if the database has been restored.
+    """Read a batch of events, and raise WentBack or LeaseLost if the database has been restored.
 
-    Events that were written after a restore that nobody has noticed may contradict those that were published
-    before.
+    Until the journal has been replayed, events that were written after a restore may contradict those that
+    were published before. Noticing a restore raises the serials, so from then on only the lease's new epoch
+    shows it. That is why the epoch is read last.
     """
     if events := read(db, tenant, limit):
         serials.check(db, written)
+        if leases.epoch(db, lease.name) != lease.epoch:
+            raise leases.LeaseLost(lease.name)
     return events
 
 

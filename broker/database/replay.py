@@ -112,9 +112,9 @@ def _drop_unannounced(db: sa.Connection, job: JobRecord, event: JobState | TaskS
 
 
 def finish(db: sa.Connection, began: restores.Recovery, end: tuple[int, str], unbroken: bool) -> bool:
-    """Record that the database has all before the marker. Returns False if a restore came meanwhile."""
+    """Record that the database has all before the marker. Returns False if a restore was just noticed."""
     recovery = restores.state(db, "update")
-    if recovery.number != began.number or (recovery.checkpoint or (0, "")) < (began.checkpoint or (0, "")):
+    if recovery.number != began.number:
         return False
     if not unbroken:
         recovery.journal_since = time.time()

@@ -168,7 +168,7 @@ class Worker:
             for name, access in self._access.items()
         }
         singles: dict[str, Service] = {
-            relay.LEASE: lambda _, stop: relay.run(config, database, self._written, stop),
+            relay.LEASE: partial(relay.run, config, database, self._written),
             PLANNER: partial(planner.serve, config, database, self._written),
             janitor.LEASE: lambda _, stop: janitor.run(config, database, stop),
         }
