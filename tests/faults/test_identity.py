@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import pytest
 
-from sandbox import Sandbox
+from sandbox import Sandbox, slurm_releases
 from tests.faults.bench import Bench
 from tests.support import until
 
@@ -163,7 +163,7 @@ async def test_reused_ids_are_left_alone(servers, scheduler):
 
 
 async def test_a_job_that_ends_before_slurm_loses_its_state_keeps_its_result(servers):
-    """Accounting then calls it cancelled."""
+    """Accounting then calls it cancelled, or in Slurm 26.05 goes on calling it running."""
     async with private("slurm") as cluster, Bench(servers, cluster=cluster, database="sqlite") as bench:
         job_id = await bench.job(gated=True)
         native_id = (await bench.events.reaches(job_id, "running"))["native_id"]
@@ -177,7 +177,8 @@ async def test_a_job_that_ends_before_slurm_loses_its_state_keeps_its_result(ser
         bench.release(job_id)
         await until(lambda: list(bench.account.home.glob(".hpc-broker/*/inbox/*,exited,*")), "its end")
         await asyncio.to_thread(lose_state, cluster)
-        await until(lambda: accounted("CANCELLED"), "accounting to close its row", 60, 0.5)
+        wrong = "CANCELLED" if slurm_releases.version(cluster.release) < "26.05" else "RUNNING"
+        await until(lambda: accounted(wrong), f"accounting to say {wrong}", 60, 0.5)
         await bench.start_worker()
         await bench.ran_once(job_id)
 

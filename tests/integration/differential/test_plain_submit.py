@@ -45,6 +45,7 @@ ALLOWED = re.compile("|".join(re.findall(r"`([A-Z_]+)`", " ".join(DIFFERENCES)))
 VOLATILE = re.compile(
     r"SSH_(CLIENT|CONNECTION|ORIGINAL_COMMAND)|SLURM_(TASK_PID|JOB_(START|END)_TIME|(JOB_)?NODELIST|TOPOLOGY_ADDR)"
     r"|SLURMD_NODENAME|HOST(NAME)?|PBS_(JOBCOOKIE|TASKNUM|MOMPORT)|SLURM_(ARRAY_)?JOB_?ID|REMOTEHOST"
+    r"|SLURM_JOB_SLUID"
 )
 LOGIN_TALK = re.compile(r"(?m)^(Welcome\. Your quota|Warning: no access to tty|Thus no job control).*\n")
 
