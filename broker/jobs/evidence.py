@@ -26,6 +26,9 @@ class SchedulerState(StrEnum):
     CANCELLED = "cancelled"
 
 
+_OVER = (SchedulerState.ENDED, SchedulerState.CANCELLED)
+
+
 class SchedulerRow(Struct, kw_only=True, gc=False):
     """One row of a scheduler's answer."""
 
@@ -52,7 +55,7 @@ class SchedulerRow(Struct, kw_only=True, gc=False):
 
     @property
     def over(self) -> bool:
-        return self.state in (SchedulerState.ENDED, SchedulerState.CANCELLED)
+        return self.state in _OVER
 
 
 class Exit(Struct, omit_defaults=True, frozen=True):

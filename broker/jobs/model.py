@@ -313,8 +313,10 @@ class JobRecord(Progress, kw_only=True):
             return next((one for one in reversed(self.allocations) if one.uid == uid), None)
         if self.allocations[-1].left:
             return None
-        taken = (one for one in reversed(self.allocations) if one.native_id and not one.left)
-        return next(taken, self.allocations[-1])
+        for one in reversed(self.allocations):
+            if one.native_id and not one.left:
+                return one
+        return self.allocations[-1]
 
     @property
     def awaits_retry(self) -> bool:

@@ -47,6 +47,7 @@ class PersistentJobTable(JobTable):
         self.spooled_at: float | None = None  # When an earlier holder last advanced that serial.
         self.verified = False
         self.changed = Wakeup()
+        self.version = 0  # This goes up whenever a job changes.
         self._lock = asyncio.Lock()
         self._commit_unfinished = False
         self.unjudged = _unjudged.setdefault(lease.name, {})
@@ -61,6 +62,7 @@ class PersistentJobTable(JobTable):
             # It was handed over while a service waited for the cluster, and its row is now another holder's.
             return
         super().touch(job, run)
+        self.version += 1
         self.changed.notify()
 
     def hand_off(self, job: JobRecord, allocation: Allocation | None = None) -> None:

@@ -37,7 +37,7 @@ def read(
     for row, log_path, input_path, comment in _rows(output, separator):
         yield
         fields = row.lstrip().split(_GAP, len(_FIELDS) - 1)
-        tag = tags.in_queue(comment, log_path, input_path)
+        tag, is_array = tags.in_queue(comment, log_path, input_path)
         if not (tag and tag.startswith(prefix)) and followed.isdisjoint(fields[:2]):
             continue
         try:
@@ -50,7 +50,7 @@ def read(
         if fields[1].isdecimal() and fields[1] not in ("0", fields[0]):
             components.append((fields[1], scheduler_row))
         else:
-            rows.append((scheduler_row, tags.is_array(log_path, input_path)))
+            rows.append((scheduler_row, is_array))
     # An array whose last waiting tasks were cancelled by index leaves a finished row that covers no task.
     arrays = {
         scheduler_row.native_id for scheduler_row, is_array in rows if is_array or scheduler_row.indexes

@@ -32,18 +32,13 @@ def log_name(tag: str, *, array: bool) -> str:
     return f"slurm.{tag}.{'all_tasks' if array else 'job'}.log"
 
 
-def _log(*paths: str) -> re.Match[str] | None:
-    return next(filter(None, (_IN_LOG_NAME.fullmatch(path.rpartition("/")[2]) for path in paths)), None)
-
-
-def is_array(log_path: str, input_path: str) -> bool:
-    match = _log(log_path, input_path)
-    return match is not None and "_" in match[0]
-
-
-def in_queue(comment: str, log_path: str, input_path: str) -> str | None:
-    match = _log(log_path, input_path) or _IN_COMMENT.match(comment)
-    return match[1] if match else None
+def in_queue(comment: str, log_path: str, input_path: str) -> tuple[str | None, bool]:
+    """The tag of a row of squeue, and whether the name of its log shows it to be an array."""
+    for path in (log_path, input_path):
+        if match := _IN_LOG_NAME.fullmatch(path.rpartition("/")[2]):
+            return match[1], "_" in match[0]
+    match = _IN_COMMENT.match(comment)
+    return (match[1] if match else None), False
 
 
 def in_command(submit_line: str) -> str | None:

@@ -24,7 +24,7 @@ def number(field: str) -> int | None:
 
 def are_numbers(*fields: str) -> bool:
     """Whether each field is a whole number, such as a time in seconds, or stands for "none"."""
-    return all(field.isdecimal() or field in _ABSENT for field in fields)
+    return all(map(str.isdecimal, set(fields) - _ABSENT))
 
 
 @lru_cache(maxsize=4096)
@@ -42,6 +42,7 @@ def seconds(field: str) -> float | None:
     return round(((days * 24 + hours) * 60 + minutes) * 60 + rest, 3)
 
 
+@lru_cache(maxsize=4096)
 def exit_status(field: str) -> tuple[int, int]:
     """The exit code and the signal. Before 23.02, squeue prints a wait status instead of CODE:SIGNAL.
 
@@ -51,6 +52,7 @@ def exit_status(field: str) -> tuple[int, int]:
     return (int(code), int(signal)) if colon else (int(code) >> 8 & 0xFF, int(code) & 0x7F)
 
 
+@lru_cache(maxsize=4096)
 def amount(field: str, base: int = 1024) -> int | None:
     match = _AMOUNT.fullmatch(field)
     return round(float(match[1]) * base ** " KMGTP".index(match[2] or " ")) if match else None

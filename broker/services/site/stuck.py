@@ -33,12 +33,17 @@ class Stuck:
         self._shape = 0
 
     async def run(self) -> None:
-        live = self._table.in_phase[Phase.LIVE]
+        live, seen, settled = self._table.in_phase[Phase.LIVE], None, False
         while True:
             await asyncio.sleep(max(self._pause, len(live) / 5000))
             if live:
                 self._take_listing()
+            before, seen = seen, (self._table.version, self._shape)
+            if settled and seen == before:
+                continue
             due, turns = await steps.run(self._due(list(live.values()))), steps.Turns()
+            # If no job has changed for a whole pause, none was passed over for being too new.
+            settled = seen == before and not due
             async for page in with_specs(self._table, due, Phase.LIVE):
                 for job, spec in page:
                     if self._may_be_stuck(job) and self._table.has(job, Phase.LIVE) and not job.cancelling:
