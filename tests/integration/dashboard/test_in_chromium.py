@@ -73,6 +73,8 @@ async def test_the_list_is_live_keeps_its_filters_and_acts_on_many(site):
         await expect(page.get_by_text("No job matches")).to_be_visible()
         await site.park([f"many-{n:02}" for n in range(52)], labels={"set": "many"})
         await expect(page.get_by_text("50 of 52 jobs")).to_be_visible()
+        # The rows are loaded apart from their count, and "Older" goes on from the last one that is shown.
+        await expect(names(page).first).to_have_text("many-51")
         await page.get_by_role("link", name="Older").click()
         await expect(names(page)).to_have_text(["many-01", "many-00"])
 
