@@ -26,7 +26,7 @@ class SchedulerState(StrEnum):
     CANCELLED = "cancelled"
 
 
-_OVER = (SchedulerState.ENDED, SchedulerState.CANCELLED)
+OVER_STATES = (SchedulerState.ENDED, SchedulerState.CANCELLED)
 
 
 class SchedulerRow(Struct, kw_only=True, gc=False):
@@ -55,7 +55,7 @@ class SchedulerRow(Struct, kw_only=True, gc=False):
 
     @property
     def over(self) -> bool:
-        return self.state in _OVER
+        return self.state in OVER_STATES
 
 
 class Exit(Struct, omit_defaults=True, frozen=True):

@@ -1,7 +1,7 @@
 """What Slurm's job states mean, for squeue and sacct alike."""
 
 from broker.executors.slurm import values
-from broker.jobs.evidence import SchedulerRow, SchedulerState
+from broker.jobs.evidence import OVER_STATES, SchedulerRow, SchedulerState
 from broker.messages.records import Record
 from broker.messages.states import Reason
 
@@ -48,7 +48,7 @@ def is_known(state: str) -> bool:
 
 
 def is_over(state: str) -> bool:
-    return scheduler_state(state) in (SchedulerState.ENDED, SchedulerState.CANCELLED)
+    return scheduler_state(state) in OVER_STATES
 
 
 def scheduler_row(
