@@ -205,6 +205,7 @@ def _read_checked(
     """
     if events := read(db, tenant, limit):
         serials.check(db, written)
+        # `leases.fence` would lock the row, and so turn the read of every batch into a write.
         if leases.epoch(db, lease.name) != lease.epoch:
             raise leases.LeaseLost(lease.name)
     return events

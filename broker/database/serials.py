@@ -1,7 +1,8 @@
 """Counting each lease's writes, to notice a database that has been restored from a backup.
 
 The count is called the lease's serial. Workers and spools keep copies of it, so a database whose serial is
-below a copy has lost writes.
+below a copy has lost writes. The comparison with the journal has no lease, but counts its steps in the same
+way.
 """
 
 from collections.abc import Mapping

@@ -40,7 +40,7 @@ class Stuck:
                 self._take_listing()
             before, seen = seen, (self._table.version, self._shape)
             if settled and seen == before:
-                continue
+                continue  # Neither a job nor the cluster has changed since a search that left nothing to do.
             due, turns = await steps.run(self._due(list(live.values()))), steps.Turns()
             # If no job has changed for a whole pause, none was passed over for being too new.
             settled = seen == before and not due
