@@ -1,7 +1,7 @@
 """A restore between two steps of the relay. It runs in this process, so that the test sets the order."""
 
 import asyncio
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 import pytest
 
@@ -31,6 +31,7 @@ async def r(rig, database):
     r.backup = await back_up(r)
     await r.database.write(accept, r, "late")
     await published(r)
+    await r.events.reaches("late", "accepted")
     yield r
     r.relay.cancel()
     await asyncio.wait([r.relay])
@@ -75,7 +76,7 @@ async def test_a_restore_during_the_comparison_with_the_journal_is_noticed(r, mo
         async with aclosing(read(*arguments)) as pages:
             async for page in pages:
                 yield page
-        with suppress(IndexError):
+        if backups:
             await restore(r, backups.pop())
 
     monkeypatch.setattr(journal, "read", read_and_restore)
