@@ -43,7 +43,9 @@ def _step(cluster: str, seconds: int, *parents: str) -> dict[str, object]:
 _JOBS = {
     **{f"render-{n:02}": _job("film", "sge", f"sleep {20 + 7 * n % 50}; (({n} % 9))") for n in range(1, 41)},
     "anneal": _job("alloys", "slurm", _ANNEAL, array={"start": 1, "end": 96, "max_running": 4}),
-    "thumbnails": _job("film", "slurm", "sleep 8", pool="small", array={"start": 1, "end": 400}),
+    "thumbnails": _job(
+        "film", "slurm", "sleep 8", pool="small", array={"start": 1, "end": 400}, resources={"walltime": "1m"}
+    ),
     "mesh": _job("alloys", "slurm", _MESH, retry={"exit_codes": [75]}),
     "index": _step("slurm", 5),
     **{f"align-{name}": _step("slurm", 100 * n, "index") for n, name in enumerate(_SAMPLES, 1)},
