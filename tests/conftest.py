@@ -3,7 +3,6 @@
 import gc
 import os
 import shutil
-import subprocess
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -12,11 +11,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sandbox import Sandbox, slurm_releases
-from sandbox.commands import CACHE
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import Rig, Servers, forks, side_by_side  # noqa: E402
+from tests.support import Rig, Servers, forks, revisions, side_by_side  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -104,20 +102,7 @@ async def rig(servers):
 @pytest.fixture(scope="session")
 def release():
     """A folder with the released commit, taken from this repository's history."""
-    folder = CACHE / f"release-{RELEASE}"
-    if not folder.exists():
-        if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=CACHE.parent).returncode:
-            pytest.skip("this copy has no history; `git fetch --unshallow` brings the released commit")
-        archive = subprocess.run(
-            ["git", "archive", RELEASE], cwd=CACHE.parent, capture_output=True, check=True
-        )
-        CACHE.mkdir(exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=CACHE))
-        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=draft, check=True)
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():
-                raise
-            shutil.rmtree(draft)  # Another test process was quicker.
-    return folder
+    try:
+        return revisions.unpack(RELEASE)
+    except LookupError as error:
+        pytest.skip(str(error))

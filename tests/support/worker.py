@@ -14,6 +14,9 @@ from tests.support.waiting import PATIENCE, until
 class Worker:
     """With `env` or `program` it starts in a new interpreter. Otherwise pytest forks it."""
 
+    # `benchmarks.compare` changes this, so that any benchmark can run on an earlier commit's workers.
+    default_program = (sys.executable, "-m", "broker.cli")
+
     def __init__(self, config_file, log_file, env=None, program=None):
         self.log_file = log_file
         words = ["--config", str(config_file), "worker"]
@@ -21,7 +24,7 @@ class Worker:
             if forks.Fork.available and env is None and program is None:
                 self.process = forks.Fork(words, log_file)
                 return
-            argv = [*(program or (sys.executable, "-m", "broker.cli")), *words]
+            argv = [*(program or self.default_program), *words]
             self.process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
 
     @property

@@ -16,17 +16,10 @@ from pathlib import Path
 import aio_pika
 import asyncpg
 
-from tests.support import EventLog, Worker, until
+from tests.support import EventLog, Worker, revisions, until
 from tests.support.rig import toml
 
 TODAY = (str(Path(sys.executable).with_name("hpc-broker")),)
-_RELEASED = """
-import sys
-sys.path.insert(0, {folder!r})
-import broker.cli
-assert broker.cli.__file__.startswith({folder!r})
-broker.cli.main()
-"""
 
 
 class Deployment:
@@ -67,7 +60,7 @@ class Deployment:
 
     async def start(self, release=None, **changes):
         """A worker of the release in that folder, or of today's code."""
-        program = (sys.executable, "-c", _RELEASED.format(folder=str(release))) if release else TODAY
+        program = revisions.program(release) if release else TODAY
         name = f"worker-{len(self.workers)}"
         worker = Worker(self._write(f"{name}.toml", **changes), self.dir / f"{name}.log", program=program)
         self.workers.append(worker)
