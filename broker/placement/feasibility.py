@@ -202,7 +202,7 @@ def over_limit(option: Option, queue: Queue) -> str | None:
     if option.walltime and queue.max_walltime_seconds and option.walltime > queue.max_walltime_seconds:
         asked, limit = map(units.format_duration, (option.walltime, queue.max_walltime_seconds))
         return f"needs {asked}; the time limit is {limit}"
-    nodes = option.nodes or max((part.fewest_nodes for part in option.parts), default=1)
+    nodes = max((part.fewest_nodes for part in option.parts), default=1)
     for name, amount, most in (
         ("nodes", nodes, queue.max_nodes),
         (CPUS, option.total(CPUS), queue.max_cpus),

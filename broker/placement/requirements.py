@@ -66,8 +66,6 @@ class Option(Struct, frozen=True, kw_only=True, cache_hash=True):
     queue: str
     parts: tuple[Chunk, ...] = ()
     walltime: int | None = None
-    # The number of nodes that the queue's limits apply to, if it differs from that of the parts.
-    nodes: int | None = None
     most_nodes: int | None = None  # This is set if the request limits the number of nodes.
     shared: Amounts = ()
     also: tuple[str, ...] = ()  # It may use the nodes of these queues at the same time.
