@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # On first use, since the AMQP libraries take longer to load than all the rest.
+        # The client is imported on first use, so that importing another part of `broker` does not load it.
         if name not in __all__:
             raise AttributeError(f"module 'broker' has no attribute {name!r}")
         from broker import client

@@ -222,7 +222,7 @@ class Slurm(Cluster):
 
     def _add(self, entity: str) -> None:
         result = self.admin("sacctmgr", "-i", "add", *entity.split(), check=False)
-        # As an ordinary user, every account is the same Slurm user.
+        # Without root, all the sandbox's logins are one Slurm user, who may have been added already.
         if result.returncode and not _NOTHING_NEW.search(result.stdout + result.stderr):
             raise SandboxError(f"sacctmgr add {entity}: {result.stdout}{result.stderr}")
 

@@ -66,7 +66,7 @@ class BareAmqp:
 
 
 async def run_command(words):
-    """An installed package has its bytecode, so the command may write its own."""
+    """The command may write .pyc files, so that it starts as quickly as an installed package would."""
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     env["XDG_CACHE_HOME"] = os.getcwd()
     argv = [sys.executable, "-m", "broker.cli", *words.split()]

@@ -1,4 +1,6 @@
-"""`hpc-broker` with 2 GB of address space. It logs each new longest stall of its event loop.
+"""`hpc-broker` with 2 GB of address space. It logs its event loop's stalls.
+
+A stall is logged if it is the longest so far, or is longer than 100 ms.
 
 A stall is the CPU time that the loop's thread spends between two turns of a timer, which other load on the
 machine does not change. The log says where the thread was meanwhile.

@@ -74,7 +74,8 @@ def _decode(body: bytes, msgpack: bool) -> Request:
     except msgspec.ValidationError as error:
         if "got `float`" not in str(error):
             raise
-        # To JSON Schema 2.0 is an integer, and some languages write every number that way.
+        # JSON Schema counts a number such as `2.0` as an integer, and some languages write every number that
+        # way.
         plain = msgspec.msgpack.decode(body) if msgpack else msgspec.json.decode(body)
         request = msgspec.convert(_with_integers(plain), Request)
     return request

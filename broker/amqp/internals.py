@@ -81,7 +81,7 @@ class Publisher:
 async def consume(
     channel: Channel, queue: str, deliver: Callable[[DeliveredMessage], None], allowed: asyncio.Event
 ) -> None:
-    """Call `deliver` for each message of this queue and of the channel's others. aiormq would start a task.
+    """Call `deliver` directly for each message on this channel, since aiormq would start a task for each.
 
     While `allowed` is clear no further message is read, which pauses the channel's whole connection. RabbitMQ
     limits unacknowledged deliveries by their number alone, so this is how to limit their bytes.

@@ -34,7 +34,7 @@ _CONTROLS: dict[str, type[Cancel | Hold | Release]] = {"cancel": Cancel, "hold":
 
 
 class _Cursor(NamedTuple):
-    """The last job of a piece. `until` keeps later pieces from the jobs that came meanwhile, reruns too."""
+    """Where the next page starts. `until` leaves out jobs accepted since the first page, such as reruns."""
 
     tenant: Name
     accepted: float

@@ -30,7 +30,7 @@ _POOL_COUNTS = (
     *("max_allocations", "running_allocations", "queued_allocations"),
     *("used_cpus", "free_cpus", "running_jobs", "waiting_jobs"),
 )
-# How long an answer waits for outdated settings to be read again.
+# How long an answer waits for the scheduler's outdated limits to be read again.
 _REFRESH_WAIT = 5
 
 
@@ -201,7 +201,7 @@ class Explainer:
         return sorted(verdicts, key=lambda it: (RANK[it.verdict], len(it.unmet), it.cluster))
 
     async def _candidates(self, caller: Caller, job: Job, matching: dict[str, Site]) -> list[Candidate]:
-        """Where old settings would rule the job out, have them read again, and wait a little for that."""
+        """If an old reading of the scheduler's limits rules the job out, wait briefly for a new one."""
         view, deadline, asked = self._view, time.monotonic() + _REFRESH_WAIT, False
         while True:
             async with self._reading:  # Without the lock, a slow read could overwrite a newer inventory.

@@ -23,7 +23,8 @@ def encode(request: Request | Mapping[str, Any]) -> tuple[str, bytes]:
         body = msgspec.json.encode(fields)
     except (TypeError, ValueError, RecursionError) as error:
         raise Refusal(Code.INVALID, f"the request cannot be sent: {error}") from None
-    # RabbitMQ would close the channel over a much larger one, under every other request in flight.
+    # A much larger request would make RabbitMQ close the channel, which would fail every other request in
+    # flight.
     if len(body) > MAX_REQUEST_BYTES:
         raise Refusal(Code.INVALID, TOO_LARGE)
     return kind, body

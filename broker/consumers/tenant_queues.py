@@ -1,4 +1,4 @@
-"""Giving each tenant a queue for its submits, so that nobody's wait behind another's backlog."""
+"""Giving each tenant its own submit queue, so that its submits never wait behind another tenant's."""
 
 from collections.abc import Awaitable, Callable
 

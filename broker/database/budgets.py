@@ -77,8 +77,8 @@ def reserve(
 ) -> Decision:
     """Store the `changed` reservations, and then those of `wanted` that the budget has room for.
 
-    Each of `wanted` comes with how much more it is than what is stored. No other site reserves any of the
-    tenant's budget until the transaction ends.
+    `wanted` maps each job to a pair: the increase over its stored reservation, and the new reservation. No
+    other site reserves any of the tenant's budget until the transaction ends.
     """
     leases.fence(db, lease)
     sql.lock(db, f"budget {tenant}")
@@ -101,7 +101,10 @@ def _put(db: sa.Connection, tenant: str, reserved: Mapping[int, Reservation]) ->
 
 
 def _settle(db: sa.Connection, tenant: str, now: float) -> None:
-    """Drop the reservations of jobs that are done. What accounting has not told comes from the job."""
+    """Drop the reservations of jobs that are done.
+
+    Where the scheduler's accounting gave no usage, it is worked out from the job's size and run time.
+    """
     query = (
         sa.select(reservations.c.job, reservations.c.cpus, reservations.c.gpus, *map(_measured, _FIGURES))
         .join(jobs, jobs.c.id == reservations.c.job)

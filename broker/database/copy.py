@@ -24,7 +24,8 @@ class CannotCopy(Exception):
 async def copy(source: Sqlite, target: Database) -> dict[str, int]:
     """Returns the number of rows in each table. After an interruption, calling it again finishes the move.
 
-    The file is closed to workers before the target commits, and to further copies after that.
+    Before the target commits, the SQLite file is marked as moved, so that no worker will use it. After the
+    commit it is marked as finished, so that it cannot be copied again.
     """
     with _exclusively(source.path) as old:
         with _transaction(old):

@@ -112,7 +112,8 @@ def _of_jobs(
         else:
             groups.append(costs.c[name])
     count = sa.case((costs.c.part == 0, 1), else_=0)
-    # A rare label's jobs are the tenant's already. Told the tenant again, SQLite would read all its jobs.
+    # The subquery for a rare label already selects by tenant. With a second condition on the tenant, SQLite
+    # would read all of the tenant's jobs.
     query = _select(costs, count, groups, None if rare else tenant, request).select_from(source)
     return query.where(
         *([costs.c.job.in_(_with_label(tenant, rare, request.labels[rare]))] if rare else []),

@@ -13,7 +13,10 @@ from broker.messages.operations import AuditEntry
 
 
 def affected(db: sa.Connection, config: Config, site: str) -> list[JobRecord]:
-    """The site's unfinished jobs, and those that wait for such a cluster although it is gone."""
+    """Return the unfinished jobs of `site`.
+
+    If `site` names a cluster that is no longer in the settings, the jobs that wait for it are included.
+    """
     waiting = [job for job in spools.stranded(db, config).get(site, ()) if job.site == PLANNER]
     return [job for job in spools.open_jobs(db, site) if not job.state.final] + waiting
 

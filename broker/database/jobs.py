@@ -237,7 +237,7 @@ def widen(db: sa.Connection, tenant: str, limit: int, pk: int, held: int, wanted
 
 
 def admit(db: sa.Connection, tenant: str, limit: int, wanted: Sequence[int]) -> Sequence[int]:
-    """Count as many of `wanted` as active as the tenant's limit over all sites has room for."""
+    """Mark jobs of `wanted` as admitted, up to the tenant's limit over all sites, and return them."""
     chosen = wanted[: _room(db, tenant, limit, wanted)]
     if chosen:
         db.execute(sa.update(jobs).where(jobs.c.id.in_(chosen)).values(admitted=True))

@@ -112,7 +112,10 @@ def _drop_unannounced(db: sa.Connection, job: JobRecord, event: JobState | TaskS
 
 
 def finish(db: sa.Connection, began: restores.Recovery, end: tuple[int, str], unbroken: bool) -> bool:
-    """Record that the database has all before the marker. Returns False if a restore was just noticed."""
+    """Record that the database has every event that the journal holds before the marker.
+
+    Returns False if a restore was just noticed.
+    """
     recovery = restores.state(db, "update")
     if recovery.number != began.number:
         return False

@@ -146,7 +146,7 @@ def _fitting_ends(db: sa.Connection, request: List, candidates: Sequence[Positio
 
 
 def seconds(time: datetime | None, default: float = 0) -> float:
-    """The least stored time that replies, which round to microseconds, would show as this one.
+    """Return the earliest stored time that rounds to `time`. Replies round times to microseconds.
 
     Without this, a job could be missing from a list that starts at the very time which its status gives.
     """

@@ -29,7 +29,8 @@ def trim(db: sa.Connection, before: float) -> bool:
     query = job_rows.ROWS.where(
         sa.text(tables.UNTRIMMED), jobs.c.ended < before, sa.text(f"NOT ({tables.OPEN})")
     )
-    # While RabbitMQ or a subscriber holds a job's events back, it waits, so that they can go with it.
+    # A job with unsent events is left until they have been sent, so that they can be deleted along with its
+    # other details.
     owed = sa.exists().where(events.c.job == jobs.c.id, events.c.sent.is_(None))
     old = job_rows.select(db, query.where(~owed).limit(BATCH))
     if old:

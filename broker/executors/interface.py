@@ -46,8 +46,8 @@ class CommandResult(Struct, frozen=True):
 
 
 # Runs one line of POSIX sh on the login node, with no input and under a time limit. `$me` is the login's
-# name, and `$spool` the site's directory. Each call from a query counts against the site's budget. If the
-# connection is lost or the time runs out, the call raises an exception.
+# name, and `$spool` the site's directory. Each call that a query makes counts against the site's
+# `queries_per_minute`. If the connection is lost or the time runs out, the call raises an exception.
 RunCommand = Callable[[str], Awaitable[CommandResult]]
 
 
@@ -190,7 +190,8 @@ class Executor(ABC):
     # POSIX sh, run once per shell after the site's `setup`. It unsets variables that break a submission. If
     # it names the submit command in $hb_submit_command, batches may run under a quicker shell than bash.
     prelude: ClassVar[str] = ""
-    # POSIX sh, run before every other command. It unsets variables that hide jobs, which a job still gets.
+    # POSIX sh, run before every other command. It unsets variables that would hide jobs from a query.
+    # Submitted jobs still inherit them.
     query_prelude: ClassVar[str] = ""
     job_shell: ClassVar[JobShell]
     # For each of `account`, `queue` and `qos`, the option with which a directive sets it.
@@ -245,7 +246,10 @@ class Executor(ABC):
         return {}
 
     def for_wrappers(self, submission: SubmitCommand) -> SubmitCommand:
-        """The same submission, with the options that are not plain moved from `argv` to the header."""
+        """Return the submission with options that need shell quoting moved from `argv` to the header.
+
+        A site may put a script of its own around the submit command, and that script may lose the quoting.
+        """
         return submission
 
     @abstractmethod
@@ -301,7 +305,7 @@ class Executor(ABC):
         """Apply `changes` alone to the submitted `job`. Raises a Refusal in the scheduler's words.
 
         It reads the job through `query`, with a line that is the same for every job, so that many updates
-        share one query of the budget.
+        share one query, which counts only once against `queries_per_minute`.
         """
         raise Refusal(Code.UNSUPPORTED, "this scheduler cannot change a job that it has taken")
 

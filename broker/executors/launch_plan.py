@@ -79,7 +79,8 @@ def plan(
 ) -> LaunchPlan:
     """Plan a job, or `only` these tasks of an array. Raises a Refusal for what this scheduler cannot take.
 
-    `share` replaces the array's throttle. If it is `renumbered`, the scheduler counts the tasks from 0.
+    `share` is how many of these tasks may run at once, in place of the array's `max_running`. With
+    `renumbered`, the scheduler counts the tasks from 0.
     """
     directives = executor.directives(job.script)
     # The pool comes first, because it would refuse the login's defaults as if the script had asked for them.

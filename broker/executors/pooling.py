@@ -140,6 +140,6 @@ def _asked(executor: Executor, job: Job, directives: Directives, name: str) -> d
 
 
 def _honoured(amounts: Mapping[str, int | None]) -> bool:
-    """A zero may stand for all the memory or time that there is, so only that of GPUs is taken."""
+    """Zero is accepted only for GPUs, because a zero for memory or time may mean all that there is."""
     readable = all(amount is not None and amount >= (key != "gpus") for key, amount in amounts.items())
     return readable and amounts.get("nodes", 1) == amounts.get("tasks", 1) == 1

@@ -12,7 +12,8 @@ from broker.placement.inventory import Inventory
 from broker.placement.requirements import Requirements
 
 _REMEMBERED = 4096
-# Each option is compared with each queue, so the work is bounded by leaving longer ones to the scheduler.
+# Each option is compared with each queue. To bound that work, a job whose options are longer than this in
+# total is not checked here, and is left for the scheduler to judge.
 _MAX_OPTION_CHARS = 16 * 1024
 
 

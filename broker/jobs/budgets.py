@@ -81,7 +81,7 @@ def charge(
 ) -> Charge:
     """What the job has used, and may still use unless it `waits` for the budget or for an operator.
 
-    A run without a time limit counts until the end of the hour that it is in.
+    A run without a time limit counts as its elapsed time, rounded up to the next whole hour.
     """
     core = gpu = 0.0
     for run in runs:

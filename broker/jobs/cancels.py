@@ -1,8 +1,9 @@
 """The rules for cancels. Every cancel comes in through `request`, and the site's canceller carries it out.
 
-An allocation that has not started is cancelled by taking its run lock. From then on it cannot run, whatever
-the scheduler does. One that has started is cancelled when a poll shows that it has ended. For a job in a
-pool, `pools/progress.py` takes the canceller's place.
+An allocation that has not started is cancelled by taking its run lock, after which it cannot run. The
+scheduler is told to cancel it too. If it has started, or only some of its tasks are cancelled, the scheduler
+must stop the work, and a poll must then show that it has ended. For a job in a pool, `pools/progress.py`
+takes the canceller's place.
 """
 
 from collections.abc import Iterable, Iterator
@@ -134,7 +135,10 @@ def unstarted_task_steps(table: JobTable, job: JobRecord) -> Iterator[None]:
 
 
 def end_if_unstarted(table: JobTable, job: JobRecord, allocation: Allocation, timeout: float) -> bool:
-    """End an allocation that can no longer start. Returns whether the scheduler may still have it."""
+    """End the allocation of a cancelled job if it can no longer start.
+
+    Returns True if this call ended it and the scheduler may still have it, so that a poll must remove it.
+    """
     may_exist = allocation.may_exist
     if not job.cancelling or not allocation.open or (may_exist and allocation.lock_holder != BROKER):
         return False

@@ -81,7 +81,7 @@ class ArrayLimits:
         self._learnt_at = -math.inf
 
     def refused(self, size: int, highest: int, now: float) -> bool:
-        """Learn from a refusal. Returns False if no array is smaller, so that the cause is something else.
+        """Learn from a refusal. Returns False if it was one task with a low index, so no limit is to blame.
 
         Schedulers use the same words for both limits, so high indexes are blamed first.
         """

@@ -18,7 +18,8 @@ def end(table: JobTable, job: JobRecord, run: Progress, outcome: Outcome) -> Non
     """
     tasks = table.tasks.get(job.pk, {}).values()
     if outcome.state is State.REJECTED and run is job and any(task.latest for task in tasks):
-        # No cluster takes the retry of an array that has run, so it ends by how its tasks did.
+        # The array has run before and is now rejected, as when no cluster can take its retry. It is too late
+        # for `rejected`, so each task ends by its last attempt, or fails if it has had none.
         for one in table.unended(job):
             end(table, job, one, outcome if one.latest else _unlaunched(outcome))
         return

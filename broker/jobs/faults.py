@@ -65,7 +65,10 @@ def judging(table: JobTable, job: JobRecord, run: Progress) -> Iterator[None]:
 
 
 def retry_due(table: JobTable) -> None:
-    """Call this only before the wrapper's records are read, or a poll would judge a job without them."""
+    """Let polls judge again the jobs that were left out after an internal error, once their wait is over.
+
+    Call this before the wrapper records are read, or a poll would judge such a job without its records.
+    """
     for uid in [uid for uid, due in table.unjudged.items() if due <= table.clock()]:
         del table.unjudged[uid]
         job, _ = table.allocations.get(uid, (None, None))

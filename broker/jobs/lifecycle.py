@@ -1,4 +1,4 @@
-"""Changing the state of a job or a task. Every such change goes through here, and makes its event."""
+"""Changing the state of a job or a task, and making its event. Only a restore sets a state elsewhere."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable

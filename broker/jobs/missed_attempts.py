@@ -46,7 +46,8 @@ def _announce_one(
     for one in (job, run):
         if one.state in UNSENT_STATES:
             table.move(job, one, allocations.first_state(allocation))
-    if allocation.share:  # A pool retries only what has started. When that was is in some runner's log.
+    if allocation.share:
+        # A pool retries only what has started. Only a runner's log has the start time, so 0 stands in.
         records = [WrapperRecord(allocation.uid, "", index_of(run), 1, 0)]
     for record in records:
         outcomes.apply_record(table, job, run, record)

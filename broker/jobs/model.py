@@ -1,7 +1,7 @@
 """The records that the broker keeps of a job, apart from its request.
 
-- A `JobRecord` is what the producer asked for. It has one id, one sequence of events and one final state.
-  An array also has a `Task` for each index.
+- A `JobRecord` tracks the job that a producer asked for. It has one id, one sequence of events and one final
+  state. An array also has a `Task` for each index.
 - An `Allocation` is one job in a scheduler. It is what gets submitted, polled and cancelled.
 - An `Attempt` is one go at running a job or a task, inside one allocation. It begins when the scheduler takes
   that allocation.
@@ -29,8 +29,9 @@ from broker.messages.states import State
 PLANNER = "_planner"
 # This is the holder of a run lock that the broker has taken itself, so that the script can never start.
 BROKER = "broker"
-# The broker takes a run lock under its own name only for a cancel. Otherwise it uses one of these two, which
-# the lock keeps, so that it is not mistaken for a cancel after a restore. Its holder is BROKER all the same.
+# The broker takes a run lock as BROKER only for a cancel. For any other reason it writes one of these two
+# names into the lock, so that a restore does not mistake it for a cancel. In all three cases,
+# `RunLock.holder` is BROKER.
 WITHDRAWN = "broker-withdrawn"  # The work is to be sent again, here or elsewhere, unless it is refused.
 ENDED = "broker-ended"  # The scheduler has ended or lost the job before it started.
 UID_LENGTH = 16
@@ -168,7 +169,10 @@ class Allocation(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def may_exist(self) -> bool:
-        """Whether the scheduler may have it. If so, only taking the run lock can keep it from starting."""
+        """Whether a scheduler or a pool has taken it, or may have. This stays true after it has ended.
+
+        While it is open, only taking a lock can keep it from starting.
+        """
         return self.native_id is not None or self.unconfirmed_until is not None or self.phase is Phase.SENDING
 
 
@@ -225,7 +229,7 @@ class Policy(Struct, omit_defaults=True, gc=False):
     max_queue_time: int | None = None  # In seconds.
     rerun_of: str | None = None  # The id of the job that a rerun made this one from.
     pool: str | None = None  # The pool that the request names.
-    unpooled: bool = False  # No pool of its site takes it unasked.
+    unpooled: bool = False  # It names no pool, and no pool's `take_jobs_under` applies to it.
     runner: RunnerState | None = None  # This is set if the record stands for a pool's allocation.
 
 

@@ -191,7 +191,7 @@ def _forgotten(attempt: Attempt, cancelling: bool, cancel_taken: bool, waited: b
 def never_started(attempt: Attempt, row: SchedulerRow | None, cancelling: bool) -> Outcome | None:
     """The outcome of an attempt that the scheduler calls failed, if the run lock shows that it never began.
 
-    Without a start there is no record to wait for, so such a failure need not wait for the grace period.
+    Without a start there is no record to wait for, so such a failure need not wait for `grace_period`.
     """
     if attempt.start or row is None or not row.over or row.exit_code in (0, None):
         return None

@@ -67,7 +67,7 @@ class PollTimes:
         self.by(now, sparing=sparing)
 
     def by(self, time: float, *, sparing: bool = False) -> None:
-        """Poll by `time`. A `sparing` poll may come one token later, to spare the budget's reserve."""
+        """Poll by `time`. A `sparing` poll first waits for RESERVE extra tokens, for one interval at most."""
         if sparing:
             self._sparing_due = min(self._sparing_due, time)
             time += self._budget.interval

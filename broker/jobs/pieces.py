@@ -64,7 +64,7 @@ def cut(
     throttle: int | None,
     room: Room,
 ) -> bool:
-    """Fit an allocation that cannot exist yet to the room. Returns False if none of it can go now.
+    """Cut an allocation that no scheduler can have yet down to `room`. Returns False if none of it fits.
 
     `whole` has the indexes of the whole array.
     """

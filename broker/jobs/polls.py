@@ -339,7 +339,7 @@ def conclusion_steps(
 
 
 def keep_stderr_tail(job: JobRecord, tail: str) -> None:
-    """The tail is stored with the ending for which it was read."""
+    """This needs no `touch`, because the job is stored with the ending for which the tail was read."""
     job.stderr_tail = tail or None
 
 

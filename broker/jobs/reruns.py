@@ -62,7 +62,7 @@ def descendants(
 ) -> list[str]:
     """The candidates that were cancelled, or are about to be, because of a job that is or has been rerun.
 
-    `states` has those of the chosen jobs and of their earlier runs. Any other parent counts as cancelled.
+    `states` has the states of the candidates' parents that have ended. Any other parent counts as cancelled.
     """
     children = defaultdict(list)
     for child, edges in candidates.items():

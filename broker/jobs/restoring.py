@@ -85,7 +85,7 @@ class Finding(Struct, omit_defaults=True):
     left: int = 0  # How many allocations the job had used before it came here.
     # Its last allocation here is closed, or locked by the broker, so it may have gone on to another site.
     stopped: bool = False
-    withdrawn: bool = False  # The broker took that back, so the job has to be sent again.
+    withdrawn: bool = False  # The broker locked that allocation before it started, to send the job again.
 
 
 class Folder(Struct):

@@ -76,7 +76,8 @@ def retry_if_asked(
     if job.phase is Phase.COLLECTING:
         job.outcome = job.outputs = None
         job.attempts[-1].outcome = outcome
-    # It has been released by now, whether or not that was through the broker.
+    # A job that has run must have been released, perhaps outside the broker, so its retry is not sent held.
+    # The hold stays if the job failed in staging, or if it is an array whose other tasks are being held.
     job.hold = job.hold if staging else bool(job.hold and job.counts)
     schedule(table, job, run, seconds)
     endings.end_attempt(table, job, run, outcome)

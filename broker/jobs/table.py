@@ -66,7 +66,7 @@ class JobTable(Lifecycle):
         return self.jobs.get(job.pk) is job and job.phase in wanted
 
     def report_fault(self, job: JobRecord, stage: str, error: Exception) -> None:
-        """Only a table that can make the error known may carry on after it."""
+        """Raise the error. `PersistentJobTable` logs it instead, so that its caller can carry on."""
         raise error
 
     def hand_off(self, job: JobRecord, allocation: Allocation | None = None) -> None:

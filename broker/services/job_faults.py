@@ -4,7 +4,8 @@ import time
 
 from broker.database.wakeups import Wakeups
 
-# A job that is set aside is tried again well within this time, so the warning lasts while the fault does.
+# A job that polls leave out after an error is tried again every `faults.RETRY_AFTER` seconds. This is longer,
+# so the warning stays up for as long as the error keeps coming back.
 SHOWN_SECONDS = 900
 
 

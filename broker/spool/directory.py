@@ -316,7 +316,8 @@ class Spool:
         for some in chunked(wanted.items(), _JOBS_PER_CALL):
             folders = _calls("folders", [uid for uid, holder in some if holder])
             marks = (join(["mark", uid, holder or ""]) for uid, holder in some)
-            # The serial shows a restore that has lost the reason for a lock.
+            # The serial is written with the locks. If the database is later restored and no longer knows why
+            # a lock was taken, the spool's higher serial reveals the restore.
             answer = await self.call(["fence", *(self.evidence(()) if folders else ()), *folders, *marks])
             for frame in answer.of("mark"):
                 uid, holder, started, closed = frame.fields

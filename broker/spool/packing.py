@@ -11,7 +11,7 @@ from broker.spool.directory import Spool
 from broker.ssh.shell import remote_code
 
 _FOLDERS_PER_CALL = 200
-# A folder with logs takes processes of its own, and counts as so many.
+# Packing a folder with logs starts extra processes, so it counts as this many folders in a call.
 _WITH_LOGS = 4
 
 

@@ -111,7 +111,7 @@ def runner_script(
 
 
 def _launch_file(executor: Executor, files: Files) -> str:
-    """Neighbours share the scheduler's id, so the job's own takes its place in the names of output files."""
+    """Jobs in one allocation share the scheduler's id, so output files are named by the job id instead."""
     plan, own_id = files.plan, "$hb_id${hb_index:+_$hb_index}"
     shell = replace(
         executor.job_shell,

@@ -42,7 +42,8 @@ class LoginInfo(Struct, frozen=True):
 
 # The shell is interactive because most profiles load modules only then. It starts as sshd would start it.
 _LOG_IN = '[ -z "${BASH-}" ] || exec -l "$SHELL" -i; exec "$SHELL" -l'
-# A function overrides the builtin of its name. Scripts that the profile calls inherit it, and keep `exec`.
+# This function replaces `exec`, and does nothing in the login shell itself. Scripts that the profile calls
+# inherit the function, but there it runs the real `exec`.
 _WITHOUT_EXEC = (
     'export hb_shell=$$; exec() { [ "$BASHPID" = "$hb_shell" ] || builtin exec "$@"; }; export -f exec'
 )

@@ -9,7 +9,8 @@ from contextlib import ExitStack, asynccontextmanager
 from weakref import WeakValueDictionary
 
 AT_ONCE = 8
-# After so many seconds a login goes on without its turn, so that one which hangs does not hold up the others.
+# A login that is still under way after this many seconds passes its turn to the next one and carries on, so
+# that a login which hangs does not hold up the others.
 LONGEST_TURN = 5
 
 # A semaphore lasts while some login holds it or waits for it.

@@ -110,7 +110,10 @@ class _Front:
         return await handler(Call(http, grant.caller, expires, query, received, check_again))
 
     async def _authorization(self, http: web.Request) -> tuple[str | None, float]:
-        """The header as it was sent, or else as the call's session stands for it, and how long that holds."""
+        """Return the Authorization header and the time until which it may be relied on.
+
+        If the request has a session cookie and no such header, the header is built from the session's token.
+        """
         if "Authorization" in http.headers or not (secret := self._cookie.secret(http)):
             return http.headers.get("Authorization"), math.inf
         return f"Bearer {await self._api.sessions.token(secret)}", time.time() + cookies.STREAM_SECONDS

@@ -97,7 +97,7 @@ class LeaseManager:
         return not self._failed and time.monotonic() - self._renewed < 3 * RENEWAL
 
     async def run(self) -> None:
-        # Every lease in the database is then a dead worker's, so there is no need to wait for it.
+        # If no other worker is alive, every stored lease is a dead worker's and need not be waited for.
         if self._database.alone():
             await self._database.write(leases.retire, None)
         with self._database.wakeups.listen(wakeups.LEASES) as self._wakeup:

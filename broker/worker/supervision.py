@@ -1,4 +1,7 @@
-"""Waiting out faults. Services have no recovery code of their own: they fail, and are started afresh."""
+"""Restarting a service that fails, as when the database or RabbitMQ is away.
+
+A site's services wait out the faults of their cluster themselves.
+"""
 
 import asyncio
 import time

@@ -59,7 +59,7 @@ def _of_sites(db: sa.Connection, config: Config, tenants: list[str]) -> Iterator
 
 
 def _of_budgets(db: sa.Connection, config: Config, tenants: list[str]) -> Iterator[Problem]:
-    """The figures come before the alert, which stands even after jobs have ended early and left room."""
+    """Check the present balance first, because the stored alert stays after jobs have freed the budget."""
     for name in tenants:
         tenant = config.tenant(name)
         if not (tenant and tenant.budget):

@@ -47,7 +47,7 @@ def settings() -> config.Config:
 
 
 def _read_token(file: Path) -> str:
-    """The file is read for each call, so that a long wait outlives a token that is renewed in it."""
+    """The file is read for each call, so that a long wait picks up a renewed token."""
     try:
         return file.read_text("utf-8-sig", errors="replace")
     except OSError as error:

@@ -10,7 +10,7 @@ _OUTPUT_MODE = (
 
 
 def launch(spec: SubmitSpec, task_suffix: str, stdout: str, stderr: str, path_suffix: str = "") -> list[str]:
-    """The other arguments are words of sh.
+    """Every argument except `spec` is a shell word, which is expanded when the job starts.
 
     `task_suffix` ends the name of a task's log. `stdout` and `stderr` are the scheduler's names for those
     files in a directory, and `path_suffix` is what has been added to the paths of the directives.

@@ -176,7 +176,8 @@ def _spelt(section: SgeOptions, kind: str) -> dict[str, str]:
 def _array(array: Indexes, throttle: int | None) -> tuple[list[str], Numbering]:
     tasks = index_ranges.compact(array.values)
     if isinstance(tasks, range):
-        # Tasks start at 1. Any other array keeps its numbers, so that SGE_TASK_ID is the index too.
+        # Grid Engine has no task 0, so a range that starts at 0 is shifted up by one. Any other range keeps
+        # its numbers, so that SGE_TASK_ID equals the task's index.
         shift = 1 if tasks[0] == 0 else 0
         flags = ["-t", f"{tasks[0] + shift}-{tasks[-1] + shift}:{tasks.step}"]
         numbering = Numbering(offset=-shift)

@@ -38,7 +38,8 @@ send() {
     return 1
 }
 """
-# Slurm takes KILL for a cancel. The wrapper turns VTALRM (26) into it, but only once it is not stopped.
+# Slurm treats KILL as a cancel, so VTALRM (26) is sent instead, and the wrapper turns it into KILL. A stopped
+# wrapper cannot do that, so CONT follows.
 _KILL = "send --batch 26 && { send --full CONT 2>/dev/null || :; }"
 
 

@@ -122,14 +122,16 @@ def _totals(job: Job, scripted: Settings, wanted: Settings, now: Settings) -> Se
 
 def _steps(native_id: str, wanted: Settings, parts: list[_Part]) -> list[tuple[str, Settings]]:
     steps = []
-    # A running job's time and nodes cannot be raised again, so nothing is cut until the rest has passed.
+    # Once a running job's time limit or node count is lowered, it cannot be raised again. So the changes that
+    # Slurm may refuse are tried first.
     if started := next((part for part in parts if not part.pending), None):
         refusable = {key: value for key, value in wanted.items() if key != "TimeLimit"}
         if int(refusable.get("NumNodes", "0").partition("-")[0]) <= started.least_nodes:
             refusable.pop("NumNodes", None)
         if refusable != wanted or len(parts) > 1:
             steps.append((started.name, refusable))
-    # Only operators may set this one. The others go together, as limits are checked on the result.
+    # Only Slurm's operators may set TasksPerNode, so it is tried before the rest. The other settings go in
+    # one command, because Slurm checks its limits against their combined result.
     steps.append((native_id, {key: wanted[key] for key in wanted if key == "TasksPerNode"}))
     steps.append((native_id, {key: wanted[key] for key in wanted if key not in ("TasksPerNode", _MEMORY)}))
     # Memory goes last because it cannot be put back: squeue does not say whether the old figure was per node

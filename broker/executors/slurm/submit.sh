@@ -43,8 +43,9 @@ hb_read_errors() {
     done
 }
 
-# These make a pipe to keep: dash passes a here-document through one. sbatch is not itself run inside `<(...)`,
-# because `wait` now and then loses the status of such a process.
+# Both branches open a pipe on descriptor 4, which hb_run_sbatch reuses for each sbatch's errors. dash has no
+# `<(...)`, but it makes a pipe for a here-document. sbatch is not itself run inside `<(...)`, because `wait`
+# now and then loses the status of such a process.
 case ${BASH_VERSION:+bash}:${SHELLOPTS-} in
     *posix*) ;;
     bash:*) eval 'exec 4< <(:)' && hb_run_submit=hb_run_sbatch ;;

@@ -29,7 +29,7 @@ def pool_so_far(job: JobRecord, allocation: Allocation) -> str | None:
 
 
 def decline(table: JobTable, job: JobRecord) -> None:
-    """No pool takes the job unasked, so it goes to the scheduler."""
+    """No pool's `take_jobs_under` applies to the job, so it goes to the scheduler."""
     job.policy = job.policy or Policy()
     job.policy.unpooled = True
     for allocation in job.open_allocations:

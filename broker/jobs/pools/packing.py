@@ -11,8 +11,8 @@ from broker.jobs.phases import Phase
 from broker.jobs.pools.state import Line, Pools, Runner
 from broker.messages.states import State
 
-# A runner's backlog may fill it once, and hold twice what it has started in the last so many seconds. Short
-# jobs then never wait for the feed, and few long ones have to be taken back.
+# A runner may be assigned twice its own size in work, plus twice what it has started within this many
+# seconds. Short jobs then never wait for the feed, and few long ones have to be taken back.
 AHEAD_SECONDS = 0.5
 _MAX_BACKLOG = 2000
 # Work that has waited this many seconds behind other work moves to a runner that can start it at once.

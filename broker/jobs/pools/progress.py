@@ -267,7 +267,8 @@ def _outcome_from_allocation(work: Work) -> Outcome:
         return Outcome(State.LOST, message=f"{name} was lost{words}")
     if work.cancelling:
         return outcomes.imposed(attempt, State.CANCELLED, None, "cancelled on request")
-    # The broker cancels an allocation under a job only after a requeue, which a restore may have forgotten.
+    # The broker cancels an allocation that has running jobs only if it was requeued. So `cancelling` shows a
+    # requeue even where a restore has lost the record of it.
     if work.runner.requeued or host.cancelling:
         return outcomes.imposed(attempt, State.FAILED, Reason.PREEMPTED, f"the scheduler requeued {name}")
     if end.state is State.CANCELLED:

@@ -24,7 +24,7 @@ class Failures(msgspec.Struct, frozen=True):
     count: int = 0
     latest: str = ""
     resume_at: float = 0
-    settings: str = ""  # The pool's settings at the time. Others may well work, so they start afresh.
+    settings: str = ""  # The settings that failed. If they change, the count starts again.
 
 
 class Scaler:
@@ -97,7 +97,7 @@ class Scaler:
         running = [one for one in alive if _has_started(one)]
         backlog = sum(len(one.backlog) for one in runners)
         used = {one: one.cpus - sum(work.share.cpus for work in one.backlog.values()) for one in runners}
-        # Slots are used again before the broker has read of their jobs' exits.
+        # A runner reuses CPUs before the broker has read of the exits, so the sum can exceed its size.
         used = {one: min(cpus, one.size.cpus) for one, cpus in used.items()}
         bare.running_allocations, bare.queued_allocations = len(running), len(alive) - len(running)
         bare.used_cpus = sum(used.values())

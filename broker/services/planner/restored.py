@@ -78,7 +78,8 @@ def _decide_page(
         for job in page:
             restoring.set_aside(job)  # The restore changed only the column, and not the record.
             table.add(job)
-            # The number is the second in which the restore was noticed. No later job can have been moved.
+            # `recovery.number` is the time at which the restore was noticed. A job accepted after that cannot
+            # have made a move that the database lost, so it does not wait for unrelated sites.
             is_new = job.accepted_at >= recovery.number + 1
             _decide(
                 table,

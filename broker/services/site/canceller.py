@@ -67,7 +67,8 @@ class Canceller:
                 listing = await context.listings.since(since)
                 with context.in_flight():
                     told = await tell_scheduler(context, cancelled, listing)
-                # The listing's poll saw these jobs still there, and may have asked for their cancels again.
+                # The poll that made this listing may have queued these jobs for another cancel. The scheduler
+                # has been told since, so those entries are dropped.
                 for pk in told & self._waiting.keys():
                     if self._waiting[pk][1] <= listing.asked:
                         del self._waiting[pk]

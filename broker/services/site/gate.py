@@ -48,7 +48,7 @@ class Gate:
         if not (why or self.budgets.covers(job)) or not restrictions.can_be_kept(job):
             return False
         if why is None:
-            # A job that a pool has is past its budget, like one that a scheduler has.
+            # A job in a pool has already been approved, so its tenant's budget does not keep it back again.
             return not job.pooled and self.budgets.keeps(job)
         self._kept[job.pk] = job, why
         self.budgets.give_back(job)

@@ -104,7 +104,7 @@ class Limits:
     def _line(self, shown: SubmitLimits) -> _Line:
         name = shown.holder or shown.scope
         if name not in self._lines:
-            # What was learnt before the settings were read stays with the jobs that already wait.
+            # What was learnt before the scheduler's limits were read stays with the jobs that already wait.
             idle_retry = 2 * self._context.settings.poll_interval
             earlier = self._lines.pop(shown.scope, None)
             self._lines[name] = earlier or _Line(QueueCap(idle_retry))

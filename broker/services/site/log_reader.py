@@ -47,7 +47,7 @@ def _file(wanted: Wanted) -> _File:
 
 
 class _ReadQueue:
-    """Equal reads are made once. None joins a call that has begun, which might miss a job's last lines."""
+    """Equal reads are made once. A new read never joins a call that has begun, or it could miss lines."""
 
     def __init__(self) -> None:
         self._waiting: _Reads = {}

@@ -90,12 +90,16 @@ class Retrier:
                 retries.release(table, job, retry)
 
     async def _plans(self, jobs: list[JobRecord]) -> dict[int, launch_plan.LaunchPlan]:
-        """Plan each unfinished job. `with_specs` would skip an array whose phase changes meanwhile."""
+        """Plan each unfinished job, to learn whether its retry would overwrite its logs.
+
+        The helper `with_specs` is not used, because it skips an array whose phase changes during the read.
+        """
         plans: dict[int, launch_plan.LaunchPlan] = {}
         for page in pages({job.pk: job for job in jobs}.values()):
             specs = await self._table.database.read(job_rows.requests, [job.pk for job in page])
             for job in page:
-                # After a refusal the settings have changed, and the submitter ends the job with its words.
+                # A Refusal means that the settings no longer allow the job. The submitter gets the same
+                # Refusal and ends the job, so it is ignored here.
                 with faults.passed_over(self._table, job), suppress(Refusal):
                     if job.outcome is None:
                         plans[job.pk] = launch_plan.trial(self._context.executor, job.current(specs[job.pk]))

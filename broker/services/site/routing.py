@@ -3,8 +3,11 @@
 The rules in `jobs/` call no service. They list what they have changed in the table's `handoffs`, and the
 table's `keep` loop brings that list here before it stores the changes. A job normally passes through these:
 
-    arrivals -> gate -> admission -> transfers (inputs) -> submitter -> poller -> transfers (outputs)
-    -> finalizer
+    arrivals -> admission -> transfers (inputs) -> submitter -> poller -> transfers (outputs) -> finalizer
+
+Admission asks the gate about each job, and so does the submitter. The poller needs no handoff, because it
+looks at every allocation that a scheduler may have. `service.py` tells the transfers which code handles the
+inputs and which the outputs.
 
 A retry goes from the poller to the retrier, and from there to the submitter again. The mover takes a job that
 has not started back to the planner. For a job in a pool, the intake and the feeder (see `pools/`) take the

@@ -91,7 +91,7 @@ class Stuck:
         theirs, ours = _schedulers_word(job, self._context.settings.scheduler), []
         with faults.passed_over(self._table, job):
             ours = self._mismatch(job, job.current(spec))
-        # Unless the scheduler agrees, settings that were read long before the job was queued prove nothing.
+        # Unless the scheduler agrees, limits that were read long before the job was queued prove nothing.
         if ours and not theirs and self._refresher.summary.settings_time < job.time - TRUSTED_SECONDS:
             self._refresher.want(thorough=True)
             return

@@ -9,9 +9,10 @@
 # Each of these, and each job, has a process group of its own. They talk through pipes in $hb_tmp, on the node.
 # Times are in hundredths of a second. A job inherits this shell's environment, so every name starts with hb_.
 
-# A scheduler may stop a job's processes one by one, and the dispatcher last. A script can end of that first,
-# even with 0, so an exit is logged only after this long, together with whether a stop has come. As in
-# wrapper.sh, a short job need not wait if the scheduler is known to send CONT first.
+# A scheduler may stop a job's processes one by one, and the dispatcher last. A script may therefore exit,
+# even with status 0, before the dispatcher gets the signal. So an exit is logged only after this delay,
+# together with whether the signal has come. As in wrapper.sh, a short job need not wait if the scheduler is
+# known to send CONT first.
 hb_settle=20 hb_short=0
 ! hb_is_warned || hb_short=3000
 # The time from TERM to KILL.
@@ -82,7 +83,8 @@ hb_ticker() {
     hb_clear
 }
 
-# If a stop has killed this process, it has reached the jobs too, and they must not get it twice.
+# The bystander only sleeps. If the scheduler's signal has killed it, that signal went to every process, so
+# the jobs have had it too and the dispatcher must not send it to them again.
 hb_bystander() {
     hb_enlist bystander
     ulimit -c 0

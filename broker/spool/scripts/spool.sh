@@ -8,8 +8,8 @@
 #   inbox/RECORD            starts and exits, all in the file's name, until the broker has stored them
 #   jobs/UID/try.N          the claim on submission N, and then the submit command's result
 #   jobs/UID/script.N       the user's script; launch.N says how to run it
-#   jobs/UID/script.N.sh    what the scheduler is given, and from the start on the user's script again; it is
-#                           named kept.N.sh, and outlasts the job, if the script may ask for its own path
+#   jobs/UID/script.N.sh    what the scheduler is given, which the wrapper replaces with the user's script; it
+#                           is named kept.N.sh, and outlasts the job, if the script may ask for its own path
 #   jobs/UID/*.log          what the scheduler itself prints; copied[.INDEX] counts the lines passed on
 #   jobs/UID/mark           the run lock: a link to a native id, or a plain file if the broker took it, which
 #                           says why unless that was for a cancel
@@ -19,7 +19,7 @@
 #   jobs/UID/failure.*      the step, such as loading a module, that kept the script from starting
 #   jobs/UID/once.REQUEST   the claim on sending one request's signal; see signal.sh
 #   jobs/UID/signals*       signals for the wrapper to pass on, where the scheduler cannot send them
-#   jobs/UID/updated        exists once the job has been updated; see `after_update` in launch.py
+#   jobs/UID/updated        exists once the job has been updated; see `after_update` in executors/interface.py
 #   jobs/UID/std*           logs that were saved when the working directory was removed; see workdir.sh
 #   jobs/UID/lock*, pools/  the files of pools; see feed.sh
 #   jobs/UID/host.*, host/  the queue of a host with no scheduler; see executors/host/queue.sh

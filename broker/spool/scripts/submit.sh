@@ -98,8 +98,8 @@ attempt() {
     receipt
 }
 
-# One process here saves one in each wrapper, which otherwise makes its script executable itself. A lone job's
-# answer does not wait for it.
+# One chmod for the whole batch spares each wrapper from running its own. A batch of one job skips it, because
+# it would save nothing and would delay the answer.
 # shellcheck disable=SC2086 # The names have no spaces.
 end_batch() {
     case $hb_scripts in ' '*' '*) cd "$hb_spool/jobs" && chmod u+x $hb_scripts ;; esac

@@ -8,7 +8,7 @@
 hb_dir=$1 hb_try=$2
 hb_refused=97
 
-# It sets the hb_ variables that are not set here, and defines hb_exec.
+# The launch file sets the hb_ variables that are not set here, and defines hb_exec.
 [ -r "$hb_dir/launch.$hb_try" ] || exit "$hb_refused"
 # shellcheck source=/dev/null
 . "$hb_dir/launch.$hb_try"
@@ -103,7 +103,8 @@ hb_script_is_whole() {
     [ "$(($(wc -c <"$hb_dir/script.$hb_try")))" = "$hb_size" ]
 }
 
-# Writing the text saves a process. It takes two steps, which is safe only while nothing else uses the file.
+# Writing $hb_text with printf avoids starting `ln`. But the file is first emptied and then filled, which is
+# safe only while nothing else uses it.
 hb_replace_batch_script() {
     [ -n "$hb_text" ] && [ -z "$hb_index" ] && [ "$hb_start" = 1 ] && [ "$hb_wait" = 0 ] &&
         printf %s "$hb_text" >"$hb_dir/$hb_batch" && return
@@ -146,8 +147,8 @@ hb_insist "$hb_wait" hb_is_submitted && hb_replace_batch_script
 # scheduler's messages.
 exec 2>/dev/null
 
-# A shell starts background commands with INT and QUIT ignored. bash 5 can undo that itself, unless it was
-# started in the same way. Otherwise it takes env.
+# A shell starts background commands with INT and QUIT ignored. bash 5 can undo that itself, unless it too was
+# started with them ignored. In every other case, `env --default-signal` has to undo it.
 hb_env=
 # shellcheck disable=SC3028
 if [ "${BASH_VERSINFO:-0}" -lt 5 ] || hb_ignores_int; then
@@ -250,10 +251,10 @@ while :; do
     kill -0 "$hb_keeper" 2>/dev/null || break
 done
 
-# A scheduler may stop a job's processes one by one, and this one last. The script can end of that first,
-# even with 0, so its end counts as its own only if no signal follows.
-# If the scheduler is known to send CONT first, a short job that has had none does not wait. A time limit, which
-# stops a job's steps before that warning, is never so short.
+# A scheduler may stop a job's processes one by one, and this one last. The script may therefore exit, even
+# with status 0, before this shell gets the signal. Its exit counts as a normal one only if no signal follows.
+# If the scheduler is known to send CONT first, a short job that has had none does not wait. At a time limit
+# the job's steps are stopped before CONT arrives, but no time limit is as short as 30 seconds.
 hb_read_clock
 hb_waited=0 hb_least_wait=1
 [ "$((hb_now - hb_began))" -lt 30 ] && hb_is_warned && hb_least_wait=0

@@ -5,7 +5,8 @@ say home
 printf %s "$HOME"
 
 say setup
-# tcsh and zsh cannot export their `module`. Lmod and Environment Modules both say where to find ours.
+# tcsh and zsh cannot export their `module` command to this shell. Lmod and Environment Modules both set
+# MODULESHOME, where init/sh defines the command for sh.
 if [ -n "$hb_setup" ] && ! command -v module >/dev/null && [ -r "${MODULESHOME-}/init/sh" ]; then
     # shellcheck source=/dev/null
     . "$MODULESHOME/init/sh" 2>&1

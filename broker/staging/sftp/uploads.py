@@ -47,7 +47,8 @@ async def _read_whole(file: SFTPClientFile, listed_size: int) -> bytes | None:
     """Read a small file without asking for its size again. Returns None unless it is as it was listed."""
     if listed_size >= _ONE_READ_BYTES:
         return None
-    # With a block size, asyncssh would start a task and then ask again for the byte that is not there.
+    # One byte more than the listed size is requested, to notice a file that has grown. With a block size set,
+    # asyncssh would start a task and send a second request for that byte.
     block_size, file.read_len = file.read_len, 0
     data: bytes = await file.read(listed_size + 1, 0)
     file.read_len = block_size

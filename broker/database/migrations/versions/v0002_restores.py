@@ -201,7 +201,7 @@ def _take_attempt(run: _Map, job: _Map) -> _Map:
 
 
 def split_job(job: _Map) -> _Map:
-    """The release gave a job at most one allocation, with the job's uid, and at most one attempt."""
+    """Release 0.1.0 gave a job at most one allocation, with the job's uid, and at most one attempt."""
     allocation = {new: job.pop(old) for old, new in _ALLOCATION.items() if old in job}
     attempt = _take_attempt(job, job)
     taken = "native_id" in allocation
@@ -257,7 +257,7 @@ def _split_records(db: sa.Connection) -> None:
 
 
 def _require_stopped_workers(db: sa.Connection) -> None:
-    """A worker of the release would take a migrated job for one that was never sent."""
+    """A worker of release 0.1.0 would take a migrated job for one that was never sent."""
     alive = sa.text("SELECT name FROM workers WHERE expires > :now")
     if names := db.execute(alive, {"now": sql.now(db)}).scalars().all():
         raise DatabaseUnavailable(

@@ -30,7 +30,7 @@ def hosts(text: str, most: int = MAX_HOSTS) -> list[str]:
 
 @lru_cache(maxsize=2)
 def host_set(text: str) -> frozenset[str]:
-    """The same in lower case. A job asks for it once for each partition."""
+    """Return the host names in lower case. They are cached, since each partition is checked with them."""
     return frozenset(hosts(text.lower()))
 
 

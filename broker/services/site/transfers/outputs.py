@@ -114,7 +114,8 @@ class _Collection:
                 elif (other := wanted.setdefault((item.store, key), one)).found is not found:
                     self._faults[None].append(Fault(f"two files would both become {item.store}:{key}"))
                 elif other is not one:
-                    # Only the outputs that apply to a job that has not completed decide what it may replace.
+                    # Two outputs match this file. `spare` is used only if the job does not complete, so an
+                    # `only_on_success` output does not count. Of the others, one that may overwrite wins.
                     deciding = [it for it in (other, one) if not it.only_on_success] or [one]
                     wanted[item.store, key] = min(deciding, key=lambda it: it.spare is not None)
             if len(wanted) > files.MAX_FILES:

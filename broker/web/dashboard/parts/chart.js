@@ -9,7 +9,7 @@ const X_LABELS = 6;
 const pointedAt = new Map();
 const hidden = new Set();
 
-/** The least round step of which `TICKS` reach the value. */
+/** Returns the smallest round step for which `TICKS` steps reach `highest`. */
 function stepFor(highest, whole) {
   const least = Math.max((highest || 1) / TICKS, whole ? 1 : 0);
   const power = 10 ** Math.floor(Math.log10(least));
