@@ -18,6 +18,10 @@ _CHUNK = 5000
 # With SQLite a statement takes many rows, because after each statement the thread must win the interpreter's
 # lock again. It is prepared anew for each number of rows, and SQLite keeps only so many.
 _ROWS_PER_STATEMENT = 50
+# SQLite normally copies the pages that such a statement changes to a temporary file, so that it can undo that
+# statement alone. This clause saves the copy, which we never need: any error rolls the whole transaction
+# back.
+_NO_UNDO = "OR FAIL"
 
 APPLICATION = "hpc-broker"
 # A worker that is paused or dead must not keep the locks that its successor needs.
@@ -64,7 +68,7 @@ def update_by_id(db: sa.Connection, table: sa.Table, rows: Sequence[dict[str, An
     one = f"({', '.join('?' * len(rows[0]))})"
     for some in chunked(rows, _ROWS_PER_STATEMENT):
         new = f"(VALUES {', '.join([one] * len(some))}) AS new"
-        text = f"UPDATE {table.name} SET {columns} FROM {new} WHERE {table.name}.id = new.column1"
+        text = f"UPDATE {_NO_UNDO} {table.name} SET {columns} FROM {new} WHERE {table.name}.id = new.column1"
         db.exec_driver_sql(text, tuple(chain.from_iterable(map(values, some))))
 
 
@@ -84,6 +88,7 @@ def _insert_on_sqlite(
     db: sa.Connection, statement: sa.Insert, rows: Sequence[dict[str, Any]]
 ) -> list[sa.Row[*tuple[Any, ...]]]:
     text, values = _compiled(statement, db.dialect, tuple(rows[0]))
+    text = text.replace("INSERT", f"INSERT {_NO_UNDO}", 1)
     one = f"({', '.join('?' * len(values(rows[0])))})"
     returned: list[sa.Row[*tuple[Any, ...]]] = []
     for some in chunked(rows, _ROWS_PER_STATEMENT):
