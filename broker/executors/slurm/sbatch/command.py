@@ -80,7 +80,7 @@ def for_wrappers(submission: SubmitCommand) -> SubmitCommand:
     moved = [word for word in submission.argv[first:] if not is_plain(word) and word.isprintable()]
     if not moved:
         return submission
-    variables = (f"SBATCH_{options.split([word])[0].upper().replace('-', '_')}" for word in moved)
+    variables = (options.variable(options.split([word])[0]) for word in moved)
     argv = ["env", *(f"-u{name}" for name in variables), *(w for w in submission.argv if w not in moved)]
     header = [*(_line([word]) for word in moved), *submission.header]
     return replace(submission, argv=argv, header=header)

@@ -28,6 +28,7 @@ _REFUSED = {
     "clusters": "choose the cluster with `job.cluster`",
 }
 _PATHS = {"input": "stdin", "output": "stdout", "error": "stderr"}
+_LOGIN_VARIABLES = {name: options.variable(name) for name in ("job-name", "open-mode", *_PATHS)}
 _NUMBERS = {"j": "id", "J": "id", "A": "array_id", "a": "index"}
 _TEXTS = {"x": "{name}", "N": "{node}", "u": "{user}", "s": "batch", "%": "%"}
 
@@ -77,8 +78,8 @@ def apply_login(found: Directives, variables: Mapping[str, str]) -> None:
             f"the login sets {name}={wanted[:80]}, so the job would go where the broker does not look; name "
             'one cluster with `setup = "unset SBATCH_CLUSTERS; export SLURM_CLUSTERS=NAME"`',
         )
-    for name in ("job-name", "open-mode", *_PATHS):
-        if value := variables.get(f"SBATCH_{name.upper().replace('-', '_')}"):
+    for name, variable in _LOGIN_VARIABLES.items():
+        if value := variables.get(variable):
             _take(found, [f"--{name}={value}"], leader=True)
     found.login_appends = variables.get("SBATCH_OPEN_MODE", "")[:1].lower() == "a"
     if found.stdout is not None:

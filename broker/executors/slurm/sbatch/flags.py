@@ -41,6 +41,14 @@ def requested(job: Job) -> Flags:
         "requeue": job.requeue or None,
         "no-requeue": job.requeue is False or None,
         "nice": own.nice if job.priority is None else -job.priority,
+    }
+    if job.slurm:
+        flags |= _slurm_only(job.slurm)
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _slurm_only(own: SlurmOptions) -> dict[str, str | int | None]:
+    flags: dict[str, str | int | None] = {
         "priority": own.absolute_priority,
         "wckey": own.wckey,
         "licenses": _pairs(own.licenses, ":"),
@@ -76,7 +84,7 @@ def requested(job: Job) -> Flags:
         flags["signal"] = f"{scope}{warning.signal}@{units.parse_duration(warning.before)}"
     if switches := own.switches:
         flags["switches"] = f"{switches.count}@{switches.wait}" if switches.wait else switches.count
-    return {name: value for name, value in flags.items() if value is not None}
+    return flags
 
 
 def check(job: Job) -> None:

@@ -112,5 +112,10 @@ def split(option: list[str]) -> tuple[str, str]:
     return name, value
 
 
+def variable(name: str) -> str:
+    """The environment variable that overrides a directive with this option."""
+    return f"SBATCH_{name.upper().replace('-', '_')}"
+
+
 def invalid(directive: str, complaint: str) -> Refusal:
     return Refusal(Code.INVALID, f"job.script: `#SBATCH {directive[:80]}` {complaint}")
