@@ -30,11 +30,14 @@ class Wakeup:
     def notify(self) -> None:
         self._notified.set()
 
-    async def wait(self, timeout: float | None = BACKSTOP) -> None:
+    async def wait(self, timeout: float | None = BACKSTOP) -> bool:
+        """Returns False if the time ran out."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._notified.wait()
+        notified = self._notified.is_set()
         self._notified.clear()
+        return notified
 
 
 class Wakeups:

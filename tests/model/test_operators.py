@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from broker import config
+from broker.database import restrictions, wakeups
 from broker.messages.requests import Drain, Pause, Resume
 from tests.model import actions, clock, test_model
 from tests.model.scenario import Scenario
@@ -53,6 +54,31 @@ def test_a_drain_outlasts_its_worker(log):
         assert not scenario.sites["alpha"].scheduler.jobs
         scenario.request(Resume(cluster="alpha"))
         assert await seconds_until(scenario, "j", "queued") < 5
+
+    with calm_site(log) as (scenario, run):
+        run(story())
+
+
+def test_an_idle_site_reads_no_restrictions_and_catches_up_on_a_lost_resume(log, monkeypatch):
+    reads, read, notify = [], restrictions.read, wakeups.Wakeups.notify
+    monkeypatch.setattr(restrictions, "read", lambda db: reads.append(db) or read(db))
+
+    def lossy(self, topic):
+        if topic != wakeups.RESTRICTIONS:
+            notify(self, topic)
+
+    async def story():
+        scenario.request(Drain(cluster="alpha"))
+        await asyncio.sleep(30)
+        monkeypatch.setattr(wakeups.Wakeups, "notify", lossy)
+        scenario.request(Resume(cluster="alpha"))
+        await asyncio.sleep(30)
+        reads.clear()
+        await asyncio.sleep(300)
+        assert not reads
+        submit(scenario, "j")
+        assert await seconds_until(scenario, "j", "queued") < wakeups.BACKSTOP + 5
+        assert "waiting" in [change["state"] for change in scenario.truth.changes["j", None]]
 
     with calm_site(log) as (scenario, run):
         run(story())

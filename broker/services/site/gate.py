@@ -79,7 +79,9 @@ class Gate:
                     self.changed.notify()
                     await self._table.in_steps(self._apply())
                 self._kept = {pk: one for pk, one in self._kept.items() if self._is_here(one[0])}
-                await self._wakeup.wait()
+                # A lost notification matters only to jobs, so a site without any leaves the database alone.
+                while not (await self._wakeup.wait() or self._table.jobs):
+                    pass
 
     def _is_here(self, job: JobRecord) -> bool:
         return self._table.holds(job) and job.outcome is None and job.phase is not Phase.NEW

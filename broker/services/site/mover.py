@@ -32,7 +32,7 @@ class Mover:
         self._timed: dict[int, JobRecord] = {}  # The jobs that have a `max_queue_time`.
         self._filled_at: dict[str, float] = {}  # When jobs last moved to each other site.
         self._requirements = RequirementsCache()
-        self._wakeup = Wakeup()
+        self._wakeup, self._new_timed = Wakeup(), Wakeup()
 
     def update(self, job: JobRecord) -> None:
         if job.moving:
@@ -40,6 +40,7 @@ class Mover:
             self._wakeup.notify()
         elif job.max_queue_time and job.placement:
             self._timed[job.pk] = job
+            self._new_timed.notify()
 
     async def run(self) -> None:
         context, waiting = self._context, self._moving
@@ -84,6 +85,8 @@ class Mover:
     async def watch_queue_times(self) -> None:
         table = self._table
         while True:
+            if not self._timed:
+                await self._new_timed.wait(None)
             await asyncio.sleep(max(1, self._context.settings.poll_interval / 6, len(self._timed) / 5000))
             self._timed = {
                 pk: job for pk, job in self._timed.items() if table.has(job, *OPEN_PHASES, Phase.STAGING)
