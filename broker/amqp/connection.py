@@ -8,7 +8,7 @@ from typing import cast
 
 import aio_pika
 from aio_pika.abc import AbstractConnection
-from aiormq import Channel
+from aiormq import Channel, Connection
 from aiormq.exceptions import (
     AMQPError,
     AuthenticationError,
@@ -18,6 +18,7 @@ from aiormq.exceptions import (
 )
 from yarl import URL
 
+from broker.amqp import internals
 from broker.config import ConfigError, amqp_nodes
 
 # What an operation raises when RabbitMQ or the way to it is gone. TimeoutError is an OSError.
@@ -114,9 +115,12 @@ async def _connect_to(node: str, name: str, timeout: float) -> AbstractConnectio
     target = URL(node)
     target = target.update_query({"heartbeat": HEARTBEAT, "name": name, **target.query})
     try:
-        return await aio_pika.connect(target, timeout=timeout)
+        connection = await aio_pika.connect(target, timeout=timeout)
     except StopAsyncIteration:  # aiormq raises this for a proxy that accepts and has no server behind it.
         raise ConnectionError("the connection was closed before RabbitMQ answered") from None
+    if connection.transport:
+        internals.fail_calls_on_silence(cast(Connection, connection.transport.connection))
+    return connection
 
 
 async def open_channel(connection: AbstractConnection, *, confirms: bool = True) -> Channel:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from struct import pack, unpack_from
 from typing import Any
 
-from aiormq import Channel
-from aiormq.abc import ChannelFrame, DeliveredMessage
+from aiormq import Channel, Connection
+from aiormq.abc import ChannelFrame, DeliveredMessage, ExceptionType, TimeoutType
 from aiormq.exceptions import ChannelInvalidStateError
 from pamqp import commands, decode
 from pamqp.header import ContentHeader
@@ -100,6 +100,25 @@ async def consume(
     channel.frames._maxsize = _BUFFERED_FRAMES  # type: ignore[attr-defined]
     channel._on_deliver_frame = on_deliver  # type: ignore[method-assign]
     await channel.basic_consume(queue, unused)
+
+
+def fail_calls_on_silence(connection: Connection) -> None:
+    """Make the calls in flight raise ConnectionError when aiormq gives up on this connection's heartbeats.
+
+    aiormq gives up by cancelling its reader, and passes that CancelledError on to every caller. A service
+    would then end as if it had been told to, with nothing in the log and nothing to start it again.
+    """
+    close = connection.close
+
+    async def close_with_cause(
+        exc: ExceptionType | None = asyncio.CancelledError, timeout: TimeoutType = None
+    ) -> None:
+        # An orderly close passes the class, and only the cancelled reader passes an instance.
+        if isinstance(exc, asyncio.CancelledError):
+            exc = ConnectionError("the connection to RabbitMQ has gone silent")
+        await close(exc, timeout)
+
+    connection.close = close_with_cause  # type: ignore[method-assign]
 
 
 @functools.cache

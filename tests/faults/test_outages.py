@@ -16,6 +16,9 @@ from tests.support import until
 
 pytestmark = pytest.mark.side_by_side("servers")
 
+# In AMQP 0-9-1: the class and method of Channel.Open, its empty argument, and the end of the frame.
+CHANNEL_OPEN = b"\x00\x14\x00\x0a\x010\xce"
+
 
 @asynccontextmanager
 async def jobs_at_stake(bench):
@@ -70,6 +73,19 @@ async def test_a_worker_goes_on_after_postgres_was_away(servers):
 
 async def test_a_worker_replaces_connections_to_rabbitmq_that_died_silently(servers):
     await _connections_die_silently(servers, "rabbitmq")
+
+
+@pytest.mark.parametrize("call", [b"hpc-broker replies", b"hpc-broker sites"], ids=["intake", "site-queries"])
+async def test_a_worker_goes_on_after_rabbitmq_fell_silent_in_the_middle_of_a_call(servers, call):
+    async with Bench(servers, database="sqlite", workers=0) as bench:
+        wire = bench.wires["rabbitmq"]
+        wire.strand_after(call, CHANNEL_OPEN)
+        await bench.start_worker(amqp_url=wire.through(bench.settings["amqp_url"]) + "?heartbeat=2")
+        await until(lambda: wire.tripped)
+        await until(lambda: any("silent" in e["cause"] for e in bench.worker.entries("interrupted")))
+        job_id = await bench.submit("echo hello")
+        await bench.events.reaches(job_id, "completed")
+        assert (await bench.client.logs(job_id)).text == "hello\n"
 
 
 async def test_a_worker_replaces_connections_to_postgres_that_died_silently(servers):

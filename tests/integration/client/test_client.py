@@ -141,6 +141,18 @@ async def test_what_happens_during_an_outage_is_told_after_it(site, relay, remot
     assert (await submitting).job_id == f"{tag}-late"
 
 
+async def test_a_request_outlasts_a_link_that_goes_silent_under_it(site, relay, parked, tag):
+    url = relay.through(site.amqp_url) + "?heartbeat=1"
+    async with Client(url, namespace=site.names.namespace, timeout=100) as client:
+        await client.submit(f"{tag}-first", parked)
+        relay.freeze()
+        connections, submitting = relay.connections, asyncio.create_task(client.submit(tag, parked))
+        await until(lambda: relay.connections > connections or submitting.done(), "a new connection")
+        relay.thaw()
+        assert not submitting.cancelled()
+        assert (await submitting).job_id == tag
+
+
 async def test_a_link_that_is_cut_again_and_again_loses_and_repeats_nothing(site, relay, remote, parked, tag):
     ids = [f"{tag}-{n}" for n in range(60)]
 
