@@ -122,13 +122,14 @@ class LeaseManager:
         await self._look_for_restore()
         # A service that has ended gets a new epoch, which fences out any commit that it left under way.
         ended = [service for service in self._running.values() if service.task.done()]
-        for service in ended:
-            if service.lost_rabbitmq and self.others:
-                self._left_to_others[service.lease.name] = began + _LEAVE_TO_OTHERS
-        groups = [[name for name in g if self._left_to_others.get(name, 0) <= began] for g in self._groups]
+        leaving = {service.lease.name for service in ended if service.lost_rabbitmq and self.others}
+        unwanted = leaving | {name for name, until in self._left_to_others.items() if until > began}
+        groups = [[name for name in group if name not in unwanted] for group in self._groups]
         holdings = await self._database.write(
             leases.renew, self.name, groups, LIFETIME, [service.lease for service in ended], self._pinned()
         )
+        # The time counts from the commit, since only then can other workers see that the lease is free.
+        self._left_to_others |= dict.fromkeys(leaving, time.monotonic() + _LEAVE_TO_OTHERS)
         self._failed, self._renewed, self.others = False, began, holdings.others
         if self._expiry:
             self._expiry.cancel()
