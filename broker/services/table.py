@@ -49,6 +49,7 @@ class PersistentJobTable(JobTable):
         self.changed = Wakeup()
         self.version = 0  # This goes up whenever a job changes.
         self._lock = asyncio.Lock()
+        self._commits_begun = 0
         self._commit_unfinished = False
         self.unjudged = _unjudged.setdefault(lease.name, {})
 
@@ -103,8 +104,12 @@ class PersistentJobTable(JobTable):
 
     async def flush(self, *, fence: bool = False) -> None:
         """Return once all changes so far are stored. With `fence`, check the lease even if there are none."""
+        needed = self._commits_begun + bool(self.changes or fence)
         async with self._lock:
-            await self._commit(fence)
+            # One commit serves all who waited for it. Otherwise each would store what gathered during the
+            # commit before, and the last in line would wait for them all.
+            if self._commits_begun < needed or self._commit_unfinished:
+                await self._commit(fence)
 
     async def in_steps(self, steps: Iterable[object]) -> None:
         """Run an iterator that changes jobs, with pauses that keep commits small and the event loop free.
@@ -134,6 +139,7 @@ class PersistentJobTable(JobTable):
             await pause()  # An array's tasks are made in one step, and encoding them takes as long again.
         changes, self.changes = self.changes, ChangeSet()
         leaving = [job for job in changes.jobs.values() if job.phase in _LEAVING]
+        self._commits_begun += 1
         self._commit_unfinished = True
         serial = await self.database.write(self._write, commits.Commit(changes))
         self._written[self.lease.name] = serial
