@@ -52,6 +52,8 @@ class Canceller:
     async def _cancel(self, jobs: list[JobRecord], since: float) -> None:
         context, table = self._context, self._table
         cancelled = [(job, allocation) for job in jobs for allocation in job.open_allocations]
+        if any(cancels.targets(table, *owned) for owned in cancelled):
+            context.listings.ask(since)  # The listing is then made while the database and the spool work.
         with context.in_flight():
             await table.flush()
             locks = await context.spool.locks(cancels.locks_wanted(cancelled))

@@ -71,15 +71,23 @@ class Listings:
         self._failure: Exception | None = None
         self._polled = asyncio.Event()
 
+    def ask(self, moment: float) -> None:
+        """Have a listing made for a later call of `since`, unless the latest will do."""
+        if not self._made_since(moment):
+            self._poll_now()
+
     async def since(self, moment: float) -> Listing:
         """A fresh listing that was asked for after `moment`. Raises what the next poll fails with."""
-        while not (self._latest and self._latest.asked >= moment and self._latest.fresh):
+        while not (listing := self._made_since(moment)):
             polled = self._polled
             self._poll_now()
             await polled.wait()
             if self._failure:
                 raise self._failure.with_traceback(None)
-        return self._latest
+        return listing
+
+    def _made_since(self, moment: float) -> Listing | None:
+        return self._latest if self._latest and self._latest.asked >= moment and self._latest.fresh else None
 
     def drop_if_stale(self) -> None:
         """Free the memory of a listing that nobody may act on any more."""
