@@ -10,11 +10,11 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import aio_pika
-from aiormq.exceptions import DeliveryError
+from aiormq.exceptions import ConnectionInternalError, DeliveryError
 
 from broker import Client, config
 from broker.amqp import topology
-from broker.amqp.connection import FAULTS
+from broker.amqp.connection import FAULTS, connect
 from broker.executors.registry import executor_for
 from broker.ssh.pool import ShellPool
 from tests.support.events import EventLog
@@ -56,6 +56,7 @@ class Rig:
             await asyncio.to_thread(self._settle)
             self.config_file = self.write_config()
             self.amqp_url = self._direct_url or self._servers.amqp_url
+            await until(self._make_queues, "RabbitMQ to make the queues")
             self.connection = await stack.enter_async_context(await aio_pika.connect_robust(self.amqp_url))
             self.channel = await self.connection.channel()
             await topology.declare(self.channel, self.names)
@@ -71,6 +72,14 @@ class Rig:
 
     async def __aexit__(self, *_):
         await self._stack.aclose()
+
+    async def _make_queues(self):
+        # On a starved machine RabbitMQ can give up on a new quorum queue, and close the connection. Workers
+        # try again too.
+        with suppress(ConnectionInternalError):
+            async with connect(self.amqp_url, "rig") as amqp:
+                await topology.declare(await amqp.channel(), self.names)
+            return True
 
     async def _subscribe(self, name):
         queue = await self.channel.declare_queue(name, durable=True)
