@@ -4,11 +4,12 @@ import asyncio
 import os
 import signal
 import tempfile
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
+from broker import Refusal
 from sandbox.gridengine import GridEngine
 from sandbox.slurm import Slurm
 from tests.faults.bench import Bench, script
@@ -85,7 +86,12 @@ async def test_a_worker_goes_on_after_rabbitmq_fell_silent_in_the_middle_of_a_ca
         await until(lambda: any("silent" in e["cause"] for e in bench.worker.entries("interrupted")))
         job_id = await bench.submit("echo hello")
         await bench.events.reaches(job_id, "completed")
-        assert (await bench.client.logs(job_id)).text == "hello\n"
+
+        async def log():
+            with suppress(Refusal):  # The site's queries are refused until their connection is back.
+                return await bench.client.logs(job_id)
+
+        assert (await until(log, "the job's log")).text == "hello\n"
 
 
 async def test_a_worker_replaces_connections_to_postgres_that_died_silently(servers):

@@ -34,7 +34,7 @@ async def test_a_lease_lost_with_rabbitmq_is_left_to_others_however_slow_the_dat
     manager = lease_manager.LeaseManager(database, {}, [{"relay": service}], lambda _: None)
     running = asyncio.create_task(manager.run())
     try:
-        waited, *_ = await until(given_up_and_taken_again, "the lease to be taken again", 20)
+        waited, *_ = await until(given_up_and_taken_again, "the lease to be taken again")
     finally:
         running.cancel()
         await asyncio.wait([running])
