@@ -104,6 +104,7 @@ class PersistentJobTable(JobTable):
 
     async def flush(self, *, fence: bool = False) -> None:
         """Return once all changes so far are stored. With `fence`, check the lease even if there are none."""
+        # Changes that wait need the next commit. Any others are stored already, or in the one under way.
         needed = self._commits_begun + bool(self.changes or fence)
         async with self._lock:
             # One commit serves all who waited for it. Otherwise each would store what gathered during the

@@ -59,6 +59,7 @@ class Rig:
             await until(self._make_queues, "RabbitMQ to make the queues")
             self.connection = await stack.enter_async_context(await aio_pika.connect_robust(self.amqp_url))
             self.channel = await self.connection.channel()
+            # After it reconnects, this channel declares again only what was declared through it.
             await topology.declare(self.channel, self.names)
             stack.push_async_callback(self._remove_queues)
             await self._subscribe(f"log.{self.names.namespace}")
