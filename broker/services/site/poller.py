@@ -56,9 +56,11 @@ class Poller:
                 await context.poller_wakeup.wait(wait if wait > 0 else None)
                 continue
             try:
-                await self._read_inbox()
+                applied = await self._read_inbox()
                 if self._times.wait(time.monotonic()) <= 0:
                     await self._poll()
+                # This comes last because it waits for a commit, and no event waits for it.
+                await self._discard(applied)
             except SshError as error:
                 context.report_error("follow the jobs", error)
                 context.listings.fail(error)
@@ -80,21 +82,23 @@ class Poller:
     def _any_may_run(self) -> bool:
         return any(self._table.allocations_in[phase] for phase in _MAY_RUN)
 
-    async def _read_inbox(self) -> None:
+    async def _read_inbox(self) -> list[str]:
+        """Apply the records that wait, and return the names of those that need not be read again."""
         if not (names := await self._spool.inbox()):
-            return
+            return []
         self._context.active_at = time.monotonic()
         table, ended = self._table, list[WrapperRecord]()
         found = {name: records.wrapper_record(name) for name in names}
         await table.in_steps(polls.record_steps(table, filter(None, found.values()), ended))
         if ended:
             self._times.hurry(time.monotonic(), sparing=polls.any_yet_to_end(table))
-        names = [name for name, one in found.items() if not (one and faults.is_unjudged(table, one.uid))]
-        if not names:
-            return
-        # Only the lease's present holder may discard a record, and only once it is stored.
-        await self._table.flush(fence=True)
-        await self._spool.tidy(names, [])
+        return [name for name, one in found.items() if not (one and faults.is_unjudged(table, one.uid))]
+
+    async def _discard(self, names: list[str]) -> None:
+        """Only the lease's present holder may discard a record, and only once it is stored."""
+        if names:
+            await self._table.flush(fence=True)
+            await self._spool.tidy(names, [])
 
     async def _poll(self) -> None:
         context, table = self._context, self._table
