@@ -50,7 +50,7 @@ def run(shell, home, job, executor=SLURM, index=0, nodes=1):
         launch.launch_file(launch_plan.plan(executor, job, place), SLURM.job_shell, 1).encode()
     )
     (home / "wrapper.sh").write_text(remote_file("spool/scripts/wrapper.sh"))
-    env = {"PATH": "/usr/bin:/bin", "SLURM_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": str(index)}
+    env = {"PATH": f"{home}/bin:/usr/bin:/bin", "SLURM_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": str(index)}
     env["SLURM_JOB_NUM_NODES"] = str(nodes)
     # As a scheduler starts it: a shell cannot trap a signal that it was started ignoring.
     argv = ["env", "--default-signal", *SHELLS[shell], "wrapper.sh", folder, "1"]
@@ -130,6 +130,24 @@ def test_each_signal_reaches_the_script(tmp_path, shell, sender):
 
     with ThreadPoolExecutor(len(names)) as pool:
         assert list(pool.map(end, names)) == [(128 + Signals[f"SIG{name}"], True) for name in names]
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_cancelled_job_ends_before_slurm_starts_to_look_at_it_less_often(tmp_path, shell):
+    # This `sleep` notes each short pause, and makes it last until the script's keeper has ended. So the
+    # pauses do not depend on how busy the machine is.
+    (tmp_path / "bin").mkdir()
+    pauses, keeper = tmp_path / "pauses", tmp_path / "work/keeper"
+    (sleep := tmp_path / "bin/sleep").write_text(
+        f'#!/bin/sh\ncase $1 in 0.*) echo "$1" >>{pauses} ;; *) exec /bin/sleep "$@" ;; esac\n'
+        f'while kill -0 "$(cat {keeper})"; do /bin/sleep 0.01; done\n'
+    )
+    sleep.chmod(0o755)
+    pauses.touch()
+    script = f"#!/bin/sh\necho $PPID >keeper\n{TO_EVERY_PROCESS.format('TERM')}\n"
+    found = run(shell, tmp_path, Job(script=script, workdir="work"))
+    assert (found.code, found.told_to_stop) == (143, True)
+    assert sum(map(float, pauses.read_text().split())) < 0.1
 
 
 @pytest.mark.parametrize("code", [0, 3])
