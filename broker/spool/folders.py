@@ -151,8 +151,8 @@ async def add_discarded_records(spool: Spool, found: Mapping[str, Folder]) -> No
 
 
 def _reported_exit(report: str) -> Exit | None:
-    """A report has the script's pid, the shell's remark if a signal killed it, and its status."""
-    lines = [line for line in report.splitlines() if line and not line.startswith("pid ")]
+    """A report has the script's pid, any remark on a fatal signal, a note of any CONT, and the status."""
+    lines = [line for line in report.splitlines() if line and not line.startswith(("pid ", "continued"))]
     if not lines or not lines[-1].isdecimal():
         return None
     code = int(lines[-1])

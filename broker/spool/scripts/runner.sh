@@ -459,15 +459,16 @@ hb_dispatch() {
     hb_first=0 hb_next=0 hb_old_batch=0 hb_new_batch=0 hb_slots=0 hb_number=0 hb_running=0 hb_offset=0
     hb_paused=0 hb_settled_at=0 hb_wary_until=0 hb_reread_at=0 hb_checked_at=0
     hb_free_cpus=$hb_cpus hb_free_memory=$hb_memory hb_free_gpus=$hb_gpus
-    trap 'hb_stopped=1' HUP INT QUIT TERM XCPU
-    trap : USR1 USR2 ALRM
-    trap 'hb_continued=1' CONT
     hb_boot=$(date +%s%2N)
     [ "${#hb_boot}" = 12 ] || hb_boot=$(date +%s)00
     hb_clock
     hb_boot=$((hb_boot - hb_now)) hb_deadline=$((hb_now + hb_time)) hb_busy_at=$hb_now hb_ticked_at=$hb_now
     hb_swept_at=$((hb_now - 100))
     hb_log began "$((hb_now + hb_boot))" "$((hb_deadline + hb_boot))" "$(uname -n)"
+    # The traps come after the last command substitution, during which bash 5.2 could lose a signal.
+    trap 'hb_stopped=1' HUP INT QUIT TERM XCPU
+    trap : USR1 USR2 ALRM
+    trap 'hb_continued=1' CONT
     while :; do
         read -r hb_kind hb_slot hb_a hb_b hb_c <&4 || continue
         hb_clock

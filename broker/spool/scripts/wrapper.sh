@@ -25,10 +25,11 @@ hb_insist() {
     done
 }
 
-# bash has the time in a variable, which saves a process.
+# bash has the time in a variable, which saves a process. If a trapped signal comes while bash 5.2 expands a
+# word with `$(` in it, the signal is lost and the shell may exit. Code that runs under traps uses backquotes.
 hb_read_clock() {
-    # shellcheck disable=SC3028
-    hb_now=${EPOCHSECONDS:-$(date +%s)}
+    # shellcheck disable=SC2006,SC3028
+    hb_now=${EPOCHSECONDS:-`date +%s`}
 }
 
 hb_task=${hb_index:+.$hb_index}
@@ -166,11 +167,12 @@ hb_new_bystander() {
 
 # The script runs in the foreground of a subshell, the keeper, because no signal interrupts that wait. This
 # shell's own `wait` will not do: bash loses the status of a child that ends just as a signal comes. The
-# keeper writes to the report file the script's pid, the shell's message if a signal killed it, and its
-# status.
+# keeper writes to the report file the script's pid, the shell's message if a signal killed it, `continued`
+# if a CONT has come, and the script's status.
 hb_keep() {
     trap - INT QUIT
     trap : HUP INT QUIT USR1 USR2 ALRM TERM XCPU VTALRM
+    trap 'hb_continued=1' CONT
     command exec 2>>"$hb_report"
     (
         # shellcheck disable=SC3028
@@ -179,6 +181,7 @@ hb_keep() {
         hb_exec
     )
     hb_code=$?
+    [ "$hb_continued" = 0 ] || echo continued >&2
     echo "$hb_code" >&2
     exit "$hb_code"
 }
@@ -229,7 +232,7 @@ hb_watch_for_signals() {
     done
 }
 
-hb_keeper='' hb_signalled='' hb_watcher='' hb_signal_wait=
+hb_keeper='' hb_signalled='' hb_watcher='' hb_continued=0
 trap 'kill -s KILL $hb_bystander $hb_watcher 2>/dev/null' EXIT
 hb_new_bystander
 for hb_signal in HUP:1 INT:2 QUIT:3 USR1:10 USR2:12 ALRM:14 TERM:15 XCPU:24; do
@@ -239,8 +242,8 @@ done
 trap 'hb_begun && hb_send URG' URG
 # KILL cannot be passed on, and Slurm takes it for a cancel, so this signal stands in for it.
 trap 'hb_begun || hb_finish 137 killed; hb_signalled="$hb_signalled 137 "; hb_send KILL' VTALRM
-# Slurm sends CONT to every process before it sends TERM to any.
-trap 'hb_signal_wait=15' CONT
+# CONT must have no trap until the keeper has ended. If two trapped signals reach bash together while it is
+# in `wait`, it loses the one with the lower number, and Slurm sends CONT just before TERM.
 hb_keep &
 hb_begun
 if [ -n "$hb_by_file" ]; then
@@ -255,24 +258,34 @@ while :; do
     hb_code=$?
     kill -0 "$hb_keeper" 2>/dev/null || break
 done
+trap 'hb_continued=1' CONT
+
+hb_remark='' hb_reported=''
+while read -r hb_line; do
+    case $hb_line in
+    '' | pid\ *) ;;
+    continued) hb_continued=1 ;;
+    *[!0-9]*) hb_remark=1 ;;
+    *) hb_code=$hb_line hb_reported=1 ;;
+    esac
+done <"$hb_report"
+[ -n "$hb_reported" ] || hb_continued=1 # Without a report, a CONT cannot be ruled out.
 
 # A scheduler may stop a job's processes one by one, and this one last. The script may therefore exit, even
 # with status 0, before this shell gets the signal. Its exit counts as a normal one only if no signal follows.
-# If the scheduler is known to send CONT first, a short job that has had none does not wait. At a time limit
-# the job's steps are stopped before CONT arrives, but no time limit is as short as 30 seconds.
+# Slurm sends CONT to every process before it sends TERM to any, so the wait is longer after a CONT. With such
+# a scheduler, a short job that has had none does not wait. At a time limit the job's steps are stopped before
+# CONT arrives, but no time limit is as short as 30 seconds.
 hb_read_clock
 hb_waited=0 hb_least_wait=1
 [ "$((hb_now - hb_began))" -lt 30 ] && hb_is_warned && hb_least_wait=0
-while [ "$hb_stopped" = 0 ] && [ "$hb_waited" -lt "${hb_signal_wait:-$hb_least_wait}" ]; do
+while [ "$hb_stopped" = 0 ] && [ "$hb_waited" -lt "$((hb_continued ? 15 : hb_least_wait))" ]; do
     sleep 0.2 2>/dev/null
     hb_waited=$((hb_waited + 1))
 done
 
 # `exit 137` and death by signal 9 give the same status, but the shell prints a message only for the second.
-hb_how=exited hb_remark=''
-while read -r hb_line; do
-    case $hb_line in '' | pid\ *) ;; *[!0-9]*) hb_remark=1 ;; *) hb_code=$hb_line ;; esac
-done <"$hb_report"
+hb_how=exited
 [ "$hb_code" -gt 128 ] && [ -n "$hb_remark" ] && hb_how=killed
 case $hb_signalled in *" $hb_code "*) hb_how=killed ;; esac
 # The script never began. If the job was stopped meanwhile, that is the cause, but it must not pass for success.

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +149,37 @@ def test_a_cancelled_job_ends_before_slurm_starts_to_look_at_it_less_often(tmp_p
     found = run(shell, tmp_path, Job(script=script, workdir="work"))
     assert (found.code, found.told_to_stop) == (143, True)
     assert sum(map(float, pauses.read_text().split())) < 0.1
+
+
+# A process that is stopped gets the signal together with the CONT, as one that is slow to wake does. The
+# script first waits until the wrapper sleeps in its `wait`, which is where bash would lose one of the two.
+TOGETHER_WITH_CONT = """#!/bin/sh
+read -r _ _ _ _ group _ </proc/$$/stat
+until grep -q 'State:.S' /proc/$group/status; do sleep 0.01; done
+kill -STOP $group
+until grep -q 'State:.T' /proc/$group/status; do sleep 0.01; done
+trap 'exit 0' {signal}
+kill -{signal} $group; kill -CONT $group
+for _ in $(seq 50); do sleep 0.1; done; exit 3
+"""
+
+
+@pytest.mark.parametrize("signal", ["TERM", "USR1"])
+@pytest.mark.parametrize("shell", SHELLS)
+async def test_a_signal_that_comes_together_with_cont_is_not_lost(run_in_thread, shell, signal):
+    found = await run_in_thread(shell, TOGETHER_WITH_CONT.format(signal=signal))
+    assert (found.code, found.told_to_stop) == (0, signal == "TERM")
+
+
+def test_no_code_that_runs_under_traps_has_a_substitution_during_which_bash_loses_signals():
+    """The moment is too short for a test to hit, so this reads the code from the first trap of a signal."""
+    wrapper = remote_file("spool/scripts/wrapper.sh")
+    functions = dict(re.findall(r"^(hb_\w+)\(\) {$(.*?)^}", wrapper, re.MULTILINE | re.DOTALL))
+    reached = [wrapper[wrapper.index("for hb_signal in") :]]
+    for code in reached:
+        reached += [functions.pop(name) for name in set(re.findall(r"hb_\w+", code)) & functions.keys()]
+    assert "hb_read_clock" not in functions
+    assert not re.findall(r"^(?!\s*#).*\$\([^(].*", "\n".join(reached), re.MULTILINE)
 
 
 @pytest.mark.parametrize("code", [0, 3])
