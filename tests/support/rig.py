@@ -198,7 +198,8 @@ class Rig:
             link.close()
         for worker in self.workers:
             print(f"--- {worker.log_file.name}\n{worker.log[-20_000:]}")
-        assert not [fault for worker in self.workers for fault in worker.faults()]
+        faults = [fault for worker in self.workers for fault in worker.faults()]
+        assert not faults, faults  # Outside pytest, as in `scripts/chaos`, only the message is shown.
         self.events.check()
 
     async def _remove_queues(self):

@@ -57,7 +57,11 @@ async def run(
                 kinds = faults.CLUSTERED_KINDS if clustered else faults.KINDS
                 kinds = [*kinds, *allocations.KINDS] if pooled else kinds
                 one = _Run(stage, Random(seed), jobs, dependent, pooled, longest, say)
-                return await one.play(fault_count, gap, kinds)
+                try:
+                    return await one.play(fault_count, gap, kinds)
+                except asyncio.CancelledError:
+                    one.tell_unfinished()
+                    raise
             finally:
                 if keep:
                     shutil.copytree(
@@ -111,6 +115,11 @@ class _Run:
 
     def _tell(self, text):
         self._say(f"{time.monotonic() - self._began:6.0f} s  {text}")
+
+    def tell_unfinished(self):
+        self._tell(f"cut short after these faults: {dict(self._faults.done)}")
+        for order in restores.unfinished(self._stage, [*self._faults.sent, *self._faults.targets]):
+            self._tell(f"unfinished: {order}, last event {self._stage.events.changes(order.job_id)[-1:]}")
 
     async def _wait_until_open(self, most):
         while True:

@@ -1,5 +1,7 @@
 """A short chaos run with every kind of fault. `scripts/chaos` is the long one."""
 
+import asyncio
+
 import pytest
 
 from tests.faults.chaos.faults import KINDS
@@ -10,7 +12,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.timeout(600)
 async def test_every_promise_holds_through_every_kind_of_fault():
-    report = await run(jobs=4 * len(KINDS), fault_count=len(KINDS), seed=1, longest=12, gap=1)
+    # pytest's own timeout would end the test without the unfinished jobs and the workers' logs.
+    async with asyncio.timeout(540):
+        report = await run(jobs=4 * len(KINDS), fault_count=len(KINDS), seed=1, longest=12, gap=1)
     print(report.figures)
     assert not report.breaches, "\n".join(report.breaches)
     assert len(report.figures["faults by kind"]) == len(set(KINDS))
