@@ -42,8 +42,14 @@ def quieten_libraries() -> None:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """SQLAlchemy closes a broken connection in a task of its own, which nobody awaits after a cancel."""
-    return "_terminate_graceful_close()" not in record.getMessage()
+    """Two libraries use a task that nobody awaits after a cancel.
+
+    SQLAlchemy closes a broken connection in one. aio-pika connects in one, and may meet an outage there.
+    """
+    message, error = record.getMessage(), record.exc_info and record.exc_info[1]
+    if "ConnectionContext" in message:
+        return not isinstance(error, ConnectionError)
+    return "_terminate_graceful_close()" not in message
 
 
 def _tidy(_logger: object, _method: str, entry: EventDict) -> EventDict:

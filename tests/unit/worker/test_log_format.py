@@ -1,10 +1,15 @@
 """How the worker's log looks."""
 
+import logging
 import os
 import pty
 import re
 import subprocess
 import sys
+
+import pytest
+
+from broker.worker.log_format import _is_worth_logging
 
 
 def test_on_a_terminal_the_log_is_plain_lines_that_cannot_act_on_it():
@@ -29,3 +34,10 @@ except ValueError:
     assert re.fullmatch(r"\S+Z \[info *\] job failed +job='run-42' detail='\\x1b\[2J\\nforged'", first)
     assert "banner" in second
     assert rest[-1] == "ValueError: \\x1b[2J"
+
+
+@pytest.mark.parametrize(("error", "logged"), [(ConnectionResetError(), False), (KeyError(), True)])
+def test_a_connection_attempt_that_was_cancelled_is_logged_only_if_it_met_a_bug(error, logged):
+    message = "Task exception was never retrieved\nfuture: <Task coro=<<ConnectionContext ...>()>"
+    record = logging.makeLogRecord({"msg": message, "exc_info": (type(error), error, None)})
+    assert _is_worth_logging(record) is logged
