@@ -35,6 +35,8 @@ def revision(db: sa.Connection) -> str | None:
 
 def upgrade(db: sa.Connection) -> None:
     """Run the migrations. A lock lets only one worker do so at a time."""
+    # Running workers free the locks of one that was cut off, but none may be running.
+    sql.end_abandoned_transactions(db)
     sql.lock(db, "migrate")
     revision(db)
     command.upgrade(_config(db), "head")
