@@ -35,7 +35,7 @@ def revision(db: sa.Connection) -> str | None:
 
 def upgrade(db: sa.Connection) -> None:
     """Run the migrations. A lock lets only one worker do so at a time."""
-    # Running workers free the locks of one that was cut off, but none may be running.
+    # Running workers free the locks of one that was cut off, but this may be the only worker left.
     sql.end_abandoned_transactions(db)
     sql.lock(db, "migrate")
     revision(db)
