@@ -99,6 +99,12 @@ class Slurm(Cluster):
     def stop_controller(self) -> None:
         self.daemons.stop_daemon("slurmctld")
 
+    def reset_nodes(self) -> None:
+        """Restart every node's daemon with no memory of earlier jobs. Anything that still runs is ended."""
+        self.daemons.stop(*self._slurmds)
+        shutil.rmtree(self.dir / "spool")
+        self._start_nodes()
+
     def stop(self) -> None:
         # The order matters: slurmctld saves its state through slurmdbd, which needs its database.
         self.sshd.stop()
@@ -119,12 +125,15 @@ class Slurm(Cluster):
         if self.accounting:
             self._start_accounting()
         self.start_controller()
+        self._start_nodes()
+        self.account = self.sshd.account()
+
+    def _start_nodes(self) -> None:
         stepd = ["-d", f"{self._programs}/bin/slurmstepd"] if self._unpacked else []
         for node, name in zip(self.nodes, self._slurmds, strict=True):
             make_directory(self.dir / "spool" / node)
             self.daemons.launch(name, "slurmd", "-D", "-N", node, *stepd, env=self.env | self._preload)
         self.daemons.wait(self._nodes_respond, "slurmctld", *self._slurmds)
-        self.account = self.sshd.account()
 
     def _nodes_respond(self) -> bool:
         states = self.admin("sinfo", "-hN", "-o", "%t", check=False).stdout.split()

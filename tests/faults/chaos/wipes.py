@@ -63,8 +63,9 @@ class Site:
             cluster.start_controller()
             # The nodes kill what the controller no longer knows.
             wait(lambda: not list(cluster.dir.glob("spool/*/job[0-9]*")), "the nodes to be empty")
-            # A node refuses a job that starts in the second in which it killed another with that id.
-            time.sleep(2)
+            # If a job ended while the controller was down, its node still counts that id as running. It would
+            # refuse the next job with the id, and Slurm would hold that job for ever.
+            cluster.reset_nodes()
         else:
             cluster.admin("qdel", "-u", "*", check=False)
             wait(lambda: not self.jobs(), "the host to be empty")
