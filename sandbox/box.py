@@ -119,7 +119,8 @@ class Sandbox:
         try:
             commands.together(*(server.start for server in servers.values()), abort=undo)
         except BaseException:
-            undo()  # Servers may have been launched while the first call was running.
+            # The abort may have missed servers that were still being launched, so stop them again.
+            undo()
             raise
         self._started |= servers
         return self

@@ -33,7 +33,7 @@ class Postgres(Server):
         self.ca_file = self.dir / "ca.pem"
 
     def create_database(self, name: str | None = None, *, tls: bool = False) -> str:
-        """Make an empty database and return its URL; with `tls`, by the certificate's host name."""
+        """Make an empty database and return its URL. With `tls`, the URL names the certificate's host."""
         name = name or f"db_{secrets.token_hex(6)}"
         self.sql('CREATE DATABASE :"name"', name=name)
         return self._url(name, "localhost" if tls else ports.HOST)

@@ -16,7 +16,7 @@ _OLDEST_DEFAULT = "24.11"
 
 @functools.cache
 def system_version() -> str:
-    """Return a version such as "22.05". Without a slurm.conf, `sbatch --version` would query DNS."""
+    """Ask dpkg for a version such as "22.05". Without a slurm.conf, `sbatch --version` would query DNS."""
     package = commands.run("dpkg-query", "--show", "--showformat=${Version}", "slurmctld", check=False)
     if not (match := re.search(r"\d\d\.\d\d", package.stdout)):
         raise SandboxError("slurmctld is not installed: run ./scripts/setup")

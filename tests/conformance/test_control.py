@@ -19,7 +19,7 @@ BY_HAND = {
 async def by_hand(site, action, job_id):
     command = BY_HAND.get(site.scheduler, BY_HAND["other"])[action]
     if site.scheduler == "host":
-        # The login may have other spools, and the job's name in its launch file tells which is this one.
+        # The login may have other spools. This site's is the one whose launch file has the job's id.
         spool = site.settings["clusters"][site.cluster].get("spool", "~/.hpc-broker")
         # The files of other jobs vanish as those end, which is an error to the first grep.
         launch = await site.sh(f"grep -ls HPC_JOB_ID={job_id} {spool}/*/jobs/*/launch.* | grep .")

@@ -181,7 +181,8 @@ async def test_the_record_tells_what_the_scheduler_gave(site):
 
 
 async def test_usage_matches_what_the_job_burnt(site):
-    # 2 s of CPU, and 128 MiB for long enough to be sampled: by default every 45 s on Torque, 10 s up on PBS.
+    # The job uses 2 s of CPU, and holds 128 MiB until the scheduler has sampled it. By default Torque
+    # samples every 45 s, and PBS at intervals of 10 s or more.
     # A host takes samples often only at first, so the memory is taken before the CPU is burnt.
     seconds = {"pbs": 50, "torque": 50, "host": 6}.get(site.scheduler, 3)
     burn = f"(ulimit -t 2; while :; do :; done); sleep {seconds}"

@@ -1,4 +1,4 @@
-"""A rig whose workers reach everything through wires, and whose jobs count their own runs."""
+"""A rig whose workers reach every server through a `Wire`, and whose jobs count their own runs."""
 
 import asyncio
 import itertools
@@ -30,7 +30,7 @@ WHERE expires > extract(epoch from clock_timestamp())
 class Bench(Rig):
     """Each of `sites` is the same login on `cluster`, by default the shared Slurm, with the `table` given.
 
-    `wires` has "rabbitmq", "postgres" and one for each site. The store is PostgreSQL unless told otherwise.
+    `wires` has "rabbitmq", "postgres" and one for each site. The database is PostgreSQL by default.
     """
 
     def __init__(self, servers, sites=("alpha",), *, cluster=None, table=None, workers=1, **settings):
@@ -100,7 +100,7 @@ class Bench(Rig):
         return queue.declaration_result.message_count
 
     async def in_scheduler(self):
-        """The login's unfinished Slurm jobs that carry a tag of this store's."""
+        """The login's unfinished Slurm jobs whose working directory has this rig's namespace in its path."""
         line = f"squeue --noheader --format='%i %Z' | grep -F {self.names.namespace}"
         return (await asyncio.to_thread(self.account.run, line)).stdout.splitlines()
 

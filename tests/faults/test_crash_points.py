@@ -12,7 +12,8 @@ from tests.support import until
 
 pytestmark = pytest.mark.slow
 
-# Only a worker that must give up on a try gets this. On a busy machine, a sound try can take as long.
+# Only a worker that must give up on a submission gets this timeout, because on a busy machine a submission
+# that works can take as long.
 SHORT_SUBMIT_TIMEOUT = 4
 # A message to PostgreSQL counts only once its last byte has come.
 BEFORE_COMMIT, COMMIT = b"COMMIT", b"COMMIT;\0"
@@ -119,7 +120,7 @@ async def held_in(bench, job_id):
 
 
 async def test_killed_when_the_batch_has_arrived_but_the_try_is_not_claimed(bench, job_id):
-    """The successor sends the same try."""
+    """The next worker sends the submission again, under the same number."""
     hold = f'case $* in *{job_id}) [ -e "$HOME/{job_id}.held" ] || {{ {HELD}; }} ;; esac; exec "$REAL" "$@"'
     with (
         bench.account.shim("sbatch", counting(job_id)),
@@ -190,7 +191,7 @@ sleep 60"""
 
 
 async def test_a_sites_sbatch_that_tries_again_after_the_start_runs_nothing_twice(servers, job_id):
-    """The file that it submits again must still be the one that checks the run-once mark."""
+    """The file that it submits again must still be the wrapper, which checks the run lock."""
     again = f"""{HELD}; real "$@" >/dev/null; until [ -s "$HOME/{job_id}.runs" ]; do sleep 0.1; done
 second=$(real "$@"); while squeue -h -j "$second" | grep -q .; do sleep 0.2; done
 echo "$second"; touch "$HOME/{job_id}.over\""""

@@ -14,7 +14,7 @@ from tests.support import until
 pytestmark = pytest.mark.side_by_side("servers")
 
 REQUESTS = ("cancel", "release", "hold", "update", "signal")
-# What a site's wrapper or filter does that leaves no carrier of the tag.
+# These shims remove the tag from every option that carries it, as a site's wrapper or filter may.
 REWRITES = {
     "slurm": (
         "sbatch",
@@ -114,7 +114,8 @@ async def test_reused_ids_are_left_alone(servers, scheduler):
                 await bench.job(job_id=job_id, gated=True, hold=kind != "signal")
                 ids[job_id] = (await bench.events.reaches(job_id, "held", "running"))["native_id"]
             if scheduler == "slurm":
-                # Before a poll has shown its submit time, a stranger that starts soon after may be this job.
+                # Until a poll has shown this job's submit time, the broker could mistake for it another job
+                # that takes its id and starts soon after.
                 await bench.status_when("bare-signal", lambda job: job.record and job.record.submitted_at)
         await bench.worker.stop()
         last = time.time()

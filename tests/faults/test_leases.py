@@ -102,7 +102,7 @@ async def test_load_does_not_grow_with_workers(servers):
 
 
 async def test_a_woken_worker_does_no_harm(servers):
-    """It wakes with a try stored but not sent, of a job that its successor has since run."""
+    """It wakes with a submission stored but not sent, of a job that its successor has since run."""
     async with Bench(servers) as bench:
         sleeper = bench.worker
         running = await bench.job(gated=True)

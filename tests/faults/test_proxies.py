@@ -12,7 +12,7 @@ async def test_a_proxy_with_no_rabbitmq_behind_it_is_an_outage_and_no_fault(monk
     real = asyncio.open_connection
 
     async def late(*args, **kwargs):
-        """As on a busy machine, where the end has come before the first read."""
+        """Return only once the proxy has closed the connection, as can happen on a busy machine."""
         reader, writer = await real(*args, **kwargs)
         with proxy.accept()[0]:
             pass

@@ -42,7 +42,8 @@ async def test_a_full_spool_yields_no_half_script(servers):
             assert "cannot write" in (await bench.health("down"))["cause"]
             assert not await bench.in_scheduler()
 
-            def no_half_script():  # A batch that is still at work has yet to remove its own.
+            # A batch that is still running may not have removed its half-written scripts yet.
+            def no_half_script():
                 with suppress(FileNotFoundError):
                     return all(file.stat().st_size < 2048 for file in spool(bench).glob("jobs/*/script.*"))
 

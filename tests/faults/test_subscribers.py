@@ -5,7 +5,7 @@ import pytest
 from tests.faults.bench import Bench
 from tests.support import EventLog, until
 
-# More than can be offered again between one retry and the next, over this slow link.
+# With RabbitMQ delayed by DELAY, the relay cannot publish so many refused events between two retries.
 HELD_UP = 2500
 DELAY = 0.25
 

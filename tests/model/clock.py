@@ -20,7 +20,10 @@ class _Clock(selectors.SelectSelector):
 
 
 class _Task(asyncio.Task):
-    """A task group cancels its tasks in the order of a set, which would follow their addresses in memory."""
+    """A task whose hash is its number, so that a seed always gives the same order of cancellation.
+
+    A task group cancels its tasks in the order of a set, which would otherwise follow their addresses.
+    """
 
     def __init__(self, coroutine, number, **options):
         self._number = number

@@ -137,7 +137,8 @@ class Runners:
                 number += 1
             reply.locks[key] = pools.Lock(number, locks.setdefault((key.task, number), BROKER))
             self._scenario.reached["a runner wins the lock"] += reply.locks[key].holder != BROKER
-        # The lines that only spare the runner some work are left out, so that the locks alone must do.
+        # The real feed also has `drop` lines for jobs that were taken back. They are left out here, so that
+        # the locks alone must keep those jobs from starting.
         runner.feed += [*order.entries, *(("cancel", key) for key in order.cancel)]
         end = len(runner.log)
         if self._scenario.happens("a record lags"):

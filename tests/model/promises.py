@@ -22,7 +22,8 @@ class Script:
     dropped: bool = False  # The scheduler lost a job that had it.
     cause: str | None = None  # Why the pool's allocation that last had it died under it.
     retries: int = 0
-    attempts: set = field(default_factory=set)  # The numbers with which those that started were sent.
+    # These are the attempt numbers of the submissions that started the script.
+    attempts: set = field(default_factory=set)
     latest: object = None  # The job in the scheduler that started it last.
     revived_and_running: bool = False
 

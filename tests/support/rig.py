@@ -1,4 +1,4 @@
-"""A namespace of its own, with its config, store, workers, client and subscriber."""
+"""A namespace of its own, with its config, database, workers, client and subscriber."""
 
 import asyncio
 import json
@@ -21,7 +21,8 @@ from tests.support.events import EventLog
 from tests.support.waiting import PATIENCE, until
 from tests.support.worker import Worker
 
-# Script lines that wait for `Rig.open_gate`, or until nobody can be waiting any more.
+# These script lines wait for `Rig.open_gate`. They give up after about four minutes, so that a failed test
+# leaves no job running for ever.
 GATE = 'gate=0; while [ ! -e go ] && [ "$gate" -lt 1200 ]; do sleep 0.2; gate=$((gate + 1)); done\n'
 
 
@@ -181,7 +182,7 @@ class Rig:
         await until(confirmed, "RabbitMQ to take the event")
 
     async def ask(self, routing_key, body, exchange=None, **properties):
-        """Likewise, and return the reply as it is delivered."""
+        """Send a request as `publish` does, and return the reply as it is delivered."""
         replies = asyncio.Queue()
         queue = await self.channel.declare_queue(exclusive=True)
         tag = await queue.consume(replies.put, no_ack=True)

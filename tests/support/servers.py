@@ -4,7 +4,7 @@ import pytest
 
 from sandbox import slurm_releases
 
-# Short waits and a large budget, so that tests do not sit out a real site's manners.
+# The defaults are slow so as to spare a real scheduler. Tests use short waits and a high rate limit instead.
 QUICK = {"poll_interval": 2, "queries_per_minute": 600, "grace_period": 4}
 _CLUSTERS = {"slurm": "slurm", "slurm-system": "system_slurm", "sge": "gridengine"}
 # Any machine with sshd can be a host, so it borrows a login node.

@@ -151,7 +151,7 @@ class Faults:
         await asyncio.to_thread(self._stage.backends.postgres.fail_over)
 
     async def restore(self, _, seconds, random):
-        """A fault on a cluster does not repeat its own requests, so none runs meanwhile."""
+        """Faults on clusters wait meanwhile, because they would not repeat requests that the restore lost."""
         async with AsyncExitStack() as stack:
             for name in CLUSTERS:
                 await stack.enter_async_context(self._busy[name])
@@ -181,7 +181,11 @@ class Faults:
         self.last_landing[name] = time.monotonic() + LATEST_LANDING + 1
 
     async def wipe(self, name, *_):
-        """While logins are closed, strangers take the old ids. Then controls for the old jobs arrive."""
+        """Make the scheduler lose its jobs, and check that controls for them touch no other job.
+
+        While sshd is stopped, jobs that are not the broker's (strangers) take the old ids, and the controls
+        are sent.
+        """
         stage, site = self._stage, self.sites[name]
         targets = workload.targets(name, next(self._numbers))
         self.targets += targets.values()

@@ -41,9 +41,10 @@ def without_lost_move(order, events):
 
 
 def is_repeated_release(refusal, repeated):
-    """The database has forgotten the first one's `request_id`, and the job is no longer held.
+    """Whether a request was refused only because it was repeated after a restore.
 
-    A repeated move can be too late in the same way. A rerun is asked for until it is made.
+    The database has forgotten the first release's `request_id`, and the job is no longer held. A repeated
+    move can be too late in the same way. A rerun is asked for until it is made.
     """
     if refusal["code"] != "conflict":
         return False

@@ -19,6 +19,8 @@ CONTROLS = {"cancel": "running", "signal": "running", "release": "held", "hold":
 
 @dataclass(frozen=True)
 class Order:
+    """One job of a chaos run, with the requests that the producer sends for it."""
+
     job_id: str
     cluster: str
     seconds: float
@@ -145,8 +147,8 @@ async def place(stage, order):
         record = (await _answered(lambda: stage.client.get(order.job_id))).record
         return record and record.submitted_at
 
-    # Until a poll has shown its submit time, the broker cannot tell a running job from a stranger that took
-    # its id and started moments later. It then waits for the stranger to end, and ours never do.
+    # Until a poll has shown its submit time, the broker cannot tell a running job from another that took
+    # its id and started moments later. It then waits for that job to end, which those of a wipe never do.
     if state == "running" and order.cluster == "slurm":
         await until(polled, f"a poll to show {order.job_id}", TIMEOUT, 0.5)
     return int(event["native_id"])

@@ -67,7 +67,7 @@ async def test_a_long_backlog_does_not_delay_another_tenants_events(servers):
         await until(lambda: len(r.events.matching(state="waiting")) == 1000)
         await quiet_tenant_is_served(r)
         await r.worker.stop()
-        # All are owed again, and the quiet tenant's are the newest.
+        # Every event is marked as unpublished again, and the quiet tenant's are the newest of them.
         with sqlite3.connect(r.dir / "broker.db") as db:
             db.execute("UPDATE events SET sent = NULL")
         start = len(r.events.messages)

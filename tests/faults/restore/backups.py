@@ -1,4 +1,4 @@
-"""Backing a rig's store up and restoring it, with the tools that an operator would use."""
+"""Backing a rig's database up and restoring it, with the tools that an operator would use."""
 
 import asyncio
 import secrets
@@ -39,7 +39,7 @@ async def back_up(r):
 
 
 async def restore(r, file):
-    """In place, so that workers which run on meet the older store at the same address."""
+    """Restore in place, so that workers which keep running find the older data at the same address."""
     url = r.settings["database_url"]
     if url.startswith("sqlite"):
         await asyncio.to_thread(_copy_sqlite, file, url.removeprefix("sqlite:///"))

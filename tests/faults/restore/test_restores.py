@@ -1,4 +1,4 @@
-"""A store that goes back in time. Leaving a rig checks that each job's events have no gap and one end."""
+"""Restores of the database. Leaving a rig checks that each job's events have no gap and one end."""
 
 import asyncio
 import time
@@ -103,7 +103,8 @@ async def test_workers_that_run_on_notice_a_failover(sites, database):
         await restore(r, backup)
 
         await until(lambda: r.logged(NOTICED), "the restore to be noticed")
-        await r.client.signal("signalled", "USR1")  # the restored store would give it the first one's id
+        # The restored database would give this signal the same id as the first one.
+        await r.client.signal("signalled", "USR1")
         await until(lambda: r.runs("signal") == 2, "the second signal")
         r.release("child", "signalled")
         for job_id in ("parent", "child", "held", "signalled"):

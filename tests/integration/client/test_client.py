@@ -46,7 +46,8 @@ async def every_change(site, job_ids):
 
 async def test_wait_misses_no_end_before_during_or_after_its_start(site, parked, tag):
     failed = await site.run("exit 3")
-    ids = [f"{tag}-{n}" for n in range(100)]  # more than get a binding each
+    # These are too many jobs for the client to bind its queue to each one's events separately.
+    ids = [f"{tag}-{n}" for n in range(100)]
     await site.client.submit_many(dict.fromkeys(ids, parked))
 
     async def race(position, job_id):

@@ -1,4 +1,4 @@
-"""Filling a store through its own functions."""
+"""Filling a database through the broker's own functions."""
 
 import secrets
 

@@ -12,7 +12,7 @@ from tests.support.commands import command, refusal_to_start
 
 @pytest.fixture
 async def old(tmp_path, opened):
-    """The URL of a closed SQLite store with a few jobs, whose three controls have come and gone."""
+    """The URL of a closed SQLite database with jobs. Three control requests were added and then deleted."""
     url = f"sqlite:///{tmp_path}/old.db"
     database = opened(url)
     await database.write(schema.migrate)

@@ -1,4 +1,4 @@
-"""One store per namespace."""
+"""Each namespace is served from only one database."""
 
 import asyncio
 import sqlite3

@@ -204,7 +204,7 @@ async def test_usage_is_summed_by_any_grouping_for_one_tenant(database, monkeypa
 
     (total,) = await database.read(costs.usage, "a", SumUsage(), 99)
     assert (total.jobs, total.core_hours, total.gpu_hours) == (3, 7, 2)
-    # Only over the jobs for which both sides are known.
+    # An efficiency counts only the jobs for which both what was used and what was given are known.
     assert (total.cpu_efficiency, total.memory_efficiency) == pytest.approx((0.5, 0.25))
     assert await sums("day") == [("1970-01-05", 2, 6), ("1970-01-06", 1, 1)]
     assert await sums("cluster", "account") == [

@@ -160,7 +160,8 @@ async def test_a_commit_on_postgres_wakes_other_workers(servers, opened):
     await writer.write(schema.migrate)
     with listener.wakeups.listen(wakeups.site("alpha")) as wakeup:
         listening = asyncio.create_task(listener.listen())
-        await asyncio.wait_for(wakeup.wait(None), 20)  # for what it may have missed
+        # A new listener wakes everyone once, in case a wake-up was missed before it listened.
+        await asyncio.wait_for(wakeup.wait(None), 20)
         await writer.write(rows.add, [rows.job("j")])
         await asyncio.wait_for(wakeup.wait(None), 20)
     listening.cancel()

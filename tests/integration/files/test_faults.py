@@ -86,7 +86,7 @@ async def test_a_killed_workers_transfers_are_redone_and_hold_up_nothing(rig, se
 
 @pytest.fixture
 async def locked(bucket):
-    """A store that refuses its key. moto checks none, so then a server that refuses all stands in."""
+    """A store with a wrong secret key. moto checks no keys, so a server that refuses all replaces it."""
 
     async def forbid(_):
         return web.Response(status=403)

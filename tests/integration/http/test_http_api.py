@@ -313,7 +313,8 @@ async def test_schemathesis_finds_no_response_that_the_document_lacks(world, tmp
         == (token == "operator")
     }
     for operation in (operation for path in document["paths"].values() for operation in path.values()):
-        # The first two would keep a call open, and with a random tenant a call would only be refused.
+        # `wait` and `follow` would keep a call open. The parameter with no name is a reference to `tenant`,
+        # and a call with a random tenant would only be refused.
         kept = (one for one in operation["parameters"] if one.get("name") not in ("wait", "follow", None))
         operation["parameters"] = list(kept)
     (tmp_path / "openapi.json").write_text(json.dumps(document))

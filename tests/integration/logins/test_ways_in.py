@@ -238,7 +238,8 @@ async def test_nodes_that_hang_have_no_known_key_or_give_no_shell_are_passed_ove
 
 async def test_one_session_serves_everyone_in_turn_and_is_renewed(centre):
     site = centre(extra_conf="MaxSessions 1")
-    # This profile can be read only at the second attempt, which needs the place of the first.
+    # The `exec` defeats the broker's first way of reading this profile. Its second way needs a new session,
+    # so the first must have been closed.
     with (site.account.home / ".profile").open("a") as profile:
         profile.write("exec true\n")
     shells = ShellPool(Cluster(**site.table), "")

@@ -107,7 +107,8 @@ async def test_each_fault_of_a_cluster_is_named_with_its_remedy(check, servers, 
 
 async def test_the_job_shows_what_compute_nodes_cannot_see(check, servers, accounts):
     slurm, _ = accounts
-    # One spool is elsewhere for the job; from another the job never starts; the third's is refused.
+    # The shim goes by the spool's name. The job of "unshared" looks for its spool in the wrong place, that of
+    # "slow" does not start in time, and that of "refused" is refused by Slurm.
     sbatch = """case $* in
         *unshared*) for file; do :; done; sed -i s/unshared/elsewhere/g "$file"; exec "$REAL" "$@" ;;
         *slow*) exec "$REAL" --begin=now+600 "$@" ;;

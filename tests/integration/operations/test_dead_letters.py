@@ -25,7 +25,8 @@ async def test_letters_are_listed_shown_replayed_and_purged(rig):
     request = {"type": "submit", "job_id": "late", "job": {"script": "true", "cluster": "slurm"}}
     await r.publish("default.submit", request, expiration=0.05, headers={"traceparent": TRACE})
     await listed(1)
-    # A worker's retention takes the letters out for a moment. One that it removes shows when it is done.
+    # A new worker takes the letters out of the queue for a moment, to look for expired ones. It logs the
+    # removal of this old letter, which tells the test that it has finished.
     await r.publish("", b"{", r.names.dead, timestamp=datetime.now(UTC) - timedelta(days=400))
     await wait_for_dead_letters(r, 2)
     await r.start_worker()

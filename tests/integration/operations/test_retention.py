@@ -1,4 +1,4 @@
-"""Retention, on a real store and a real spool."""
+"""Retention, on a real database and a real spool."""
 
 import sqlite3
 from contextlib import closing
@@ -35,7 +35,8 @@ async def test_old_jobs_leave_the_store_and_the_spool_and_still_never_run_again(
 
     sql("UPDATE jobs SET ended = ended - 3600")
     await until(lambda: folders(1), "its folder to be swept")
-    # As a job leaves behind that went to another cluster; beside it one that is young, and a stranger's.
+    # The first folder is like one left by a job that went to another cluster. The other two must stay,
+    # because `notes` is not the broker's and the last one is too new.
     await r.sh(f"cd {jobs} && mkdir {'a' * 16} notes && touch -d '1 hour ago' * && mkdir {'b' * 16}")
     await until(lambda: folders(3), "the stray folder to be swept")
     assert "a" * 16 not in await r.sh(f"ls {jobs}")

@@ -164,7 +164,7 @@ async def test_a_pool_whose_allocations_are_refused_says_why(rig):
 
 
 async def test_the_command_line_sends_jobs_to_a_pool_and_shows_it(rig, tmp_path):
-    """It has the standard streams to itself, so it does not run beside the others."""
+    """`command` takes over the standard streams, so `tmp_path` also serves to make this test run alone."""
     (script := tmp_path / "job.sh").write_text("true\n")
     done = await command(rig.config_file, "submit", str(script), "--pool", "idle", "--id", "cli", "--wait")
     assert done.status == 0, done

@@ -88,7 +88,7 @@ async def test_lagging_accounting_delays_usage_but_not_the_end(servers, rig):
             ("completed", 0, None),
             ("failed", 3, None),
         ]
-        # On a busy machine its time is up before its wrapper has begun.
+        # It may still show as queued, because on a busy machine its time is up before its wrapper has begun.
         assert (await site.client.get(late)).state in ("queued", "running"), "only accounting knows its end"
         flushed.touch()
         assert (await site.end(late)).reason == "time_limit"

@@ -81,7 +81,7 @@ async def test_srun_spans_nodes_and_each_step_has_its_usage(site):
 
 
 async def test_the_wrapper_leaves_the_switch_plugins_variables_alone(site, account):
-    # There is no switch plugin here, so they come in the same way: in the batch script's environment.
+    # The sandbox has no switch plugin, so the shim puts its variables in the batch script's environment.
     variables = ["CRAY_NUM_COOKIES=2", "PMI_CONTROL_PORT=63002,63003", "SLINGSHOT_VNIS=1024 1025"]
     show = "env | grep -E '^(CRAY|PMI|SLINGSHOT)_' | sort"
     with account.shim("sbatch", f'exec env {shlex.join(variables)} "$REAL" "$@"'):

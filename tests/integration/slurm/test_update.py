@@ -56,7 +56,7 @@ async def refusal(site, job_id, changes):
 
 
 async def test_before_submission_every_field_can_change(site, account):
-    # The shim stays to the end, since a call that it is taken away from gets no clear answer.
+    # The shim stays to the end, because removing it during a call would leave that submission unconfirmed.
     free = account.home / f"free-{site.names.namespace}"
     busy = "sbatch: error: Batch job submission failed: Requested nodes are busy"
     with account.shim("sbatch", f'[ ! -e {free} ] || exec "$REAL" "$@"; echo "{busy}" >&2; exit 1'):

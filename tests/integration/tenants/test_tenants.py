@@ -44,7 +44,7 @@ async def world(servers):
         stack.callback(rabbitmq.delete_vhost, vhost)
         r = await stack.enter_async_context(Rig(servers, clusters, workers=0, direct_url=direct, **settings))
         printed = await command(r.config_file, "permissions")
-        # Everyone's from the JSON form, less one tenant's, which come from the commands.
+        # Both forms of the output are used: the commands for the login of "phys", and JSON for the others.
         (definitions,) = (await command(r.config_file, "permissions", "--json")).lines
         others = {
             key: [one for one in some if one["user"] != logins["phys"]] for key, some in definitions.items()
@@ -183,7 +183,7 @@ async def test_a_tenant_can_be_answered_in_a_server_named_queue(world):
 
 
 async def test_the_broker_refuses_strangers_itself_and_tells_the_tenant_nothing(world):
-    """As the rig's login, which RabbitMQ lets do anything, and which is no tenant's."""
+    """The requests come from the rig's own login, which may do anything in RabbitMQ but is no tenant's."""
     r, login = world.r, world.r.amqp_url.split("//")[1].split(":")[0]
     posing = {"user_id": login, "headers": {"x-hpc-user": world.logins["physics"]}}
     for key, exchange, properties in (
@@ -297,7 +297,7 @@ async def test_a_replay_has_the_rights_of_the_first_sender(world):
     await r.publish("physics.submit", submit("refused"), headers=posing)
     await r.publish("physics.submit", submit("planted"), names.dead, headers=posing)
     await wait_for_dead_letters(r, 2)
-    # With no worker, RabbitMQ itself buries what has expired, with every header that it was given.
+    # With no worker, RabbitMQ itself makes an expired request a dead letter, and keeps all its headers.
     await r.worker.stop()
     await r.publish("physics.submit", submit("expired"), headers=posing, expiration=0.05)
     async with channel_of(world, "physics") as channel:

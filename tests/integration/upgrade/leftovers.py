@@ -1,4 +1,4 @@
-"""Has the release leave jobs in every phase, and proves from its database that it did."""
+"""Runs the released broker until it has jobs in every phase, and checks in its database that it has."""
 
 import asyncio
 import time

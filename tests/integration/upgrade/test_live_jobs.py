@@ -20,7 +20,7 @@ DATABASES = ("sqlite", "postgres")
 # The release cannot read the squeue of Slurm 23.02 or later. With no older one, Grid Engine stands in.
 OLD_SLURM = slurm_releases.system_version() < "23.02"
 SCHEDULERS = {"first": "slurm-system" if OLD_SLURM else "sge", "second": "sge"}
-# A try in doubt stays so for this long, in which time the release must have been killed.
+# A submission stays unconfirmed for this many seconds, and the release's worker must be killed within them.
 SUBMIT_TIMEOUT = 20
 START_NOW = {"slurm": "scontrol update job={} StartTime=now", "sge": "qalter -a 200101010000 {}"}
 

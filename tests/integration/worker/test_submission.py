@@ -112,7 +112,7 @@ async def test_a_cancel_while_sbatch_is_at_work_leaves_nothing_behind(rig, accou
 
 async def test_while_the_controller_is_away_jobs_wait_say_why_and_can_be_changed(rig, account):
     r = await rig()
-    # The shim stays to the end, since a call that it is taken away from gets no clear answer.
+    # The shim stays to the end, because removing it during a call would leave that submission unconfirmed.
     shim = f'[ ! -e ~/signs/back ] || exec "$REAL" "$@"; echo >>~/signs/calls; echo "{AWAY}" >&2; exit 1'
     with account.shim("sbatch", shim):
         first = await r.submit(RUN, resources={"walltime": "20m"})

@@ -161,7 +161,8 @@ class Recorder:
         return {native_id: [row for row in rows if row.native_id == native_id] for native_id in self.plans}
 
     async def rows(self):
-        # A new executor, because what one remembers of polls that were not kept would change its commands.
+        # An executor remembers its polls, even those that `until` leaves out of the recording. That would
+        # change its commands in a replay, so each poll has a new executor.
         return await executor(self.scheduler).queue(self.run, PREFIX, list(self.plans))
 
     async def poll(self):

@@ -29,7 +29,7 @@ def survey(scheduler, **settings):
 
 
 def answering(answers):
-    """A `Run` that gives each section of a query its text, by the section's name. Others fail."""
+    """A `RunCommand` that gives each section of a query its text, by the section's name. Others fail."""
 
     async def run(line):
         names = re.findall(r"#hb# (\S+) %s", line)
@@ -80,7 +80,7 @@ async def slurm(nodes, **more):
 
 
 def outlook(clusters, **settings):
-    """`clusters` has each one's inventory, or its whole News. `settings` has more of its table."""
+    """`clusters` has each one's inventory or its whole `SiteSnapshot`. `settings` adds to its table."""
     tables = {name: {"scheduler": "slurm", "host": name, **settings.get(name, {})} for name in clusters}
     found = ClusterView(config.parse({"clusters": tables}), RequirementsCache())
     found.learn({name: it if isinstance(it, SiteSnapshot) else snapshot(it) for name, it in clusters.items()})

@@ -227,7 +227,8 @@ async def test_a_stop_of_the_allocation_is_no_exit_of_a_job(new_pool, shell, sto
     )
     processes = await pids(pool, "job")
     if stop == "the jobs first":
-        os.kill(pool.process.pid, Signals.SIGSTOP)  # However slow this test is, the runner sees no gap.
+        # The runner is paused so that it sees the job's end and its own signal together.
+        os.kill(pool.process.pid, Signals.SIGSTOP)
         os.kill(processes[0], Signals.SIGTERM)
         await gone(processes)
     os.killpg(pool.process.pid, Signals.SIGKILL if stop == "KILL" else Signals.SIGTERM)

@@ -57,7 +57,7 @@ async def test_a_job_that_routing_drops_fails_to_launch(site):
     assert outcome(rows[orphan][0], started=False) == ("cancelled", "dependency", None)
     (row,) = await site.executor.history(site.run, site.queries(job))
     assert outcome(row, started=False) == ("failed", "launch_failure", None)
-    # The same silence follows `qdel -x` on a job that ran.
+    # A job that ran is also missing from the history after `qdel -x`, so its exit record must win.
     assert outcome(row, Exit(0, 0)) == ("completed", None, 0)
 
 

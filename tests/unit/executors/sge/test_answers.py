@@ -154,7 +154,7 @@ def entry(**changes):
 
 @pytest.fixture
 def qacct(tmp_path):
-    """A `Run` that plays text through the executor's real filter."""
+    """Makes a `RunCommand` that passes text through the executor's real filter, as the output of qacct."""
 
     def playing(text, status=0):
         (tmp_path / "said").write_text(text)

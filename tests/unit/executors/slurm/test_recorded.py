@@ -166,7 +166,7 @@ async def test_a_damaged_answer_is_reported_and_ends_no_job(site):
 
 
 async def test_a_job_that_a_federation_gave_to_another_cluster_has_not_ended(site):
-    """One sandbox is no federation, so the state in its answers is replaced by that in Slurm's source."""
+    """The sandbox has no federation, so its answers are edited to say REVOKED, as Slurm's source would."""
     job = await site.submit("exit 3")
     await site.seen(ended=[job])
     await site.accounted(job)

@@ -138,7 +138,7 @@ async def test_jobs_are_found_after_a_filter_has_rewritten_their_comment_and_out
     assert {row.native_id: row.tag for row in rows} == {it: site.tag(it) for it in (job, array)}
     assert by_index(rows).keys() == {1, 2, 3}
 
-    # What is left of the array stands for no task, and must not pass for the end of them all.
+    # The row that remains of the array names no task, and must not be read as the end of every task.
     site.by_hand(f"scancel '{array}_[1-3]'")
     rows = await site.executor.queue(site.run, PREFIX, [])
     assert all(row.indexes for row in rows if row.native_id == array)
