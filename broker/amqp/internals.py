@@ -23,7 +23,7 @@ _METHOD, _HEADER, _BODY = 1, 2, 3
 _BASIC, _PUBLISH = 60, 40
 _CONTENT_TYPE, _HEADERS, _DELIVERY_MODE, _MESSAGE_ID = 0x8000, 0x2000, 0x1000, 0x0080
 _PERSISTENT = b"\x02"
-# A frame has up to 128 KiB.
+# A consuming channel reads ahead by this many frames. Each has up to 128 KiB, so this bounds their memory.
 _BUFFERED_FRAMES = 100
 
 

@@ -19,7 +19,10 @@ class Pacing:
         self._submitted_at: dict[str, float] = {}
 
     def pause_after(self, batch: Sequence[Command], began: float, now: float) -> float:
-        """A large batch is followed by a pause as long as itself, if another tenant has just submitted."""
+        """Return the pause after a batch. Only a large one gets any, if another tenant has just submitted.
+
+        The pause is as long as the batch took to record, but at most `_ON_ITS_WAY`.
+        """
         submits = [command for command in batch if isinstance(command.request, Submit)]
         tenants = {command.caller.tenant for command in submits}
         self._submitted_at |= dict.fromkeys(tenants, now)

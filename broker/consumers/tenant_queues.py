@@ -19,7 +19,10 @@ _PREFETCH = 2 * BATCH
 
 
 class TenantQueues:
-    """The tenants' queues in one run of the intake. `new_consumer` starts recording what one delivers."""
+    """The tenants' submit queues, for as long as the intake stays connected.
+
+    `new_consumer` returns a consumer on a new connection, whose deliveries the intake then records.
+    """
 
     def __init__(
         self,

@@ -103,8 +103,10 @@ def apply_lock(table: JobTable, job: JobRecord, allocation: Allocation, lock: Ru
 def reset(table: JobTable, job: JobRecord, submissions: int = 0) -> None:
     """Prepare the job to start again on any cluster. None of its submissions may still make a job here.
 
-    An allocation keeps its uid and its count of submissions, which is raised to `submissions`. The claims of
-    earlier submissions stay in the spool, so their numbers cannot be used again if the job comes back.
+    The allocations up to the last one that was used are kept, and marked as `left`. The rest give way to at
+    most one new allocation, which counts on from their submissions, or from `submissions` if that is higher.
+    The claims of earlier submissions stay in the spool, so their numbers cannot be used again if the job
+    comes back.
     """
     used = [
         one.left or (one.phase is Phase.DONE and (one.native_id or one.lock_holder))

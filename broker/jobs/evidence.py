@@ -67,7 +67,9 @@ class Exit(Struct, omit_defaults=True, frozen=True):
     told_to_stop: bool = False  # The wrapper got a terminating signal while the script ran.
     launch_error: str | None = None  # Why the script never began.
     left_file: bool = False  # The spool has the script's result value, or more about `launch_error`.
-    from_report: bool = False  # The exit record is gone, so `told_to_stop` is not known.
+    # The exit record is gone, so a restore has rebuilt this from the wrapper's `report` file in the spool.
+    # That file tells neither `time` nor `told_to_stop`.
+    from_report: bool = False
 
     @property
     def undisturbed(self) -> bool:

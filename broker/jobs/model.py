@@ -309,7 +309,10 @@ class JobRecord(Progress, kw_only=True):
     measured: bool = False  # Its usage has been announced, or will never be known.
 
     def allocation_of(self, run: Progress) -> Allocation | None:
-        """For a task, that of its latest attempt. For the job, the latest that the scheduler has taken."""
+        """Return the allocation of a task's latest attempt, or the job's current one.
+
+        For the job, that is the latest that its present site has taken, or else its newest there.
+        """
         if not self.allocations:
             return None
         if isinstance(run, Task):

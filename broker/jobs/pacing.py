@@ -67,7 +67,10 @@ class PollTimes:
         self.by(now, sparing=sparing)
 
     def by(self, time: float, *, sparing: bool = False) -> None:
-        """Poll by `time`. A `sparing` poll first waits for RESERVE extra tokens, for one interval at most."""
+        """Poll by `time`.
+
+        A `sparing` poll first waits for RESERVE extra tokens, but no longer than it takes to gain one token.
+        """
         if sparing:
             self._sparing_due = min(self._sparing_due, time)
             time += self._budget.interval

@@ -95,7 +95,7 @@ def record_steps(
 
 
 def any_started(table: JobTable) -> bool:
-    """Whether some script has begun and not ended."""
+    """Whether some script has begun and its attempt has no outcome yet, even if it has exited."""
     return any(
         attempt.start > attempt.requeued
         for owned in table.allocations_in[Phase.LIVE].values()

@@ -22,7 +22,7 @@ def wanted(ending: Ending) -> bool:
 
 
 def apply(ending: Ending, value: bytes | None, failure: str | None) -> None:
-    """Add what was read in the spool: the start of the script's value, or the words of a failed launch."""
+    """Add what was read in the spool: the first bytes of $HPC_RESULT, or the message of a failed launch."""
     exit = ending.attempt and ending.attempt.exit
     if failure is not None:
         ending.outcome = _with_launch_failure(ending.outcome, failure)

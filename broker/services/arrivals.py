@@ -45,7 +45,8 @@ class Arrivals:
         # A job's first request stays in here from when it needs the cluster until `finish` or `retry`.
         self.for_cluster: dict[int, tuple[JobRecord, Recorded]] = {}
         self.for_pool: dict[int, tuple[JobRecord, Recorded]] = {}  # The same for jobs that a pool has.
-        self._ready_at: dict[int, float] = {}  # When each of those came in, on the monotonic clock.
+        # When each request was put into `for_cluster`, on the monotonic clock.
+        self._ready_at: dict[int, float] = {}
 
     async def receive(self) -> None:
         table, name, linger = self._table, self._table.lease.name, Linger()

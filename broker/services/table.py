@@ -86,9 +86,10 @@ class PersistentJobTable(JobTable):
                 self.add(job, await self.database.read(jobs.tasks_of, job.pk) if job.counts else None)
 
     async def keep(self, route: Callable[[Handoffs], Iterable[None]]) -> None:
-        """Pass changed jobs to their next service, and commit. What gathers during one commit is the next.
+        """Pass changed jobs to their next service, and commit. Changes made meanwhile go in the next commit.
 
-        A service need not wait for this commit, because it calls `flush` before it acts on the cluster.
+        Jobs can be passed on before they are stored, because a service calls `flush` before it acts on the
+        cluster.
         """
         linger = Linger()
         while True:

@@ -94,7 +94,7 @@ class _Counts(NamedTuple):
     by_site: dict[str, int]
     restricted: Restrictions
     budgets: dict[str, BudgetStatus]
-    pools: list[tuple[str, PoolInfo]]  # Likewise, each with its site.
+    pools: list[tuple[str, PoolInfo]]  # The pools of the sites that a worker holds, each with its site.
 
 
 def _read_counts(db: sa.Connection, config: Config) -> _Counts:

@@ -42,9 +42,10 @@ def quieten_libraries() -> None:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Two libraries use a task that nobody awaits after a cancel.
+    """Drop asyncio's reports of errors in two libraries' background tasks, which only repeat an outage.
 
-    SQLAlchemy closes a broken connection in one. aio-pika connects in one, and may meet an outage there.
+    SQLAlchemy closes a broken connection in a task of its own, and aio-pika connects in one. If the caller is
+    cancelled, nobody awaits that task, so asyncio logs its error.
     """
     message, error = record.getMessage(), record.exc_info and record.exc_info[1]
     if "ConnectionContext" in message:

@@ -9,7 +9,11 @@ from broker.messages.states import State
 
 
 def is_for_pools(job: JobRecord, settings: Cluster) -> bool:
-    """Whether the pools are to have what is left to send of the job, or to say if they will."""
+    """Whether what is left to send of the job goes to the pools' intake rather than to the submitter.
+
+    A job that names no pool goes there too if some pool has `take_jobs_under`. If the job then suits no
+    such pool, `decline` passes it on to the submitter.
+    """
     if job.pool:
         return True
     if job.internal or (job.policy and job.policy.unpooled):

@@ -54,7 +54,7 @@ def _still_waits(pools: Pools, line: Line) -> bool:
 
 
 def _head(line: Line) -> tuple[float, int, str, Line]:
-    """Jobs that were accepted together have the same time, and their keys give their order."""
+    """Return the heap entry for a line. The oldest job comes first, and primary keys break a tie."""
     return line.job.accepted_at, line.job.pk, line.allocation.uid, line
 
 

@@ -43,7 +43,9 @@ class InventoryRefresher:
         self.summary = Summary()
         self.inventory: Inventory | None = None
         self._gap = _QUERIES_APART * context.budget.interval
-        self._wanted: set[bool] = set()  # Whether each listing that is wanted must be thorough.
+        # This holds True if a thorough listing is wanted, and False if a plain one is. A thorough listing
+        # also reads the scheduler's settings that seldom change, such as its limits.
+        self._wanted: set[bool] = set()
         self._wakeup = Wakeup()
         self._shared_at = 0.0  # When the last shared answer that this site used was asked for.
 

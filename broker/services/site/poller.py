@@ -23,7 +23,7 @@ from broker.spool import records
 from broker.ssh.login import SshError
 
 INBOX_INTERVAL = 0.5
-# With only a few allocations a listing is short, and somebody is likely to be waiting for each of them.
+# With only a few allocations the inbox is cheap to list, and somebody is likely to be waiting for each job.
 _FEW, _INBOX_INTERVAL_FOR_FEW = 4, 0.2
 # However long a script has run, its end is seen within so many seconds.
 _INBOX_INTERVAL_WHILE_RUNNING = 5

@@ -32,7 +32,9 @@ class InputCache:
         self._context, settings = context, context.settings.cache
         self._max_size = units.parse_size(settings.max_size) if settings.inputs else 0
         self._min_file_size = units.parse_size(settings.min_file_size)
-        self._first_copies: dict[str, tuple[str, str]] = {}  # Each has a path in a job's folder, and a stamp.
+        # For each input that only one job has had, this has the path of that job's file and its stamp. A
+        # stamp is the file's size, inode and change time, which show whether the job has touched it since.
+        self._first_copies: dict[str, tuple[str, str]] = {}
         self._locks: dict[str, asyncio.Lock] = {}
         self._wanted: Counter[str] = Counter()
         self._copying, self._keeping = asyncio.Semaphore(_COPIES_AT_ONCE), asyncio.Lock()
