@@ -128,7 +128,10 @@ def _settle(db: sa.Connection, tenant: str, now: float) -> None:
 
 
 def keep_costs(db: sa.Connection, pks: Sequence[int]) -> None:
-    """Retention is about to remove these jobs' costs, and a budget's period may be longer than that."""
+    """Add these jobs' costs to `extra_costs`, before retention removes them.
+
+    A budget's period may be longer than `retention_days`, and the costs must count until it ends.
+    """
     sums = (sa.func.coalesce(sa.func.sum(costs.c[figure]), 0) for figure in _FIGURES)
     query = sa.select(costs.c.tenant, costs.c.day, *sums).where(costs.c.job.in_(pks))
     _add_extra(db, [tuple(row) for row in db.execute(query.group_by(costs.c.tenant, costs.c.day))])

@@ -89,7 +89,10 @@ def cancelled(db: sa.Connection, pks: Sequence[int]) -> set[int]:
 
 
 def record_keys(db: sa.Connection, now: float, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
-    """Remember these request keys, each with its tenant, and return those that were not known."""
+    """Store the keys by which repeated requests are recognised, and return those that are new.
+
+    Each is a pair of a tenant and a key.
+    """
     if not keys:
         return set()
     insert = (

@@ -141,7 +141,7 @@ class Sqlite(Database):
     def __init__(self, url: sa.URL) -> None:
         super().__init__(url.set(query={}).render_as_string())
         self.path = os.path.expanduser(url.database or "")
-        # A write empties the page cache of every other connection, so all writes share one.
+        # A write empties the page cache of every other connection, so all writes use the same connection.
         self._for_reads, self._for_writes = (
             sa.create_engine(
                 "sqlite://", creator=self._connect, poolclass=sa.QueuePool, pool_size=0, hide_parameters=True
@@ -203,7 +203,10 @@ class Sqlite(Database):
         return await asyncio.wrap_future(self._writer.submit(self._write_in_turn, work))
 
     def _write_in_turn(self, work: Work[T]) -> T:
-        """SQLite's own lock is not fair, so a thread with a long queue of writes would keep the other out."""
+        """Make the thread for leases and the thread for all other writes take turns.
+
+        SQLite's own lock is not fair, so a long queue of writes could keep leases from being renewed.
+        """
         with self._next_to_write:
             self._writing.acquire()
         try:
@@ -329,7 +332,8 @@ class Postgres(Database):
     def _notify(self, db: sa.Connection, topics: set[str]) -> None:
         if topics:
             payload = "\n".join([self._sender, *topics])
-            # A payload holds 8000 bytes. The sender alone means "everything".
+            # A payload holds at most 8000 bytes. If the topics might not fit, only the sender's id is sent,
+            # and the other workers then wake every service.
             db.execute(
                 sa.select(sa.func.pg_notify(_CHANNEL, payload if len(payload) < 4000 else self._sender))
             )

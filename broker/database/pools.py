@@ -1,4 +1,4 @@
-"""What the finished allocations of pools held."""
+"""The usage of pools: what their finished allocations were given, and how much of it stayed idle."""
 
 import math
 from collections.abc import Collection

@@ -112,8 +112,9 @@ def _drop_unannounced(db: sa.Connection, job: JobRecord, event: JobState | TaskS
 
 
 def finish(db: sa.Connection, began: restores.Recovery, end: tuple[int, str], unbroken: bool) -> bool:
-    """Record that the database has every event that the journal holds before the marker.
+    """Record that the database has every event that the journal holds before the marker `end`.
 
+    `unbroken` says that the journal still reaches back to the previous checkpoint.
     Returns False if a restore was just noticed.
     """
     recovery = restores.state(db, "update")

@@ -29,7 +29,8 @@ class Recovery(msgspec.Struct, omit_defaults=True):
     replaying: bool = False  # The journal has yet to be replayed.
     reconciling: bool = False  # Some site has yet to report.
     journal_gap: bool = False  # The journal lacked some of the time that was lost.
-    # The database has every event that the journal holds before this marker.
+    # The database has every event that the journal holds before this position, which is a `Marker` of
+    # amqp/journal.py.
     checkpoint: tuple[int, str] | None = None
     journal_since: float = 0.0  # The journal has had every event since this time.
 

@@ -1,8 +1,8 @@
 """Counting each lease's writes, to notice a database that has been restored from a backup.
 
 The count is called the lease's serial. Workers and spools keep copies of it, so a database whose serial is
-below a copy has lost writes. The comparison with the journal has no lease, but counts its steps in the same
-way.
+below a copy has lost writes. consumers/replay.py holds no lease, but has a serial too, so that it notices a
+restore that happens while it compares the database with the journal.
 """
 
 from collections.abc import Mapping

@@ -15,8 +15,8 @@ T = TypeVar("T")
 
 # Both drivers limit the number of parameters in a statement.
 _CHUNK = 5000
-# With SQLite a statement takes many rows, because after each statement the thread must win the interpreter's
-# lock again. It is prepared anew for each number of rows, and SQLite keeps only so many.
+# With SQLite, one statement writes many rows, because after each statement the thread must wait for the GIL.
+# The number is kept small, since each number of rows is a different statement in a cache of limited size.
 _ROWS_PER_STATEMENT = 50
 # SQLite normally copies the pages that such a statement changes to a temporary file, so that it can undo that
 # statement alone. This clause saves the copy, which we never need: any error rolls the whole transaction

@@ -42,8 +42,9 @@ jobs = sa.Table(
     sa.Column("job_id", sa.Text, nullable=False),
     sa.Column("digest", sa.Text, nullable=False),
     sa.Column("accepted", sa.Double, nullable=False),
-    # These are for queries, and all but `trimmed` copy what `data` holds. A restore and the sweeper set
-    # `phase` here alone, and admission sets `admitted` and `slots` here first.
+    # The following columns are for queries, and all but `trimmed` copy what `data` holds. They can be ahead
+    # of `data`: a restore and the sweeper set `phase` without changing it, and admission sets `admitted` and
+    # `slots` before it is written.
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("phase", sa.Text, nullable=False),
     sa.Column("site", sa.Text, nullable=False),
@@ -168,11 +169,11 @@ request_keys = sa.Table(
     sa.Column("tenant", sa.Text, primary_key=True),
     sa.Column("key", sa.Text, primary_key=True),
     sa.Column("time", sa.Double, nullable=False),
-    sa.Column("reply", sa.LargeBinary),  # This is kept where a repeat could not work it out again.
+    sa.Column("reply", sa.LargeBinary),  # A repeat of a `bulk` request gets this stored reply.
     sa.Index("request_keys_by_time", "time"),
 )
 
-# The job that a rerun made from each job. Like a job's id and final state, it outlasts retention.
+# For each job that has been rerun, this has the new job's id. Retention does not remove these rows.
 reruns = sa.Table(
     "reruns",
     metadata,

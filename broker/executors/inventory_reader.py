@@ -51,7 +51,10 @@ class InventoryReader(ABC):
         return SubmitLimits(scope="/".join(name or "" for name in (job.queue, job.account, job.qos)))
 
     def shared_as(self, line: str) -> str | None:
-        """For a query of `listing`, a name such that all logins with that name would get the same answer."""
+        """Return a key under which the answer to this query of `listing` may be shared between sites.
+
+        Logins that return the same key would get the same answer. With None, the answer is not shared.
+        """
         return None
 
     async def dry_run(self, run: RunCommand, plan: LaunchPlan) -> DryRun | None:

@@ -83,7 +83,8 @@ def plan(
     `renumbered`, the scheduler counts the tasks from 0.
     """
     directives = executor.directives(job.script)
-    # The pool comes first, because it would refuse the login's defaults as if the script had asked for them.
+    # The job is checked against its pool before the login's variables and the cluster's defaults are applied.
+    # Otherwise the pool would refuse those as if the job had asked for them.
     pool_share = pooling.share_of(executor, job, directives, job.pool) if job.pool else None
     executor.apply_login(directives, location.variables)
     job = _with_defaults(executor, job, directives)
@@ -211,7 +212,10 @@ def _field(name: str, format_spec: str | None) -> str:
 
 
 def _requested(path: str | None, array: Indexes | None, shared: bool = False) -> str | None:
-    """A request's path is plain text, but for `{index}` in an array. No two tasks write one file."""
+    """Turn a request's path into a template. Only `{index}` is a field, and only in an array.
+
+    A path without it gets `.{index}` added, so that no two tasks write one file, unless it may be `shared`.
+    """
     if path is None or array is None or path == "/dev/null":
         return path and literal(path)
     if "{index}" in path:

@@ -43,7 +43,8 @@ class ClusterInventory:
         """What the job needs. Even with no inventory, raises a Refusal if the scheduler cannot take it."""
         plan = launch_plan.trial(self._executor, replace(job, name="job"))
         if plan.pool_share:
-            # The cluster must be able to run the pool's allocations, and the job takes no more of its nodes.
+            # The cluster must be able to run the pool's allocations. The job runs inside one of them, so
+            # `copies=0` keeps placement from reserving nodes for it.
             request = pooling.allocation_request(self._executor, plan.pool_share.pool)
             return replace(
                 self.requirements(request, inventory),

@@ -1,4 +1,7 @@
-"""What is free on a cluster. Equal nodes are grouped, so fitting a job takes time per group, not node."""
+"""What is free on a cluster. Equal nodes are grouped, so fitting a job takes time per group, not node.
+
+A piece here is one of the equal parts of a `Chunk`, such as an MPI task, and not a piece of an array.
+"""
 
 import math
 from collections import Counter

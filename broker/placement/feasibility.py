@@ -231,7 +231,7 @@ def _enough(groups: Sequence[NodeGroup], part: Chunk) -> bool:
 
 
 def _listed(amounts: dict[str, float]) -> str:
-    # On Grid Engine a queue's slots are the CPUs again.
+    # On Grid Engine a job takes a slot for each CPU, so naming both would say the same thing twice.
     slots = any(name.startswith("slots") for name in amounts)
     return " and ".join(words(*it) for it in amounts.items() if not (slots and it[0] == CPUS)) or "room"
 

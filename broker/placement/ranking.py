@@ -68,7 +68,10 @@ class SiteLoad:
         self.capacity.reserve(option, copies)
 
     def release(self, pk: int) -> None:
-        """The job has ended or gone elsewhere. Its room is free from the next `reconcile`."""
+        """Forget a job that has ended or gone elsewhere.
+
+        Its resources stay reserved until the next `relist`, or until `reconcile` finds enough jobs gone.
+        """
         if sent := self._sent.pop(pk, None):
             self._count(sent, -1)
             self._drift += 1

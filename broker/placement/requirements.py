@@ -20,7 +20,7 @@ def amounts(wanted: Mapping[str, float | None]) -> Amounts:
 
 
 def slots_in(queue: str) -> str:
-    """The name of a node's resource, where each queue has slots of its own."""
+    """The resource name for a node's slots in this queue. On Grid Engine, each queue has its own slots."""
     return f"slots in {queue}"
 
 
@@ -117,7 +117,7 @@ def words(resource: str, amount: float) -> str:
     if resource.endswith("_bytes"):
         return f"{number(resource, amount)} of {resource.removesuffix('_bytes')}"
     noun = {CPUS: "CPUs", GPUS: "GPUs"}.get(resource, resource)
-    if noun.startswith(slots_in("")):  # The queue is named before the reason.
+    if noun.startswith(slots_in("")):  # The message that these words go into already names the queue.
         noun = "slots"
     first, space, rest = noun.partition(" ")
     if first not in ("CPUs", "GPUs", "nodes", "slots", "jobs", "licences"):

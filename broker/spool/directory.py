@@ -52,7 +52,9 @@ class Submission(Struct):
 class Submitted(Struct):
     results: dict[str, SubmitResult]  # By uid. The batch never reached an allocation that has none.
     unwritable: bool
-    faults: dict[str, Exception]  # Errors of our own, by uid. Those that have no result were left out.
+    # These exceptions were raised in the broker's own code, and are keyed by uid. An allocation that has one
+    # and no result was left out of the batch.
+    faults: dict[str, Exception]
 
 
 def suffix(index: int | None) -> str:
@@ -246,13 +248,13 @@ class Spool:
         if tenants:  # An earlier release may have made them. The jobs need not wait for this.
             lines.append(f"{join(['chmod', 'go=', '--', *tenants])} &")
         if others:
-            # If making them all at once hangs, the batch is split, and each is made by itself to find which.
+            # If making them all at once hangs, each is made by itself, to find out which ones hang.
             apart = " ".join(f"{join(['name_if_hung', path, *uids])} &" for path, uids in others.items())
             lines += [
                 f"hb_mkdir_limit={min(_WORKDIR_TIMEOUT, self._site.settings.submit_timeout / 3):.3f}",
                 remote_code("spool/scripts/make_workdirs.sh"),
-                # The search may outlast the batch's soft limit. If $hb_late stayed set, the other jobs would
-                # be skipped every time.
+                # That may take longer than `SOFT_LIMIT` in ssh/shell.py, which sets $hb_late. It is cleared,
+                # or the batch's other jobs would be skipped every time.
                 f"{join(['make_workdirs', *others])} || {{ hb_hung=$({apart} wait); hb_late=; }}",
             ]
         return lines

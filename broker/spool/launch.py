@@ -199,7 +199,8 @@ def launch_file(plan: LaunchPlan, shell: JobShell, number: int, dropped: Sequenc
             *_function("hb_prepare", steps.prepare(plan, [*_exports(site_env), *_own_variables(plan)])),
             '[ -z "${hb_again-}" ] || return 0',
         ]
-        # The interpreter may come with a module or the image, so the runner must not look for it.
+        # The interpreter may come with a module or the image. The wrapper and the runner would refuse the job
+        # if they could not find it beforehand, so they are given /bin/sh to look for.
         choice = ["hb_program=$hb_interpreter hb_interpreter=/bin/sh"]
         new_shell = "/bin/bash --norc" if spec.has_bash else "/bin/sh"
         start = [

@@ -33,7 +33,8 @@ class Files(Struct):
     uid: str
     number: int
     plan: LaunchPlan
-    # What a restored database needs to find them, and the uid of the job's first folder, where it is kept.
+    # This is the uid of the job's first folder, and the manifest to keep there so that a restored database
+    # can find these files.
     manifest: tuple[str, Manifest] | None = None
 
 
@@ -75,7 +76,8 @@ class Reply(Struct):
     # For each key to take back, the first lock from its number on that the broker did not have before. A key
     # is left out if nobody can tell yet who has that lock.
     locks: dict[Key, Lock] = field(default_factory=dict)
-    faults: dict[str, Exception] = field(default_factory=dict)  # Errors of our own, by uid. None was fed.
+    # These exceptions were raised in the broker's own code, and are keyed by uid. Those jobs were not fed.
+    faults: dict[str, Exception] = field(default_factory=dict)
 
 
 def runner_script(

@@ -92,7 +92,7 @@ class Login:
     async def _try_first_node(self, operator: Operator | None) -> asyncssh.SSHClientConnection | None:
         """Return None if another node may be tried now, and raise SshError if none may."""
         node = self._nodes[0]
-        # Even connections that die as soon as they are made do not make a stream of logins.
+        # Logins are at least a second apart, so that connections which die at once cannot flood the node.
         await asyncio.sleep(self._last_login + 1 - time.monotonic())
         await self._run_before_login(node.host)
         try:
@@ -140,7 +140,8 @@ class Login:
         files = [cluster.ssh_config or route.USER_CONFIG]
         for hop in found:
             files += [*hop.known_hosts, *filter(None, [hop.revoked])]
-        # Sites that renew one key with `before_login` would otherwise end each other's pauses for ever.
+        # Keys are not watched if `before_login` is set. When several sites renew the same key file, each
+        # renewal would make the others try again at once, and none would ever wait.
         if not cluster.before_login:
             files += [file for hop in found for file in keys.files(hop)]
             files += map(str, Path(os.path.expanduser("~/.ssh")).glob("*"))

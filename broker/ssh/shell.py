@@ -198,7 +198,7 @@ class Shell(asyncssh.SSHClientSession[bytes]):
         frames = list(_frames(received, f"\n{key} ".encode()))
         if len(received) > _LARGE:
             del received
-            await steps.pause()  # Decoding it takes as long again.
+            await steps.pause()  # Other services get a turn before the caller decodes this large answer.
         return Answer(frames[:-1], int(frames[-1].fields[0]))
 
     def _refusal(self, key: str) -> ShellRefused | None:

@@ -119,7 +119,8 @@ async def followed_log(api: Api, caller: Caller, request: Logs, start: Position 
             reading = max(reading or 1, piece.attempt)
             request = replace(request, offset=piece.next_offset, lines=None)
             more = bool(piece.text) and piece.next_offset < piece.size
-            # A requeue raises the number too, so a number may stand for a file that has been sent already.
+            # A requeue raises the attempt's number but keeps its log file, so asking for the next attempt may
+            # return a file that has been sent already.
             repeat = request.attempt != named and piece.attempt < reading
             if request.attempt != named and (piece.end or repeat):
                 request, reading, more = replace(request, attempt=None, offset=0), reading + 1, True

@@ -107,7 +107,8 @@ class Requester:
                 self._inbox = None
                 if inbox:
                     await inbox.close()
-                # Under this name, a worker can answer even a login that may not act for the tenant.
+                # Workers send a refusal to a queue with this kind of name even if the login may not act for
+                # the tenant, so such a caller gets an error and not a timeout.
                 inbox = await self._connection.inbox("replies", self._on_reply)
                 # The first goes alone. If RabbitMQ closed the channel over it (no exchange, no permission),
                 # the publishes behind it would make RabbitMQ close the whole connection.

@@ -138,7 +138,8 @@ class Host(Executor):
         return Rejected(output.words) if output.status == _REFUSED else Unclear(output.words)
 
     async def queue(self, run: RunCommand, prefix: str, known: Sequence[str]) -> list[SchedulerRow]:
-        return listing.read(await self.call(run, "list"))[1]  # Each site has a queue of its own.
+        # Each site has a queue of its own, so every row is ours and `prefix` is not needed.
+        return listing.read(await self.call(run, "list"))[1]
 
     async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         folders = chunked((job.log_dir for job in queries), _MAX_ARGUMENTS)

@@ -70,15 +70,15 @@ class Pbs(PbsFamily):
         # Finished jobs are asked for by id, so that the answer does not grow with the server's history.
         listing = await self._list(run, qstat.command(known, qstat.LIVE), set(known))
         rows = states.scheduler_rows(listing.jobs, prefix, set(known))
-        # Without job history, a finished task is listed but not how it ended. It is left out here, so that it
-        # is looked up below.
+        # Without job history, a finished task is listed but not how it ended. It is left out here, so that
+        # the poller asks `history` about it.
         return [row for row in rows if listing.history or not row.unless_started]
 
     async def history(self, run: RunCommand, queries: Sequence[AccountingQuery]) -> list[SchedulerRow]:
         ids = {job.native_id: job.tag for job in queries if job.native_id}
         unconfirmed = [job.since for job in queries if not job.native_id]
         # Without -E qstat follows a job to the server that it was moved to, which is the only way to find it
-        # where there is no history. It is slow, so it is kept for a few.
+        # where there is no history. That is slow, so -E is left out only when there are few jobs.
         options = "-t" if len(ids) <= 20 and not unconfirmed else "-E -t"
         selection = qstat.created_since(min(unconfirmed)) if unconfirmed else None
         listing = await self._list(

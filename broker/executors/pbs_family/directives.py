@@ -124,7 +124,8 @@ def template(path: str, usual_name: str, fields: Mapping[str, str]) -> str:
 def _options(script: str, letters: str) -> Iterator[tuple[str, str]]:
     size, position, end = 0, 0, -1
     while directive := _DIRECTIVE.search(script, position):
-        # Either this is the first search, or what looked like a command was a directive's second line.
+        # Only directives before the first command count. That command is looked for at the start, and again
+        # if the line that was taken for it has turned out to continue a directive after a backslash.
         if end < position:
             end = header_end(script, position, comments=":")
         if end < directive.start():

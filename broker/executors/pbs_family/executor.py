@@ -117,7 +117,10 @@ class PbsFamily(Executor):
 
 
 def complete(stderr: str, harmless: str) -> None:
-    """Raise if qstat or qselect complained of anything else, since they may do so and exit 0."""
+    """Raise a SchedulerError if qstat or qselect printed an error that does not match `harmless`.
+
+    Their exit status is not enough, because it may be 0 after an error.
+    """
     for line in stderr.split("\n"):
         if qsub.away(line) or (line.startswith(("qstat:", "qselect:")) and not re.search(harmless, line)):
             raise SchedulerError(stderr.strip()[-2000:])

@@ -19,9 +19,9 @@ def _reached(output: CommandResult) -> CommandResult:
 
 
 async def cancel(run: RunCommand, targets: Sequence[Target], for_tasks: str | None) -> dict[Target, str]:
-    """qdel acts on the ids that it can, and ends a line of complaint with each of the others.
+    """Run qdel, and return its error for each target that it refused. Each such line ends with the job's id.
 
-    `for_tasks` is a command to give single tasks to first.
+    If `for_tasks` is given, that command is run first on the targets that are single tasks of an array.
     """
     ids = {attributes.job_id(target): target for target in targets}
     line = f"printf '%s\\n' {shlex.join(ids)} | xargs qdel"

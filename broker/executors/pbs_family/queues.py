@@ -43,7 +43,10 @@ def records(text: str) -> dict[str, Attributes]:
 
 
 def node_view(answers: Mapping[str, str]) -> str | None:
-    """A name for the nodes that this login sees, or None if it may see attributes that others do not."""
+    """Return the key for `InventoryReader.shared_as`, which is the server's name.
+
+    It is None for root, a manager or an operator, who may see attributes of nodes that other logins do not.
+    """
     user = answers["login"].partition("\n")[0].strip()
     servers = records(answers["server"])
     privileged = {

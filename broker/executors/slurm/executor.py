@@ -31,7 +31,8 @@ from broker.ssh.shell import remote_code
 _RECHECK_ACCOUNTING_SECONDS = 3600
 
 # These variables would turn a job into an array, or spoil sbatch's answer. A site's defaults, such as
-# SBATCH_ACCOUNT, stay. SBATCH_CLUSTERS is refused unless it names the cluster that is followed anyway.
+# SBATCH_ACCOUNT, stay. SBATCH_CLUSTERS is unset if it only names the local cluster. Otherwise `apply_login`
+# checks that it names the cluster that the broker polls.
 _PRELUDE = """\
 hb_submit_command=sbatch
 unset SBATCH_ARRAY_INX SBATCH_WAIT SBATCH_DEBUG

@@ -110,7 +110,8 @@ def _totals(job: Job, scripted: Settings, wanted: Settings, now: Settings) -> Se
         least, most = map(int, new["NumNodes"].split("-"))
         fixed = job.resources.tasks or "ntasks" in scripted
         tasks = max(tasks, least) if fixed else least * (per_node or 1)
-        # With one task to a node, a number of tasks would keep the job to its fewest nodes.
+        # A job that gives only a range of nodes gets one task on each. Setting NumTasks for it would limit it
+        # to the low end of that range.
         if fixed or per_node or least == most:
             totals["NumTasks"] = tasks
     if not own.overcommit and "overcommit" not in scripted:

@@ -120,9 +120,13 @@ def _launch(spec: SubmitSpec) -> list[str]:
 
 
 def _array(array: Indexes, requested: bool) -> tuple[str, Numbering]:
-    """Torque has no step. The user's own numbers are kept where they can be, for scripts that read them."""
+    """Return the value of `-t`, and how Torque will number the tasks.
+
+    Torque has no step, so indexes with gaps must be listed. If they are too high, or that list would be long,
+    the tasks are numbered from 0 instead. `requested` says that the request gives the array, not a directive.
+    """
     values, numbering = array.values, Numbering()
-    # A directive's own list is always kept, since the script that has it reads PBS_ARRAYID.
+    # A directive's list is kept however long it is, unless its indexes are evenly spaced.
     long_list = (requested or isinstance(values, range)) and len(values) > _LONGEST_LIST
     if values[-1] > MAX_NATIVE_INDEX or (long_list and values[-1] - values[0] >= len(values)):
         values, numbering = range(len(values)), Numbering.counting(values)

@@ -84,7 +84,7 @@ class _Source:
 
     async def _pieces(self, step: int) -> AsyncIterator[bytes]:
         """Yield the file's bytes. A short read raises, because a normal end would publish a partial file."""
-        # The next piece is always on order, so that the link is not idle while this one arrives or is stored.
+        # The next piece is requested in advance, so the network is busy while this one arrives or is stored.
         reads = (self._start_read(at, min(step, self.size - at)) for at in range(0, self.size, step))
         for read, _ in pairwise(chain(reads, [None])):
             assert read

@@ -89,7 +89,7 @@ def variants(settings: Settings, queue: str) -> list[Attributes]:
 
 
 def matches(filter_: str, name: str) -> bool:
-    """Whether a quota rule's filter takes in a name. `!*` stands for having none."""
+    """Whether a quota rule's filter matches a name. `!*` matches only an empty one, as for no project."""
     items = listed(filter_.strip("{}"))
     hits = [item for item in items if name and fnmatchcase(name, item.lstrip("!"))]
     return not any(it[0] == "!" for it in hits) and (bool(hits) or all(it[0] == "!" for it in items))

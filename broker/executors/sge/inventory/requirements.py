@@ -286,7 +286,8 @@ class Cell:
             ):
                 continue
             settled.add(group)
-            # One that counts by host, project or environment is left to Grid Engine.
+            # A rule that names hosts, or counts each project or parallel environment separately, is left for
+            # Grid Engine to apply.
             if fields.get("hosts", "*") == "*" and "{" not in fields.get("pes", "") + fields.get(
                 "projects", ""
             ):

@@ -142,7 +142,11 @@ def _gpu_type(gres: list[str], scripted: dict[str, str]) -> str | None:
 
 
 def _array(array: Indexes, written: str | None) -> tuple[str, Numbering]:
-    """The shorter spelling is used, since ranges that interleave grow when they are merged."""
+    """Return the value of `--array`, and how Slurm will number the tasks.
+
+    `written` is the value in the script's directive. It is used if it is shorter than our own spelling, as it
+    can be when ranges interleave, such as `0-900:3,1-900:3`.
+    """
     text = indexes.spell(array.values)
     if written:
         text = min(text, re.sub(r"[][\s]", "", written).partition("%")[0], key=len)

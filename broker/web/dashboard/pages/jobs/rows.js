@@ -14,7 +14,7 @@ export function keyOf(job) {
   return `${job.tenant}/${job.job_id}`;
 }
 
-/** An array has none, because its record is that of some one task. */
+/** How long a job has run. This is null for an array, whose record describes only one of its tasks. */
 export function runTime({ state, record, usage, tasks }) {
   if (tasks) return null;
   if (usage?.elapsed_seconds != null) return duration(usage.elapsed_seconds);
