@@ -83,7 +83,7 @@ def _send_again(db: sa.Connection, recovery: restores.Recovery, repeats: Sequenc
     for it.
     """
     if recovery.replaying and repeats:
-        replayed = sa.update(events).where(events.c.id >= recovery.number * 10**6).values(sent=None)
+        replayed = sa.update(events).where(events.c.id >= recovery.first_event).values(sent=None)
         times = [one.event.time.timestamp() for one in repeats]
         db.execute(replayed.where(events.c.time.in_(times), events.c.key.in_([one.key for one in repeats])))
 

@@ -34,6 +34,11 @@ class Recovery(msgspec.Struct, omit_defaults=True):
     checkpoint: tuple[int, str] | None = None
     journal_since: float = 0.0  # The journal has had every event since this time.
 
+    @property
+    def first_event(self) -> int:
+        """Every event that was stored since the latest restore was noticed has this id or a higher one."""
+        return self.number * 10**6
+
 
 def state(db: sa.Connection, lock: Literal["share", "update"] | None = None) -> Recovery:
     query = sa.select(recovery.c.data)
@@ -57,7 +62,7 @@ def notice(db: sa.Connection) -> Recovery:
     db.execute(unfinished.values(phase=Phase.RESTORED.value))
     serials.raise_to(db, int(now * 1e6))
     # Clients hold cursors into the events, and spools remember signals by their request's id.
-    sql.skip_ids(db, events)
+    sql.skip_ids(db, events, found.first_event)
     sql.skip_ids(db, controls)
     return found
 

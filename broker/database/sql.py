@@ -147,9 +147,12 @@ def end_abandoned_transactions(db: sa.Connection) -> None:
         db.execute(_END_ABANDONED)
 
 
-def skip_ids(db: sa.Connection, table: sa.Table) -> None:
-    """Number new rows from the present microsecond, and so past all ids that a restore may have undone."""
-    values = {"table": table.name, "id": int(now(db) * 1e6)}
+def skip_ids(db: sa.Connection, table: sa.Table, least: int = 0) -> None:
+    """Number new rows from the present microsecond, and so past all ids that a restore may have undone.
+
+    If `least` is higher than that, they are numbered from there.
+    """
+    values = {"table": table.name, "id": max(least, int(now(db) * 1e6))}
     if on_postgres(db):
         sequence = "pg_get_serial_sequence(:table, 'id')"
         db.execute(sa.text(f"SELECT setval({sequence}, greatest(nextval({sequence}), :id))"), values)
