@@ -36,7 +36,7 @@ async def begun(site, script, **job):
     return status
 
 
-async def test_cancel_while_queued(site):
+async def test_a_job_that_is_cancelled_while_queued_never_runs(site):
     job_id = await site.submit("echo ran >runs", **site.later)
     await site.events.reaches(job_id, "queued")
     assert (await site.client.cancel(job_id)).cancel_requested

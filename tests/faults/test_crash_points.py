@@ -119,7 +119,7 @@ async def held_in(bench, job_id):
     await until((bench.account.home / f"{job_id}.held").exists, "the worker to reach the step")
 
 
-async def test_killed_when_the_batch_has_arrived_but_the_try_is_not_claimed(bench, job_id):
+async def test_a_job_runs_once_after_a_kill_between_the_batchs_arrival_and_the_claim(bench, job_id):
     """The next worker sends the submission again, under the same number."""
     hold = f'case $* in *{job_id}) [ -e "$HOME/{job_id}.held" ] || {{ {HELD}; }} ;; esac; exec "$REAL" "$@"'
     with (
@@ -134,7 +134,7 @@ async def test_killed_when_the_batch_has_arrived_but_the_try_is_not_claimed(benc
         await finishes(bench, job_id)
 
 
-async def test_killed_when_the_try_is_claimed_but_sbatch_has_not_run(bench, job_id):
+async def test_a_job_runs_once_after_a_kill_between_the_claim_and_sbatch(bench, job_id):
     with bench.account.shim("sbatch", counting(job_id, f"{HELD}; {LOGIN_NODE_DIES}")):
         await publish(bench, job_id)
         await held_in(bench, job_id)
@@ -144,7 +144,7 @@ async def test_killed_when_the_try_is_claimed_but_sbatch_has_not_run(bench, job_
     await replace_worker(bench)
 
 
-async def test_killed_when_sbatch_has_made_the_job_but_left_no_receipt(bench, job_id):
+async def test_a_job_runs_once_after_a_kill_between_sbatch_and_its_receipt(bench, job_id):
     """The job is held, so it leaves no record, and only its tag shows that it exists."""
     first = f'real "$@" >/dev/null; {HELD}; {LOGIN_NODE_DIES}'
     with bench.account.shim("sbatch", counting(job_id, first)):
@@ -159,7 +159,7 @@ async def test_killed_when_sbatch_has_made_the_job_but_left_no_receipt(bench, jo
     await settled(bench)
 
 
-async def test_killed_when_sbatch_is_at_work_and_lands_after_the_next_try(bench, job_id):
+async def test_a_job_runs_once_if_a_killed_workers_sbatch_lands_after_the_next_submission(bench, job_id):
     """Both jobs are in the scheduler at once, and the later one must not run the script."""
     late = f"""{READS_ITS_SCRIPT}
 export submits="$HOME/{job_id}.submits"
@@ -207,7 +207,7 @@ echo "$second"; touch "$HOME/{job_id}.over\""""
             await finishes(bench, job_id, submits=2)
 
 
-async def test_killed_when_the_exit_is_stored_but_the_scheduler_has_not_confirmed_it(bench, job_id):
+async def test_a_job_completes_after_a_kill_between_its_exit_and_the_schedulers_confirmation(bench, job_id):
     after_exit = f"""[ -e "$HOME/{job_id}.runs" ] && [ -z "$("$REAL" -h -o %Z | grep {job_id})" ] &&
     {{ {HELD}; }}
 exec "$REAL" "$@\""""
@@ -222,7 +222,7 @@ exec "$REAL" "$@\""""
         await finishes(bench, job_id)
 
 
-async def test_killed_when_a_cancel_has_taken_the_mark_but_not_told_the_scheduler(bench, job_id):
+async def test_a_cancel_holds_after_a_kill_between_taking_the_run_lock_and_scancel(bench, job_id):
     await publish(bench, job_id, hold=True)
     await bench.events.reaches(job_id, "held")
     with bench.account.shim("scancel", f"{HELD}; exit 1".replace("{id}", job_id)):
@@ -236,7 +236,7 @@ async def test_killed_when_a_cancel_has_taken_the_mark_but_not_told_the_schedule
     assert bench.runs(job_id) == 0
 
 
-async def test_killed_when_a_release_has_taken_effect_but_is_not_stored(bench, job_id):
+async def test_a_release_is_not_refused_after_a_kill_between_its_effect_and_its_record(bench, job_id):
     await publish(bench, job_id, hold=True)
     await bench.events.reaches(job_id, "held")
     with bench.account.shim("scontrol", HELD_AFTER_A_CHANGE.replace("{id}", job_id)):

@@ -59,7 +59,7 @@ async def test_a_read_only_spool_makes_jobs_wait(servers):
     async with Bench(servers, database="sqlite") as bench:
         running = await bench.job(gated=True)
         await bench.events.reaches(running, "running")
-        with at_its_quota(spool(bench)):
+        with unwritable(spool(bench)):
             waiting = await bench.job()
             bench.release(running)
             assert "cannot write" in (await bench.health("down"))["cause"]
@@ -84,7 +84,7 @@ async def test_a_file_that_a_probe_left_does_not_pass_for_room(servers):
 
 
 @contextmanager
-def at_its_quota(folder):
+def unwritable(folder):
     """No file can be made, renamed or removed there, as on a file system that has gone read-only."""
     with read_only(folder, *filter(lambda path: path.is_dir(), folder.rglob("*"))):
         yield
@@ -98,7 +98,7 @@ async def test_jobs_that_start_or_end_while_the_spool_is_full_get_their_true_res
         for job_id, state in ((queued, "held"), (passing, "running"), (failing, "running")):
             await bench.events.reaches(job_id, state)
         native_id = (await bench.client.get(queued)).native_id
-        with at_its_quota(spool(bench)):
+        with unwritable(spool(bench)):
             release = {"slurm": "scontrol release", "sge": "qrls"}[scheduler]
             await asyncio.to_thread(bench.account.run, f"{release} {native_id}", check=True)
             bench.release(passing)

@@ -67,14 +67,14 @@ def test_the_services_keep_their_promises_through_any_mix_of_faults(log, pytestc
     assert SEEDS or not [situation for situation in SITUATIONS if not reached[situation]]
 
 
-def test_they_keep_them_when_the_database_goes_back_in_time_too(log):
+def test_the_services_keep_their_promises_when_the_database_goes_back_in_time_too(log):
     reached = Counter()
     for seed in range(*map(int, (SEEDS or "10").split(":"))):
         reached += play(seed, log, restores=True).reached
     assert SEEDS or (reached["a restore"] and reached["events are lost"])
 
 
-def test_they_keep_them_for_jobs_in_pools(log):
+def test_the_services_keep_their_promises_for_jobs_in_pools(log):
     reached = Counter()
     for seed in range(*map(int, (SEEDS or "20").split(":"))):
         reached += play(seed, log, pools=True, restores=seed % 2 == 0).reached

@@ -91,7 +91,7 @@ async def setting(url, name="port"):
         "{login}@/postgres?hostaddr=127.0.0.1&port={port}",
     ],
 )
-async def test_urls_that_psql_takes(servers, form):
+async def test_a_url_that_psql_takes_reaches_the_server(servers, form):
     postgres = servers.box.postgres
     with Relay(postgres.port) as refusing, Relay(postgres.port) as silent:
         refusing.refuse()

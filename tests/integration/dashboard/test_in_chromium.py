@@ -30,7 +30,7 @@ def names(page):
     return page.locator("[data-row]")
 
 
-async def test_signing_in_and_out(site):
+async def test_a_token_opens_only_its_own_tenant_and_the_browser_keeps_no_copy(site):
     async with tab(site.browser, site.url) as page:
         await page.goto("/#/jobs")
         for token, shown in (("wrong", "The token is not known."), (" idle ", "No jobs yet")):

@@ -55,7 +55,7 @@ def test_a_log_that_is_nowhere_else_keeps_the_directory(site, name, log, size, w
     assert f"the working directory was kept: the log {log} {why}" in status.message
 
 
-def test_a_large_log_that_is_among_the_outputs_does_not(site, stores):
+def test_a_large_log_that_is_among_the_outputs_does_not_keep_the_directory(site, stores):
     assert not Path(site.ends["stored"].workdir).exists()
     assert len(stores["local"].read("stored/stored.out")) == LARGE
 

@@ -107,6 +107,6 @@ async def test_a_pipeline_with_files_and_a_module(site):
         assert (await site.client.logs("solve", index=index)).text == f"{index} 2.1\n"
 
 
-async def test_the_filter_is_heard(site):
+async def test_a_job_that_the_sites_filter_refuses_is_rejected_in_the_filters_words(site):
     end = await site.run()
     assert end.state == "rejected" and "every job must have a time limit" in end.message

@@ -104,7 +104,7 @@ async def test_check_tries_the_container_runtime(rig):
 
 
 @pytest.mark.skipif(not APPTAINER.exists(), reason="./scripts/setup could not install Apptainer")
-async def test_containers(rig):
+async def test_a_job_runs_in_its_container_or_says_why_that_did_not_start(rig):
     container = {"image": f"{rig.registry.address}/tiny:1", "mounts": ["~/software:/mnt:ro"]}
     script = """#!/bin/sh
         [ ! -e /usr/bin/id ] && [ -e /mnt/plain ] && [ ! -w /mnt/plain ] || exit 9

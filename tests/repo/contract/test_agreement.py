@@ -177,7 +177,7 @@ PIECES = [
 
 @settings(derandomize=True, max_examples=1000, deadline=None)
 @given(st.sampled_from(["memory", "walltime"]), st.lists(st.sampled_from(PIECES), max_size=7).map("".join))
-def test_they_read_sizes_and_times_alike(field, text):
+def test_the_schema_and_the_decoder_read_sizes_and_times_alike(field, text):
     job = {"script": "true", "resources": {field: text}}
     accepted_by_both("Submit", {"type": "submit", "job_id": "a", "job": job})
 

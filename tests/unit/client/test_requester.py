@@ -63,6 +63,6 @@ def test_waiting_behind_the_clients_own_requests_uses_up_no_timeout(burst):
     assert replies == [REPLY] * 2000 and link.published == 2000 and seconds > 3 * TIMEOUT
 
 
-def test_they_all_fail_soon_if_rabbitmq_takes_nothing(burst):
+def test_all_waiting_requests_fail_soon_if_rabbitmq_takes_nothing(burst):
     errors, seconds = burst(SlowLink(3600))
     assert {type(error) for error in errors} == {Unreachable} and seconds < 2.5 * TIMEOUT

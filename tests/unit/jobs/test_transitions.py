@@ -22,7 +22,7 @@ def reachable(start, avoiding=()):
     return found
 
 
-def test_the_ground_rules_hold():
+def test_every_state_is_reachable_any_live_one_can_be_cancelled_and_completing_needs_a_run():
     assert {state for state, ways in TRANSITIONS.items() if not ways} == FINAL_STATES
     assert reachable(State.ACCEPTED) == set(State) - {State.ACCEPTED}
     assert State.COMPLETED not in reachable(State.ACCEPTED, avoiding=[State.RUNNING, State.COLLECTING])

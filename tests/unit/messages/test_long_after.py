@@ -20,7 +20,7 @@ def submit(after=AFTER, **fields):
 
 @ENCODINGS
 @pytest.mark.parametrize("fields", [{}, {"args": ["after"], "env": {"B": "", "A": ""}}, FROM_PARENT])
-def test_it_is_the_same_job_with_the_same_digest(encoding, fields):
+def test_a_long_after_gives_the_same_job_and_digest_as_plain_decoding(encoding, fields):
     expected = msgspec.convert(submit(**fields), Submit)
     plain = msgspec.to_builtins(expected.job)
     del plain["resources"]

@@ -317,7 +317,7 @@ async def test_jobs_made_by_hand_neither_spoil_nor_forge_rows(site):
     assert [(row.state, row.exit_code) for row in rows[job]] == [(SchedulerState.ENDED, 0)]
 
 
-async def test_each_knows_its_own_commands(site):
+async def test_pbs_and_torque_each_recognise_only_their_own_version(site):
     answer = await site.run("qstat --version")
 
     async def same(command):
