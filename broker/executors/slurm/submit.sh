@@ -7,12 +7,14 @@ hb_through=without_retries
 hb_run_sbatch() {
     read -r hb_began hb_rest </proc/uptime
     hb_errors='' hb_pids='' hb_break=''
-    # This opens the pipe's other end for sbatch alone.
+    # Descriptor 5 is the writing end of the pipe on descriptor 4. Only sbatch keeps it open, so reading ends
+    # when sbatch does.
     { { exec 2>&5 4<&- 5>&- >>"$hb_claim" && cd "$hb_workdir" && exec "$@"; } & } 5>>/proc/self/fd/4 || {
         run_submit "$@"
         return
     }
-    # The signal that tells a batch to hurry interrupts `read` and `wait`, and it arrives up to twice.
+    # URG, which `timeout` sends at the batch's soft limit, interrupts `read` and `wait`. It can arrive twice,
+    # so both are repeated.
     hb_read_errors <&4
     [ -z "$hb_late" ] || { hb_read_errors; hb_read_errors; } <&4
     wait "$!"

@@ -4,8 +4,9 @@
 #   NAME        the copy
 #   NAME.stamp  what `stamp` printed when the copy was made; its own time is that of the copy's last use
 #
-# Jobs get copies of their own, never links. They run under this login, so they could still reach in here, but
-# no change to a file leaves its ctime as it was. A file is used only while its stamp is unchanged.
+# Jobs get copies of their own, never links. They run under this login, so they could still change a cached
+# copy. Any change updates its ctime, which is part of the stamp, and a copy is used only while its stamp is
+# unchanged.
 
 # stamp FILE. Opening the file makes an NFS client fetch its attributes afresh.
 stamp() {

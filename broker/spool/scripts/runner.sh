@@ -3,7 +3,8 @@
 # pools.py puts the settings above this text, and feed.sh describes the files.
 #
 #   dispatcher   this shell. It alone reads the feed, takes locks and writes the log.
-#   worker       one for each job that runs at the same time. It is used again, so a job costs one fork.
+#   worker       a subshell for each job that runs at the same time, and no `hpc-broker worker`. It is used
+#                again, so a job costs one fork.
 #   ticker       wakes the dispatcher 20 times a second, and ends all the rest if the dispatcher is killed.
 #
 # Each of these, and each job, has a process group of its own. They talk through pipes in $hb_tmp, on the node.

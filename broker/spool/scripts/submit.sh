@@ -8,8 +8,8 @@
 
 # Finish and record each result, even if the connection is lost.
 trap '' HUP PIPE
-# `timeout` sends URG when the batch's time is up. Once $hb_late is set, for that or another reason, the
-# current submission is finished and the rest are skipped.
+# `timeout` sends URG at `SOFT_LIMIT` in ssh/shell.py, well before the batch would be killed. Once $hb_late is
+# set, for that or another reason, the current submission is finished and the rest are skipped.
 hb_late=
 trap 'hb_late=1' URG
 # The uids of the jobs whose working directories hang, each between spaces.

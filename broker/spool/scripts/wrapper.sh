@@ -207,7 +207,8 @@ hb_pass_on() {
     hb_begun || hb_finish "$((128 + $2))" killed
     hb_signalled="$hb_signalled $((128 + $2)) "
     # The signal gets 0.2 seconds to reach the bystander, but once the script has ended nothing is left to pass
-    # on. Slurm looks at a cancelled job for the first 0.17 seconds, and then not for another half a second.
+    # on. The pauses start short, because Slurm checks whether a cancelled job has ended during the first 0.17
+    # seconds, and then not for another half a second.
     for hb_pause in 0.02 0.04 0.14; do
         kill -0 "$hb_keeper" 2>/dev/null || return
         sleep "$hb_pause" 2>/dev/null
