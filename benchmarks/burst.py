@@ -133,9 +133,7 @@ async def cylc(peers, table, home):
 
 
 async def distant(box, options):
-    if not options.peers:
-        raise SystemExit("distant needs --peers: see docs/reference/performance.md")
-    cluster, figures = box.slurm, {"hpc-broker": [], "AiiDA": [], "Cylc": []}
+    cluster, figures = box.slurm, {"hpc-broker": []}
     with Relay(cluster.sshd.port, delay=ROUND_TRIP / 2) as relay, tempfile.NamedTemporaryFile("w") as hosts:
         hosts.write(cluster.sshd.known_hosts.read_text().replace(f":{cluster.sshd.port}", f":{relay.port}"))
         hosts.flush()
@@ -143,8 +141,10 @@ async def distant(box, options):
         login = options.peers, table, str(cluster.account.home)
         for _ in range(options.rounds):
             figures["hpc-broker"].append(await rate(cluster, broker(box, cluster, table)))
-            figures["Cylc"].append(await rate(cluster, cylc(*login)))
-        # AiiDA takes minutes, so it gets only one round.
-        figures["AiiDA"].append(await rate(cluster, aiida(*login)))
+            if options.peers:
+                figures.setdefault("Cylc", []).append(await rate(cluster, cylc(*login)))
+        if options.peers:
+            # AiiDA takes minutes, so it gets only one round.
+            figures["AiiDA"] = [await rate(cluster, aiida(*login))]
     await clear(cluster)
     return figures
