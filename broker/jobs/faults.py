@@ -45,23 +45,35 @@ def passed_over(table: JobTable, job: JobRecord) -> Iterator[None]:
         table.report_fault(job, "planning", error)
 
 
-@contextmanager
-def judging(table: JobTable, job: JobRecord, run: Progress) -> Iterator[None]:
-    """Guard a block that applies evidence to a job, such as a poll's row or a wrapper record.
+class Judging:
+    """Guards a block that applies evidence to a job, such as a poll's row or a wrapper record.
 
     If the block fails, the job keeps its state and is left out of polls for a while.
     A change of state that was left half made must never be stored. In that case the error is raised as well,
     so that the site starts again from the database, and then leaves the job out.
+
+    Each poll enters this for every job, and a class costs much less than `contextmanager`.
     """
-    before = run.seq, run.outcome, job.seq, job.outcome
-    try:
-        yield
-    except Exception as error:
+
+    def __init__(self, table: JobTable, job: JobRecord, run: Progress) -> None:
+        self._table, self._job, self._run = table, job, run
+
+    def _states(self) -> object:
+        return self._run.seq, self._run.outcome, self._job.seq, self._job.outcome
+
+    def __enter__(self) -> None:
+        self._before = self._states()
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        table, job = self._table, self._job
         table.report_fault(job, "judging", error)
         table.unjudged[job.uid] = table.clock() + RETRY_AFTER
-        if before != (run.seq, run.outcome, job.seq, job.outcome):
-            raise
+        if self._before != self._states():
+            return False
         table.set_message(job, f"{_NOT_JUDGED}, because of {_cause(error)}")
+        return True
 
 
 def retry_due(table: JobTable) -> None:

@@ -23,12 +23,14 @@ from broker.jobs.model import (
 )
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
+from broker.messages.records import Record
 from broker.messages.states import FINAL_STATES, State
 
 # The rows of one poll, by the uid in their tag.
 Rows = Mapping[str, Sequence[SchedulerRow]]
 # The rows of one allocation, by the user's index. The key None is for a row that names no task.
 _RowsByIndex = Mapping[int | None, SchedulerRow]
+_IN_QUEUE = (State.QUEUED, State.HELD)
 
 
 class Ending(Struct):
@@ -88,7 +90,7 @@ def record_steps(
         run = job if record.index is None else table.tasks.get(job.pk, {}).get(record.index)
         if run and (attempt := run.latest) and attempt.allocation == allocation.uid:
             before = attempt.exit
-            with faults.judging(table, job, run):
+            with faults.Judging(table, job, run):
                 outcomes.apply_record(table, job, run, record)
             if attempt.exit is not None and attempt.exit != before:
                 ended.append(record)
@@ -96,10 +98,12 @@ def record_steps(
 
 def any_started(table: JobTable) -> bool:
     """Whether some script has begun and its attempt has no outcome yet, even if it has exited."""
+    # The state is checked first, because a long queue is mostly jobs in which nothing has begun.
     return any(
         attempt.start > attempt.requeued
-        for owned in table.allocations_in[Phase.LIVE].values()
-        for _, attempt in table.live_attempts(*owned)
+        for job, allocation in table.allocations_in[Phase.LIVE].values()
+        if job.state not in _IN_QUEUE
+        for _, attempt in table.live_attempts(job, allocation)
     )
 
 
@@ -164,6 +168,8 @@ def absent(table: JobTable, poll: int, rows: Rows) -> Generator[None, None, list
         if allocation.phase is not Phase.LIVE:
             continue
         found = _by_index(allocation, rows.get(allocation.uid, ()))
+        if None in found and not job.counts:
+            continue  # It is a single job, and is listed.
         gone = [attempt for run, attempt in table.live_attempts(job, allocation) if _row(found, run) is None]
         if gone and table.poll_is_current(poll, allocation):
             wanted.append(((job, allocation), not all(one.exit and one.exit.clean for one in gone)))
@@ -195,23 +201,25 @@ def poll_steps(
     complete, history = history is not None, history or {}
     for uid in {**queue, **history}:
         yield
-        if (owned := _open(table, uid)) and owned[1].native_id is None:
+        followed = _followed_id(table, uid)
+        if followed is None and (owned := _open(table, uid)):
             rows = queue.get(uid) or history[uid]
             # Slurm lists some jobs that it has refused as failed. Only the submission's result tells which.
             if owned[1].phase is not Phase.SENDING or not all(row.over for row in rows):
                 allocations.adopt(table, *owned, rows[0].native_id)
+                followed = _followed_id(table, uid)
             findings.unsettled = True
-    for uid, rows in queue.items():
-        yield
-        followed = _followed_id(table, uid)
-        if any(row.native_id != followed and not row.over for row in rows):
-            findings.extras.add(uid)
+        for row in queue.get(uid, ()):
+            if row.native_id != followed and not row.over:
+                findings.extras.add(uid)
     for job, allocation in list(table.allocations_in[Phase.UNCONFIRMED].values()):
         if complete and (outcome := submissions.not_found(table, job, allocation, began)):
             findings.endings.append(Ending(job, allocation, job, None, outcome, None))
-    for uid, (job, allocation) in list(table.allocations_in[Phase.LIVE].items()):
+    for job, allocation in list(table.allocations_in[Phase.LIVE].values()):
         if _may_judge(table, poll, job, allocation):
-            found = _by_index(allocation, history.get(uid, ())) | _by_index(allocation, queue.get(uid, ()))
+            # The queue's rows come last, so that they win over those of accounting.
+            uid = allocation.uid
+            found = _by_index(allocation, (*history.get(uid, ()), *queue.get(uid, ())))
             for _ in _apply_rows(table, job, allocation, found, complete, grace, findings):
                 yield
                 if not _may_judge(table, poll, job, allocation):
@@ -248,7 +256,7 @@ def _apply_rows(
         if row is None and not complete and not (attempt.exit and attempt.exit.undisturbed):
             continue
         outcome = None
-        with faults.judging(table, job, run):
+        with faults.Judging(table, job, run):
             outcome = outcomes.apply_row(table, job, run, row, grace, cancel_taken=allocation.cancel_taken)
         if job.uid in table.unjudged:
             return
@@ -262,19 +270,26 @@ def _apply_rows(
             findings.cancelling |= cancelling
             if cancelling and row and not row.over and row.state is not SchedulerState.BUSY:
                 table.hand_off_cancel(job, just_listed=True)  # It is still there, so cancel it again.
-    # An array shows the record of its first task that goes on, and of an ended one only if none does.
-    recorded = [attempt for _, attempt in live if attempt.record]
-    going = (attempt for attempt in recorded if attempt.gone_since is None and not attempt.exit)
-    shown = next(going, recorded[0] if recorded else None)
-    record = shown.record if shown else allocation.record
-    queued = next((one.record for run, one in live if run is not job and run.state is State.QUEUED), None)
+    record, queued = _shown_record(live) or allocation.record, None
+    if job.counts:
+        queued = next((one.record for run, one in live if run is not job and run.state is State.QUEUED), None)
     if (record, queued) != (allocation.record, allocation.queued_record):
         allocation.record, allocation.queued_record = record, queued
         table.touch(job)
-    if job.counts and job.state in (State.QUEUED, State.HELD):
+    if job.counts and job.state in _IN_QUEUE:
         # An array is held while all its unfinished tasks are. Once one has started, it stays `running`.
         held = job.counts.keys() - FINAL_STATES <= {State.HELD}
         table.move(job, job, State.HELD if held else State.QUEUED)
+
+
+def _shown_record(live: Iterable[tuple[Progress, Attempt]]) -> Record | None:
+    """An array shows the record of its first task that goes on, and of an ended one only if none does."""
+    ended = None
+    for _, attempt in live:
+        if attempt.record and attempt.gone_since is None and not attempt.exit:
+            return attempt.record
+        ended = ended or attempt.record
+    return ended
 
 
 def locks_wanted(table: JobTable, findings: Findings) -> dict[str, str | None]:
@@ -334,7 +349,7 @@ def conclusion_steps(
     for ending in found:
         yield
         if ending.job.uid not in table.unjudged:
-            with faults.judging(table, ending.job, ending.run):
+            with faults.Judging(table, ending.job, ending.run):
                 conclude(table, ending, locks.get(ending.allocation.uid), raiser)
 
 

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import filterfalse
 
 # These are set for each query. If the prelude set them, sbatch would carry them into the job.
 FORMATS = "SLURM_TIME_FORMAT=%s SLURM_BITSTR_LEN=0"
@@ -24,7 +25,7 @@ def number(field: str) -> int | None:
 
 def are_numbers(*fields: str) -> bool:
     """Whether each field is a whole number, such as a time in seconds, or stands for "none"."""
-    return all(map(str.isdecimal, set(fields) - _ABSENT))
+    return _ABSENT.issuperset(filterfalse(str.isdecimal, fields))
 
 
 @lru_cache(maxsize=4096)

@@ -22,7 +22,7 @@ async def fetch_values(context: Context, endings: list[Ending]) -> None:
         starts = [(e.allocation.uid, index_of(e.run), e.attempt.start if e.attempt else 0) for e in some]
         found = await spool_values.read(context.spool, starts)
         for number, ending in enumerate(some):
-            with faults.judging(context.table, ending.job, ending.run):
+            with faults.Judging(context.table, ending.job, ending.run):
                 values.apply(ending, found.values.get(number), found.failures.get(number))
 
 

@@ -102,7 +102,7 @@ def test_a_poll_stops_judging_an_allocation_that_was_acted_on_between_its_steps(
     allocation, findings = array(table, job, 10), polls.Findings()
     steps = polls.poll_steps(table, table.begin_poll(), 0, pending(job, 10), {}, 120, findings)
     for number, _ in enumerate(steps):
-        if number == 6:  # Two steps look at the row as a whole, and then each task has one.
+        if number == 5:  # One step looks at the row as a whole, and then each task has one.
             table.acted_on(allocation)
     assert (job.counts, findings.unsettled) == ({"queued": 4, "held": 6}, True)
 
