@@ -25,7 +25,8 @@ def number(field: str) -> int | None:
 
 def are_numbers(*fields: str) -> bool:
     """Whether each field is a whole number, such as a time in seconds, or stands for "none"."""
-    return _ABSENT.issuperset(filterfalse(str.isdecimal, fields))
+    others = filterfalse(str.isdecimal, fields)
+    return _ABSENT.issuperset(others)
 
 
 @lru_cache(maxsize=4096)
