@@ -36,8 +36,8 @@ from broker.worker.supervision import FATAL, causes, retry
 log = structlog.get_logger()
 
 # How long work in flight may take after SIGTERM. If another worker can take it over, stopping soon is better.
-GRACE_ALONE = 16
-GRACE_WITH_OTHERS = 0.8
+STOP_TIMEOUT_ALONE = 16
+STOP_TIMEOUT_WITH_OTHERS = 0.8
 
 
 class Worker:
@@ -204,7 +204,7 @@ class Worker:
             log.info("worker stopping", worker=manager.name)
             reloading.cancel()
             renewing.cancel()
-            timeout = GRACE_WITH_OTHERS if manager.others else GRACE_ALONE
+            timeout = STOP_TIMEOUT_WITH_OTHERS if manager.others else STOP_TIMEOUT_ALONE
             # A batch that is being stored takes moments, and its events should go out before the relay stops.
             await asyncio.wait([consuming], timeout=timeout / 8)
             await manager.hand_back(relay.LEASE, timeout)

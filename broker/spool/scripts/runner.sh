@@ -3,7 +3,7 @@
 # pools.py puts the settings above this text, and feed.sh describes the files.
 #
 #   dispatcher   this shell. It alone reads the feed, takes locks and writes the log.
-#   worker       a subshell for each job that runs at the same time, and no `hpc-broker worker`. It is used
+#   worker       a subshell for each job that runs at the same time (not an `hpc-broker worker`). It is used
 #                again, so a job costs one fork.
 #   ticker       wakes the dispatcher 20 times a second, and ends all the rest if the dispatcher is killed.
 #
