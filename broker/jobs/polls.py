@@ -23,6 +23,7 @@ from broker.jobs.model import (
 )
 from broker.jobs.phases import Phase
 from broker.jobs.table import JobTable
+from broker.jobs.transitions import PENDING_STATES
 from broker.messages.records import Record
 from broker.messages.states import FINAL_STATES, State
 
@@ -30,7 +31,6 @@ from broker.messages.states import FINAL_STATES, State
 Rows = Mapping[str, Sequence[SchedulerRow]]
 # The rows of one allocation, by the user's index. The key None is for a row that names no task.
 _RowsByIndex = Mapping[int | None, SchedulerRow]
-_IN_QUEUE = (State.QUEUED, State.HELD)
 
 
 class Ending(Struct):
@@ -102,7 +102,7 @@ def any_started(table: JobTable) -> bool:
     return any(
         attempt.start > attempt.requeued
         for job, allocation in table.allocations_in[Phase.LIVE].values()
-        if job.state not in _IN_QUEUE
+        if job.state not in PENDING_STATES
         for _, attempt in table.live_attempts(job, allocation)
     )
 
@@ -276,7 +276,7 @@ def _apply_rows(
     if (record, queued) != (allocation.record, allocation.queued_record):
         allocation.record, allocation.queued_record = record, queued
         table.touch(job)
-    if job.counts and job.state in _IN_QUEUE:
+    if job.counts and job.state in PENDING_STATES:
         # An array is held while all its unfinished tasks are. Once one has started, it stays `running`.
         held = job.counts.keys() - FINAL_STATES <= {State.HELD}
         table.move(job, job, State.HELD if held else State.QUEUED)

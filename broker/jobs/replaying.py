@@ -10,7 +10,7 @@ import msgspec
 from broker.jobs import allocations, restoring, retries
 from broker.jobs.model import PLANNER, UID_LENGTH, Allocation, Attempt, JobRecord, Outcome, Policy, Progress
 from broker.jobs.phases import Phase
-from broker.jobs.transitions import STARTED_STATES, UNSENT_STATES
+from broker.jobs.transitions import PENDING_STATES, STARTED_STATES, UNSENT_STATES
 from broker.messages.events import JobState, TaskState
 from broker.messages.job import Changes
 from broker.messages.states import State
@@ -97,7 +97,7 @@ def _step_back(job: JobRecord, run: Progress, event: JobState | TaskState) -> No
             if run is job and job.allocations[-1].native_id:
                 job.allocations += (Allocation(uid=allocations.uid_for(job.uid, len(job.allocations) + 1)),)
         return
-    moved = waits and event.previous in (State.QUEUED, State.HELD)
+    moved = waits and event.previous in PENDING_STATES
     if moved:
         run.attempts, run.cause = tuple(one for one in run.attempts if one.start or one.outcome), None
     if isinstance(event, JobState) and (moved or job.cluster not in (None, event.cluster)):

@@ -27,7 +27,7 @@ from broker.jobs.phases import Phase
 from broker.jobs.restoring import UNKNOWN_FAILURE, Folder
 from broker.jobs.results import End, Result
 from broker.jobs.table import JobTable
-from broker.jobs.transitions import STARTED_STATES, TRANSITIONS, UNSENT_STATES
+from broker.jobs.transitions import PENDING_STATES, STARTED_STATES, TRANSITIONS, UNSENT_STATES
 from broker.messages.states import State
 
 _Sent = tuple[Allocation, Manifest]
@@ -312,7 +312,7 @@ def _announce_earlier_states(table: JobTable, job: JobRecord, run: Progress, end
     if job.native_id and run.state in UNSENT_STATES:
         table.move(job, run, State.QUEUED)
     ran = end.start or end.outcome.state not in TRANSITIONS[run.state]
-    if ran and run.state in (State.QUEUED, State.HELD):
+    if ran and run.state in PENDING_STATES:
         table.move(job, run, State.RUNNING)
 
 
