@@ -93,7 +93,9 @@ class RabbitMQ(Server):
         return commands.run(self._scripts / "rabbitmqctl", *args, env=self._env, check=check)
 
     def import_definitions(self, text: str) -> None:
-        self.ctl("import_definitions", str(write(self.dir / "definitions.json", text)))
+        # Test processes share this server, so each import has a file of its own.
+        file = write(self.dir / f"definitions-{secrets.token_hex(4)}.json", text)
+        self.ctl("import_definitions", str(file))
 
     def evaluate(self, expression: str) -> str:
         """Evaluate Erlang on the node, in milliseconds, and return the printed value."""
